@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.18)
+project(hixl LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE
+  hixl/native/executor.cpp hixl/native/kernels.cpp hixl/native/mailbox.cpp hixl/native/module.cpp)
+target_compile_options(_native PRIVATE -Wall -Wextra)
+
+# The kernels are compiled once per instruction set; kernels.cpp picks one at run time.
+function(add_kernels name)
+  add_library(${name} OBJECT hixl/native/vector_kernels.cpp)
+  target_compile_definitions(${name} PRIVATE HIXL_KERNELS=${name})
+  target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=off ${ARGN})
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+add_kernels(baseline_kernels)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2_kernels -mavx2 -mf16c)
+  add_kernels(avx512_kernels -mavx512f -mavx512bw -mavx512dq)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION hixl)

@@ -1,0 +1,106 @@
+"""The native core. The headers in `native/` explain how each part works."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, overload
+
+_Bytes: TypeAlias = Any  # a contiguous object with the buffer protocol; None is empty
+
+NAP_S: float
+
+class Mapping:
+    def __init__(self, fd: int, nbytes: int, writable: bool) -> None: ...
+    @property
+    def address(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    def discard(self, offset: int, nbytes: int, /) -> None: ...
+    def lend_as(self, segment: int, /) -> None: ...
+
+def overlap(first: _Bytes, second: _Bytes) -> int | None:
+    """How many bytes after `second` does `first` begin? None if they share no memory."""
+
+def dlpack_type_code(capsule: object, /) -> int: ...
+def set_dlpack_type_code(capsule: object, code: int, /) -> None: ...
+
+class Kernel:
+    @property
+    def source_itemsize(self) -> int: ...
+    @property
+    def target_itemsize(self) -> int: ...
+    def __call__(self, target: _Bytes, sources: list[_Bytes], num_ranks: int, /) -> None: ...
+
+def instruction_sets() -> list[str]: ...
+def find_kernel(type: int, op: int, stage: int, instructions: str, /) -> Kernel | None:
+    """Takes the enums of `kernels.hpp`. Empty `instructions` pick the fastest set."""
+
+class Place:
+    def __init__(self, space: int, offset: int, /) -> None: ...
+
+class Offer:
+    def __init__(self, place: Place, count: int, itemsize: int, /) -> None: ...
+
+class Source:
+    def __init__(self, rank: int, lane: int, place: Place, /) -> None: ...
+
+class Step:
+    @overload
+    def __init__(
+        self, target: Place, count: int, sources: Sequence[Source], kernel: Kernel, /
+    ) -> None: ...
+    @overload
+    def __init__(self, target: Place, count: int, source: Source, itemsize: int, /) -> None: ...
+
+class Round:
+    def __init__(self, offers: Sequence[Offer], steps: Sequence[Step], /) -> None: ...
+
+class Program:
+    def __init__(
+        self,
+        rounds: Sequence[Round],
+        rank: int,
+        chunk: int,
+        lane_bytes: int,
+        num_lanes: int,
+        num_ranks: int,
+        lends: bool,
+        streams: bool,
+    ) -> None: ...
+
+class Executor:
+    def __init__(
+        self,
+        shared: Mapping,
+        rank: int,
+        size: int,
+        slot_bytes: int,
+        crowded: bool,
+        on_idle: Callable[[int, float], None],
+        borrow: Callable[[int, int], int],
+        /,
+    ) -> None: ...
+    @staticmethod
+    def shared_bytes(size: int, slot_bytes: int, /) -> int: ...
+    def run(
+        self,
+        program: Program,
+        digest: int,
+        start: int,
+        stop: int,
+        scratch: _Bytes,
+        input: _Bytes,
+        output: _Bytes,
+    ) -> bool: ...
+    def forget_borrowed(self) -> None: ...
+
+class Mailbox:
+    def __init__(
+        self, shared: Mapping, offset: int, rank: int, size: int, ring_bytes: int, crowded: bool, /
+    ) -> None: ...
+    @staticmethod
+    def control_bytes(size: int, /) -> int: ...
+    def ring_offset(self, sender: int, receiver: int, /) -> int: ...
+    def put(self, peer: int, header: _Bytes, payload: _Bytes, /) -> bool: ...
+    def drain(self, deliver: Callable[[int, memoryview, memoryview], None], /) -> None: ...
+    def bell(self) -> int: ...
+    def ring(self, rank: int, /) -> None: ...
+    def wait(self, seen: int, eagerly: bool, /) -> bool: ...

@@ -1,0 +1,130 @@
+"""Seeing any array as NumPy's, and lending NumPy's to other libraries, without a copy."""
+
+import sys
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from hixl import _native
+from hixl.errors import UsageError
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+# NumPy's DLPack code knows none of these, so they cross as unsigned integers of the same width.
+_DLPACK_UNSIGNED = 1
+_DLPACK_EXTRAS: dict[int, DType] = {
+    4: np.dtype(ml_dtypes.bfloat16),
+    10: np.dtype(ml_dtypes.float8_e4m3fn),
+    12: np.dtype(ml_dtypes.float8_e5m2),
+}
+_DLPACK_CODES = {dtype: code for code, dtype in _DLPACK_EXTRAS.items()}
+
+
+class Viewable:
+    """A class of ours that `as_array` accepts with no further questions."""
+
+    def numpy(self) -> Array:
+        raise NotImplementedError
+
+
+def as_dtype(dtype: Any) -> DType:
+    """Accept what `np.dtype` does, the names in ml_dtypes, and PyTorch's dtypes."""
+    if type(dtype).__module__ == "torch":
+        dtype = str(dtype).removeprefix("torch.")
+    try:
+        found: DType = np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        raise UsageError(f"{dtype!r} is not a dtype") from None
+    if found.hasobject:
+        raise UsageError(f"dtype {found} holds Python objects, which cannot leave their process")
+    return found
+
+
+def as_array(value: Any) -> Array:
+    """View the memory of an array, a CPU tensor, or anything with DLPack or a buffer."""
+    if type(value) is np.ndarray:
+        return value
+    try:
+        if isinstance(value, Viewable):
+            return value.numpy()
+        if _is_tensor(value):
+            return _from_tensor(value.detach() if value.requires_grad else value)
+        if hasattr(value, "__array_interface__") and not isinstance(value, np.generic):
+            return np.asarray(value)
+        if hasattr(value, "__dlpack__"):
+            return _from_dlpack(value)
+        return np.asarray(memoryview(value))
+    except UsageError:
+        raise
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        kind = type(value).__name__
+        raise UsageError(f"a {kind} is not an array in this host's memory: {error}") from None
+
+
+def like(model: Any, array: Array) -> Any:
+    """Give `array` as a tensor to a caller who passed one."""
+    return sys.modules["torch"].from_dlpack(_Exported(array)) if _is_tensor(model) else array
+
+
+def bytes_of(array: Array) -> memoryview:
+    """A flat view of a contiguous array, whatever its dtype."""
+    return array.reshape(-1).view(np.uint8).data
+
+
+def to_dlpack(array: Array, **options: Any) -> Any:
+    if array.dtype not in _DLPACK_CODES:
+        return array.__dlpack__(**options)
+    capsule = array.view(f"u{array.itemsize}").__dlpack__(**options)
+    _native.set_dlpack_type_code(capsule, _DLPACK_CODES[array.dtype])
+    return capsule
+
+
+def _is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")  # whoever holds a tensor has imported it
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+class _Exported:
+    def __init__(self, array: Array) -> None:
+        self._array = array
+        self.__dlpack_device__ = array.__dlpack_device__
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return to_dlpack(self._array, **options)
+
+
+class _Disguised:
+    """Passes a producer's extra dtypes off as unsigned integers, and remembers which it was."""
+
+    def __init__(self, producer: Any) -> None:
+        self._producer = producer
+        self.dtype: DType | None = None
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self._producer.__dlpack__(**options)
+        self.dtype = _DLPACK_EXTRAS.get(_native.dlpack_type_code(capsule))
+        if self.dtype is not None:
+            _native.set_dlpack_type_code(capsule, _DLPACK_UNSIGNED)
+        return capsule
+
+
+def _from_dlpack(producer: Any) -> Array:
+    disguised = _Disguised(producer)
+    array = np.from_dlpack(disguised)
+    return array if disguised.dtype is None else array.view(disguised.dtype)
+
+
+def _from_tensor(tensor: Any) -> Array:
+    """PyTorch's own bridge is several times faster than DLPack, but lacks the same dtypes."""
+    torch = sys.modules["torch"]
+    array: Array
+    if tensor.dtype is torch.bfloat16:
+        array = tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    elif tensor.is_floating_point() and tensor.element_size() == 1:
+        array = _from_dlpack(tensor)
+    else:
+        array = tensor.numpy()
+    return array

@@ -1,0 +1,48 @@
+"""Every error that the library raises on purpose."""
+
+from collections.abc import Iterable
+
+
+class HixlError(Exception):
+    """The base of them all."""
+
+
+class UsageError(HixlError, ValueError):
+    """An argument or a setting cannot be used. Nothing was changed."""
+
+
+class MismatchError(UsageError):
+    """Ranks made calls that do not belong together. No output was written."""
+
+
+class DeviceMemoryError(HixlError, MemoryError):
+    """An allocation does not fit the device, or the host beneath it."""
+
+    def __init__(self, message: str, requested_bytes: int = 0, free_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.requested_bytes = requested_bytes
+        self.free_bytes = free_bytes
+
+
+class StaleHandleError(HixlError):
+    """The buffer behind a handle was freed, or its owner is gone."""
+
+
+class _RanksError(HixlError):
+    """An error that some ranks are to blame for, numbered as in the group that raised it."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = tuple(ranks)
+
+
+class PeerLostError(_RanksError):
+    """The `ranks` died or left, and the operation needs them."""
+
+
+class WaitTimeoutError(_RanksError, TimeoutError):
+    """A wait for the `ranks` passed its deadline."""
+
+
+class AbortedError(_RanksError):
+    """The `ranks` aborted or closed the communicator."""

@@ -1,0 +1,38 @@
+"""Choosing the native kernel for a dtype and a reduction."""
+
+from enum import IntEnum
+
+import numpy as np
+
+from hixl import _native
+from hixl.arrays import DType
+from hixl.errors import UsageError
+
+# Both are in the order of the enums in native/kernels.hpp.
+OPS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
+DTYPES = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("bfloat16", "float16", "float32", "float64", "longdouble"),
+)
+_TYPE_CODES = {np.dtype(name): DTYPES.index(name) for name in reversed(DTYPES)}
+
+
+class Stage(IntEnum):
+    """Partial results keep the accumulator's type, so that rounding happens once."""
+
+    WHOLE = 0
+    TO_PARTIAL = 1
+    FROM_PARTIALS = 2
+
+
+def find_kernel(
+    dtype: DType, op: str, stage: Stage = Stage.WHOLE, instructions: str = ""
+) -> _native.Kernel:
+    if op not in OPS:
+        raise UsageError(f"op is {op!r}, but must be one of {', '.join(OPS)}")
+    if dtype not in _TYPE_CODES:
+        raise UsageError(f"dtype {dtype} cannot be reduced; these can: {', '.join(DTYPES)}")
+    kernel = _native.find_kernel(_TYPE_CODES[dtype], OPS.index(op), stage, instructions)
+    if kernel is None:
+        raise UsageError(f"op {op!r} has no meaning for dtype {dtype}")
+    return kernel

@@ -1,0 +1,1 @@
+"""Device memory, and how it reaches other processes."""

@@ -1,0 +1,110 @@
+"""Buffers: typed views of device memory, this process's or another's."""
+
+import weakref
+from typing import Any, Self
+
+import numpy as np
+
+from hixl import _native
+from hixl.arrays import Array, DType, Viewable, to_dlpack
+from hixl.errors import UsageError
+from hixl.memory.exporter import Exporter, Grant
+from hixl.memory.protocol import PROTOCOL, Handle
+from hixl.memory.segment import Segment
+
+_DLPACK_CPU = 1
+
+
+class Block:
+    """A range of a mapping. Every view refers to it, so its death means that nobody is left.
+
+    `segment` is set for this process's own memory, which is the only kind it can export.
+    """
+
+    def __init__(
+        self,
+        mapping: _native.Mapping,
+        offset: int,
+        nbytes: int,
+        writable: bool,
+        segment: Segment | None = None,
+    ) -> None:
+        self.mapping, self.offset, self.segment = mapping, offset, segment
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "data": (mapping.address + offset, not writable),
+        }
+
+
+class Buffer(Viewable):
+    """An array in device memory. NumPy and PyTorch view it without a copy.
+
+    The memory is reused once the buffer is closed or unreferenced, no view of it remains, and
+    every process that opened it has let go or died.
+    """
+
+    def __init__(
+        self, block: Block, shape: tuple[int, ...], dtype: DType, exporter: Exporter | None = None
+    ) -> None:
+        self.shape, self.dtype = shape, dtype
+        array: Array = np.ndarray(shape, dtype, np.asarray(block))
+        self.nbytes: int = array.nbytes
+        self.writable: bool = array.flags.writeable
+        self._open: tuple[Block, Array] | None = (block, array)
+        self._exporter = exporter
+        self._exports: dict[bool, tuple[bytes, weakref.finalize[..., Any]]] = {}
+
+    def __repr__(self) -> str:
+        state = "closed" if self._open is None else "writable" if self.writable else "read-only"
+        return f"<hixl.Buffer {self.dtype}{list(self.shape)}, {state}>"
+
+    def numpy(self) -> Array:
+        return self._contents()[1].view()
+
+    def export(self, *, writable: bool = False) -> bytes:
+        """A handle for `open_buffer`, good for any number of opens until this buffer closes."""
+        block, _ = self._contents()
+        if self._exporter is None or block.segment is None:
+            raise UsageError("only its owner can export a buffer; pass on the handle instead")
+        if self.dtype.fields:
+            raise UsageError("a structured dtype cannot be exported; allocate it as uint8")
+        if writable not in self._exports:
+            address = self._exporter.address()
+            token = self._exporter.grant(Grant(block.segment, writable, block.offset, self.nbytes, block))
+            dtype = self.dtype.name if self.dtype.isbuiltin == 2 else self.dtype.str
+            handle = PROTOCOL.encode(Handle(address, token, dtype, self.shape))
+            self._exports[writable] = handle, weakref.finalize(self, self._exporter.revoke, token)
+        return self._exports[writable][0]
+
+    def close(self) -> None:
+        """Let go of the memory, and make the handles stale. Closing twice is harmless."""
+        for _, revoke in self._exports.values():
+            revoke()
+        self._open = None
+
+    free = close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise UsageError("a buffer cannot be pickled; send its export() and call open_buffer")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return to_dlpack(self.numpy(), **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU, 0
+
+    def _contents(self) -> tuple[Block, Array]:
+        if (contents := self._open) is None:
+            raise UsageError("the buffer is closed")
+        return contents

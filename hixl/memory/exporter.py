@@ -1,0 +1,133 @@
+"""The owner's side of sharing: a thread that hands out descriptors to holders of a token."""
+
+import os
+import secrets
+import selectors
+import socket
+import threading
+import time
+from typing import NamedTuple
+
+from hixl.errors import UsageError
+from hixl.memory.protocol import (
+    ADDRESS_PREFIX,
+    MAX_MESSAGE_BYTES,
+    PROTOCOL,
+    Close,
+    Open,
+    Opened,
+    Stale,
+    is_same_user,
+)
+from hixl.memory.segment import Segment
+from hixl.wire import WireError
+
+
+class Grant(NamedTuple):
+    """What a token opens. `pin` is kept alive for as long as an importer holds the grant."""
+
+    segment: Segment
+    writable: bool
+    offset: int = 0
+    nbytes: int = 0
+    pin: object = None
+
+
+class Exporter:
+    def __init__(self) -> None:
+        self._grants: dict[int, Grant] = {}
+        self._held: dict[socket.socket, dict[int, list[object]]] = {}  # pins, by importer and token
+        self._listener: socket.socket | None = None
+        self._address = ADDRESS_PREFIX + secrets.token_hex(12)
+        self._start_lock = threading.Lock()
+        self._disowned = False
+
+    def grant(self, grant: Grant, token: int | None = None) -> int:
+        token = token or secrets.randbits(64)
+        self._grants[token] = grant
+        return token
+
+    def revoke(self, token: int) -> None:
+        """Refuse further opens. Those who have opened it keep what they have."""
+        self._grants.pop(token, None)
+
+    def address(self) -> str:
+        """Where importers connect. The first call starts the service."""
+        if self._disowned:
+            raise UsageError("only the process that allocated a buffer can export it")
+        with self._start_lock:
+            if self._listener is None:
+                listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+                listener.bind("\0" + self._address)
+                listener.listen(socket.SOMAXCONN)
+                selector = selectors.PollSelector()
+                selector.register(listener, selectors.EVENT_READ)
+                self._listener = listener
+                threading.Thread(
+                    target=self._serve, args=(listener, selector), name="hixl-exporter", daemon=True
+                ).start()
+        return self._address
+
+    def disown(self) -> None:
+        """In a forked child: close the inherited sockets, which would hide the parent's death."""
+        self._disowned = True
+        for inherited in filter(None, (self._listener, *self._held)):
+            inherited.close()
+
+    def _serve(self, listener: socket.socket, selector: selectors.BaseSelector) -> None:
+        while True:
+            for key, _ in selector.select():
+                if key.fileobj is listener:
+                    self._admit(listener, selector)
+                elif not self._answer(key.data):
+                    selector.unregister(key.data)
+                    del self._held[key.data]
+                    key.data.close()
+
+    def _admit(self, listener: socket.socket, selector: selectors.BaseSelector) -> None:
+        try:
+            importer, _ = listener.accept()
+        except OSError:  # out of descriptors: the importer stays queued until one is free
+            time.sleep(0.05)
+            return
+        if not is_same_user(importer):
+            importer.close()
+            return
+        importer.setblocking(False)
+        self._held[importer] = {}
+        selector.register(importer, selectors.EVENT_READ, importer)
+
+    def _answer(self, importer: socket.socket) -> bool:
+        """Returns whether the connection goes on."""
+        held = self._held[importer]
+        try:
+            match PROTOCOL.decode(importer.recv(MAX_MESSAGE_BYTES)):
+                case Open(token):
+                    if grant := self._grants.get(token):
+                        held.setdefault(token, []).append(grant.pin)
+                        _send_grant(importer, grant)
+                    else:
+                        importer.send(PROTOCOL.encode(Stale()))
+                case Close(token) if token in held:
+                    held[token].pop()
+                    if not held[token]:
+                        del held[token]
+                case _:
+                    return False
+        except (OSError, WireError):
+            return False
+        return True
+
+
+def _send_grant(importer: socket.socket, grant: Grant) -> None:
+    try:
+        fd = grant.segment.reopen(grant.writable)
+    except OSError:
+        # Out of descriptors. Hanging up would unpin all that this importer holds.
+        fd = None
+    reply = Opened(grant.segment.id, grant.offset, grant.nbytes, grant.writable)
+    try:
+        socket.send_fds(importer, [PROTOCOL.encode(reply)], [] if fd is None else [fd])
+    finally:
+        if fd is not None:
+            os.close(fd)

@@ -1,0 +1,165 @@
+"""The importer's side of sharing: turning a handle into mapped memory."""
+
+import math
+import os
+import queue
+import socket
+import threading
+import weakref
+from contextlib import suppress
+
+from hixl import _native
+from hixl.arrays import as_dtype
+from hixl.errors import HixlError, StaleHandleError, UsageError, WaitTimeoutError
+from hixl.memory.buffer import Block, Buffer
+from hixl.memory.protocol import (
+    ADDRESS_PREFIX,
+    MAX_MESSAGE_BYTES,
+    PROTOCOL,
+    Close,
+    Handle,
+    Open,
+    Opened,
+    is_same_user,
+)
+from hixl.memory.segment import Segment
+from hixl.settings import parse_seconds
+from hixl.wire import WireError
+
+_OWNER_GONE = "the handle is stale: its owner has exited, is on another host or is another user"
+
+
+class _Owner:
+    """A connection to one exporter. While it lasts, what was opened through it stays pinned."""
+
+    def __init__(self, address: str, timeout_s: float) -> None:
+        self._lock = threading.Lock()
+        self._unanswered: list[int] = []  # the tokens of opens, in the order of their answers
+        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        weakref.finalize(self, self.socket.close).atexit = False
+        self.socket.settimeout(timeout_s)
+        try:
+            self.socket.connect("\0" + address)
+        except (OSError, ValueError):
+            raise StaleHandleError(_OWNER_GONE) from None
+        if not is_same_user(self.socket):
+            raise StaleHandleError(_OWNER_GONE)
+
+    def open(self, token: int, timeout_s: float) -> tuple[Opened, int]:
+        """Returns the answer and a descriptor, which the caller must close."""
+        with self._lock:
+            try:
+                self.socket.settimeout(timeout_s)
+                while self._unanswered:  # of callers that timed out or were interrupted
+                    self._discard(*self._receive())
+                self.socket.send(PROTOCOL.encode(Open(token)))
+                self._unanswered.append(token)
+                _, answer, fds = self._receive()
+            except TimeoutError:
+                message = f"the buffer's owner did not answer within {timeout_s:g} s"
+                raise WaitTimeoutError(message) from None
+            except (OSError, WireError):
+                raise StaleHandleError(_OWNER_GONE) from None
+        if not isinstance(answer, Opened):
+            raise StaleHandleError("the handle is stale: its buffer has been freed")
+        if not fds:
+            _releases.put(self, token)
+            raise HixlError("this process or the buffer's owner has too many open files")
+        return answer, fds[0]
+
+    def release(self, token: int) -> None:
+        with suppress(OSError):  # the owner is gone, or stalled: hanging up releases it later
+            self.socket.send(PROTOCOL.encode(Close(token)))
+
+    def _receive(self) -> tuple[int, object, list[int]]:
+        data, fds, _, _ = socket.recv_fds(self.socket, MAX_MESSAGE_BYTES, 1)
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        return self._unanswered.pop(0), PROTOCOL.decode(data), fds
+
+    def _discard(self, token: int, answer: object, fds: list[int]) -> None:
+        for fd in fds:
+            os.close(fd)
+        if isinstance(answer, Opened):
+            self.release(token)
+
+
+class _Releases:
+    """Sends `Close` from a thread, because the garbage collector must never wait on a socket."""
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[tuple[_Owner, int]] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._send, name="hixl-importer", daemon=True)
+
+    def start(self) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def put(self, owner: _Owner, token: int) -> None:
+        self._queue.put((owner, token))
+
+    def _send(self) -> None:
+        while True:
+            _Owner.release(*self._queue.get())
+
+
+# One connection for each owner and one mapping for each segment, however many buffers are open.
+_owners: weakref.WeakValueDictionary[str, _Owner] = weakref.WeakValueDictionary()
+_mappings: weakref.WeakValueDictionary[tuple[int, bool], _native.Mapping] = (
+    weakref.WeakValueDictionary()
+)
+_releases = _Releases()
+_lock = threading.Lock()
+
+
+def open_buffer(handle: bytes, *, timeout_s: float = 30.0) -> Buffer:
+    """Map another process's buffer. It stays valid even if its owner frees it or dies."""
+    address, token, dtype_name, shape = _parse(handle)
+    dtype, timeout_s = as_dtype(dtype_name), parse_seconds(timeout_s)
+    with _lock:
+        _releases.start()
+        owner = _owners.get(address) or _owners.setdefault(address, _Owner(address, timeout_s))
+    opened, fd = owner.open(token, timeout_s)
+    try:
+        segment = Segment(fd, opened.segment_id, opened.writable)
+        mapping = _mappings.setdefault((segment.id, opened.writable), segment.mapping)
+        if math.prod(shape) * dtype.itemsize != opened.nbytes:
+            raise UsageError("the handle is damaged: its shape does not fit its buffer")
+    except BaseException:
+        _releases.put(owner, token)
+        raise
+    block = Block(mapping, opened.offset, opened.nbytes, opened.writable)
+    weakref.finalize(block, _releases.put, owner, token).atexit = False
+    return Buffer(block, shape, dtype)
+
+
+def open_segment(address: str, token: int, timeout_s: float) -> Segment:
+    """Map a whole segment and pin nothing: its users agree by other means on who may touch it."""
+    opened, fd = _Owner(address, timeout_s).open(token, timeout_s)
+    return Segment(fd, opened.segment_id, opened.writable)
+
+
+def _parse(handle: bytes) -> Handle:
+    if not isinstance(handle, bytes | bytearray | memoryview):
+        raise UsageError(f"a handle is the bytes from export(), not a {type(handle).__name__}")
+    with suppress(WireError):
+        parsed = PROTOCOL.decode(bytes(handle[:MAX_MESSAGE_BYTES]))
+        if (
+            isinstance(parsed, Handle)
+            and parsed.address.startswith(ADDRESS_PREFIX)
+            and min(parsed.shape, default=0) >= 0
+        ):
+            return parsed
+    raise UsageError("these bytes are not a buffer's handle, or are damaged")
+
+
+def _start_afresh_in_child() -> None:
+    """An inherited connection would keep memory pinned after the parent's death."""
+    global _releases, _lock
+    for owner in _owners.values():
+        owner.socket.close()
+    _owners.clear()
+    _releases, _lock = _Releases(), threading.Lock()
+
+
+os.register_at_fork(after_in_child=_start_afresh_in_child)

@@ -1,0 +1,51 @@
+"""What an owner of memory and its importers say to each other, over an abstract Unix socket.
+
+An importer sends `Open` and is answered by `Opened`, with the segment's descriptor attached, or
+by `Stale`. It holds the memory until it sends `Close` or its connection ends.
+"""
+
+import os
+import socket
+import struct
+from typing import NamedTuple
+
+from hixl.wire import Protocol
+
+MAX_MESSAGE_BYTES = 1024
+ADDRESS_PREFIX = "hixl-device-"
+
+
+class Handle(NamedTuple):
+    address: str  # random, so it is also the owner's incarnation
+    token: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Open(NamedTuple):
+    token: int
+
+
+class Opened(NamedTuple):
+    segment_id: int
+    offset: int
+    nbytes: int
+    writable: bool
+
+
+class Stale(NamedTuple):
+    pass
+
+
+class Close(NamedTuple):
+    token: int
+
+
+PROTOCOL = Protocol(Handle, Open, Opened, Stale, Close)
+
+
+def is_same_user(connection: socket.socket) -> bool:
+    """File permissions do not guard an abstract name, so both ends ask the kernel."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    _, uid, _ = struct.unpack("iII", credentials)
+    return bool(uid == os.geteuid())

@@ -1,0 +1,212 @@
+#include "executor.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+namespace hixl {
+
+namespace {
+constexpr size_t kPage = 4096;  // what each header is given, so that lanes start on a page
+}
+
+struct Executor::Shared {
+  alignas(kCacheLine) Word sleepers;
+  alignas(kCacheLine) Word deserter;  // 1 + a rank that left in the middle of a run, or 0
+};
+
+struct Executor::Slot {
+  Word tick;
+  uint32_t lent;  // a bit for each space that peers should read in place
+  uint64_t digest;
+  std::byte nook[48];  // a tiny payload shares the cache line that peers are watching
+  Loan loans[kNumSpaces];
+
+  std::byte* lane(const Program& program, size_t index) {
+    const bool tiny = program.num_lanes * program.lane_bytes <= sizeof nook;
+    return (tiny ? nook : reinterpret_cast<std::byte*>(this) + kPage) + index * program.lane_bytes;
+  }
+};
+
+// One call of `run`. A *pass* takes the same chunk of every span through all the rounds, while
+// that chunk is still in the cache.
+class Executor::Run {
+ public:
+  Run(Executor& executor, const Program& program, const Buffers& buffers, size_t start, size_t stop)
+      : executor_(executor), program_(program), buffers_(buffers), start_(start), stop_(stop) {}
+
+  bool go(uint64_t digest) {
+    bool anyone_lent = false;
+    do {
+      for (const Round& round : program_.rounds) {
+        offer(round, digest);
+        executor_.meet();
+        for (size_t rank = 0; rank < executor_.size_; ++rank) {
+          if (executor_.slot(rank).digest != digest) return false;
+          anyone_lent |= executor_.slot(rank).lent != 0;
+        }
+        for (const Step& step : round.steps) take(step);
+      }
+      position_ += program_.chunk;
+    } while (position_ < stop_);
+    if (anyone_lent) return_loans();
+    return true;
+  }
+
+ private:
+  size_t in_this_pass(size_t count) const {
+    return std::min({program_.chunk, count - std::min(count, position_), stop_ - position_});
+  }
+
+  size_t offset_of(Place place, size_t itemsize) const {
+    return place.offset + (place.space == kScratch ? position_ - start_ : position_) * itemsize;
+  }
+
+  std::byte* own(Place place, size_t itemsize) const {
+    return buffers_[place.space].data + offset_of(place, itemsize);
+  }
+
+  // Memory that this round overwrites cannot be lent: peers would see the new bytes.
+  uint32_t lendable_spaces(const Round& round) const {
+    uint32_t spaces = 0;
+    for (const Offer& offer : round.offers) {
+      if (buffers_[offer.place.space].loan.segment != 0) spaces |= 1 << offer.place.space;
+    }
+    if (spaces == 0) return 0;
+    for (const Offer& offer : round.offers) {
+      const std::byte* const offered = own(offer.place, offer.itemsize);
+      for (const Step& step : round.steps) {
+        const std::byte* const written = own(step.target, step.kernel.target_itemsize);
+        if (offered < written + in_this_pass(step.count) * step.kernel.target_itemsize &&
+            written < offered + in_this_pass(offer.count) * offer.itemsize &&
+            !changes_nothing(step)) {
+          return 0;
+        }
+      }
+    }
+    return spaces;
+  }
+
+  bool changes_nothing(const Step& step) const {
+    const Source& source = step.sources[0];
+    return !step.kernel.reduce && source.rank == executor_.rank_ &&
+           own(source.place, 1) == own(step.target, 1);
+  }
+
+  void offer(const Round& round, uint64_t digest) {
+    ++executor_.tick_;
+    Slot& slot = executor_.slot(executor_.rank_);
+    const uint32_t lent = lendable_spaces(round);
+    for (size_t lane = 0; lane < round.offers.size(); ++lane) {
+      const auto& [place, count, itemsize] = round.offers[lane];
+      if (lent >> place.space & 1) {
+        slot.loans[place.space] = buffers_[place.space].loan;
+      } else if (const size_t nbytes = in_this_pass(count) * itemsize) {
+        std::memcpy(slot.lane(program_, lane), own(place, itemsize), nbytes);
+      }
+    }
+    slot.lent = lent;
+    slot.digest = digest;
+  }
+
+  const std::byte* locate(const Source& source, size_t itemsize) {
+    if (source.rank == executor_.rank_) return own(source.place, itemsize);
+    Slot& slot = executor_.slot(source.rank);
+    if (!(slot.lent >> source.place.space & 1)) return slot.lane(program_, source.lane);
+
+    const Loan loan = slot.loans[source.place.space];
+    Borrowed& known = executor_.borrowed_[source.rank][source.place.space];
+    if (known.segment != loan.segment) {
+      known = {loan.segment, executor_.borrow_(source.rank, loan.segment)};
+    }
+    return known.base + loan.offset + offset_of(source.place, itemsize);
+  }
+
+  void take(const Step& step) {
+    const size_t count = in_this_pass(step.count);
+    if (count == 0 || changes_nothing(step)) return;
+    auto& operands = executor_.operands_;
+    operands.clear();
+    for (const Source& source : step.sources) {
+      operands.push_back(locate(source, step.kernel.source_itemsize));
+    }
+    std::byte* const target = own(step.target, step.kernel.target_itemsize);
+    const size_t nbytes = count * step.kernel.target_itemsize;
+    if (step.kernel.reduce) {
+      step.kernel.reduce(target, operands.data(), operands.size(), count, program_.num_ranks);
+    } else if (program_.streams) {
+      usable_kernels()[0]->stream(target, operands[0], nbytes);
+    } else {
+      std::memcpy(target, operands[0], nbytes);
+    }
+  }
+
+  // A lender may reuse its memory when it returns, so it waits until everyone has read. One that
+  // gave up waiting may have spoiled what I read: then I stay until `on_idle` learns the cause.
+  void return_loans() {
+    ++executor_.tick_;
+    executor_.meet();
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    if (const uint32_t deserter = executor_.shared_->deserter.load()) {
+      Word never = 0;
+      executor_.await(deserter - 1, never, 0);
+    }
+  }
+
+  Executor& executor_;
+  const Program& program_;
+  const Buffers& buffers_;
+  const size_t start_, stop_;
+  size_t position_ = start_;
+};
+
+size_t Executor::shared_bytes(size_t size, size_t slot_bytes) {
+  return kPage + 2 * size * (kPage + slot_bytes);
+}
+
+Executor::Executor(std::byte* shared, size_t rank, size_t size, size_t slot_bytes, bool crowded,
+                   OnIdle on_idle, Borrow borrow)
+    : shared_(reinterpret_cast<Shared*>(shared)),
+      rank_(rank),
+      size_(size),
+      slot_bytes_(slot_bytes),
+      crowded_(crowded),
+      on_idle_(std::move(on_idle)),
+      borrow_(std::move(borrow)),
+      borrowed_(size) {}
+
+bool Executor::run(const Program& program, uint64_t digest, const Buffers& buffers, size_t start,
+                   size_t stop) {
+  try {
+    return Run(*this, program, buffers, start, stop).go(digest);
+  } catch (...) {
+    shared_->deserter.store(rank_ + 1);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    throw;
+  }
+}
+
+Executor::Slot& Executor::slot(size_t rank) const {
+  const size_t offset = kPage + (2 * rank + tick_ % 2) * (kPage + slot_bytes_);
+  return *reinterpret_cast<Slot*>(reinterpret_cast<std::byte*>(shared_) + offset);
+}
+
+// Posts the tick, which publishes my slot, and waits until every peer has done so.
+void Executor::meet() {
+  Word& mine = slot(rank_).tick;
+  mine.store(tick_);
+  wake(mine, shared_->sleepers);
+  for (size_t peer = 0; peer < size_; ++peer) {
+    Word& theirs = slot(peer).tick;
+    const uint32_t seen = theirs.load(std::memory_order_acquire);
+    if (seen != tick_ && !linger(theirs, seen, crowded_)) await(peer, theirs, seen);
+  }
+}
+
+void Executor::await(size_t peer, Word& word, uint32_t old) {
+  const auto since = Clock::now();
+  while (!nap(word, shared_->sleepers, old)) {
+    on_idle_(peer, std::chrono::duration<double>(Clock::now() - since).count());
+  }
+}
+
+}  // namespace hixl

@@ -1,0 +1,122 @@
+// Runs one rank's part of a plan among the ranks of one server.
+//
+// The ranks advance in lockstep, one *tick* at a time. In a tick a rank copies what it offers
+// into its *slot*, posts the tick's number, waits until all peers have posted it, and then reads
+// their slots. Each rank alternates between two slots: a peer posts tick t + 1 only after it has
+// read tick t, so once I have seen that, the slot of tick t is free for tick t + 2.
+//
+// Device memory is *lent* rather than copied: the slot says where it lies, and peers read it
+// there. No rank ever writes to another's memory, so a stalled peer cannot damage anything late.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <functional>
+#include <vector>
+
+#include "kernels.hpp"
+#include "wait.hpp"
+
+namespace hixl {
+
+enum Space : uint8_t { kInput, kOutput, kScratch, kNumSpaces };
+
+// Counts are in elements and offsets in bytes. Ranks are numbered within the server.
+struct Place {
+  Space space;
+  size_t offset;
+};
+
+struct Offer {
+  Place place;
+  size_t count;
+  size_t itemsize;
+};
+
+struct Source {
+  size_t rank;
+  size_t lane;  // the position among that rank's offers
+  Place place;
+};
+
+struct Step {
+  Place target;
+  size_t count;
+  std::vector<Source> sources;
+  Kernel kernel;  // with no `reduce`, a copy of the one source
+};
+
+struct Round {
+  std::vector<Offer> offers;
+  std::vector<Step> steps;
+};
+
+struct Program {
+  std::vector<Round> rounds;
+  size_t chunk;       // elements of each offer that cross in one tick
+  size_t lane_bytes;  // room in the slot for each offer
+  size_t num_lanes;   // the most offers that any rank makes in a round
+  size_t num_ranks;   // of the whole group, which an average divides by
+  bool lends;
+  bool streams;
+};
+
+// Where a buffer lies in its owner's device memory. Segment 0 is ordinary memory.
+struct Loan {
+  uint64_t segment = 0;
+  uint64_t offset = 0;
+};
+
+struct Buffer {
+  std::byte* data = nullptr;
+  Loan loan;
+};
+
+using Buffers = std::array<Buffer, kNumSpaces>;
+
+class Executor {
+ public:
+  // Called after each nap spent waiting for `peer`. It throws to end the wait.
+  using OnIdle = std::function<void(size_t peer, double waited_s)>;
+  // Maps a peer's segment. The address must stay valid until `forget_borrowed` is called.
+  using Borrow = std::function<const std::byte*(size_t peer, uint64_t segment)>;
+
+  static size_t shared_bytes(size_t size, size_t slot_bytes);
+
+  // `shared` holds `shared_bytes` zeroed bytes that all ranks of the server have mapped.
+  Executor(std::byte* shared, size_t rank, size_t size, size_t slot_bytes, bool crowded,
+           OnIdle on_idle, Borrow borrow);
+
+  // Runs every round on elements [start, stop) of each span; scratch spans begin at `start`.
+  // Returns false on all ranks, with nothing written, unless all gave the same `digest`.
+  // After an exception the ranks are out of step, and the executor must not be used again.
+  bool run(const Program& program, uint64_t digest, const Buffers& buffers, size_t start,
+           size_t stop);
+
+  void forget_borrowed() { borrowed_.assign(size_, {}); }
+
+ private:
+  struct Shared;
+  struct Slot;
+  class Run;
+
+  Slot& slot(size_t rank) const;
+  void meet();
+  void await(size_t peer, Word& word, uint32_t old);
+
+  Shared* const shared_;
+  const size_t rank_, size_, slot_bytes_;
+  const bool crowded_;
+  const OnIdle on_idle_;
+  const Borrow borrow_;
+  uint32_t tick_ = 0;
+
+  struct Borrowed {
+    uint64_t segment = 0;
+    const std::byte* base = nullptr;
+  };
+  std::vector<std::array<Borrowed, kNumSpaces>> borrowed_;  // the last segment seen, by peer
+  std::vector<const std::byte*> operands_;
+};
+
+}  // namespace hixl

@@ -1,0 +1,22 @@
+#include "kernels.hpp"
+
+namespace hixl {
+
+const std::vector<const Kernels*>& usable_kernels() {
+  static const auto usable = [] {
+    std::vector<const Kernels*> found;
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq")) {
+      found.push_back(&avx512_kernels);
+    }
+    // Every processor with AVX2 also has F16C.
+    if (__builtin_cpu_supports("avx2")) found.push_back(&avx2_kernels);
+#endif
+    found.push_back(&baseline_kernels);
+    return found;
+  }();
+  return usable;
+}
+
+}  // namespace hixl

@@ -1,0 +1,44 @@
+// Reductions and copies, in the widest vectors this processor has.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+namespace hixl {
+
+// clang-format off
+enum class Type {
+  boolean, int8, int16, int32, int64, uint8, uint16, uint32, uint64,
+  bfloat16, float16, float32, float64, longdouble,
+};
+// clang-format on
+
+enum class Op { sum, prod, min, max, avg, band, bor, bxor };
+
+// A reduction over several servers has two stages. Between them lie partial results, which keep
+// the accumulator's type, so that rounding and averaging happen once.
+enum class Stage { whole, to_partial, from_partials };
+
+// Combines `count` elements of each source, first to last. `target` may be one of the sources.
+using ReduceFn = void(std::byte* target, const std::byte* const* sources, size_t num_sources,
+                      size_t count, size_t num_ranks);
+
+struct Kernel {
+  ReduceFn* reduce = nullptr;  // null where the operation has no meaning for the type
+  size_t source_itemsize = 1;
+  size_t target_itemsize = 1;
+};
+
+struct Kernels {
+  const char* name;
+  Kernel (*find)(Type, Op, Stage);
+  // Copies past the cache, for a target too large to stay in it.
+  void (*stream)(std::byte* target, const std::byte* source, size_t nbytes);
+};
+
+extern const Kernels baseline_kernels, avx2_kernels, avx512_kernels;
+
+// The sets this processor can run, fastest first. All give the same results.
+const std::vector<const Kernels*>& usable_kernels();
+
+}  // namespace hixl

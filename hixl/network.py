@@ -1,0 +1,120 @@
+"""ZeroMQ sockets as a job uses them: bounded in size, tied to its secret, private by default.
+
+Everything is derived from the one secret. A *token* proves knowledge of it for one purpose.
+Off loopback, sockets also speak CURVE; the listener's public key is never sent, so only a holder
+of the secret can complete a handshake.
+"""
+
+import hashlib
+import hmac
+import ipaddress
+import socket
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+import zmq
+from zmq.utils import z85
+
+from hixl.errors import UsageError
+from hixl.settings import Settings
+
+Socket: TypeAlias = zmq.Socket[bytes]
+LOOPBACK = "127.0.0.1"
+
+
+class Address(NamedTuple):
+    ip: str
+    port: int
+
+    @classmethod
+    def resolve(cls, text: str) -> "Address":
+        """Read `HOST:PORT` or `[IPV6]:PORT`."""
+        host, _, port = text.rpartition(":")
+        if not host or not port.isdecimal() or int(port) > 65535:
+            raise UsageError(f"{text!r} is not an address of the form HOST:PORT")
+        try:
+            found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            raise UsageError(f"cannot resolve the host in {text!r}: {error}") from None
+        _, _, _, _, (ip, *_) = min(found)  # IPv4 before IPv6
+        return cls(str(ip), int(port))
+
+    def __str__(self) -> str:
+        return f"[{self.ip}]:{self.port}" if self.is_ipv6 else f"{self.ip}:{self.port}"
+
+    @property
+    def is_ipv6(self) -> bool:
+        return ":" in self.ip
+
+    @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if self.is_ipv6 else socket.AF_INET
+
+    @property
+    def is_loopback(self) -> bool:
+        return ipaddress.ip_address(self.ip).is_loopback
+
+
+class Network:
+    """The network on which a job's `rendezvous` lies. Closing it flushes its closed sockets."""
+
+    def __init__(self, rendezvous: Address, settings: Settings) -> None:
+        self.rendezvous = rendezvous
+        self._settings = settings
+        self._encrypted = settings.encrypt and not rendezvous.is_loopback
+        self._context: zmq.Context[Socket] = zmq.Context()
+        self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
+
+    def token(self, *purpose: object) -> bytes:
+        """The first byte is not zero, so a token can serve as a routing id."""
+        message = "\0".join(map(str, purpose)).encode()
+        return b"t" + hmac.digest(self._settings.secret.encode(), message, hashlib.sha256)[:16]
+
+    @cached_property
+    def own_ip(self) -> str:
+        """This host's address on the route to the rendezvous. Asking sends no packet."""
+        if self.rendezvous.is_loopback:
+            return self.rendezvous.ip
+        with socket.socket(self.rendezvous.family, socket.SOCK_DGRAM) as probe:
+            probe.connect(self.rendezvous)
+            return str(probe.getsockname()[0])
+
+    def socket(self, kind: int, max_frame_bytes: int, **options: int | bytes) -> Socket:
+        """A peer that sends a larger frame is disconnected."""
+        created = self._context.socket(kind)
+        options = {"linger": 0, "ipv6": self.rendezvous.is_ipv6, **options}
+        for name, value in {**options, "maxmsgsize": max_frame_bytes}.items():
+            setattr(created, name, value)
+        return created
+
+    def heartbeats(self) -> dict[str, int]:
+        """Options that notice a cut link. Loopback has none, so a debugger may pause a rank."""
+        if self.rendezvous.is_loopback:
+            return {}
+        timeout_ms = int(self._settings.heartbeat_timeout_s * 1000)
+        return {"heartbeat_ivl": max(1, timeout_ms // 10), "heartbeat_timeout": timeout_ms}
+
+    def listen(self, listener: Socket, address: Address | None = None) -> Address:
+        """Bind, by default to a free port of this host, and say where."""
+        address = address or Address(self.own_ip, 0)
+        if self._encrypted:
+            listener.curve_server = True
+            listener.curve_secretkey = self._listener_key
+        listener.backlog = 1024
+        listener.bind(f"tcp://{address}")
+        endpoint = listener.getsockopt_string(zmq.LAST_ENDPOINT)
+        return Address(address.ip, int(endpoint.rpartition(":")[2]))
+
+    def dial(self, dialler: Socket, address: Address) -> None:
+        if self._encrypted:
+            dialler.curve_publickey, dialler.curve_secretkey = zmq.curve_keypair()
+            dialler.curve_serverkey = zmq.curve_public(self._listener_key)
+        dialler.connect(f"tcp://{address}")
+
+    def close(self) -> None:
+        self._context.term()
+
+    @property
+    def _listener_key(self) -> bytes:
+        key: bytes = z85.encode(hmac.digest(self._settings.secret.encode(), b"curve", "sha256"))
+        return key

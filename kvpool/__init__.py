@@ -1,0 +1,3 @@
+"""The place in the layering for KV caches, beside `collectives`. It exports nothing yet."""
+
+__all__: list[str] = []
