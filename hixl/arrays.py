@@ -1,6 +1,7 @@
 """Seeing any array as NumPy's, and lending NumPy's to other libraries, without a copy."""
 
 import sys
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -41,6 +42,12 @@ def as_dtype(dtype: Any) -> DType:
     if found.hasobject:
         raise UsageError(f"dtype {found} holds Python objects, which cannot leave their process")
     return found
+
+
+@lru_cache(256)
+def dtype_name(dtype: DType) -> str:
+    """NumPy takes microseconds to print a dtype."""
+    return str(as_dtype(dtype))
 
 
 def as_array(value: Any) -> Array:

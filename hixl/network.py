@@ -70,6 +70,9 @@ class Network:
         message = "\0".join(map(str, purpose)).encode()
         return b"t" + hmac.digest(self._settings.secret.encode(), message, hashlib.sha256)[:16]
 
+    def verifies(self, token: bytes, *purpose: object) -> bool:
+        return hmac.compare_digest(token, self.token(*purpose))
+
     @cached_property
     def own_ip(self) -> str:
         """This host's address on the route to the rendezvous. Asking sends no packet."""

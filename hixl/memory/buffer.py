@@ -72,7 +72,9 @@ class Buffer(Viewable):
             raise UsageError("a structured dtype cannot be exported; allocate it as uint8")
         if writable not in self._exports:
             address = self._exporter.address()
-            token = self._exporter.grant(Grant(block.segment, writable, block.offset, self.nbytes, block))
+            token = self._exporter.grant(
+                Grant(block.segment, writable, block.offset, self.nbytes, block)
+            )
             dtype = self.dtype.name if self.dtype.isbuiltin == 2 else self.dtype.str
             handle = PROTOCOL.encode(Handle(address, token, dtype, self.shape))
             self._exports[writable] = handle, weakref.finalize(self, self._exporter.revoke, token)

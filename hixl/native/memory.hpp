@@ -17,7 +17,8 @@ namespace hixl {
 class Mapping {
  public:
   Mapping(int fd, size_t nbytes, bool writable) : nbytes_(nbytes) {
-    void* const at = mmap(nullptr, nbytes, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED, fd, 0);
+    void* const at =
+        mmap(nullptr, nbytes, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED, fd, 0);
     if (at == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
     data_ = static_cast<std::byte*>(at);
   }

@@ -118,13 +118,15 @@ uint8_t* dlpack_dtype(nb::capsule capsule) {
 void bind_memory(nb::module_& m) {
   nb::class_<Mapping>(m, "Mapping", nb::is_weak_referenceable())
       .def(nb::init<int, size_t, bool>(), "fd"_a, "nbytes"_a, "writable"_a)
-      .def_prop_ro("address", [](Mapping& self) { return reinterpret_cast<uintptr_t>(self.data()); })
+      .def_prop_ro("address",
+                   [](Mapping& self) { return reinterpret_cast<uintptr_t>(self.data()); })
       .def_prop_ro("nbytes", &Mapping::nbytes)
       .def("discard", &Mapping::discard, nb::call_guard<nb::gil_scoped_release>())
       .def("lend_as", &Mapping::lend_as);
   m.def("overlap", overlap, "first"_a.none(), "second"_a.none());
   m.def("dlpack_type_code", [](nb::capsule capsule) { return *dlpack_dtype(capsule); });
-  m.def("set_dlpack_type_code", [](nb::capsule capsule, uint8_t code) { *dlpack_dtype(capsule) = code; });
+  m.def("set_dlpack_type_code",
+        [](nb::capsule capsule, uint8_t code) { *dlpack_dtype(capsule) = code; });
 }
 
 void bind_kernels(nb::module_& m) {
@@ -156,7 +158,8 @@ void bind_executor(nb::module_& m) {
       });
   nb::class_<Round>(m, "Round").def(nb::init<std::vector<Offer>, std::vector<Step>>());
   nb::class_<CheckedProgram>(m, "Program")
-      .def("__init__",
+      .def(
+          "__init__",
           [](CheckedProgram* self, std::vector<Round> rounds, size_t rank, size_t chunk,
              size_t lane_bytes, size_t num_lanes, size_t num_ranks, bool lends, bool streams) {
             require(chunk > 0, "a chunk cannot be empty");
@@ -166,11 +169,13 @@ void bind_executor(nb::module_& m) {
           "rounds"_a, "rank"_a, "chunk"_a, "lane_bytes"_a, "num_lanes"_a, "num_ranks"_a, "lends"_a,
           "streams"_a);
   nb::class_<Executor>(m, "Executor")
-      .def("__init__",
+      .def(
+          "__init__",
           [](Executor* self, Mapping& shared, size_t rank, size_t size, size_t slot_bytes,
              bool crowded, Executor::OnIdle on_idle,
              std::function<uintptr_t(size_t, uint64_t)> borrow) {
-            require(Executor::shared_bytes(size, slot_bytes) <= shared.nbytes(), "too little memory");
+            require(Executor::shared_bytes(size, slot_bytes) <= shared.nbytes(),
+                    "too little memory");
             new (self) Executor(shared.data(), rank, size, slot_bytes, crowded, std::move(on_idle),
                                 [borrow](size_t peer, uint64_t segment) {
                                   return reinterpret_cast<const std::byte*>(borrow(peer, segment));
@@ -185,7 +190,8 @@ void bind_executor(nb::module_& m) {
 
 void bind_mailbox(nb::module_& m) {
   nb::class_<Mailbox>(m, "Mailbox")
-      .def("__init__",
+      .def(
+          "__init__",
           [](Mailbox* self, Mapping& shared, size_t offset, size_t rank, size_t size,
              size_t ring_bytes, bool crowded) {
             new (self) Mailbox(shared.data() + offset, rank, size, ring_bytes, crowded);

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := pyproject.toml CMakeLists.txt $(wildcard hixl/native/*)
+
+.PHONY: demo test lint bench clean
+
+demo: .venv/.hixl
+	$(BIN)/python examples/demo.py
+
+test: .venv/.hixl .venv/.test
+	$(BIN)/pytest -n 2
+
+lint: .venv/.hixl .venv/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/clang-format --dry-run --Werror hixl/native/*
+
+bench: .venv/.hixl .venv/.bench
+	$(BIN)/python -m benchmarks
+
+clean:
+	rm -rf .venv build dist
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hixl needs Python 3.11 or later; try: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.hixl: $(NATIVE) | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+# An extra's packages alone: naming the extra to pip would compile the core again.
+.venv/.test .venv/.lint .venv/.bench: .venv/.%: pyproject.toml | .venv/.hixl
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("$<", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+	$(BIN)/pip install --quiet --requirement $@.txt
+	@mv $@.txt $@

@@ -1,0 +1,101 @@
+"""One rank of one contender: it waits, asleep, for a case from the driver, then times it."""
+
+import json
+import os
+import socket
+import sys
+import time
+from functools import partial
+
+import numpy as np
+
+import hixl
+from hixl.arrays import as_dtype
+from launcher.bench.workloads import Workload
+
+
+class Hixl:
+    def __init__(self):
+        import collectives
+
+        self.comm = collectives.init()
+        self.rank, self.size, self.barrier = self.comm.rank, self.comm.size, self.comm.barrier
+
+    def call(self, work):
+        return work.call(self.comm)
+
+
+class OpenMpi:
+    def __init__(self):
+        from mpi4py import MPI
+
+        self.mpi, self.comm = MPI, MPI.COMM_WORLD
+        self.rank, self.size, self.barrier = self.comm.rank, self.comm.size, self.comm.Barrier
+
+    def call(self, work):
+        """The datatype is spelled out, which spares mpi4py a look-up in every call."""
+        mpi, comm = self.mpi, self.comm
+        source, target = [work.input, mpi.FLOAT], [work.output, mpi.FLOAT]
+        return {
+            "all_reduce": partial(comm.Allreduce, mpi.IN_PLACE, target, mpi.SUM),
+            "all_gather": partial(comm.Allgather, source, target),
+            "reduce_scatter": partial(comm.Reduce_scatter_block, source, target, mpi.SUM),
+            "broadcast": partial(
+                comm.Bcast, source if self.rank == work.root else target, work.root
+            ),
+            "all_to_all": partial(comm.Alltoall, source, target),
+        }[work.collective]
+
+
+class Gloo:
+    def __init__(self):
+        import torch
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        self.torch, self.group = torch, dist.group.WORLD
+        self.rank, self.size, self.barrier = dist.get_rank(), dist.get_world_size(), dist.barrier
+
+    def call(self, work):
+        """Straight to the process group, past the checks in torch.distributed."""
+        tensors = [self.torch.from_numpy(work.output)]
+        return lambda: self.group.allreduce(tensors).wait()
+
+
+def on_device(count, dtype):
+    return hixl.current_device().empty(count, dtype).numpy()
+
+
+def measure(library, collective, piece, dtype, memory, iterations):
+    allocate = on_device if memory == "device" else np.empty
+    in_place = collective == "all_reduce"
+    work = Workload(
+        collective, library.rank, library.size, piece, as_dtype(dtype), in_place, allocate=allocate
+    )
+    call = library.call(work)
+    work.reset()
+    for _ in range(1 + iterations // 10):
+        call()
+    library.barrier()
+    start = time.perf_counter()
+    for _ in range(iterations):
+        call()
+    seconds = (time.perf_counter() - start) / iterations
+    library.barrier()  # so that no rank's checking takes a core from another's last call
+    work.reset()
+    call()
+    return {"seconds": seconds, "wrong": work.count_wrong()}
+
+
+def main(name, driver_address):
+    library = {"hixl": Hixl, "openmpi": OpenMpi, "gloo": Gloo}[name]()
+    with socket.socket(socket.AF_UNIX) as driver:
+        driver.connect("\0" + driver_address)
+        for line in driver.makefile():
+            driver.sendall(json.dumps(measure(library, **json.loads(line))).encode() + b"\n")
+    if name == "gloo":
+        os._exit(0)  # its teardown can abort when peers have already left
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,150 @@
+"""A call: one collective with its sizes fixed, checked and compiled once, then run many times."""
+
+import hashlib
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from collectives.arguments import as_rank
+from collectives.executors.elements import Elements
+from collectives.group import Group
+from collectives.links import Links
+from collectives.phrases import ranks_by_value
+from collectives.plans import algorithms
+from collectives.plans.model import Plan
+from hixl._native import overlap
+from hixl.arrays import Array, DType, as_dtype
+from hixl.errors import MismatchError
+from hixl.wire import Protocol
+
+_MAX_CACHED_CALLS = 512
+_BYTE = np.dtype(np.uint8)
+_REDUCING = {"all_reduce", "reduce", "reduce_scatter", "reduce_scatter_v", "barrier"}
+
+
+class Signature(NamedTuple):
+    """What all ranks must agree on. A field that the operation lacks is empty."""
+
+    operation: str
+    dtype: str = ""
+    count: str = ""  # type: ignore[assignment]
+    op: str = ""
+    root: str = ""
+    row_shape: str = ""
+
+
+_PROTOCOL = Protocol(Signature)
+
+
+class Call:
+    def __init__(
+        self,
+        group: Group,
+        links: Links,
+        signature: Signature,
+        plan: Plan,
+        elements: Elements,
+        in_place_offset: int | None,
+    ) -> None:
+        """The plan is safe with the input `in_place_offset` bytes into the output."""
+        self._group, self._in_place_offset = group, in_place_offset
+        self._signature = _PROTOCOL.encode(signature)
+        digest = int.from_bytes(hashlib.blake2b(self._signature, digest_size=8).digest()) | 1
+        self._execute = links.executor.compile(plan, elements, digest)
+
+    def run(self, source: Array | None, target: Array | None, result: Any = None) -> Any:
+        """Returns `result`. An array that the plan cannot use in place is copied."""
+        if source is not None and not source.flags.c_contiguous:
+            source = source.copy()
+        if target is not None and not target.flags.c_contiguous:
+            staged = np.empty(target.shape, target.dtype)
+            self.run(source, staged)
+            target[...] = staged
+            return result
+        offset = 0 if source is target else overlap(source, target)
+        if offset is not None and offset != self._in_place_offset and source is not None:
+            source = source.copy()
+        if not self._execute(source, target):
+            raise self._mismatch()
+        return result
+
+    def _mismatch(self) -> MismatchError:
+        """Only digests have crossed so far. Every rank is here, so they can compare in full."""
+        group = self._group
+        signatures = [_PROTOCOL.decode(each) for each in group.exchange("calls", self._signature)]
+        lines = [
+            f"the ranks of group {group.name!r} made different calls at step {group.steps_begun}"
+        ]
+        for index, field in enumerate(Signature._fields):
+            values = {rank: each[index] for rank, each in enumerate(signatures) if each[index]}
+            if len(holders := ranks_by_value(values)) > 1:
+                listed = "; ".join(f"{value} on {who}" for value, who in holders.items())
+                lines.append(f"  {field}: {listed}")
+        return MismatchError("\n".join(lines))
+
+
+class Calls:
+    """Builds the calls of one group, and keeps the latest."""
+
+    def __init__(self, group: Group, links: Links, strict_order: bool) -> None:
+        self._group, self._links, self._strict = group, links, strict_order
+        self.get = lru_cache(_MAX_CACHED_CALLS)(self._build)
+        self.preamble = lru_cache(_MAX_CACHED_CALLS)(self._build_preamble)
+
+    def barrier(self) -> Call:
+        return self.get("barrier", _BYTE, 0, "max")
+
+    def close(self) -> None:
+        self.get.cache_clear()
+        self.preamble.cache_clear()
+
+    def _build(
+        self, operation: str, dtype: DType, count: Any, op: str = "", root: int | None = None
+    ) -> Call:
+        """`count` is in elements. An uneven operation gives it by rank, or by pair of ranks."""
+        self._group.raise_if_failed()
+        dtype = as_dtype(dtype)
+        if root is not None:
+            root = as_rank("root", root, self._group.size)
+        elements = Elements.reduced_by(op, dtype) if operation in _REDUCING else Elements()
+        # Data that is only moved is planned in bytes.
+        lengths = (np.array(count, np.int64) * (dtype.itemsize // elements.itemsize)).tolist()
+        plan, offset = self._plan(operation, lengths, elements.itemsize, root or 0)
+        signature = Signature(
+            operation, str(dtype), str(count), op, "" if root is None else str(root)
+        )
+        offset = None if offset is None else offset * elements.itemsize
+        return Call(self._group, self._links, signature, plan, elements, offset)
+
+    def _build_preamble(self, signature: Signature, count: int) -> Call:
+        """Gathers `count` int64 from each rank: the sizes for the uneven call that follows."""
+        plan, _ = self._plan("all_gather", 8 * count, 1, 0)
+        return Call(self._group, self._links, signature, plan, Elements(), None)
+
+    def _plan(self, operation: str, n: Any, itemsize: int, root: int) -> tuple[Plan, int | None]:
+        """The plan, and how many elements into the output it allows this rank's input to lie."""
+        topology, rank, strict = self._links.topology, self._group.rank, self._strict
+        by_rank = [n] * topology.size if isinstance(n, int) else n
+        match operation:
+            case "barrier":
+                return algorithms.barrier(topology), 0
+            case "all_reduce":
+                return algorithms.all_reduce(topology, n, itemsize, strict), 0
+            case "reduce":
+                return algorithms.reduce(topology, n, root, strict), 0
+            case "reduce_scatter" | "reduce_scatter_v":
+                return algorithms.reduce_scatter(topology, by_rank, strict), -sum(by_rank[:rank])
+            case "all_gather" | "all_gather_v":
+                return algorithms.all_gather(topology, by_rank), sum(by_rank[:rank])
+            case "broadcast":
+                return algorithms.broadcast(topology, n, root), 0
+            case "gather":
+                return algorithms.gather(topology, n, root), rank * n
+            case "scatter":
+                return algorithms.scatter(topology, n, root), -rank * n
+            case "all_to_all":
+                return algorithms.all_to_all(topology, [by_rank] * topology.size), 0
+            case "all_to_all_v":
+                return algorithms.all_to_all(topology, n), None
+        raise AssertionError(operation)

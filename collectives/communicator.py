@@ -1,0 +1,212 @@
+"""The communicator: a group's operations, their order, and the group's life."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+from collectives.arguments import as_integer, as_rank
+from collectives.calls import Calls
+from collectives.control.messages import Absent, Meet
+from collectives.control.session import Session
+from collectives.group import Group
+from collectives.links import Links
+from collectives.operations import Operations
+from collectives.p2p.engine import Engine, Request
+from collectives.phrases import name_ranks
+from collectives.work import Backlog, Work
+from hixl._native import NAP_S
+from hixl.errors import AbortedError, MismatchError, PeerLostError, UsageError, WaitTimeoutError
+from hixl.settings import Settings, parse_seconds
+
+CLOSE_GRACE_S = 5.0
+
+unclosed: dict["Communicator", None] = {}  # oldest first
+
+
+class Communicator(Operations[Any]):
+    """One rank's end of a group; get the first from `init`.
+
+    Any thread may call it. Collectives run one at a time, so with several threads it is the
+    program that must give them the same order on every rank.
+    """
+
+    def __init__(self, session: Session, settings: Settings, name: str, members: Sequence[int]):
+        self._settings = settings
+        self._group = group = Group(session, name, members, settings.timeout_s)
+        try:
+            self._links = Links(group, settings)
+        except BaseException as error:
+            if not isinstance(error, MismatchError):
+                group.fail(error)
+            session.forget(group.id)
+            raise
+        calls = Calls(group, self._links, settings.strict_order)
+        super().__init__(group.rank, group.size, calls)
+        self.nonblocking: Operations[Work] = _NonBlocking(self, calls)
+        self._engine = Engine(group, self._links.channels)
+        self._backlog = Backlog()
+        self._turn = threading.Lock()
+        self._closing = threading.Lock()
+        self._pid = os.getpid()
+        unclosed[self] = None
+        try:
+            self._issue("set-up", calls.barrier().run, None, None)  # proves the links
+        except BaseException:
+            self.close()
+            raise
+
+    def __repr__(self) -> str:
+        return f"<collectives.Communicator {self._group.name!r}: rank {self.rank} of {self.size}>"
+
+    @property
+    def world_ranks(self) -> tuple[int, ...]:
+        """Each member's rank in the job."""
+        return self._group.members
+
+    @property
+    def timeout_s(self) -> float:
+        """How long a wait may go without progress."""
+        return self._group.timeout_s
+
+    @timeout_s.setter
+    def timeout_s(self, seconds: float) -> None:
+        self._group.timeout_s = parse_seconds(seconds)
+
+    def path_to(self, peer: int) -> str:
+        """The link to a peer: "shm" or "zmq"."""
+        return self._links.topology.link(self.rank, as_rank("peer", peer, self.size)).value
+
+    def split(self, color: int | None, key: int = 0) -> "Communicator | None":
+        """Group the ranks by `color`, in order of `key`, then rank. All call it; None opts out."""
+        color = None if color is None else as_integer("color", color)
+        choices = self.all_gather_values([color, as_integer("key", key)])
+        if color is None:
+            return None
+        ranked = sorted((key, rank) for rank, (its, key) in enumerate(choices) if its == color)
+        return self._derive(f"{self._group.name}/{color}", [rank for _, rank in ranked])
+
+    def subgroup(self, ranks: Iterable[int]) -> "Communicator | None":
+        """A group of `ranks`, in that order. Only they need call it; any other gets None."""
+        chosen = [as_rank("a rank", rank, self.size) for rank in ranks]
+        if len(set(chosen)) < len(chosen):
+            raise UsageError(f"a rank appears twice in {chosen}")
+        if self.rank not in chosen:
+            return None
+        return self._derive(f"{self._group.name}/{name_ranks(chosen)}", chosen)
+
+    def abort(self, reason: str = "no reason given") -> None:
+        """Fail all pending and later operations of this group, on every rank."""
+        message = f"rank {self.rank} aborted group {self._group.name!r}: {reason}"
+        self._group.fail(AbortedError(message, [self.rank]))
+
+    def shrink(self) -> "Communicator":
+        """Close this communicator and form one of the ranks still alive, all of which call it."""
+        group, session = self._group, self._group.session
+        lost = [rank for rank, member in enumerate(group.members) if member in session.lost]
+        if lost:
+            group.fail(group.loss(f"group {group.name!r}", lost))
+        self.abort("it is shrinking the group")
+        self.close()
+        # The name stays, so that those who see a second death sooner and later still meet.
+        meeting = Meet(f"survivors of {group.name}", group.members, b"")
+        while True:
+            answer = session.meet(meeting, self.timeout_s)
+            if isinstance(answer, Absent):
+                absent = [group.members.index(party) for party in answer.parties]
+                message = f"timed out after {self.timeout_s:g} s: {name_ranks(absent)} never came"
+                raise WaitTimeoutError(f"shrinking group {group.name!r} {message}", absent)
+            try:
+                return self._derive(group.name, sorted(map(group.members.index, answer.parties)))
+            except PeerLostError:
+                session.check()
+
+    def close(self) -> None:
+        """Give pending operations 5 s, fail what is left, and leave. Twice is harmless."""
+        self._close(CLOSE_GRACE_S)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *details: object) -> None:
+        self._close(CLOSE_GRACE_S if kind is None else 0)
+
+    def _close(self, grace_s: float) -> None:
+        if os.getpid() != self._pid:
+            return
+        with self._closing:
+            if self not in unclosed:
+                return
+            deadline = time.monotonic() + grace_s
+            while self._is_busy() and self._group.failure is None and time.monotonic() < deadline:
+                time.sleep(NAP_S / 10)
+            self._group.seal()
+            self._backlog.close()
+            with self._turn:
+                self._engine.close()
+                self._calls.close()
+                self._links.close()
+            self._group.leave(self._links.channels.frames_sent)
+            del unclosed[self]
+
+    def _is_busy(self) -> bool:
+        return self._backlog.latest is not None or self._turn.locked() or not self._engine.is_idle
+
+    def _derive(self, name: str, ranks: Sequence[int]) -> "Communicator":
+        settings = replace(self._settings, timeout_s=self.timeout_s)
+        return Communicator(
+            self._group.session, settings, name, [self.world_ranks[r] for r in ranks]
+        )
+
+    def _issue(self, operation: str, action: Callable[..., Any], *arguments: Any) -> Any:
+        if self._backlog.latest is not None:
+            self._backlog.drain()
+        group = self._group
+        with self._turn:
+            if group.failure is not None:
+                group.raise_if_failed()
+            group.operation = operation
+            group.steps_begun += 1
+            try:
+                result = action(*arguments)
+            except MismatchError:
+                group.steps_done += 1  # all ranks stopped at the same point, so all can go on
+                raise
+            except BaseException as error:
+                group.fail(error)
+                raise
+            group.steps_done += 1
+            return result
+
+    def _post(self, requests: Sequence[Request], finish: Callable[[], Any]) -> Any:
+        return self._engine.run(requests, finish)
+
+
+class _NonBlocking(Operations[Work]):
+    def __init__(self, communicator: Communicator, calls: Calls) -> None:
+        super().__init__(communicator.rank, communicator.size, calls)
+        self._communicator = communicator
+
+    def _issue(self, operation: str, action: Callable[..., Any], *arguments: Any) -> Work:
+        communicator = self._communicator
+        return communicator._backlog.add(
+            partial(communicator._issue, operation, action, *arguments)
+        )
+
+    def _post(self, requests: Sequence[Request], finish: Callable[[], Any]) -> Work:
+        return self._communicator._engine.start(requests, finish)
+
+
+def _disown_in_child() -> None:
+    """A forked child shares its parent's slots and sockets, and must touch neither."""
+    for communicator in unclosed:
+        communicator._group.seal("belongs to the parent process")
+        communicator._turn = threading.Lock()
+        communicator._backlog = Backlog()
+    unclosed.clear()
+
+
+os.register_at_fork(after_in_child=_disown_in_child)

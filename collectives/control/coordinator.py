@@ -1,0 +1,190 @@
+"""The coordinator: one thread in a job that holds its meetings and reports its losses."""
+
+import itertools
+import os
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from collectives.control.messages import (
+    CONTROL,
+    MAX_MESSAGE_BYTES,
+    Absent,
+    Bye,
+    Exited,
+    Hello,
+    Lost,
+    Meet,
+    Met,
+    Refused,
+    Tell,
+    Told,
+    Victim,
+    Welcome,
+    Withdraw,
+)
+from hixl.errors import UsageError
+from hixl.network import Address, Network
+from hixl.settings import Settings
+from hixl.wire import WireError
+
+LOST_WITH_LAUNCHER_STATUS = 1
+
+
+@dataclass
+class _Meeting:
+    members: tuple[int, ...]
+    values: dict[int, bytes] = field(default_factory=dict)
+
+
+class Coordinator:
+    def __init__(self, address: Address, settings: Settings) -> None:
+        """Listen at `address`; with port 0, at a free port."""
+        self._network = Network(address, settings)
+        self._socket = self._network.socket(
+            zmq.ROUTER, MAX_MESSAGE_BYTES, sndhwm=0, **self._network.heartbeats()
+        )
+        try:
+            self.address = self._network.listen(self._socket, address)
+        except zmq.ZMQError as error:
+            self._socket.close()
+            self._network.close()
+            raise UsageError(
+                f"cannot listen at {address}: {os.strerror(error.errno or 0)}"
+            ) from None
+        self._hang_ups = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+
+        self._routes: dict[int, bytes] = {}  # by party
+        self._parties: dict[bytes, int] = {}  # by route
+        self._by_descriptor: dict[int, bytes] = {}
+        self._hosted: dict[int, tuple[int, ...]] = {}
+        self._serials = itertools.count(1)
+        self._attempt = 0
+        self._meetings: dict[str, _Meeting] = {}
+        self._lost: dict[int, str] = {}
+        self._victims: set[int] = set()
+        self._exited: set[int] = set()
+
+        self._stop = os.eventfd(0)
+        self._thread = threading.Thread(target=self._serve, name="hixl-coordinator", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        os.eventfd_write(self._stop, 1)
+        self._thread.join()
+        self._socket.disable_monitor()
+        self._hang_ups.close(linger=0)
+        self._socket.close(linger=1000)
+        self._network.close()
+        os.close(self._stop)
+
+    def _serve(self) -> None:
+        poller = zmq.Poller()
+        for source in (self._socket, self._hang_ups, self._stop):
+            poller.register(source, zmq.POLLIN)
+        while self._stop not in (ready := dict(poller.poll())):
+            frames = self._socket.recv_multipart(copy=False) if self._socket in ready else []
+            # Between reading a message and handling it: its descriptor may be a reused one.
+            while self._hang_ups.poll(0):
+                descriptor = recv_monitor_message(self._hang_ups)["value"]
+                self._hang_up(self._by_descriptor.pop(descriptor, b""))
+            if len(frames) == 2:
+                with suppress(WireError):
+                    self._dispatch(frames[0].bytes, frames[1])
+
+    def _dispatch(self, route: bytes, frame: zmq.Frame) -> None:
+        if route in self._parties:
+            self._handle(self._parties[route], CONTROL.decode(frame.buffer))
+        elif len(frame) < 1 << 16 and isinstance(hello := CONTROL.decode(frame.buffer), Hello):
+            if reason := self._objection(hello):
+                self._socket.send_multipart([route, CONTROL.encode(Refused(reason))])
+                return
+            self._routes[hello.party], self._parties[route] = route, hello.party
+            self._by_descriptor[int(frame.get(zmq.SRCFD))] = route
+            self._hosted[hello.party] = hello.hosted
+            for message in (Welcome(), *itertools.starmap(Lost, self._lost.items())):
+                self._send([hello.party], message)
+
+    def _objection(self, hello: Hello) -> str | None:
+        if not self._network.verifies(hello.token, "control"):
+            return "its secret is not this job's"
+        if hello.party >= 0 and not self._is_current(hello.attempt):
+            return "the job has been restarted since this rank began"
+        if hello.party in self._routes or hello.party in self._lost:
+            who = f"rank {hello.party}" if hello.party >= 0 else "that server's launcher"
+            return f"{who} has already joined this job"
+        return None
+
+    def _is_current(self, attempt: int) -> bool:
+        """The first word of a new attempt clears away the ranks of the last."""
+        if attempt > self._attempt:
+            self._attempt = attempt
+            for rank in [party for party in self._routes if party >= 0]:
+                del self._parties[self._routes.pop(rank)]
+            for state in (self._meetings, self._lost, self._victims, self._exited):
+                state.clear()
+        return attempt == self._attempt
+
+    def _handle(self, party: int, message: Any) -> None:
+        match message:
+            case Meet(key, members, value):
+                self._meetings.setdefault(key, _Meeting(members)).values[party] = value
+                self._conclude(key)
+            case Withdraw(key) if (
+                party in (meeting := self._meetings.get(key, _Meeting(()))).values
+            ):
+                self._send([party], Absent(key, self._awaited(meeting)))
+                del meeting.values[party]
+            case Tell(parties, notice):
+                self._send(parties, Told(party, notice))
+            case Victim():
+                self._victims.add(party)
+            case Exited() if self._is_current(message.attempt):
+                self._report(message)
+            case Bye():
+                self._send([party], message)
+                self._lose(party, "exited")
+
+    def _hang_up(self, route: bytes) -> None:
+        if (party := self._parties.get(route)) is None:
+            return
+        if party not in self._lost:
+            self._lose(party, "died or lost its connection")
+        for rank in self._hosted[party]:
+            how = "was lost with its server's launcher"
+            self._report(Exited(self._attempt, rank, LOST_WITH_LAUNCHER_STATUS, how, "", False))
+
+    def _report(self, ended: Exited) -> None:
+        if ended.rank not in self._exited:
+            self._exited.add(ended.rank)
+            follow_on = ended.follow_on or ended.rank in self._victims
+            self._send([p for p in self._routes if p < 0], ended._replace(follow_on=follow_on))
+            self._lose(ended.rank, ended.how)
+
+    def _lose(self, party: int, how: str) -> None:
+        """A later call can improve on `how`: the launcher knows more than a closed socket says."""
+        self._lost[party] = how
+        self._send(self._routes, Lost(party, how))
+        for key in list(self._meetings):
+            self._conclude(key)
+
+    def _awaited(self, meeting: _Meeting) -> tuple[int, ...]:
+        return tuple(p for p in meeting.members if p not in meeting.values and p not in self._lost)
+
+    def _conclude(self, key: str) -> None:
+        if not self._awaited(self._meetings[key]):
+            values = self._meetings.pop(key).values
+            present = tuple(sorted(values.keys() - self._lost.keys()))
+            met = Met(key, next(self._serials), present, tuple(values[p] for p in present))
+            self._send(present, met)
+
+    def _send(self, parties: Iterable[int], message: Any) -> None:
+        data = CONTROL.encode(message)
+        for party in parties:
+            if party in self._routes and party not in self._lost:
+                self._socket.send_multipart([self._routes[party], data])

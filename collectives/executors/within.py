@@ -1,0 +1,109 @@
+"""Rounds within a server: translated once into a native program. See `native/executor.hpp`."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from collectives.executors.elements import Elements, RunRounds
+from collectives.group import Group
+from collectives.plans.model import Place, Ranks, Round
+from hixl import _native
+from hixl.memory.importer import open_segment
+from hixl.memory.segment import Segment, round_up
+from hixl.units import KiB, MiB
+
+# All measured with `hixl bench`.
+SLOT_BYTES = 1 * MiB
+_MAX_LANE_BYTES = 256 * KiB  # so that a pass stays in a core's own cache
+_LEND_FROM_BYTES = 16 * KiB  # below this, the closing tick costs more than the copy it saves
+_STREAM_FROM_BYTES = 16 * MiB  # written by a whole server in one call
+
+_MAX_BORROWED_SEGMENTS = 1024
+
+
+class WithinServer:
+    def __init__(
+        self, group: Group, server: Ranks, shared: Segment, exporters: Sequence[str], crowded: bool
+    ) -> None:
+        """`exporters` gives, by rank, where each lends its device memory."""
+        self._group, self._server, self._exporters = group, server, exporters
+        self._index = {rank: index for index, rank in enumerate(server)}
+        self._borrowed: dict[int, _native.Mapping] = {}
+        self._executor = _native.Executor(
+            shared.mapping,
+            self._index[group.rank],
+            len(server),
+            SLOT_BYTES,
+            crowded,
+            lambda index, waited_s: group.check(server[index], waited_s),
+            self._borrow,
+        )
+
+    def compile(self, rounds: Sequence[Round], elements: Elements, window: int) -> RunRounds:
+        """All that shapes the slots is derived from the plan, so the server's ranks agree on it."""
+        compiled = [self._translate(each, elements, window) for each in rounds]
+        num_lanes = max(1, *(num_lanes for _, num_lanes in compiled))
+        wanted = round_up(max(1, window * elements.itemsize), 16)
+        room = min(_MAX_LANE_BYTES, SLOT_BYTES // num_lanes // 64 * 64)
+        lane_bytes = wanted if wanted < 64 else min(round_up(wanted, 64), room)
+
+        moves = [move for each in rounds for move in each.moves if move.targets[0] in self._index]
+        written = sum(move.length * len(move.targets) for move in moves) * elements.itemsize
+        program = _native.Program(
+            rounds=[native for native, _ in compiled],
+            rank=self._index[self._group.rank],
+            chunk=lane_bytes // elements.itemsize,
+            lane_bytes=lane_bytes,
+            num_lanes=num_lanes,
+            num_ranks=self._group.size,
+            lends=wanted * num_lanes >= _LEND_FROM_BYTES,
+            # A reduction has just read the lines that it writes, so they are in the cache anyway.
+            streams=written >= _STREAM_FROM_BYTES and not elements.kernels,
+        )
+        return partial(self._executor.run, program)
+
+    def close(self) -> None:
+        del self._executor  # its callbacks form a cycle that the garbage collector cannot see
+        self._borrowed.clear()
+
+    def _translate(self, each: Round, elements: Elements, window: int) -> tuple[_native.Round, int]:
+        """This rank's offers and steps, and the most offers that any rank makes."""
+
+        def native(place: Place) -> _native.Place:
+            return _native.Place(place.space, elements.byte_offset(place, window))
+
+        me, lanes = self._group.rank, dict.fromkeys(self._server, 0)
+        offers, steps = [], []
+        for sources, source, targets, target, length, stage in each.moves:
+            if targets[0] not in lanes:
+                continue  # another server's
+            if me in targets:
+                operands = [
+                    _native.Source(self._index[rank], lanes[rank], native(source))
+                    for rank in sources
+                ]
+                if stage is None:
+                    step = _native.Step(native(target), length, operands[0], elements.itemsize)
+                else:
+                    step = _native.Step(native(target), length, operands, elements.kernels[stage])
+                steps.append(step)
+            for rank in sources:
+                if targets != (rank,):
+                    lanes[rank] += 1
+                    if rank == me:
+                        offers.append(_native.Offer(native(source), length, elements.itemsize))
+        return _native.Round(offers, steps), max(lanes.values())
+
+    def _borrow(self, index: int, segment_id: int) -> int:
+        """Free pages belong to no mapping, so keeping an old one costs only address space."""
+        mapping = self._borrowed.pop(segment_id, None)
+        if mapping is None:
+            peer = self._server[index]
+            with self._group.blaming(peer):
+                segment = open_segment(self._exporters[peer], segment_id, self._group.timeout_s)
+            mapping = segment.mapping
+        if len(self._borrowed) >= _MAX_BORROWED_SEGMENTS + len(self._server):
+            # The oldest cannot be an operand of the running step, which has one for each peer.
+            del self._borrowed[next(iter(self._borrowed))]
+            self._executor.forget_borrowed()
+        self._borrowed[segment_id] = mapping
+        return mapping.address

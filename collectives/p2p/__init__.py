@@ -1,0 +1,1 @@
+"""Tagged messages from one rank to another."""

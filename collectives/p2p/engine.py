@@ -1,0 +1,202 @@
+"""Driving sends and receives to their end.
+
+A blocking call makes its own progress, on the caller's thread. While anything non-blocking is
+pending, a background thread does the same.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from collectives.group import Group
+from collectives.p2p.channels import Channels
+from collectives.p2p.matching import Pair, Transfer
+from collectives.work import Work
+from hixl._native import NAP_S
+from hixl.errors import HixlError, PeerLostError, UsageError, WaitTimeoutError
+
+MAX_PENDING = 65_536
+
+
+class Request(NamedTuple):
+    is_send: bool
+    peer: int
+    tag: int
+    contents: str
+    data: memoryview
+
+
+class Engine:
+    def __init__(self, group: Group, channels: Channels) -> None:
+        self._group, self._channels = group, channels
+        self._lock = threading.Lock()
+        self._pairs = [Pair(channels, group.rank, peer) for peer in range(group.size)]
+        self._pending: dict[Transfer, _Batch] = {}
+        self._doomed: list[_Batch] = []
+        self._next_review = 0.0
+        self._started = False
+        self._helper: threading.Thread | None = None
+        self._wanted = threading.Event()  # the helper has work
+        self._closed = False
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._pending
+
+    def run(self, requests: Sequence[Request], finish: Callable[[], Any]) -> Any:
+        """`finish` is called when all requests have succeeded, and gives the result."""
+        work = self._post(requests, finish)
+        self._drive(work.done, eagerly=True)
+        return work.wait()
+
+    def start(self, requests: Sequence[Request], finish: Callable[[], Any]) -> Work:
+        work = self._post(requests, finish)
+        with self._lock:
+            if self._pending:
+                self._wanted.set()
+                if self._helper is None:
+                    self._helper = threading.Thread(target=self._help, name="hixl-p2p", daemon=True)
+                    self._helper.start()
+        return work
+
+    def close(self) -> None:
+        """Whatever is pending fails with the group's error, which must be set by now."""
+        with self._lock:
+            self._closed = True
+            self._review()
+            self._wanted.set()
+        self._channels.ring()
+        if self._helper is not None:
+            self._helper.join()
+
+    def _post(self, requests: Sequence[Request], finish: Callable[[], Any]) -> Work:
+        batch = _Batch([Transfer(*request, self._end) for request in requests], finish)
+        with self._lock:
+            if error := self._group.error():
+                raise error
+            if len(self._pending) + len(requests) > MAX_PENDING:
+                raise UsageError(f"more than {MAX_PENDING} sends and receives would be pending")
+            for transfer in batch.transfers:
+                if transfer.is_send and self._group.departure(transfer.peer):
+                    raise self._group.loss(str(transfer), [transfer.peer])
+            if not self._started:
+                self._started = True
+                self._channels.read_sockets(self._deliver_from_socket)
+            try:
+                self._pending.update(dict.fromkeys(batch.transfers, batch))
+                for transfer in batch.transfers:
+                    pair = self._pairs[transfer.peer]
+                    (pair.send if transfer.is_send else pair.receive)(transfer)
+                self._bury()
+            except BaseException as error:
+                self._abandon(error)
+                raise
+        return batch.work
+
+    def _help(self) -> None:
+        while self._wanted.wait() and not self._closed:
+            self._drive(lambda: not self._pending, eagerly=False)
+            with self._lock:
+                if not self._pending and not self._closed:
+                    self._wanted.clear()
+
+    def _drive(self, done: Callable[[], bool], eagerly: bool) -> None:
+        try:
+            while not done():
+                bell = self._channels.bell()  # read first, so that nothing later goes unheard
+                with self._lock:
+                    self._progress()
+                    if not done() and time.monotonic() >= self._next_review:
+                        self._review()
+                if not done():
+                    eagerly = self._channels.wait(bell, eagerly) and eagerly
+        except BaseException as error:
+            with self._lock:
+                self._abandon(error)
+            raise
+
+    def _progress(self) -> None:
+        if not self._closed:
+            self._channels.read_rings(self._deliver)
+            for pair in self._pairs:
+                if pair.outbox:
+                    pair.flush()
+            self._bury()
+
+    def _deliver(self, peer: int, header: memoryview, payload: memoryview) -> None:
+        self._pairs[peer].deliver(header, payload)
+
+    def _deliver_from_socket(self, peer: int, header: memoryview, payload: memoryview) -> None:
+        with self._lock:
+            try:
+                self._deliver(peer, header, payload)
+                self._bury()
+            except Exception as error:
+                self._abandon(error)
+
+    def _abandon(self, cause: BaseException) -> None:
+        """An exception may have cut the protocol anywhere, so none of it can be trusted."""
+        self._group.fail(cause)
+        self._closed = True
+        self._review()
+
+    def _review(self) -> None:
+        """Fail whatever can no longer succeed."""
+        now = time.monotonic()
+        self._next_review = now + NAP_S
+        gone = {peer for peer in range(self._group.size) if self._group.departure(peer)}
+        if gone:
+            self._progress()  # what they sent before they went still counts
+        for transfer in list(self._pending):
+            if error := self._verdict(transfer, transfer.peer in gone, now):
+                self._pairs[transfer.peer].cancel(transfer)
+                self._end(transfer, error)
+        self._bury()
+
+    def _verdict(self, transfer: Transfer, peer_is_gone: bool, now: float) -> HixlError | None:
+        group, peer = self._group, transfer.peer
+        if transfer not in self._pending:
+            return None
+        if error := group.error():
+            return error
+        if peer_is_gone:
+            sent = group.left[peer].frames_sent[group.rank] if peer in group.left else 0
+            if transfer.is_send or self._pairs[peer].frames_received >= sent:
+                return group.loss(str(transfer), [peer])
+        if group.session.severed:
+            return PeerLostError(f"{transfer} failed: lost the job's coordinator")
+        if now - transfer.last_progress > group.timeout_s:
+            message = f"{transfer} in group {group.name!r} timed out after {group.timeout_s:g} s"
+            return WaitTimeoutError(message, [peer])
+        return None
+
+    def _end(self, transfer: Transfer, error: HixlError | None) -> None:
+        if (batch := self._pending.pop(transfer, None)) is None:
+            return
+        batch.num_pending -= 1
+        if error is not None and batch.error is None:
+            batch.error = error
+            self._doomed.append(batch)
+        elif batch.num_pending == 0 and batch.error is None:
+            batch.work._succeed(batch.finish())
+
+    def _bury(self) -> None:
+        """A batch fails only once none of its transfers can touch the caller's memory."""
+        while self._doomed:
+            batch = self._doomed.pop()
+            for transfer in batch.transfers:
+                if self._pending.pop(transfer, None):
+                    self._pairs[transfer.peer].cancel(transfer)
+            assert batch.error is not None
+            batch.work._fail(batch.error)
+
+
+class _Batch:
+    def __init__(self, transfers: list[Transfer], finish: Callable[[], Any]) -> None:
+        self.transfers, self.finish = transfers, finish
+        self.num_pending = len(transfers)
+        self.error: HixlError | None = None
+        self.work = Work()
+        if not transfers:
+            self.work._succeed(finish())

@@ -1,0 +1,235 @@
+"""The protocol between two ranks: pairing sends with receives, and moving their bytes.
+
+Every send begins with an `Envelope`. A small one is *eager*: its bytes come along, paid for from
+a credit that the receiver refunds as it takes them, so what waits unmatched is bounded. Any
+other waits until a receive has matched it and asks for the bytes, a few MiB at a time.
+"""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from collectives.p2p.channels import Channels
+from hixl.errors import AbortedError, HixlError, MismatchError
+from hixl.units import KiB, MiB
+from hixl.wire import Protocol
+
+EAGER_BYTES = 16 * KiB
+_CREDIT_BYTES = 2 * MiB
+_ENVELOPE_COST = 128  # so that empty messages use up credit too
+_IN_FLIGHT_BYTES = 4 * MiB
+
+
+class Envelope(NamedTuple):
+    id: int
+    tag: int
+    contents: str
+    eager: bool
+
+
+class Pull(NamedTuple):
+    id: int
+    up_to: int
+
+
+class Data(NamedTuple):
+    id: int
+
+
+class Refund(NamedTuple):
+    nbytes: int
+
+
+class Retract(NamedTuple):
+    """From a sender that has given up."""
+
+    id: int
+
+
+class Refuse(NamedTuple):
+    """From a receiver that has given up, or has found a `mismatch`."""
+
+    id: int
+    mismatch: str
+
+
+_PROTOCOL = Protocol(Envelope, Pull, Data, Refund, Retract, Refuse)
+
+
+@dataclass(eq=False, slots=True)
+class Transfer:
+    """One send or receive."""
+
+    is_send: bool
+    peer: int
+    tag: int
+    contents: str  # the count and the dtype, which both sides must agree on
+    data: memoryview
+    on_end: Callable[["Transfer", HixlError | None], None]
+    id: int = -1
+    moved: int = 0
+    granted: int = 0
+    last_progress: float = field(default_factory=time.monotonic)
+
+    def __str__(self) -> str:
+        verb = "send to" if self.is_send else "recv from"
+        return f"{verb} rank {self.peer} (tag {self.tag})"
+
+
+class _Frame(NamedTuple):
+    header: bytes
+    payload: bytes | memoryview
+    transfer: Transfer | None
+    is_last: bool
+
+
+class Pair:
+    """This rank's dealings with one peer. Not thread-safe."""
+
+    def __init__(self, channels: Channels, rank: int, peer: int) -> None:
+        self.frames_received = 0
+        self._channels, self._rank, self._peer = channels, rank, peer
+        self._ids = itertools.count()
+        self._credit, self._owed = _CREDIT_BYTES, 0
+        self.outbox: deque[_Frame] = deque()  # for which the channel had no room
+        self._sending: dict[int, Transfer] = {}
+        self._receiving: dict[int, Transfer] = {}
+        self._unmatched_receives: dict[int, deque[Transfer]] = {}  # by tag
+        self._unmatched_sends: dict[int, deque[tuple[Envelope, bytes]]] = {}
+
+    def send(self, transfer: Transfer) -> None:
+        transfer.id, nbytes = next(self._ids), len(transfer.data)
+        eager = nbytes <= EAGER_BYTES and nbytes + _ENVELOPE_COST <= self._credit
+        envelope = Envelope(transfer.id, transfer.tag, transfer.contents, eager)
+        if eager:
+            self._credit -= nbytes + _ENVELOPE_COST
+            self._put(envelope, transfer.data, transfer, is_last=True)
+        else:
+            self._sending[transfer.id] = transfer
+            self._put(envelope)
+
+    def receive(self, transfer: Transfer) -> None:
+        self._unmatched_receives.setdefault(transfer.tag, deque()).append(transfer)
+        self._match(transfer.tag)
+
+    def cancel(self, transfer: Transfer) -> None:
+        """Afterwards nothing reads or writes the transfer's memory."""
+        if transfer.is_send:
+            frames = [frame for frame in self.outbox if frame.transfer is not transfer]
+            was_queued, self.outbox = len(frames) < len(self.outbox), deque(frames)
+            if self._sending.pop(transfer.id, None):
+                self._put(Retract(transfer.id))
+            elif was_queued:
+                self._credit += len(transfer.data) + _ENVELOPE_COST
+        elif self._receiving.pop(transfer.id, None):
+            self._put(Refuse(transfer.id, ""))
+        elif transfer in self._unmatched_receives.get(transfer.tag, ()):
+            _remove(self._unmatched_receives, transfer.tag, transfer)
+
+    def flush(self) -> None:
+        while self.outbox and self._channels.put(self._peer, *self.outbox[0][:2]):
+            _, _, transfer, is_last = self.outbox.popleft()
+            if transfer is not None and is_last:
+                self._sending.pop(transfer.id, None)
+                transfer.on_end(transfer, None)
+
+    def deliver(self, header: memoryview, payload: memoryview) -> None:
+        self.frames_received += 1
+        match message := _PROTOCOL.decode(header):
+            case Envelope():
+                waiting = self._unmatched_sends.setdefault(message.tag, deque())
+                waiting.append((message, bytes(payload)))
+                self._match(message.tag)
+            case Data() if transfer := self._receiving.get(message.id):
+                transfer.data[transfer.moved : transfer.moved + len(payload)] = payload
+                transfer.moved += len(payload)
+                if transfer.moved == len(transfer.data):
+                    transfer.on_end(self._receiving.pop(message.id), None)
+                elif transfer.granted - transfer.moved <= _IN_FLIGHT_BYTES // 2:
+                    self._pull(transfer)
+            case Pull() if transfer := self._sending.get(message.id):
+                self._push(transfer, message.up_to)
+            case Refund():
+                self._credit += message.nbytes
+            case Retract():
+                self._forget(message.id)
+            case Refuse() if transfer := self._sending.get(message.id):
+                self.cancel(transfer)
+                mismatch = MismatchError(message.mismatch) if message.mismatch else None
+                transfer.on_end(transfer, mismatch or self._given_up(transfer))
+
+    def _match(self, tag: int) -> None:
+        """Sends and receives of one tag pair up in the order they were made."""
+        while tag in self._unmatched_sends and tag in self._unmatched_receives:
+            transfer = self._unmatched_receives[tag][0]
+            sent = envelope, payload = self._unmatched_sends[tag][0]
+            _remove(self._unmatched_receives, tag, transfer)
+            if envelope.contents != transfer.contents:
+                mismatch = (
+                    f"with tag {tag}, rank {self._peer} sends {envelope.contents} "
+                    f"but rank {self._rank} expects {transfer.contents}"
+                )
+                if not envelope.eager:  # an eager sender has moved on, so its message must stay
+                    _remove(self._unmatched_sends, tag, sent)
+                    self._put(Refuse(envelope.id, mismatch))
+                transfer.on_end(transfer, MismatchError(mismatch))
+                continue
+            _remove(self._unmatched_sends, tag, sent)
+            if envelope.eager:
+                transfer.data[:] = payload
+                self._refund(len(payload) + _ENVELOPE_COST)
+                transfer.on_end(transfer, None)
+            else:
+                transfer.id = envelope.id
+                self._receiving[envelope.id] = transfer
+                self._pull(transfer)
+
+    def _pull(self, transfer: Transfer) -> None:
+        transfer.last_progress = time.monotonic()
+        if transfer.granted < max(1, len(transfer.data)):
+            transfer.granted = transfer.moved + _IN_FLIGHT_BYTES
+            self._put(Pull(transfer.id, transfer.granted))
+
+    def _push(self, transfer: Transfer, up_to: int) -> None:
+        transfer.last_progress = time.monotonic()
+        nbytes, most = len(transfer.data), self._channels.max_payload_bytes(self._peer)
+        # An empty message still takes one frame.
+        for start in range(transfer.moved, min(up_to, max(1, nbytes)), most):
+            stop = transfer.moved = min(start + most, up_to, nbytes)
+            self._put(Data(transfer.id), transfer.data[start:stop], transfer, stop == nbytes)
+
+    def _refund(self, nbytes: int) -> None:
+        self._owed += nbytes
+        if self._owed >= _CREDIT_BYTES // 8:
+            owed, self._owed = self._owed, 0
+            self._put(Refund(owed))
+
+    def _forget(self, send_id: int) -> None:
+        if transfer := self._receiving.pop(send_id, None):
+            transfer.on_end(transfer, self._given_up(transfer))
+        for tag, waiting in self._unmatched_sends.items():
+            if sent := next((each for each in waiting if each[0].id == send_id), None):
+                _remove(self._unmatched_sends, tag, sent)
+                return
+
+    def _given_up(self, transfer: Transfer) -> AbortedError:
+        return AbortedError(f"{transfer} failed: rank {self._peer} gave it up", [self._peer])
+
+    def _put(
+        self,
+        message: Any,
+        payload: bytes | memoryview = b"",
+        transfer: Transfer | None = None,
+        is_last: bool = False,
+    ) -> None:
+        self.outbox.append(_Frame(_PROTOCOL.encode(message), payload, transfer, is_last))
+        self.flush()
+
+
+def _remove(queues: dict[int, deque[Any]], tag: int, item: Any) -> None:
+    queues[tag].remove(item)
+    if not queues[tag]:
+        del queues[tag]

@@ -1,0 +1,78 @@
+"""From a file to a checked table."""
+
+import os
+from pathlib import Path
+
+from collectives.ranktable import dialects
+from collectives.ranktable.document import Node, Report, read_json
+from collectives.ranktable.model import Fault, RankTable, RankTableError
+from hixl.units import MiB, format_bytes
+
+MAX_FILE_BYTES = 256 * MiB
+
+
+def load(path: str | os.PathLike[str], *, strict: bool = False) -> RankTable:
+    """Raises `RankTableError` with every fault.
+
+    What HCCL would refuse but has only one meaning is a warning, or if `strict`, a fault.
+    """
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise RankTableError(f"cannot read the rank table {path}: {error.strerror}") from None
+    report = Report(strict)
+    if strict and Path(path).suffix != ".json" and Path(path).resolve().is_file():
+        report.faults.append(Fault("$", "HCCL reads only files whose name ends in .json"))
+    return _read(data, report, str(path))
+
+
+def parse(text: str | bytes, *, strict: bool = False) -> RankTable:
+    """As `load`, from the file's contents."""
+    data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
+    return _read(data, Report(strict), "the rank table")
+
+
+def _read(data: bytes, report: Report, name: str) -> RankTable:
+    if len(data) > MAX_FILE_BYTES:
+        raise RankTableError(f"{name} is larger than {format_bytes(MAX_FILE_BYTES)}")
+    root = read_json(data, report)
+    table = _read_dialect(root) if root else None
+    if faults := report.faults:
+        heading = f"{name} has {len(faults)} fault{'s' * (len(faults) > 1)}:"
+        raise RankTableError("\n  ".join([heading, *map(str, faults)]), faults)
+    assert root is not None and table is not None
+    for server_id, placements in table.servers.items():
+        if placements[-1].rank - placements[0].rank >= len(placements):
+            root.warn(
+                f"the ranks of server {server_id!r} are not consecutive, as HCCL's manual asks"
+            )
+    return RankTable(table.format, table.ranks, tuple(report.warnings))
+
+
+def _read_dialect(root: Node) -> RankTable | None:
+    node = root["version"]
+    if node.present:
+        version = node.text()
+    elif root["server_list"].present and not root["group_list"].present:
+        version = "1.2" if root["super_pod_list"].present else "1.0"
+        node.lapse(f"is missing; the table has the form of version {version}")
+    else:
+        version = "legacy-lab" if root["deploy_mode"].present else "legacy-cloud"
+
+    status = root["status"]
+    if status.value == "initializing":
+        return status.fault('is "initializing": whatever writes this table has not finished')
+    if status.value != "completed" and (status.present or version != "2.0"):
+        (status.fault if status.present else status.lapse)(status.complaint('"completed"'))
+
+    match version:
+        case "1.0" | "1.2":
+            return RankTable(version, dialects.read_servers(root, version))
+        case "2.0":
+            return RankTable(version, dialects.read_rank_list(root))
+        case "legacy-lab" | "legacy-cloud" if not node.present:
+            return RankTable(version, dialects.read_groups(root, lab=version == "legacy-lab"))
+        case str():
+            node.fault(node.complaint('"1.0", "1.2", "2.0", or absent in a legacy table'))
+    return None

@@ -1,0 +1,1 @@
+"""Timing collectives, as nccl-tests does."""

@@ -1,0 +1,35 @@
+"""The `hixl` command. A subcommand parses, calls the library and prints."""
+
+import signal
+import sys
+
+import click
+
+from hixl.errors import HixlError, UsageError
+from launcher.commands.bench import bench
+from launcher.commands.ranktable import ranktable
+from launcher.commands.run import run
+
+
+@click.group(commands=[run, ranktable, bench], context_settings={"max_content_width": 100})
+@click.version_option(package_name="hixl")
+def hixl() -> None:
+    """Launch and measure jobs on simulated NPUs.
+
+    \b
+    Example:
+      hixl run -n 4 job.py
+    """
+
+
+def main() -> None:
+    try:
+        sys.exit(hixl.main(prog_name="hixl", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(128 + signal.SIGINT)
+    except HixlError as error:
+        click.echo(f"hixl: {error}", err=True)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

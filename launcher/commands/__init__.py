@@ -1,0 +1,1 @@
+"""The subcommands of `hixl`, one to a file."""

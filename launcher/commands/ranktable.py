@@ -1,0 +1,87 @@
+"""`hixl ranktable`."""
+
+import json
+from dataclasses import asdict
+from itertools import groupby
+from pathlib import Path
+
+import click
+
+from collectives.phrases import name_ranks
+from collectives.ranktable import RankTable, generate, load
+from hixl.errors import UsageError
+
+
+@click.group()
+def ranktable() -> None:
+    """Check and write HCCL rank tables."""
+
+
+@ranktable.command()
+@click.option("--strict", is_flag=True, help="Refuse what HCCL would refuse.")
+@click.option("--json", "as_json", is_flag=True, help="Print the ranks as JSON.")
+@click.argument("file")
+def check(file: str, strict: bool, as_json: bool) -> None:
+    """Draw a table's topology, or list its faults.
+
+    \b
+    Example:
+      hixl ranktable check --strict table.json
+    """
+    table = load(file, strict=strict)
+    for warning in table.warnings:
+        click.echo(f"hixl: warning: {warning}", err=True)
+    if as_json:
+        ranks = [asdict(placement) for placement in table.ranks]
+        warnings = [warning._asdict() for warning in table.warnings]
+        click.echo(json.dumps({"format": table.format, "ranks": ranks, "warnings": warnings}))
+    else:
+        _draw(table)
+
+
+@ranktable.command("generate")
+@click.option("--servers", type=click.IntRange(1, 65_536), default=1, show_default=True)
+@click.option(
+    "--devices", type=click.IntRange(1, 64), default=8, show_default=True, help="On each."
+)
+@click.option("-o", "--output", type=Path, help="Write a new file, rather than printing.")
+def generate_table(servers: int, devices: int, output: Path | None) -> None:
+    """Write a version 1.0 table for a simulated cluster.
+
+    \b
+    Example:
+      hixl ranktable generate --servers 2 --devices 4 -o table.json
+    """
+    text = generate([devices] * servers)
+    if output is None:
+        click.echo(text, nl=False)
+        return
+    try:
+        with output.open("x") as file:
+            file.write(text)
+    except OSError as error:
+        raise UsageError(f"cannot write {output}: {error.strerror}") from None
+
+
+def _draw(table: RankTable) -> None:
+    # Imported here, so that `hixl run` starts sooner. Labels are Text: a name is never markup.
+    from rich.console import Console
+    from rich.text import Text
+    from rich.tree import Tree
+
+    def counted(number: int, noun: str) -> str:
+        return f"{number} {noun}{'s' * (number != 1)}"
+
+    servers = table.servers
+    title = f"{counted(len(table.ranks), 'rank')} on {counted(len(servers), 'server')}"
+    tree = Tree(Text.assemble((title, "bold"), f" (format {table.format})"))
+    by_pod = sorted(servers.items(), key=lambda server: server[1][0].super_pod_id or "")
+    for pod, members in groupby(by_pod, lambda server: server[1][0].super_pod_id):
+        parent = tree if pod is None else tree.add(Text(f"super pod {pod}", "magenta"))
+        for server_id, placements in members:
+            ranks = name_ranks(each.rank for each in placements)
+            branch = parent.add(Text.assemble((f"server {server_id}", "cyan"), f": {ranks}"))
+            for each in placements:
+                line = f"rank {each.rank:<3} device {each.device_id:<2} "
+                branch.add(Text.assemble(line, (each.device_ip or "", "dim")))
+    Console().print(tree)

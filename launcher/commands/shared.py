@@ -1,0 +1,54 @@
+"""What the commands that start a job have in common."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import click
+
+from hixl.errors import UsageError
+from hixl.settings import TRANSPORTS, parse_seconds
+from hixl.units import parse_bytes
+from launcher import Job, run
+
+
+class _Parsed(click.ParamType[Any]):
+    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        try:
+            return self._parse(str(value))
+        except UsageError as error:
+            self.fail(str(error), param, ctx)
+
+
+BYTES, SECONDS = _Parsed("size", parse_bytes), _Parsed("seconds", parse_seconds)
+
+
+def placement_options(command: Callable[..., None]) -> Callable[..., None]:
+    options = (
+        click.option("--rank-table", metavar="FILE", help="Lay out the ranks by an HCCL table."),
+        click.option("--rendezvous", metavar="HOST:PORT", help="Where hosts meet: rank 0's."),
+        click.option("--server-id", help="Start only this server's ranks. Needs --rendezvous."),
+        click.option(
+            "--transport",
+            type=click.Choice(TRANSPORTS),
+            help="auto: shared memory within a server. zmq: ZeroMQ everywhere.",
+        ),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def settings(**values: object) -> dict[str, str]:
+    """The environment variables for the options that were given."""
+    return {f"HIXL_{name.upper()}": str(value) for name, value in values.items() if value}
+
+
+def run_and_exit(job: Job) -> NoReturn:
+    outcome = run(job)
+    if outcome.report:
+        click.echo(outcome.report, err=True)
+    sys.exit(outcome.status)

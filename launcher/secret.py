@@ -1,0 +1,39 @@
+"""The secret that a job's launchers and ranks prove to each other."""
+
+import os
+import secrets
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from hixl.errors import UsageError
+
+MIN_LENGTH = 16
+
+
+def secret_file() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "hixl", "secret")
+
+
+def shared_secret(given: str) -> str:
+    """For a job with several launchers: HIXL_SECRET, or else the user's file, made on first use."""
+    secret, source = given, "HIXL_SECRET"
+    if not secret:
+        path = secret_file()
+        try:
+            if not path.exists():
+                _create(path)
+            secret, source = path.read_text().strip(), str(path)
+        except (OSError, UnicodeError) as error:
+            raise UsageError(f"cannot use {path} ({error}); set HIXL_SECRET instead") from None
+    if len(secret) < MIN_LENGTH:
+        raise UsageError(f"the secret in {source} must have at least {MIN_LENGTH} characters")
+    return secret
+
+
+def _create(path: Path) -> None:
+    """Launchers may race to do this: the first link wins, and is never seen half written."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
+        print(secrets.token_hex(32), file=draft, flush=True)
+        os.link(draft.name, path)

@@ -1,0 +1,41 @@
+"""The program that `spawn` runs in each rank. It loads nothing that the function does not need."""
+
+import fcntl
+import os
+import pickle
+import sys
+import traceback
+
+import cloudpickle
+
+
+def main(task_fd: int, results_fd: int) -> None:
+    rank, attempt = int(os.environ["RANK"]), int(os.environ["HIXL_RESTART_COUNT"])
+
+    def answer(raised: bool, data: bytes) -> None:
+        with open(f"/proc/self/fd/{results_fd}", "ab") as results:
+            fcntl.flock(results, fcntl.LOCK_EX)
+            pickle.dump((attempt, rank, raised, data), results)
+
+    try:
+        with open(f"/proc/self/fd/{task_fd}", "rb") as task:
+            sys.path[:], call = pickle.load(task)
+        fn, args = pickle.loads(call)
+        answer(False, cloudpickle.dumps(fn(*args)))
+    except Exception as error:
+        answer(True, _portable(error, f"Raised by rank {rank}:\n{traceback.format_exc()}"))
+        raise
+
+
+def _portable(error: Exception, note: str) -> bytes:
+    """Not every exception survives pickling; one that does not is sent as its text."""
+    try:
+        copy = pickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    copy.add_note(note)
+    return bytes(cloudpickle.dumps(copy))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
