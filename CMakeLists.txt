@@ -6,11 +6,13 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE
-  hixl/native/executor.cpp hixl/native/kernels.cpp hixl/native/mailbox.cpp hixl/native/module.cpp)
+  hixl/native/executor.cpp hixl/native/kernels.cpp hixl/native/mailbox.cpp hixl/native/module.cpp
+  hixl/native/repeater.cpp)
+target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 target_compile_options(_native PRIVATE -Wall -Wextra)
 
 # The kernels are compiled once per instruction set; kernels.cpp picks one at run time.

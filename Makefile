@@ -8,7 +8,7 @@ demo: .venv/.hixl
 	$(BIN)/python examples/demo.py
 
 test: .venv/.hixl .venv/.test
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: .venv/.hixl .venv/.lint
 	$(BIN)/ruff check .

@@ -1,19 +1,21 @@
 """A call: one collective with its sizes fixed, checked and compiled once, then run many times."""
 
 import hashlib
+import sys
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from collectives.arguments import as_rank
+from collectives.executors.composite import NativePlan
 from collectives.executors.elements import Elements
 from collectives.group import Group
 from collectives.links import Links
 from collectives.phrases import ranks_by_value
 from collectives.plans import algorithms
 from collectives.plans.model import Plan
-from hixl._native import overlap
+from hixl._native import Repeater, overlap
 from hixl.arrays import Array, DType, as_dtype
 from hixl.errors import MismatchError
 from hixl.wire import Protocol
@@ -21,6 +23,7 @@ from hixl.wire import Protocol
 _MAX_CACHED_CALLS = 512
 _BYTE = np.dtype(np.uint8)
 _REDUCING = {"all_reduce", "reduce", "reduce_scatter", "reduce_scatter_v", "barrier"}
+_REPEATED = {"all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all", "barrier"}
 
 
 class Signature(NamedTuple):
@@ -42,6 +45,7 @@ class Call:
         self,
         group: Group,
         links: Links,
+        repeater: Repeater,
         signature: Signature,
         plan: Plan,
         elements: Elements,
@@ -49,6 +53,11 @@ class Call:
     ) -> None:
         """The plan is safe with the input `in_place_offset` bytes into the output."""
         self._group, self._in_place_offset = group, in_place_offset
+        self._repeater = repeater
+        self._name = (
+            sys.intern(signature.operation),
+            int(signature.root) if signature.root else signature.op,
+        )
         self._signature = _PROTOCOL.encode(signature)
         digest = int.from_bytes(hashlib.blake2b(self._signature, digest_size=8).digest()) | 1
         self._execute = links.executor.compile(plan, elements, digest)
@@ -66,28 +75,33 @@ class Call:
         if offset is not None and offset != self._in_place_offset and source is not None:
             source = source.copy()
         if not self._execute(source, target):
-            raise self._mismatch()
+            self.raise_mismatch()
+        if isinstance(plan := self._execute, NativePlan) and self._name[0] in _REPEATED:
+            self._repeater.remember(
+                *self._name, source, target, self, plan.program, plan.digest, plan.length
+            )
         return result
 
-    def _mismatch(self) -> MismatchError:
+    def raise_mismatch(self) -> NoReturn:
         """Only digests have crossed so far. Every rank is here, so they can compare in full."""
         group = self._group
         signatures = [_PROTOCOL.decode(each) for each in group.exchange("calls", self._signature)]
         lines = [
-            f"the ranks of group {group.name!r} made different calls at step {group.steps_begun}"
+            f"the ranks of group {group.name!r} made different calls at step {group.steps.begun}"
         ]
         for index, field in enumerate(Signature._fields):
             values = {rank: each[index] for rank, each in enumerate(signatures) if each[index]}
             if len(holders := ranks_by_value(values)) > 1:
                 listed = "; ".join(f"{value} on {who}" for value, who in holders.items())
                 lines.append(f"  {field}: {listed}")
-        return MismatchError("\n".join(lines))
+        raise MismatchError("\n".join(lines))
 
 
 class Calls:
     """Builds the calls of one group, and keeps the latest."""
 
-    def __init__(self, group: Group, links: Links, strict_order: bool) -> None:
+    def __init__(self, group: Group, links: Links, repeater: Repeater, strict_order: bool) -> None:
+        self._repeater = repeater
         self._group, self._links, self._strict = group, links, strict_order
         self.get = lru_cache(_MAX_CACHED_CALLS)(self._build)
         self.preamble = lru_cache(_MAX_CACHED_CALLS)(self._build_preamble)
@@ -96,6 +110,7 @@ class Calls:
         return self.get("barrier", _BYTE, 0, "max")
 
     def close(self) -> None:
+        self._repeater.forget()
         self.get.cache_clear()
         self.preamble.cache_clear()
 
@@ -115,12 +130,12 @@ class Calls:
             operation, str(dtype), str(count), op, "" if root is None else str(root)
         )
         offset = None if offset is None else offset * elements.itemsize
-        return Call(self._group, self._links, signature, plan, elements, offset)
+        return Call(self._group, self._links, self._repeater, signature, plan, elements, offset)
 
     def _build_preamble(self, signature: Signature, count: int) -> Call:
         """Gathers `count` int64 from each rank: the sizes for the uneven call that follows."""
         plan, _ = self._plan("all_gather", 8 * count, 1, 0)
-        return Call(self._group, self._links, signature, plan, Elements(), None)
+        return Call(self._group, self._links, self._repeater, signature, plan, Elements(), None)
 
     def _plan(self, operation: str, n: Any, itemsize: int, root: int) -> tuple[Plan, int | None]:
         """The plan, and how many elements into the output it allows this rank's input to lie."""

@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
+
 from collectives.arguments import as_integer, as_rank
 from collectives.calls import Calls
 from collectives.control.messages import Absent, Meet
@@ -18,8 +20,9 @@ from collectives.operations import Operations
 from collectives.p2p.engine import Engine, Request
 from collectives.phrases import name_ranks
 from collectives.work import Backlog, Work
-from hixl._native import NAP_S
+from hixl._native import NAP_S, Repeater
 from hixl.errors import AbortedError, MismatchError, PeerLostError, UsageError, WaitTimeoutError
+from hixl.memory.buffer import Buffer
 from hixl.settings import Settings, parse_seconds
 
 CLOSE_GRACE_S = 5.0
@@ -44,12 +47,13 @@ class Communicator(Operations[Any]):
                 group.fail(error)
             session.forget(group.id)
             raise
-        calls = Calls(group, self._links, settings.strict_order)
-        super().__init__(group.rank, group.size, calls)
+        self._backlog = Backlog(group.steps)
+        repeater = Repeater(group, group.steps, np.ndarray, Buffer)
+        self._lineage = group.id  # of the group that this one was shrunk from, if it was
+        calls = Calls(group, self._links, repeater, settings.strict_order)
+        super().__init__(group.rank, group.size, calls, repeater.repeat)
         self.nonblocking: Operations[Work] = _NonBlocking(self, calls)
         self._engine = Engine(group, self._links.channels)
-        self._backlog = Backlog()
-        self._turn = threading.Lock()
         self._closing = threading.Lock()
         self._pid = os.getpid()
         unclosed[self] = None
@@ -111,8 +115,8 @@ class Communicator(Operations[Any]):
             group.fail(group.loss(f"group {group.name!r}", lost))
         self.abort("it is shrinking the group")
         self.close()
-        # The name stays, so that those who see a second death sooner and later still meet.
-        meeting = Meet(f"survivors of {group.name}", group.members, b"")
+        # By lineage, so that those who see a second death sooner and later still meet.
+        meeting = Meet(f"survivors of {self._lineage}", group.members, b"")
         while True:
             answer = session.meet(meeting, self.timeout_s)
             if isinstance(answer, Absent):
@@ -120,9 +124,12 @@ class Communicator(Operations[Any]):
                 message = f"timed out after {self.timeout_s:g} s: {name_ranks(absent)} never came"
                 raise WaitTimeoutError(f"shrinking group {group.name!r} {message}", absent)
             try:
-                return self._derive(group.name, sorted(map(group.members.index, answer.parties)))
+                shrunk = self._derive(group.name, sorted(map(group.members.index, answer.parties)))
             except PeerLostError:
                 session.check()
+            else:
+                shrunk._lineage = self._lineage
+                return shrunk
 
     def close(self) -> None:
         """Give pending operations 5 s, fail what is left, and leave. Twice is harmless."""
@@ -145,7 +152,7 @@ class Communicator(Operations[Any]):
                 time.sleep(NAP_S / 10)
             self._group.seal()
             self._backlog.close()
-            with self._turn:
+            with self._group.steps:
                 self._engine.close()
                 self._calls.close()
                 self._links.close()
@@ -153,7 +160,7 @@ class Communicator(Operations[Any]):
             del unclosed[self]
 
     def _is_busy(self) -> bool:
-        return self._backlog.latest is not None or self._turn.locked() or not self._engine.is_idle
+        return self._group.steps.backlogged or self._group.steps.taken or not self._engine.is_idle
 
     def _derive(self, name: str, ranks: Sequence[int]) -> "Communicator":
         settings = replace(self._settings, timeout_s=self.timeout_s)
@@ -162,23 +169,20 @@ class Communicator(Operations[Any]):
         )
 
     def _issue(self, operation: str, action: Callable[..., Any], *arguments: Any) -> Any:
-        if self._backlog.latest is not None:
-            self._backlog.drain()
         group = self._group
-        with self._turn:
+        if group.steps.backlogged:
+            self._backlog.drain()
+        with group.steps:
             if group.failure is not None:
                 group.raise_if_failed()
-            group.operation = operation
-            group.steps_begun += 1
+            group.steps.operation = operation
+            group.steps.begun += 1
             try:
                 result = action(*arguments)
-            except MismatchError:
-                group.steps_done += 1  # all ranks stopped at the same point, so all can go on
-                raise
             except BaseException as error:
-                group.fail(error)
+                group.end_step_with(error)
                 raise
-            group.steps_done += 1
+            group.steps.done += 1
             return result
 
     def _post(self, requests: Sequence[Request], finish: Callable[[], Any]) -> Any:
@@ -187,7 +191,7 @@ class Communicator(Operations[Any]):
 
 class _NonBlocking(Operations[Work]):
     def __init__(self, communicator: Communicator, calls: Calls) -> None:
-        super().__init__(communicator.rank, communicator.size, calls)
+        super().__init__(communicator.rank, communicator.size, calls, lambda *_: False)
         self._communicator = communicator
 
     def _issue(self, operation: str, action: Callable[..., Any], *arguments: Any) -> Work:
@@ -204,8 +208,8 @@ def _disown_in_child() -> None:
     """A forked child shares its parent's slots and sockets, and must touch neither."""
     for communicator in unclosed:
         communicator._group.seal("belongs to the parent process")
-        communicator._turn = threading.Lock()
-        communicator._backlog = Backlog()
+        communicator._group.steps.taken = communicator._group.steps.backlogged = False
+        communicator._backlog = Backlog(communicator._group.steps)
     unclosed.clear()
 
 

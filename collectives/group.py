@@ -6,15 +6,22 @@ with the first rank's error.
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from collectives.control.messages import Absent, Failed, Left, Meet, Met, Position, Probe, Victim
 from collectives.control.session import OnNotice, Session
 from collectives.phrases import name_ranks, ranks_by_value
-from hixl._native import NAP_S
-from hixl.errors import AbortedError, HixlError, PeerLostError, StaleHandleError, WaitTimeoutError
+from hixl._native import NAP_S, Steps
+from hixl.errors import (
+    AbortedError,
+    HixlError,
+    MismatchError,
+    PeerLostError,
+    StaleHandleError,
+    WaitTimeoutError,
+)
 
 _ERRORS = {error.__name__: error for error in (AbortedError, PeerLostError, WaitTimeoutError)}
 _PROBE_TIMEOUT_S = 0.5
@@ -26,12 +33,13 @@ class Group:
         self.session, self.name, self.members = session, name, tuple(members)
         self.rank, self.size = self.members.index(session.party), len(members)
         self.timeout_s = timeout_s
-        self.steps_begun = self.steps_done = -1
-        self.operation = "set-up"
+        self.steps = Steps()
         self.failure: Failed | None = None
         self.left: dict[int, Left] = {}
         self._positions: dict[int, Position] = {}
-        self._is_victim = self._failed_elsewhere = False
+        self._failed_by: int | None = None  # if it was another rank
+        self._blamed: tuple[int, ...] = ()
+        self.on_idle: Callable[[], None] = lambda: None
         self.id = 0
         self.id = self._meet(f"{name} of {self.members}", b"", self._on_notice).serial
 
@@ -44,6 +52,7 @@ class Group:
     def check(self, peer: int, waited_s: float) -> None:
         """Raise if there is a reason to stop waiting for `peer` in the current step."""
         self._raise_if_hopeless()
+        self.on_idle()
         if waited_s > self.timeout_s:
             raise self._explain_timeout(peer)
 
@@ -65,8 +74,8 @@ class Group:
         if self.failure is None:
             return None
         _, kind, message, ranks = self.failure
-        if self._failed_elsewhere:
-            self.note_victim()
+        if self._failed_by is not None:
+            self._blame(ranks if kind == PeerLostError.__name__ else [self._failed_by])
         return _ERRORS.get(kind, AbortedError)(message, ranks)
 
     def raise_if_failed(self) -> None:
@@ -83,13 +92,19 @@ class Group:
         self.failure = Failed(self.id, type(cause).__name__, str(cause), cause.ranks)
         self._tell_peers(self.failure)
 
+    def end_step_with(self, error: BaseException) -> None:
+        if isinstance(error, MismatchError):
+            self.steps.done += 1  # all ranks stopped at the same point, so all can go on
+        else:
+            self.fail(error)
+
     def seal(self, why: str = "is closed") -> None:
         """Fail the group on this rank alone. Peers may still be finishing the last step."""
         message = f"the communicator of group {self.name!r} {why}"
         self.failure = self.failure or Failed(self.id, AbortedError.__name__, message, (self.rank,))
 
     def leave(self, frames_sent: Sequence[int]) -> None:
-        self._tell_peers(Left(self.id, self.steps_done, tuple(frames_sent)))
+        self._tell_peers(Left(self.id, self.steps.done, tuple(frames_sent)))
         self.session.forget(self.id)
 
     def departure(self, rank: int) -> str | None:
@@ -98,7 +113,7 @@ class Group:
         return how or ("closed the communicator" if rank in self.left else None)
 
     def loss(self, doing: str, ranks: Sequence[int]) -> PeerLostError:
-        self.note_victim()
+        self._blame(ranks)
         fates = "; ".join(f"{self.describe(rank)} {self.departure(rank)}" for rank in ranks)
         return PeerLostError(f"{doing} failed: {fates}", ranks)
 
@@ -106,15 +121,15 @@ class Group:
         member = self.members[rank]
         return f"rank {rank}" + ("" if member == rank else f" (world rank {member})")
 
-    def note_victim(self) -> None:
-        if not self._is_victim:
-            self._is_victim = True
-            self.session.send(Victim())
+    def _blame(self, ranks: Sequence[int]) -> None:
+        if (blamed := tuple(self.members[rank] for rank in ranks)) != self._blamed:
+            self._blamed = blamed
+            self.session.send(Victim(blamed))
 
     def _step(self) -> str:
-        if self.steps_begun <= 0:
+        if self.steps.begun <= 0:
             return f"the set-up of group {self.name!r}"
-        return f"{self.operation} (step {self.steps_begun} of group {self.name!r})"
+        return f"{self.steps.operation} (step {self.steps.begun} of group {self.name!r})"
 
     def _raise_if_hopeless(self) -> None:
         # Looks at losses first: the notices that explain them are sent, and so stored, before.
@@ -124,7 +139,7 @@ class Group:
         missed = [
             r
             for r in gone
-            if r not in self.left or self.left[r].steps_done < max(0, self.steps_begun)
+            if r not in self.left or self.left[r].steps_done < max(0, self.steps.begun)
         ]
         if missed:
             raise self.loss(self._step(), missed)
@@ -155,7 +170,7 @@ class Group:
 
         ranks = range(self.size)
         stands = {rank: self._standing(rank) for rank in ranks}
-        late = [r for r, p in list(positions.items()) if p.steps_begun < self.steps_begun]
+        late = [r for r, p in list(positions.items()) if p.steps_begun < self.steps.begun]
         silent = [rank for rank in ranks if rank not in positions and rank not in self.left]
         causes = [f"{name_ranks(late)} never entered it"] if late else []
         causes += [f"no answer from {name_ranks(silent)}"] if silent else []
@@ -171,7 +186,7 @@ class Group:
         return f"{'finished' if done == begun else 'in'} step {begun} ({operation})"
 
     def _position(self) -> Position:
-        return Position(self.id, self.steps_begun, self.steps_done, self.operation)
+        return Position(self.id, self.steps.begun, self.steps.done, self.steps.operation)
 
     def _tell_peers(self, notice: Any) -> None:
         self.session.tell((m for m in self.members if m != self.session.party), notice)
@@ -180,7 +195,7 @@ class Group:
         rank = self.members.index(sender)
         match notice:
             case Failed() if self.failure is None:
-                self._failed_elsewhere, self.failure = True, notice
+                self._failed_by, self.failure = rank, notice
             case Left():
                 self.left[rank] = notice
             case Probe(group):  # may come before this rank has learnt the id

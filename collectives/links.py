@@ -73,17 +73,20 @@ class Links:
         crowded = _is_crowded(cards, cards[group.rank].host)
         self._within = WithinServer(group, server, shared, [c.exporter for c in cards], crowded)
         self.channels = Channels(group, server, shared, _executor_bytes(len(server)), crowded)
+        if not self.topology.is_one_server:
+            self._across = AcrossServers(group, group.session.network)
+        self.executor = Composite(self.topology, group.rank, self._within, self._across)
         try:
-            if not self.topology.is_one_server:
-                self._open_sockets()
-            self.executor = Composite(self.topology, group.rank, self._within, self._across)
+            if self._across is not None:
+                self._swap_addresses(self._across)
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        in_step = self._group.steps_done == self._group.steps_begun
+        in_step = self._group.steps.done == self._group.steps.begun
         self._within.close()
+        self.executor.close()
         self.channels.close(_FLUSH_S)
         if self._across is not None:
             self._across.close(_FLUSH_S if in_step else 0)
@@ -120,12 +123,10 @@ class Links:
         )
         return Topology(servers), shared
 
-    def _open_sockets(self) -> None:
-        network = self._group.session.network
-        self._across = AcrossServers(self._group, network)
-        ip, port = self._across.address
+    def _swap_addresses(self, across: AcrossServers) -> None:
+        ip, port = across.address
         everyone = self._exchange(Listening(ip, port, self.channels.listen().port))
-        self._across.peers = [Address(each.ip, each.collective_port) for each in everyone]
+        across.peers = [Address(each.ip, each.collective_port) for each in everyone]
         self.channels.peers = [Address(each.ip, each.p2p_port) for each in everyone]
 
 

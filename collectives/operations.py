@@ -51,7 +51,11 @@ class Operations(ABC, Generic[Result]):
     prod, min, max, avg, band, bor and bxor.
     """
 
-    def __init__(self, rank: int, size: int, calls: Calls) -> None:
+    def __init__(
+        self, rank: int, size: int, calls: Calls, repeat: Callable[[str, Any, Any, Any], bool]
+    ) -> None:
+        """`repeat` runs a call if it is just like an earlier one; see `native/repeater.hpp`."""
+        self._repeat = repeat
         self.rank, self.size = rank, size
         self._calls, self._call = calls, calls.get
         self._uneven = Uneven(calls, rank, size)
@@ -64,15 +68,17 @@ class Operations(ABC, Generic[Result]):
     def _post(self, requests: Sequence[Request], finish: Callable[[], Any]) -> Result: ...
 
     def barrier(self) -> Result:
+        if self._repeat("barrier", "max", None, None):
+            return None  # type: ignore[return-value]
         return self._issue("barrier", self._calls.barrier().run, None, None)
 
     def all_reduce(self, array: Any, op: str = "sum", *, out: Any = None) -> Result:
         """Reduce over all ranks, in place or into `out`."""
-        if out is None:
-            source = target = as_target(out := array)
-        else:
-            source = as_array(array)
-            target = matching_target(out, source, source.size)
+        out = array if out is None else out
+        if self._repeat("all_reduce", op, array, out):
+            return out
+        source = as_array(array)
+        target = as_target(source) if out is array else matching_target(out, source, source.size)
         call = self._call("all_reduce", source.dtype, source.size, op)
         return self._issue("all_reduce", call.run, source, target, out)
 
@@ -88,6 +94,9 @@ class Operations(ABC, Generic[Result]):
 
     def broadcast(self, array: Any, root: int = 0) -> Result:
         """Overwrite `array` with the root's."""
+        source, target = (array, None) if self.rank == root else (None, array)
+        if self._repeat("broadcast", root, source, target):
+            return array
         view = as_array(array)
         call = self._call("broadcast", view.dtype, view.size, "", root)
         if self.rank == root:
@@ -96,6 +105,8 @@ class Operations(ABC, Generic[Result]):
 
     def all_gather(self, array: Any, *, out: Any = None) -> Result:
         """Stack all ranks' arrays: the result has shape `(size, *array.shape)`."""
+        if out is not None and self._repeat("all_gather", "", array, out):
+            return out
         source = as_array(array)
         call = self._call("all_gather", source.dtype, source.size)
         target, result = output(out, array, source, (self.size, *source.shape))
@@ -128,6 +139,8 @@ class Operations(ABC, Generic[Result]):
 
     def reduce_scatter(self, array: Any, op: str = "sum", *, out: Any = None) -> Result:
         """Reduce over all ranks, split along the first axis, and give rank r piece r."""
+        if out is not None and self._repeat("reduce_scatter", op, array, out):
+            return out
         source = as_array(array)
         call = self._call("reduce_scatter", source.dtype, source.size // self.size, op)
         target, result = output(out, array, source, piece_shape(source, self.size))
@@ -135,6 +148,8 @@ class Operations(ABC, Generic[Result]):
 
     def all_to_all(self, array: Any, *, out: Any = None) -> Result:
         """Split along the first axis and send rank r piece r; piece r of the result is from it."""
+        if out is not None and self._repeat("all_to_all", "", array, out):
+            return out
         source = as_array(array)
         piece_shape(source, self.size)
         call = self._call("all_to_all", source.dtype, source.size // self.size)

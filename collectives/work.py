@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from hixl._native import Steps
 from hixl.errors import UsageError, WaitTimeoutError
 
 
@@ -57,8 +58,9 @@ class Work:
 class Backlog:
     """Runs actions one after another, on a thread that starts with the first."""
 
-    def __init__(self) -> None:
-        self.latest: Work | None = None  # unless all are done
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        self._latest: Work | None = None  # unless all are done
         self._closed = False
         self._lock = threading.Lock()
         self._queue: queue.SimpleQueue[tuple[Callable[[], Any], Work] | None] = queue.SimpleQueue()
@@ -68,7 +70,8 @@ class Backlog:
         with self._lock:
             if self._closed:
                 raise UsageError("the communicator is closed")
-            work = self.latest = Work()
+            work = self._latest = Work()
+            self._steps.backlogged = True
             self._queue.put((action, work))
             if self._thread.ident is None:
                 self._thread.start()
@@ -76,7 +79,7 @@ class Backlog:
 
     def drain(self) -> None:
         """Wait for all that has been added, unless called by one of those very actions."""
-        if (latest := self.latest) is not None and threading.current_thread() is not self._thread:
+        if (latest := self._latest) is not None and threading.current_thread() is not self._thread:
             latest._join()
 
     def close(self) -> None:
@@ -100,6 +103,6 @@ class Backlog:
         except Exception as error:
             work._fail(error)
         with self._lock:
-            if self.latest is work:
-                self.latest = None
+            if self._latest is work:
+                self._latest, self._steps.backlogged = None, False
         return True

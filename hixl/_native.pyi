@@ -29,6 +29,7 @@ class Kernel:
     def target_itemsize(self) -> int: ...
     def __call__(self, target: _Bytes, sources: list[_Bytes], num_ranks: int, /) -> None: ...
 
+def copy(target: _Bytes, source: _Bytes, /) -> None: ...
 def instruction_sets() -> list[str]: ...
 def find_kernel(type: int, op: int, stage: int, instructions: str, /) -> Kernel | None:
     """Takes the enums of `kernels.hpp`. Empty `instructions` pick the fastest set."""
@@ -56,8 +57,8 @@ class Round:
 class Program:
     def __init__(
         self,
+        executor: Executor,
         rounds: Sequence[Round],
-        rank: int,
         chunk: int,
         lane_bytes: int,
         num_lanes: int,
@@ -65,6 +66,38 @@ class Program:
         lends: bool,
         streams: bool,
     ) -> None: ...
+    def __call__(
+        self, digest: int, start: int, stop: int, scratch: _Bytes, input: _Bytes, output: _Bytes
+    ) -> bool: ...
+
+class Steps:
+    """Entering it waits for the turn."""
+
+    begun: int
+    done: int
+    operation: str
+    taken: bool
+    backlogged: bool
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+class Repeater:
+    def __init__(
+        self, group: object, steps: Steps, array_type: type, buffer_type: type, /
+    ) -> None: ...
+    def remember(
+        self,
+        operation: str,
+        option: str | int,
+        input: _Bytes,
+        output: _Bytes,
+        call: object,
+        program: Program,
+        digest: int,
+        length: int,
+    ) -> None: ...
+    def repeat(self, operation: str, option: object, input: object, output: object) -> bool: ...
+    def forget(self) -> None: ...
 
 class Executor:
     def __init__(
@@ -80,16 +113,6 @@ class Executor:
     ) -> None: ...
     @staticmethod
     def shared_bytes(size: int, slot_bytes: int, /) -> int: ...
-    def run(
-        self,
-        program: Program,
-        digest: int,
-        start: int,
-        stop: int,
-        scratch: _Bytes,
-        input: _Bytes,
-        output: _Bytes,
-    ) -> bool: ...
     def forget_borrowed(self) -> None: ...
 
 class Mailbox:

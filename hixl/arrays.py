@@ -4,7 +4,6 @@ import sys
 from functools import lru_cache
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,14 +13,12 @@ from hixl.errors import UsageError
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
+_ML_DTYPES = ("bfloat16", "float8_", "float6_", "float4_", "int4", "uint4", "int2", "uint2")
+
 # NumPy's DLPack code knows none of these, so they cross as unsigned integers of the same width.
 _DLPACK_UNSIGNED = 1
-_DLPACK_EXTRAS: dict[int, DType] = {
-    4: np.dtype(ml_dtypes.bfloat16),
-    10: np.dtype(ml_dtypes.float8_e4m3fn),
-    12: np.dtype(ml_dtypes.float8_e5m2),
-}
-_DLPACK_CODES = {dtype: code for code, dtype in _DLPACK_EXTRAS.items()}
+_DLPACK_EXTRAS = {4: "bfloat16", 10: "float8_e4m3fn", 12: "float8_e5m2"}
+_DLPACK_CODES = {name: code for code, name in _DLPACK_EXTRAS.items()}
 
 
 class Viewable:
@@ -35,6 +32,8 @@ def as_dtype(dtype: Any) -> DType:
     """Accept what `np.dtype` does, the names in ml_dtypes, and PyTorch's dtypes."""
     if type(dtype).__module__ == "torch":
         dtype = str(dtype).removeprefix("torch.")
+    if isinstance(dtype, str) and dtype.startswith(_ML_DTYPES):
+        import ml_dtypes  # noqa: F401  (it registers its names, and takes longer than NumPy to load)
     try:
         found: DType = np.dtype(dtype)
     except (TypeError, ValueError, SyntaxError):
@@ -82,10 +81,10 @@ def bytes_of(array: Array) -> memoryview:
 
 
 def to_dlpack(array: Array, **options: Any) -> Any:
-    if array.dtype not in _DLPACK_CODES:
+    if (code := _DLPACK_CODES.get(dtype_name(array.dtype))) is None:
         return array.__dlpack__(**options)
     capsule = array.view(f"u{array.itemsize}").__dlpack__(**options)
-    _native.set_dlpack_type_code(capsule, _DLPACK_CODES[array.dtype])
+    _native.set_dlpack_type_code(capsule, code)
     return capsule
 
 
@@ -108,7 +107,7 @@ class _Disguised:
 
     def __init__(self, producer: Any) -> None:
         self._producer = producer
-        self.dtype: DType | None = None
+        self.dtype: str | None = None
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._producer.__dlpack__(**options)
@@ -121,7 +120,7 @@ class _Disguised:
 def _from_dlpack(producer: Any) -> Array:
     disguised = _Disguised(producer)
     array = np.from_dlpack(disguised)
-    return array if disguised.dtype is None else array.view(disguised.dtype)
+    return array if disguised.dtype is None else array.view(as_dtype(disguised.dtype))
 
 
 def _from_tensor(tensor: Any) -> Array:
@@ -129,7 +128,7 @@ def _from_tensor(tensor: Any) -> Array:
     torch = sys.modules["torch"]
     array: Array
     if tensor.dtype is torch.bfloat16:
-        array = tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        array = tensor.view(torch.int16).numpy().view(as_dtype("bfloat16"))
     elif tensor.is_floating_point() and tensor.element_size() == 1:
         array = _from_dlpack(tensor)
     else:

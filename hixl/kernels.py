@@ -5,7 +5,7 @@ from enum import IntEnum
 import numpy as np
 
 from hixl import _native
-from hixl.arrays import DType
+from hixl.arrays import DType, dtype_name
 from hixl.errors import UsageError
 
 # Both are in the order of the enums in native/kernels.hpp.
@@ -14,7 +14,6 @@ DTYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("bfloat16", "float16", "float32", "float64", "longdouble"),
 )
-_TYPE_CODES = {np.dtype(name): DTYPES.index(name) for name in reversed(DTYPES)}
 
 
 class Stage(IntEnum):
@@ -30,9 +29,10 @@ def find_kernel(
 ) -> _native.Kernel:
     if op not in OPS:
         raise UsageError(f"op is {op!r}, but must be one of {', '.join(OPS)}")
-    if dtype not in _TYPE_CODES:
+    name = "longdouble" if dtype == np.longdouble else dtype_name(dtype)
+    if name not in DTYPES:
         raise UsageError(f"dtype {dtype} cannot be reduced; these can: {', '.join(DTYPES)}")
-    kernel = _native.find_kernel(_TYPE_CODES[dtype], OPS.index(op), stage, instructions)
+    kernel = _native.find_kernel(DTYPES.index(name), OPS.index(op), stage, instructions)
     if kernel is None:
         raise UsageError(f"op {op!r} has no meaning for dtype {dtype}")
     return kernel

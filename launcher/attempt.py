@@ -21,7 +21,7 @@ from collectives.ranktable import Placement
 from launcher.job import Job
 from launcher.layout import Layout
 from launcher.outcome import Outcome, judge, status_of
-from launcher.output import Relay, open_log, say
+from launcher.output import Console, Relay, open_log
 from launcher.processes import Flock
 
 _SURVIVOR_GRACE_S = 2.0  # to raise, print and exit by themselves
@@ -51,6 +51,7 @@ class Attempt:
         self._number = number
         self._resources = ExitStack()
         self._selector = self._resources.enter_context(selectors.DefaultSelector())
+        self._console = Console()
         self._flock = Flock()
         self._resources.callback(self._flock.close)
         self._running: set[int] = set()
@@ -61,6 +62,9 @@ class Attempt:
 
     def close(self) -> None:
         self._resources.close()
+        while not self._console.close(_KILL_AFTER_S):
+            if self.cut_short or not self._inbox.items.empty():
+                break  # nobody reads the output, and we have been told to stop
 
     def start(self, placement: Placement, env: Mapping[str, str], pass_fds: Sequence[int]) -> None:
         job, rank = self._job, placement.rank
@@ -72,8 +76,8 @@ class Attempt:
         assert process.stdout is not None and process.stderr is not None
         prefix = f"[{rank:>{len(str(self._layout.size - 1))}}] " if job.prefix else ""
         relays = [
-            Relay(process.stdout.fileno(), "stdout", prefix, log),
-            Relay(process.stderr.fileno(), "stderr", prefix, log),
+            Relay(process.stdout.fileno(), self._console, "stdout", prefix, log),
+            Relay(process.stderr.fileno(), self._console, "stderr", prefix, log),
         ]
         for relay in relays:
             self._watch(relay.fd, partial(self._relay, relay))
@@ -107,14 +111,16 @@ class Attempt:
         return len(self._exits) == self._layout.size
 
     def _grace_s(self) -> float:
-        has_cause = any(not each.status or not each.follow_on for each in self._exits.values())
+        has_cause = any(each.status and not each.follow_on for each in self._exits.values())
         return _SURVIVOR_GRACE_S if has_cause else _CAUSE_GRACE_S
 
     def _watch(self, fd: int, on_ready: Callable[[], None]) -> None:
         self._selector.register(fd, selectors.EVENT_READ, on_ready)
 
     def _relay(self, relay: Relay) -> None:
-        if relay.pump() is None:
+        if self._console.is_full:
+            time.sleep(_POLL_S / 100)  # the pipe fills, and holds the rank back
+        elif relay.pump() is None:
             self._selector.unregister(relay.fd)
 
     def _reap(
@@ -122,7 +128,7 @@ class Attempt:
     ) -> None:
         self._selector.unregister(pidfd)
         self._running.remove(rank)
-        status, how = status_of(process.wait())
+        status, how = status_of(self._flock.reap(process))
         for relay in relays:
             relay.drain()
         last_words = relays[1].last_words() if status else ""
@@ -147,7 +153,7 @@ class Attempt:
         if ended.status and not self._job.keep_going:
             self._failed_at = min(self._failed_at, time.monotonic())
         elif ended.status and not self._stopping and not self._is_over():
-            say(f"rank {ended.rank} {ended.how}; the others go on")
+            self._console.say(f"rank {ended.rank} {ended.how}; the others go on")
 
     def _cut_short(self, outcome: Outcome, number: int) -> None:
         self.cut_short = self.cut_short or outcome

@@ -1,7 +1,9 @@
 """Passing on what ranks print, in whole lines."""
 
 import os
+import queue
 import sys
+import threading
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import BinaryIO
 from hixl.units import KiB, MiB
 
 MAX_LINE_BYTES = 1 * MiB
+_MAX_QUEUED_BYTES = 8 * MiB
 _LAST_WORDS_BYTES = 16 * KiB
 _CRASH_MARKS = (b"Traceback (most recent call last)", b"Fatal Python error")
 _CHAIN_MARKS = (b"During handling of the above exception", b"The above exception was the direct")
@@ -17,7 +20,11 @@ _CHAIN_MARKS = (b"During handling of the above exception", b"The above exception
 
 def say(message: str) -> None:
     """The launcher's own voice."""
-    _write("stderr", f"hixl: {message}\n".encode(errors="replace"))
+    _write("stderr", _voiced(message))
+
+
+def _voiced(message: str) -> bytes:
+    return f"hixl: {message}\n".encode(errors="replace")
 
 
 def open_log(log_dir: str | os.PathLike[str], rank: int, attempt: int) -> BinaryIO:
@@ -25,12 +32,47 @@ def open_log(log_dir: str | os.PathLike[str], rank: int, attempt: int) -> Binary
     return open(Path(log_dir, f"rank{rank}.log"), "ab" if attempt else "wb", buffering=0)
 
 
+class Console:
+    """Writes from a thread, so that a reader that stalls cannot stall the supervision."""
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[tuple[str, bytes] | None] = queue.SimpleQueue()
+        self._bytes_queued = self._bytes_written = 0
+        self._thread = threading.Thread(target=self._serve, name="hixl-console", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes_queued - self._bytes_written > _MAX_QUEUED_BYTES
+
+    def write(self, stream: str, data: bytes) -> None:
+        self._bytes_queued += len(data)
+        self._queue.put((stream, data))
+
+    def say(self, message: str) -> None:
+        self.write("stderr", _voiced(message))
+
+    def close(self, timeout_s: float) -> bool:
+        """Returns whether all has been written."""
+        self._queue.put(None)
+        self._thread.join(timeout_s)
+        return not self._thread.is_alive()
+
+    def _serve(self) -> None:
+        for stream, data in iter(self._queue.get, None):
+            _write(stream, data)
+            self._bytes_written += len(data)
+
+
 class Relay:
     """One pipe of one rank."""
 
-    def __init__(self, fd: int, stream: str, prefix: str, log: BinaryIO | None) -> None:
+    def __init__(
+        self, fd: int, console: Console, stream: str, prefix: str, log: BinaryIO | None
+    ) -> None:
         os.set_blocking(fd, False)
         self.fd, self._stream, self._prefix, self._log = fd, stream, prefix.encode(), log
+        self._console = console
         self._partial = b""
         self._recent: deque[bytes] = deque(maxlen=300)
 
@@ -75,21 +117,24 @@ class Relay:
     def _emit(self, text: bytes) -> None:
         lines = text.splitlines(keepends=True)
         self._recent.extend(line[-_LAST_WORDS_BYTES:] for line in lines[-300:])
-        _write(self._stream, b"".join(self._prefix + line for line in lines))
+        self._console.write(self._stream, b"".join(self._prefix + line for line in lines))
         if self._log is not None:
             try:
                 self._log.write(text)
             except OSError as error:
-                say(f"cannot write {self._log.name}: {error.strerror}; the job goes on without it")
+                self._console.say(
+                    f"cannot write {self._log.name}: {error.strerror}; the job goes on without it"
+                )
                 self._log = None
 
 
 def _write(name: str, data: bytes) -> None:
     stream = getattr(sys, name)
     with suppress(OSError):  # nobody is reading any more; that is no reason to lose the job
-        if hasattr(stream, "buffer"):
+        if stream is getattr(sys, f"__{name}__"):
             stream.flush()
-            stream.buffer.write(data)
-        else:  # a notebook
+            while data:  # not through the stream, whose lock a stalled write would keep
+                data = data[os.write(stream.fileno(), data) :]
+        else:  # a notebook's, or a test's
             stream.write(data.decode(errors="replace"))
-        stream.flush()
+            stream.flush()

@@ -9,8 +9,11 @@ from contextlib import suppress
 
 from hixl.errors import UsageError
 
-# Waits for its input to close, which the launcher's death does too, then kills its own group.
-_GUARD = "trap '' HUP INT TERM; echo; read -r _; kill -KILL 0"
+# Reads until its input closes, which the launcher's death does too. Then it kills the groups on
+# the last line, which ranks may have made for themselves, and its own.
+_GUARD = (
+    "trap '' HUP INT TERM; echo; while read -r line; do own=$line; done; kill -s KILL -- $own 0"
+)
 
 
 class Flock:
@@ -21,6 +24,8 @@ class Flock:
             ["/bin/sh", "-c", _GUARD],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
             process_group=0,
         )
         assert self._guard.stdout is not None
@@ -54,19 +59,39 @@ class Flock:
         finally:
             os.sched_setaffinity(0, own_cores)
         self._members.append(process)
+        self._brief_guard()
         return process
 
+    def reap(self, process: subprocess.Popen[bytes]) -> int:
+        """The return code of a rank that has ended."""
+        _signal_group(process.pid, signal.SIGKILL)  # afterwards, its id could be anyone's
+        returncode = process.wait()
+        self._brief_guard()
+        return returncode
+
     def signal(self, number: int) -> None:
-        """The guard is not reaped before `close`, so the group's id cannot have been reused."""
-        for process in self._members:
-            if process.returncode is None and os.getpgid(process.pid) != self._guard.pid:
-                os.kill(process.pid, number)  # it has made a group of its own
-        with suppress(ProcessLookupError):
-            os.killpg(self._guard.pid, number)
-            os.killpg(self._guard.pid, signal.SIGCONT)
+        """Only unreaped processes are named, so no id can have been reused."""
+        for leader in (*self._unreaped(), self._guard.pid):
+            _signal_group(leader, number)
+            _signal_group(leader, signal.SIGCONT)
 
     def close(self) -> None:
         self.signal(signal.SIGKILL)
         for process in (*self._members, self._guard):
             with process:  # closes its pipes, and reaps it
                 pass
+
+    def _unreaped(self) -> list[int]:
+        return [process.pid for process in self._members if process.returncode is None]
+
+    def _brief_guard(self) -> None:
+        assert self._guard.stdin is not None
+        with suppress(BrokenPipeError):  # it died with the ranks
+            self._guard.stdin.write(
+                " ".join(f"-{pid}" for pid in self._unreaped()).encode() + b"\n"
+            )
+
+
+def _signal_group(leader: int, number: int) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(leader, number)

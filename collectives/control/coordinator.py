@@ -40,6 +40,7 @@ LOST_WITH_LAUNCHER_STATUS = 1
 class _Meeting:
     members: tuple[int, ...]
     values: dict[int, bytes] = field(default_factory=dict)
+    withdrawn: set[int] = field(default_factory=set)
 
 
 class Coordinator:
@@ -67,7 +68,7 @@ class Coordinator:
         self._attempt = 0
         self._meetings: dict[str, _Meeting] = {}
         self._lost: dict[int, str] = {}
-        self._victims: set[int] = set()
+        self._victims: dict[int, tuple[int, ...]] = {}  # and whom each blames
         self._exited: set[int] = set()
 
         self._stop = os.eventfd(0)
@@ -87,15 +88,18 @@ class Coordinator:
         poller = zmq.Poller()
         for source in (self._socket, self._hang_ups, self._stop):
             poller.register(source, zmq.POLLIN)
+        hung_up: list[bytes] = []
         while self._stop not in (ready := dict(poller.poll())):
             frames = self._socket.recv_multipart(copy=False) if self._socket in ready else []
             # Between reading a message and handling it: its descriptor may be a reused one.
             while self._hang_ups.poll(0):
                 descriptor = recv_monitor_message(self._hang_ups)["value"]
-                self._hang_up(self._by_descriptor.pop(descriptor, b""))
+                hung_up.append(self._by_descriptor.pop(descriptor, b""))
             if len(frames) == 2:
                 with suppress(WireError):
                     self._dispatch(frames[0].bytes, frames[1])
+            while hung_up and not self._socket.poll(0):  # last words come first
+                self._hang_up(hung_up.pop(0))
 
     def _dispatch(self, route: bytes, frame: zmq.Frame) -> None:
         if route in self._parties:
@@ -126,8 +130,11 @@ class Coordinator:
             self._attempt = attempt
             for rank in [party for party in self._routes if party >= 0]:
                 del self._parties[self._routes.pop(rank)]
-            for state in (self._meetings, self._lost, self._victims, self._exited):
+            for state in (self._meetings, self._victims, self._exited):
                 state.clear()
+            self._lost = {party: how for party, how in self._lost.items() if party < 0}
+            for launcher in list(self._lost):
+                self._report_ranks_of(launcher)
         return attempt == self._attempt
 
     def _handle(self, party: int, message: Any) -> None:
@@ -135,15 +142,15 @@ class Coordinator:
             case Meet(key, members, value):
                 self._meetings.setdefault(key, _Meeting(members)).values[party] = value
                 self._conclude(key)
-            case Withdraw(key) if (
-                party in (meeting := self._meetings.get(key, _Meeting(()))).values
-            ):
-                self._send([party], Absent(key, self._awaited(meeting)))
-                del meeting.values[party]
+            case Withdraw(key) if key in self._meetings:
+                self._withdraw(party, key)
             case Tell(parties, notice):
                 self._send(parties, Told(party, notice))
-            case Victim():
-                self._victims.add(party)
+            case Victim(blamed):
+                self._victims[party] = blamed
+                for other in blamed:  # one whose own culprits live on has recovered since
+                    if not self._lost.keys() & self._victims.get(other, ()):
+                        self._victims.pop(other, None)
             case Exited() if self._is_current(message.attempt):
                 self._report(message)
             case Bye():
@@ -155,7 +162,10 @@ class Coordinator:
             return
         if party not in self._lost:
             self._lose(party, "died or lost its connection")
-        for rank in self._hosted[party]:
+        self._report_ranks_of(party)
+
+    def _report_ranks_of(self, launcher: int) -> None:
+        for rank in self._hosted[launcher]:
             how = "was lost with its server's launcher"
             self._report(Exited(self._attempt, rank, LOST_WITH_LAUNCHER_STATUS, how, "", False))
 
@@ -175,6 +185,16 @@ class Coordinator:
 
     def _awaited(self, meeting: _Meeting) -> tuple[int, ...]:
         return tuple(p for p in meeting.members if p not in meeting.values and p not in self._lost)
+
+    def _withdraw(self, party: int, key: str) -> None:
+        meeting = self._meetings[key]
+        if meeting.values.pop(party, None) is not None:
+            meeting.withdrawn.add(party)
+            awaited = self._awaited(meeting)
+            never_came = tuple(p for p in awaited if p not in meeting.withdrawn)
+            self._send([party], Absent(key, never_came or tuple(set(awaited) - {party})))
+        if not meeting.values:
+            del self._meetings[key]
 
     def _conclude(self, key: str) -> None:
         if not self._awaited(self._meetings[key]):

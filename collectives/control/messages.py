@@ -43,6 +43,8 @@ class Tell(NamedTuple):
 class Victim(NamedTuple):
     """Another rank's failure has reached me: if I fail now, I am not the cause."""
 
+    blamed: tuple[int, ...]
+
 
 class Bye(NamedTuple):
     """Answered with itself, once everything sent before it has been handled."""

@@ -34,6 +34,7 @@ from hixl.network import Network
 from hixl.wire import WireError
 
 _COURTESY_S = 2.0  # how long an answer from a live coordinator can take
+_FAREWELL_S = 10.0
 _FAILED_HANDSHAKE = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -133,7 +134,7 @@ class Session:
     def close(self) -> None:
         """Returns once the coordinator has handled all that was sent, or has had its time."""
         self.send(Bye())
-        self._thread.join(_COURTESY_S)
+        self._thread.join(_FAREWELL_S)
         self._closing = True
         self._nudge()
         self._thread.join()

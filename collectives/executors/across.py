@@ -8,15 +8,17 @@ nothing is ever sent to anyone else. A round puts at most one message on each li
 
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import zmq
+import zmq.backend
 
 from collectives.executors.elements import Elements, RunRounds
 from collectives.group import Group
-from collectives.plans.model import Move, Place, Round, Space
-from hixl._native import NAP_S
+from collectives.plans.model import Move, Place, Ranks, Round, Space
+from hixl._native import NAP_S, Kernel, copy
 from hixl.network import Address, Network, Socket
 from hixl.units import MiB
 from hixl.wire import Protocol
@@ -25,6 +27,9 @@ MAX_FRAME_BYTES = 16 * MiB
 _MAX_QUEUED_MESSAGES = 4  # on each side of a link
 # Dialling again could only reach a stranger; but with -1, libzmq drops what is still unread.
 _NEVER_MS = 1 << 29
+
+_MORE = int(zmq.SNDMORE)
+_send = zmq.backend.Socket.send  # past a wrapper that costs as much as the call
 
 T = TypeVar("T")
 
@@ -38,19 +43,28 @@ class Header(NamedTuple):
 _PROTOCOL = Protocol(Header)
 
 
-class _Part(NamedTuple):
-    """One rank's part of a round."""
+@lru_cache(1024)
+def _header(digest: int) -> bytes:
+    return _PROTOCOL.encode(Header(digest))
 
-    sends: dict[int, list[Move]]  # by peer
-    receives: dict[int, list[Move]]
-    steps: list[Move]
-    elements: Elements
-    window: int
+
+_Span = tuple[int, slice]  # a space, and bytes in it
+
+
+class _Window(NamedTuple):
+    """One rank's part of one window of a round."""
+
+    sends: list[tuple[int, list[_Span]]]  # by peer
+    senders: list[int]
+    steps: list[tuple[_Span, Kernel | None, Ranks, _Span]]  # target, kernel, sources, own source
 
 
 class AcrossServers:
     def __init__(self, group: Group, network: Network) -> None:
         self._group, self._network = group, network
+        # libzmq allocates every message anew. Once glibc has seen a block this large freed, it
+        # keeps such memory, rather than faulting in fresh pages for each: about twice as fast.
+        np.empty(8 * MiB, np.uint8)
         self._outlet = network.socket(
             zmq.ROUTER,
             max_frame_bytes=1024,
@@ -66,61 +80,75 @@ class AcrossServers:
         self._routes: dict[int, bytes] = {}
 
     def compile(self, each: Round, elements: Elements, window: int) -> RunRounds:
-        me, part = self._group.rank, _Part({}, {}, [], elements, window)
-        for move in each.moves:
-            if me in move.sources:
-                for peer in set(move.targets) - {me}:
-                    part.sends.setdefault(peer, []).append(move)
-            if me in move.targets:
-                part.steps.append(move)
-                for peer in set(move.sources) - {me}:
-                    part.receives.setdefault(peer, []).append(move)
-        # Each rank begins with its right-hand neighbour, so that they do not all pick the same.
-        for peer in sorted(part.sends, key=lambda peer: (peer - me) % self._group.size):
-            part.sends[peer] = part.sends.pop(peer)
-        return partial(self._run, part)
+        me = self._group.rank
+        moves = [move for move in each.moves if me in move.sources or me in move.targets]
+        # Most calls have one window, which is then cut only once.
+        return partial(self._run, lru_cache(1)(partial(self._cut, moves, elements, window)))
 
     def close(self, linger_s: float) -> None:
         for inlet in self._inlets.values():
             inlet.close()
         self._outlet.close(int(linger_s * 1000))
 
-    def _run(
-        self, part: _Part, digest: int, start: int, stop: int, scratch: Any, input: Any, output: Any
-    ) -> bool:
-        """Here the three buffers are flat memoryviews."""
-        buffers = input, output, scratch
-
-        def view(place: Place, length: int) -> Any:
-            itemsize = part.elements.itemsize_at(place)
-            at = part.elements.byte_offset(place, part.window)
+    def _cut(
+        self, moves: list[Move], elements: Elements, window: int, start: int, stop: int
+    ) -> _Window:
+        def span(place: Place, length: int) -> _Span:
+            itemsize, at = elements.itemsize_at(place), elements.byte_offset(place, window)
             at += 0 if place.space is Space.SCRATCH else start * itemsize
-            return buffers[place.space][at : at + (min(length, stop) - start) * itemsize]
+            return place.space, slice(at, at + (min(length, stop) - start) * itemsize)
 
-        def unfinished(moves: list[Move]) -> list[Move]:
-            return moves if start == 0 else [move for move in moves if move.length > start]
+        me, steps = self._group.rank, []
+        sends: dict[int, list[_Span]] = {}
+        senders: set[int] = set()
+        for sources, source, targets, target, length, stage in moves:
+            if 0 < start >= length:
+                continue  # finished; but the opening's empty moves must be made
+            own = span(source, length)
+            for peer in targets if me in sources else ():
+                sends.setdefault(peer, []).append(own)
+            if me in targets:
+                senders.update(sources)
+                kernel = None if stage is None else elements.kernels[stage]
+                steps.append((span(target, length), kernel, sources, own))
+        # Each rank begins with its right-hand neighbour, so that they do not all pick the same.
+        peers = sorted(sends.keys() - {me}, key=lambda peer: (peer - me) % self._group.size)
+        return _Window([(peer, sends[peer]) for peer in peers], list(senders - {me}), steps)
 
-        # Dial before sending: a peer's send waits for my call, as mine waits for its.
-        for peer in part.receives:
+    def _run(
+        self,
+        cut: Callable[[int, int], _Window],
+        digest: int,
+        start: int,
+        stop: int,
+        scratch: memoryview,
+        input: memoryview,
+        output: memoryview,
+    ) -> bool:
+        sends, senders, steps = cut(start, stop)
+        buffers, header = (input, output, scratch), _header(digest)
+        for peer in senders:  # first, since a peer's send waits for my call as mine does for its
             if peer not in self._inlets:
                 self._dial(peer)
+        for peer, spans in sends:
+            self._send(peer, header, [buffers[space][part] for space, part in spans])
 
-        header = _PROTOCOL.encode(Header(digest))
-        for peer, moves in part.sends.items():
-            if frames := [view(move.source, move.length) for move in unfinished(moves)]:
-                self._send(peer, header, frames)
-
-        messages = {p: self._receive(p) for p, moves in part.receives.items() if unfinished(moves)}
-        if not all([frames.pop() == header for frames in messages.values()]):  # noqa: C419
+        messages, agreed = {}, True
+        for peer in senders:
+            frames = messages[peer] = self._receive(peer)
+            agreed &= frames.pop() == header
+        if not agreed:
             return False
 
         me = self._group.rank
-        for sources, source, _, target, length, stage in unfinished(part.steps):
-            operands = [view(source, length) if r == me else messages[r].pop() for r in sources]
-            if stage is None:
-                view(target, length)[:] = operands[0]
+        for (space, part), kernel, sources, (own_space, own_part) in steps:
+            operands = [
+                buffers[own_space][own_part] if r == me else messages[r].pop() for r in sources
+            ]
+            if kernel is None:
+                copy(buffers[space][part], operands[0])
             else:
-                part.elements.kernels[stage](view(target, length), operands, self._group.size)
+                kernel(buffers[space][part], operands, self._group.size)
         return True
 
     def _token(self, sender: int, receiver: int) -> bytes:
@@ -143,15 +171,15 @@ class AcrossServers:
         if peer not in self._routes:
             self._routes[peer] = self._token(self._group.rank, peer)
         self._patiently(peer, self._address, self._routes[peer])
-        self._outlet.send(header, zmq.SNDMORE)
+        _send(self._outlet, header, _MORE)
         for frame in frames[:-1]:
-            self._outlet.send(frame, zmq.SNDMORE)
-        self._outlet.send(frames[-1])
+            _send(self._outlet, frame, _MORE)
+        _send(self._outlet, frames[-1])
 
     def _address(self, route: bytes) -> None:
         """Begin a message. Only this first frame can find the peer absent or its queue full."""
         try:
-            self._outlet.send(route, zmq.SNDMORE)
+            _send(self._outlet, route, _MORE)
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
@@ -161,12 +189,9 @@ class AcrossServers:
     def _receive(self, peer: int) -> list[Any]:
         """The frames of the peer's next message, last first."""
         inlet = self._inlets[peer]
-        frames: list[Any] = [self._patiently(peer, inlet.recv)]
-        more = True
-        while more:
-            frame = inlet.recv(copy=False)
-            frames.append(frame.buffer)
-            more = frame.more
+        frames: list[Any] = [self._patiently(peer, inlet.recv), frame := inlet.recv(0, False)]
+        while frame.more:
+            frames.append(frame := inlet.recv(0, False))
         return frames[::-1]
 
     def _patiently(self, peer: int, attempt: Callable[..., T], *arguments: Any) -> T:

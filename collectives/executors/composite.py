@@ -1,6 +1,7 @@
 """Whole plans: each round goes to the executor for its link."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
@@ -11,6 +12,7 @@ from collectives.executors.elements import Elements, RunRounds
 from collectives.executors.within import WithinServer
 from collectives.plans import algorithms
 from collectives.plans.model import Link, Opening, Plan, Round, Space, Topology
+from hixl import _native
 from hixl.arrays import Array, bytes_of
 from hixl.units import KiB, MiB
 
@@ -18,10 +20,20 @@ from hixl.units import KiB, MiB
 # every one of them, with no output written and the links ready for the next call.
 RunPlan: TypeAlias = Callable[[Array | None, Array | None], bool]
 
-_WINDOW_BYTES = 2 * MiB  # about what one rank sends, or receives, in one round
+_WINDOW_BYTES = 4 * MiB  # about what one rank sends, or receives, in one round
 _MIN_MESSAGE_BYTES = 32 * KiB
 _POISON = 0  # the digest of a rank that has seen two digests differ; no call has it
 _NOTHING = memoryview(bytearray())
+
+
+@dataclass(frozen=True)
+class NativePlan:
+    program: _native.Program
+    digest: int
+    length: int
+
+    def __call__(self, input: Array | None, output: Array | None) -> bool:
+        return self.program(self.digest, 0, self.length, None, input, output)
 
 
 class Composite:
@@ -39,8 +51,8 @@ class Composite:
         if self._across is None:
             # One native call. Its first tick is an opening, whatever the plan.
             rounds = plan.rounds or [Round(Link.SHM, [])]
-            run = self._within.compile(rounds, elements, plan.longest)
-            return partial(run, digest, 0, plan.longest, None)
+            program = self._within.compile(rounds, elements, plan.longest)
+            return NativePlan(program, digest, plan.longest)
 
         if plan.opening is Opening.BUILT_IN:
             window = plan.longest
@@ -52,6 +64,10 @@ class Composite:
         scratch_bytes = partials * window * elements.partial_itemsize
         runs = [self._round(each, elements, window) for each in plan.rounds]
         return partial(self._run, plan.opening, runs, digest, plan.longest, window, scratch_bytes)
+
+    def close(self) -> None:
+        self._bare_opening.clear()
+        self._scratch = _NOTHING
 
     def _round(self, each: Round, elements: Elements, window: int) -> RunRounds:
         if self._across is not None and each.link is Link.ZMQ:

@@ -1,9 +1,9 @@
 """Rounds within a server: translated once into a native program. See `native/executor.hpp`."""
 
+from collections import deque
 from collections.abc import Sequence
-from functools import partial
 
-from collectives.executors.elements import Elements, RunRounds
+from collectives.executors.elements import Elements
 from collectives.group import Group
 from collectives.plans.model import Place, Ranks, Round
 from hixl import _native
@@ -15,6 +15,9 @@ from hixl.units import KiB, MiB
 SLOT_BYTES = 1 * MiB
 _MAX_LANE_BYTES = 256 * KiB  # so that a pass stays in a core's own cache
 _LEND_FROM_BYTES = 16 * KiB  # below this, the closing tick costs more than the copy it saves
+# Two ranks trade lanes, which moves a cached line between cores half as often as lending an
+# array that is then overwritten. Only past the cache does the saved copy count for more.
+_PAIR_LENDS_FROM_BYTES = 4 * MiB
 _STREAM_FROM_BYTES = 16 * MiB  # written by a whole server in one call
 
 _MAX_BORROWED_SEGMENTS = 1024
@@ -28,6 +31,8 @@ class WithinServer:
         self._group, self._server, self._exporters = group, server, exporters
         self._index = {rank: index for index, rank in enumerate(server)}
         self._borrowed: dict[int, _native.Mapping] = {}
+        # One of these may be an operand of the running step, which has one for each peer.
+        self._evicted: deque[_native.Mapping] = deque(maxlen=len(server))
         self._executor = _native.Executor(
             shared.mapping,
             self._index[group.rank],
@@ -38,7 +43,7 @@ class WithinServer:
             self._borrow,
         )
 
-    def compile(self, rounds: Sequence[Round], elements: Elements, window: int) -> RunRounds:
+    def compile(self, rounds: Sequence[Round], elements: Elements, window: int) -> _native.Program:
         """All that shapes the slots is derived from the plan, so the server's ranks agree on it."""
         compiled = [self._translate(each, elements, window) for each in rounds]
         num_lanes = max(1, *(num_lanes for _, num_lanes in compiled))
@@ -48,22 +53,24 @@ class WithinServer:
 
         moves = [move for each in rounds for move in each.moves if move.targets[0] in self._index]
         written = sum(move.length * len(move.targets) for move in moves) * elements.itemsize
-        program = _native.Program(
+        overwrites = len(rounds) > 1 and len(self._server) == 2
+        lend_from = _PAIR_LENDS_FROM_BYTES if overwrites else _LEND_FROM_BYTES
+        return _native.Program(
+            self._executor,
             rounds=[native for native, _ in compiled],
-            rank=self._index[self._group.rank],
             chunk=lane_bytes // elements.itemsize,
             lane_bytes=lane_bytes,
             num_lanes=num_lanes,
             num_ranks=self._group.size,
-            lends=wanted * num_lanes >= _LEND_FROM_BYTES,
+            lends=wanted * num_lanes >= lend_from,
             # A reduction has just read the lines that it writes, so they are in the cache anyway.
             streams=written >= _STREAM_FROM_BYTES and not elements.kernels,
         )
-        return partial(self._executor.run, program)
 
     def close(self) -> None:
         del self._executor  # its callbacks form a cycle that the garbage collector cannot see
         self._borrowed.clear()
+        self._evicted.clear()
 
     def _translate(self, each: Round, elements: Elements, window: int) -> tuple[_native.Round, int]:
         """This rank's offers and steps, and the most offers that any rank makes."""
@@ -101,9 +108,8 @@ class WithinServer:
             with self._group.blaming(peer):
                 segment = open_segment(self._exporters[peer], segment_id, self._group.timeout_s)
             mapping = segment.mapping
-        if len(self._borrowed) >= _MAX_BORROWED_SEGMENTS + len(self._server):
-            # The oldest cannot be an operand of the running step, which has one for each peer.
-            del self._borrowed[next(iter(self._borrowed))]
+        if len(self._borrowed) >= _MAX_BORROWED_SEGMENTS:
+            self._evicted.append(self._borrowed.pop(next(iter(self._borrowed))))
             self._executor.forget_borrowed()
         self._borrowed[segment_id] = mapping
         return mapping.address

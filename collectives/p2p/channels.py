@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TypeAlias
 
 import zmq
@@ -37,7 +38,6 @@ class Channels:
         self._mailbox = _native.Mailbox(
             shared.mapping, offset, self._me, len(server), self._ring_bytes, crowded
         )
-        self.bell, self.wait = self._mailbox.bell, self._mailbox.wait
         self._inlet: Socket | None = None
         self._outlets: dict[int, tuple[Socket, bytes]] = {}
         self._reader: threading.Thread | None = None
@@ -86,6 +86,10 @@ class Channels:
     def ring(self) -> None:
         self._mailbox.ring(self._me)
 
+    def listen_for_bell(self) -> Callable[[bool], bool]:
+        """Gives a function that waits, eagerly or not, for a nap at most, for any later ring."""
+        return partial(self._mailbox.wait, self._mailbox.bell())
+
     def close(self, linger_s: float) -> None:
         self._closing = True
         if self._reader is not None:
@@ -94,6 +98,7 @@ class Channels:
             self._inlet.close()
         for peer, (outlet, _) in self._outlets.items():
             outlet.close(0 if self._group.departure(peer) else int(linger_s * 1000))
+        del self._mailbox, self._shared
 
     def _token(self, sender: int, receiver: int) -> bytes:
         return self._group.session.network.token("p2p", self._group.id, sender, receiver)

@@ -35,10 +35,12 @@ class Engine:
         self._pending: dict[Transfer, _Batch] = {}
         self._doomed: list[_Batch] = []
         self._next_review = 0.0
-        self._started = False
         self._helper: threading.Thread | None = None
         self._wanted = threading.Event()  # the helper has work
         self._closed = False
+        channels.read_sockets(self._deliver_from_socket)
+        # The peer that a collective waits for may itself be waiting for room in a ring.
+        group.on_idle = self._empty_rings
 
     @property
     def is_idle(self) -> bool:
@@ -80,9 +82,6 @@ class Engine:
             for transfer in batch.transfers:
                 if transfer.is_send and self._group.departure(transfer.peer):
                     raise self._group.loss(str(transfer), [transfer.peer])
-            if not self._started:
-                self._started = True
-                self._channels.read_sockets(self._deliver_from_socket)
             try:
                 self._pending.update(dict.fromkeys(batch.transfers, batch))
                 for transfer in batch.transfers:
@@ -94,6 +93,10 @@ class Engine:
                 raise
         return batch.work
 
+    def _empty_rings(self) -> None:
+        with self._lock:
+            self._progress()
+
     def _help(self) -> None:
         while self._wanted.wait() and not self._closed:
             self._drive(lambda: not self._pending, eagerly=False)
@@ -104,13 +107,15 @@ class Engine:
     def _drive(self, done: Callable[[], bool], eagerly: bool) -> None:
         try:
             while not done():
-                bell = self._channels.bell()  # read first, so that nothing later goes unheard
                 with self._lock:
+                    if done():  # it is if the channels have been closed
+                        return
+                    wait = self._channels.listen_for_bell()  # first, so that nothing goes unheard
                     self._progress()
                     if not done() and time.monotonic() >= self._next_review:
                         self._review()
                 if not done():
-                    eagerly = self._channels.wait(bell, eagerly) and eagerly
+                    eagerly = wait(eagerly) and eagerly
         except BaseException as error:
             with self._lock:
                 self._abandon(error)
@@ -129,6 +134,8 @@ class Engine:
 
     def _deliver_from_socket(self, peer: int, header: memoryview, payload: memoryview) -> None:
         with self._lock:
+            if self._closed:
+                return
             try:
                 self._deliver(peer, header, payload)
                 self._bury()

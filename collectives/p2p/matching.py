@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from collectives.p2p.channels import Channels
+from hixl._native import copy
 from hixl.errors import AbortedError, HixlError, MismatchError
 from hixl.units import KiB, MiB
 from hixl.wire import Protocol
@@ -144,7 +145,7 @@ class Pair:
                 waiting.append((message, bytes(payload)))
                 self._match(message.tag)
             case Data() if transfer := self._receiving.get(message.id):
-                transfer.data[transfer.moved : transfer.moved + len(payload)] = payload
+                copy(transfer.data[transfer.moved : transfer.moved + len(payload)], payload)
                 transfer.moved += len(payload)
                 if transfer.moved == len(transfer.data):
                     transfer.on_end(self._receiving.pop(message.id), None)

@@ -1,5 +1,6 @@
 """Buffers: typed views of device memory, this process's or another's."""
 
+import os
 import weakref
 from typing import Any, Self
 
@@ -52,12 +53,13 @@ class Buffer(Viewable):
         array: Array = np.ndarray(shape, dtype, np.asarray(block))
         self.nbytes: int = array.nbytes
         self.writable: bool = array.flags.writeable
-        self._open: tuple[Block, Array] | None = (block, array)
-        self._exporter = exporter
+        self._block: Block | None = block
+        self._array: Array | None = array  # native/repeater.cpp reads this too
+        self._exporter, self._pid = exporter, os.getpid()
         self._exports: dict[bool, tuple[bytes, weakref.finalize[..., Any]]] = {}
 
     def __repr__(self) -> str:
-        state = "closed" if self._open is None else "writable" if self.writable else "read-only"
+        state = "closed" if self._array is None else "writable" if self.writable else "read-only"
         return f"<hixl.Buffer {self.dtype}{list(self.shape)}, {state}>"
 
     def numpy(self) -> Array:
@@ -84,7 +86,7 @@ class Buffer(Viewable):
         """Let go of the memory, and make the handles stale. Closing twice is harmless."""
         for _, revoke in self._exports.values():
             revoke()
-        self._open = None
+        self._block = self._array = None
 
     free = close
 
@@ -107,6 +109,9 @@ class Buffer(Viewable):
         return _DLPACK_CPU, 0
 
     def _contents(self) -> tuple[Block, Array]:
-        if (contents := self._open) is None:
+        block, array = self._block, self._array
+        if block is None or array is None:
             raise UsageError("the buffer is closed")
-        return contents
+        if os.getpid() != self._pid:  # the parent could free it at any moment
+            raise UsageError("a forked process must open the buffer: use export() and open_buffer")
+        return block, array

@@ -8,7 +8,6 @@ import threading
 import time
 from typing import NamedTuple
 
-from hixl.errors import UsageError
 from hixl.memory.protocol import (
     ADDRESS_PREFIX,
     MAX_MESSAGE_BYTES,
@@ -40,7 +39,6 @@ class Exporter:
         self._listener: socket.socket | None = None
         self._address = ADDRESS_PREFIX + secrets.token_hex(12)
         self._start_lock = threading.Lock()
-        self._disowned = False
 
     def grant(self, grant: Grant, token: int | None = None) -> int:
         token = token or secrets.randbits(64)
@@ -53,8 +51,6 @@ class Exporter:
 
     def address(self) -> str:
         """Where importers connect. The first call starts the service."""
-        if self._disowned:
-            raise UsageError("only the process that allocated a buffer can export it")
         with self._start_lock:
             if self._listener is None:
                 listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -70,7 +66,6 @@ class Exporter:
 
     def disown(self) -> None:
         """In a forked child: close the inherited sockets, which would hide the parent's death."""
-        self._disowned = True
         for inherited in filter(None, (self._listener, *self._held)):
             inherited.close()
 

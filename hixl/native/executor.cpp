@@ -1,16 +1,18 @@
 #include "executor.hpp"
 
 #include <algorithm>
-#include <cstring>
+#include <stdexcept>
 
 namespace hixl {
 
 namespace {
+constexpr size_t kMaxRanks = 1024;
 constexpr size_t kPage = 4096;  // what each header is given, so that lanes start on a page
-}
+}  // namespace
 
 struct Executor::Shared {
   alignas(kCacheLine) Word sleepers;
+  alignas(kCacheLine) std::atomic<uint16_t> cores[kMaxRanks];  // where each rank last ran
   alignas(kCacheLine) Word deserter;  // 1 + a rank that left in the middle of a run, or 0
 };
 
@@ -20,11 +22,6 @@ struct Executor::Slot {
   uint64_t digest;
   std::byte nook[48];  // a tiny payload shares the cache line that peers are watching
   Loan loans[kNumSpaces];
-
-  std::byte* lane(const Program& program, size_t index) {
-    const bool tiny = program.num_lanes * program.lane_bytes <= sizeof nook;
-    return (tiny ? nook : reinterpret_cast<std::byte*>(this) + kPage) + index * program.lane_bytes;
-  }
 };
 
 // One call of `run`. A *pass* takes the same chunk of every span through all the rounds, while
@@ -53,6 +50,14 @@ class Executor::Run {
   }
 
  private:
+  std::byte* lane(size_t rank, size_t index) const {
+    std::byte* lanes = executor_.slot(rank).nook;
+    if (program_.num_lanes * program_.lane_bytes > sizeof(Slot::nook)) {
+      lanes = executor_.lanes(rank);
+    }
+    return lanes + index * program_.lane_bytes;
+  }
+
   size_t in_this_pass(size_t count) const {
     return std::min({program_.chunk, count - std::min(count, position_), stop_ - position_});
   }
@@ -101,7 +106,7 @@ class Executor::Run {
       if (lent >> place.space & 1) {
         slot.loans[place.space] = buffers_[place.space].loan;
       } else if (const size_t nbytes = in_this_pass(count) * itemsize) {
-        std::memcpy(slot.lane(program_, lane), own(place, itemsize), nbytes);
+        kernels_.copy(this->lane(executor_.rank_, lane), own(place, itemsize), nbytes);
       }
     }
     slot.lent = lent;
@@ -111,7 +116,7 @@ class Executor::Run {
   const std::byte* locate(const Source& source, size_t itemsize) {
     if (source.rank == executor_.rank_) return own(source.place, itemsize);
     Slot& slot = executor_.slot(source.rank);
-    if (!(slot.lent >> source.place.space & 1)) return slot.lane(program_, source.lane);
+    if (!(slot.lent >> source.place.space & 1)) return lane(source.rank, source.lane);
 
     const Loan loan = slot.loans[source.place.space];
     Borrowed& known = executor_.borrowed_[source.rank][source.place.space];
@@ -133,10 +138,8 @@ class Executor::Run {
     const size_t nbytes = count * step.kernel.target_itemsize;
     if (step.kernel.reduce) {
       step.kernel.reduce(target, operands.data(), operands.size(), count, program_.num_ranks);
-    } else if (program_.streams) {
-      usable_kernels()[0]->stream(target, operands[0], nbytes);
     } else {
-      std::memcpy(target, operands[0], nbytes);
+      (program_.streams ? kernels_.stream : kernels_.copy)(target, operands[0], nbytes);
     }
   }
 
@@ -152,6 +155,7 @@ class Executor::Run {
     }
   }
 
+  const Kernels& kernels_ = *usable_kernels()[0];
   Executor& executor_;
   const Program& program_;
   const Buffers& buffers_;
@@ -172,7 +176,10 @@ Executor::Executor(std::byte* shared, size_t rank, size_t size, size_t slot_byte
       crowded_(crowded),
       on_idle_(std::move(on_idle)),
       borrow_(std::move(borrow)),
-      borrowed_(size) {}
+      borrowed_(size) {
+  static_assert(sizeof(Shared) <= kPage && sizeof(Slot) <= kPage);
+  if (size > kMaxRanks) throw std::invalid_argument("a server holds at most 1,024 ranks");
+}
 
 bool Executor::run(const Program& program, uint64_t digest, const Buffers& buffers, size_t start,
                    size_t stop) {
@@ -190,16 +197,40 @@ Executor::Slot& Executor::slot(size_t rank) const {
   return *reinterpret_cast<Slot*>(reinterpret_cast<std::byte*>(shared_) + offset);
 }
 
+// Two ranks trade their lanes at every tick. Each then writes to the lines it has just read,
+// which its own cache holds, where otherwise every line would cross between the cores twice.
+std::byte* Executor::lanes(size_t rank) const {
+  const size_t index = size_ == 2 ? (rank + tick_) % 2 : 2 * rank + tick_ % 2;
+  return reinterpret_cast<std::byte*>(shared_) + 2 * kPage + index * (kPage + slot_bytes_);
+}
+
 // Posts the tick, which publishes my slot, and waits until every peer has done so.
 void Executor::meet() {
+  if (crowded_) {
+    const uint16_t core = sched_getcpu();
+    if (shared_->cores[rank_].load(std::memory_order_relaxed) != core) shared_->cores[rank_] = core;
+  }
   Word& mine = slot(rank_).tick;
   mine.store(tick_);
   wake(mine, shared_->sleepers);
   for (size_t peer = 0; peer < size_; ++peer) {
     Word& theirs = slot(peer).tick;
     const uint32_t seen = theirs.load(std::memory_order_acquire);
-    if (seen != tick_ && !linger(theirs, seen, crowded_)) await(peer, theirs, seen);
+    if (seen == tick_) continue;
+    if (!linger(theirs, seen, crowded_ && core_is_wanted())) await(peer, theirs, seen);
   }
+}
+
+// Whether a rank that has yet to post this tick is waiting for the core that I am on.
+bool Executor::core_is_wanted() const {
+  const uint16_t core = shared_->cores[rank_].load(std::memory_order_relaxed);
+  for (size_t peer = 0; peer < size_; ++peer) {
+    if (shared_->cores[peer].load(std::memory_order_relaxed) == core &&
+        slot(peer).tick.load(std::memory_order_relaxed) != tick_) {
+      return true;
+    }
+  }
+  return false;
 }
 
 void Executor::await(size_t peer, Word& word, uint32_t old) {

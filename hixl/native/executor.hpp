@@ -93,6 +93,7 @@ class Executor {
   bool run(const Program& program, uint64_t digest, const Buffers& buffers, size_t start,
            size_t stop);
 
+  size_t rank() const { return rank_; }
   void forget_borrowed() { borrowed_.assign(size_, {}); }
 
  private:
@@ -101,6 +102,8 @@ class Executor {
   class Run;
 
   Slot& slot(size_t rank) const;
+  std::byte* lanes(size_t rank) const;
+  bool core_is_wanted() const;
   void meet();
   void await(size_t peer, Word& word, uint32_t old);
 

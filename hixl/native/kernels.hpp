@@ -32,6 +32,7 @@ struct Kernel {
 struct Kernels {
   const char* name;
   Kernel (*find)(Type, Op, Stage);
+  void (*copy)(std::byte* target, const std::byte* source, size_t nbytes);
   // Copies past the cache, for a target too large to stay in it.
   void (*stream)(std::byte* target, const std::byte* source, size_t nbytes);
 };

@@ -5,76 +5,16 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
-#include <cstring>
-
 #include "executor.hpp"
 #include "mailbox.hpp"
 #include "memory.hpp"
+#include "repeater.hpp"
+#include "view.hpp"
 
-namespace nb = nanobind;
-using namespace nb::literals;
+using namespace nanobind::literals;
 
 namespace hixl {
 namespace {
-
-// The bytes of a contiguous Python object, held in place. None has no bytes.
-class View {
- public:
-  explicit View(nb::handle object, int flags = PyBUF_SIMPLE) {
-    if (!object.is_none() && PyObject_GetBuffer(object.ptr(), &view_, flags) != 0) {
-      throw nb::python_error();
-    }
-  }
-  View(View&& other) : view_(std::exchange(other.view_, {})) {}
-  ~View() { PyBuffer_Release(&view_); }
-
-  std::byte* data() const { return static_cast<std::byte*>(view_.buf); }
-  size_t nbytes() const { return view_.len; }
-  Mailbox::Bytes bytes() const { return {data(), nbytes()}; }
-
- private:
-  Py_buffer view_ = {};
-};
-
-void require(bool condition, const char* what) {
-  if (!condition) throw nb::value_error(what);
-}
-
-// A program and how much of each buffer it touches, so that no call can run past an array's end.
-struct CheckedProgram : Program {
-  std::array<size_t, kNumSpaces> reach = {};
-
-  CheckedProgram(Program program, size_t rank) : Program(std::move(program)) {
-    const auto touch = [&](Place place, size_t count, size_t itemsize) {
-      if (place.space == kScratch) return;  // sized by the window, not by the span
-      reach[place.space] = std::max(reach[place.space], place.offset + count * itemsize);
-    };
-    for (const Round& round : rounds) {
-      for (const Offer& offer : round.offers) touch(offer.place, offer.count, offer.itemsize);
-      for (const Step& step : round.steps) {
-        touch(step.target, step.count, step.kernel.target_itemsize);
-        for (const Source& source : step.sources) {
-          if (source.rank == rank) touch(source.place, step.count, step.kernel.source_itemsize);
-        }
-      }
-    }
-  }
-};
-
-bool run(Executor& executor, const CheckedProgram& program, uint64_t digest, size_t start,
-         size_t stop, nb::handle scratch, nb::handle input, nb::handle output) {
-  const View views[] = {View(input), View(output, PyBUF_WRITABLE), View(scratch, PyBUF_WRITABLE)};
-  Buffers buffers;
-  for (size_t space = 0; space < kNumSpaces; ++space) {
-    const View& view = views[space];
-    require(view.nbytes() >= program.reach[space], "an array is smaller than its plan");
-    buffers[space] = {view.data(),
-                      program.lends ? Mapping::find(view.data(), view.nbytes()) : Loan{}};
-  }
-  nb::gil_scoped_release unlocked;
-  return executor.run(program, digest, buffers, start, stop);
-}
 
 void reduce(const Kernel& kernel, nb::handle target, nb::list sources, size_t num_ranks) {
   const View result(target, PyBUF_WRITABLE);
@@ -100,12 +40,6 @@ std::optional<Kernel> find_kernel(Type type, Op op, Stage stage, const std::stri
   throw nb::value_error("this processor lacks those instructions");
 }
 
-std::optional<ptrdiff_t> overlap(nb::handle first, nb::handle second) {
-  const View a(first), b(second);
-  if (a.data() >= b.data() + b.nbytes() || b.data() >= a.data() + a.nbytes()) return std::nullopt;
-  return a.data() - b.data();
-}
-
 // The type code and width in a DLPack capsule, by the offsets that dlpack.h fixes.
 uint8_t* dlpack_dtype(nb::capsule capsule) {
   constexpr size_t kTensorInVersioned = 32, kDtypeInTensor = 20;
@@ -123,7 +57,12 @@ void bind_memory(nb::module_& m) {
       .def_prop_ro("nbytes", &Mapping::nbytes)
       .def("discard", &Mapping::discard, nb::call_guard<nb::gil_scoped_release>())
       .def("lend_as", &Mapping::lend_as);
-  m.def("overlap", overlap, "first"_a.none(), "second"_a.none());
+  m.def(
+      "overlap",
+      [](nb::handle first, nb::handle second) {
+        return overlap(View(first).bytes(), View(second).bytes());
+      },
+      "first"_a.none(), "second"_a.none());
   m.def("dlpack_type_code", [](nb::capsule capsule) { return *dlpack_dtype(capsule); });
   m.def("set_dlpack_type_code",
         [](nb::capsule capsule, uint8_t code) { *dlpack_dtype(capsule) = code; });
@@ -136,6 +75,11 @@ void bind_kernels(nb::module_& m) {
       .def("__call__", reduce);
   m.def("find_kernel", [](int type, int op, int stage, const std::string& instructions) {
     return find_kernel(Type(type), Op(op), Stage(stage), instructions);
+  });
+  m.def("copy", [](nb::handle target, nb::handle source) {
+    const View to(target, PyBUF_WRITABLE), from(source);
+    require(to.nbytes() == from.nbytes(), "the operands differ in size");
+    usable_kernels()[0]->copy(to.data(), from.data(), to.nbytes());
   });
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
@@ -157,17 +101,40 @@ void bind_executor(nb::module_& m) {
         new (self) Step{target, count, {source}, {nullptr, itemsize, itemsize}};
       });
   nb::class_<Round>(m, "Round").def(nb::init<std::vector<Offer>, std::vector<Step>>());
-  nb::class_<CheckedProgram>(m, "Program")
+  nb::class_<BoundProgram>(m, "Program")
       .def(
           "__init__",
-          [](CheckedProgram* self, std::vector<Round> rounds, size_t rank, size_t chunk,
+          [](BoundProgram* self, Executor& executor, std::vector<Round> rounds, size_t chunk,
              size_t lane_bytes, size_t num_lanes, size_t num_ranks, bool lends, bool streams) {
-            require(chunk > 0, "a chunk cannot be empty");
-            new (self) CheckedProgram(
-                {std::move(rounds), chunk, lane_bytes, num_lanes, num_ranks, lends, streams}, rank);
+            new (self) BoundProgram(executor, {std::move(rounds), chunk, lane_bytes, num_lanes,
+                                               num_ranks, lends, streams});
           },
-          "rounds"_a, "rank"_a, "chunk"_a, "lane_bytes"_a, "num_lanes"_a, "num_ranks"_a, "lends"_a,
-          "streams"_a);
+          "executor"_a, "rounds"_a, "chunk"_a, "lane_bytes"_a, "num_lanes"_a, "num_ranks"_a,
+          "lends"_a, "streams"_a, nb::keep_alive<1, 2>())
+      .def(
+          "__call__",
+          [](const BoundProgram& self, uint64_t digest, size_t start, size_t stop,
+             nb::handle scratch, nb::handle input, nb::handle output) {
+            return self.run(digest, start, stop, View(scratch, PyBUF_WRITABLE).bytes(),
+                            View(input).bytes(), View(output, PyBUF_WRITABLE).bytes());
+          },
+          "digest"_a, "start"_a, "stop"_a, "scratch"_a.none(), "input"_a.none(), "output"_a.none());
+  nb::class_<Steps>(m, "Steps")
+      .def(nb::init<>())
+      .def_rw("begun", &Steps::begun)
+      .def_rw("done", &Steps::done)
+      .def_rw("operation", &Steps::operation)
+      .def_rw("taken", &Steps::taken)
+      .def_rw("backlogged", &Steps::backlogged)
+      .def("__enter__", &Steps::take_turn)
+      .def("__exit__", [](Steps& self, nb::args) { self.taken = false; });
+  nb::class_<Repeater>(m, "Repeater")
+      .def(nb::init<nb::object, Steps&, nb::type_object, nb::type_object>(), nb::keep_alive<1, 3>())
+      .def("remember", &Repeater::remember, "operation"_a, "option"_a, "input"_a.none(),
+           "output"_a.none(), "call"_a, "program"_a, "digest"_a, "length"_a)
+      .def("repeat", &Repeater::repeat, "operation"_a, "option"_a.none(), "input"_a.none(),
+           "output"_a.none())
+      .def("forget", &Repeater::forget);
   nb::class_<Executor>(m, "Executor")
       .def(
           "__init__",
@@ -183,8 +150,6 @@ void bind_executor(nb::module_& m) {
           },
           nb::keep_alive<1, 2>())
       .def_static("shared_bytes", Executor::shared_bytes)
-      .def("run", run, "program"_a, "digest"_a, "start"_a, "stop"_a, "scratch"_a.none(),
-           "input"_a.none(), "output"_a.none())
       .def("forget_borrowed", &Executor::forget_borrowed);
 }
 
@@ -222,6 +187,7 @@ void bind_mailbox(nb::module_& m) {
 }  // namespace hixl
 
 NB_MODULE(_native, m) {
+  namespace nb = nanobind;
   nb::set_leak_warnings(false);  // devices and communicators live until the process ends
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {

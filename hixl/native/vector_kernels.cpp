@@ -122,6 +122,22 @@ Kernel find(Type type, Op op, Stage stage) {
   return {};
 }
 
+// glibc's memcpy uses `rep movsb`, which on AMD's Zen runs several times slower when the target
+// lies just past the source within a page. NumPy's arrays lie 16 bytes into theirs.
+void copy(std::byte* target, const std::byte* source, size_t nbytes) {
+  using Bytes = Vectors<uint8_t>;
+  size_t done = 0;
+  if (nbytes >= 2048) {
+    done = -reinterpret_cast<uintptr_t>(target) % kVectorBytes;
+    std::memcpy(target, source, kVectorBytes);
+    for (; done + Bytes::kTileCount <= nbytes; done += Bytes::kTileCount) {
+      Bytes::store(target + done, Bytes::load(source + done));
+      asm volatile("");  // or the compiler turns this loop back into memcpy
+    }
+  }
+  std::memcpy(target + done, source + done, nbytes - done);
+}
+
 void stream(std::byte* target, const std::byte* source, size_t nbytes) {
   size_t done = 0;
 #if defined(__x86_64__)
@@ -158,6 +174,6 @@ constexpr char kName[] = "portable";
 
 }  // namespace
 
-constinit const Kernels HIXL_KERNELS = {kName, find, stream};
+constinit const Kernels HIXL_KERNELS = {kName, find, copy, stream};
 
 }  // namespace hixl

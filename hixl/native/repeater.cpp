@@ -1,0 +1,157 @@
+#include "repeater.hpp"
+
+// Only NumPy's inline accessors are used, so its C API need not be imported.
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#include <numpy/ndarraytypes.h>
+
+#include <algorithm>
+#include <thread>
+
+namespace hixl {
+
+namespace {
+
+constexpr size_t kMaxKnown = 512;
+constexpr int kReadable = NPY_ARRAY_C_CONTIGUOUS, kWritable = kReadable | NPY_ARRAY_WRITEABLE;
+
+uintptr_t identity(nb::handle object) { return reinterpret_cast<uintptr_t>(object.ptr()); }
+
+nb::str interned(const char* name) { return nb::steal<nb::str>(PyUnicode_InternFromString(name)); }
+
+}  // namespace
+
+BoundProgram::BoundProgram(Executor& executor, Program program)
+    : executor_(executor), program_(std::move(program)) {
+  require(program_.chunk > 0, "a chunk cannot be empty");
+  const auto touch = [&](Place place, size_t count, size_t itemsize) {
+    if (place.space == kScratch) return;  // sized by the window, not by the span
+    reach_[place.space] = std::max(reach_[place.space], place.offset + count * itemsize);
+  };
+  for (const Round& round : program_.rounds) {
+    for (const Offer& offer : round.offers) touch(offer.place, offer.count, offer.itemsize);
+    for (const Step& step : round.steps) {
+      touch(step.target, step.count, step.kernel.target_itemsize);
+      for (const Source& source : step.sources) {
+        if (source.rank != executor.rank()) continue;
+        touch(source.place, step.count, step.kernel.source_itemsize);
+      }
+    }
+  }
+}
+
+bool BoundProgram::run(uint64_t digest, size_t start, size_t stop, Bytes scratch, Bytes input,
+                       Bytes output) const {
+  const Bytes spaces[kNumSpaces] = {input, output, scratch};
+  Buffers buffers;
+  for (size_t space = 0; space < kNumSpaces; ++space) {
+    const Bytes bytes = spaces[space];
+    require(bytes.size() >= reach_[space], "an array is smaller than its plan");
+    buffers[space].data = bytes.data();
+    if (program_.lends) buffers[space].loan = Mapping::find(bytes.data(), bytes.size());
+  }
+  nb::gil_scoped_release unlocked;
+  return executor_.run(program_, digest, buffers, start, stop);
+}
+
+// Threads seldom compete for a communicator, so polling is enough.
+void Steps::take_turn() {
+  while (taken) {
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    nb::gil_scoped_release unlocked;
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+  taken = true;
+}
+
+struct Repeater::Operand {
+  bool usable = false;
+  nb::object array = {}, dtype = {};
+  BoundProgram::Bytes bytes = {};
+  npy_intp num_rows = -1;
+};
+
+size_t Repeater::Hash::operator()(const Key& key) const {
+  size_t hash = 0;
+  for (uintptr_t word : key) hash = hash * 31 + word;
+  return hash;
+}
+
+Repeater::Repeater(nb::object group, Steps& steps, nb::type_object array_type,
+                   nb::type_object buffer_type)
+    : group_(group),
+      array_type_(array_type),
+      buffer_type_(buffer_type),
+      array_name_(interned("_array")),
+      failure_name_(interned("failure")),
+      steps_(steps) {}
+
+Repeater::Operand Repeater::inspect(nb::handle value, int flags) const {
+  if (value.is_none()) return {.usable = true};
+  nb::object held =
+      value.type().is(buffer_type_) ? nb::getattr(value, array_name_) : nb::borrow(value);
+  auto* const array = reinterpret_cast<PyArrayObject*>(held.ptr());
+  if (!held.type().is(array_type_) || !PyArray_CHKFLAGS(array, flags)) return {};
+  size_t nbytes = PyArray_DESCR(array)->elsize;
+  for (int axis = 0; axis < PyArray_NDIM(array); ++axis) nbytes *= PyArray_DIM(array, axis);
+  return {true,
+          std::move(held),
+          nb::borrow(reinterpret_cast<PyObject*>(PyArray_DESCR(array))),
+          {static_cast<std::byte*>(PyArray_DATA(array)), nbytes},
+          PyArray_NDIM(array) > 0 ? PyArray_DIM(array, 0) : -1};
+}
+
+std::optional<Repeater::Key> Repeater::key(nb::handle operation, nb::handle option,
+                                           const Operand& input, const Operand& output) {
+  const bool plain_option = PyUnicode_CheckExact(option.ptr()) || PyLong_CheckExact(option.ptr());
+  if (!input.usable || !output.usable || !plain_option) return {};
+  return Key{identity(operation),
+             static_cast<uintptr_t>(nb::hash(option)),
+             identity(input.dtype),
+             identity(output.dtype),
+             input.bytes.size(),
+             output.bytes.size(),
+             static_cast<uintptr_t>(input.num_rows),
+             static_cast<uintptr_t>(overlap(input.bytes, output.bytes).value_or(PTRDIFF_MIN))};
+}
+
+void Repeater::remember(nb::str operation, nb::object option, nb::handle input, nb::handle output,
+                        nb::object call, nb::object program, uint64_t digest, size_t length) {
+  const Operand source = inspect(input, kReadable), target = inspect(output, kWritable);
+  if (const auto found = key(operation, option, source, target)) {
+    if (known_.size() >= kMaxKnown) known_.clear();
+    known_.try_emplace(*found, option, call, program, operation, source.dtype, target.dtype,
+                       nb::cast<const BoundProgram*>(program), digest, length);
+  }
+}
+
+bool Repeater::repeat(nb::handle operation, nb::handle option, nb::handle input,
+                      nb::handle output) {
+  if (steps_.taken || steps_.backlogged || !nb::getattr(group_, failure_name_).is_none())
+    return false;
+  const Operand source = inspect(input, kReadable), target = inspect(output, kWritable);
+  const auto found = key(operation, option, source, target);
+  const auto entry = found ? known_.find(*found) : known_.end();
+  if (entry == known_.end() || !entry->second.option.equal(option)) return false;
+
+  // The turn keeps the entry alive too: only its holder remembers or forgets.
+  struct Turn {
+    bool& taken;
+    ~Turn() { taken = false; }
+  } turn = {steps_.taken = true};
+  const Known& known = entry->second;
+  steps_.operation = known.operation;
+  ++steps_.begun;
+  try {
+    if (!known.bound->run(known.digest, 0, known.length, {}, source.bytes, target.bytes)) {
+      known.call.attr("raise_mismatch")();
+    }
+  } catch (const nb::python_error& error) {
+    group_.attr("end_step_with")(error.value());
+    throw;
+  }
+  ++steps_.done;
+  return true;
+}
+
+}  // namespace hixl

@@ -1,0 +1,76 @@
+// Repeating a collective without a line of Python.
+//
+// A small collective takes less time than Python needs to check its arguments. So once Python has
+// checked and run a call, it is remembered here under everything those checks looked at. Anything
+// new or unusual is declined, and takes the ordinary way through `Communicator._issue`.
+#pragma once
+
+#include <unordered_map>
+
+#include "executor.hpp"
+#include "memory.hpp"
+#include "view.hpp"
+
+namespace hixl {
+
+// A program and how much of each buffer it touches, so that no call can run past an array's end.
+class BoundProgram {
+ public:
+  using Bytes = std::span<std::byte>;
+
+  BoundProgram(Executor& executor, Program program);
+
+  bool run(uint64_t digest, size_t start, size_t stop, Bytes scratch, Bytes input,
+           Bytes output) const;
+
+ private:
+  Executor& executor_;
+  Program program_;
+  std::array<size_t, kNumSpaces> reach_ = {};
+};
+
+// How far a rank has come in its group, and whose turn it is. The GIL guards it.
+struct Steps {
+  int64_t begun = -1, done = -1;
+  nb::object operation = nb::str("set-up");
+  bool taken = false;       // by a thread that is in a step
+  bool backlogged = false;  // non-blocking calls come first
+
+  void take_turn();
+};
+
+class Repeater {
+ public:
+  Repeater(nb::object group, Steps& steps, nb::type_object array_type, nb::type_object buffer_type);
+
+  // `option` is the reduction's name or the root. `call` has the method `raise_mismatch`.
+  void remember(nb::str operation, nb::object option, nb::handle input, nb::handle output,
+                nb::object call, nb::object program, uint64_t digest, size_t length);
+  // Returns false, having done nothing, unless this very call is remembered and may start now.
+  bool repeat(nb::handle operation, nb::handle option, nb::handle input, nb::handle output);
+  void forget() { known_.clear(); }
+
+ private:
+  struct Operand;
+  struct Known {
+    nb::object option, call, program, operation, input_dtype, output_dtype;  // all kept alive
+    const BoundProgram* bound;
+    uint64_t digest;
+    size_t length;
+  };
+  using Key = std::array<uintptr_t, 8>;
+  struct Hash {
+    size_t operator()(const Key& key) const;
+  };
+
+  Operand inspect(nb::handle value, int flags) const;
+  static std::optional<Key> key(nb::handle operation, nb::handle option, const Operand& input,
+                                const Operand& output);
+
+  nb::object group_, array_type_, buffer_type_;
+  nb::str array_name_, failure_name_;
+  Steps& steps_;
+  std::unordered_map<Key, Known, Hash> known_;
+};
+
+}  // namespace hixl

@@ -1,0 +1,149 @@
+"""Buffers between processes that no launcher of ours started."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+import hixl
+from hixl.memory.protocol import PROTOCOL, Close, Handle
+from hixl.units import MiB
+from tests.support import eventually, needs
+
+_SHELL = """
+import hixl, numpy as np, sys
+device = hixl.current_device()
+for line in sys.stdin:
+    try:
+        print(repr(eval(line)), flush=True)
+    except Exception as error:
+        print(repr(type(error).__name__), flush=True)
+"""
+
+
+class Stranger(subprocess.Popen):
+    """An independent process that evaluates what it is told."""
+
+    def __init__(self):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        super().__init__([sys.executable, "-c", _SHELL], text=True, **pipes)
+
+    def __call__(self, expression):
+        print(expression, file=self.stdin, flush=True)
+        return eval(self.stdout.readline())
+
+
+@pytest.fixture
+def stranger():
+    with ExitStack() as stack:
+
+        def start():
+            process = stack.enter_context(Stranger())
+            stack.callback(process.kill)
+            return process
+
+        yield start
+
+
+@pytest.fixture
+def device():
+    return hixl.Device(0, 256 * MiB)
+
+
+def test_an_importers_exit_does_not_harm_the_buffer(device, stranger):  # M1, M3
+    buffer = device.array(np.arange(1000))
+    for _ in range(2):
+        other = stranger()
+        assert other(f"int(hixl.open_buffer({buffer.export()}).numpy().sum())") == 499_500
+        other.stdin.close()
+        assert other.wait() == 0
+
+
+def test_a_handle_is_read_only_unless_exported_writable(device, stranger):
+    buffer, other = device.zeros(4), stranger()
+    assert other(f"(b := hixl.open_buffer({buffer.export()})).numpy().fill(1)") == "ValueError"
+    other(f"hixl.open_buffer({buffer.export(writable=True)}).numpy().fill(2)")
+    assert buffer.numpy().tolist() == other("b.numpy().tolist()") == [2] * 4
+    assert other("b.export()") == "UsageError"
+
+
+def test_a_mapping_outlives_the_owners_free_and_death(stranger):  # T7
+    owner = stranger()
+    handle = owner("(b := device.array(np.full(1 << 20, 7))).export()")
+    kept = owner("(c := device.zeros(1)).export()")
+    view = hixl.open_buffer(handle).numpy()
+    owner("b.free() or device.zeros(1 << 20, 'int64').nbytes")
+    assert (view == 7).all()
+    with pytest.raises(hixl.StaleHandleError, match="freed"):
+        hixl.open_buffer(handle)
+
+    owner.kill()
+    owner.wait()
+    assert (view == 7).all()
+    fresh = stranger()("(b := device.zeros(1)).export()")
+    with pytest.raises(hixl.StaleHandleError, match="exited"):
+        hixl.open_buffer(kept)
+    assert hixl.open_buffer(fresh).shape == (1,)
+
+
+def test_memory_and_descriptors_return_to_their_baseline(stranger):  # M4
+    owner, other = stranger(), stranger()
+    state = "device.usage().used_bytes, len(__import__('os').listdir('/proc/self/fd'))"
+    owner("device.zeros(1).export()")
+    baseline = owner(state)
+    for number in range(1000):
+        handle = owner("(b := device.zeros(5000)).export()")
+        other(f"[(m := hixl.open_buffer({handle})).close() or m.close() for _ in range(3)]")
+        if number % 250 == 249:
+            other(f"(held := hixl.open_buffer({handle})).nbytes")
+            assert owner("b.free() or device.usage().used_bytes") >= 20_000
+            other.kill()
+            other = stranger()
+        owner("b.free()")
+    eventually(lambda: owner(state) == baseline)
+
+
+def test_a_stopped_owner_times_out_and_is_usable_afterwards(stranger):
+    owner = stranger()
+    first, second = owner(
+        "[b.export() for b in globals().setdefault('kept', [device.zeros(n) for n in (1, 2)])]"
+    )
+    held = hixl.open_buffer(first)
+    owner.send_signal(signal.SIGSTOP)
+    os.waitpid(owner.pid, os.WUNTRACED)
+    with pytest.raises(TimeoutError):
+        hixl.open_buffer(first, timeout_s=0.2)
+    owner.send_signal(signal.SIGCONT)
+    assert (held.shape, hixl.open_buffer(second).shape) == ((1,), (2,))
+
+
+def test_a_damaged_handle_is_refused(device):
+    buffer = device.zeros(8)
+    good = buffer.export()
+    reshaped = PROTOCOL.encode(PROTOCOL.decode(good)._replace(shape=(1 << 30,)))
+    elsewhere = PROTOCOL.encode(Handle("not-a-device", 1, "f4", ()))
+    for bad in (b"", good[:-3], good + b"x", good.hex(), None, reshaped, elsewhere):
+        with pytest.raises(hixl.UsageError):
+            hixl.open_buffer(bad)
+
+
+@pytest.mark.parametrize("frame", [b"\xc1", b"x" * 50_000, PROTOCOL.encode(Close(1))], ids=len)
+def test_the_owner_hangs_up_on_nonsense_and_serves_on(device, frame):  # T5
+    buffer = device.zeros(8)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as client:
+        client.connect("\0" + PROTOCOL.decode(buffer.export()).address)
+        client.send(frame)
+        assert client.recv(100) == b""
+    assert hixl.open_buffer(buffer.export()).nbytes == 32
+
+
+def test_another_user_cannot_open_a_handle(device, stranger):
+    needs(os.geteuid() == 0, "becoming another user needs root")
+    buffer, other = device.zeros(8), stranger()
+    other("__import__('os').setuid(65534)")
+    assert other(f"hixl.open_buffer({buffer.export()})") == "StaleHandleError"

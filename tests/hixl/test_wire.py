@@ -1,0 +1,49 @@
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgpack
+import pytest
+
+from hixl import UsageError
+from hixl.settings import Settings
+from hixl.wire import Protocol, WireError
+
+
+class Sample(NamedTuple):
+    name: str
+    ranks: tuple[int, ...]
+
+
+PROTOCOL = Protocol(Sample)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [7, [], [2, 0, "a", []], [1, 1, "a", []], [1, -1, "a", []], [1, 0, "a"], [1, 0, b"a", []],
+     [1, 0, "a", [True]], [1, 0, [], []], {"a": 1, "b": 2}],
+)  # fmt: skip
+def test_a_message_off_its_schema_is_refused(value):
+    with pytest.raises(WireError):
+        PROTOCOL.decode(msgpack.packb(value))
+
+
+def test_damage_gives_a_wire_error_or_a_well_typed_message():
+    good = PROTOCOL.encode(Sample("name", (1, 300)))
+    assert PROTOCOL.decode(good) == Sample("name", (1, 300))
+    for at in range(len(good)):
+        for byte in range(256):
+            with suppress(WireError):
+                name, ranks = PROTOCOL.decode(good[:at] + bytes([byte]) + good[at + 1 :])
+                assert type(name) is str and all(type(rank) is int for rank in ranks)
+
+
+def test_settings_survive_the_environment():
+    settings = Settings(device_memory=3 << 29, strict_order=True, rank=3, secret="s")
+    assert Settings.from_environment(settings.to_environment()) == settings
+    assert Settings.from_environment({"HIXL_DEVICE_MEMORY": "1.5 GiB"}).device_memory == 3 << 29
+
+
+@pytest.mark.parametrize("name", ["HIXL_TIMEOUT", "HIXL_DEVICE_MEMORY", "HIXL_TRANSPORT", "RANK"])
+def test_a_bad_setting_is_named(name):
+    with pytest.raises(UsageError, match=f"{name}: '-1'"):
+        Settings.from_environment({name: "-1"})

@@ -1,0 +1,66 @@
+"""What several test files share. Ranks import this too, so it stays light."""
+
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[1]
+HIXL = str(Path(sys.executable).with_name("hixl"))
+ZMQ = {"HIXL_TRANSPORT": "zmq"}
+
+# Four ranks on each kind of path, as options for `spawn`.
+PATHS = {"shm": {"nprocs": 4}, "zmq": {"nprocs": 4, "env": ZMQ}, "both": {"nprocs": [3, 1]}}
+
+
+def hixl(*arguments, **options):
+    command = [HIXL, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+def script(folder, source, name="job.py"):
+    (folder / name).write_text(textwrap.dedent(source))
+    return folder / name
+
+
+def eventually(condition, timeout_s=20):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def caught(function, *arguments, **options):
+    """The exception that the call raises."""
+    try:
+        function(*arguments, **options)
+    except Exception as error:
+        return error
+    raise AssertionError("nothing was raised")
+
+
+def reserved_port():
+    """A socket that keeps its port from others, but not from a listener that asks for it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder
+
+
+def needs(available, reason):
+    import pytest
+
+    if not available:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
