@@ -109,10 +109,14 @@ class Group:
 
     def departure(self, rank: int) -> str | None:
         """How a rank went, if it has."""
-        how = self.session.lost.get(self.members[rank])
-        return how or ("closed the communicator" if rank in self.left else None)
+        if lost := self.session.lost.get(self.members[rank]):
+            return lost.how
+        return "closed the communicator" if rank in self.left else None
 
     def loss(self, doing: str, ranks: Sequence[int]) -> PeerLostError:
+        """Names those that went of their own accord, rather than those that followed them."""
+        followers = {party for party, _, follow_on in list(self.session.lost.values()) if follow_on}
+        ranks = [rank for rank in ranks if self.members[rank] not in followers] or ranks
         self._blame(ranks)
         fates = "; ".join(f"{self.describe(rank)} {self.departure(rank)}" for rank in ranks)
         return PeerLostError(f"{doing} failed: {fates}", ranks)

@@ -67,7 +67,7 @@ class Coordinator:
         self._serials = itertools.count(1)
         self._attempt = 0
         self._meetings: dict[str, _Meeting] = {}
-        self._lost: dict[int, str] = {}
+        self._lost: dict[int, Lost] = {}
         self._victims: dict[int, tuple[int, ...]] = {}  # and whom each blames
         self._exited: set[int] = set()
 
@@ -111,7 +111,7 @@ class Coordinator:
             self._routes[hello.party], self._parties[route] = route, hello.party
             self._by_descriptor[int(frame.get(zmq.SRCFD))] = route
             self._hosted[hello.party] = hello.hosted
-            for message in (Welcome(), *itertools.starmap(Lost, self._lost.items())):
+            for message in (Welcome(), *self._lost.values()):
                 self._send([hello.party], message)
 
     def _objection(self, hello: Hello) -> str | None:
@@ -132,7 +132,7 @@ class Coordinator:
                 del self._parties[self._routes.pop(rank)]
             for state in (self._meetings, self._victims, self._exited):
                 state.clear()
-            self._lost = {party: how for party, how in self._lost.items() if party < 0}
+            self._lost = {party: lost for party, lost in self._lost.items() if party < 0}
             for launcher in list(self._lost):
                 self._report_ranks_of(launcher)
         return attempt == self._attempt
@@ -178,8 +178,8 @@ class Coordinator:
 
     def _lose(self, party: int, how: str) -> None:
         """A later call can improve on `how`: the launcher knows more than a closed socket says."""
-        self._lost[party] = how
-        self._send(self._routes, Lost(party, how))
+        self._lost[party] = Lost(party, how, party in self._victims)
+        self._send(self._routes, self._lost[party])
         for key in list(self._meetings):
             self._conclude(key)
 

@@ -81,6 +81,7 @@ class Told(NamedTuple):
 class Lost(NamedTuple):
     party: int
     how: str  # completes "rank 3 ..."
+    follow_on: bool
 
 
 class Exited(NamedTuple):

@@ -63,7 +63,7 @@ class Session:
     ) -> None:
         """Join the job, waiting up to `timeout_s` for its coordinator to appear."""
         self.network, self.party = network, party
-        self.lost: dict[int, str] = {}  # how, by party
+        self.lost: dict[int, Lost] = {}
         self.severed = False  # from the coordinator
         self._on_exited = on_exited
         self._listeners: dict[int, OnNotice] = {}
@@ -192,8 +192,8 @@ class Session:
                 notice = NOTICES.decode(data)
                 if listener := self._listeners.get(notice.group):
                     listener(sender, notice)
-            case Lost(party, how):
-                self.lost[party] = how
+            case Lost():
+                self.lost[message.party] = message
             case Exited():
                 self._on_exited(message)
 

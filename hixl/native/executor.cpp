@@ -46,6 +46,7 @@ class Executor::Run {
       position_ += program_.chunk;
     } while (position_ < stop_);
     if (anyone_lent) return_loans();
+    stay_if_deserted();
     return true;
   }
 
@@ -143,12 +144,16 @@ class Executor::Run {
     }
   }
 
-  // A lender may reuse its memory when it returns, so it waits until everyone has read. One that
-  // gave up waiting may have spoiled what I read: then I stay until `on_idle` learns the cause.
+  // A lender may reuse its memory when it returns, so it waits until everyone has read.
   void return_loans() {
     ++executor_.tick_;
     executor_.meet();
     std::atomic_thread_fence(std::memory_order_seq_cst);
+  }
+
+  // A rank that gave up waiting may have overwritten what it lent me. So this run must fail
+  // too: it stays here until `on_idle` learns the cause.
+  void stay_if_deserted() {
     if (const uint32_t deserter = executor_.shared_->deserter.load()) {
       Word never = 0;
       executor_.await(deserter - 1, never, 0);

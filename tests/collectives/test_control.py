@@ -1,0 +1,70 @@
+"""Strangers at a job's sockets (T5)."""
+
+import pickle
+from contextlib import closing
+
+import numpy as np
+import pytest
+import zmq
+
+import collectives
+import hixl
+from collectives.control.coordinator import Coordinator
+from collectives.control.messages import CONTROL, MAX_MESSAGE_BYTES, Meet
+from collectives.control.session import Session
+from hixl.network import LOOPBACK, Address, Network
+from hixl.settings import Settings
+from launcher import spawn
+
+SETTINGS = Settings(secret="this job's secret")
+
+
+def pester(kind, address, messages):
+    with zmq.Context() as context:
+        for frames in messages:
+            with context.socket(kind) as stranger:
+                stranger.linger = 200
+                stranger.connect(f"tcp://{address}")
+                stranger.send_multipart(frames)
+                assert kind == zmq.PUSH or not stranger.poll(50), "a stranger was answered"
+
+
+def test_the_coordinator_refuses_strangers_and_serves_on():
+    with closing(Coordinator(Address(LOOPBACK, 0), SETTINGS)) as coordinator:
+        address, meeting = coordinator.address, Meet("key", (0,), b"value")
+        forged = CONTROL.encode(meeting._replace(value=b"forged"))
+        junk = [
+            [b""],
+            [pickle.dumps(print)],
+            [forged],
+            [b"a", b"b"],
+            [bytes(MAX_MESSAGE_BYTES + 1)],
+        ]
+        pester(zmq.DEALER, address, junk)
+        with closing(Network(address, Settings(secret="another"))) as network:
+            with pytest.raises(hixl.UsageError, match="secret is not this job's"):
+                Session(network, 0, 10)
+        with (
+            closing(Network(address, SETTINGS)) as network,
+            closing(Session(network, 0, 10)) as own,
+        ):
+            with pytest.raises(hixl.UsageError, match="rank 0 has already joined"):
+                Session(network, 0, 10)
+            assert own.meet(meeting, 10).values == (b"value",)
+
+
+def test_data_sockets_ignore_strangers_and_listen_on_loopback_only():
+    def rank():
+        import psutil
+
+        comm = collectives.init()
+        links = comm._links
+        junk = [[b"x"], [b"token", b"\x93\x01\x00\x00", b"data"], [bytes(1 << 20)]]
+        pester(zmq.PUSH, links.channels.peers[comm.rank], junk)
+        pester(zmq.DEALER, links._across.address, junk)
+        peer, incoming = 1 - comm.rank, np.zeros(3)
+        comm.batch([collectives.Send(np.ones(3), peer), collectives.Recv(incoming, peer)])
+        listening = {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+        return comm.all_reduce(incoming).tolist(), listening
+
+    assert spawn(rank, [1, 1]) == [([2, 2, 2], {LOOPBACK})] * 2

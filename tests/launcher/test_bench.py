@@ -1,0 +1,36 @@
+import json
+
+import numpy as np
+import pytest
+
+from launcher.bench.workloads import COLLECTIVES, Workload
+from tests.support import hixl
+
+
+@pytest.mark.parametrize("collective", COLLECTIVES)
+def test_every_collective_is_timed_and_verified(collective):
+    flags = "-p 3 -b 96 -e 96K -f 32 -n 2 -w 1 -r 1 -d bfloat16 -o avg --memory device --json"
+    report = json.loads(hixl("bench", collective, *flags.split()).stdout)
+    sizes = [0] if collective == "barrier" else [96, 3072, 98_304]
+    assert [row["size"] for row in report["rows"]] == sizes and report["wrong"] == 0
+    times = report["rows"][-1]["out_of_place"]
+    assert times["algbw"] == pytest.approx(sizes[-1] / times["time_us"] / 1000)
+    if collective == "all_reduce":
+        assert times["busbw"] == pytest.approx(times["algbw"] * 4 / 3)
+
+
+@pytest.mark.parametrize("collective", [name for name in COLLECTIVES if name != "barrier"])
+def test_the_verification_can_fail(collective):
+    work = Workload(collective, int(collective == "broadcast"), 2, 500, np.dtype("f4"), False)
+    work.reset()
+    assert work.count_wrong() == len(work.output)
+
+
+def test_the_table_has_the_columns_of_nccl_tests():
+    lines = hixl(
+        "bench", "all_reduce", "-b", "1K", "-e", "1K", "--transport", "zmq"
+    ).stdout.splitlines()
+    times = ["time", "algbw", "busbw", "#wrong"]
+    assert lines[3].split() == ["#", "size", "count", "type", "redop", "root", *times, *times]
+    assert lines[5].split()[:5] == ["1024", "256", "float32", "sum", "-1"]
+    assert "paths zmq" in lines[0] and lines[6].endswith("0 OK")

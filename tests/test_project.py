@@ -1,0 +1,51 @@
+"""The project as a newcomer meets it: the demo, the docs' programs, and a wheel."""
+
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from tests.support import ROOT, hixl, script
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SNIPPETS = {
+    f"{page.name}-{number}": code
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+def output_of(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_demo_shows_what_it_claims():
+    shown = output_of(sys.executable, ROOT / "examples/demo.py")
+    for line in ("['shm', 'zmq', 'zmq']", "still 0.5", "(0, 1, 3)", "[ 2.  -1.   0.5]", "0 OK"):
+        assert line in shown
+
+
+@pytest.mark.parametrize("code", SNIPPETS.values(), ids=SNIPPETS)
+def test_a_program_in_the_docs_runs(code, tmp_path):
+    done = hixl("run", "-n", 4 if "\ncomm = " in code else 1, script(tmp_path, code), cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.timeout(600)
+def test_a_wheel_built_from_the_sdist_runs_a_job_outside_the_checkout(tmp_path):
+    output_of(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
+    output_of(sys.executable, "-m", "venv", tmp_path / "env")
+    output_of(tmp_path / "env/bin/pip", "install", "--no-deps", *tmp_path.glob("*.whl"))
+    # Borrows the dependencies. The editable install is not borrowed: its hook is never loaded.
+    next(tmp_path.glob("env/lib/*/site-packages")).joinpath("deps.pth").write_text(
+        sysconfig.get_path("purelib")
+    )
+    job = "import collectives as c; print(c.init().all_gather_values(1), c.__file__)"
+    command = [tmp_path / "env/bin/hixl", "run", "-n", "2", script(tmp_path, job)]
+    printed = output_of(*command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": ""})
+    assert printed.count(f"[1, 1] {tmp_path}/env/") == 2
