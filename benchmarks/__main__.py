@@ -16,7 +16,7 @@ _ISOLATED = "HIXL_BENCHMARK_ISOLATED"
 
 
 def isolate():
-    """The peers' launchers listen on every interface, so where allowed, leave them only loopback."""
+    """The peers' launchers listen on every interface; where allowed, leave them only loopback."""
     command = [
         "unshare",
         "--net",

@@ -30,17 +30,35 @@ def tables(results):
     targets = [
         row("all_reduce / Open MPI, mean", 2, mean, host),
         row("all_reduce / Open MPI, worst size", 1, min, host),
-        row("all_reduce on device buffers / Open MPI, mean", 3, mean, gains("all_reduce", "device", "openmpi")),
-        *(row(f"{name} / Open MPI, mean", 1, mean, gains(name, "hixl", "openmpi")) for name in _OTHERS),
-        row("ZeroMQ / Gloo, worst size", 1, min, gains("zmq", "hixl-zmq", "gloo")),
-        row("ZeroMQ / Gloo, worst size up to 64 KiB", 3, min, gains("zmq", "hixl-zmq", "gloo", small)),
+        row(
+            "all_reduce on device buffers / Open MPI, mean",
+            3,
+            mean,
+            gains("all_reduce", "device", "openmpi"),
+        ),
         *(
-            row(f"{half}{where} / float32, {name}", 0.7, summary, gains("halves", half + suffix, "float32" + suffix))
+            row(f"{name} / Open MPI, mean", 1, mean, gains(name, "hixl", "openmpi"))
+            for name in _OTHERS
+        ),
+        row("ZeroMQ / Gloo, worst size", 1, min, gains("zmq", "hixl-zmq", "gloo")),
+        row(
+            "ZeroMQ / Gloo, worst size up to 64 KiB",
+            3,
+            min,
+            gains("zmq", "hixl-zmq", "gloo", small),
+        ),
+        *(
+            row(
+                f"{half}{where} / float32, {name}",
+                0.7,
+                summary,
+                gains("halves", half + suffix, "float32" + suffix),
+            )
             for half in ("bfloat16", "float16")
             for suffix, where in (("", ""), ("-device", " on device buffers"))
             for name, summary in (("mean", mean), ("worst size", min))
         ),
-    ]  # fmt: skip
+    ]
     columns = {
         "hixl": ("all_reduce", "hixl"),
         "hixl, device buffers": ("all_reduce", "device"),

@@ -20,7 +20,9 @@ from hixl.units import KiB, MiB
 # every one of them, with no output written and the links ready for the next call.
 RunPlan: TypeAlias = Callable[[Array | None, Array | None], bool]
 
-_WINDOW_BYTES = 4 * MiB  # about what one rank sends, or receives, in one round
+# About what one rank sends, or receives, in one round. More is a little faster, but a rank holds
+# several windows at once.
+_WINDOW_BYTES = 3 * MiB
 _MIN_MESSAGE_BYTES = 32 * KiB
 _POISON = 0  # the digest of a rank that has seen two digests differ; no call has it
 _NOTHING = memoryview(bytearray())

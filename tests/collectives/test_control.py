@@ -41,9 +41,11 @@ def test_the_coordinator_refuses_strangers_and_serves_on():
             [bytes(MAX_MESSAGE_BYTES + 1)],
         ]
         pester(zmq.DEALER, address, junk)
-        with closing(Network(address, Settings(secret="another"))) as network:
-            with pytest.raises(hixl.UsageError, match="secret is not this job's"):
-                Session(network, 0, 10)
+        with (
+            closing(Network(address, Settings(secret="another"))) as network,
+            pytest.raises(hixl.UsageError, match="secret is not this job's"),
+        ):
+            Session(network, 0, 10)
         with (
             closing(Network(address, SETTINGS)) as network,
             closing(Session(network, 0, 10)) as own,
