@@ -17,12 +17,13 @@ from collectives.plans import algorithms
 from collectives.plans.model import Plan
 from hixl._native import Repeater, overlap
 from hixl.arrays import Array, DType, as_dtype
-from hixl.errors import MismatchError
+from hixl.errors import MismatchError, UsageError
 from hixl.wire import Protocol
 
 _MAX_CACHED_CALLS = 512
 _BYTE = np.dtype(np.uint8)
 _REDUCING = {"all_reduce", "reduce", "reduce_scatter", "reduce_scatter_v", "barrier"}
+_ROOTED = {"broadcast", "reduce", "gather", "scatter"}
 _REPEATED = {"all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all", "barrier"}
 
 
@@ -103,25 +104,32 @@ class Calls:
     def __init__(self, group: Group, links: Links, repeater: Repeater, strict_order: bool) -> None:
         self._repeater = repeater
         self._group, self._links, self._strict = group, links, strict_order
-        self.get = lru_cache(_MAX_CACHED_CALLS)(self._build)
+        self._get = lru_cache(_MAX_CACHED_CALLS)(self._build)
         self.preamble = lru_cache(_MAX_CACHED_CALLS)(self._build_preamble)
+
+    def get(
+        self, operation: str, dtype: DType, count: Any, op: str = "", root: int | None = None
+    ) -> Call:
+        """`count` is in elements. An uneven operation gives it by rank, or by pair of ranks."""
+        if not isinstance(op, str):
+            raise UsageError(
+                f"op must be a name, not a {type(op).__name__}; an output goes in out="
+            )
+        if operation in _ROOTED:
+            root = as_rank("root", root, self._group.size)
+        return self._get(operation, dtype, count, op, root)
 
     def barrier(self) -> Call:
         return self.get("barrier", _BYTE, 0, "max")
 
     def close(self) -> None:
         self._repeater.forget()
-        self.get.cache_clear()
+        self._get.cache_clear()
         self.preamble.cache_clear()
 
-    def _build(
-        self, operation: str, dtype: DType, count: Any, op: str = "", root: int | None = None
-    ) -> Call:
-        """`count` is in elements. An uneven operation gives it by rank, or by pair of ranks."""
+    def _build(self, operation: str, dtype: DType, count: Any, op: str, root: int | None) -> Call:
         self._group.raise_if_failed()
         dtype = as_dtype(dtype)
-        if root is not None:
-            root = as_rank("root", root, self._group.size)
         elements = Elements.reduced_by(op, dtype) if operation in _REDUCING else Elements()
         # Data that is only moved is planned in bytes.
         lengths = (np.array(count, np.int64) * (dtype.itemsize // elements.itemsize)).tolist()

@@ -19,6 +19,7 @@ from collectives.links import Links
 from collectives.operations import Operations
 from collectives.p2p.engine import Engine, Request
 from collectives.phrases import name_ranks
+from collectives.uneven import pack
 from collectives.work import Backlog, Work
 from hixl._native import NAP_S, Repeater
 from hixl.errors import AbortedError, MismatchError, PeerLostError, UsageError, WaitTimeoutError
@@ -87,7 +88,8 @@ class Communicator(Operations[Any]):
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """Group the ranks by `color`, in order of `key`, then rank. All call it; None opts out."""
         color = None if color is None else as_integer("color", color)
-        choices = self.all_gather_values([color, as_integer("key", key)])
+        choice = pack([color, as_integer("key", key)])
+        choices = self._issue("split", self._uneven.gather_values, "split", choice, None)
         if color is None:
             return None
         ranked = sorted((key, rank) for rank, (its, key) in enumerate(choices) if its == color)
@@ -144,6 +146,9 @@ class Communicator(Operations[Any]):
     def _close(self, grace_s: float) -> None:
         if os.getpid() != self._pid:
             return
+        if self._group.steps.is_mine():  # a signal handler; the rest is done at exit
+            self.abort("it was closed in the middle of a call")
+            return
         with self._closing:
             if self not in unclosed:
                 return
@@ -160,7 +165,11 @@ class Communicator(Operations[Any]):
             del unclosed[self]
 
     def _is_busy(self) -> bool:
-        return self._group.steps.backlogged or self._group.steps.taken or not self._engine.is_idle
+        return (
+            self._group.steps.backlogged
+            or self._group.steps.holder != 0
+            or not self._engine.is_idle
+        )
 
     def _derive(self, name: str, ranks: Sequence[int]) -> "Communicator":
         settings = replace(self._settings, timeout_s=self.timeout_s)
@@ -170,6 +179,8 @@ class Communicator(Operations[Any]):
 
     def _issue(self, operation: str, action: Callable[..., Any], *arguments: Any) -> Any:
         group = self._group
+        if group.steps.is_mine():
+            raise UsageError(f"a signal handler called {operation} during {group.steps.operation}")
         if group.steps.backlogged:
             self._backlog.drain()
         with group.steps:
@@ -208,7 +219,8 @@ def _disown_in_child() -> None:
     """A forked child shares its parent's slots and sockets, and must touch neither."""
     for communicator in unclosed:
         communicator._group.seal("belongs to the parent process")
-        communicator._group.steps.taken = communicator._group.steps.backlogged = False
+        communicator._group.steps.holder = 0
+        communicator._group.steps.backlogged = False
         communicator._backlog = Backlog(communicator._group.steps)
     unclosed.clear()
 

@@ -1,12 +1,15 @@
 """Handles for operations that go on in the background."""
 
+import logging
 import queue
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from hixl._native import Steps
-from hixl.errors import UsageError, WaitTimeoutError
+from hixl.errors import HixlError, UsageError, WaitTimeoutError
+
+_log = logging.getLogger("hixl")
 
 
 class Work:
@@ -15,10 +18,10 @@ class Work:
     Leave its arrays alone until it is done.
     """
 
-    __slots__ = ("_done", "_error", "_latch", "_result")
+    __slots__ = ("_done", "_error", "_latch", "_result", "_seen")
 
     def __init__(self) -> None:
-        self._done = False
+        self._done = self._seen = False
         self._result: Any = None
         self._error: BaseException | None = None
         self._latch = threading.Lock()  # several times cheaper to make than an Event
@@ -30,15 +33,20 @@ class Work:
 
     def error(self) -> BaseException | None:
         """What `wait` would raise, if it has failed. Never blocks."""
+        self._seen = self._error is not None
         return self._error
 
     def wait(self, timeout_s: float | None = None) -> Any:
         """The blocking call's result or error. Passing `timeout_s` does not end the operation."""
         if not self._join(timeout_s):
             raise WaitTimeoutError(f"the operation is still running after {timeout_s:g} s")
-        if self._error is not None:
-            raise self._error
+        if error := self.error():
+            raise error
         return self._result
+
+    def __del__(self) -> None:
+        if self._error is not None and not self._seen:
+            _log.warning("hixl: an operation that nobody waited for failed: %s", self._error)
 
     def _join(self, timeout_s: float | None = None) -> bool:
         limit = -1 if timeout_s is None else min(max(timeout_s, 0), threading.TIMEOUT_MAX)
@@ -100,6 +108,8 @@ class Backlog:
         action, work = item
         try:
             work._succeed(action())
+        except HixlError as error:
+            work._fail(error.with_traceback(None))  # whose frames would keep `work` alive
         except Exception as error:
             work._fail(error)
         with self._lock:

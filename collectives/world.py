@@ -6,6 +6,7 @@ import secrets
 import sys
 import threading
 from dataclasses import replace
+from typing import Any
 
 from collectives.communicator import CLOSE_GRACE_S, Communicator, unclosed
 from collectives.control.coordinator import Coordinator
@@ -62,20 +63,34 @@ def _join(settings: Settings) -> Session:
         )
     timeout_s = max(settings.timeout_s, _JOIN_TIMEOUT_S)
     session = Session(Network(address, settings), settings.rank, timeout_s, settings.attempt)
-    atexit.register(_leave, os.getpid(), session, coordinator)
+    _leave_at_the_end(session, coordinator)
     return session
 
 
-def _leave(pid: int, session: Session, coordinator: Coordinator | None) -> None:
-    if os.getpid() != pid:
-        return
-    crashed = hasattr(sys, "last_value")
-    for communicator in reversed(list(unclosed)):
-        communicator._close(0 if crashed else CLOSE_GRACE_S)
-    session.close()
-    session.network.close()
-    if coordinator is not None:
-        coordinator.close()
+def _leave_at_the_end(session: Session, coordinator: Coordinator | None) -> None:
+    """After an uncaught exception, at once: Python would first wait for threads and children."""
+    pid, print_exception = os.getpid(), sys.excepthook
+
+    def leave(exception: str = "") -> None:
+        if os.getpid() != pid:
+            return
+        atexit.unregister(leave)
+        for communicator in reversed(list(unclosed)):
+            communicator._close(0 if exception else CLOSE_GRACE_S)
+        session.close(exception)
+        if not unclosed:
+            session.network.close()
+        if coordinator is not None:
+            coordinator.close()
+
+    def on_uncaught(kind: type[BaseException], *details: Any) -> None:
+        print_exception(kind, *details)
+        is_fatal = getattr(sys, "last_type", None) is kind  # libraries call this hook too
+        if is_fatal and not (hasattr(sys, "ps1") or sys.flags.inspect or session.severed):
+            leave(kind.__name__)
+
+    atexit.register(leave)
+    sys.excepthook = on_uncaught
 
 
 def _start_afresh_in_child() -> None:

@@ -76,8 +76,9 @@ class Steps:
     begun: int
     done: int
     operation: str
-    taken: bool
+    holder: int
     backlogged: bool
+    def is_mine(self) -> bool: ...
     def __enter__(self) -> None: ...
     def __exit__(self, *exception: object) -> None: ...
 

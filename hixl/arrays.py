@@ -53,12 +53,15 @@ def as_array(value: Any) -> Array:
     """View the memory of an array, a CPU tensor, or anything with DLPack or a buffer."""
     if type(value) is np.ndarray:
         return value
+    if isinstance(value, int | float | list | tuple | np.generic):
+        raise UsageError(f"a {type(value).__name__} is not an array; wrap it in np.array()")
     try:
         if isinstance(value, Viewable):
             return value.numpy()
         if _is_tensor(value):
-            return _from_tensor(value.detach() if value.requires_grad else value)
-        if hasattr(value, "__array_interface__") and not isinstance(value, np.generic):
+            # Not tensor.numpy(), which would forbid resizing its storage ever after.
+            return _from_dlpack(value.detach() if value.requires_grad else value)
+        if hasattr(value, "__array_interface__"):
             return np.asarray(value)
         if hasattr(value, "__dlpack__"):
             return _from_dlpack(value)
@@ -121,16 +124,3 @@ def _from_dlpack(producer: Any) -> Array:
     disguised = _Disguised(producer)
     array = np.from_dlpack(disguised)
     return array if disguised.dtype is None else array.view(as_dtype(disguised.dtype))
-
-
-def _from_tensor(tensor: Any) -> Array:
-    """PyTorch's own bridge is several times faster than DLPack, but lacks the same dtypes."""
-    torch = sys.modules["torch"]
-    array: Array
-    if tensor.dtype is torch.bfloat16:
-        array = tensor.view(torch.int16).numpy().view(as_dtype("bfloat16"))
-    elif tensor.is_floating_point() and tensor.element_size() == 1:
-        array = _from_dlpack(tensor)
-    else:
-        array = tensor.numpy()
-    return array

@@ -94,7 +94,7 @@ class Network:
         """Options that notice a cut link. Loopback has none, so a debugger may pause a rank."""
         if self.rendezvous.is_loopback:
             return {}
-        timeout_ms = int(self._settings.heartbeat_timeout_s * 1000)
+        timeout_ms = int(min(self._settings.heartbeat_timeout_s, 1e6) * 1000)
         return {"heartbeat_ivl": max(1, timeout_ms // 10), "heartbeat_timeout": timeout_ms}
 
     def listen(self, listener: Socket, address: Address | None = None) -> Address:

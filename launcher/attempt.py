@@ -51,7 +51,7 @@ class Attempt:
         self._number = number
         self._resources = ExitStack()
         self._selector = self._resources.enter_context(selectors.DefaultSelector())
-        self._console = Console()
+        self._console = Console(on_broken_pipe=lambda: inbox.put(signal.SIGPIPE))
         self._flock = Flock()
         self._resources.callback(self._flock.close)
         self._running: set[int] = set()
@@ -146,7 +146,10 @@ class Attempt:
                 self._kill_at = 0  # a second Ctrl-C
             else:
                 report = f"hixl: stopped by {item.name}"
-                self._cut_short(Outcome(128 + item, None, report), item)
+                self._cut_short(
+                    Outcome(128 + item, None, report),
+                    signal.SIGTERM if item is signal.SIGPIPE else item,
+                )
 
     def _record(self, ended: Exited) -> None:
         self._exits[ended.rank] = ended

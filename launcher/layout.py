@@ -5,8 +5,10 @@ import os
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
+from typing import SupportsIndex
 
 from collectives import ranktable
+from collectives.arguments import as_integer
 from collectives.ranktable import Placement, RankTable
 from hixl.errors import UsageError
 from hixl.network import Address
@@ -26,11 +28,15 @@ class Layout:
     def __init__(self, job: Job) -> None:
         self._generated: int | None = None
         if job.rank_table is None:
-            counts = [1] if job.nprocs is None else job.nprocs
-            text = ranktable.generate([counts] if isinstance(counts, int) else counts)
+            counts = [job.nprocs] if isinstance(job.nprocs, SupportsIndex) else job.nprocs or [1]
+            if min(counts := [as_integer("nprocs", count) for count in counts]) < 1:
+                raise UsageError(f"nprocs must be at least 1, not {job.nprocs}")
+            text = ranktable.generate(counts)
             self.table: RankTable = ranktable.parse(text)
         else:
             self.table = ranktable.load(job.rank_table)
+            if not os.path.isfile(job.rank_table):
+                raise UsageError(f"{job.rank_table} must be a regular file, for the ranks to read")
             if job.nprocs not in (None, len(self.table.ranks)):
                 size = len(self.table.ranks)
                 raise UsageError(f"{job.nprocs} ranks were asked for, but the table has {size}")

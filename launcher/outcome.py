@@ -1,8 +1,8 @@
 """How a job ended, and whose fault that was."""
 
 import signal
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from collectives.control.messages import Exited
 from collectives.phrases import name_ranks
@@ -18,6 +18,7 @@ class Outcome:
     status: int
     failed_rank: int | None = None
     report: str = ""
+    failures: Mapping[int, str] = field(default_factory=dict)  # how each failed rank ended
 
 
 class JobError(HixlError):
@@ -53,4 +54,6 @@ def judge(exits: Sequence[Exited], servers: Sequence[str]) -> Outcome:
     # Before a signal, ordinary output would only look like the cause.
     if cause.last_words and (cause.status < 128 or "Fatal Python error" in cause.last_words):
         lines += ["-" * 72, cause.last_words]
-    return Outcome(cause.status, cause.rank, "\n".join(lines))
+    return Outcome(
+        cause.status, cause.rank, "\n".join(lines), {each.rank: each.how for each in failures}
+    )

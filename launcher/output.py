@@ -2,9 +2,11 @@
 
 import os
 import queue
+import select
 import sys
 import threading
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -14,13 +16,16 @@ from hixl.units import KiB, MiB
 MAX_LINE_BYTES = 1 * MiB
 _MAX_QUEUED_BYTES = 8 * MiB
 _LAST_WORDS_BYTES = 16 * KiB
+_RECENT_LINES = 2000
+_MESSAGE_LINES = 30  # kept from an exception's own line on
 _CRASH_MARKS = (b"Traceback (most recent call last)", b"Fatal Python error")
 _CHAIN_MARKS = (b"During handling of the above exception", b"The above exception was the direct")
 
 
 def say(message: str) -> None:
     """The launcher's own voice."""
-    _write("stderr", _voiced(message))
+    with suppress(OSError):
+        _write("stderr", _voiced(message))
 
 
 def _voiced(message: str) -> bytes:
@@ -35,7 +40,9 @@ def open_log(log_dir: str | os.PathLike[str], rank: int, attempt: int) -> Binary
 class Console:
     """Writes from a thread, so that a reader that stalls cannot stall the supervision."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_broken_pipe: Callable[[], None]) -> None:
+        self._on_broken_pipe = on_broken_pipe
+        self._failed: set[str] = set()
         self._queue: queue.SimpleQueue[tuple[str, bytes] | None] = queue.SimpleQueue()
         self._bytes_queued = self._bytes_written = 0
         self._thread = threading.Thread(target=self._serve, name="hixl-console", daemon=True)
@@ -60,7 +67,15 @@ class Console:
 
     def _serve(self) -> None:
         for stream, data in iter(self._queue.get, None):
-            _write(stream, data)
+            try:
+                if stream not in self._failed:
+                    _write(stream, data)
+            except OSError as error:
+                self._failed.add(stream)
+                if isinstance(error, BrokenPipeError) and stream == "stdout":
+                    self._on_broken_pipe()
+                else:
+                    say(f"cannot write {stream}: {error.strerror}; the job goes on without it")
             self._bytes_written += len(data)
 
 
@@ -74,7 +89,7 @@ class Relay:
         self.fd, self._stream, self._prefix, self._log = fd, stream, prefix.encode(), log
         self._console = console
         self._partial = b""
-        self._recent: deque[bytes] = deque(maxlen=300)
+        self._recent: deque[bytes] = deque(maxlen=_RECENT_LINES)
 
     def pump(self) -> bool | None:
         """Returns whether there was anything to read, or None at the end of the pipe."""
@@ -105,9 +120,11 @@ class Relay:
         lines = list(self._recent)
         starts = [n for n, line in enumerate(lines) if any(m in line for m in _CRASH_MARKS)]
         start = starts.pop() if starts else max(0, len(lines) - 10)
+        unindented = (n for n in range(start + 1, len(lines)) if not lines[n].startswith(b" "))
+        stop = next(unindented, len(lines)) + _MESSAGE_LINES
         while starts and lines[max(0, start - 2)].startswith(_CHAIN_MARKS):
             start = starts.pop()
-        return b"".join(lines[start:])[-_LAST_WORDS_BYTES:].decode(errors="replace").strip("\n")
+        return b"".join(lines[start:stop])[-_LAST_WORDS_BYTES:].decode(errors="replace").strip("\n")
 
     def _finish_line(self) -> None:
         if self._partial:
@@ -116,7 +133,7 @@ class Relay:
 
     def _emit(self, text: bytes) -> None:
         lines = text.splitlines(keepends=True)
-        self._recent.extend(line[-_LAST_WORDS_BYTES:] for line in lines[-300:])
+        self._recent.extend(line[-2 * KiB :] for line in lines[-_RECENT_LINES:])
         self._console.write(self._stream, b"".join(self._prefix + line for line in lines))
         if self._log is not None:
             try:
@@ -130,11 +147,14 @@ class Relay:
 
 def _write(name: str, data: bytes) -> None:
     stream = getattr(sys, name)
-    with suppress(OSError):  # nobody is reading any more; that is no reason to lose the job
-        if stream is getattr(sys, f"__{name}__"):
-            stream.flush()
-            while data:  # not through the stream, whose lock a stalled write would keep
-                data = data[os.write(stream.fileno(), data) :]
-        else:  # a notebook's, or a test's
-            stream.write(data.decode(errors="replace"))
-            stream.flush()
+    if stream is None:
+        return
+    if stream is not getattr(sys, f"__{name}__"):  # a notebook's, or a test's
+        stream.write(data.decode(errors="replace"))
+        data = b""
+    stream.flush()
+    while data:  # not through the stream, whose lock a stalled write would keep
+        try:
+            data = data[os.write(stream.fileno(), data) :]
+        except BlockingIOError:
+            select.select([], [stream], [])

@@ -65,7 +65,10 @@ def spawn(
         failure = JobError(outcome.report.strip("\n="), outcome)
         raised, value = answers.get(outcome.failed_rank, (False, None))
         raise value if raised else failure
-    silent = {rank: JobError(f"rank {rank} ended with no result", outcome) for rank in range(size)}
+    silent = {
+        rank: JobError(f"rank {rank} {outcome.failures.get(rank, 'ended with no result')}", outcome)
+        for rank in range(size)
+    }
     if not job.keep_going and (missing := sorted(silent.keys() - answers.keys())):
         raise silent[missing[0]]
     return [answers[rank][1] if rank in answers else silent[rank] for rank in range(size)]

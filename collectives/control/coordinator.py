@@ -69,6 +69,7 @@ class Coordinator:
         self._meetings: dict[str, _Meeting] = {}
         self._lost: dict[int, Lost] = {}
         self._victims: dict[int, tuple[int, ...]] = {}  # and whom each blames
+        self._crashed: set[int] = set()
         self._exited: set[int] = set()
 
         self._stop = os.eventfd(0)
@@ -130,7 +131,7 @@ class Coordinator:
             self._attempt = attempt
             for rank in [party for party in self._routes if party >= 0]:
                 del self._parties[self._routes.pop(rank)]
-            for state in (self._meetings, self._victims, self._exited):
+            for state in (self._meetings, self._victims, self._crashed, self._exited):
                 state.clear()
             self._lost = {party: lost for party, lost in self._lost.items() if party < 0}
             for launcher in list(self._lost):
@@ -153,9 +154,11 @@ class Coordinator:
                         self._victims.pop(other, None)
             case Exited() if self._is_current(message.attempt):
                 self._report(message)
-            case Bye():
+            case Bye(exception):
                 self._send([party], message)
-                self._lose(party, "exited")
+                if exception:
+                    self._crashed.add(party)
+                self._lose(party, f"raised {exception}" if exception else "exited")
 
     def _hang_up(self, route: bytes) -> None:
         if (party := self._parties.get(route)) is None:
@@ -172,9 +175,13 @@ class Coordinator:
     def _report(self, ended: Exited) -> None:
         if ended.rank not in self._exited:
             self._exited.add(ended.rank)
+            if ended.follow_on and ended.rank in self._crashed:
+                how = f"{self._lost[ended.rank].how}, and then did not exit"
+                ended = ended._replace(status=1, how=how, follow_on=False)
             follow_on = ended.follow_on or ended.rank in self._victims
             self._send([p for p in self._routes if p < 0], ended._replace(follow_on=follow_on))
-            self._lose(ended.rank, ended.how)
+            if ended.rank not in self._crashed:
+                self._lose(ended.rank, ended.how)
 
     def _lose(self, party: int, how: str) -> None:
         """A later call can improve on `how`: the launcher knows more than a closed socket says."""

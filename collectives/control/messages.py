@@ -49,6 +49,8 @@ class Victim(NamedTuple):
 class Bye(NamedTuple):
     """Answered with itself, once everything sent before it has been handled."""
 
+    exception: str  # the name of the one that is ending the process, if any
+
 
 # From the coordinator.
 

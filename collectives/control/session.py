@@ -131,9 +131,9 @@ class Session:
         if self.severed:
             raise PeerLostError(f"lost the job's coordinator at {self.network.rendezvous}")
 
-    def close(self) -> None:
+    def close(self, exception: str = "") -> None:
         """Returns once the coordinator has handled all that was sent, or has had its time."""
-        self.send(Bye())
+        self.send(Bye(exception))
         self._thread.join(_FAREWELL_S)
         self._closing = True
         self._nudge()

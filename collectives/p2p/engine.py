@@ -30,7 +30,7 @@ class Request(NamedTuple):
 class Engine:
     def __init__(self, group: Group, channels: Channels) -> None:
         self._group, self._channels = group, channels
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may close the communicator
         self._pairs = [Pair(channels, group.rank, peer) for peer in range(group.size)]
         self._pending: dict[Transfer, _Batch] = {}
         self._doomed: list[_Batch] = []
@@ -74,9 +74,9 @@ class Engine:
 
     def _post(self, requests: Sequence[Request], finish: Callable[[], Any]) -> Work:
         batch = _Batch([Transfer(*request, self._end) for request in requests], finish)
+        self._group.raise_if_failed()  # in a forked child, the lock may be held for ever
         with self._lock:
-            if error := self._group.error():
-                raise error
+            self._group.raise_if_failed()
             if len(self._pending) + len(requests) > MAX_PENDING:
                 raise UsageError(f"more than {MAX_PENDING} sends and receives would be pending")
             for transfer in batch.transfers:

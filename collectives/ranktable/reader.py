@@ -22,7 +22,7 @@ def load(path: str | os.PathLike[str], *, strict: bool = False) -> RankTable:
     except OSError as error:
         raise RankTableError(f"cannot read the rank table {path}: {error.strerror}") from None
     report = Report(strict)
-    if strict and Path(path).suffix != ".json" and Path(path).resolve().is_file():
+    if strict and Path(path).suffix != ".json" and not str(path).startswith("/dev/"):
         report.faults.append(Fault("$", "HCCL reads only files whose name ends in .json"))
     return _read(data, report, str(path))
 

@@ -26,6 +26,7 @@ from hixl.memory.segment import Segment
 from hixl.settings import parse_seconds
 from hixl.wire import WireError
 
+_LONGEST_S = 1e6  # that a socket accepts as its timeout
 _OWNER_GONE = "the handle is stale: its owner has exited, is on another host or is another user"
 
 
@@ -37,7 +38,7 @@ class _Owner:
         self._unanswered: list[int] = []  # the tokens of opens, in the order of their answers
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         weakref.finalize(self, self.socket.close).atexit = False
-        self.socket.settimeout(timeout_s)
+        self.socket.settimeout(min(timeout_s, _LONGEST_S))
         try:
             self.socket.connect("\0" + address)
         except (OSError, ValueError):
@@ -49,7 +50,7 @@ class _Owner:
         """Returns the answer and a descriptor, which the caller must close."""
         with self._lock:
             try:
-                self.socket.settimeout(timeout_s)
+                self.socket.settimeout(min(timeout_s, _LONGEST_S))
                 while self._unanswered:  # of callers that timed out or were interrupted
                     self._discard(*self._receive())
                 self.socket.send(PROTOCOL.encode(Open(token)))
@@ -64,7 +65,10 @@ class _Owner:
             raise StaleHandleError("the handle is stale: its buffer has been freed")
         if not fds:
             _releases.put(self, token)
-            raise HixlError("this process or the buffer's owner has too many open files")
+            raise HixlError(
+                "this process or its peer has too many open files; "
+                "each communicator that is not closed holds some"
+            )
         return answer, fds[0]
 
     def release(self, token: int) -> None:

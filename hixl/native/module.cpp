@@ -124,10 +124,11 @@ void bind_executor(nb::module_& m) {
       .def_rw("begun", &Steps::begun)
       .def_rw("done", &Steps::done)
       .def_rw("operation", &Steps::operation)
-      .def_rw("taken", &Steps::taken)
+      .def_rw("holder", &Steps::holder)
+      .def("is_mine", &Steps::is_mine)
       .def_rw("backlogged", &Steps::backlogged)
       .def("__enter__", &Steps::take_turn)
-      .def("__exit__", [](Steps& self, nb::args) { self.taken = false; });
+      .def("__exit__", [](Steps& self, nb::args) { self.holder = 0; });
   nb::class_<Repeater>(m, "Repeater")
       .def(nb::init<nb::object, Steps&, nb::type_object, nb::type_object>(), nb::keep_alive<1, 3>())
       .def("remember", &Repeater::remember, "operation"_a, "option"_a, "input"_a.none(),

@@ -56,12 +56,12 @@ bool BoundProgram::run(uint64_t digest, size_t start, size_t stop, Bytes scratch
 
 // Threads seldom compete for a communicator, so polling is enough.
 void Steps::take_turn() {
-  while (taken) {
+  while (holder != 0) {
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
     nb::gil_scoped_release unlocked;
     std::this_thread::sleep_for(std::chrono::microseconds(200));
   }
-  taken = true;
+  holder = PyThread_get_thread_ident();
 }
 
 struct Repeater::Operand {
@@ -127,7 +127,7 @@ void Repeater::remember(nb::str operation, nb::object option, nb::handle input, 
 
 bool Repeater::repeat(nb::handle operation, nb::handle option, nb::handle input,
                       nb::handle output) {
-  if (steps_.taken || steps_.backlogged || !nb::getattr(group_, failure_name_).is_none())
+  if (steps_.holder != 0 || steps_.backlogged || !nb::getattr(group_, failure_name_).is_none())
     return false;
   const Operand source = inspect(input, kReadable), target = inspect(output, kWritable);
   const auto found = key(operation, option, source, target);
@@ -136,9 +136,9 @@ bool Repeater::repeat(nb::handle operation, nb::handle option, nb::handle input,
 
   // The turn keeps the entry alive too: only its holder remembers or forgets.
   struct Turn {
-    bool& taken;
-    ~Turn() { taken = false; }
-  } turn = {steps_.taken = true};
+    unsigned long& holder;
+    ~Turn() { holder = 0; }
+  } turn = {steps_.holder = PyThread_get_thread_ident()};
   const Known& known = entry->second;
   steps_.operation = known.operation;
   ++steps_.begun;

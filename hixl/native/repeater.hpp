@@ -33,9 +33,10 @@ class BoundProgram {
 struct Steps {
   int64_t begun = -1, done = -1;
   nb::object operation = nb::str("set-up");
-  bool taken = false;       // by a thread that is in a step
-  bool backlogged = false;  // non-blocking calls come first
+  unsigned long holder = 0;  // the thread that is in a step
+  bool backlogged = false;   // non-blocking calls come first
 
+  bool is_mine() const { return holder == PyThread_get_thread_ident(); }
   void take_turn();
 };
 

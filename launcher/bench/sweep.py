@@ -13,6 +13,7 @@ from collectives.arguments import as_rank
 from hixl.arrays import Array, DType, as_dtype
 from hixl.errors import UsageError
 from hixl.kernels import find_kernel
+from hixl.memory import host
 from launcher.bench.workloads import REDUCING, ROOTED, Workload, bus_factor, num_pieces
 
 _MAX_SIZES = 10_000
@@ -38,6 +39,10 @@ class Sweep:
             raise UsageError(f"-b is {self.min_bytes} bytes, more than -e's {self.max_bytes}")
         if self.step_bytes and (self.max_bytes - self.min_bytes) // self.step_bytes >= _MAX_SIZES:
             raise UsageError(f"-i gives more than {_MAX_SIZES} sizes")
+        if self.step_bytes == 0:
+            raise UsageError("-i must be at least 1")
+        if self.collective != "barrier" and self.max_bytes > host.available_bytes() // 2:
+            raise UsageError(f"two buffers of {self.max_bytes} bytes do not fit this host's memory")
         as_rank("the root", self.root, size)
         if self.collective in REDUCING:
             find_kernel(as_dtype(self.dtype), self.op)

@@ -43,7 +43,7 @@ def bench(
     transport: str | None,
     **options: Any,
 ) -> None:
-    """Time a collective, with the flags and columns of nccl-tests. Every size is verified.
+    """Time a collective, with the main flags and the columns of nccl-tests. Every size is verified.
 
     \b
     Example:

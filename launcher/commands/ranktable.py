@@ -28,7 +28,7 @@ def check(file: str, strict: bool, as_json: bool) -> None:
     Example:
       hixl ranktable check --strict table.json
     """
-    table = load(file, strict=strict)
+    table = load("/dev/stdin" if file == "-" else file, strict=strict)
     for warning in table.warnings:
         click.echo(f"hixl: warning: {warning}", err=True)
     if as_json:

@@ -136,7 +136,7 @@ def uneven_rows(comm):
 
 
 @check
-def bits_depend_on_neither_size_offset_nor_timing(comm):  # C3
+def bits_depend_on_neither_size_offset_nor_timing(comm):
     mine = data(comm.rank, 1000) * 10.0**comm.rank
     alone = comm.all_reduce(mine.copy())
     for count, offset in ((1003, 3), (900_000, 451_237)):
@@ -148,7 +148,7 @@ def bits_depend_on_neither_size_offset_nor_timing(comm):  # C3
 
 
 @check
-def repeated_calls_never_see_stale_data(comm):  # M7
+def repeated_calls_never_see_stale_data(comm):
     rounds = 1500 if all(comm.path_to(peer) == "shm" for peer in range(comm.size)) else 100
     arrays = [
         np.empty(2, "int64"),
@@ -199,6 +199,9 @@ def bad_arguments_are_refused_before_anything_moves(comm):
         "not an array": lambda: comm.all_reduce([1, 2]),
         "must be one of": lambda: comm.all_reduce(good, "total"),
         "no meaning": lambda: comm.nonblocking.all_reduce(good, "bxor"),
+        "goes in out=": lambda: comm.all_reduce(good, good),
+        "np.array()": lambda: comm.all_reduce(good[0]),
+        "root must be": lambda: comm.gather(good, None),
         "root is 99": lambda: comm.broadcast(good, 99),
         "out has dtype": lambda: comm.all_reduce(good, out=np.ones(4, "int64")),
         "out has 3 elements": lambda: comm.all_gather(good, out=np.ones(3)),
@@ -216,7 +219,7 @@ def bad_arguments_are_refused_before_anything_moves(comm):
 
 
 @check
-def a_mismatch_raises_everywhere_and_writes_nothing(comm):  # C1
+def a_mismatch_raises_everywhere_and_writes_nothing(comm):
     for odd in sorted({0, comm.size - 1}) if comm.size > 1 else ():
         for usual_count, odd_count in ((8, 9), (8, 900_000), (900_000, 8)):
             array = np.full(odd_count if comm.rank == odd else usual_count, 3, "float32")
@@ -249,7 +252,7 @@ def small_values(comm):
 
 
 @check
-def non_blocking_calls_finish_unwaited_and_in_order(comm):  # C4
+def non_blocking_calls_finish_unwaited_and_in_order(comm):
     arrays = [np.full(count, comm.rank + 1) for count in (300_000, 3, 50_000)]
     works = [comm.nonblocking.all_reduce(array, "max") for array in arrays]
     right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size

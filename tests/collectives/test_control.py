@@ -1,4 +1,4 @@
-"""Strangers at a job's sockets (T5)."""
+"""Strangers at a job's sockets."""
 
 import pickle
 from contextlib import closing

@@ -27,7 +27,7 @@ def forever(comm, array):
 
 @every_path
 @pytest.mark.parametrize(("victim", "memory"), [(0, "device"), (2, "host")])
-def test_survivors_name_a_rank_killed_in_a_collective_and_go_on(options, victim, memory):  # C5
+def test_survivors_name_a_rank_killed_in_a_collective_and_go_on(options, victim, memory):
     def rank():
         comm = collectives.init()
         array = hixl.current_device().zeros(1 << 20) if memory == "device" else np.zeros(1 << 20)
@@ -50,7 +50,7 @@ def test_survivors_name_a_rank_killed_in_a_collective_and_go_on(options, victim,
 
 @every_path
 @pytest.mark.parametrize("moment", ["before joining", "in the middle"])
-def test_a_death_during_group_creation_is_named(options, moment):  # C5
+def test_a_death_during_group_creation_is_named(options, moment):
     def rank():
         if os.environ["RANK"] == "1":
             if moment == "before joining":
@@ -88,7 +88,7 @@ def test_a_row_and_a_column_shrink_apart():
 
 
 @every_path
-def test_a_timeout_names_the_rank_that_never_came(options, tmp_path):  # D1
+def test_a_timeout_names_the_rank_that_never_came(options, tmp_path):
     def rank():
         comm = collectives.init()
         for _ in range(4):
@@ -147,7 +147,7 @@ def test_a_stalled_reader_never_returns_what_its_lender_has_since_overwritten():
 
 
 @every_path
-def test_abort_reaches_all_pending_work_but_no_other_group(options):  # C4
+def test_abort_reaches_all_pending_work_but_no_other_group(options):
     def rank():
         world = collectives.init()
         comm, works = world.split(0), []
@@ -208,7 +208,7 @@ def test_a_rank_that_exits_early_is_named(options):
 
 @pytest.mark.parametrize("nprocs", [2, [1, 1]], ids=["shm", "zmq"])
 class TestPointToPoint:
-    def test_a_send_to_an_exited_peer_fails_but_its_last_words_arrive(self, nprocs):  # T1
+    def test_a_send_to_an_exited_peer_fails_but_its_last_words_arrive(self, nprocs):
         def rank():
             comm = collectives.init()
             peer = comm.broadcast_value(os.getpid(), root=1)
@@ -222,7 +222,7 @@ class TestPointToPoint:
 
         assert spawn(rank, nprocs)[0] == ([0, 1, 2, 3, 4], {hixl.PeerLostError})
 
-    def test_a_flood_to_a_paused_peer_is_held_back_and_arrives_in_order(self, nprocs):  # T2
+    def test_a_flood_to_a_paused_peer_is_held_back_and_arrives_in_order(self, nprocs):
         def rank():
             comm = collectives.init()
             if comm.rank == 0:
@@ -296,3 +296,29 @@ def test_ranks_with_different_settings_all_say_so():
         return str(caught(collectives.init, strict_order=os.environ["RANK"] == "1"))
 
     assert all("strict_order=True on rank 1" in message for message in spawn(rank, 2))
+
+
+def test_a_signal_handler_cannot_deadlock_the_call_it_interrupts(tmp_path):
+    def rank():
+        comm, errors = collectives.init(), []
+        if comm.rank == 1:
+            return eventually((tmp_path / "over").exists)
+        signal.signal(
+            signal.SIGALRM, lambda *_: (errors.append(caught(comm.barrier)), comm.close())
+        )
+        signal.setitimer(signal.ITIMER_REAL, 0.5)
+        errors.append(caught(comm.barrier))
+        (tmp_path / "over").touch()
+        return list(map(type, errors))
+
+    assert spawn(rank, 2)[0] == [hixl.UsageError, hixl.AbortedError]
+
+
+def test_a_failure_that_nobody_waits_for_is_logged(capfd):
+    def rank():
+        comm = collectives.init()
+        comm.nonblocking.all_reduce(np.ones(comm.rank + 1))
+        comm.barrier()
+
+    spawn(rank, 2)
+    assert capfd.readouterr().err.count("nobody waited for failed: the ranks of group") == 2

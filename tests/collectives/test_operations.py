@@ -62,6 +62,7 @@ def test_tensors_go_in_and_come_out(path):
         assert comm.all_reduce(weights) is weights and (weights == 6).all()
         gathered = comm.all_gather(weights.T)
         assert gathered.dtype == torch.bfloat16 and gathered.shape == (3, 4, 3)
+        assert comm.all_reduce(torch.ones(2)).resize_(64)[0] == 3
         eights = comm.all_gather(torch.full((2,), comm.rank).to(torch.float8_e4m3fn))
         return eights.float().tolist()
 
@@ -82,7 +83,7 @@ def test_sixty_four_ranks(options):
 
 @pytest.mark.xdist_group("heavy")
 @pytest.mark.parametrize("env", [{}, ZMQ], ids=["shm", "zmq"])
-def test_beyond_4_gib_in_bounded_memory(env):  # M6
+def test_beyond_4_gib_in_bounded_memory(env):
     needs(psutil.virtual_memory().available > 10 * GiB, "two arrays of 4 GiB need 10 GiB free")
 
     def rank():

@@ -102,7 +102,7 @@ def test_every_dialect_gives_the_same_world(name):
 @pytest.mark.parametrize(
     ("make", "path", "value", "cause"),
     [
-        (v10, f"{DEVICE}.device_ip", GONE, "is missing"),  # C6
+        (v10, f"{DEVICE}.device_ip", GONE, "is missing"),
         (v10, f"{DEVICE}.device_ip", "127.1.0.256", "not an IP address"),
         (v10, f"{DEVICE}.rank_id", "0", "repeats $.server_list[0].device[0].rank_id"),
         (v10, f"{DEVICE}.rank_id", "7", "no device has rank 2"),

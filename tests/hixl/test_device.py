@@ -65,7 +65,7 @@ def test_pytorch_views_a_buffer_without_a_copy(device, dtype):
     assert device.array(tensor).numpy().tobytes() == buffer.numpy().tobytes()
 
 
-def test_running_out_raises_with_both_figures(device):  # M2
+def test_running_out_raises_with_both_figures(device):
     held = device.empty(256 * MiB, "uint8")
     held.numpy().fill(1)
     with pytest.raises(MemoryError, match=f"{300 * MiB} bytes.*requested, {256 * MiB} bytes") as e:

@@ -55,7 +55,7 @@ def device():
     return hixl.Device(0, 256 * MiB)
 
 
-def test_an_importers_exit_does_not_harm_the_buffer(device, stranger):  # M1, M3
+def test_an_importers_exit_does_not_harm_the_buffer(device, stranger):
     buffer = device.array(np.arange(1000))
     for _ in range(2):
         other = stranger()
@@ -72,7 +72,7 @@ def test_a_handle_is_read_only_unless_exported_writable(device, stranger):
     assert other("b.export()") == "UsageError"
 
 
-def test_a_mapping_outlives_the_owners_free_and_death(stranger):  # T7
+def test_a_mapping_outlives_the_owners_free_and_death(stranger):
     owner = stranger()
     handle = owner("(b := device.array(np.full(1 << 20, 7))).export()")
     kept = owner("(c := device.zeros(1)).export()")
@@ -91,7 +91,7 @@ def test_a_mapping_outlives_the_owners_free_and_death(stranger):  # T7
     assert hixl.open_buffer(fresh).shape == (1,)
 
 
-def test_memory_and_descriptors_return_to_their_baseline(stranger):  # M4
+def test_memory_and_descriptors_return_to_their_baseline(stranger):
     owner, other = stranger(), stranger()
     state = "device.usage().used_bytes, len(__import__('os').listdir('/proc/self/fd'))"
     owner("device.zeros(1).export()")
@@ -133,7 +133,7 @@ def test_a_damaged_handle_is_refused(device):
 
 
 @pytest.mark.parametrize("frame", [b"\xc1", b"x" * 50_000, PROTOCOL.encode(Close(1))], ids=len)
-def test_the_owner_hangs_up_on_nonsense_and_serves_on(device, frame):  # T5
+def test_the_owner_hangs_up_on_nonsense_and_serves_on(device, frame):
     buffer = device.zeros(8)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as client:
         client.connect("\0" + PROTOCOL.decode(buffer.export()).address)
@@ -147,3 +147,14 @@ def test_another_user_cannot_open_a_handle(device, stranger):
     buffer, other = device.zeros(8), stranger()
     other("__import__('os').setuid(65534)")
     assert other(f"hixl.open_buffer({buffer.export()})") == "StaleHandleError"
+
+
+def test_siblings_that_may_not_trace_each_other_can_share(stranger):
+    needs(os.geteuid() == 0, "becoming another user needs root")
+    owner, other = stranger(), stranger()
+    for process in (owner, other):  # after setuid, a process cannot be traced by its own user
+        process("hixl.open_buffer((b := device.zeros(1)).export()).nbytes")
+        process("__import__('os').setuid(65534)")
+    assert other(f"open('/proc/{owner.pid}/mem')") == "PermissionError"
+    handle = owner("(b := device.array(np.arange(3))).export()")
+    assert other(f"hixl.open_buffer({handle}).numpy().tolist()") == [0, 1, 2]

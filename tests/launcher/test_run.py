@@ -81,7 +81,7 @@ def test_lines_are_never_torn_and_logs_have_them_all(tmp_path):
         assert (tmp_path / f"logs/rank{rank}.log").read_text().splitlines() == expected
 
 
-def test_the_cause_comes_last_even_if_it_exits_last(tmp_path):  # L3
+def test_the_cause_comes_last_even_if_it_exits_last(tmp_path):
     job = """
         import atexit, os, time
         if os.environ["RANK"] == "2":
@@ -97,6 +97,31 @@ def test_the_cause_comes_last_even_if_it_exits_last(tmp_path):  # L3
     assert done.returncode == 1 and before.count("PeerLostError: ") == 3
     assert "the first to fail was rank 2" in report and "PeerLostError" not in report
     assert "Traceback" in report and report.endswith("KeyError: 'the real cause'\n")
+
+
+def test_a_rank_that_raises_but_cannot_exit_is_still_the_cause(tmp_path):
+    job = """
+        import collectives, sys, threading, time
+        def chatter():
+            threading.main_thread().join()
+            print("noise\\n" * 500, file=sys.stderr)
+            time.sleep(500)
+        comm = collectives.init()
+        if comm.rank == 1:
+            threading.Thread(target=chatter).start()
+            raise KeyError("the real cause")
+        comm.barrier()
+    """
+    done = hixl("run", "-n", 2, "--wait-timeout", "inf", script(tmp_path, job))
+    before, report = done.stderr.split("=" * 72)
+    assert done.returncode == 1 and "failed: rank 1 raised KeyError" in before
+    assert "rank 1, which raised KeyError" in report and "'the real cause'" in report
+
+
+def test_the_job_stops_when_the_reader_of_its_output_leaves():
+    with running("-n", 2, "yes", stdout=subprocess.PIPE) as launcher:
+        launcher.stdout.close()
+        assert launcher.wait(60) == 128 + signal.SIGPIPE
 
 
 @pytest.mark.parametrize(
@@ -129,7 +154,7 @@ def test_the_time_limit_holds_even_if_nobody_reads_the_output():
 
 @pytest.mark.parametrize("moment", ["starting", "blocked"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_nothing_outlives_the_launcher(tmp_path, number, moment):  # L1
+def test_nothing_outlives_the_launcher(tmp_path, number, moment):
     job = """
         import collectives, hixl, os, subprocess, time
         if os.environ["RANK"] == "1":
