@@ -102,17 +102,20 @@ class Attempt:
                 self._stop(signal.SIGTERM)
             if now > self._kill_at:
                 self._flock.signal(signal.SIGKILL)
+        return self._verdict() if self.cut_short is None else self.cut_short
+
+    def _verdict(self) -> Outcome:
         servers = [placement.server_id for placement in self._layout.table.ranks]
-        verdict = judge(list(self._exits.values()), servers)
-        own_failure = any(each.status and not each.follow_on for each in self._exits.values())
-        return verdict if own_failure or self.cut_short is None else self.cut_short
+        return judge(list(self._exits.values()), servers)
 
     def _is_over(self) -> bool:
         return len(self._exits) == self._layout.size
 
+    def _has_cause(self) -> bool:
+        return any(each.status and not each.follow_on for each in self._exits.values())
+
     def _grace_s(self) -> float:
-        has_cause = any(each.status and not each.follow_on for each in self._exits.values())
-        return _SURVIVOR_GRACE_S if has_cause else _CAUSE_GRACE_S
+        return _SURVIVOR_GRACE_S if self._has_cause() else _CAUSE_GRACE_S
 
     def _watch(self, fd: int, on_ready: Callable[[], None]) -> None:
         self._selector.register(fd, selectors.EVENT_READ, on_ready)
@@ -159,7 +162,8 @@ class Attempt:
             self._console.say(f"rank {ended.rank} {ended.how}; the others go on")
 
     def _cut_short(self, outcome: Outcome, number: int) -> None:
-        self.cut_short = self.cut_short or outcome
+        """A rank that has already failed stays the cause; what ranks raise from now on is not."""
+        self.cut_short = self.cut_short or (self._verdict() if self._has_cause() else outcome)
         self._stop(number)
 
     def _stop(self, number: int) -> None:

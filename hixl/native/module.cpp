@@ -1,11 +1,11 @@
 // The Python face of the native core. `_native.pyi` documents it.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "executor.hpp"
+#include "gil.hpp"
 #include "mailbox.hpp"
 #include "memory.hpp"
 #include "repeater.hpp"
@@ -27,7 +27,7 @@ void reduce(const Kernel& kernel, nb::handle target, nb::list sources, size_t nu
     operands.push_back(view.data());
   }
   require(!operands.empty(), "there is nothing to reduce");
-  nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   kernel.reduce(result.data(), operands.data(), operands.size(), count, num_ranks);
 }
 
@@ -55,7 +55,7 @@ void bind_memory(nb::module_& m) {
       .def_prop_ro("address",
                    [](Mapping& self) { return reinterpret_cast<uintptr_t>(self.data()); })
       .def_prop_ro("nbytes", &Mapping::nbytes)
-      .def("discard", &Mapping::discard, nb::call_guard<nb::gil_scoped_release>())
+      .def("discard", &Mapping::discard, nb::call_guard<Unlocked>())
       .def("lend_as", &Mapping::lend_as);
   m.def(
       "overlap",
@@ -140,14 +140,14 @@ void bind_executor(nb::module_& m) {
       .def(
           "__init__",
           [](Executor* self, Mapping& shared, size_t rank, size_t size, size_t slot_bytes,
-             bool crowded, Executor::OnIdle on_idle,
-             std::function<uintptr_t(size_t, uint64_t)> borrow) {
+             bool crowded, nb::callable on_idle, nb::callable borrow) {
             require(Executor::shared_bytes(size, slot_bytes) <= shared.nbytes(),
                     "too little memory");
-            new (self) Executor(shared.data(), rank, size, slot_bytes, crowded, std::move(on_idle),
-                                [borrow](size_t peer, uint64_t segment) {
-                                  return reinterpret_cast<const std::byte*>(borrow(peer, segment));
-                                });
+            new (self)
+                Executor(shared.data(), rank, size, slot_bytes, crowded, Callback<void>{on_idle},
+                         [borrow = Callback<uintptr_t>{borrow}](size_t peer, uint64_t segment) {
+                           return reinterpret_cast<const std::byte*>(borrow(peer, segment));
+                         });
           },
           nb::keep_alive<1, 2>())
       .def_static("shared_bytes", Executor::shared_bytes)
@@ -176,12 +176,13 @@ void bind_mailbox(nb::module_& m) {
                return nb::steal(PyMemoryView_FromMemory(data, bytes.size(), PyBUF_READ));
              };
              self.drain([&](size_t peer, Mailbox::Bytes header, Mailbox::Bytes payload) {
-               deliver(peer, lend(header), lend(payload));
+               const nb::object header_view = lend(header), payload_view = lend(payload);
+               in_python([&] { return deliver(peer, header_view, payload_view); });
              });
            })
       .def("bell", &Mailbox::bell)
       .def("ring", &Mailbox::ring)
-      .def("wait", &Mailbox::wait, nb::call_guard<nb::gil_scoped_release>());
+      .def("wait", &Mailbox::wait, nb::call_guard<Unlocked>());
 }
 
 }  // namespace

@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <thread>
 
+#include "gil.hpp"
+
 namespace hixl {
 
 namespace {
@@ -50,7 +52,7 @@ bool BoundProgram::run(uint64_t digest, size_t start, size_t stop, Bytes scratch
     buffers[space].data = bytes.data();
     if (program_.lends) buffers[space].loan = Mapping::find(bytes.data(), bytes.size());
   }
-  nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   return executor_.run(program_, digest, buffers, start, stop);
 }
 
@@ -58,7 +60,7 @@ bool BoundProgram::run(uint64_t digest, size_t start, size_t stop, Bytes scratch
 void Steps::take_turn() {
   while (holder != 0) {
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     std::this_thread::sleep_for(std::chrono::microseconds(200));
   }
   holder = PyThread_get_thread_ident();
@@ -144,10 +146,10 @@ bool Repeater::repeat(nb::handle operation, nb::handle option, nb::handle input,
   ++steps_.begun;
   try {
     if (!known.bound->run(known.digest, 0, known.length, {}, source.bytes, target.bytes)) {
-      known.call.attr("raise_mismatch")();
+      in_python([&] { return known.call.attr("raise_mismatch")(); });
     }
   } catch (const nb::python_error& error) {
-    group_.attr("end_step_with")(error.value());
+    in_python([&] { return group_.attr("end_step_with")(error.value()); });
     throw;
   }
   ++steps_.done;

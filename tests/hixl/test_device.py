@@ -1,6 +1,8 @@
 import gc
 import os
 import resource
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,7 +15,7 @@ from hixl.memory import host
 from hixl.memory.allocator import Allocator
 from hixl.units import MiB
 from launcher import spawn
-from tests.support import caught
+from tests.support import caught, script
 
 
 @pytest.fixture
@@ -135,3 +137,23 @@ def test_a_forked_child_neither_frees_nor_reads_its_parents_buffers():
         return os.waitpid(pid, 0)[1], bool(buffer.numpy().all())
 
     assert spawn(rank, 1) == [(0, True)]
+
+
+def test_a_daemon_thread_in_native_code_does_not_spoil_the_exit(tmp_path):
+    job = script(
+        tmp_path,
+        """
+        import threading, time, numpy as np
+        from hixl.kernels import find_kernel
+
+        def work(array=np.zeros(1 << 16, "float32")):
+            kernel = find_kernel(array.dtype, "sum")
+            while True:
+                kernel(array, [array, array], 2)
+
+        threading.Thread(target=work, daemon=True).start()
+        time.sleep(0.05)
+        """,
+    )
+    ended = subprocess.run([sys.executable, job], capture_output=True, timeout=60)
+    assert (ended.returncode, ended.stderr) == (0, b"")

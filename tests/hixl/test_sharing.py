@@ -153,7 +153,7 @@ def test_siblings_that_may_not_trace_each_other_can_share(stranger):
     needs(os.geteuid() == 0, "becoming another user needs root")
     owner, other = stranger(), stranger()
     for process in (owner, other):  # after setuid, a process cannot be traced by its own user
-        process("hixl.open_buffer((b := device.zeros(1)).export()).nbytes")
+        process("__import__('array') and device.zeros(1).nbytes")  # imports, while it still may
         process("__import__('os').setuid(65534)")
     assert other(f"open('/proc/{owner.pid}/mem')") == "PermissionError"
     handle = owner("(b := device.array(np.arange(3))).export()")
