@@ -2,7 +2,7 @@
 
 from collectives.communicator import Communicator
 from collectives.operations import Recv, Send
-from collectives.work import Work
 from collectives.world import init
+from hixl.work import Work
 
 __all__ = ["Communicator", "Recv", "Send", "Work", "init"]

@@ -18,6 +18,8 @@ from collectives.plans.model import Plan
 from hixl._native import Repeater, overlap
 from hixl.arrays import Array, DType, as_dtype
 from hixl.errors import MismatchError, UsageError
+from hixl.reductions import Op
+from hixl.streams.kernel import Kernel, kernel_name
 from hixl.wire import Protocol
 
 _MAX_CACHED_CALLS = 512
@@ -55,6 +57,7 @@ class Call:
         """The plan is safe with the input `in_place_offset` bytes into the output."""
         self._group, self._in_place_offset = group, in_place_offset
         self._repeater = repeater
+        self._elements = elements  # keeps a user's kernel alive for the native program
         self._name = (
             sys.intern(signature.operation),
             int(signature.root) if signature.root else signature.op,
@@ -108,12 +111,12 @@ class Calls:
         self.preamble = lru_cache(_MAX_CACHED_CALLS)(self._build_preamble)
 
     def get(
-        self, operation: str, dtype: DType, count: Any, op: str = "", root: int | None = None
+        self, operation: str, dtype: DType, count: Any, op: Op = "", root: int | None = None
     ) -> Call:
         """`count` is in elements. An uneven operation gives it by rank, or by pair of ranks."""
-        if not isinstance(op, str):
+        if not isinstance(op, str | Kernel) and not callable(op):
             raise UsageError(
-                f"op must be a name, not a {type(op).__name__}; an output goes in out="
+                f"op must be a name or a kernel, not a {type(op).__name__}; an output goes in out="
             )
         if operation in _ROOTED:
             root = as_rank("root", root, self._group.size)
@@ -127,15 +130,16 @@ class Calls:
         self._get.cache_clear()
         self.preamble.cache_clear()
 
-    def _build(self, operation: str, dtype: DType, count: Any, op: str, root: int | None) -> Call:
+    def _build(self, operation: str, dtype: DType, count: Any, op: Op, root: int | None) -> Call:
         self._group.raise_if_failed()
         dtype = as_dtype(dtype)
         elements = Elements.reduced_by(op, dtype) if operation in _REDUCING else Elements()
         # Data that is only moved is planned in bytes.
         lengths = (np.array(count, np.int64) * (dtype.itemsize // elements.itemsize)).tolist()
         plan, offset = self._plan(operation, lengths, elements.itemsize, root or 0)
+        op_name = op if isinstance(op, str) else kernel_name(op)
         signature = Signature(
-            operation, str(dtype), str(count), op, "" if root is None else str(root)
+            operation, str(dtype), str(count), op_name, "" if root is None else str(root)
         )
         offset = None if offset is None else offset * elements.itemsize
         return Call(self._group, self._links, self._repeater, signature, plan, elements, offset)

@@ -5,26 +5,28 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
 from collectives.arguments import as_integer, as_rank
+from collectives.backlog import Backlog
 from collectives.calls import Calls
 from collectives.control.messages import Absent, Meet
 from collectives.control.session import Session
+from collectives.deferred import NonBlocking, OnStream
 from collectives.group import Group
 from collectives.links import Links
 from collectives.operations import Operations
 from collectives.p2p.engine import Engine, Request
 from collectives.phrases import name_ranks
 from collectives.uneven import pack
-from collectives.work import Backlog, Work
 from hixl._native import NAP_S, Repeater
 from hixl.errors import AbortedError, MismatchError, PeerLostError, UsageError, WaitTimeoutError
 from hixl.memory.buffer import Buffer
 from hixl.settings import Settings, parse_seconds
+from hixl.streams.stream import Stream
+from hixl.work import Work
 
 CLOSE_GRACE_S = 5.0
 
@@ -53,7 +55,7 @@ class Communicator(Operations[Any]):
         self._lineage = group.id  # of the group that this one was shrunk from, if it was
         calls = Calls(group, self._links, repeater, settings.strict_order)
         super().__init__(group.rank, group.size, calls, repeater.repeat)
-        self.nonblocking: Operations[Work] = _NonBlocking(self, calls)
+        self.nonblocking: Operations[Work] = NonBlocking(self)
         self._engine = Engine(group, self._links.channels)
         self._closing = threading.Lock()
         self._pid = os.getpid()
@@ -84,6 +86,12 @@ class Communicator(Operations[Any]):
     def path_to(self, peer: int) -> str:
         """The link to a peer: "shm" or "zmq"."""
         return self._links.topology.link(self.rank, as_rank("peer", peer, self.size)).value
+
+    def on(self, stream: Stream) -> Operations[Work | None]:
+        """The same operations, enqueued on `stream`. Each gives a handle, unless it is captured."""
+        if not isinstance(stream, Stream):
+            raise UsageError(f"expected a hixl.Stream, not a {type(stream).__name__}")
+        return OnStream(self, stream)
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """Group the ranks by `color`, in order of `key`, then rank. All call it; None opts out."""
@@ -196,23 +204,8 @@ class Communicator(Operations[Any]):
             group.steps.done += 1
             return result
 
-    def _post(self, requests: Sequence[Request], finish: Callable[[], Any]) -> Any:
-        return self._engine.run(requests, finish)
-
-
-class _NonBlocking(Operations[Work]):
-    def __init__(self, communicator: Communicator, calls: Calls) -> None:
-        super().__init__(communicator.rank, communicator.size, calls, lambda *_: False)
-        self._communicator = communicator
-
-    def _issue(self, operation: str, action: Callable[..., Any], *arguments: Any) -> Work:
-        communicator = self._communicator
-        return communicator._backlog.add(
-            partial(communicator._issue, operation, action, *arguments)
-        )
-
-    def _post(self, requests: Sequence[Request], finish: Callable[[], Any]) -> Work:
-        return self._communicator._engine.start(requests, finish)
+    def _post(self, begin: Callable[[], list[Request]], finish: Callable[[], Any]) -> Any:
+        return self._engine.run(begin(), finish)
 
 
 def _disown_in_child() -> None:

@@ -22,6 +22,7 @@ from collectives.p2p.engine import Request
 from collectives.uneven import Uneven, pack, room_in
 from hixl.arrays import Array, as_array, bytes_of, dtype_name
 from hixl.errors import UsageError
+from hixl.reductions import Op
 
 Result = TypeVar("Result")
 
@@ -48,7 +49,7 @@ class Operations(ABC, Generic[Result]):
     An array is NumPy's, a CPU tensor, a device buffer, or anything with DLPack or the buffer
     protocol. `out` may have any shape that holds the result exactly, and is what is returned.
     A new result is a tensor if the input was one, and otherwise NumPy's. `op` is one of sum,
-    prod, min, max, avg, band, bor and bxor.
+    prod, min, max, avg, band, bor and bxor, or a kernel that takes `(total, next, count)`.
     """
 
     def __init__(
@@ -65,14 +66,15 @@ class Operations(ABC, Generic[Result]):
         """Make `action` the group's next step."""
 
     @abstractmethod
-    def _post(self, requests: Sequence[Request], finish: Callable[[], Any]) -> Result: ...
+    def _post(self, begin: Callable[[], list[Request]], finish: Callable[[], Any]) -> Result:
+        """Call `begin` when the arrays may be read, and `finish` when its requests are done."""
 
     def barrier(self) -> Result:
         if self._repeat("barrier", "max", None, None):
             return None  # type: ignore[return-value]
         return self._issue("barrier", self._calls.barrier().run, None, None)
 
-    def all_reduce(self, array: Any, op: str = "sum", *, out: Any = None) -> Result:
+    def all_reduce(self, array: Any, op: Op = "sum", *, out: Any = None) -> Result:
         """Reduce over all ranks, in place or into `out`."""
         out = array if out is None else out
         if self._repeat("all_reduce", op, array, out):
@@ -82,7 +84,7 @@ class Operations(ABC, Generic[Result]):
         call = self._call("all_reduce", source.dtype, source.size, op)
         return self._issue("all_reduce", call.run, source, target, out)
 
-    def reduce(self, array: Any, op: str = "sum", *, root: int = 0, out: Any = None) -> Result:
+    def reduce(self, array: Any, op: Op = "sum", *, root: int = 0, out: Any = None) -> Result:
         """Reduce to `root`, in place or into `out`. Other ranks write nothing, and get None."""
         source = as_array(array)
         call = self._call("reduce", source.dtype, source.size, op, root)
@@ -137,7 +139,7 @@ class Operations(ABC, Generic[Result]):
         call = self._call("scatter", target.dtype, target.size, "", root)
         return self._issue("scatter", call.run, source, target, result)
 
-    def reduce_scatter(self, array: Any, op: str = "sum", *, out: Any = None) -> Result:
+    def reduce_scatter(self, array: Any, op: Op = "sum", *, out: Any = None) -> Result:
         """Reduce over all ranks, split along the first axis, and give rank r piece r."""
         if out is not None and self._repeat("reduce_scatter", op, array, out):
             return out
@@ -162,7 +164,7 @@ class Operations(ABC, Generic[Result]):
         return self._issue_rows("all_gather_v", array, source, [len(source)], out)
 
     def reduce_scatter_v(
-        self, array: Any, counts: Sequence[int], op: str = "sum", *, out: Any = None
+        self, array: Any, counts: Sequence[int], op: Op = "sum", *, out: Any = None
     ) -> Result:
         """Reduce over all ranks, and give rank r the next `counts[r]` rows."""
         source = as_rows(array)
@@ -196,7 +198,7 @@ class Operations(ABC, Generic[Result]):
 
     def send(self, array: Any, peer: int, tag: int = 0) -> Result:
         """Ends when `array` may be reused: at once if it is small, else once it is received."""
-        return self._post([self._request(True, as_array(array), peer, tag)], lambda: None)
+        return self._post_batch([Send(array, peer, tag)], None)
 
     def recv(self, array: Any, peer: int, tag: int = 0) -> Result:
         """Fill `array` with the peer's oldest message of that tag."""
@@ -215,26 +217,33 @@ class Operations(ABC, Generic[Result]):
         )
 
     def _post_batch(self, entries: Iterable[Send | Recv], result: Any) -> Result:
-        requests, staged = [], []
+        requests: list[Request] = []
+        staged_sends: list[tuple[Array, Array]] = []
+        staged_receives: list[tuple[Array, Array]] = []
         for entry in entries:
-            if isinstance(entry, Send):
-                view = as_array(entry.array)
-            elif not isinstance(entry, Recv):
+            if not isinstance(entry, Send | Recv):
                 raise UsageError(f"a batch holds Send and Recv, not a {type(entry).__name__}")
-            elif not (view := as_target(entry.array)).flags.c_contiguous:
-                staged.append((view, view := np.empty(view.shape, view.dtype)))
-            requests.append(self._request(isinstance(entry, Send), view, entry.peer, entry.tag))
+            is_send = isinstance(entry, Send)
+            view = as_array(entry.array) if is_send else as_target(entry.array)
+            if not view.flags.c_contiguous:
+                pair = (view, view := np.empty(view.shape, view.dtype))
+                (staged_sends if is_send else staged_receives).append(pair)
+            requests.append(self._request(is_send, view, entry.peer, entry.tag))
+
+        def begin() -> list[Request]:
+            for source, sent in staged_sends:
+                sent[...] = source
+            return requests
 
         def finish() -> Any:
-            for target, received in staged:
+            for target, received in staged_receives:
                 target[...] = received
             return result
 
-        return self._post(requests, finish)
+        return self._post(begin, finish)
 
     def _request(self, is_send: bool, view: Array, peer: int, tag: int) -> Request:
         if not -(1 << 63) <= (tag := as_integer("tag", tag)) < 1 << 63:
             raise UsageError(f"tag {tag} does not fit in 64 bits")
         contents = f"{view.size} x {dtype_name(view.dtype)}"
-        data = bytes_of(view if view.flags.c_contiguous else view.copy())
-        return Request(is_send, as_rank("peer", peer, self.size), tag, contents, data)
+        return Request(is_send, as_rank("peer", peer, self.size), tag, contents, bytes_of(view))

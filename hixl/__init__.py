@@ -1,11 +1,20 @@
-"""A simulated NPU: one device per process, with memory that other processes can map."""
+"""A simulated NPU: one device per process, with memory that other processes can map and reach."""
 
+from hixl import weights
+from hixl.engine.engine import Engine
+from hixl.engine.inbox import Notification
+from hixl.engine.peer import Peer, RemoteRegion
+from hixl.engine.prepared import PreparedTransfer
+from hixl.engine.region import Region
+from hixl.engine.transfer import Transfer
 from hixl.errors import (
     AbortedError,
+    CompileError,
     DeviceMemoryError,
     HixlError,
     MismatchError,
     PeerLostError,
+    QueueFullError,
     StaleHandleError,
     UsageError,
     WaitTimeoutError,
@@ -13,19 +22,39 @@ from hixl.errors import (
 from hixl.memory.buffer import Buffer
 from hixl.memory.device import Device, MemoryUsage, current_device
 from hixl.memory.importer import open_buffer
+from hixl.streams.event import Event, open_event
+from hixl.streams.kernel import Kernel
+from hixl.streams.stream import Graph, Stream
+from hixl.work import Work
 
 __all__ = [
     "AbortedError",
     "Buffer",
+    "CompileError",
     "Device",
     "DeviceMemoryError",
+    "Engine",
+    "Event",
+    "Graph",
     "HixlError",
+    "Kernel",
     "MemoryUsage",
     "MismatchError",
+    "Notification",
+    "Peer",
     "PeerLostError",
+    "PreparedTransfer",
+    "QueueFullError",
+    "Region",
+    "RemoteRegion",
     "StaleHandleError",
+    "Stream",
+    "Transfer",
     "UsageError",
     "WaitTimeoutError",
+    "Work",
     "current_device",
     "open_buffer",
+    "open_event",
+    "weights",
 ]

@@ -49,6 +49,11 @@ def dtype_name(dtype: DType) -> str:
     return str(as_dtype(dtype))
 
 
+def portable_name(dtype: DType) -> str:
+    """What `as_dtype` reads back in another process. Structured dtypes have no such name."""
+    return dtype.name if dtype.isbuiltin == 2 else dtype.str
+
+
 def as_array(value: Any) -> Array:
     """View the memory of an array, a CPU tensor, or anything with DLPack or a buffer."""
     if type(value) is np.ndarray:
@@ -75,7 +80,12 @@ def as_array(value: Any) -> Array:
 
 def like(model: Any, array: Array) -> Any:
     """Give `array` as a tensor to a caller who passed one."""
-    return sys.modules["torch"].from_dlpack(_Exported(array)) if _is_tensor(model) else array
+    return to_tensor(array) if _is_tensor(model) else array
+
+
+def to_tensor(array: Array) -> Any:
+    """For a caller who has imported PyTorch."""
+    return sys.modules["torch"].from_dlpack(_Exported(array))
 
 
 def bytes_of(array: Array) -> memoryview:

@@ -15,6 +15,14 @@ class MismatchError(UsageError):
     """Ranks made calls that do not belong together. No output was written."""
 
 
+class CompileError(UsageError):
+    """A kernel does not compile, or does not take its arguments. Holds all the compiler said."""
+
+
+class QueueFullError(HixlError):
+    """A peer has not kept up, and a queue has reached its limit. It is safe to try again."""
+
+
 class DeviceMemoryError(HixlError, MemoryError):
     """An allocation does not fit the device, or the host beneath it."""
 
@@ -25,7 +33,7 @@ class DeviceMemoryError(HixlError, MemoryError):
 
 
 class StaleHandleError(HixlError):
-    """The buffer behind a handle was freed, or its owner is gone."""
+    """What a handle or a descriptor stood for was freed, or its owner is gone."""
 
 
 class _RanksError(HixlError):
@@ -37,7 +45,7 @@ class _RanksError(HixlError):
 
 
 class PeerLostError(_RanksError):
-    """The `ranks` died or left, and the operation needs them."""
+    """The `ranks`, or an engine's peer, died or left, and the operation needs them."""
 
 
 class WaitTimeoutError(_RanksError, TimeoutError):
@@ -45,4 +53,4 @@ class WaitTimeoutError(_RanksError, TimeoutError):
 
 
 class AbortedError(_RanksError):
-    """The `ranks` aborted or closed the communicator."""
+    """The `ranks` aborted or closed the communicator, or this process ended the operation."""

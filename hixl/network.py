@@ -8,10 +8,13 @@ of the secret can complete a handshake.
 import hashlib
 import hmac
 import ipaddress
+import os
 import socket
-from functools import cached_property
+import struct
+from collections.abc import Container
 from typing import NamedTuple, TypeAlias
 
+import psutil
 import zmq
 from zmq.utils import z85
 
@@ -20,6 +23,13 @@ from hixl.settings import Settings
 
 Socket: TypeAlias = zmq.Socket[bytes]
 LOOPBACK = "127.0.0.1"
+FAILED_HANDSHAKE = (
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
+# Dialling again could only reach a stranger; but with -1, libzmq drops what is still unread.
+NEVER_RECONNECT_MS = 1 << 29
 
 
 class Address(NamedTuple):
@@ -55,15 +65,47 @@ class Address(NamedTuple):
         return ipaddress.ip_address(self.ip).is_loopback
 
 
-class Network:
-    """The network on which a job's `rendezvous` lies. Closing it flushes its closed sockets."""
+def own_ip(other: Address) -> str:
+    """This host's address on the route to `other`. Asking sends no packet."""
+    if other.is_loopback:
+        return other.ip
+    with socket.socket(other.family, socket.SOCK_DGRAM) as probe:
+        probe.connect(other)
+        return str(probe.getsockname()[0])
 
-    def __init__(self, rendezvous: Address, settings: Settings) -> None:
+
+def new_context() -> zmq.Context[Socket]:
+    context: zmq.Context[Socket] = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))
+    return context
+
+
+def next_event(monitor: Socket) -> tuple[int, int]:
+    """A monitor's event and its value. pyzmq's own reader would load asyncio."""
+    event, value = struct.unpack("=Hi", monitor.recv_multipart()[0])
+    return event, value
+
+
+def disown_listeners(addresses: Container[Address]) -> None:
+    """In a forked child: drop the copies of these listeners and of their connections.
+
+    They would hide the parent's death, and keep its port. ZeroMQ does not say which they are.
+    """
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.laddr in addresses:
+            os.close(connection.fd)
+
+
+class Network:
+    """The network on which `rendezvous` lies. Closing it flushes its closed sockets."""
+
+    def __init__(
+        self, rendezvous: Address, settings: Settings, context: zmq.Context[Socket] | None = None
+    ) -> None:
         self.rendezvous = rendezvous
         self._settings = settings
         self._encrypted = settings.encrypt and not rendezvous.is_loopback
-        self._context: zmq.Context[Socket] = zmq.Context()
-        self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
+        self._context = context or new_context()
 
     def token(self, *purpose: object) -> bytes:
         """The first byte is not zero, so a token can serve as a routing id."""
@@ -72,15 +114,6 @@ class Network:
 
     def verifies(self, token: bytes, *purpose: object) -> bool:
         return hmac.compare_digest(token, self.token(*purpose))
-
-    @cached_property
-    def own_ip(self) -> str:
-        """This host's address on the route to the rendezvous. Asking sends no packet."""
-        if self.rendezvous.is_loopback:
-            return self.rendezvous.ip
-        with socket.socket(self.rendezvous.family, socket.SOCK_DGRAM) as probe:
-            probe.connect(self.rendezvous)
-            return str(probe.getsockname()[0])
 
     def socket(self, kind: int, max_frame_bytes: int, **options: int | bytes) -> Socket:
         """A peer that sends a larger frame is disconnected."""
@@ -99,7 +132,7 @@ class Network:
 
     def listen(self, listener: Socket, address: Address | None = None) -> Address:
         """Bind, by default to a free port of this host, and say where."""
-        address = address or Address(self.own_ip, 0)
+        address = address or Address(own_ip(self.rendezvous), 0)
         if self._encrypted:
             listener.curve_server = True
             listener.curve_secretkey = self._listener_key

@@ -32,7 +32,7 @@ def _switch(text: str) -> bool:
     return text.lower() in ("1", "true")
 
 
-def _transport(text: str) -> str:
+def parse_transport(text: str) -> str:
     if text not in TRANSPORTS:
         raise UsageError(f"{text!r} is not one of {', '.join(TRANSPORTS)}")
     return text
@@ -48,9 +48,10 @@ class Settings:
     device_memory: int | None = _from("HIXL_DEVICE_MEMORY", parse_bytes, None)
     timeout_s: float = _from("HIXL_TIMEOUT", parse_seconds, 300.0)
     heartbeat_timeout_s: float = _from("HIXL_HEARTBEAT_TIMEOUT", parse_seconds, 15.0)
-    transport: str = _from("HIXL_TRANSPORT", _transport, "auto")
+    transport: str = _from("HIXL_TRANSPORT", parse_transport, "auto")
     strict_order: bool = _from("HIXL_STRICT_ORDER", _switch, False)
     encrypt: bool = _from("HIXL_ENCRYPT", _switch, True)
+    kernel_cache: str = _from("HIXL_KERNEL_CACHE", str, "")
     secret: str = _from("HIXL_SECRET", str, "", repr=False)
 
     # The process's place in a job.

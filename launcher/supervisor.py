@@ -19,6 +19,7 @@ from collectives.control.messages import Absent, Meet
 from collectives.control.session import Session
 from hixl.errors import PeerLostError, UsageError, WaitTimeoutError
 from hixl.network import LOOPBACK, Address, Network
+from hixl.secret import shared_secret
 from hixl.settings import Settings, parse_seconds
 from hixl.wire import Protocol
 from launcher.attempt import Attempt, Inbox
@@ -26,7 +27,6 @@ from launcher.job import Job
 from launcher.layout import Layout
 from launcher.outcome import TIMEOUT_STATUS, Outcome
 from launcher.output import open_log, say
-from launcher.secret import shared_secret
 
 
 class Terms(NamedTuple):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hixl.arrays import as_dtype
-from hixl.kernels import DTYPES, OPS
+from hixl.reductions import DTYPES, OPS
 
 _UFUNCS = {
     "sum": np.add,

@@ -1,6 +1,7 @@
 """What several test files share. Ranks import this too, so it stays light."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -13,9 +14,51 @@ import psutil
 ROOT = Path(__file__).parents[1]
 HIXL = str(Path(sys.executable).with_name("hixl"))
 ZMQ = {"HIXL_TRANSPORT": "zmq"}
+HOST_IPS = ("192.0.2.1", "192.0.2.2")  # within the namespaces of the `hosts` fixture
 
 # Four ranks on each kind of path, as options for `spawn`.
 PATHS = {"shm": {"nprocs": 4}, "zmq": {"nprocs": 4, "env": ZMQ}, "both": {"nprocs": [3, 1]}}
+
+
+_SHELL = """
+import hixl, numpy as np, os, sys, time
+device = hixl.current_device()
+for _line in sys.stdin:
+    try:
+        print(repr(eval(_line)), flush=True)
+    except Exception as error:
+        last_error = str(error)
+        print(repr(type(error).__name__), flush=True)
+"""
+
+
+class Stranger(subprocess.Popen):
+    """An independent process that evaluates what it is told. An exception comes back as its name."""
+
+    def __init__(self, within=(), **env):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        command = [*within, sys.executable, "-c", _SHELL]
+        super().__init__(command, text=True, env={**os.environ, **env}, cwd=ROOT, **pipes)
+
+    def __call__(self, expression):
+        self.tell(expression)
+        return self.answer()
+
+    def tell(self, expression):
+        print(expression, file=self.stdin, flush=True)
+
+    def answer(self):
+        return eval(self.stdout.readline())
+
+    def run(self, source):
+        assert self(f"exec({textwrap.dedent(source)!r}, globals())") is None, self("last_error")
+
+    def pause(self):
+        self.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.pid, os.WSTOPPED)
+
+    def resume(self):
+        self.send_signal(signal.SIGCONT)
 
 
 def hixl(*arguments, **options):

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from collectives.control.messages import (
     CONTROL,
@@ -29,7 +28,7 @@ from collectives.control.messages import (
     Withdraw,
 )
 from hixl.errors import UsageError
-from hixl.network import Address, Network
+from hixl.network import Address, Network, next_event
 from hixl.settings import Settings
 from hixl.wire import WireError
 
@@ -94,7 +93,7 @@ class Coordinator:
             frames = self._socket.recv_multipart(copy=False) if self._socket in ready else []
             # Between reading a message and handling it: its descriptor may be a reused one.
             while self._hang_ups.poll(0):
-                descriptor = recv_monitor_message(self._hang_ups)["value"]
+                _, descriptor = next_event(self._hang_ups)
                 hung_up.append(self._by_descriptor.pop(descriptor, b""))
             if len(frames) == 2:
                 with suppress(WireError):

@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from collectives.control.messages import (
     CONTROL,
@@ -30,16 +29,11 @@ from collectives.control.messages import (
 )
 from hixl._native import NAP_S
 from hixl.errors import HixlError, PeerLostError, UsageError, WaitTimeoutError
-from hixl.network import Network
+from hixl.network import FAILED_HANDSHAKE, Network, next_event
 from hixl.wire import WireError
 
 _COURTESY_S = 2.0  # how long an answer from a live coordinator can take
 _FAREWELL_S = 10.0
-_FAILED_HANDSHAKE = (
-    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
-)
 
 OnNotice = Callable[[int, Any], None]
 
@@ -74,7 +68,7 @@ class Session:
         self._socket = network.socket(
             zmq.DEALER, MAX_MESSAGE_BYTES, sndhwm=0, **network.heartbeats()
         )
-        self._hang_ups = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | _FAILED_HANDSHAKE)
+        self._hang_ups = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | FAILED_HANDSHAKE)
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
         self._poller.register(self._hang_ups, zmq.POLLIN)
@@ -175,7 +169,7 @@ class Session:
                         return
                     self._handle(message)
                 if self._hang_ups in ready:
-                    recv_monitor_message(self._hang_ups)
+                    next_event(self._hang_ups)
                     return
         except HixlError:
             pass  # a coordinator that talks nonsense is as good as none

@@ -19,14 +19,12 @@ from collectives.executors.elements import Elements, RunRounds
 from collectives.group import Group
 from collectives.plans.model import Move, Place, Ranks, Round, Space
 from hixl._native import NAP_S, Kernel, copy
-from hixl.network import Address, Network, Socket
+from hixl.network import NEVER_RECONNECT_MS, Address, Network, Socket
 from hixl.units import MiB
 from hixl.wire import Protocol
 
 MAX_FRAME_BYTES = 16 * MiB
 _MAX_QUEUED_MESSAGES = 4  # on each side of a link
-# Dialling again could only reach a stranger; but with -1, libzmq drops what is still unread.
-_NEVER_MS = 1 << 29
 
 _MORE = int(zmq.SNDMORE)
 _send = zmq.backend.Socket.send  # past a wrapper that costs as much as the call
@@ -162,7 +160,7 @@ class AcrossServers:
             probe_router=1,  # an empty message, which wakes a sender that is waiting for us
             rcvhwm=_MAX_QUEUED_MESSAGES,
             rcvtimeo=int(NAP_S * 1000),
-            reconnect_ivl=_NEVER_MS,
+            reconnect_ivl=NEVER_RECONNECT_MS,
         )
         self._network.dial(inlet, self.peers[peer])
 

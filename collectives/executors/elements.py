@@ -7,7 +7,7 @@ from typing import Any, Self, TypeAlias
 from collectives.plans.model import Place, Space
 from hixl import _native
 from hixl.arrays import DType
-from hixl.kernels import Stage, find_kernel
+from hixl.reductions import Op, Stage, find_kernel
 
 # Takes the digest, the window's start and stop, then scratch, input and output. Returns whether
 # every peer it heard from gave the same digest; if not, it has written nothing.
@@ -23,7 +23,7 @@ class Elements:
     kernels: Mapping[Stage, _native.Kernel] = field(default_factory=dict)
 
     @classmethod
-    def reduced_by(cls, op: str, dtype: DType) -> Self:
+    def reduced_by(cls, op: Op, dtype: DType) -> Self:
         kernels = {stage: find_kernel(dtype, op, stage) for stage in Stage}
         return cls(dtype.itemsize, kernels[Stage.TO_PARTIAL].target_itemsize, kernels)
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from collectives.group import Group
 from collectives.p2p.channels import Channels
 from collectives.p2p.matching import Pair, Transfer
-from collectives.work import Work
 from hixl._native import NAP_S
 from hixl.errors import HixlError, PeerLostError, UsageError, WaitTimeoutError
+from hixl.work import Work
 
 MAX_PENDING = 65_536
 

@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from collectives.plans.model import Link, Move, Opening, Place, Plan, Ranks, Round, Space, Topology
-from hixl.kernels import Stage
+from hixl.reductions import Stage
 from hixl.units import KiB, MiB
 
 INPUT, OUTPUT, SCRATCH = Place(Space.INPUT), Place(Space.OUTPUT), Place(Space.SCRATCH)

@@ -14,7 +14,7 @@ from enum import Enum, IntEnum, StrEnum
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
-from hixl.kernels import Stage
+from hixl.reductions import Stage
 
 Ranks: TypeAlias = tuple[int, ...]
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from hixl import _native
-from hixl.arrays import Array, DType, Viewable, to_dlpack
+from hixl.arrays import Array, DType, Viewable, portable_name, to_dlpack
 from hixl.errors import UsageError
 from hixl.memory.exporter import Exporter, Grant
 from hixl.memory.protocol import PROTOCOL, Handle
@@ -30,13 +30,18 @@ class Block:
         writable: bool,
         segment: Segment | None = None,
     ) -> None:
-        self.mapping, self.offset, self.segment = mapping, offset, segment
+        self.mapping, self.offset, self.nbytes, self.segment = mapping, offset, nbytes, segment
         self.__array_interface__ = {
             "version": 3,
             "shape": (nbytes,),
             "typestr": "|u1",
             "data": (mapping.address + offset, not writable),
         }
+
+    def grant(self, writable: bool) -> Grant:
+        """Whoever opens it keeps the block alive."""
+        assert self.segment is not None
+        return Grant(self.segment, writable, self.offset, self.nbytes, self)
 
 
 class Buffer(Viewable):
@@ -74,11 +79,8 @@ class Buffer(Viewable):
             raise UsageError("a structured dtype cannot be exported; allocate it as uint8")
         if writable not in self._exports:
             address = self._exporter.address()
-            token = self._exporter.grant(
-                Grant(block.segment, writable, block.offset, self.nbytes, block)
-            )
-            dtype = self.dtype.name if self.dtype.isbuiltin == 2 else self.dtype.str
-            handle = PROTOCOL.encode(Handle(address, token, dtype, self.shape))
+            token = self._exporter.grant(block.grant(writable))
+            handle = PROTOCOL.encode(Handle(address, token, portable_name(self.dtype), self.shape))
             self._exports[writable] = handle, weakref.finalize(self, self._exporter.revoke, token)
         return self._exports[writable][0]
 

@@ -21,6 +21,8 @@ from hixl.memory.segment import PAGE, Segment, round_up
 from hixl.settings import Settings
 from hixl.units import MiB, format_bytes
 
+CELL_BYTES = 64
+
 _ALIGNMENT = 64
 _MIN_SEGMENT_BYTES = 64 * MiB
 _SEGMENTS_PER_CAPACITY = 128  # keeps a full device far below 1,024 descriptors
@@ -44,10 +46,12 @@ class MemoryUsage:
 class Device:
     """This process's simulated NPU; get it from `current_device`. Safe from any thread."""
 
-    def __init__(self, device_id: int, capacity_bytes: int) -> None:
+    def __init__(
+        self, device_id: int, capacity_bytes: int, exporter: Exporter | None = None
+    ) -> None:
         self.id = device_id
         self.capacity_bytes = capacity_bytes
-        self._exporter = Exporter()
+        self._exporter = exporter or Exporter()
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._allocators: dict[Segment, Allocator] = {}
@@ -185,6 +189,7 @@ def _as_shape(shape: Any) -> tuple[int, ...]:
 
 
 _device: Device | None = None
+_cells: Device | None = None
 _device_lock = threading.Lock()
 
 
@@ -205,11 +210,20 @@ def current_exporter() -> Exporter:
     return current_device()._exporter
 
 
+def new_cell() -> Block:
+    """A line of zeroed shared memory for the library's own use, outside the device's budget."""
+    global _cells
+    device = current_device()
+    with _device_lock:
+        _cells = cells = _cells or Device(device.id, 1024 * MiB, device._exporter)
+    return cells.zeros(CELL_BYTES, "uint8")._contents()[0]
+
+
 def _start_afresh_in_child() -> None:
-    global _device, _device_lock
+    global _device, _cells, _device_lock
     if _device is not None:
         _device._exporter.disown()
-    _device, _device_lock = None, threading.Lock()
+    _device, _cells, _device_lock = None, None, threading.Lock()
 
 
 os.register_at_fork(after_in_child=_start_afresh_in_child)

@@ -1,13 +1,16 @@
 """The owner's side of sharing: a thread that hands out descriptors to holders of a token."""
 
+import itertools
 import os
 import secrets
 import selectors
 import socket
 import threading
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
+from hixl.errors import HixlError
 from hixl.memory.protocol import (
     ADDRESS_PREFIX,
     MAX_MESSAGE_BYTES,
@@ -19,7 +22,6 @@ from hixl.memory.protocol import (
     is_same_user,
 )
 from hixl.memory.segment import Segment
-from hixl.wire import WireError
 
 
 class Grant(NamedTuple):
@@ -34,13 +36,15 @@ class Grant(NamedTuple):
 
 class Exporter:
     def __init__(self) -> None:
-        self._grants: dict[int, Grant] = {}
-        self._held: dict[socket.socket, dict[int, list[object]]] = {}  # pins, by importer and token
+        self._grants: dict[int, Grant | Callable[[], Grant | None]] = {}
+        self._held: dict[socket.socket, dict[int, object]] = {}  # pins, by importer and hold
+        self._holds = itertools.count()
         self._listener: socket.socket | None = None
         self._address = ADDRESS_PREFIX + secrets.token_hex(12)
         self._start_lock = threading.Lock()
 
-    def grant(self, grant: Grant, token: int | None = None) -> int:
+    def grant(self, grant: Grant | Callable[[], Grant | None], token: int | None = None) -> int:
+        """A function is called for each importer, to make it a grant of its own."""
         token = token or secrets.randbits(64)
         self._grants[token] = grant
         return token
@@ -48,6 +52,12 @@ class Exporter:
     def revoke(self, token: int) -> None:
         """Refuse further opens. Those who have opened it keep what they have."""
         self._grants.pop(token, None)
+
+    def segment(self, segment_id: int) -> Segment:
+        """One of the device's, which are granted under their own ids."""
+        grant = self._grants[segment_id]
+        assert isinstance(grant, Grant)
+        return grant.segment
 
     def address(self) -> str:
         """Where importers connect. The first call starts the service."""
@@ -98,29 +108,28 @@ class Exporter:
         try:
             match PROTOCOL.decode(importer.recv(MAX_MESSAGE_BYTES)):
                 case Open(token):
-                    if grant := self._grants.get(token):
-                        held.setdefault(token, []).append(grant.pin)
-                        _send_grant(importer, grant)
+                    known = self._grants.get(token)
+                    if grant := known() if callable(known) else known:
+                        held[hold := next(self._holds)] = grant.pin
+                        _send_grant(importer, grant, hold)
                     else:
                         importer.send(PROTOCOL.encode(Stale()))
-                case Close(token) if token in held:
-                    held[token].pop()
-                    if not held[token]:
-                        del held[token]
+                case Close(hold) if hold in held:
+                    del held[hold]
                 case _:
                     return False
-        except (OSError, WireError):
+        except (OSError, HixlError):
             return False
         return True
 
 
-def _send_grant(importer: socket.socket, grant: Grant) -> None:
+def _send_grant(importer: socket.socket, grant: Grant, hold: int) -> None:
     try:
         fd = grant.segment.reopen(grant.writable)
     except OSError:
         # Out of descriptors. Hanging up would unpin all that this importer holds.
         fd = None
-    reply = Opened(grant.segment.id, grant.offset, grant.nbytes, grant.writable)
+    reply = Opened(grant.segment.id, grant.offset, grant.nbytes, grant.writable, hold)
     try:
         socket.send_fds(importer, [PROTOCOL.encode(reply)], [] if fd is None else [fd])
     finally:

@@ -3,6 +3,7 @@
 import math
 import os
 import queue
+import select
 import socket
 import threading
 import weakref
@@ -21,21 +22,23 @@ from hixl.memory.protocol import (
     Open,
     Opened,
     is_same_user,
+    peer_ids,
 )
 from hixl.memory.segment import Segment
 from hixl.settings import parse_seconds
 from hixl.wire import WireError
 
+_DEFAULT_TIMEOUT_S = 30.0
 _LONGEST_S = 1e6  # that a socket accepts as its timeout
 _OWNER_GONE = "the handle is stale: its owner has exited, is on another host or is another user"
 
 
-class _Owner:
+class Owner:
     """A connection to one exporter. While it lasts, what was opened through it stays pinned."""
 
     def __init__(self, address: str, timeout_s: float) -> None:
         self._lock = threading.Lock()
-        self._unanswered: list[int] = []  # the tokens of opens, in the order of their answers
+        self._num_unanswered = 0
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         weakref.finalize(self, self.socket.close).atexit = False
         self.socket.settimeout(min(timeout_s, _LONGEST_S))
@@ -45,17 +48,36 @@ class _Owner:
             raise StaleHandleError(_OWNER_GONE) from None
         if not is_same_user(self.socket):
             raise StaleHandleError(_OWNER_GONE)
+        self.pid, _ = peer_ids(self.socket)
+
+    def is_gone(self) -> bool:
+        poller = select.poll()
+        poller.register(self.socket, select.POLLHUP)
+        return bool(poller.poll(0))
+
+    def open_block(self, token: int, timeout_s: float) -> Block:
+        """Map what the token grants, and keep it pinned for as long as the block lives."""
+        opened, fd = self.open(token, timeout_s)
+        try:
+            segment = Segment(fd, opened.segment_id, opened.writable)
+            mapping = _mappings.setdefault((segment.id, opened.writable), segment.mapping)
+        except BaseException:
+            _releases.put(self, opened.hold)
+            raise
+        block = Block(mapping, opened.offset, opened.nbytes, opened.writable)
+        weakref.finalize(block, _releases.put, self, opened.hold).atexit = False
+        return block
 
     def open(self, token: int, timeout_s: float) -> tuple[Opened, int]:
         """Returns the answer and a descriptor, which the caller must close."""
         with self._lock:
             try:
                 self.socket.settimeout(min(timeout_s, _LONGEST_S))
-                while self._unanswered:  # of callers that timed out or were interrupted
+                while self._num_unanswered:  # of callers that timed out or were interrupted
                     self._discard(*self._receive())
                 self.socket.send(PROTOCOL.encode(Open(token)))
-                self._unanswered.append(token)
-                _, answer, fds = self._receive()
+                self._num_unanswered += 1
+                answer, fds = self._receive()
             except TimeoutError:
                 message = f"the buffer's owner did not answer within {timeout_s:g} s"
                 raise WaitTimeoutError(message) from None
@@ -64,51 +86,52 @@ class _Owner:
         if not isinstance(answer, Opened):
             raise StaleHandleError("the handle is stale: its buffer has been freed")
         if not fds:
-            _releases.put(self, token)
+            _releases.put(self, answer.hold)
             raise HixlError(
                 "this process or its peer has too many open files; "
                 "each communicator that is not closed holds some"
             )
         return answer, fds[0]
 
-    def release(self, token: int) -> None:
+    def release(self, hold: int) -> None:
         with suppress(OSError):  # the owner is gone, or stalled: hanging up releases it later
-            self.socket.send(PROTOCOL.encode(Close(token)))
+            self.socket.send(PROTOCOL.encode(Close(hold)))
 
-    def _receive(self) -> tuple[int, object, list[int]]:
+    def _receive(self) -> tuple[object, list[int]]:
         data, fds, _, _ = socket.recv_fds(self.socket, MAX_MESSAGE_BYTES, 1)
         for fd in fds:
             os.set_inheritable(fd, False)
-        return self._unanswered.pop(0), PROTOCOL.decode(data), fds
+        self._num_unanswered -= 1
+        return PROTOCOL.decode(data), fds
 
-    def _discard(self, token: int, answer: object, fds: list[int]) -> None:
+    def _discard(self, answer: object, fds: list[int]) -> None:
         for fd in fds:
             os.close(fd)
         if isinstance(answer, Opened):
-            self.release(token)
+            self.release(answer.hold)
 
 
 class _Releases:
     """Sends `Close` from a thread, because the garbage collector must never wait on a socket."""
 
     def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[tuple[_Owner, int]] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[Owner, int]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._send, name="hixl-importer", daemon=True)
 
     def start(self) -> None:
         if self._thread.ident is None:
             self._thread.start()
 
-    def put(self, owner: _Owner, token: int) -> None:
-        self._queue.put((owner, token))
+    def put(self, owner: Owner, hold: int) -> None:
+        self._queue.put((owner, hold))
 
     def _send(self) -> None:
         while True:
-            _Owner.release(*self._queue.get())
+            Owner.release(*self._queue.get())
 
 
 # One connection for each owner and one mapping for each segment, however many buffers are open.
-_owners: weakref.WeakValueDictionary[str, _Owner] = weakref.WeakValueDictionary()
+_owners: weakref.WeakValueDictionary[str, Owner] = weakref.WeakValueDictionary()
 _mappings: weakref.WeakValueDictionary[tuple[int, bool], _native.Mapping] = (
     weakref.WeakValueDictionary()
 )
@@ -116,30 +139,29 @@ _releases = _Releases()
 _lock = threading.Lock()
 
 
-def open_buffer(handle: bytes, *, timeout_s: float = 30.0) -> Buffer:
+def open_buffer(handle: bytes, *, timeout_s: float = _DEFAULT_TIMEOUT_S) -> Buffer:
     """Map another process's buffer. It stays valid even if its owner frees it or dies."""
     address, token, dtype_name, shape = _parse(handle)
     dtype, timeout_s = as_dtype(dtype_name), parse_seconds(timeout_s)
+    block = connect(address, timeout_s).open_block(token, timeout_s)
+    if math.prod(shape) * dtype.itemsize != block.nbytes:
+        raise UsageError("the handle is damaged: its shape does not fit its buffer")
+    return Buffer(block, shape, dtype)
+
+
+def connect(address: str, timeout_s: float) -> Owner:
     with _lock:
         _releases.start()
-        owner = _owners.get(address) or _owners.setdefault(address, _Owner(address, timeout_s))
-    opened, fd = owner.open(token, timeout_s)
-    try:
-        segment = Segment(fd, opened.segment_id, opened.writable)
-        mapping = _mappings.setdefault((segment.id, opened.writable), segment.mapping)
-        if math.prod(shape) * dtype.itemsize != opened.nbytes:
-            raise UsageError("the handle is damaged: its shape does not fit its buffer")
-    except BaseException:
-        _releases.put(owner, token)
-        raise
-    block = Block(mapping, opened.offset, opened.nbytes, opened.writable)
-    weakref.finalize(block, _releases.put, owner, token).atexit = False
-    return Buffer(block, shape, dtype)
+        return _owners.get(address) or _owners.setdefault(address, Owner(address, timeout_s))
+
+
+def owner_of(handle: bytes) -> Owner:
+    return connect(_parse(handle).address, _DEFAULT_TIMEOUT_S)
 
 
 def open_segment(address: str, token: int, timeout_s: float) -> Segment:
     """Map a whole segment and pin nothing: its users agree by other means on who may touch it."""
-    opened, fd = _Owner(address, timeout_s).open(token, timeout_s)
+    opened, fd = Owner(address, timeout_s).open(token, timeout_s)
     return Segment(fd, opened.segment_id, opened.writable)
 
 

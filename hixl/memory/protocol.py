@@ -31,6 +31,7 @@ class Opened(NamedTuple):
     offset: int
     nbytes: int
     writable: bool
+    hold: int  # names this one opening
 
 
 class Stale(NamedTuple):
@@ -38,14 +39,19 @@ class Stale(NamedTuple):
 
 
 class Close(NamedTuple):
-    token: int
+    hold: int
 
 
 PROTOCOL = Protocol(Handle, Open, Opened, Stale, Close)
 
 
+def peer_ids(connection: socket.socket) -> tuple[int, int]:
+    """The pid, which is 0 if this namespace cannot see it, and the uid."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    pid, uid, _ = struct.unpack("iII", credentials)
+    return pid, uid
+
+
 def is_same_user(connection: socket.socket) -> bool:
     """File permissions do not guard an abstract name, so both ends ask the kernel."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    _, uid, _ = struct.unpack("iII", credentials)
-    return bool(uid == os.geteuid())
+    return peer_ids(connection)[1] == os.geteuid()

@@ -94,7 +94,7 @@ class Executor::Run {
 
   bool changes_nothing(const Step& step) const {
     const Source& source = step.sources[0];
-    return !step.kernel.reduce && source.rank == executor_.rank_ &&
+    return !step.kernel.reduces() && source.rank == executor_.rank_ &&
            own(source.place, 1) == own(step.target, 1);
   }
 
@@ -137,8 +137,8 @@ class Executor::Run {
     }
     std::byte* const target = own(step.target, step.kernel.target_itemsize);
     const size_t nbytes = count * step.kernel.target_itemsize;
-    if (step.kernel.reduce) {
-      step.kernel.reduce(target, operands.data(), operands.size(), count, program_.num_ranks);
+    if (step.kernel.reduces()) {
+      step.kernel(target, operands, count, program_.num_ranks);
     } else {
       (program_.streams ? kernels_.stream : kernels_.copy)(target, operands[0], nbytes);
     }

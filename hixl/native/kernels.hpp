@@ -23,10 +23,25 @@ enum class Stage { whole, to_partial, from_partials };
 using ReduceFn = void(std::byte* target, const std::byte* const* sources, size_t num_sources,
                       size_t count, size_t num_ranks);
 
+// The same, by code that was not compiled with the core.
+struct Reducer {
+  virtual void reduce(std::byte* target, const std::byte* const* sources, size_t num_sources,
+                      size_t count) const = 0;
+  virtual ~Reducer() = default;
+};
+
 struct Kernel {
   ReduceFn* reduce = nullptr;  // null where the operation has no meaning for the type
   size_t source_itemsize = 1;
   size_t target_itemsize = 1;
+  const Reducer* custom = nullptr;
+
+  bool reduces() const { return reduce || custom; }
+  void operator()(std::byte* target, const std::vector<const std::byte*>& sources, size_t count,
+                  size_t num_ranks) const {
+    if (custom) return custom->reduce(target, sources.data(), sources.size(), count);
+    reduce(target, sources.data(), sources.size(), count, num_ranks);
+  }
 };
 
 struct Kernels {

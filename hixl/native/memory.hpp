@@ -39,6 +39,12 @@ class Mapping {
     }
   }
 
+  // Maps every page at once, which is cheaper than a fault for each. Before Linux 5.14, a no-op.
+  void populate() {
+    constexpr int kPopulateWrite = 23;
+    madvise(data_, nbytes_, kPopulateWrite);
+  }
+
   // From now on, collectives let peers read this memory in place.
   void lend_as(uint64_t segment) {
     segment_ = segment;

@@ -14,6 +14,10 @@
 using namespace nanobind::literals;
 
 namespace hixl {
+
+void bind_streams(nb::module_&);
+void bind_transfer(nb::module_&);
+
 namespace {
 
 void reduce(const Kernel& kernel, nb::handle target, nb::list sources, size_t num_ranks) {
@@ -28,7 +32,7 @@ void reduce(const Kernel& kernel, nb::handle target, nb::list sources, size_t nu
   }
   require(!operands.empty(), "there is nothing to reduce");
   const Unlocked unlocked;
-  kernel.reduce(result.data(), operands.data(), operands.size(), count, num_ranks);
+  kernel(result.data(), operands, count, num_ranks);
 }
 
 std::optional<Kernel> find_kernel(Type type, Op op, Stage stage, const std::string& instructions) {
@@ -56,7 +60,12 @@ void bind_memory(nb::module_& m) {
                    [](Mapping& self) { return reinterpret_cast<uintptr_t>(self.data()); })
       .def_prop_ro("nbytes", &Mapping::nbytes)
       .def("discard", &Mapping::discard, nb::call_guard<Unlocked>())
+      .def("populate", &Mapping::populate, nb::call_guard<Unlocked>())
       .def("lend_as", &Mapping::lend_as);
+  m.def("locate", [](uintptr_t address, size_t nbytes) {
+    const Loan loan = Mapping::find(reinterpret_cast<const std::byte*>(address), nbytes);
+    return nb::make_tuple(loan.segment, loan.offset);
+  });
   m.def(
       "overlap",
       [](nb::handle first, nb::handle second) {
@@ -204,4 +213,6 @@ NB_MODULE(_native, m) {
   hixl::bind_kernels(m);
   hixl::bind_executor(m);
   hixl::bind_mailbox(m);
+  hixl::bind_streams(m);
+  hixl::bind_transfer(m);
 }

@@ -27,6 +27,15 @@ class View {
   size_t nbytes() const { return view_.len; }
   std::span<std::byte> bytes() const { return {data(), nbytes()}; }
 
+  // The bytes as a structure of atomic words.
+  template <class T>
+  T& word() const {
+    if (nbytes() < sizeof(T) || reinterpret_cast<uintptr_t>(data()) % alignof(T) != 0) {
+      throw nb::value_error("the cell is too small, or is not aligned");
+    }
+    return *reinterpret_cast<T*>(data());
+  }
+
  private:
   Py_buffer view_ = {};
 };

@@ -12,8 +12,8 @@ from collectives import Communicator
 from collectives.arguments import as_rank
 from hixl.arrays import Array, DType, as_dtype
 from hixl.errors import UsageError
-from hixl.kernels import find_kernel
 from hixl.memory import host
+from hixl.reductions import find_kernel
 from launcher.bench.workloads import REDUCING, ROOTED, Workload, bus_factor, num_pieces
 
 _MAX_SIZES = 10_000

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from hixl.kernels import DTYPES, OPS
+from hixl.reductions import DTYPES, OPS
 from launcher import Job
 from launcher.bench.sweep import Sweep
 from launcher.bench.workloads import COLLECTIVES

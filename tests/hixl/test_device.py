@@ -144,7 +144,7 @@ def test_a_daemon_thread_in_native_code_does_not_spoil_the_exit(tmp_path):
         tmp_path,
         """
         import threading, time, numpy as np
-        from hixl.kernels import find_kernel
+        from hixl.reductions import find_kernel
 
         def work(array=np.zeros(1 << 16, "float32")):
             kernel = find_kernel(array.dtype, "sum")

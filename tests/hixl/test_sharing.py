@@ -3,9 +3,6 @@
 import os
 import signal
 import socket
-import subprocess
-import sys
-from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -14,40 +11,6 @@ import hixl
 from hixl.memory.protocol import PROTOCOL, Close, Handle
 from hixl.units import MiB
 from tests.support import eventually, needs
-
-_SHELL = """
-import hixl, numpy as np, sys
-device = hixl.current_device()
-for line in sys.stdin:
-    try:
-        print(repr(eval(line)), flush=True)
-    except Exception as error:
-        print(repr(type(error).__name__), flush=True)
-"""
-
-
-class Stranger(subprocess.Popen):
-    """An independent process that evaluates what it is told."""
-
-    def __init__(self):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        super().__init__([sys.executable, "-c", _SHELL], text=True, **pipes)
-
-    def __call__(self, expression):
-        print(expression, file=self.stdin, flush=True)
-        return eval(self.stdout.readline())
-
-
-@pytest.fixture
-def stranger():
-    with ExitStack() as stack:
-
-        def start():
-            process = stack.enter_context(Stranger())
-            stack.callback(process.kill)
-            return process
-
-        yield start
 
 
 @pytest.fixture

@@ -1,15 +1,13 @@
 """One job, several launchers."""
 
 import os
-import secrets
-import shutil
 import subprocess
 from contextlib import ExitStack
 
 import pytest
 
 from collectives.ranktable import generate
-from tests.support import HIXL, needs, reserved_port, script
+from tests.support import HIXL, HOST_IPS, reserved_port, script
 
 JOB = """
     import collectives, numpy as np, os, sys, time
@@ -98,51 +96,16 @@ def test_hosts_that_disagree_or_never_come_are_named(start):
     assert status == 1 and "no launcher came for server 'server1'" in err
 
 
-@pytest.fixture
-def hosts():
-    """Two network namespaces, joined by a cable and to nothing else."""
-    names = [f"hixl-{secrets.token_hex(4)}" for _ in range(2)]
-
-    def ip(*arguments):
-        subprocess.run(["ip", *arguments], check=True)
-
-    with ExitStack() as stack:
-        for name in names:
-            made = (
-                shutil.which("ip") and subprocess.run(["ip", "netns", "add", name]).returncode == 0
-            )
-            needs(made, "network namespaces need root and iproute2")
-            stack.callback(ip, "netns", "delete", name)
-        ip(
-            "-n",
-            names[0],
-            "link",
-            "add",
-            "cable",
-            "type",
-            "veth",
-            "peer",
-            "cable",
-            "netns",
-            names[1],
-        )
-        for number, name in enumerate(names, 1):
-            ip("-n", name, "address", "add", f"192.0.2.{number}/24", "dev", "cable")
-            ip("-n", name, "link", "set", "cable", "up")
-            ip("-n", name, "link", "set", "lo", "up")
-        yield [{"host": "192.0.2.1", "within": ["ip", "netns", "exec", name]} for name in names]
-
-
 def test_across_a_network_links_are_encrypted_and_a_cut_is_noticed(hosts, start):
     env = {"HIXL_HEARTBEAT_TIMEOUT": "4"}
-    first = start(0, "forever", **hosts[0], **env)
+    first = start(0, "forever", host=HOST_IPS[0], within=hosts[0], **env)
     for odd in ({"HIXL_ENCRYPT": "0"}, {"HIXL_SECRET": "not the secret of this job"}):
-        status, _, err = finish(start(1, **hosts[1], **odd))
+        status, _, err = finish(start(1, host=HOST_IPS[0], within=hosts[1], **odd))
         assert status == 2 and "secret or encryption differs" in err
-    second = start(1, "forever", **hosts[1], **env)
+    second = start(1, "forever", host=HOST_IPS[0], within=hosts[1], **env)
     assert all("sum 3 3" in launcher.stdout.readline() for launcher in (first, second))
 
-    subprocess.run([*hosts[1]["within"], "ip", "link", "set", "cable", "down"], check=True)
+    subprocess.run([*hosts[1], "ip", "link", "set", "cable", "down"], check=True)
     status, _, err = finish(first)
     assert status == 1 and "PeerLostError" in err and "rank 2 (server server1)" in err
     assert finish(second)[0] == 1

@@ -1,12 +1,16 @@
 """Choosing the native kernel for a dtype and a reduction."""
 
 from enum import IntEnum
+from typing import TypeAlias
 
 import numpy as np
 
 from hixl import _native
 from hixl.arrays import DType, dtype_name
 from hixl.errors import UsageError
+from hixl.streams.kernel import AnyKernel, as_reduction
+
+Op: TypeAlias = str | AnyKernel
 
 # Both are in the order of the enums in native/kernels.hpp.
 OPS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
@@ -25,8 +29,10 @@ class Stage(IntEnum):
 
 
 def find_kernel(
-    dtype: DType, op: str, stage: Stage = Stage.WHOLE, instructions: str = ""
+    dtype: DType, op: Op, stage: Stage = Stage.WHOLE, instructions: str = ""
 ) -> _native.Kernel:
+    if not isinstance(op, str):
+        return as_reduction(op, dtype)
     if op not in OPS:
         raise UsageError(f"op is {op!r}, but must be one of {', '.join(OPS)}")
     name = "longdouble" if dtype == np.longdouble else dtype_name(dtype)

@@ -1,4 +1,4 @@
-"""The secret that a job's launchers and ranks prove to each other."""
+"""The secret that launchers, ranks and engines prove to each other."""
 
 import os
 import secrets
@@ -16,7 +16,7 @@ def secret_file() -> Path:
 
 
 def shared_secret(given: str) -> str:
-    """For a job with several launchers: HIXL_SECRET, or else the user's file, made on first use."""
+    """For those who meet at an address: HIXL_SECRET, or else the user's file, made at need."""
     secret, source = given, "HIXL_SECRET"
     if not secret:
         path = secret_file()

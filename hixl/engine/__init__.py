@@ -1,0 +1,1 @@
+"""One-sided transfers: reading and writing memory that another process has registered."""

@@ -1,0 +1,316 @@
+"""The engine: registered regions, links to peers, and an inbox."""
+
+import atexit
+import itertools
+import os
+import socket
+import threading
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Self
+
+import zmq
+
+from hixl._native import BATCH_BYTES, copy_one
+from hixl.engine.direct import Copier
+from hixl.engine.inbox import Inbox, Notification
+from hixl.engine.loop import Loop
+from hixl.engine.messages import Descriptor
+from hixl.engine.peer import Home, Peer, RemoteRegion, as_name
+from hixl.engine.prepared import PreparedTransfer
+from hixl.engine.region import Region, as_memory
+from hixl.engine.server import Server
+from hixl.engine.transfer import FINISHED, Transfer
+from hixl.errors import PeerLostError, StaleHandleError, UsageError, WaitTimeoutError
+from hixl.network import LOOPBACK, Address, Network, Socket, disown_listeners, new_context, own_ip
+from hixl.secret import shared_secret
+from hixl.settings import Settings, parse_seconds, parse_transport
+from hixl.work import Work
+
+_EXIT_TIMEOUT_S = 1.0
+
+_numbers = itertools.count()
+_unclosed: set["Engine"] = set()
+
+
+class Engine:
+    """Reads and writes peers' memory, and lets peers use its own. Safe from any thread.
+
+    It listens on loopback, or in a job of several hosts on the job's network, unless `listen`
+    gives a `HOST:PORT`, where port 0 is any. It serves until it is closed or the process ends.
+    `transport` and `timeout_s` default to the environment's settings.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        *,
+        listen: str | None = None,
+        transport: str | None = None,
+        timeout_s: float | None = None,
+    ) -> None:
+        default_name = f"{socket.gethostname()}/{os.getpid()}/{next(_numbers)}"
+        self.name = as_name(default_name if name is None else name)
+        settings = Settings.from_environment()
+        if transport is not None:
+            settings = replace(settings, transport=parse_transport(transport))
+        if timeout_s is not None:
+            settings = replace(settings, timeout_s=parse_seconds(timeout_s))
+        address = _where_to_listen(listen, settings)
+        self._settings, self._pid = settings, os.getpid()
+        self._lock = threading.RLock()
+        self._peers: dict[tuple[Address, bytes], Peer] = {}
+        self._inbox = Inbox()
+        self._context: zmq.Context[Socket] = new_context()
+
+        keyed = self._with_secret() if listen or not address.is_loopback else settings
+        network = Network(address, keyed, self._context)
+        self._server = Server(self.name, address, network, keyed, self._inbox)
+        self.address = str(self._server.descriptor.address)
+        self.descriptor = self._server.descriptor.encode()
+        self._copier, loop = Copier(), Loop()
+        loop.call(lambda: loop.watch(self._server.socket, self._server.answer_one))
+        staging = memoryview(bytearray(BATCH_BYTES))
+        self._home = Home(self.name, self.descriptor, settings, loop, staging, self._forget_peer)
+        _unclosed.add(self)
+
+    def __repr__(self) -> str:
+        return f"<hixl.Engine {self.name!r} at {self.address}>"
+
+    def register(self, memory: Any, *, writable: bool | None = None, name: str = "") -> Region:
+        """Offer a device buffer or any contiguous array to peers, until the region is closed.
+
+        Peers may write it if this process may, unless `writable` is False. Regions may overlap.
+        With a `name`, a connected peer needs no descriptor to open it.
+        """
+        array = as_memory(memory)
+        if writable and not array.flags.writeable:
+            raise UsageError("a read-only array cannot be registered as writable")
+        writable = array.flags.writeable if writable is None else bool(writable)
+        name = name and as_name(name)
+        server = self._server
+
+        def forget(region: Region) -> None:
+            with self._lock:
+                server.regions.pop(region._token, None)
+                if server.named.get(name) is region:
+                    del server.named[name]
+
+        self._check_open()
+        with self._lock:
+            self._check_open()
+            region = Region(array, writable, server.descriptor, self._settings.timeout_s, forget)
+            server.regions[region._token] = region
+            if name:
+                server.named[name] = region
+        return region
+
+    def open(self, descriptor: bytes, *, timeout_s: float | None = None) -> RemoteRegion:
+        """Reach a peer's region by the fastest path that works, connecting if need be."""
+        if not (token := Descriptor.decode(descriptor).token):
+            raise UsageError("this is an engine's descriptor; open() needs a region's")
+        peer = self.connect(descriptor, timeout_s=timeout_s)
+        try:
+            return peer._open(token, "", self._home.timeout(timeout_s))
+        except PeerLostError as error:
+            raise StaleHandleError(f"the descriptor is stale: {error}") from None
+
+    def connect(self, where: bytes | str, *, timeout_s: float | None = None) -> Peer:
+        """The engine behind any descriptor of its, or at a `HOST:PORT` with the same secret."""
+        peer: Peer = self.start_connect(where, timeout_s=timeout_s).wait()
+        return peer
+
+    def start_connect(self, where: bytes | str, *, timeout_s: float | None = None) -> Work:
+        """The non-blocking form of `connect`."""
+        timeout_s = self._home.timeout(timeout_s)
+        self._check_open()
+        with self._lock:
+            self._check_open()
+            peer = self._peer_at(where)
+        work = Work()
+
+        def conclude() -> None:
+            if error := greeting.error():
+                work._fail(_explain_refusal(error, where, peer))
+            else:
+                peer._meet(greeting.wait())
+                work._succeed(peer)
+
+        if peer.is_connected:
+            work._succeed(peer)
+            return work
+        try:
+            greeting = peer._greet(timeout_s)
+        except PeerLostError as error:  # the link has failed already
+            work._fail(_explain_refusal(error, where, peer))
+        else:
+            greeting._when_done(conclude)
+        return work
+
+    def peers(self) -> list[Peer]:
+        """Those that this engine has connected to, and not lost."""
+        return [peer for peer in list(self._peers.values()) if peer.is_connected]
+
+    def read(
+        self,
+        local: Any,
+        local_offsets: Any,
+        remote: RemoteRegion,
+        remote_offsets: Any,
+        nbytes: Any,
+        *,
+        notify: bytes | str | None = None,
+        timeout_s: float | None = None,
+    ) -> Transfer:
+        """Copy blocks of `remote` into `local`, which is a region or any contiguous array.
+
+        The offsets and lengths are in bytes. Each is an integer or an array of them, and they
+        broadcast against each other. The peer gets `notify` only after all bytes have moved. The
+        transfer fails if it has not ended after `timeout_s`.
+        """
+        is_plain = notify is None and timeout_s is None
+        if is_plain and copy_one(local, local_offsets, remote, remote_offsets, nbytes, False):
+            return FINISHED
+        prepared = self.prepare_read(local, local_offsets, remote, remote_offsets, nbytes)
+        return prepared.post(notify=notify, timeout_s=timeout_s)
+
+    def write(
+        self,
+        local: Any,
+        local_offsets: Any,
+        remote: RemoteRegion,
+        remote_offsets: Any,
+        nbytes: Any,
+        *,
+        notify: bytes | str | None = None,
+        timeout_s: float | None = None,
+    ) -> Transfer:
+        """Copy blocks of `local` into `remote`. See `read`."""
+        is_plain = notify is None and timeout_s is None
+        if is_plain and copy_one(local, local_offsets, remote, remote_offsets, nbytes, True):
+            return FINISHED
+        prepared = self.prepare_write(local, local_offsets, remote, remote_offsets, nbytes)
+        return prepared.post(notify=notify, timeout_s=timeout_s)
+
+    def prepare_read(
+        self, local: Any, local_offsets: Any, remote: RemoteRegion, remote_offsets: Any, nbytes: Any
+    ) -> PreparedTransfer:
+        """Check a `read` now, to post it later, as often as needed."""
+        blocks = local, local_offsets, remote, remote_offsets, nbytes
+        return PreparedTransfer(self._copier, False, *blocks)
+
+    def prepare_write(
+        self, local: Any, local_offsets: Any, remote: RemoteRegion, remote_offsets: Any, nbytes: Any
+    ) -> PreparedTransfer:
+        blocks = local, local_offsets, remote, remote_offsets, nbytes
+        return PreparedTransfer(self._copier, True, *blocks)
+
+    def receive(self, timeout_s: float | None = None) -> Notification:
+        """Wait for the oldest unread notification."""
+        return self._inbox.take(self._home.timeout(timeout_s))
+
+    def notifications(self) -> list[Notification]:
+        """Take all unread notifications, oldest first. Never blocks."""
+        return self._inbox.take_all()
+
+    def close(self, timeout_s: float | None = None) -> None:
+        """Fail what is pending, and close every link and region. Twice is harmless."""
+        timeout_s = self._home.timeout(timeout_s)
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            was_open = self in _unclosed
+            _unclosed.discard(self)
+            regions = list(self._server.regions.values())
+        if was_open:
+            self._home.loop.close(self._close_sockets)
+            self._inbox.close()
+        for region in regions:
+            region._shut()
+        if was_open:
+            self._copier.close()
+            self._context.term()
+        for region in regions:
+            region.close(timeout_s)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if os.getpid() != self._pid:
+            raise UsageError("this engine is the parent process's; make a new one")
+        if self not in _unclosed:
+            raise UsageError("the engine is closed")
+
+    def _with_secret(self) -> Settings:
+        return replace(self._settings, secret=shared_secret(self._settings.secret))
+
+    def _peer_at(self, where: bytes | str) -> Peer:
+        if isinstance(where, str):
+            address, key = Address.resolve(where), b""
+        else:
+            descriptor = Descriptor.decode(where)
+            address, key = descriptor.address, descriptor.key
+        if (peer := self._peers.get((address, key))) is None:
+            settings = self._settings if key and address.is_loopback else self._with_secret()
+            network = Network(address, settings, self._context)
+            peer = Peer(self._home, network, address, key or network.token("engine", address))
+            self._peers[address, key] = peer
+        return peer
+
+    def _forget_peer(self, peer: Peer) -> None:
+        with self._lock:
+            self._peers = {key: known for key, known in self._peers.items() if known is not peer}
+
+    def _close_sockets(self) -> None:
+        for peer in list(self._peers.values()):
+            peer._hang_up()
+        self._home.loop.unwatch(self._server.socket)
+        self._server.socket.close()
+
+
+def _where_to_listen(listen: str | None, settings: Settings) -> Address:
+    if listen is None:
+        job = Address.resolve(settings.rendezvous) if settings.rendezvous else Address(LOOPBACK, 0)
+        return Address(own_ip(job), 0)
+    if (address := Address.resolve(str(listen))).ip in ("0.0.0.0", "::"):
+        raise UsageError(f"listen must be an address that peers can dial, not {address}")
+    return address
+
+
+def _explain_refusal(error: BaseException, where: bytes | str, peer: Peer) -> BaseException:
+    address = peer.address
+    if not isinstance(error, PeerLostError | StaleHandleError):
+        return error
+    if isinstance(where, str):
+        if peer._link.found_nobody:
+            return PeerLostError(f"nothing listens at {address}")
+        return UsageError(
+            f"{address} hung up: it is no engine, or its secret or encryption differs"
+        )
+    return StaleHandleError(
+        f"the descriptor is stale: its engine, at {address}, has closed or restarted, "
+        "cannot be reached from here, or has another secret"
+    )
+
+
+@atexit.register
+def _close_all() -> None:
+    for engine in list(_unclosed):
+        with suppress(WaitTimeoutError):
+            engine.close(_EXIT_TIMEOUT_S)
+
+
+def _disown_in_child() -> None:
+    if _unclosed:
+        disown_listeners([engine._server.descriptor.address for engine in _unclosed])
+    for engine in _unclosed:
+        for peer in engine._peers.values():
+            peer._disown()
+    _unclosed.clear()
+
+
+os.register_at_fork(after_in_child=_disown_in_child)

@@ -1,0 +1,124 @@
+"""What engines say to each other.
+
+A message is a header, then for `Write` and `Data` a frame of bytes. A listener remembers nothing
+about its callers: each request brings its own proof, and is answered in turn under its `serial`.
+A *key* admits to an engine, and a *token* to one region. *Spans* are pairs of little-endian
+uint64: an offset and a length.
+"""
+
+import ipaddress
+import zlib
+from contextlib import suppress
+from typing import NamedTuple
+
+from hixl._native import BATCH_BYTES
+from hixl.errors import UsageError
+from hixl.network import Address
+from hixl.units import KiB
+from hixl.wire import Protocol, WireError
+
+MAX_FRAME_BYTES = BATCH_BYTES + KiB  # encryption adds a few bytes
+MAX_NOTIFICATION_BYTES = 256 * KiB
+MAX_NAME_LENGTH = 256
+MAX_UNANSWERED = 32  # requests of one link
+_MAX_DESCRIPTOR_BYTES = 256
+
+
+class Descriptor(NamedTuple):
+    ip: str
+    port: int
+    key: bytes  # random, so it is also the engine's incarnation
+    token: int = 0  # 0 stands for the engine itself
+
+    @property
+    def address(self) -> Address:
+        return Address(self.ip, self.port)
+
+    def encode(self) -> bytes:
+        """With a checksum, so that damage cannot send a peer to another address."""
+        body = PROTOCOL.encode(self)
+        return body + zlib.crc32(body).to_bytes(4)
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Descriptor":
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise UsageError(f"a descriptor is bytes, not a {type(data).__name__}")
+        data = bytes(data[:_MAX_DESCRIPTOR_BYTES])
+        with suppress(WireError, ValueError):
+            if zlib.crc32(data[:-4]).to_bytes(4) == data[-4:]:
+                found = PROTOCOL.decode(data[:-4])
+                if isinstance(found, cls) and 0 < found.port < 65536:
+                    ipaddress.ip_address(found.ip)
+                    return found
+        raise UsageError("these bytes are not an engine's or a region's descriptor, or are damaged")
+
+
+class Hello(NamedTuple):
+    serial: int
+    key: bytes
+
+
+class Welcome(NamedTuple):
+    serial: int
+    name: str
+    server_id: str
+    exporter: str  # empty if the engine wants ZeroMQ alone
+    canary_address: int
+    canary: bytes
+
+
+class Describe(NamedTuple):
+    """By token, or if that is 0, by name."""
+
+    serial: int
+    key: bytes
+    token: int
+    name: str
+
+
+class Described(NamedTuple):
+    serial: int
+    token: int  # at the exporter, it opens a gate
+    nbytes: int
+    writable: bool
+    address: int
+    memory_token: int  # at the exporter, it maps the region; 0 for ordinary memory
+
+
+class Read(NamedTuple):
+    serial: int
+    token: int
+    spans: bytes
+
+
+class Data(NamedTuple):
+    serial: int
+
+
+class Write(NamedTuple):
+    serial: int
+    token: int
+    spans: bytes
+
+
+class Notify(NamedTuple):
+    serial: int
+    key: bytes
+    sender: str
+    sender_descriptor: bytes
+    message: bytes
+
+
+class Accepted(NamedTuple):
+    serial: int
+
+
+class Refused(NamedTuple):
+    serial: int
+    error: str  # the name of a class in hixl.errors
+    reason: str
+
+
+PROTOCOL = Protocol(
+    Descriptor, Hello, Welcome, Describe, Described, Read, Data, Write, Notify, Accepted, Refused
+)

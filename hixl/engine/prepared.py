@@ -1,0 +1,148 @@
+"""A transfer's blocks, checked once, and the start of their journey by whichever path."""
+
+import errno
+import os
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from hixl._native import Blocks, Copy, Window
+from hixl.arrays import Array, as_array
+from hixl.engine.direct import Copier, DirectTransfer
+from hixl.engine.link import Request
+from hixl.engine.messages import Accepted, Data, Read, Write
+from hixl.engine.peer import RemoteRegion, as_message
+from hixl.engine.region import Region, as_memory, window_on
+from hixl.engine.transfer import FINISHED, Chained, Transfer
+from hixl.errors import HixlError, PeerLostError, UsageError
+
+_LOCAL_CLOSED = "the local region has been closed"
+
+
+class PreparedTransfer:
+    """A read or a write that can be posted any number of times, also while it is under way."""
+
+    def __init__(
+        self,
+        copier: Copier,
+        writes: bool,
+        local: Any,
+        local_offsets: Any,
+        remote: RemoteRegion,
+        remote_offsets: Any,
+        nbytes: Any,
+    ) -> None:
+        if not isinstance(remote, RemoteRegion):
+            kind = type(remote).__name__
+            raise UsageError(f"remote must be what Engine.open returned, not a {kind}")
+        self._copier, self._writes, self._remote = copier, writes, remote
+        self._local = local if isinstance(local, Region) else window_on(as_memory(local))
+        if writes and not remote.writable:
+            raise UsageError(f"engine {remote.peer.name!r} registered the region read-only")
+        if not writes and not self._local_window().writable:
+            raise UsageError("the local array is read-only, so nothing can be read into it")
+        here, there, lengths = _columns(local_offsets, remote_offsets, nbytes)
+        try:
+            self._blocks = Blocks(here, there, lengths, self._local.nbytes, remote.nbytes)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        self.nbytes = self._blocks.nbytes
+
+    def post(
+        self, *, notify: bytes | str | None = None, timeout_s: float | None = None
+    ) -> Transfer:
+        """Start it. The peer gets `notify` only after all the bytes have arrived."""
+        peer = self._remote.peer
+        peer._check_process()
+        message = None if notify is None else as_message(notify)
+        timeout_s = peer._home.timeout(timeout_s)
+        if self._remote._closed:
+            raise self._remote._why_unusable()
+        try:
+            transfer = self._start(self._local_window(), timeout_s)
+        except PeerLostError as error:  # like any news of the peer, this belongs to the handle
+            transfer = Transfer()
+            transfer._fail(error.with_traceback(None))
+        if message is None:
+            return transfer
+        return Chained(transfer, partial(peer.notify, message, timeout_s=timeout_s))
+
+    def _start(self, local: Window, timeout_s: float) -> Transfer:
+        if self.nbytes == 0:
+            return FINISHED
+        if self._remote.path == "zmq":
+            request = partial(self._write_batch if self._writes else self._read_batch, local)
+            return self._remote.peer._link.start(self._blocks.num_batches, request, timeout_s)
+        if (remote := self._remote._remote_window) is None:
+            raise self._remote._why_unusable()
+        copy = Copy(self._blocks, local, remote, self._writes)
+        transfer = DirectTransfer(copy, timeout_s, self._explain)
+        if self._blocks.num_batches == 1:  # sooner done than handed over
+            transfer._join()
+        else:
+            self._copier.add(transfer)
+        return transfer
+
+    def _read_batch(self, local: Window, index: int) -> Request:
+        def land(data: memoryview) -> None:
+            self._check_open(0 if self._remote._closed else local.unpack(here, data))
+
+        here, there, nbytes = self._blocks.spans(index)
+        return Request(Read(0, self._remote._token, there), Data, nbytes, on_data=land)
+
+    def _write_batch(self, local: Window, index: int) -> Request:
+        here, there, nbytes = self._blocks.spans(index)
+        data = self._remote.peer._home.staging
+        self._check_open(local.pack(here, data))
+        return Request(Write(0, self._remote._token, there), Accepted, nbytes, data[:nbytes])
+
+    def _check_open(self, num_copied: int) -> None:
+        if num_copied < 0:
+            raise UsageError(_LOCAL_CLOSED)
+        if self._remote._closed:
+            raise self._remote._why_unusable()
+
+    def _local_window(self) -> Window:
+        window = self._local._local_window if isinstance(self._local, Region) else self._local
+        if window is None:
+            raise UsageError(_LOCAL_CLOSED)
+        return window
+
+    def _explain(self, outcome: int) -> HixlError:
+        link = self._remote.peer._link
+        is_closed = isinstance(self._local, Region) and not self._local._gate.is_open()
+        if is_closed and link.failure is None:
+            return UsageError(_LOCAL_CLOSED)
+        if outcome == errno.ESRCH:
+            return PeerLostError(f"{link.peer} has died")
+        if outcome > 0:
+            return HixlError(f"cannot reach the memory of {link.peer}: {os.strerror(outcome)}")
+        return self._remote._why_unusable()
+
+
+def _columns(local_offsets: Any, remote_offsets: Any, nbytes: Any) -> list[Array]:
+    """As contiguous int64, each of one value or of as many as the others."""
+    columns = [
+        _integers("local_offsets", local_offsets),
+        _integers("remote_offsets", remote_offsets),
+        _integers("nbytes", nbytes),
+    ]
+    if len({column.shape for column in columns if column.ndim}) > 1:
+        try:
+            columns = list(np.broadcast_arrays(*columns))
+        except ValueError:
+            shapes = ", ".join(str(column.shape) for column in columns)
+            raise UsageError(f"the offsets and nbytes have shapes {shapes}, which differ") from None
+    return [np.ascontiguousarray(column, np.int64) for column in columns]
+
+
+def _integers(name: str, value: Any) -> Array:
+    try:
+        is_plain = isinstance(value, int | float | list | tuple | range | np.generic)
+        array = np.asarray(value) if is_plain else as_array(value)
+    except ValueError as error:
+        raise UsageError(f"{name} must be an integer or an array of them: {error}") from None
+    if array.dtype.kind not in "iu" and array.size:
+        raise UsageError(f"{name} must be integers of at most 64 bits, not {array.dtype}")
+    return array

@@ -1,0 +1,147 @@
+// The Python face of transfer.hpp.
+#include <nanobind/nanobind.h>
+
+#include <cstring>
+
+#include "gil.hpp"
+#include "transfer.hpp"
+#include "view.hpp"
+
+using namespace nanobind::literals;
+
+namespace hixl {
+namespace {
+
+// Keeps alive the memory that its word lies in.
+struct HeldGate : View, Gate {
+  explicit HeldGate(nb::handle cell) : View(cell, PyBUF_WRITABLE), Gate(word<Word>()) {}
+};
+
+struct HeldWindow : Window {
+  nb::object gate_holder, memory_holder;
+};
+
+// On the wire, one side of a batch is an array of these.
+struct Span {
+  uint64_t offset, nbytes;
+};
+
+Blocks::Column column(const View& view) {
+  return {reinterpret_cast<const int64_t*>(view.data()), view.nbytes() / sizeof(int64_t)};
+}
+
+nb::tuple spans_of(const Blocks& blocks, size_t index) {
+  require(index < blocks.num_batches(), "no such batch");
+  Block pieces[Blocks::kMaxPerBatch];
+  Span local[Blocks::kMaxPerBatch], remote[Blocks::kMaxPerBatch];
+  size_t count = 0, nbytes = 0;
+  for (const Block& piece : blocks.batch(index, pieces)) {
+    local[count] = {piece.local, piece.nbytes};
+    remote[count++] = {piece.remote, piece.nbytes};
+    nbytes += piece.nbytes;
+  }
+  const size_t size = count * sizeof(Span);
+  return nb::make_tuple(nb::bytes(local, size), nb::bytes(remote, size), nbytes);
+}
+
+// Copies between a window's `spans`, which may be anyone's words, and the start of `packed`.
+int64_t copy_packed(const Window& window, nb::bytes spans, const View& packed, bool unpacks) {
+  const size_t count = spans.size() / sizeof(Span);
+  require(spans.size() % sizeof(Span) == 0 && count <= Blocks::kMaxPerBatch, "malformed blocks");
+  Block pieces[Blocks::kMaxPerBatch];
+  size_t nbytes = 0;
+  for (size_t index = 0; index < count; ++index) {
+    Span span;
+    std::memcpy(&span, spans.c_str() + index * sizeof span, sizeof span);
+    require(window.holds(span.offset, span.nbytes), "a block lies outside the region");
+    pieces[index] = {nbytes, span.offset, span.nbytes};
+    nbytes += span.nbytes;
+  }
+  require(unpacks ? nbytes == packed.nbytes() : nbytes <= packed.nbytes(),
+          "the blocks do not fit the message");
+  require(window.writable || !unpacks, "the region is read-only");
+  Word word;
+  Gate always(word);
+  always.open();
+  const Window staging = {packed.data(), nbytes, true, &always};
+  const Unlocked unlocked;
+  return copy_blocks(staging, window, unpacks, {pieces, count}, false) == kDone ? nbytes : -1;
+}
+
+// The whole of a small transfer of one block. False, for anything else, sends it the long way.
+bool copy_one(nb::handle local_region, nb::handle local_offset, nb::handle remote_region,
+              nb::handle remote_offset, nb::handle length, bool writes) {
+  constexpr size_t kMaxBytes = 64 << 10;  // short enough to keep the GIL
+  static const nb::handle kLocal = PyUnicode_InternFromString("_local_window");
+  static const nb::handle kRemote = PyUnicode_InternFromString("_remote_window");
+  const auto integer = [](nb::handle value, size_t& out) {
+    return PyLong_CheckExact(value.ptr()) && nb::try_cast(value, out, false);
+  };
+  Block block;
+  if (!integer(local_offset, block.local) || !integer(remote_offset, block.remote) ||
+      !integer(length, block.nbytes) || block.nbytes > kMaxBytes) {
+    return false;
+  }
+  const nb::object here = nb::getattr(local_region, kLocal, nb::none());
+  const nb::object there = nb::getattr(remote_region, kRemote, nb::none());
+  HeldWindow *local, *remote;
+  return nb::try_cast(here, local, false) && nb::try_cast(there, remote, false) && local &&
+         remote && (writes ? remote : local)->writable && local->holds(block.local, block.nbytes) &&
+         remote->holds(block.remote, block.nbytes) &&
+         copy_blocks(*local, *remote, writes, {&block, 1}, false) == kDone;
+}
+
+}  // namespace
+
+void bind_transfer(nb::module_& m) {
+  nb::class_<HeldGate>(m, "Gate")
+      .def(nb::init<nb::handle>())
+      .def("open", &Gate::open)
+      .def("shut", &Gate::shut)
+      .def("is_open", &Gate::is_open)
+      .def("is_idle", &Gate::is_idle);
+  nb::class_<HeldWindow>(m, "Window")
+      .def(
+          "__init__",
+          [](HeldWindow* self, uintptr_t address, size_t nbytes, bool writable, HeldGate& gate,
+             nb::object holder, pid_t pid, int lifeline) {
+            const Window window = {
+                reinterpret_cast<std::byte*>(address), nbytes, writable, &gate, pid, lifeline};
+            new (self) HeldWindow{window, nb::find(gate), holder};
+          },
+          "address"_a, "nbytes"_a, "writable"_a, "gate"_a, "holder"_a, "pid"_a = 0,
+          "lifeline"_a = -1)
+      .def_ro("nbytes", &Window::nbytes)
+      .def_ro("writable", &Window::writable)
+      .def_ro("gate", &HeldWindow::gate_holder)
+      .def("pack",
+           [](HeldWindow& self, nb::bytes spans, nb::handle packed) {
+             return copy_packed(self, spans, View(packed, PyBUF_WRITABLE), false);
+           })
+      .def("unpack", [](HeldWindow& self, nb::bytes spans, nb::handle packed) {
+        return copy_packed(self, spans, View(packed), true);
+      });
+  nb::class_<Blocks>(m, "Blocks")
+      .def("__init__",
+           [](Blocks* self, nb::handle local, nb::handle remote, nb::handle lengths,
+              size_t local_bytes, size_t remote_bytes) {
+             new (self) Blocks(column(View(local)), column(View(remote)), column(View(lengths)),
+                               local_bytes, remote_bytes);
+           })
+      .def_prop_ro("nbytes", &Blocks::nbytes)
+      .def_prop_ro("num_batches", &Blocks::num_batches)
+      .def("spans", spans_of);
+  nb::class_<Copy>(m, "Copy")
+      .def(nb::init<const Blocks&, const HeldWindow&, const HeldWindow&, bool>(),
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
+      .def("run", &Copy::run, nb::call_guard<Unlocked>())
+      .def("stop", &Copy::stop, nb::call_guard<Unlocked>());
+  m.def("copy_one", copy_one, nb::arg().none(), nb::arg().none(), nb::arg().none(),
+        nb::arg().none(), nb::arg().none(), nb::arg());
+  m.attr("BATCH_BYTES") = Blocks::kBatchBytes;
+  m.attr("DONE") = int(kDone);
+  m.attr("RUNNING") = int(kRunning);
+  m.attr("STOPPED") = int(kStopped);
+}
+
+}  // namespace hixl

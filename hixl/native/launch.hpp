@@ -1,0 +1,72 @@
+// Running a kernel over its blocks, on as many cores as pay for themselves.
+#pragma once
+
+#include <algorithm>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#include "kernels.hpp"
+#include "wait.hpp"
+
+namespace hixl {
+
+// An argument is a pointer, an integer or a double, in one word.
+using Entry = void(int64_t block, int64_t num_blocks, const uint64_t* arguments);
+
+struct Launch {
+  Entry* entry;
+  int64_t num_blocks;
+  std::vector<uint64_t> arguments;
+
+  static Launch copy(std::byte* target, const std::byte* source, size_t nbytes) {
+    constexpr size_t kBlockBytes = 256 << 10, kPastCacheFromBytes = 2 << 20;
+    const auto entry = [](int64_t block, int64_t, const uint64_t* words) {
+      const Kernels& kernels = *usable_kernels()[0];
+      const size_t nbytes = words[2], offset = block * kBlockBytes;
+      (nbytes >= kPastCacheFromBytes ? kernels.stream : kernels.copy)(
+          reinterpret_cast<std::byte*>(words[0]) + offset,
+          reinterpret_cast<std::byte*>(words[1]) + offset,
+          std::min(nbytes - offset, size_t{kBlockBytes}));
+    };
+    return {entry,
+            int64_t((nbytes + kBlockBytes - 1) / kBlockBytes),
+            {reinterpret_cast<uintptr_t>(target), reinterpret_cast<uintptr_t>(source), nbytes}};
+  }
+
+  void run() const {
+    constexpr auto kWorthAThread = std::chrono::microseconds(200);
+    if (num_blocks == 0) return;
+    if (num_blocks == 1) return entry(0, 1, arguments.data());
+
+    const auto start = Clock::now();
+    entry(0, num_blocks, arguments.data());
+    const auto rest = std::chrono::duration<double>(Clock::now() - start) * (num_blocks - 1);
+    const int64_t worthwhile = std::min<double>(rest / kWorthAThread, num_blocks - 1);
+    const int64_t num_threads = worthwhile > 1 ? std::min<int64_t>(worthwhile, num_cores()) : 1;
+
+    const int64_t share = std::max<int64_t>(1, num_blocks / (16 * num_threads));
+    std::atomic<int64_t> next = 1;
+    const auto work = [&] {
+      for (int64_t first; (first = next.fetch_add(share)) < num_blocks;) {
+        for (int64_t block = first; block < std::min(first + share, num_blocks); ++block) {
+          entry(block, num_blocks, arguments.data());
+        }
+      }
+    };
+    std::vector<std::jthread> helpers;
+    try {
+      while (std::ssize(helpers) + 1 < num_threads) helpers.emplace_back(work);
+    } catch (const std::system_error&) {  // out of threads: those that there are will do
+    }
+    work();
+  }
+
+ private:
+  static int num_cores() {
+    cpu_set_t cores;
+    return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+  }
+};
+
+}  // namespace hixl

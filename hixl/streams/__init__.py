@@ -1,0 +1,1 @@
+"""Ordered background work on a device: streams, events and kernels."""

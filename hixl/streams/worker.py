@@ -1,0 +1,63 @@
+"""The thread behind a stream."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from hixl.work import Work
+
+_log = logging.getLogger("hixl")
+
+
+class Task(NamedTuple):
+    """`run` may return a `Work`, which is waited for. After a failure, `skip` is called instead."""
+
+    run: Callable[[], object]
+    skip: Callable[[BaseException], object] | None = None
+
+
+class Worker:
+    def __init__(self) -> None:
+        self.failure: BaseException | None = None  # until someone takes it
+        self.num_submitted = self.num_finished = 0
+        self._queue: queue.SimpleQueue[Sequence[Task] | Work | None] = queue.SimpleQueue()
+        self.thread = threading.Thread(target=self._serve, name="hixl-stream", daemon=True)
+        self.thread.start()
+
+    def submit(self, tasks: Sequence[Task]) -> None:
+        self.num_submitted += 1
+        self._queue.put(tasks)
+
+    def mark(self) -> Work:
+        """Done once all that came before it has run or been skipped."""
+        reached = Work()
+        self._queue.put(reached)
+        return reached
+
+    def stop(self) -> None:
+        self._queue.put(None)
+
+    def _serve(self) -> None:
+        while (item := self._queue.get()) is not None:
+            if isinstance(item, Work):
+                item._succeed(None)
+            else:
+                self._run(item)
+                self.num_finished += 1
+            del item  # so that no array is held while the thread is idle
+        if self.failure is not None:
+            _log.warning("hixl: a stream that nobody synchronized failed: %r", self.failure)
+
+    def _run(self, tasks: Sequence[Task]) -> None:
+        failure = self.failure
+        for run, skip in tasks:
+            if failure is None:
+                try:
+                    if isinstance(started := run(), Work):
+                        started.wait()
+                except BaseException as error:
+                    self.failure = failure = error
+            elif skip is not None:
+                skip(failure)

@@ -1,0 +1,100 @@
+"""The layout of a version: one piece of memory that describes itself.
+
+It holds the manifest's length in 8 bytes, the manifest, and from the next page on, the tensors.
+Tied tensors have one offset.
+"""
+
+import math
+import os
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hixl.arrays import Array, DType, as_dtype, portable_name
+from hixl.errors import HixlError, UsageError
+from hixl.memory.segment import PAGE, round_up
+from hixl.units import MiB
+from hixl.wire import Protocol, WireError
+
+_ALIGNMENT = 256
+_MAX_MANIFEST_BYTES = 256 * MiB
+
+
+class Source(NamedTuple):
+    """A tensor that is about to be published."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    fill: Callable[[Array], object]
+    identity: Hashable  # the same for tied tensors
+
+
+class Manifest(NamedTuple):
+    name: str
+    version: int
+    stamp: int  # the time of publication in ns: unlike the number, it never starts again
+    nbytes: int  # of the tensors and the gaps between them
+    names: tuple[str, ...]
+    dtypes: tuple[str, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    offsets: tuple[int, ...]
+
+    @classmethod
+    def lay_out(cls, name: str, version: int, stamp: int, sources: Sequence[Source]) -> "Manifest":
+        placed: dict[Hashable, int] = {}
+        nbytes = 0
+        for source in sources:
+            if source.identity not in placed:
+                placed[source.identity] = nbytes
+                nbytes += round_up(math.prod(source.shape) * source.dtype.itemsize, _ALIGNMENT)
+        return cls(
+            name,
+            version,
+            stamp,
+            nbytes,
+            tuple(source.name for source in sources),
+            tuple(portable_name(source.dtype) for source in sources),
+            tuple(source.shape for source in sources),
+            tuple(placed[source.identity] for source in sources),
+        )
+
+    @classmethod
+    def read(cls, fd: int) -> "tuple[Manifest, int]":
+        """Also returns where the tensors begin."""
+        length = int.from_bytes(os.pread(fd, 8, 0), "little")
+        found = _PROTOCOL.decode(os.pread(fd, min(length, _MAX_MANIFEST_BYTES), 8))
+        return found, round_up(8 + length, PAGE)
+
+    def heading(self) -> bytes:
+        """All that comes before the tensors."""
+        encoded = _PROTOCOL.encode(self)
+        if len(encoded) > _MAX_MANIFEST_BYTES:
+            raise UsageError(f"the names and shapes take more than {_MAX_MANIFEST_BYTES} bytes")
+        heading = len(encoded).to_bytes(8, "little") + encoded
+        return heading.ljust(round_up(len(heading), PAGE), b"\0")
+
+    def views(self, memory: Any, start: int) -> dict[str, Array]:
+        dtypes = {name: as_dtype(name) for name in set(self.dtypes)}
+        tensors = zip(self.names, self.dtypes, self.shapes, self.offsets, strict=True)
+        try:
+            if min(self.offsets, default=0) < 0:
+                raise WireError("an offset is negative")
+            return {
+                name: np.ndarray(shape, dtypes[dtype], memory, start + offset)
+                for name, dtype, shape, offset in tensors
+            }
+        except (TypeError, ValueError, WireError) as error:
+            raise HixlError(f"the manifest of {self.name!r} is damaged: {error}") from None
+
+
+class Pointer(NamedTuple):
+    """What a listening publisher keeps under the weights' name, for other hosts to read."""
+
+    stamp: int
+    descriptor: bytes  # of the region that holds the version
+
+
+_PROTOCOL = Protocol(Manifest)
+POINTERS = Protocol(Pointer)

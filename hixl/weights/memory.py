@@ -1,0 +1,46 @@
+"""The writable side of a version's memory."""
+
+import fcntl
+import os
+
+import numpy as np
+
+from hixl.arrays import Array
+from hixl.errors import DeviceMemoryError
+from hixl.memory import host
+from hixl.memory.buffer import Block
+from hixl.memory.segment import Segment
+from hixl.units import format_bytes
+from hixl.weights.holders import Offer
+
+
+class Draft:
+    """Memory to write a version into. Several processes share it, so no device counts it."""
+
+    def __init__(self, nbytes: int) -> None:
+        if nbytes > (free := host.available_bytes()):
+            message = f"the weights need {format_bytes(nbytes)}; the host has {format_bytes(free)}"
+            raise DeviceMemoryError(message, nbytes, free)
+        self._segment = Segment.create(nbytes, "weights")
+        self._segment.reserve(0, nbytes)
+        self._segment.mapping.populate()
+        self.bytes: Array = np.asarray(Block(self._segment.mapping, 0, nbytes, writable=True))
+
+    def offer(self) -> Offer:
+        """From here on, the contents must stay as they are until `is_unused`."""
+        fd = self._segment.reopen(writable=False)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_SH)
+        except OSError:
+            os.close(fd)
+            raise
+        return Offer(fd)
+
+    def is_unused(self) -> bool:
+        """Once no process has the offered descriptor or a mapping of it, none can get one."""
+        try:
+            fcntl.flock(self._segment.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        fcntl.flock(self._segment.fd, fcntl.LOCK_UN)
+        return True

@@ -1,0 +1,78 @@
+"""Bringing a version from another host: one process pulls it, and offers it to the rest."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeAlias
+
+from hixl.engine.engine import Engine
+from hixl.engine.peer import RemoteRegion
+from hixl.errors import HixlError, PeerLostError, StaleHandleError, WaitTimeoutError
+from hixl.units import KiB, MiB, format_bytes
+from hixl.weights import holders
+from hixl.weights.manifest import POINTERS, Pointer
+from hixl.weights.memory import Draft
+
+OnProgress: TypeAlias = Callable[[int, int], object]  # bytes so far, and in all
+
+_PIECE_BYTES = 32 * MiB
+
+
+class Mirror:
+    def __init__(self, name: str, source: str, on_progress: OnProgress | None) -> None:
+        self._name, self._source = name, source
+        self._on_progress = on_progress or self._show_progress
+        self.obstacle = ""
+        # Only what ZeroMQ carries tells the publisher that an old version is still being pulled.
+        self._engine = Engine(transport="zmq")
+
+    def look(self, known_stamp: int, timeout_s: float) -> holders.Offer | None:
+        """The source's version, unless that is the known one, or cannot be had just now."""
+        try:
+            peer = self._engine.connect(self._source, timeout_s=timeout_s)
+            with peer.open(self._name, timeout_s=timeout_s) as remote:
+                text = bytearray(min(remote.nbytes, KiB))
+                self._engine.read(text, 0, remote, 0, len(text), timeout_s=timeout_s).wait()
+            pointer: Pointer = POINTERS.decode(bytes(text))
+            self.obstacle = f"{self._source} has published nothing newer"
+            return None if pointer.stamp == known_stamp else self._obtain(pointer)
+        except (PeerLostError, StaleHandleError, WaitTimeoutError) as error:
+            self.obstacle = str(error)
+            return None
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def _obtain(self, pointer: Pointer) -> holders.Offer | None:
+        claim = holders.claim(self._name, f"pulling-{pointer.stamp}")
+        try:  # with the claim in hand, so that nobody finishes between the look and the pull
+            with suppress(TimeoutError):
+                fd = holders.obtain(self._name, range(pointer.stamp, pointer.stamp + 1))
+                if fd is not None:
+                    return holders.Offer(fd)
+            if claim is None:
+                self.obstacle = "another process of this host is still pulling them"
+                return None
+            with self._engine.open(pointer.descriptor) as remote:
+                return self._pull(remote, pointer.stamp)
+        finally:
+            if claim is not None:
+                claim.close()
+
+    def _pull(self, remote: RemoteRegion, stamp: int) -> holders.Offer:
+        draft = Draft(remote.nbytes)
+        self._on_progress(0, remote.nbytes)
+        for offset in range(0, remote.nbytes, _PIECE_BYTES):
+            nbytes = min(_PIECE_BYTES, remote.nbytes - offset)
+            self._engine.read(draft.bytes, offset, remote, offset, nbytes).wait()
+            self._on_progress(offset + nbytes, remote.nbytes)
+        offer = draft.offer()
+        if (offer.manifest.name, offer.manifest.stamp) != (self._name, stamp):
+            offer.close()
+            raise HixlError(f"{self._source} sent other weights than those it announced")
+        return offer
+
+    def _show_progress(self, done: int, total: int) -> None:
+        if sys.stderr is not None and sys.stderr.isatty():
+            line = f"hixl: pulling {self._name!r}: {done / total:4.0%} of {format_bytes(total)}"
+            print(f"\r{line}", end="\n" * (done == total), file=sys.stderr, flush=True)

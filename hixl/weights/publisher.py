@@ -1,0 +1,209 @@
+"""Publishing: a version is written where nobody can see it, and then offered whole."""
+
+import math
+import os
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from hixl.arrays import Array, as_array, as_dtype
+from hixl.engine.engine import Engine
+from hixl.engine.peer import as_name
+from hixl.engine.region import Region
+from hixl.errors import UsageError
+from hixl.memory.segment import PAGE, round_up
+from hixl.streams.stream import plan_copy
+from hixl.weights import holders
+from hixl.weights.checkpoint import find_tensors
+from hixl.weights.manifest import POINTERS, Manifest, Pointer, Source
+from hixl.weights.memory import Draft
+
+_PULL_GRACE_S = 10.0  # a host that has read nothing for so long has given up, or starts again
+_SWEEP_S = 0.5
+
+
+@dataclass
+class _Version:
+    draft: Draft
+    offer: holders.Offer
+    region: Region | None = None  # for other hosts
+    pointer: Region | None = None
+    retired_at: float = math.inf
+
+
+class Publisher:
+    """The one writer of the weights called `name` on this host. Safe from any thread.
+
+    With `listen`, a `HOST:PORT`, other hosts can pull them. Fresh memory is slow to fill, so for
+    `spare_s` after a version has been replaced, its memory is kept for a later one.
+    """
+
+    def __init__(self, name: str, *, listen: str | None = None, spare_s: float = 10.0) -> None:
+        self.name, self._spare_s, self._pid = as_name(name), float(spare_s), os.getpid()
+        if (claim := holders.claim(name, "publisher")) is None:
+            raise UsageError(f"the weights {name!r} already have a publisher on this host")
+        try:
+            self.version, self._stamp = _latest_on_this_host(name)
+            self._engine = None if listen is None else Engine(listen=listen)
+        except BaseException:
+            claim.close()
+            raise
+        self.address = self._engine and self._engine.address
+        self._claim = claim
+        self._current: _Version | None = None
+        self._retired: list[_Version] = []
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        threading.Thread(target=self._keep_sweeping, name="hixl-publisher", daemon=True).start()
+
+    def __repr__(self) -> str:
+        return f"<hixl.weights.Publisher of {self.name!r}, at version {self.version}>"
+
+    def publish(self, weights: Any, *, version: int | None = None) -> int:
+        """Copy `weights` into a new version, and return its number: by default, the next.
+
+        They are a `torch.nn.Module`, a mapping of names to arrays or tensors, or the path of a
+        safetensors file, index or folder, or a list of those. On an error, nothing changes.
+        """
+        if os.getpid() != self._pid:
+            raise UsageError("this publisher is the parent process's")
+        sources = _as_sources(weights)
+        with self._lock:
+            if self._closed.is_set():
+                raise UsageError("the publisher is closed")
+            version = self._next_version(version)
+            stamp = max(time.time_ns(), self._stamp + 1)
+            draft = self._write(Manifest.lay_out(self.name, version, stamp, sources), sources)
+            previous, self._current = self._current, self._announce(draft)
+            self.version, self._stamp = version, stamp
+            if previous is not None:
+                self._retire(previous)
+            self._sweep()
+        return version
+
+    def close(self) -> None:
+        """Stop publishing. Readers keep what they have, and offer it on. Twice is harmless."""
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            self._closed.set()
+            if self._current is not None:
+                self._current.offer.close()
+            if self._engine is not None:
+                self._engine.close()
+            self._current, self._retired = None, []
+            self._claim.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _next_version(self, wanted: int | None) -> int:
+        if wanted is None:
+            return self.version + 1
+        lowest = self.version + 1 if self._current else 0  # a restarted trainer may go back
+        if not isinstance(wanted, int | np.integer) or not lowest <= wanted < 2**63:
+            raise UsageError(f"version must be an integer of at least {lowest}, not {wanted!r}")
+        return int(wanted)
+
+    def _write(self, manifest: Manifest, sources: list[Source]) -> Draft:
+        heading = manifest.heading()
+        nbytes = round_up(len(heading) + manifest.nbytes, PAGE)
+        self._sweep()
+        spare = next((old for old in self._retired if self._is_free(old)), None)
+        self._retired = [old for old in self._retired if old is not spare]
+        draft = spare.draft if spare and spare.draft.bytes.nbytes == nbytes else None
+        del spare  # before more memory is asked for
+        draft = draft or Draft(nbytes)
+
+        draft.bytes[: len(heading)] = np.frombuffer(heading, np.uint8)
+        targets = manifest.views(draft.bytes, len(heading))
+        for source in {source.identity: source for source in sources}.values():
+            source.fill(targets[source.name])
+        return draft
+
+    def _announce(self, draft: Draft) -> _Version:
+        new = _Version(draft, draft.offer())
+        if self._engine is not None:
+            new.region = self._engine.register(draft.bytes, writable=False)
+            pointer = POINTERS.encode(Pointer(new.offer.manifest.stamp, new.region.descriptor))
+            new.pointer = self._engine.register(pointer, name=self.name)
+        return new
+
+    def _retire(self, old: _Version) -> None:
+        old.offer.close()
+        if old.pointer is not None:
+            old.pointer.close()
+        old.retired_at = time.monotonic()
+        self._retired.append(old)
+
+    def _sweep(self) -> None:
+        """Keeps the versions that are being pulled, and recent ones; of the free, only one."""
+        now, kept, has_spare = time.monotonic(), [], False
+        for old in self._retired:
+            if old.region is not None and now > old.region._served_at + _PULL_GRACE_S:
+                old.region.close()
+                old.region = None
+            is_free, is_recent = self._is_free(old), now < old.retired_at + self._spare_s
+            if old.region is not None or (is_recent and not (is_free and has_spare)):
+                kept.append(old)
+                has_spare |= is_free
+        self._retired = kept
+
+    @staticmethod
+    def _is_free(old: _Version) -> bool:
+        return old.region is None and old.draft.is_unused()
+
+    def _keep_sweeping(self) -> None:
+        while not self._closed.wait(_SWEEP_S):
+            with self._lock:
+                self._sweep()
+
+
+def _latest_on_this_host(name: str) -> tuple[int, int]:
+    """The number and stamp of what readers still hold from an earlier publisher."""
+    key = holders.key_of(name)
+    for holder in (each for each in holders.scan() if each.key == key):
+        if manifest := holders.describe(holder):
+            return manifest.version, manifest.stamp
+    return 0, 0
+
+
+def _as_sources(weights: Any) -> list[Source]:
+    if hasattr(weights, "state_dict"):
+        weights = weights.state_dict()
+    paths = weights if isinstance(weights, list | tuple) else [weights]
+    if isinstance(weights, Mapping):
+        sources = [_from_array(name, value) for name, value in weights.items()]
+    elif all(isinstance(path, str | os.PathLike) for path in paths):
+        sources = find_tensors([Path(path) for path in paths])
+    else:
+        kind = type(weights).__name__
+        raise UsageError(f"weights are a module, a mapping of arrays or a path, not a {kind}")
+    if not sources:
+        raise UsageError("there is no tensor to publish")
+    for source in sources:
+        if not isinstance(source.name, str) or not source.name.isprintable():
+            raise UsageError(f"a tensor's name is printable text, unlike {source.name!r}")
+    return sources
+
+
+def _from_array(name: str, value: Any) -> Source:
+    try:
+        array = as_array(np.asarray(value) if isinstance(value, np.generic) else value)
+        if as_dtype(array.dtype).fields:
+            raise UsageError("a structured dtype cannot be published")
+    except UsageError as error:
+        raise UsageError(f"tensor {name!r}: {error}") from None
+
+    def fill(target: Array) -> None:
+        plan_copy(target, array)()
+
+    identity = array.ctypes.data, array.dtype, array.shape, array.strides
+    return Source(name, array.dtype, array.shape, fill, identity)

@@ -1,0 +1,112 @@
+"""Handles for operations that go on in the background."""
+
+import logging
+import threading
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from typing import Any
+
+from hixl.errors import HixlError, WaitTimeoutError
+
+_log = logging.getLogger("hixl")
+
+
+class Work:
+    """An operation that completes whether or not it is waited on. A coroutine can `await` it.
+
+    Leave its arrays alone until it is done.
+    """
+
+    __slots__ = ("_callbacks", "_claim", "_done", "_error", "_latch", "_result", "_seen")
+
+    def __init__(self) -> None:
+        self._done = self._seen = False
+        self._result: Any = None
+        self._error: BaseException | None = None
+        self._claim = [None]  # whoever pops this decides the outcome
+        self._callbacks: list[Callable[[], object]] = []
+        self._latch = threading.Lock()  # several times cheaper to make than an Event
+        self._latch.acquire()
+
+    def done(self) -> bool:
+        """Whether it has ended, well or badly."""
+        return self._done
+
+    def error(self) -> BaseException | None:
+        """What `wait` would raise, if it has failed. Never blocks."""
+        self._seen = self._error is not None
+        return self._error
+
+    def wait(self, timeout_s: float | None = None) -> Any:
+        """The blocking call's result or error. Passing `timeout_s` does not end the operation."""
+        if not self._done and not self._join(timeout_s):
+            raise WaitTimeoutError(f"the operation is still running after {timeout_s:g} s")
+        if self._error is not None:
+            self._seen = True
+            raise self._error
+        return self._result
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        """Cancelling the task that awaits it does not end the operation."""
+        if not self._done:
+            import asyncio  # slow to load, but whoever awaits has done so
+
+            loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+            def wake() -> None:
+                with suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(ended.set)
+
+            self._when_done(wake)
+            yield from ended.wait().__await__()
+        return self.wait()
+
+    def __del__(self) -> None:
+        if self._error is not None and not self._seen:
+            _log.warning("hixl: an operation that nobody waited for failed: %s", self._error)
+
+    def _join(self, timeout_s: float | None = None) -> bool:
+        limit = -1 if timeout_s is None else min(max(timeout_s, 0), threading.TIMEOUT_MAX)
+        if not self._done and self._latch.acquire(timeout=limit):
+            self._latch.release()
+        return self._done
+
+    def _when_done(self, callback: Callable[[], object]) -> None:
+        """It is called once, on the thread that ends the work or on this one."""
+        self._callbacks.append(callback)
+        if self._done:
+            self._call_back()
+
+    def _run(self, action: Callable[[], Any]) -> "Work":
+        """End with what `action` returns or raises."""
+        try:
+            self._succeed(action())
+        except HixlError as error:
+            self._fail(error.with_traceback(None))  # whose frames would keep this alive
+        except BaseException as error:
+            self._fail(error)
+        return self
+
+    def _succeed(self, result: Any) -> None:
+        self._conclude(result, None)
+
+    def _fail(self, error: BaseException) -> None:
+        self._conclude(None, error)
+
+    def _conclude(self, result: Any, error: BaseException | None) -> None:
+        """Only the first outcome counts."""
+        try:
+            self._claim.pop()
+        except IndexError:
+            return
+        self._result, self._error, self._done = result, error, True
+        self._latch.release()
+        self._call_back()
+
+    def _call_back(self) -> None:
+        while self._callbacks:
+            try:
+                callback = self._callbacks.pop()
+            except IndexError:  # another thread took the last
+                return
+            callback()

@@ -1,0 +1,250 @@
+"""Deaths, stalls, restarts and cancellations: no hang, and no late write."""
+
+import os
+import subprocess
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import hixl
+from hixl.units import MiB
+from tests.hixl.engine.conftest import PATHS, Target, noise
+from tests.support import HOST_IPS, caught, eventually, needs, reserved_port
+
+WRITER = """
+    import threading
+    engine, ones = hixl.Engine(), np.ones(8 << 20, "u1")
+    remote = engine.open({!r})
+
+    def write_on():
+        global ended_by
+        try:
+            while True:
+                engine.write(ones, np.zeros(64, int), remote, 0, ones.nbytes).wait()
+        except hixl.HixlError as error:
+            ended_by = type(error).__name__
+
+    (thread := threading.Thread(target=write_on)).start()
+"""
+
+
+def written_by_a_stranger(stranger, path):
+    """An engine of this process, its memory and region, and a process that keeps writing there."""
+    engine = hixl.Engine(transport="zmq" if path == "zmq" else "auto")
+    memory = np.zeros(8 * MiB, "u1")
+    memory = hixl.current_device().array(memory).numpy() if path == "mapped" else memory
+    region, writer = engine.register(memory), stranger()
+    writer.run(WRITER.format(region.descriptor))
+    assert writer("remote.path") == path
+    eventually(memory.all)
+    return engine, memory, region, writer
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_no_write_lands_once_deregistration_has_returned(stranger, path):
+    engine, memory, region, writer = written_by_a_stranger(stranger, path)
+    with engine:
+        region.close()
+        memory[::-1] = 0
+        assert writer("thread.join() or ended_by") == "StaleHandleError"
+        assert not memory.any()
+        assert writer(f"engine.open({region.descriptor})") == "StaleHandleError"
+
+
+@pytest.mark.parametrize("fate", ["resume", "kill"])
+@pytest.mark.parametrize("path", PATHS[:2])
+def test_deregistration_waits_for_a_stalled_writer_but_not_a_dead_one(stranger, path, fate):
+    engine, memory, region, writer = written_by_a_stranger(stranger, path)
+    with engine:
+
+        def is_stalled_in_a_write():
+            writer.resume()
+            time.sleep(0.003)
+            writer.pause()
+            return not all(gate.is_idle() for gate in region._gates())
+
+        eventually(is_stalled_in_a_write)
+        with pytest.raises(hixl.WaitTimeoutError, match="not safe to reuse"):
+            region.close(timeout_s=0.2)
+        getattr(writer, fate)()
+        region.close()
+        memory[::-1] = 0
+        time.sleep(0.1)
+        assert not memory.any()
+
+
+def test_a_read_that_races_with_reuse_fails_or_is_whole(engine, target):
+    mine = np.zeros(4 * MiB, "u1")
+    for _ in range(15):
+        remote = engine.open(target.register(mine.nbytes))
+        target.process.tell("time.sleep(0.003), region.close(), memory.fill(0)")
+        with pytest.raises(hixl.StaleHandleError, match="deregistered"):
+            expected = noise(0, mine.nbytes)
+            while True:
+                engine.read(mine, 0, remote, 0, mine.nbytes).wait()
+                assert np.array_equal(mine, expected)
+        target.process.answer()
+
+
+def endless(move, local, remote, **options):
+    """A transfer that would take minutes."""
+    return move(local, np.zeros(1_000_000, int), remote, 0, remote.nbytes, **options)
+
+
+@pytest.mark.parametrize("notify", [None, "done"])
+def test_nothing_lands_once_cancellation_has_returned(engine, target, notify):
+    remote, mine = engine.open(target.register(4 * MiB)), np.zeros(4 * MiB, "u1")
+    reading = endless(engine.read, mine, remote, notify=notify)
+    eventually(mine.any)
+    assert reading.cancel() and isinstance(caught(reading.wait), hixl.AbortedError)
+    mine[::-1] = 1
+
+    writing = endless(engine.write, mine, remote, notify=notify)
+    eventually(lambda: target.process("int(memory.max())") == 1)
+    assert writing.cancel()
+    target.process("memory.fill(0)")
+    time.sleep(0.1)
+    assert target.holds(bytes(4 * MiB)) and (mine == 1).all()
+    assert target.process("engine.notifications()") == []
+
+
+def test_closing_either_region_here_ends_a_transfer(engine, target):
+    descriptor, mine = target.register(4 * MiB), np.zeros(4 * MiB, "u1")
+    for side in (0, 1):
+        sides = engine.register(mine), engine.open(descriptor)
+        transfer = endless(engine.read, *sides)
+        eventually(mine.any)
+        sides[side].close()
+        assert "region has been closed" in str(caught(transfer.wait))
+        with pytest.raises(hixl.UsageError, match="closed"):
+            engine.read(sides[0], 0, sides[1], 0, 1)
+        mine[:] = 0
+
+
+def test_a_timeout_ends_the_transfer_and_spares_the_link(engine, target):
+    remote, mine = engine.open(target.register(4 * MiB)), np.zeros(4 * MiB, "u1")
+    transfer = endless(engine.read, mine, remote, timeout_s=0.5)
+    assert "still running" in str(caught(transfer.wait, 0.01))
+    eventually(transfer.done)
+    assert isinstance(transfer.error(), hixl.WaitTimeoutError)
+    engine.read(mine, 0, remote, 0, mine.nbytes).wait()
+    assert np.array_equal(mine, noise(0, mine.nbytes))
+
+
+def test_a_paused_peer_costs_a_timeout_and_its_late_answers_are_dropped(engine, stranger):
+    target = Target(stranger(), "zmq")
+    remote, mine = engine.open(target.register(100)), np.zeros(100, "u1")
+    target.process.pause()
+    error = caught(engine.read(mine, 0, remote, 0, 100, timeout_s=0.2).wait)
+    assert isinstance(error, hixl.WaitTimeoutError) and "engine 'target'" in str(error)
+    writing = engine.write(bytes(100), 0, remote, 0, 100)
+    with pytest.raises(hixl.WaitTimeoutError, match="may yet land"):
+        writing.cancel(timeout_s=0.2)
+    target.process.resume()
+    assert writing.cancel() and target.holds(bytes(100)) and not mine.any()
+
+
+@pytest.mark.parametrize("has_child", [False, True])
+def test_a_peers_death_is_an_error_of_its_own(engine, target, has_child):
+    descriptor, mine = target.register(4 * MiB), np.zeros(4 * MiB, "u1")
+    remote = engine.open(descriptor)
+    if has_child:  # which inherits the sockets, and ends when the test closes its input
+        target.process("os.fork() or os._exit(len(os.read(0, 1)))")
+    transfer = endless(engine.read, mine, remote)
+    target.process.kill()
+    error = caught(transfer.wait, 10)
+    assert isinstance(error, hixl.PeerLostError) and "engine 'target'" in str(error)
+    eventually(lambda: not engine.peers())
+    assert isinstance(engine.read(mine, 0, remote, 0, 1).error(), hixl.PeerLostError)
+    assert isinstance(caught(remote.peer.notify, "anyone?"), hixl.PeerLostError)
+    assert isinstance(caught(engine.open, descriptor, timeout_s=10), hixl.StaleHandleError)
+
+
+def test_a_restarted_peer_makes_old_descriptors_stale_and_new_ones_work(engine, stranger):
+    with reserved_port() as holder:
+        listen = f"127.0.0.1:{holder.getsockname()[1]}"
+        first = Target(stranger(), "mapped", listen=listen)
+        old = first.register(8, seed=1)
+        engine.open(old)
+        first.process.kill()
+        first.process.wait()
+        second = Target(stranger(), "mapped", listen=listen)
+    new, mine = second.register(8, seed=2), np.zeros(8, "u1")
+    with pytest.raises(hixl.StaleHandleError, match="restarted"):
+        engine.open(old)
+    engine.read(mine, 0, engine.open(new), 0, 8).wait()
+    assert np.array_equal(mine, noise(2, 8))
+
+
+def test_closing_fails_what_a_silent_peer_has_not_had(stranger):
+    target, engine = Target(stranger(), "zmq"), hixl.Engine()
+    remote = engine.open(target.register(64 * MiB))
+    target.process.pause()
+    pending = [engine.write(bytes(64 * MiB), 0, remote, 0, 64 * MiB), remote.peer.notify("late")]
+    waiter = threading.Thread(target=lambda: pending.append(caught(engine.receive)))
+    waiter.start()
+    engine.close()
+    waiter.join()
+    errors = [pending[0].error(), pending[1].error(), pending[2]]
+    assert [type(error) for error in errors] == [hixl.AbortedError] * 3
+    engine.close()
+    assert "closed" in str(caught(engine.register, bytes(1)))
+
+
+def test_without_ptrace_rights_one_probe_falls_back_and_says_so(stranger):
+    needs(os.geteuid() == 0, "becoming another user needs root")
+    owner, other = stranger(), stranger()
+    for process in (owner, other):  # after setuid, a process cannot be traced by its own user
+        process.run(
+            "import array, encodings.idna, logging, io; os.setuid(65534); e = hixl.Engine()"
+        )
+    other.run("logging.basicConfig(stream=(log := io.StringIO())); mine = np.zeros(3, int)")
+    for source, path in (("np.arange(3)", "zmq"),) * 2 + (
+        ("device.array(np.arange(3))", "mapped"),
+    ):
+        descriptor = owner(f"e.register({source}).descriptor")
+        other(f"mine.fill(0), e.read(mine, 0, (remote := e.open({descriptor})), 0, 24).wait()")
+        assert other("remote.path, mine.tolist()") == (path, [0, 1, 2])
+    (line,) = other("log.getvalue()").splitlines()
+    assert "process_vm_readv: Operation not permitted" in line
+
+
+def test_a_forked_child_cannot_use_or_harm_its_parents_engine(target, stranger):
+    parent = stranger()
+    parent.run(f"""
+        engine, mine = hixl.Engine(), np.zeros(8, "u1")
+        local, remote = engine.register(mine), engine.open({target.register(8)})
+        if (child := os.fork()) == 0:
+            try:
+                engine.read(local, 0, remote, 0, 8)
+            except hixl.UsageError:
+                remote.close(), local.close(), engine.close(), hixl.Engine().close()
+                os._exit(7)
+            os._exit(1)
+    """)
+    assert parent("os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])") == 7
+    assert (
+        parent("engine.read(local, 0, remote, 0, 8).wait() or mine.tolist()")
+        == noise(0, 8).tolist()
+    )
+
+
+def test_between_hosts_the_secret_is_needed_and_a_cut_is_noticed(hosts, stranger):
+    env = {"HIXL_HEARTBEAT_TIMEOUT": "2"}
+    target = Target(stranger(*hosts[0], **env), "mapped", listen=f"{HOST_IPS[0]}:0")
+    descriptor, address = target.register(4 * MiB), target.process("engine.address")
+    intruder = stranger(*hosts[1], HIXL_SECRET="not the secret of this user")
+    assert intruder(f"hixl.Engine().open({descriptor})") == "StaleHandleError"
+    assert intruder(f"hixl.Engine().connect({address!r})") == "UsageError"
+
+    other = stranger(*hosts[1], **env)
+    other.run(f"""
+        engine, mine = hixl.Engine(), np.zeros(4 << 20, "u1")
+        engine.read(mine, 0, remote := engine.open({descriptor}), 0, mine.nbytes).wait()
+    """)
+    assert other("remote.path, int(mine.sum())") == ("zmq", noise(0, 4 * MiB).sum())
+    subprocess.run([*hosts[1], "ip", "link", "set", "cable", "down"], check=True)
+    assert other("(late := engine.write(mine, 0, remote, 0, 8)).wait(30)") == "PeerLostError"
+    assert other("late.cancel()") == "PeerLostError" and "may yet land" in other("last_error")

@@ -1,0 +1,144 @@
+"""A listener and a link, each facing a peer that breaks the rules."""
+
+import struct
+import threading
+
+import numpy as np
+import pytest
+import zmq
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import hixl
+from hixl.engine import messages
+from hixl.engine.messages import PROTOCOL, Descriptor, Refused
+from tests.support import reserved_port
+
+
+@pytest.fixture
+def memory():
+    return np.zeros(1 << 20, "u1")
+
+
+@pytest.fixture
+def ask(engine):
+    """Sends raw frames to the engine, and gives the header of its answer, if there is one."""
+    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+        socket.linger = 0
+        socket.connect(f"tcp://{engine.address}")
+
+        def ask(header, *frames, wait_ms=10_000):
+            socket.send_multipart(
+                [header if type(header) is bytes else PROTOCOL.encode(header), *frames]
+            )
+            return PROTOCOL.decode(socket.recv_multipart()[0]) if socket.poll(wait_ms) else None
+
+        yield ask
+
+
+def still_serves(region, memory):
+    with hixl.Engine(transport="zmq") as other:
+        other.read(
+            seen := np.ones_like(memory), 0, other.open(region.descriptor), 0, seen.nbytes
+        ).wait()
+    return not seen.any() and not memory.any()
+
+
+def spans(*pairs):
+    return b"".join(struct.pack("<QQ", *pair) for pair in pairs)
+
+
+def test_bad_requests_are_refused_whole_and_service_goes_on(engine, ask, memory):
+    region, frozen = engine.register(memory), engine.register(memory, writable=False)
+    token, frozen_token = (Descriptor.decode(each.descriptor).token for each in (region, frozen))
+    key, me = Descriptor.decode(engine.descriptor).key, engine.descriptor
+    cases = [
+        ("not a hixl message", b"\xc1"),
+        ("not a request", messages.Accepted(1)),
+        ("not a request", messages.Write(1, token, spans((0, 1)))),
+        ("another secret", messages.Hello(1, bytes(16))),
+        ("another secret", messages.Describe(1, b"", token, "")),
+        ("another secret", messages.Notify(1, bytes(16), "me", me, b"")),
+        ("too long", messages.Notify(1, key, "me" * 200, me, b"")),
+        ("descriptor", messages.Notify(1, key, "me", b"junk", b"")),
+        ("deregistered", messages.Write(1, token ^ 2, spans((0, 1))), b"x"),
+        ("read-only", messages.Write(1, frozen_token, spans((0, 1))), b"x"),
+        ("outside", messages.Write(1, token, spans((0, 1), (memory.nbytes, 1))), b"xx"),
+        ("outside", messages.Write(1, token, spans((0, 1), (2**64 - 1, 2))), b"xxx"),
+        ("do not fit", messages.Write(1, token, spans((0, 2))), b"x"),
+        ("do not fit", messages.Read(1, token, spans((0, memory.nbytes)))),
+        ("malformed", messages.Read(1, token, b"123")),
+        ("malformed", messages.Read(1, token, spans(*[(0, 0)] * 10_000))),
+    ]
+    for cause, *request in cases:
+        answer = ask(*request)
+        assert isinstance(answer, Refused) and cause in answer.reason, (cause, answer)
+    assert ask(messages.Write(1, token, spans((0, 1 << 20))), b"x" * (1 << 20), wait_ms=300) is None
+    assert still_serves(region, memory) and engine.notifications() == []
+
+
+def test_damaged_requests_and_descriptors_are_always_refused(engine, ask, memory):
+    region = engine.register(memory, writable=False)
+    request = PROTOCOL.encode(messages.Write(1, region._token, spans((0, 1))))
+
+    @settings(
+        derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+    @given(st.integers(0, 25), st.binary(min_size=1, max_size=9), st.integers(0, 3))
+    def damage(at, junk, num_dropped):
+        header, descriptor = (
+            x[:at] + junk + x[at + num_dropped :] for x in (request, region.descriptor)
+        )
+        assert isinstance(ask(header, b"x"), Refused)
+        if descriptor != region.descriptor:
+            with pytest.raises(hixl.UsageError, match="damaged"):
+                engine.open(descriptor)
+
+    damage()
+    assert still_serves(region, memory)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda serial: [PROTOCOL.encode(messages.Data(serial)), b"short"],
+        lambda serial: [PROTOCOL.encode(messages.Data(serial))],
+        lambda serial: [PROTOCOL.encode(messages.Data(serial + 1)), b"12345678"],
+        lambda serial: [PROTOCOL.encode(messages.Accepted(serial))],
+        lambda serial: [b"\xc1"],
+    ],
+)
+def test_a_wrong_answer_fails_the_read_and_writes_nothing(engine, answer):
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as socket:
+        socket.rcvtimeo = 10_000
+        port = socket.bind_to_random_port("tcp://127.0.0.1")
+
+        def pretend():
+            for reply in (
+                lambda n: [PROTOCOL.encode(messages.Welcome(n, "odd", "", "", 0, b""))],
+                lambda n: [PROTOCOL.encode(messages.Described(n, 1, 8, True, 0, 0))],
+                answer,
+            ):
+                route, header = socket.recv_multipart()
+                socket.send_multipart([route, *reply(PROTOCOL.decode(header).serial)])
+
+        (thread := threading.Thread(target=pretend)).start()
+        remote, mine = engine.open(Descriptor("127.0.0.1", port, b"k", 1).encode()), bytearray(8)
+        with pytest.raises(hixl.PeerLostError, match="'odd' does not keep to the protocol"):
+            engine.read(mine, 0, remote, 0, 8).wait(10)
+        thread.join()
+    assert not any(mine)
+
+
+def test_addresses_that_cannot_work_are_explained(engine, stranger):
+    assert engine.address.startswith("127.0.0.1:")
+    with reserved_port() as holder, pytest.raises(hixl.PeerLostError, match="nothing listens"):
+        engine.connect(f"127.0.0.1:{holder.getsockname()[1]}")
+    other = stranger(HIXL_SECRET="not the secret of this user")
+    with pytest.raises(hixl.UsageError, match="secret"):
+        engine.connect(other("hixl.Engine(listen='127.0.0.1:0').address"))
+    for listen, cause in ((engine.address, "already in use"), ("0.0.0.0:0", "dial"), ("x", "PORT")):
+        with pytest.raises(hixl.UsageError, match=cause):
+            hixl.Engine(listen=listen)
+    with pytest.raises(hixl.UsageError, match="needs a region's"):
+        engine.open(engine.descriptor)

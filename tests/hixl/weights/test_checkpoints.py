@@ -1,0 +1,140 @@
+"""safetensors files, as the real library writes them and as accidents leave them."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from safetensors.torch import save_file
+
+import hixl
+from hixl.weights import attach
+
+DTYPES = [
+    "float64",
+    "float32",
+    "float16",
+    "bfloat16",
+    "float8_e4m3fn",
+    "int64",
+    "int8",
+    "uint8",
+    "bool",
+]
+TENSORS = {
+    **{name: torch.arange(-6, 6).reshape(3, 4).to(getattr(torch, name)) for name in DTYPES},
+    "scalar": torch.tensor(2.5),
+    "empty": torch.zeros(0, 2),
+}
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    shards = {name: f"model-{number % 2}.safetensors" for number, name in enumerate(TENSORS)}
+    for shard in set(shards.values()):
+        save_file(
+            {n: t for n, t in TENSORS.items() if shards[n] == shard}, tmp_path / shard, {"a": "b"}
+        )
+    (tmp_path / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": shards}))
+    return tmp_path
+
+
+def is_whole(weights):
+    return {n: (str(a.dtype), a.shape, a.tobytes()) for n, a in weights.items()} == {
+        n: (str(t.dtype)[6:], t.shape, t.flatten().view(torch.uint8).numpy().tobytes())
+        for n, t in TENSORS.items()
+    }
+
+
+def test_files_indexes_and_folders_give_the_saved_tensors(name, publisher, sharded):
+    shards = sorted(sharded.glob("*.safetensors"))
+    save_file(TENSORS, single := sharded / "consolidated.safetensors")
+    for source in (str(single), sharded, sharded / INDEX, shards, TENSORS):
+        publisher.publish(source)
+        assert is_whole(attach(name))
+    (sharded / INDEX).unlink()
+    with pytest.raises(hixl.UsageError, match="is in both"):
+        publisher.publish(sharded)
+
+
+def rewrite(path, change):
+    data = path.read_bytes()
+    length = int.from_bytes(data[:8], "little")
+    change(header := json.loads(data[8 : 8 + length]))
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data[8 + length :])
+
+
+def edit(**fields):
+    return lambda path: rewrite(path, lambda header: header["float64"].update(fields))
+
+
+def index(text):
+    return lambda path: path.with_name(INDEX).write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda p: os.truncate(p, p.stat().st_size - 1), "truncated: tensor 'bool' ends at byte"),
+        (lambda p: os.truncate(p, 20), "truncated: it ends within its header"),
+        (lambda p: os.truncate(p, 0), "not a safetensors file"),
+        (lambda p: p.write_text("version https://example.invalid/spec"), "Git LFS pointer"),
+        (
+            lambda p: p.unlink(),
+            "tensor 'float64' should be in .*model-0.safetensors, which is missing",
+        ),
+        (
+            lambda p: rewrite(p, lambda h: h.pop("float64")),
+            "tensor 'float64' should be in .* but is not",
+        ),
+        (edit(shape=[3, 5]), r"tensor 'float64' is F64\[3, 5\], which does not fill its 96 bytes"),
+        (edit(shape=[-3, -4]), "tensor 'float64' has an impossible shape"),
+        (edit(shape=[0, 2**70], data_offsets=[0, 0]), "tensor 'float64'"),
+        (edit(dtype="F4"), "tensor 'float64' has dtype 'F4'"),
+        (edit(data_offsets=[8, 104]), "overlaps"),
+        (edit(data_offsets=None), "tensor 'float64' lacks"),
+        (index("[" * 100_000), "JSON in .* is damaged"),
+        (index("{}"), "no weight_map"),
+        (index('{"weight_map": {"a": "x", "a": "y"}}'), "'a' appears twice"),
+        (index('{"weight_map": {"a": "../x"}}'), "not in a file beside it"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused_and_the_last_version_stays(
+    name, publisher, sharded, damage, cause
+):
+    publisher.publish(sharded)
+    damage(sharded / "model-0.safetensors")
+    with pytest.raises(hixl.UsageError, match=cause):
+        publisher.publish(sharded)
+    assert is_whole(attach(name)) and publisher.version == 1
+
+
+def test_paths_without_a_checkpoint_are_refused(publisher, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path, cause in (("", "holds no"), ("absent", "No such file"), ("pipe", "not a regular")):
+        with pytest.raises(hixl.UsageError, match=cause):
+            publisher.publish(tmp_path / path)
+
+
+def test_random_damage_is_refused_or_harmless(name, publisher, tmp_path):
+    save_file({"a": torch.ones(2, 3), "b": torch.ones(4, dtype=torch.int8)}, path := tmp_path / "x")
+    whole = path.read_bytes()
+
+    @settings(
+        derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+    @given(st.integers(0, len(whole) - 29), st.sampled_from(b'\0\xff"{}[],-019e '))
+    def damage(at, byte):
+        path.write_bytes(whole[:at] + bytes([byte]) + whole[at + 1 :])
+        try:
+            publisher.publish(path)
+        except hixl.UsageError:
+            return
+        assert all(np.all(array == 1) for array in attach(name).values())
+
+    damage()
