@@ -18,6 +18,7 @@ lint: .venv/.hixl .venv/.lint
 	$(BIN)/clang-format --dry-run --Werror hixl/native/*
 
 bench: .venv/.hixl .venv/.bench
+	$(BIN)/pip install --quiet --no-deps nixl-cu12  # it runs on host memory without its CUDA packages
 	$(BIN)/python -m benchmarks
 
 clean:

@@ -1,4 +1,4 @@
-"""Run hixl beside Open MPI and Gloo. A full run rewrites the figures and the plot in docs/."""
+"""Run hixl beside its peers. Each part rewrites its figures in docs/performance.md."""
 
 import argparse
 import os
@@ -8,7 +8,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import footprint, report, speed
+from benchmarks import footprint, report, speed, streams, transfers, weights
 from hixl._native import instruction_sets
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -33,36 +33,61 @@ def isolate():
         pass
 
 
-def machine():
+def machine(*peers):
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     cores = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else 'unknown model'}"
-    peers = f"Open MPI {version('openmpi')}, mpi4py {version('mpi4py')}, PyTorch {version('torch')}"
-    return f"{cores} ({instruction_sets()[0]}), with {peers}"
+    versions = ", ".join(f"{peer} {version(peer)}" for peer in peers)
+    return f"Measured on {cores} ({instruction_sets()[0]}), with {versions}."
+
+
+def run_collectives(repeats):
+    results = {
+        "speed": {
+            suite: {str(ranks): speed.measure(suite, ranks, repeats) for ranks in (2, 4, 8)}
+            for suite in speed.SUITES
+        },
+        "footprint": footprint.measure(repeats),
+    }
+    report.plot(results, DOCS / "all_reduce.png")
+    return machine("openmpi", "mpi4py", "torch"), report.collectives(results)
+
+
+def run_transfers(repeats):
+    if _ISOLATED not in os.environ:
+        sys.exit("Mooncake listens on every interface, and `unshare --net` is not allowed here")
+    peers = machine("nixl-cu12", "mooncake-transfer-engine-non-cuda")
+    return peers, report.transfers(transfers.measure(repeats))
+
+
+def run_weights(repeats):
+    return machine("numpy", "safetensors"), report.weights(weights.measure(repeats))
+
+
+def run_streams(repeats):
+    return (report.streams(streams.measure(repeats)),)
+
+
+PARTS = {
+    "collectives": run_collectives,
+    "transfers": run_transfers,
+    "weights": run_weights,
+    "streams": run_streams,
+}
 
 
 def main():
-    everything = [*speed.SUITES, "footprint"]
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=everything, help="print these, write nothing")
-    parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4, 8])
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     isolate()
 
-    results = {"machine": machine(), "speed": {}}
-    for suite in options.only or everything:
-        if suite == "footprint":
-            results[suite] = footprint.measure(options.repeats)
-        else:
-            by_ranks = {str(n): speed.measure(suite, n, options.repeats) for n in options.ranks}
-            results["speed"][suite] = by_ranks
-    if options.only is None:
-        page = DOCS / "performance.md"
-        before, _, after = page.read_text().split("<!-- figures -->")
-        tables = report.tables(results)
-        page.write_text(f"{before}<!-- figures -->\n{tables}\n<!-- figures -->{after}")
-        report.plot(results, DOCS / "all_reduce.png")
-        print(f"\n{tables}")
+    page = DOCS / "performance.md"
+    for part in options.only:
+        figures, marker = "\n\n".join(PARTS[part](options.repeats)), f"<!-- {part} -->"
+        before, _, after = page.read_text().split(marker)
+        page.write_text(f"{before}{marker}\n{figures}\n{marker}{after}")
+        print(f"\n{figures}")
 
 
 main()

@@ -3,12 +3,13 @@
 from statistics import geometric_mean
 
 from benchmarks.speed import SIZES
+from benchmarks.transfers import CASES
 from hixl.units import KiB, format_bytes
 
 _OTHERS = ("all_gather", "reduce_scatter", "broadcast", "all_to_all")
 
 
-def tables(results):
+def collectives(results):
     speed, footprint = results["speed"], results["footprint"]
     ranks = list(speed["all_reduce"])
 
@@ -20,10 +21,7 @@ def tables(results):
         ]
 
     def row(title, target, summary, by_ranks):
-        cells = [
-            f"{g:.2f}" if g >= target else f"**{g:.2f}** (missed)" for g in map(summary, by_ranks)
-        ]
-        return [title, f"{target:g}", *cells]
+        return [title, f"{target:g}", *(_judged(summary(each), target) for each in by_ranks)]
 
     mean, small = geometric_mean, [n for n in SIZES if n <= 64 * KiB]
     host = gains("all_reduce", "hixl", "openmpi")
@@ -81,7 +79,6 @@ def tables(results):
     ]
     ours, theirs = footprint["startup_s"]["hixl"], footprint["startup_s"]["torchrun"]
     return "\n\n".join([
-        f"Measured on {results['machine']}.",
         _table(["Times faster", "Target", *(f"{n} ranks" for n in ranks)], targets),
         "float32 all_reduce, in microseconds:",
         _table(["Ranks", "Library", *map(format_bytes, SIZES)], times),
@@ -89,6 +86,75 @@ def tables(results):
         f"From the command to the first all_reduce of 4 ranks: {ours} s, against torchrun's "
         f"{theirs} s (target: under half).",
     ])  # fmt: skip
+
+
+def transfers(results):
+    cases = [f"{count:,} x {format_bytes(nbytes)}" for nbytes, count in CASES]
+    labels = {
+        "mapped": "hixl, device buffers",
+        "process_vm": "hixl, ordinary arrays",
+        "nixl": "NIXL",
+        "zmq": "hixl, ZeroMQ",
+        "mooncake": "Mooncake, TCP",
+    }
+    goals = (
+        ("Device buffers / NIXL", "mapped", "nixl", (10, 3, 1.7, 1.4)),
+        ("Ordinary arrays / NIXL", "process_vm", "nixl", (1, 1, 1, 1)),
+        ("ZeroMQ / Mooncake", "zmq", "mooncake", (None, 5, None, 1.2)),
+    )
+
+    def gain(ours, theirs, target):
+        return (
+            f"{_judged(theirs / ours, target)} [{target:g}]" if target else f"{theirs / ours:.2f}"
+        )
+
+    def rate(case, us):
+        return f"{us:.1f} us" if case[1] == 1 else f"{case[0] * case[1] / us / 1e3:.2f} GB/s"
+
+    gains = [
+        [f"{title}, {direction}", *map(gain, times[ours], times[theirs], targets)]
+        for title, ours, theirs, targets in goals
+        for direction, times in results.items()
+    ]
+    rates = [[label, *map(rate, CASES, results["read"][key])] for key, label in labels.items()]
+    return (
+        f"{_table(['Times faster [target]', *cases], gains)}\n\n{_table(['Reads', *cases], rates)}"
+    )
+
+
+def weights(results):
+    def ms(key):
+        return f"{results[key] * 1000:,.1f} ms"
+
+    gib = results["readers_gib"]
+    rows = [
+        ["Memory of 4 readers", f"{gib:.3f} GiB" + " (missed)" * (gib > 1.1), "", "", "1.1 GiB"],
+        *(
+            [
+                title,
+                ms(ours),
+                ms(plain),
+                _judged(results[plain] / results[ours], goal),
+                f"{goal or ''}",
+            ]
+            for title, ours, plain, goal in (
+                ("Attaching, against a copying load", "attach", "load", 20),
+                ("The same, and touching every page", "attach and touch", "load", 0),
+                ("Publishing when warm, against `np.copyto`", "publish", "copy", 0.7),
+                ("Publishing into fresh memory, against the same", "cold", "copy", 0),
+            )
+        ),
+    ]
+    return _table(["1 GiB in 256 tensors", "hixl", "Plain", "Times faster", "Target"], rows)
+
+
+def streams(results):
+    rows = [[kind, *(f"{us:.3g}" for us in times)] for kind, times in results.items()]
+    return _table(["Microseconds for a tiny operation", "Enqueued", "Replayed"], rows)
+
+
+def _judged(gain, target):
+    return f"{gain:.2f}" if gain >= target else f"**{gain:.2f}** (missed)"
 
 
 def _table(heading, rows):

@@ -12,10 +12,11 @@ import os
 import socket
 import struct
 from collections.abc import Container
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import psutil
 import zmq
+import zmq.backend
 from zmq.utils import z85
 
 from hixl.errors import UsageError
@@ -30,6 +31,9 @@ FAILED_HANDSHAKE = (
 )
 # Dialling again could only reach a stranger; but with -1, libzmq drops what is still unread.
 NEVER_RECONNECT_MS = 1 << 29
+
+_AT_ONCE, _MORE_AT_ONCE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+_send = zmq.backend.Socket.send
 
 
 class Address(NamedTuple):
@@ -80,6 +84,21 @@ def new_context() -> zmq.Context[Socket]:
     return context
 
 
+def send_frames(socket: Socket, *frames: Any) -> None:
+    """One message, copied, and never blocking. pyzmq's wrappers cost more than the calls."""
+    for frame in frames[:-1]:
+        _send(socket, frame, _MORE_AT_ONCE)
+    _send(socket, frames[-1], _AT_ONCE)
+
+
+def receive_frames(socket: Socket) -> list[memoryview]:
+    """One message, with no copy."""
+    frames = [frame := socket.recv(0, False)]
+    while frame.more:
+        frames.append(frame := socket.recv(0, False))
+    return [frame.buffer for frame in frames]
+
+
 def next_event(monitor: Socket) -> tuple[int, int]:
     """A monitor's event and its value. pyzmq's own reader would load asyncio."""
     event, value = struct.unpack("=Hi", monitor.recv_multipart()[0])
@@ -92,7 +111,7 @@ def disown_listeners(addresses: Container[Address]) -> None:
     They would hide the parent's death, and keep its port. ZeroMQ does not say which they are.
     """
     for connection in psutil.Process().net_connections("tcp"):
-        if connection.laddr in addresses:
+        if connection.laddr and Address(*connection.laddr) in addresses:
             os.close(connection.fd)
 
 

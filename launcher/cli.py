@@ -9,9 +9,10 @@ from hixl.errors import HixlError, UsageError
 from launcher.commands.bench import bench
 from launcher.commands.ranktable import ranktable
 from launcher.commands.run import run
+from launcher.commands.weights import weights
 
 
-@click.group(commands=[run, ranktable, bench], context_settings={"max_content_width": 100})
+@click.group(commands=[run, ranktable, weights, bench], context_settings={"max_content_width": 100})
 @click.version_option(package_name="hixl")
 def hixl() -> None:
     """Launch and measure jobs on simulated NPUs.

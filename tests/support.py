@@ -13,6 +13,7 @@ import psutil
 
 ROOT = Path(__file__).parents[1]
 HIXL = str(Path(sys.executable).with_name("hixl"))
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ZMQ = {"HIXL_TRANSPORT": "zmq"}
 HOST_IPS = ("192.0.2.1", "192.0.2.2")  # within the namespaces of the `hosts` fixture
 
@@ -33,7 +34,7 @@ for _line in sys.stdin:
 
 
 class Stranger(subprocess.Popen):
-    """An independent process that evaluates what it is told. An exception comes back as its name."""
+    """An independent process that evaluates what it is told. An exception gives its name."""
 
     def __init__(self, within=(), **env):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -107,3 +108,14 @@ def needs(available, reason):
 
     if not available:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def fetch_model():
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(
+            MODEL, allow_patterns=["*.safetensors", "*.json", "*.txt"], ignore_patterns="*/*"
+        )
+    except Exception as error:
+        needs(False, f"cannot download {MODEL}: {error}")

@@ -8,7 +8,7 @@ import sysconfig
 
 import pytest
 
-from tests.support import ROOT, hixl, script
+from tests.support import MODEL, ROOT, fetch_model, hixl, script
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPETS = {
@@ -28,6 +28,21 @@ def test_the_demo_shows_what_it_claims():
     shown = output_of(sys.executable, ROOT / "examples/demo.py")
     for line in ("['shm', 'zmq', 'zmq']", "still 0.5", "(0, 1, 3)", "[ 2.  -1.   0.5]", "0 OK"):
         assert line in shown
+    assert "block 0 now holds -1.0" in shown and "version 2, published in" in shown
+
+
+def test_overlapping_streams_give_the_result_of_one():
+    assert "x as fast" in output_of(sys.executable, ROOT / "examples/overlap.py")
+
+
+@pytest.mark.timeout(600)
+def test_readers_of_a_real_model_say_what_a_plain_load_says_and_follow_an_update():
+    fetch_model()
+    lines = output_of(sys.executable, ROOT / "examples/share_weights.py", "--model", MODEL)
+    plain, first, second = re.findall(r"readers say '(.*)'", lines)
+    assert plain == first and "Paris" in first and "Paris" not in second
+    size, unshared, shared = map(int, re.findall(r"(\d+) MiB", lines))
+    assert unshared - shared > 1.5 * size
 
 
 @pytest.mark.parametrize("code", SNIPPETS.values(), ids=SNIPPETS)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
+import numpy as np
 import zmq
 
 from hixl._native import BATCH_BYTES, copy_one
@@ -25,6 +26,7 @@ from hixl.errors import PeerLostError, StaleHandleError, UsageError, WaitTimeout
 from hixl.network import LOOPBACK, Address, Network, Socket, disown_listeners, new_context, own_ip
 from hixl.secret import shared_secret
 from hixl.settings import Settings, parse_seconds, parse_transport
+from hixl.units import MiB
 from hixl.work import Work
 
 _EXIT_TIMEOUT_S = 1.0
@@ -61,6 +63,7 @@ class Engine:
         self._lock = threading.RLock()
         self._peers: dict[tuple[Address, bytes], Peer] = {}
         self._inbox = Inbox()
+        _keep_freed_messages()
         self._context: zmq.Context[Socket] = new_context()
 
         keyed = self._with_secret() if listen or not address.is_loopback else settings
@@ -270,6 +273,14 @@ class Engine:
             peer._hang_up()
         self._home.loop.unwatch(self._server.socket)
         self._server.socket.close()
+
+
+def _keep_freed_messages() -> None:
+    """glibc would give each batch's pages back and fault them in again, at half the speed.
+
+    It keeps up to twice the largest block that it has seen freed; see mallopt(3).
+    """
+    np.empty(8 * MiB, np.uint8)
 
 
 def _where_to_listen(listen: str | None, settings: Settings) -> Address:

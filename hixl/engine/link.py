@@ -26,13 +26,21 @@ from hixl.errors import (
     UsageError,
     WaitTimeoutError,
 )
-from hixl.network import FAILED_HANDSHAKE, NEVER_RECONNECT_MS, Address, Network, next_event
+from hixl.network import (
+    FAILED_HANDSHAKE,
+    NEVER_RECONNECT_MS,
+    Address,
+    Network,
+    next_event,
+    receive_frames,
+    send_frames,
+)
 from hixl.units import MiB
 from hixl.wire import WireError
 
 MAX_WAITING = 65_536  # exchanges
 MAX_WAITING_BYTES = 64 * MiB  # of notifications
-_WINDOW_BYTES = 2 * MiB
+_WINDOW_BYTES = 4 * MiB
 _REFUSALS = {error.__name__: error for error in (QueueFullError, StaleHandleError)}
 
 
@@ -196,20 +204,17 @@ class Link:
         self._unanswered.append((self._serial, exchange, request))
         exchange._num_sent += 1
         header = PROTOCOL.encode(request.message._replace(serial=self._serial))
+        data = () if request.data is None else (request.data,)
+        exchange._num_writing += len(data)
         try:
-            if request.data is None:
-                self._socket.send(header, zmq.DONTWAIT)
-            else:
-                exchange._num_writing += 1
-                self._socket.send(header, zmq.DONTWAIT | zmq.SNDMORE)
-                self._socket.send(request.data, zmq.DONTWAIT)
+            send_frames(self._socket, header, *data)
         except zmq.Again:
             self.fail(PeerLostError(f"{self.peer} hung up"))
 
     def _receive(self) -> None:
-        header, *frames = self._socket.recv_multipart(copy=False)
+        header, *frames = receive_frames(self._socket)
         try:
-            answer = PROTOCOL.decode(header.buffer)
+            answer = PROTOCOL.decode(header)
             serial, exchange, request = self._unanswered[0]
             if type(answer) not in (Refused, request.answer_type) or answer.serial != serial:
                 raise WireError("its answer is out of turn")
@@ -230,7 +235,7 @@ class Link:
             return self.end(exchange, kind(f"{self.peer} refused: {answer.reason}"))
         try:
             if request.on_data is not None:
-                request.on_data(frames[0].buffer)
+                request.on_data(frames[0])
         except HixlError as error:
             return self.end(exchange, error.with_traceback(None))
         if exchange._num_answered == exchange._count:

@@ -30,7 +30,7 @@ from hixl.engine.neighbour import CANARY
 from hixl.engine.region import Region
 from hixl.errors import HixlError, StaleHandleError, UsageError
 from hixl.memory.device import current_exporter
-from hixl.network import Address, Network
+from hixl.network import Address, Network, receive_frames, send_frames
 from hixl.settings import Settings
 
 _LINGER_MS = 1000  # a peer may still be waiting to hear that its last notification arrived
@@ -65,43 +65,40 @@ class Server:
             self._keys.append(network.token("engine", address))
 
     def answer_one(self) -> None:
-        route, header, *frames = self.socket.recv_multipart(copy=False)
-        serial, data = -1, None
+        route, header, *frames = receive_frames(self.socket)
+        serial = -1
         try:
-            request = PROTOCOL.decode(header.buffer)
+            request = PROTOCOL.decode(header)
             serial = getattr(request, "serial", -1)
-            answer, data = self._answer(request, frames)
+            answer, *data = self._answer(request, frames)
         except (HixlError, ValueError) as error:
-            answer = Refused(serial, type(error).__name__, str(error))
-        self.socket.send(route, zmq.SNDMORE)
-        self.socket.send(PROTOCOL.encode(answer), 0 if data is None else zmq.SNDMORE)
-        if data is not None:
-            self.socket.send(data)
+            answer, data = Refused(serial, type(error).__name__, str(error)), []
+        send_frames(self.socket, route, PROTOCOL.encode(answer), *data)
 
-    def _answer(self, request: Any, frames: list[zmq.Frame]) -> tuple[Any, memoryview | None]:
+    def _answer(self, request: Any, frames: list[memoryview]) -> list[Any]:
         match request, frames:
             case Read(serial, token, spans), []:
                 nbytes = _unless_shut(self._window(token, False).pack(spans, self._staging))
-                return Data(serial), self._staging[:nbytes]
+                return [Data(serial), self._staging[:nbytes]]
             case Write(serial, token, spans), [data]:
-                _unless_shut(self._window(token, True).unpack(spans, data.buffer))
-                return Accepted(serial), None
+                _unless_shut(self._window(token, True).unpack(spans, data))
+                return [Accepted(serial)]
             case Notify(serial, key, sender, descriptor, message), []:
                 self._admit(key)
                 if len(sender) > MAX_NAME_LENGTH or len(message) > MAX_NOTIFICATION_BYTES:
                     raise UsageError("the notification is too long")
                 descriptor = Descriptor.decode(descriptor).encode()
                 self._inbox.put(Notification(sender, message, descriptor))
-                return Accepted(serial), None
+                return [Accepted(serial)]
             case Describe(serial, key, token, name), []:
                 self._admit(key)
                 if region := self.regions.get(token) if token else self.named.get(name):
-                    return region._describe(serial), None
+                    return [region._describe(serial)]
                 unknown = f"it has no region named {name[:MAX_NAME_LENGTH]!r}"
                 raise StaleHandleError(_DEREGISTERED if token else unknown)
             case Hello(serial, key), []:
                 self._admit(key)
-                return self._welcome._replace(serial=serial), None
+                return [self._welcome._replace(serial=serial)]
         raise UsageError("the message is not a request")
 
     def _admit(self, key: bytes) -> None:

@@ -141,6 +141,7 @@ class Executor::Run {
       step.kernel(target, operands, count, program_.num_ranks);
     } else {
       (program_.streams ? kernels_.stream : kernels_.copy)(target, operands[0], nbytes);
+      if (program_.streams) end_streams();
     }
   }
 

@@ -48,9 +48,16 @@ struct Kernels {
   const char* name;
   Kernel (*find)(Type, Op, Stage);
   void (*copy)(std::byte* target, const std::byte* source, size_t nbytes);
-  // Copies past the cache, for a target too large to stay in it.
+  // Copies past the cache, for a target too large to stay in it. Follow with `end_streams`.
   void (*stream)(std::byte* target, const std::byte* source, size_t nbytes);
 };
+
+// A later release store does not order streamed bytes by itself.
+inline void end_streams() {
+#if defined(__x86_64__)
+  __builtin_ia32_sfence();
+#endif
+}
 
 extern const Kernels baseline_kernels, avx2_kernels, avx512_kernels;
 

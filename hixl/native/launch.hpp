@@ -28,6 +28,7 @@ struct Launch {
           reinterpret_cast<std::byte*>(words[0]) + offset,
           reinterpret_cast<std::byte*>(words[1]) + offset,
           std::min(nbytes - offset, size_t{kBlockBytes}));
+      end_streams();
     };
     return {entry,
             int64_t((nbytes + kBlockBytes - 1) / kBlockBytes),

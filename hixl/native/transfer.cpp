@@ -27,10 +27,20 @@ void copy_mapped(const Window& local, const Window& remote, bool writes,
                  std::span<const Block> blocks, bool past_cache) {
   const Kernels& kernels = *usable_kernels()[0];
   const auto copy = past_cache ? kernels.stream : kernels.copy;
-  for (const Block& block : blocks) {
+  const auto ends = [&](const Block& block) {
     std::byte *const here = local.data + block.local, *const there = remote.data + block.remote;
-    copy(writes ? there : here, writes ? here : there, block.nbytes);
+    return writes ? std::pair(there, here) : std::pair(here, there);
+  };
+  for (size_t index = 0; index < blocks.size(); ++index) {
+    if (index + 2 < blocks.size()) {  // the processor cannot guess where the next blocks lie
+      const auto [target, source] = ends(blocks[index + 2]);
+      for (size_t line = 0; line < 4; ++line) __builtin_prefetch(source + line * kCacheLine);
+      __builtin_prefetch(target + blocks[index + 2].nbytes - 1);
+    }
+    const auto [target, source] = ends(blocks[index]);
+    copy(target, source, blocks[index].nbytes);
   }
+  if (past_cache) end_streams();
 }
 
 int copy_by_kernel(const Window& local, const Window& remote, bool writes,

@@ -157,7 +157,6 @@ void stream(std::byte* target, const std::byte* source, size_t nbytes) {
 #endif
     }
   }
-  _mm_sfence();  // a later release store does not order these by itself
 #endif
   std::memcpy(target + done, source + done, nbytes - done);
 }

@@ -2,69 +2,113 @@
 
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import click
 
+from hixl.errors import UsageError
 from hixl.reductions import DTYPES, OPS
 from launcher import Job
 from launcher.bench.sweep import Sweep
+from launcher.bench.transfer import TransferSweep
 from launcher.bench.workloads import COLLECTIVES
 from launcher.commands.shared import BYTES, placement_options, run_and_exit, settings
 from launcher.layout import count_ranks
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32", "double": "float64"}
+_PLACEMENT = ("rank_table", "rendezvous", "server_id", "transport")
+
+_factor = click.option("-f", "--stepfactor", "factor", type=click.IntRange(2), default=4)
+_iterations = click.option("-n", "--iters", "iterations", type=click.IntRange(1), default=20)
+_warmups = click.option("-w", "--warmup_iters", "warmups", type=click.IntRange(0), default=5)
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, instead of a table.")
 
 
-@click.command(context_settings={"show_default": True})
-@click.argument("collective", type=click.Choice(COLLECTIVES))
+@click.group(context_settings={"show_default": True})
+def bench() -> None:
+    """Time a collective, or one-sided transfers. Every size is verified.
+
+    \b
+    Examples:
+      hixl bench all_reduce -p 4 -b 8 -e 64M -f 2 -n 20 -w 5
+      hixl bench transfer -b 4K -e 1M --transport zmq
+    """
+
+
 @click.option("-b", "--minbytes", "min_bytes", type=BYTES, help="Smallest size.  [default: 8]")
 @click.option("-e", "--maxbytes", "max_bytes", type=BYTES, help="Largest size.  [default: 64M]")
-@click.option("-f", "--stepfactor", "factor", type=click.IntRange(2), default=4)
+@_factor
 @click.option("-i", "--stepbytes", "step_bytes", type=BYTES, help="Add this, instead of -f.")
-@click.option("-n", "--iters", "iterations", type=click.IntRange(1), default=20)
-@click.option("-w", "--warmup_iters", "warmups", type=click.IntRange(0), default=5)
+@_iterations
+@_warmups
 @click.option("-d", "--datatype", type=click.Choice([*DTYPES, *_DTYPE_ALIASES]), default="float32")
 @click.option("-o", "--op", type=click.Choice(OPS), default="sum")
 @click.option("-r", "--root", type=click.IntRange(0), default=0)
 @click.option("-p", "--nprocs", type=click.IntRange(1, 1024), help="Ranks.  [default: 2]")
 @click.option("--memory", type=click.Choice(["host", "device"]), default="host")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, instead of a table.")
+@_json
 @placement_options
-def bench(
-    min_bytes: int | None,
-    max_bytes: int | None,
-    datatype: str,
-    nprocs: int | None,
-    rank_table: str | None,
-    rendezvous: str | None,
-    server_id: str | None,
-    transport: str | None,
-    **options: Any,
+def _collective(
+    min_bytes: int | None, max_bytes: int | None, datatype: str, nprocs: int | None, **options: Any
 ) -> None:
-    """Time a collective, with the main flags and the columns of nccl-tests. Every size is verified.
-
-    \b
-    Example:
-      hixl bench all_reduce -p 4 -b 8 -e 64M -f 2 -n 20 -w 5
-    """
+    """With the main flags and the columns of nccl-tests."""
+    placement = {name: options.pop(name) for name in _PLACEMENT}
     smallest = 8 if min_bytes is None else min_bytes
     largest = max(smallest, 64 << 20) if max_bytes is None else max_bytes
     sweep = Sweep(
+        collective=str(click.get_current_context().info_name),
         min_bytes=smallest,
         max_bytes=largest,
         dtype=_DTYPE_ALIASES.get(datatype, datatype),
         **options,
     )
-    job = Job(
-        [sys.executable, "-P", "-m", "launcher.bench", json.dumps(asdict(sweep))],
-        2 if nprocs is None and rank_table is None else nprocs,
-        rank_table=rank_table,
-        rendezvous=rendezvous,
-        server_id=server_id,
-        env=settings(transport=transport),
-        prefix=False,
-    )
+    job = _job("launcher.bench", sweep, nprocs, **placement)
     sweep.check(count_ranks(job))
     run_and_exit(job)
+
+
+_template = click.command()(_collective)
+for _name in COLLECTIVES:
+    bench.add_command(_template, _name)
+
+
+@bench.command()
+@click.option("-b", "--minbytes", "min_bytes", type=BYTES, default="4K", help="Smallest block.")
+@click.option("-e", "--maxbytes", "max_bytes", type=BYTES, help="Largest block.  [default: 1M]")
+@_factor
+@click.option(
+    "--blocks", "num_blocks", type=click.IntRange(1), help="In a batch.  [default: 64M's worth]"
+)
+@_iterations
+@_warmups
+@click.option("--memory", type=click.Choice(["host", "device"]), default="device")
+@_json
+@placement_options
+def transfer(min_bytes: int, max_bytes: int | None, **options: Any) -> None:
+    """Reads and writes of scattered blocks, between two processes."""
+    placement = {name: options.pop(name) for name in _PLACEMENT}
+    sweep = TransferSweep(
+        min_bytes, max(min_bytes, 1 << 20) if max_bytes is None else max_bytes, **options
+    )
+    sweep.check()
+    job = _job("launcher.bench.transfer", sweep, None, **placement)
+    if (size := count_ranks(job)) != 2:
+        raise UsageError(f"the transfer benchmark needs 2 ranks, and the table has {size}")
+    run_and_exit(replace(job, pin=False))  # the engine has threads of its own
+
+
+def _job(
+    module: str,
+    sweep: Sweep | TransferSweep,
+    nprocs: int | None,
+    transport: str | None,
+    **placement: Any,
+) -> Job:
+    return Job(
+        [sys.executable, "-P", "-m", module, json.dumps(asdict(sweep))],
+        2 if nprocs is None and placement["rank_table"] is None else nprocs,
+        env=settings(transport=transport),
+        prefix=False,
+        **placement,
+    )

@@ -13,7 +13,8 @@ from tests.support import PATHS, caught
 
 ABS_MAX = """
 void abs_max(int64_t block, int64_t num_blocks, int32_t* total, const int32_t* next, int64_t n) {
-  for (int64_t i = 0; i < n; ++i) if (__builtin_abs(next[i]) > __builtin_abs(total[i])) total[i] = next[i];
+  for (int64_t i = 0; i < n; ++i)
+    if (__builtin_abs(next[i]) > __builtin_abs(total[i])) total[i] = next[i];
 }
 """
 

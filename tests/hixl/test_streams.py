@@ -115,8 +115,9 @@ def test_kernels_are_cached_by_source_and_flags_and_survive_a_damaged_cache(tmp_
         process = stranger(CC=str(wrapper), **env)
         process.run(f"""
             source = "void f(long block, long num_blocks, double* x) {{ *x = VALUE; }}"
+            kernel = hixl.Kernel(source, "f", flags=["-DVALUE={value}"])
             with hixl.Stream() as stream:
-                stream.launch(hixl.Kernel(source, "f", flags=["-DVALUE={value}"]), 1, x := np.zeros(1))
+                stream.launch(kernel, 1, x := np.zeros(1))
         """)
         return process("float(x[0])"), len(calls.read_text())
 

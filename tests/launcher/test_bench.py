@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from launcher.bench.transfer import Scatter
 from launcher.bench.workloads import COLLECTIVES, Workload
 from tests.support import hixl
 
@@ -34,3 +35,20 @@ def test_the_table_has_the_columns_of_nccl_tests():
     assert lines[3].split() == ["#", "size", "count", "type", "redop", "root", *times, *times]
     assert lines[5].split()[:5] == ["1024", "256", "float32", "sum", "-1"]
     assert "paths zmq" in lines[0] and lines[6].endswith("0 OK")
+
+
+@pytest.mark.parametrize(
+    ("options", "path"),
+    [("", "mapped"), ("--memory host", "process_vm"), ("--transport zmq", "zmq")],
+)
+def test_transfers_are_timed_and_verified(options, path):
+    done = hixl(*f"bench transfer -b 1000 -e 1000 --blocks 900 -n 3 --json {options}".split())
+    results = json.loads(done.stdout)
+    assert (done.returncode, results["path"], results["wrong"]) == (0, path, 0)
+    assert [row["direction"] for row in results["rows"] if row["gb_per_s"] > 0] == ["read", "write"]
+
+
+def test_the_transfer_benchmark_notices_a_wrong_byte():
+    scatter, (local, remote) = Scatter(100, 5, 4000), np.zeros((2, 4000), "u1")
+    local[scatter.batches[1][0][3] + 99] = 1
+    assert [scatter.count_wrong(local, remote, batches) for batches in (1, 2)] == [0, 1]

@@ -19,10 +19,8 @@ def scattered(seed, nbytes, num_blocks):
     rng = np.random.default_rng(seed)
     cuts = np.sort(rng.integers(0, nbytes, num_blocks + 1))
     lengths = np.diff(cuts) - (rng.random(num_blocks) < 0.5) * (np.diff(cuts) // 3)
-    order = np.concatenate(
-        rng.permutation(np.array(np.array_split(range(num_blocks), 7) + [[]], object))
-    )
-    order = order.astype(int)
+    order = np.roll(np.arange(num_blocks), num_blocks // 3)
+    rng.shuffle(order[: num_blocks // 2])
     other = np.empty(num_blocks, np.int64)
     other[order] = np.cumsum(lengths[order]) - lengths[order]
     return cuts[:-1], other, lengths
@@ -123,7 +121,7 @@ def test_access_modes_hold(engine, shared_target):
     with pytest.raises(hixl.UsageError, match="local array is read-only"):
         engine.read(frozen, 0, remote, 0, 8)
     engine.read(local, 0, remote, 0, 8).wait()  # only peers may not write it
-    with pytest.raises(hixl.UsageError, match="what Engine.open returned"):
+    with pytest.raises(hixl.UsageError, match="open returned"):
         engine.read(local, 0, local, 0, 8)
 
 
@@ -242,7 +240,8 @@ def test_servers_of_a_rank_table_use_zeromq_between_them():
 
 def test_use_leaves_nothing_behind(stranger):
     owner = stranger()
-    state = "device.usage().used_bytes, len(os.listdir('/proc/self/fd')), len(os.listdir('/proc/self/task'))"
+    state = "device.usage().used_bytes, (p := psutil.Process()).num_fds(), p.num_threads()"
+    owner.run("import psutil")
     owner("hixl.Engine().close()")
     before, mine = owner(state), None
     for _ in range(3):

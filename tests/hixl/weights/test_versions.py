@@ -18,7 +18,7 @@ from tests.support import HOST_IPS, caught, eventually, needs
 TRAINER = """
     publisher = hixl.weights.Publisher({name!r}, **{options!r})
     def publish(value, count=1 << 20):
-        return publisher.publish({{f"layer{{n}}": np.full(count, value, "float32") for n in range(4)}})
+        return publisher.publish({{key: np.full(count, value, "float32") for key in "abcd"}})
 """
 VALUES = "weights.version, sorted({float(v) for a in weights.values() for v in (a.min(), a.max())})"
 
@@ -214,7 +214,8 @@ def test_another_user_gets_nothing(name, publisher, stranger):
     other.run(f"""
         import array, socket
         os.setuid(65534)
-        (line := socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)).connect("\\0{holder.address}")
+        line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        line.connect("\\0{holder.address}")
     """)
     assert other("socket.recv_fds(line, 1, 1)[:2]") == (b"", [])
 
@@ -224,9 +225,9 @@ def test_another_host_pulls_each_version_once_and_shares_it(name, hosts, strange
     source, readers = process("publisher.address"), [stranger(*hosts[1]) for _ in range(3)]
     process("publish(1, 5 << 20)")
     for reader in readers:
-        reader.run("progress = []; note = lambda *done: progress.append(done)")
+        reader.run("progress = []; f = lambda *done: progress.append(done)")
         reader.tell(
-            f"(weights := hixl.weights.attach({name!r}, source={source!r}, on_progress=note)).version"
+            f"(weights := hixl.weights.attach({name!r}, source={source!r}, on_progress=f)).version"
         )
     assert [reader.answer() for reader in readers] == [1] * 3
     (progress,) = filter(None, [reader("progress") for reader in readers])

@@ -1,0 +1,140 @@
+"""One rank of `hixl bench transfer`: rank 0 reads and writes scattered blocks of rank 1's."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Any
+
+import numpy as np
+
+import collectives
+import hixl
+from hixl.arrays import Array
+from hixl.errors import UsageError
+from hixl.memory import host
+from hixl.units import MiB, format_bytes
+
+REGION_BYTES = 256 * MiB  # several times any cache
+_MAX_BATCHES = 64
+_COLUMNS = "{:>12} {:>8} {:>9} {:>12} {:>8} {:>7}"
+
+
+def contents(seed: int, nbytes: int) -> Array:
+    return np.random.default_rng(seed).bit_generator.random_raw(nbytes // 8).view(np.uint8)
+
+
+class Scatter:
+    """Batches of blocks at random places in two regions. No two blocks share a byte."""
+
+    def __init__(self, block_bytes: int, num_blocks: int, region_bytes: int = REGION_BYTES) -> None:
+        self.block_bytes, num_places = block_bytes, region_bytes // block_bytes
+        shape = min(_MAX_BATCHES, num_places // num_blocks), num_blocks
+        rng = np.random.default_rng(0)
+        self._local, self._remote = (rng.choice(num_places, shape, replace=False) for _ in "lr")
+        self.batches = list(zip(self._local * block_bytes, self._remote * block_bytes, strict=True))
+        if num_blocks == 1:
+            self.batches = [(int(here[0]), int(there[0])) for here, there in self.batches]
+
+    def time(self, move: Callable[[Any, Any, int], object], iterations: int) -> float:
+        """Seconds for one batch. Each takes its turn, so that none is served from a cache."""
+        turns, nbytes = list(islice(cycle(self.batches), iterations)), self.block_bytes
+        start = time.perf_counter()
+        for here, there in turns:
+            move(here, there, nbytes)
+        return (time.perf_counter() - start) / iterations
+
+    def count_wrong(self, local: Array, remote: Array, iterations: int) -> int:
+        """The blocks of so many batches that differ between the two regions."""
+        here, there = (
+            memory[: len(memory) - len(memory) % self.block_bytes].reshape(-1, self.block_bytes)
+            for memory in (local, remote)
+        )
+        places = zip(self._local[:iterations], self._remote[:iterations], strict=True)
+        return sum(int((here[a] != there[b]).any(axis=1).sum()) for a, b in places)
+
+
+@dataclass(frozen=True)
+class TransferSweep:
+    min_bytes: int
+    max_bytes: int
+    factor: int
+    num_blocks: int | None
+    iterations: int
+    warmups: int
+    memory: str
+    as_json: bool
+
+    def check(self) -> None:
+        if not 0 < self.min_bytes <= self.max_bytes:
+            raise UsageError(
+                f"-b is {self.min_bytes} bytes, but must be from 1 to -e's {self.max_bytes}"
+            )
+        if 6 * self.region_bytes > host.available_bytes():
+            raise UsageError(
+                f"batches of {format_bytes(self.region_bytes)} do not fit this host's memory"
+            )
+
+    @property
+    def region_bytes(self) -> int:
+        return max(REGION_BYTES, -(-self.max_bytes * (self.num_blocks or 1) // 8) * 8)
+
+    def cases(self) -> list[tuple[int, int]]:
+        sizes = [self.min_bytes]
+        while sizes[-1] * self.factor <= self.max_bytes:
+            sizes.append(sizes[-1] * self.factor)
+        return [(n, self.num_blocks or min(max(1, 64 * MiB // n), 16_384)) for n in sizes]
+
+
+def main(sweep: TransferSweep) -> int:
+    comm, engine = collectives.init(), hixl.Engine()
+    memory = contents(comm.rank, sweep.region_bytes)
+    if sweep.memory == "device":
+        memory = hixl.current_device().array(memory).numpy()
+    local = engine.register(memory)
+    remote = engine.open(comm.all_gather_values(local.descriptor)[1])
+    show = print if comm.rank == 0 and not sweep.as_json else lambda _: None
+    show(f"# rank 0 to and from rank 1, by {remote.path}; set-up of each batch included\n#")
+    show(
+        "#" + _COLUMNS.format("block (B)", "blocks", "direction", "time (us)", "GB/s", "#wrong")[1:]
+    )
+
+    rows: list[dict[str, Any]] = []
+    for block_bytes, num_blocks in sweep.cases():
+        scatter = Scatter(block_bytes, num_blocks, sweep.region_bytes)
+        for direction, move in (("read", engine.read), ("write", engine.write)):
+
+            def run(here: Any, there: Any, nbytes: int, move: Any = move) -> None:
+                move(local, here, remote, there, nbytes).wait()
+
+            seconds, sender = 0.0, int(direction == "read")
+            if comm.rank == 0 and sweep.warmups:
+                scatter.time(run, max(sweep.warmups, len(scatter.batches)))
+            comm.barrier()
+            sent = contents(sender, sweep.region_bytes)
+            memory[:] = sent if comm.rank == sender else 0
+            comm.barrier()
+            if comm.rank == 0:
+                seconds = scatter.time(run, sweep.iterations)
+            seconds = float(comm.all_reduce(np.array(seconds), "max"))
+            sides = (memory, sent) if comm.rank == 0 else (sent, memory)
+            wrong = 0 if comm.rank == sender else scatter.count_wrong(*sides, sweep.iterations)
+            wrong, rate = (
+                int(comm.all_reduce(np.array(wrong))),
+                block_bytes * num_blocks / seconds / 1e9,
+            )
+            case = {"block_bytes": block_bytes, "num_blocks": num_blocks, "direction": direction}
+            rows.append({**case, "time_us": seconds * 1e6, "gb_per_s": rate, "wrong": wrong})
+            show(_COLUMNS.format(*case.values(), f"{seconds * 1e6:.2f}", f"{rate:.2f}", wrong))
+
+    wrong = sum(row["wrong"] for row in rows)
+    show(f"# Wrong blocks : {wrong} {'FAILED' if wrong else 'OK'}")
+    if comm.rank == 0 and sweep.as_json:
+        print(json.dumps({"path": remote.path, "rows": rows, "wrong": wrong}))
+    return int(wrong > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(TransferSweep(**json.loads(sys.argv[1]))))

@@ -1,0 +1,88 @@
+"""`hixl weights`."""
+
+import json
+import math
+import queue
+import signal
+import sys
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from hixl.errors import HixlError
+from hixl.units import format_bytes
+from hixl.weights import Publisher, Weights, attach, published
+from hixl.weights.hub import locate_checkpoint
+
+
+@click.group()
+def weights() -> None:
+    """Share a model's weights between processes.
+
+    \b
+    Example:
+      hixl weights serve HuggingFaceTB/SmolLM2-135M-Instruct --name smol
+    """
+
+
+@weights.command()
+@click.argument("path_or_model")
+@click.option("--name", help="What readers attach.  [default: the model's id, or the file's name]")
+@click.option("--listen", metavar="HOST:PORT", help="Let other hosts pull the weights from here.")
+def serve(path_or_model: str, name: str | None, listen: str | None) -> None:
+    """Publish safetensors files, or a model of the Hugging Face Hub, until stopped.
+
+    SIGUSR1 reads them again, as the next version.
+    """
+    if name is None:
+        path = Path(path_or_model)
+        name = path.absolute().name.partition(".safetensors")[0] if path.exists() else path_or_model
+    reloads: queue.SimpleQueue[None] = queue.SimpleQueue()
+    signal.signal(signal.SIGUSR1, lambda *_: reloads.put(None))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    with Publisher(name, listen=listen) as publisher:
+        publisher.publish(locate_checkpoint(path_or_model))
+        while True:
+            _say(attach(name), f", to other hosts at {publisher.address}" if listen else "")
+            reloads.get()
+            try:
+                publisher.publish(locate_checkpoint(path_or_model))
+            except HixlError as error:
+                click.echo(f"hixl: {error}", err=True)
+
+
+@weights.command()
+@click.argument("name")
+@click.argument("source", metavar="HOST:PORT")
+def mirror(name: str, source: str) -> None:
+    """Keep the newest version from another host's publisher on this host, until stopped."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    held = attach(name, source=source, timeout_s=math.inf)
+    while True:
+        _say(held, f", from {source}")
+        held = held.wait_for_newer(math.inf)
+
+
+@weights.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, instead of a table.")
+def list_weights(as_json: bool) -> None:
+    """Show the versions that your processes hold on this host."""
+    listings = published()
+    if as_json:
+        return click.echo(json.dumps({"weights": [each._asdict() for each in listings]}))
+    if not listings:
+        return click.echo("No weights are published on this host.")
+    table = Table("name", "version", "tensors", "size", "holders", "publisher", box=None)
+    table.columns[0].overflow = "fold"
+    for name, version, num_tensors, nbytes, num_holders, has_publisher in listings:
+        cells = name, version, num_tensors, format_bytes(nbytes), num_holders
+        table.add_row(*(Text(str(cell)) for cell in cells), "running" if has_publisher else "none")
+    return Console().print(table)
+
+
+def _say(held: Weights, where: str) -> None:
+    contents = f"{len(held)} tensors, {format_bytes(held.nbytes)}"
+    click.echo(f"serving {held.name!r}, version {held.version} ({contents}){where}")
