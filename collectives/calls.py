@@ -116,7 +116,7 @@ class Calls:
         """`count` is in elements. An uneven operation gives it by rank, or by pair of ranks."""
         if not isinstance(op, str | Kernel) and not callable(op):
             raise UsageError(
-                f"op must be a name or a kernel, not a {type(op).__name__}; an output goes in out="
+                f"op must be a name or a kernel, not {type(op).__name__}; an output goes in out="
             )
         if operation in _ROOTED:
             root = as_rank("root", root, self._group.size)

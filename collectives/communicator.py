@@ -90,7 +90,7 @@ class Communicator(Operations[Any]):
     def on(self, stream: Stream) -> Operations[Work | None]:
         """The same operations, enqueued on `stream`. Each gives a handle, unless it is captured."""
         if not isinstance(stream, Stream):
-            raise UsageError(f"expected a hixl.Stream, not a {type(stream).__name__}")
+            raise UsageError(f"expected a hixl.Stream, not {type(stream).__name__}")
         return OnStream(self, stream)
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":

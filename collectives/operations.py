@@ -222,7 +222,7 @@ class Operations(ABC, Generic[Result]):
         staged_receives: list[tuple[Array, Array]] = []
         for entry in entries:
             if not isinstance(entry, Send | Recv):
-                raise UsageError(f"a batch holds Send and Recv, not a {type(entry).__name__}")
+                raise UsageError(f"a batch holds Send and Recv, not {type(entry).__name__}")
             is_send = isinstance(entry, Send)
             view = as_array(entry.array) if is_send else as_target(entry.array)
             if not view.flags.c_contiguous:

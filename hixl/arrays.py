@@ -1,5 +1,6 @@
 """Seeing any array as NumPy's, and lending NumPy's to other libraries, without a copy."""
 
+import importlib
 import sys
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -59,7 +60,7 @@ def as_array(value: Any) -> Array:
     if type(value) is np.ndarray:
         return value
     if isinstance(value, int | float | list | tuple | np.generic):
-        raise UsageError(f"a {type(value).__name__} is not an array; wrap it in np.array()")
+        raise UsageError(f"this {type(value).__name__} is not an array; wrap it in np.array()")
     try:
         if isinstance(value, Viewable):
             return value.numpy()
@@ -75,7 +76,8 @@ def as_array(value: Any) -> Array:
         raise
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         kind = type(value).__name__
-        raise UsageError(f"a {kind} is not an array in this host's memory: {error}") from None
+        why = "" if str(error).startswith("memoryview:") else f": {error}"
+        raise UsageError(f"this {kind} is not an array in this host's memory{why}") from None
 
 
 def like(model: Any, array: Array) -> Any:
@@ -84,8 +86,14 @@ def like(model: Any, array: Array) -> Any:
 
 
 def to_tensor(array: Array) -> Any:
-    """For a caller who has imported PyTorch."""
-    return sys.modules["torch"].from_dlpack(_Exported(array))
+    return importlib.import_module("torch").from_dlpack(_Exported(array))
+
+
+def forbid_resizing(value: Any) -> None:
+    """Resizing a tensor frees its memory under any view. PyTorch refuses once NumPy has seen it."""
+    if _is_tensor(value):
+        torch = sys.modules["torch"]
+        torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage()).numpy()
 
 
 def bytes_of(array: Array) -> memoryview:

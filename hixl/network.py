@@ -44,7 +44,7 @@ class Address(NamedTuple):
     def resolve(cls, text: str) -> "Address":
         """Read `HOST:PORT` or `[IPV6]:PORT`."""
         host, _, port = text.rpartition(":")
-        if not host or not port.isdecimal() or int(port) > 65535:
+        if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
             raise UsageError(f"{text!r} is not an address of the form HOST:PORT")
         try:
             found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)

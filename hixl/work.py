@@ -1,5 +1,6 @@
 """Handles for operations that go on in the background."""
 
+import copy
 import logging
 import threading
 from collections.abc import Callable, Generator
@@ -17,16 +18,20 @@ class Work:
     Leave its arrays alone until it is done.
     """
 
-    __slots__ = ("_callbacks", "_claim", "_done", "_error", "_latch", "_result", "_seen")
+    __slots__ = ("_callbacks", "_done", "_error", "_latch", "_outcome", "_result", "_seen")
 
     def __init__(self) -> None:
         self._done = self._seen = False
         self._result: Any = None
         self._error: BaseException | None = None
-        self._claim = [None]  # whoever pops this decides the outcome
+        self._outcome: list[tuple[Any, BaseException | None]] = []  # the first counts
         self._callbacks: list[Callable[[], object]] = []
         self._latch = threading.Lock()  # several times cheaper to make than an Event
         self._latch.acquire()
+
+    def __repr__(self) -> str:
+        state = "running" if not self._done else f"failed: {self._error}" if self._error else "done"
+        return f"<hixl operation, {state}>"
 
     def done(self) -> bool:
         """Whether it has ended, well or badly."""
@@ -43,7 +48,7 @@ class Work:
             raise WaitTimeoutError(f"the operation is still running after {timeout_s:g} s")
         if self._error is not None:
             self._seen = True
-            raise self._error
+            raise _afresh(self._error)
         return self._result
 
     def __await__(self) -> Generator[Any, None, Any]:
@@ -58,7 +63,11 @@ class Work:
                     loop.call_soon_threadsafe(ended.set)
 
             self._when_done(wake)
-            yield from ended.wait().__await__()
+            try:
+                yield from ended.wait().__await__()
+            finally:
+                with suppress(ValueError):
+                    self._callbacks.remove(wake)
         return self.wait()
 
     def __del__(self) -> None:
@@ -68,11 +77,11 @@ class Work:
     def _join(self, timeout_s: float | None = None) -> bool:
         limit = -1 if timeout_s is None else min(max(timeout_s, 0), threading.TIMEOUT_MAX)
         if not self._done and self._latch.acquire(timeout=limit):
-            self._latch.release()
+            self._unlatch()
         return self._done
 
     def _when_done(self, callback: Callable[[], object]) -> None:
-        """It is called once, on the thread that ends the work or on this one."""
+        """It is called at least once, on a thread that ends the work or on this one."""
         self._callbacks.append(callback)
         if self._done:
             self._call_back()
@@ -94,19 +103,31 @@ class Work:
         self._conclude(None, error)
 
     def _conclude(self, result: Any, error: BaseException | None) -> None:
-        """Only the first outcome counts."""
-        try:
-            self._claim.pop()
-        except IndexError:
-            return
-        self._result, self._error, self._done = result, error, True
-        self._latch.release()
+        """Any thread may repeat this, so it does no harm if Ctrl-C cuts one short."""
+        self._outcome.append((result, error))
+        del self._outcome[1:]
+        self._result, self._error = self._outcome[0]
+        self._done = True
+        self._unlatch()
         self._call_back()
 
+    def _unlatch(self) -> None:
+        try:  # noqa: SIM105  (suppress would double the cost of a small operation)
+            self._latch.release()
+        except RuntimeError:
+            pass
+
     def _call_back(self) -> None:
-        while self._callbacks:
-            try:
-                callback = self._callbacks.pop()
-            except IndexError:  # another thread took the last
-                return
+        for callback in self._callbacks[:]:
             callback()
+            with suppress(ValueError):
+                self._callbacks.remove(callback)
+
+
+def _afresh(error: BaseException) -> BaseException:
+    """A traceback on the stored error would keep the caller's frames, and their arrays, alive."""
+    if not isinstance(error, HixlError):
+        return error
+    fresh = copy.copy(error)
+    fresh.__cause__ = error.__cause__
+    return fresh

@@ -1,76 +1,96 @@
 """Transfers that this process copies by itself: from mapped memory, or through the kernel."""
 
 import math
-import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 
 from hixl._native import DONE, NAP_S, RUNNING, STOPPED, Copy
+from hixl.engine.link import MAX_WAITING
 from hixl.engine.transfer import Transfer, cancelled
-from hixl.errors import HixlError, WaitTimeoutError
+from hixl.errors import HixlError, QueueFullError, WaitTimeoutError
 
 
 class DirectTransfer(Transfer):
     """The engine's copier works on it, and so does every thread that waits for it."""
 
-    __slots__ = ("_copy", "_deadline", "_explain", "_timeout_s")
+    __slots__ = ("_deadline", "_job", "_timeout_s", "_why_stopped")
 
     def __init__(self, copy: Copy, timeout_s: float, explain: Callable[[int], HixlError]) -> None:
         super().__init__()
-        self._copy: Copy | None = copy
+        self._job: tuple[Copy, Callable[[int], HixlError]] | None = copy, explain
         self._timeout_s, self._deadline = timeout_s, time.monotonic() + timeout_s
-        self._explain = explain
+        self._why_stopped: HixlError | None = None
 
-    def _join(self, timeout_s: float | None = None) -> bool:
+    def _help(self, timeout_s: float | None) -> None:
         until = math.inf if timeout_s is None else time.monotonic() + timeout_s
-        while (copy := self._copy) is not None and (now := time.monotonic()) < until:
-            if now > self._deadline:
-                late = WaitTimeoutError(f"the transfer timed out after {self._timeout_s:g} s")
-                self._settle(copy.stop(), late)
-            else:
-                self._settle(copy.run(min(NAP_S, until - now, self._deadline - now)))
-        return self._done
+        while (job := self._job) is not None and (now := time.monotonic()) < until:
+            self._settle(job[0].run(min(NAP_S, until - now, self._deadline - now)))
+            self._stop_if_late()
 
     def _halt(self, timeout_s: float | None) -> None:
-        if (copy := self._copy) is not None:
-            self._settle(copy.stop(), cancelled())
+        self._stop(cancelled())
 
-    def _settle(self, outcome: int, why_stopped: HixlError | None = None) -> None:
-        if outcome == RUNNING:
-            return
-        if outcome == DONE:
-            self._succeed(None)
-        elif outcome != STOPPED:
-            self._fail(self._explain(outcome))
-        elif why_stopped is not None:
-            self._fail(why_stopped)
-        else:
-            super()._join()  # the thread that stopped it knows why
-        self._copy = None  # which holds the memory
+    def _stop_if_late(self) -> None:
+        if time.monotonic() > self._deadline:
+            self._stop(WaitTimeoutError(f"the transfer timed out after {self._timeout_s:g} s"))
+
+    def _stop(self, why: HixlError) -> None:
+        if (job := self._job) is not None:
+            self._why_stopped = self._why_stopped or why  # first: any thread may be the one to tell
+            self._settle(job[0].stop())
+
+    def _settle(self, outcome: int) -> None:
+        if outcome != RUNNING and (job := self._job) is not None:
+            known = {DONE: None, STOPPED: self._why_stopped}
+            self._conclude(None, known[outcome] if outcome in known else job[1](outcome))
+            self._job = None  # which holds the memory
 
 
 class Copier:
     """Sees direct transfers through in order, on a thread of its own."""
 
     def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[DirectTransfer | None] = queue.SimpleQueue()
+        self._queue: deque[DirectTransfer] = deque()
+        self._changed = threading.Condition()
         self._closed = False
+        self._next_review = 0.0
         self._thread = threading.Thread(target=self._serve, name="hixl-copier", daemon=True)
         self._thread.start()
 
     def add(self, transfer: DirectTransfer) -> None:
-        self._queue.put(transfer)
+        with self._changed:
+            if len(self._queue) >= MAX_WAITING:
+                raise QueueFullError(f"{len(self._queue)} transfers are already waiting")
+            self._queue.append(transfer)
+            self._changed.notify()
         if self._closed:  # the thread may have missed it
             transfer._join()
 
     def close(self) -> None:
         """Shut the gates first, so that what is left fails at once."""
-        self._closed = True
-        self._queue.put(None)
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
         self._thread.join()
 
     def _serve(self) -> None:
-        while transfer := self._queue.get():
-            transfer._join()
-            del transfer
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue or self._closed)
+                if not self._queue:
+                    return
+            self._queue[0]._help(NAP_S)
+            if self._queue[0]._job is None:
+                self._queue.popleft()
+            if time.monotonic() > self._next_review:
+                self._review()
+
+    def _review(self) -> None:
+        """Those behind a long transfer have deadlines too."""
+        for transfer in self._queue.copy():
+            transfer._stop_if_late()
+        with self._changed:
+            self._queue = deque(each for each in self._queue if each._job is not None)
+        self._next_review = time.monotonic() + 2 * NAP_S

@@ -3,6 +3,7 @@
 import atexit
 import itertools
 import os
+import re
 import socket
 import threading
 from contextlib import suppress
@@ -13,6 +14,7 @@ import numpy as np
 import zmq
 
 from hixl._native import BATCH_BYTES, copy_one
+from hixl.arrays import forbid_resizing
 from hixl.engine.direct import Copier
 from hixl.engine.inbox import Inbox, Notification
 from hixl.engine.loop import Loop
@@ -53,6 +55,8 @@ class Engine:
     ) -> None:
         default_name = f"{socket.gethostname()}/{os.getpid()}/{next(_numbers)}"
         self.name = as_name(default_name if name is None else name)
+        if listen is None and re.fullmatch(r"[\d.]+:\d+", self.name):
+            raise UsageError(f"an engine's first argument is its name; use listen={name!r}")
         settings = Settings.from_environment()
         if transport is not None:
             settings = replace(settings, transport=parse_transport(transport))
@@ -87,6 +91,7 @@ class Engine:
         With a `name`, a connected peer needs no descriptor to open it.
         """
         array = as_memory(memory)
+        forbid_resizing(memory)
         if writable and not array.flags.writeable:
             raise UsageError("a read-only array cannot be registered as writable")
         writable = array.flags.writeable if writable is None else bool(writable)
@@ -126,14 +131,14 @@ class Engine:
     def start_connect(self, where: bytes | str, *, timeout_s: float | None = None) -> Work:
         """The non-blocking form of `connect`."""
         timeout_s = self._home.timeout(timeout_s)
-        self._check_open()
-        with self._lock:
-            self._check_open()
-            peer = self._peer_at(where)
+        peer = self._dial(where)
         work = Work()
 
         def conclude() -> None:
             if error := greeting.error():
+                if isinstance(error, StaleHandleError):  # which only its answer can be
+                    with suppress(UsageError):
+                        self._home.loop.call(peer._hang_up)
                 work._fail(_explain_refusal(error, where, peer))
             else:
                 peer._meet(greeting.wait())
@@ -210,7 +215,14 @@ class Engine:
 
     def receive(self, timeout_s: float | None = None) -> Notification:
         """Wait for the oldest unread notification."""
-        return self._inbox.take(self._home.timeout(timeout_s))
+        return self._inbox.take(0 if timeout_s == 0 else self._home.timeout(timeout_s))
+
+    async def receive_async(self) -> Notification:
+        """The same for a coroutine, with no time limit. Cancelling it loses no notification."""
+        while True:
+            await self._inbox.arrival()
+            with suppress(WaitTimeoutError):  # another took it
+                return self._inbox.take(0)
 
     def notifications(self) -> list[Notification]:
         """Take all unread notifications, oldest first. Never blocks."""
@@ -251,17 +263,21 @@ class Engine:
     def _with_secret(self) -> Settings:
         return replace(self._settings, secret=shared_secret(self._settings.secret))
 
-    def _peer_at(self, where: bytes | str) -> Peer:
+    def _dial(self, where: bytes | str) -> Peer:
+        """It can be notified at once, before it has been greeted."""
+        self._check_open()
         if isinstance(where, str):
             address, key = Address.resolve(where), b""
         else:
             descriptor = Descriptor.decode(where)
             address, key = descriptor.address, descriptor.key
-        if (peer := self._peers.get((address, key))) is None:
-            settings = self._settings if key and address.is_loopback else self._with_secret()
-            network = Network(address, settings, self._context)
-            peer = Peer(self._home, network, address, key or network.token("engine", address))
-            self._peers[address, key] = peer
+        with self._lock:
+            self._check_open()
+            if (peer := self._peers.get((address, key))) is None:
+                settings = self._settings if key and address.is_loopback else self._with_secret()
+                network = Network(address, settings, self._context)
+                peer = Peer(self._home, network, address, key or network.token("engine", address))
+                self._peers[address, key] = peer
         return peer
 
     def _forget_peer(self, peer: Peer) -> None:

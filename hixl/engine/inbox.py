@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from hixl.errors import AbortedError, QueueFullError, WaitTimeoutError
 from hixl.units import MiB, format_bytes
+from hixl.work import Work
 
 MAX_NOTIFICATIONS = 65_536
 MAX_BYTES = 64 * MiB
@@ -23,6 +24,7 @@ class Inbox:
         self._nbytes = 0
         self._closed = False
         self._changed = threading.Condition()
+        self._arrival: Work | None = None
 
     def put(self, notification: Notification) -> None:
         with self._changed:
@@ -32,7 +34,7 @@ class Inbox:
                 raise QueueFullError(f"its inbox is full, with {held}")
             self._unread.append(notification)
             self._nbytes = nbytes
-            self._changed.notify_all()
+            self._wake()
 
     def take(self, timeout_s: float) -> Notification:
         with self._changed:
@@ -52,4 +54,18 @@ class Inbox:
     def close(self) -> None:
         with self._changed:
             self._closed = True
-            self._changed.notify_all()
+            self._wake()
+
+    def arrival(self) -> Work:
+        """Done once there is something to take, or the inbox is closed."""
+        with self._changed:
+            self._arrival = arrival = self._arrival or Work()
+            if self._unread or self._closed:
+                self._wake()
+        return arrival
+
+    def _wake(self) -> None:
+        self._changed.notify_all()
+        if self._arrival is not None:
+            self._arrival._succeed(None)
+            self._arrival = None

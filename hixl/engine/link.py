@@ -7,7 +7,7 @@ times out or is cancelled just stops sending, and its late answers are dropped: 
 
 import threading
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -97,8 +97,8 @@ class Link:
         self._network, self._address = network, address
         self._serial = self._window_bytes = 0
         self._unanswered: deque[tuple[int, Exchange, Request]] = deque()
-        self._short: deque[Exchange] = deque()  # of one request, which pass the long ones
-        self._long: deque[Exchange] = deque()
+        self._short: OrderedDict[Exchange, None] = OrderedDict()  # which pass the long ones
+        self._long: OrderedDict[Exchange, None] = OrderedDict()
         self._waiting: dict[Exchange, int] = {}  # all that have not ended, and the bytes they hold
         self._waiting_bytes = 0
         self._lock = threading.Lock()  # of those two
@@ -121,6 +121,7 @@ class Link:
         with self._lock:
             self._waiting_bytes -= self._waiting.pop(exchange, 0)
         exchange._request = None
+        self._queue_of(exchange).pop(exchange, None)
         if error is None:
             exchange._succeed(answer if exchange._keeps_answer else None)
         else:
@@ -142,8 +143,7 @@ class Link:
         self._on_failed()
         with self._lock:
             pending = [*self._waiting, *(exchange for _, exchange, _ in self._unanswered)]
-        for queue in (self._unanswered, self._short, self._long):
-            queue.clear()
+        self._unanswered.clear()
         for exchange in pending:
             self.end(exchange, self.error())
 
@@ -178,15 +178,18 @@ class Link:
 
     def _enqueue(self, exchange: Exchange) -> None:
         if not exchange.done():
-            (self._short if exchange._count == 1 else self._long).append(exchange)
+            self._queue_of(exchange)[exchange] = None
             self.loop.tickers.add(self._tick)
             self._send_more()
 
+    def _queue_of(self, exchange: Exchange) -> OrderedDict[Exchange, None]:
+        return self._short if exchange._count == 1 else self._long
+
     def _send_more(self) -> None:
         while (queue := self._short or self._long) and self._has_room():
-            exchange = queue[0]
+            exchange = next(iter(queue))
             if exchange._request is None or exchange._num_sent == exchange._count:
-                queue.popleft()
+                del queue[exchange]
                 continue
             try:
                 request = exchange._request(exchange._num_sent)
@@ -258,8 +261,5 @@ class Link:
         for exchange in late:
             message = f"{self.peer} did not answer within {exchange._timeout_s:g} s"
             self.end(exchange, WaitTimeoutError(message))
-        if late:
-            self._short = deque(each for each in self._short if not each.done())
-            self._long = deque(each for each in self._long if not each.done())
         if not self._waiting:
             self.loop.tickers.discard(self._tick)

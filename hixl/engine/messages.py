@@ -42,7 +42,7 @@ class Descriptor(NamedTuple):
     @classmethod
     def decode(cls, data: bytes) -> "Descriptor":
         if not isinstance(data, bytes | bytearray | memoryview):
-            raise UsageError(f"a descriptor is bytes, not a {type(data).__name__}")
+            raise UsageError(f"a descriptor is bytes, not {type(data).__name__}")
         data = bytes(data[:_MAX_DESCRIPTOR_BYTES])
         with suppress(WireError, ValueError):
             if zlib.crc32(data[:-4]).to_bytes(4) == data[-4:]:

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from hixl._native import Window
 from hixl.engine.link import Link, Request
@@ -53,7 +53,7 @@ def as_name(name: str) -> str:
 
 def as_message(message: bytes | str) -> bytes:
     if not isinstance(message, str | bytes | bytearray | memoryview):
-        raise UsageError(f"a notification is bytes or text, not a {type(message).__name__}")
+        raise UsageError(f"a notification is bytes or text, not {type(message).__name__}")
     data = message.encode(errors="replace") if isinstance(message, str) else bytes(message)
     if len(data) > MAX_NOTIFICATION_BYTES:
         raise UsageError(f"a notification holds {MAX_NOTIFICATION_BYTES} bytes, not {len(data)}")
@@ -185,6 +185,9 @@ class RemoteRegion:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __reduce__(self) -> Any:
+        raise UsageError("a remote region cannot be pickled; send the descriptor, and open that")
 
     def _shut(self) -> Window | None:
         window, self._remote_window = self._remote_window, None

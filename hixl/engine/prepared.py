@@ -35,7 +35,8 @@ class PreparedTransfer:
     ) -> None:
         if not isinstance(remote, RemoteRegion):
             kind = type(remote).__name__
-            raise UsageError(f"remote must be what Engine.open returned, not a {kind}")
+            hint = "; the local side always comes first" * isinstance(local, RemoteRegion)
+            raise UsageError(f"remote must be what Engine.open returned, not {kind}{hint}")
         self._copier, self._writes, self._remote = copier, writes, remote
         self._local = local if isinstance(local, Region) else window_on(as_memory(local))
         if writes and not remote.writable:

@@ -18,7 +18,7 @@ import numpy as np
 from hixl._native import Gate, Window, locate
 from hixl.arrays import Array, as_array
 from hixl.engine.messages import Described, Descriptor
-from hixl.errors import UsageError, WaitTimeoutError
+from hixl.errors import DeviceMemoryError, UsageError, WaitTimeoutError
 from hixl.memory.buffer import Block
 from hixl.memory.device import current_exporter, new_cell
 from hixl.memory.exporter import Grant
@@ -75,12 +75,12 @@ class Region:
         self._peer_gates: weakref.WeakSet[Block] = weakref.WeakSet()
 
         self._exporter = exporter = current_exporter()
-        self._token = exporter.grant(self._grant_gate, secrets.randbits(64) | 1)
         segment_id, offset = locate(self._address, self.nbytes)
         self._memory_token = 0
         if segment_id:
             grant = Grant(exporter.segment(segment_id), writable, offset, self.nbytes)
             self._memory_token = exporter.grant(grant)
+        self._token = exporter.grant(self._grant_gate, secrets.randbits(64) | 1)
         self.descriptor = engine._replace(token=self._token).encode()
 
     def __repr__(self) -> str:
@@ -112,6 +112,9 @@ class Region:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __reduce__(self) -> Any:
+        raise UsageError("a region cannot be pickled; send its descriptor, and call Engine.open")
+
     def _describe(self, serial: int) -> Described:
         return Described(
             serial, self._token, self.nbytes, self.writable, self._address, self._memory_token
@@ -130,7 +133,10 @@ class Region:
             return [self._gate, *(Gate(np.asarray(cell)) for cell in self._peer_gates)]
 
     def _grant_gate(self) -> Grant | None:
-        cell = new_cell()
+        try:
+            cell = new_cell()
+        except DeviceMemoryError:
+            return None
         with self._lock:
             if not self._gate.is_open():
                 return None

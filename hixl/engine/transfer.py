@@ -1,10 +1,11 @@
 """The handle of a transfer, whichever path it takes."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
 
-from hixl.errors import AbortedError, HixlError
+from hixl.errors import AbortedError, HixlError, UsageError
 from hixl.work import Work
 
 
@@ -14,7 +15,11 @@ class Transfer(Work):
     After a failure, any of its target blocks may or may not have been written.
     """
 
-    __slots__ = ()
+    __slots__ = ("_pid",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pid = os.getpid()
 
     def cancel(self, timeout_s: float | None = None) -> bool:
         """Stop it, and say whether that cut it short. Once this returns, it writes no more.
@@ -22,12 +27,29 @@ class Transfer(Work):
         Bytes that are already on their way to a peer cannot be recalled, so this waits until the
         peer has had them. If it cannot be sure within `timeout_s`, it raises.
         """
+        if not self._done:
+            self._check_process()
         self._halt(timeout_s)
         self._join()
         return isinstance(self.error(), AbortedError)
 
     def _halt(self, timeout_s: float | None) -> None:
         pass
+
+    def _join(self, timeout_s: float | None = None) -> bool:
+        if not self._done:
+            self._check_process()
+            since = time.monotonic()
+            self._help(timeout_s)
+            super()._join(None if timeout_s is None else timeout_s + since - time.monotonic())
+        return self._done
+
+    def _help(self, timeout_s: float | None) -> None:
+        """What a waiting thread can do to bring the end nearer."""
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise UsageError("this transfer is the parent process's")
 
 
 def cancelled() -> AbortedError:
@@ -45,37 +67,37 @@ class Chained(Transfer):
 
     def __init__(self, first: Transfer, start_second: Callable[[], Transfer]) -> None:
         super().__init__()
-        self._first, self._second = first, FINISHED
+        self._first = first
+        self._second: Transfer | None = None
         self._start_second: Callable[[], Transfer] | None = start_second
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         first._when_done(self._go_on)
 
     def _go_on(self) -> None:
-        if error := self._first.error():
-            return self._fail(error)
-        try:
-            with self._lock:
-                if self._start_second is None:
-                    raise cancelled()
-                self._second = self._start_second()
-        except HixlError as error:
-            return self._fail(error.with_traceback(None))
-        self._second._when_done(self._end)
-        return None
+        """Safe to repeat, since Ctrl-C may strike on the waiting thread that ended the first."""
+        with self._lock:
+            start, self._start_second = self._start_second, None
+            try:
+                if start and not self._first.error():
+                    self._second = start()
+            except HixlError as error:
+                self._fail(error.with_traceback(None))
+        if self._second is None:
+            self._fail(self._first.error() or cancelled())
+        else:
+            self._second._when_done(self._end)
 
     def _end(self) -> None:
-        if error := self._second.error():
-            self._fail(error)
-        else:
-            self._succeed(None)
+        assert self._second is not None
+        self._conclude(None, self._second.error())
 
-    def _join(self, timeout_s: float | None = None) -> bool:
-        since = time.monotonic()
-        self._first._join(timeout_s)  # which may lend a hand
-        return super()._join(None if timeout_s is None else timeout_s + since - time.monotonic())
+    def _help(self, timeout_s: float | None) -> None:
+        if self._first._join(timeout_s):
+            self._go_on()
 
     def _halt(self, timeout_s: float | None) -> None:
         with self._lock:
             self._start_second = None
         self._first._halt(timeout_s)
-        self._second._halt(timeout_s)
+        if self._second is not None:
+            self._second._halt(timeout_s)

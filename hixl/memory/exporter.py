@@ -1,6 +1,5 @@
 """The owner's side of sharing: a thread that hands out descriptors to holders of a token."""
 
-import itertools
 import os
 import secrets
 import selectors
@@ -10,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hixl.errors import HixlError
+from hixl.errors import UsageError
 from hixl.memory.protocol import (
     ADDRESS_PREFIX,
     MAX_MESSAGE_BYTES,
@@ -22,6 +21,7 @@ from hixl.memory.protocol import (
     is_same_user,
 )
 from hixl.memory.segment import Segment
+from hixl.wire import WireError
 
 
 class Grant(NamedTuple):
@@ -38,7 +38,6 @@ class Exporter:
     def __init__(self) -> None:
         self._grants: dict[int, Grant | Callable[[], Grant | None]] = {}
         self._held: dict[socket.socket, dict[int, object]] = {}  # pins, by importer and hold
-        self._holds = itertools.count()
         self._listener: socket.socket | None = None
         self._address = ADDRESS_PREFIX + secrets.token_hex(12)
         self._start_lock = threading.Lock()
@@ -55,8 +54,8 @@ class Exporter:
 
     def segment(self, segment_id: int) -> Segment:
         """One of the device's, which are granted under their own ids."""
-        grant = self._grants[segment_id]
-        assert isinstance(grant, Grant)
+        if not isinstance(grant := self._grants.get(segment_id), Grant):
+            raise UsageError("this memory is the parent process's; open a handle of it instead")
         return grant.segment
 
     def address(self) -> str:
@@ -107,18 +106,18 @@ class Exporter:
         held = self._held[importer]
         try:
             match PROTOCOL.decode(importer.recv(MAX_MESSAGE_BYTES)):
-                case Open(token):
+                case Open(token, hold):
                     known = self._grants.get(token)
                     if grant := known() if callable(known) else known:
-                        held[hold := next(self._holds)] = grant.pin
+                        held[hold] = grant.pin
                         _send_grant(importer, grant, hold)
                     else:
-                        importer.send(PROTOCOL.encode(Stale()))
-                case Close(hold) if hold in held:
-                    del held[hold]
+                        importer.send(PROTOCOL.encode(Stale(hold)))
+                case Close(hold):
+                    held.pop(hold, None)
                 case _:
                     return False
-        except (OSError, HixlError):
+        except (OSError, WireError):
             return False
         return True
 

@@ -1,5 +1,6 @@
 """The importer's side of sharing: turning a handle into mapped memory."""
 
+import itertools
 import math
 import os
 import queue
@@ -21,6 +22,7 @@ from hixl.memory.protocol import (
     Handle,
     Open,
     Opened,
+    Stale,
     is_same_user,
     peer_ids,
 )
@@ -38,7 +40,7 @@ class Owner:
 
     def __init__(self, address: str, timeout_s: float) -> None:
         self._lock = threading.Lock()
-        self._num_unanswered = 0
+        self._holds = itertools.count()
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         weakref.finalize(self, self.socket.close).atexit = False
         self.socket.settimeout(min(timeout_s, _LONGEST_S))
@@ -73,11 +75,11 @@ class Owner:
         with self._lock:
             try:
                 self.socket.settimeout(min(timeout_s, _LONGEST_S))
-                while self._num_unanswered:  # of callers that timed out or were interrupted
-                    self._discard(*self._receive())
-                self.socket.send(PROTOCOL.encode(Open(token)))
-                self._num_unanswered += 1
+                self.socket.send(PROTOCOL.encode(Open(token, hold := next(self._holds))))
                 answer, fds = self._receive()
+                while answer.hold != hold:  # for a caller that timed out or was interrupted
+                    self._discard(answer, fds)
+                    answer, fds = self._receive()
             except TimeoutError:
                 message = f"the buffer's owner did not answer within {timeout_s:g} s"
                 raise WaitTimeoutError(message) from None
@@ -97,11 +99,10 @@ class Owner:
         with suppress(OSError):  # the owner is gone, or stalled: hanging up releases it later
             self.socket.send(PROTOCOL.encode(Close(hold)))
 
-    def _receive(self) -> tuple[object, list[int]]:
+    def _receive(self) -> tuple[Opened | Stale, list[int]]:
         data, fds, _, _ = socket.recv_fds(self.socket, MAX_MESSAGE_BYTES, 1)
         for fd in fds:
             os.set_inheritable(fd, False)
-        self._num_unanswered -= 1
         return PROTOCOL.decode(data), fds
 
     def _discard(self, answer: object, fds: list[int]) -> None:
@@ -167,7 +168,7 @@ def open_segment(address: str, token: int, timeout_s: float) -> Segment:
 
 def _parse(handle: bytes) -> Handle:
     if not isinstance(handle, bytes | bytearray | memoryview):
-        raise UsageError(f"a handle is the bytes from export(), not a {type(handle).__name__}")
+        raise UsageError(f"a handle is the bytes from export(), not {type(handle).__name__}")
     with suppress(WireError):
         parsed = PROTOCOL.decode(bytes(handle[:MAX_MESSAGE_BYTES]))
         if (

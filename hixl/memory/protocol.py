@@ -24,6 +24,7 @@ class Handle(NamedTuple):
 
 class Open(NamedTuple):
     token: int
+    hold: int  # the importer's number for this one opening
 
 
 class Opened(NamedTuple):
@@ -31,11 +32,11 @@ class Opened(NamedTuple):
     offset: int
     nbytes: int
     writable: bool
-    hold: int  # names this one opening
+    hold: int
 
 
 class Stale(NamedTuple):
-    pass
+    hold: int
 
 
 class Close(NamedTuple):

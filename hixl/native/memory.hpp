@@ -39,10 +39,10 @@ class Mapping {
     }
   }
 
-  // Maps every page at once, which is cheaper than a fault for each. Before Linux 5.14, a no-op.
-  void populate() {
+  // Maps many pages at once, which is cheaper than a fault for each. Before Linux 5.14, a no-op.
+  void populate(size_t offset, size_t nbytes) {
     constexpr int kPopulateWrite = 23;
-    madvise(data_, nbytes_, kPopulateWrite);
+    madvise(data_ + offset, nbytes, kPopulateWrite);
   }
 
   // From now on, collectives let peers read this memory in place.

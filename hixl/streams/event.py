@@ -11,7 +11,7 @@ import time
 import numpy as np
 
 from hixl._native import Counter
-from hixl.errors import AbortedError, PeerLostError, UsageError, WaitTimeoutError
+from hixl.errors import AbortedError, PeerLostError, StaleHandleError, UsageError, WaitTimeoutError
 from hixl.memory.buffer import Buffer
 from hixl.memory.device import CELL_BYTES, current_exporter, new_cell
 from hixl.memory.importer import Owner, open_buffer, owner_of
@@ -96,5 +96,10 @@ def open_event(handle: bytes) -> Event:
         raise UsageError("this is not the handle of an event")
     handle = handle.removeprefix(_HANDLE_PREFIX)
     event = Event.__new__(Event)
-    event._use(open_buffer(handle), owner_of(handle))
+    try:
+        event._use(open_buffer(handle), owner_of(handle))
+    except StaleHandleError:
+        raise StaleHandleError(
+            "the event is gone: its owner has dropped it, or has ended"
+        ) from None
     return event

@@ -40,6 +40,7 @@ void hixl_entry(int64_t hixl_block, int64_t hixl_num_blocks, const union hixl_wo
   {statement};
 }}
 """
+_STRICT = '#pragma GCC diagnostic error "-Wfloat-conversion"\n  '
 
 
 class Kernel:
@@ -50,7 +51,7 @@ class Kernel:
 
     def __init__(self, source: str, name: str, *, flags: Sequence[str] = ()) -> None:
         if not isinstance(source, str):
-            raise UsageError(f"a kernel's source is text, not a {type(source).__name__}")
+            raise UsageError(f"a kernel's source is text, not {type(source).__name__}")
         if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
             raise UsageError(f"{name!r} is not the name of a C function")
         if isinstance(flags, str):
@@ -73,12 +74,20 @@ class Kernel:
     def _entry(self, c_types: tuple[str, ...]) -> int:
         if c_types not in self._entries:
             members = {"int64_t": "integer", "double": "real"}
-            arguments = "".join(
-                f",\n      ({c_type})hixl_words[{index}].{members.get(c_type, 'pointer')}"
+            words = [
+                f"({c_type})hixl_words[{index}].{members.get(c_type, 'pointer')}"
                 for index, c_type in enumerate(c_types)
+            ]
+            # Never run: a half is exact in any floating type, and an error for an integer.
+            halves = ["0.5f" if word.startswith("(double)") else word for word in words]
+            call, trial = (
+                ",\n      ".join([f"{self.name}(hixl_block, hixl_num_blocks", *each]) + ")"
+                for each in (words, halves)
             )
             try:
-                entry = self._compile(f"{self.name}(hixl_block, hixl_num_blocks{arguments})")
+                entry = self._compile(
+                    call if words == halves else f"{call};\n{_STRICT}if (0) {trial}"
+                )
             except CompileError as error:
                 given = ", ".join(["block", "num_blocks", *c_types])
                 raise CompileError(f"called as {self.name}({given}), {error}") from None
@@ -110,6 +119,11 @@ def as_reduction(kernel: AnyKernel, dtype: DType) -> _native.Kernel:
         entry = kernel._entry((f"{element}*", f"const {element}*", "int64_t"))
         return _native.Fold(dtype.itemsize, entry).kernel()
 
+    if isinstance(kernel, np.ufunc):
+        raise UsageError(
+            "a reduction takes (block, num_blocks, total, next, count), unlike a ufunc"
+        )
+
     def view(address: int, count: int) -> Array:
         memory = (ctypes.c_uint8 * (count * dtype.itemsize)).from_address(address)
         return np.asarray(memory).view(dtype)
@@ -117,7 +131,9 @@ def as_reduction(kernel: AnyKernel, dtype: DType) -> _native.Kernel:
     def fold(total: int, other: int, count: int) -> None:
         lent = view(other, count)
         lent.flags.writeable = False
-        kernel(0, 1, view(total, count), lent, count)
+        returned = kernel(0, 1, running := view(total, count), lent, count)
+        if returned is not None and returned is not running:
+            raise UsageError("a reduction must write into `total`, not return a new array")
 
     return _native.Fold(dtype.itemsize, fold).kernel()
 

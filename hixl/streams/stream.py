@@ -1,5 +1,6 @@
 """Streams, and graphs of their work."""
 
+import inspect
 import itertools
 import os
 import threading
@@ -88,6 +89,8 @@ class Stream:
 
     def call(self, function: Callable[..., object], /, *arguments: Any, **options: Any) -> None:
         """Call it once. If it returns a handle, as a transfer does, the stream waits for that."""
+        if inspect.iscoroutinefunction(function):
+            raise UsageError("a stream runs plain functions, not coroutines")
         if not callable(function):
             raise UsageError(f"call takes a function and its arguments, not {function!r}")
         self._enqueue([Task(partial(function, *arguments, **options))])
@@ -139,9 +142,11 @@ class Stream:
             reached = self._worker.mark()
         if not reached._join(timeout_s):
             raise WaitTimeoutError(f"the stream is still running after {timeout_s:g} s")
-        failure, self._worker.failure = self._worker.failure, None
-        if failure is not None:
-            raise failure
+        taken = reached.wait()
+        if taken[0] is not None:
+            if self._worker.failure is taken[0]:
+                self._worker.failure = None
+            raise taken.pop()  # held by no name, or its traceback would keep this frame alive
 
     def close(self) -> None:
         """Synchronize, and end the stream's thread. Twice is harmless."""
@@ -197,5 +202,5 @@ def plan_copy(target: Array, source: Array) -> Callable[[], object]:
 
 def _as_event(event: Any) -> Event:
     if not isinstance(event, Event):
-        raise UsageError(f"expected a hixl.Event, not a {type(event).__name__}")
+        raise UsageError(f"expected a hixl.Event, not {type(event).__name__}")
     return event

@@ -31,7 +31,7 @@ class Worker:
         self._queue.put(tasks)
 
     def mark(self) -> Work:
-        """Done once all that came before it has run or been skipped."""
+        """Done once all that came before it has run or been skipped. It gives `[failure]`."""
         reached = Work()
         self._queue.put(reached)
         return reached
@@ -42,7 +42,7 @@ class Worker:
     def _serve(self) -> None:
         while (item := self._queue.get()) is not None:
             if isinstance(item, Work):
-                item._succeed(None)
+                item._succeed([self.failure])
             else:
                 self._run(item)
                 self.num_finished += 1
@@ -61,3 +61,5 @@ class Worker:
                     self.failure = failure = error
             elif skip is not None:
                 skip(failure)
+        # The failure's traceback holds this frame, which must not hold it or the arrays in turn.
+        tasks = run = skip = started = failure = None  # type: ignore[assignment]

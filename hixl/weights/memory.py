@@ -22,9 +22,12 @@ class Draft:
             message = f"the weights need {format_bytes(nbytes)}; the host has {format_bytes(free)}"
             raise DeviceMemoryError(message, nbytes, free)
         self._segment = Segment.create(nbytes, "weights")
-        self._segment.reserve(0, nbytes)
-        self._segment.mapping.populate()
         self.bytes: Array = np.asarray(Block(self._segment.mapping, 0, nbytes, writable=True))
+
+    def reserve(self, offset: int, nbytes: int) -> None:
+        """Before writing there. The offset must begin a page."""
+        self._segment.reserve(offset, nbytes)
+        self._segment.mapping.populate(offset, nbytes)
 
     def offer(self) -> Offer:
         """From here on, the contents must stay as they are until `is_unused`."""

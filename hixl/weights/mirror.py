@@ -35,15 +35,18 @@ class Mirror:
                 self._engine.read(text, 0, remote, 0, len(text), timeout_s=timeout_s).wait()
             pointer: Pointer = POINTERS.decode(bytes(text))
             self.obstacle = f"{self._source} has published nothing newer"
-            return None if pointer.stamp == known_stamp else self._obtain(pointer)
+            return None if pointer.stamp == known_stamp else self._obtain(pointer, timeout_s)
         except (PeerLostError, StaleHandleError, WaitTimeoutError) as error:
-            self.obstacle = str(error)
+            is_unknown = "no region named" in str(error)
+            self.obstacle = (
+                f"{self._source} publishes no such weights" if is_unknown else str(error)
+            )
             return None
 
     def close(self) -> None:
         self._engine.close()
 
-    def _obtain(self, pointer: Pointer) -> holders.Offer | None:
+    def _obtain(self, pointer: Pointer, timeout_s: float) -> holders.Offer | None:
         claim = holders.claim(self._name, f"pulling-{pointer.stamp}")
         try:  # with the claim in hand, so that nobody finishes between the look and the pull
             with suppress(TimeoutError):
@@ -53,18 +56,23 @@ class Mirror:
             if claim is None:
                 self.obstacle = "another process of this host is still pulling them"
                 return None
-            with self._engine.open(pointer.descriptor) as remote:
-                return self._pull(remote, pointer.stamp)
+            with self._engine.open(pointer.descriptor, timeout_s=timeout_s) as remote:
+                return self._pull(remote, pointer.stamp, timeout_s)
         finally:
             if claim is not None:
                 claim.close()
 
-    def _pull(self, remote: RemoteRegion, stamp: int) -> holders.Offer:
+    def _pull(self, remote: RemoteRegion, stamp: int, timeout_s: float) -> holders.Offer:
+        """Each read renews the publisher's patience, so none waits on a large allocation."""
+        self._engine.read(bytearray(1), 0, remote, 0, 1, timeout_s=timeout_s).wait()
         draft = Draft(remote.nbytes)
         self._on_progress(0, remote.nbytes)
         for offset in range(0, remote.nbytes, _PIECE_BYTES):
             nbytes = min(_PIECE_BYTES, remote.nbytes - offset)
-            self._engine.read(draft.bytes, offset, remote, offset, nbytes).wait()
+            draft.reserve(offset, nbytes)
+            self._engine.read(
+                draft.bytes, offset, remote, offset, nbytes, timeout_s=timeout_s
+            ).wait()
             self._on_progress(offset + nbytes, remote.nbytes)
         offer = draft.offer()
         if (offer.manifest.name, offer.manifest.stamp) != (self._name, stamp):

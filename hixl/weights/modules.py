@@ -13,7 +13,8 @@ _MAX_FAULTS_SHOWN = 10
 def load_into(module: Any, arrays: Mapping[str, Array], strict: bool) -> None:
     torch = sys.modules.get("torch")  # whoever holds a module has imported it
     if torch is None or not isinstance(module, torch.nn.Module):
-        raise UsageError(f"expected a torch.nn.Module, not a {type(module).__name__}")
+        raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}")
+    module = getattr(module, "_orig_mod", module)  # past torch.compile
     state = module.state_dict(keep_vars=True)
     slots = [
         *module.named_parameters(remove_duplicate=False),
@@ -33,11 +34,13 @@ def load_into(module: Any, arrays: Mapping[str, Array], strict: bool) -> None:
         elif strict and names[0] in state:
             faults.append(f"{names[0]!r} is in the module, but not in the weights")
         elif strict and old.is_meta:
-            faults.append(f"{names[0]!r} is on the meta device, and in no state dict")
+            faults.append(f"{names[0]!r} is in no state dict, so it cannot be left on meta")
     if strict:
         faults += [
             f"{n!r} is in the weights, but not in the module" for n in arrays if n not in owned
         ]
+    if not changes and not faults:
+        faults.append("they have no name in common")
     if faults:
         more = len(faults) - _MAX_FAULTS_SHOWN
         lines = [*faults[:_MAX_FAULTS_SHOWN], *[f"and {more} more"] * (more > 0)]

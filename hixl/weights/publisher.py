@@ -4,7 +4,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -120,7 +120,9 @@ class Publisher:
         self._retired = [old for old in self._retired if old is not spare]
         draft = spare.draft if spare and spare.draft.bytes.nbytes == nbytes else None
         del spare  # before more memory is asked for
-        draft = draft or Draft(nbytes)
+        if draft is None:
+            draft = Draft(nbytes)
+            draft.reserve(0, nbytes)
 
         draft.bytes[: len(heading)] = np.frombuffer(heading, np.uint8)
         targets = manifest.views(draft.bytes, len(heading))
@@ -130,10 +132,14 @@ class Publisher:
 
     def _announce(self, draft: Draft) -> _Version:
         new = _Version(draft, draft.offer())
-        if self._engine is not None:
-            new.region = self._engine.register(draft.bytes, writable=False)
-            pointer = POINTERS.encode(Pointer(new.offer.manifest.stamp, new.region.descriptor))
-            new.pointer = self._engine.register(pointer, name=self.name)
+        try:
+            if self._engine is not None:
+                new.region = self._engine.register(draft.bytes, writable=False)
+                pointer = Pointer(new.offer.manifest.stamp, new.region.descriptor)
+                new.pointer = self._engine.register(POINTERS.encode(pointer), name=self.name)
+        except BaseException:
+            new.offer.close()
+            raise
         return new
 
     def _retire(self, old: _Version) -> None:
@@ -177,7 +183,9 @@ def _latest_on_this_host(name: str) -> tuple[int, int]:
 
 def _as_sources(weights: Any) -> list[Source]:
     if hasattr(weights, "state_dict"):
-        weights = weights.state_dict()
+        weights = getattr(weights, "_orig_mod", weights).state_dict()  # past torch.compile
+    elif isinstance(weights, Generator):  # as from named_parameters()
+        weights = dict(weights)
     paths = weights if isinstance(weights, list | tuple) else [weights]
     if isinstance(weights, Mapping):
         sources = [_from_array(name, value) for name, value in weights.items()]
@@ -185,7 +193,7 @@ def _as_sources(weights: Any) -> list[Source]:
         sources = find_tensors([Path(path) for path in paths])
     else:
         kind = type(weights).__name__
-        raise UsageError(f"weights are a module, a mapping of arrays or a path, not a {kind}")
+        raise UsageError(f"weights are a module, a mapping of arrays or a path, not {kind}")
     if not sources:
         raise UsageError("there is no tensor to publish")
     for source in sources:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple, Self, TypeVar
 
-from hixl.arrays import Array
+from hixl.arrays import Array, to_tensor
 from hixl.engine.peer import as_name
 from hixl.errors import UsageError, WaitTimeoutError
 from hixl.settings import Settings, parse_seconds
@@ -21,9 +21,27 @@ _log = logging.getLogger("hixl")
 _POLL_S = 0.02
 _REMOTE_POLL_S = 0.1
 _MENTION_WAIT_S = 3.0
+_LEAST_PATIENCE_S = 5.0  # with another host: time for one piece on a slow link
 _MAX_STAMP = 2**63
 
 Module = TypeVar("Module")
+
+
+class _Hold:
+    """Keeps a version on offer, until neither it nor any of its mappings is referenced."""
+
+    def __init__(self, offer: holders.Offer) -> None:
+        self._offer = offer
+        weakref.finalize(self, offer.withdraw).atexit = False
+
+    def map(self, access: int) -> dict[str, Array]:
+        memory = _Memory(self._offer.fd, 0, access=access)
+        memory.hold = self
+        return self._offer.manifest.views(memory, self._offer.start)
+
+
+class _Memory(mmap.mmap):
+    hold: _Hold
 
 
 class Weights(Mapping[str, Array]):
@@ -36,30 +54,26 @@ class Weights(Mapping[str, Array]):
         manifest = offer.manifest
         self.name, self.version, self.nbytes = manifest.name, manifest.version, manifest.nbytes
         self._stamp, self._source, self._on_progress = manifest.stamp, source, on_progress
-        try:
-            # PyTorch has no read-only tensors. A write through one copies the page that it hits.
-            memory = mmap.mmap(offer.fd, 0, access=mmap.ACCESS_COPY)
-        except BaseException:
-            offer.withdraw()
-            raise
-        weakref.finalize(memory, offer.withdraw).atexit = False
-        self._arrays: dict[str, Array] | None = manifest.views(memory, offer.start)
+        hold = _Hold(offer)
+        self._held: tuple[_Hold, dict[str, Array]] | None = hold, hold.map(mmap.ACCESS_READ)
 
     def __repr__(self) -> str:
         return f"<hixl.weights.Weights {self.name!r}, version {self.version}>"
 
     def __getitem__(self, name: str) -> Array:
-        view = self._contents()[name].view()
-        view.flags.writeable = False
-        return view
+        return self._contents()[1][name].view()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._contents())
+        return iter(self._contents()[1])
 
     def __len__(self) -> int:
-        return len(self._contents())
+        return len(self._contents()[1])
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # arrays have no plain equality
+
+    def tensors(self) -> dict[str, Any]:
+        """The same as PyTorch's tensors. A write to one copies the page, for this call's alone."""
+        return {name: to_tensor(array) for name, array in self._private_arrays().items()}
 
     def load_into(self, module: Module, *, strict: bool = True) -> Module:
         """Make a `torch.nn.Module` run on this version, with no copy. It takes on their dtypes.
@@ -67,7 +81,7 @@ class Weights(Mapping[str, Array]):
         With `strict`, the two must have the same names, apart from tied ones. If anything does
         not fit, the module is left as it was.
         """
-        modules.load_into(module, self._contents(), strict)
+        modules.load_into(module, self._private_arrays(), strict)
         return module
 
     def newer(self) -> "Weights | None":
@@ -82,7 +96,7 @@ class Weights(Mapping[str, Array]):
         return _find(self.name, self._stamp, self._source, self._on_progress, _limit(timeout_s))
 
     def close(self) -> None:
-        self._arrays = None
+        self._held = None
 
     def __enter__(self) -> Self:
         return self
@@ -93,10 +107,14 @@ class Weights(Mapping[str, Array]):
     def __reduce__(self) -> Any:
         raise UsageError("weights cannot be pickled; attach them by name in the other process")
 
-    def _contents(self) -> dict[str, Array]:
-        if self._arrays is None:
+    def _private_arrays(self) -> dict[str, Array]:
+        """PyTorch has no read-only tensors."""
+        return self._contents()[0].map(mmap.ACCESS_COPY)
+
+    def _contents(self) -> tuple[_Hold, dict[str, Array]]:
+        if self._held is None:
             raise UsageError("the weights are closed")
-        return self._arrays
+        return self._held
 
 
 def attach(
@@ -138,6 +156,8 @@ def published() -> list[Listing]:
 
 
 def _limit(timeout_s: float | None) -> float:
+    if timeout_s == 0:
+        return 0
     return Settings.from_environment().timeout_s if timeout_s is None else parse_seconds(timeout_s)
 
 
@@ -151,7 +171,7 @@ def _find(
             finder = stack.enter_context(closing(Mirror(name, str(source), on_progress)))
         while True:
             began = time.thread_time()
-            left_s = max(since + timeout_s - time.monotonic(), 1.0)
+            left_s = max(since + timeout_s - time.monotonic(), _LEAST_PATIENCE_S)
             if offer := finder.look(after, left_s):
                 return Weights(offer, source, on_progress)
             waited_s = time.monotonic() - since

@@ -78,7 +78,10 @@ for _name in COLLECTIVES:
 @click.option("-e", "--maxbytes", "max_bytes", type=BYTES, help="Largest block.  [default: 1M]")
 @_factor
 @click.option(
-    "--blocks", "num_blocks", type=click.IntRange(1), help="In a batch.  [default: 64M's worth]"
+    "--blocks",
+    "num_blocks",
+    type=click.IntRange(1),
+    help="In a batch.  [default: 64M's worth, at most 16384]",
 )
 @_iterations
 @_warmups

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hixl
-from hixl.memory.protocol import PROTOCOL, Close, Handle
+from hixl.memory.protocol import PROTOCOL, Handle, Stale
 from hixl.units import MiB
 from tests.support import eventually, needs
 
@@ -95,7 +95,7 @@ def test_a_damaged_handle_is_refused(device):
             hixl.open_buffer(bad)
 
 
-@pytest.mark.parametrize("frame", [b"\xc1", b"x" * 50_000, PROTOCOL.encode(Close(1))], ids=len)
+@pytest.mark.parametrize("frame", [b"\xc1", b"x" * 50_000, PROTOCOL.encode(Stale(1))], ids=len)
 def test_the_owner_hangs_up_on_nonsense_and_serves_on(device, frame):
     buffer = device.zeros(8)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as client:

@@ -2,6 +2,7 @@ import gc
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -73,6 +74,7 @@ def test_bad_arguments_are_refused_at_the_call(stream):
         ("const float", stream.launch, kernel, 1, np.frombuffer(bytes(16), "f4"), array, 1, 4),
         ("too few arguments", stream.launch, kernel, 1, array),
         ("pointer from integer", stream.launch, kernel, 1, 7, array, 1, 4),
+        ("float-conversion", stream.launch, kernel, 1, array, array, 4, 0.5),
         ("function", stream.call, None),
         ("Event", stream.wait, stream),
         ("graph", stream.replay, None),
@@ -256,3 +258,12 @@ def test_misuse_that_would_hang_is_refused(stream, stranger):
     parent.run("from tests.support import caught; stream = hixl.Stream()")
     child = parent("os.fork() or os._exit(7 * ('parent' in str(caught(stream.synchronize))))")
     assert os.waitstatus_to_exitcode(parent(f"os.waitpid({child}, 0)[1]")) == 7
+
+
+def test_every_thread_that_waited_for_skipped_work_hears_of_it(stream, barrier):
+    stream.call(fail)
+    with ThreadPoolExecutor(2) as pool:
+        waits = [pool.submit(caught, stream.synchronize) for _ in range(2)]
+        eventually(lambda: stream._worker._queue.qsize() == 3)
+        barrier.set()
+    assert [str(each.result()) for each in waits] == ["the cause"] * 2

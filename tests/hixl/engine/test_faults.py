@@ -1,9 +1,11 @@
 """Deaths, stalls, restarts and cancellations: no hang, and no late write."""
 
+import gc
 import os
 import subprocess
 import threading
 import time
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -248,3 +250,53 @@ def test_between_hosts_the_secret_is_needed_and_a_cut_is_noticed(hosts, stranger
     subprocess.run([*hosts[1], "ip", "link", "set", "cable", "down"], check=True)
     assert other("(late := engine.write(mine, 0, remote, 0, 8)).wait(30)") == "PeerLostError"
     assert other("late.cancel()") == "PeerLostError" and "may yet land" in other("last_error")
+
+
+def test_ctrl_c_at_any_moment_leaves_nothing_stuck_or_crossed(stranger):
+    target, process = Target(stranger(), "mapped"), stranger()
+    descriptors = [target.register(2 * MiB + seed, seed) for seed in range(3)]
+    process.run(f"""
+        import random, signal
+        engine, mine, rng = hixl.Engine(), np.zeros(3 << 20, "u1"), random.Random(0)
+        engine.open({descriptors[0]})
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        started = []
+        for turn in range(600):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 3e-3))
+                remote = engine.open({descriptors}[turn % 3])
+                assert remote.nbytes == (2 << 20) + turn % 3
+                started.append(engine.read(mine, 0, remote, 0, remote.nbytes, notify="read"))
+                started[-1].wait() if turn % 2 else started[-1].cancel()
+                time.sleep(1)
+            except KeyboardInterrupt:
+                pass
+    """)
+    eventually(lambda: process("all(each.done() for each in started)"))
+    process.tell("sys.exit()")
+    assert process.wait(20) == 0
+
+
+def test_a_transfer_behind_a_long_one_keeps_its_deadline(engine, target):
+    remote, mine = engine.open(target.register(4 * MiB)), np.zeros(4 * MiB, "u1")
+    first, second = (endless(engine.read, mine, remote, timeout_s=limit) for limit in (60, 0.1))
+    eventually(second.done)
+    assert isinstance(second.error(), hixl.WaitTimeoutError) and first.cancel()
+
+
+def test_handles_and_their_errors_keep_no_array_alive(engine, target):
+    remote, device = engine.open(target.register(MiB)), hixl.Device(0, 8 * MiB)
+
+    def read():
+        buffer = device.empty(MiB, "u1")
+        with suppress(hixl.StaleHandleError):
+            (transfer := engine.read(buffer, 0, remote, 0, MiB)).wait()
+        return transfer
+
+    gc.disable()
+    try:
+        handles = [read(), target.process("region.close()"), read()]
+        eventually(lambda: device.usage().used_bytes == 0)
+    finally:
+        gc.enable()
+    assert handles[0].error() is None and handles[2].error()

@@ -1,3 +1,5 @@
+import asyncio
+
 import numpy as np
 import pytest
 
@@ -76,3 +78,15 @@ def test_full_queues_refuse_and_recover(engine, target):
         peer.notify(message).wait()
     assert target.process("len(engine.notifications())") == inbox.MAX_BYTES // len(message)
     peer.notify(message).wait()
+
+
+def test_a_coroutine_can_wait_and_give_up_without_loss(engine):
+    async def main():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(engine.receive_async(), 0.01)
+        waiters = [asyncio.create_task(engine.receive_async()) for _ in range(2)]
+        for message in "ab":
+            await engine.connect(engine.descriptor).notify(message)
+        return sorted(each.message for each in await asyncio.gather(*waiters))
+
+    assert asyncio.run(main()) == [b"a", b"b"]

@@ -257,3 +257,11 @@ def test_use_leaves_nothing_behind(stranger):
         mine = mine or len(os.listdir("/proc/self/fd"))
     eventually(lambda: len(os.listdir("/proc/self/fd")) <= mine)
     eventually(lambda: owner(state)[::2] == before[::2] and owner(state)[1] <= before[1] + 2)
+
+
+def test_a_registered_tensor_cannot_be_resized_from_under_its_peers(engine):
+    import torch
+
+    engine.register(tensor := torch.zeros(64, dtype=torch.bfloat16))
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(0)

@@ -1,5 +1,7 @@
 """Running a PyTorch module on shared weights."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import save_model
@@ -18,6 +20,14 @@ def model(seed, dtype=torch.float32, width=8, tied=True):
     return torch.nn.Sequential(*layers).to(dtype).eval()
 
 
+def file_behind(address):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, stop = (int(each, 16) for each in line.split()[0].split("-"))
+        if start <= address < stop:
+            return line
+    return ""
+
+
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_module_runs_on_each_version_in_place(name, publisher, tmp_path, dtype, device):
@@ -30,15 +40,16 @@ def test_a_module_runs_on_each_version_in_place(name, publisher, tmp_path, dtype
         weights = attach(name)
         assert weights.load_into(served) is served
         assert torch.equal(served(TOKENS), trained(TOKENS)) and served[2].weight is served[0].weight
-        assert served[2].bias.data_ptr() == weights["2.bias"].ctypes.data
+        assert "hixl-weights" in file_behind(served[2].bias.data_ptr())
 
 
-def test_a_write_through_a_tensor_stays_in_its_attachment(name, publisher):
+def test_a_write_through_a_tensor_stays_in_its_module(name, publisher):
     publisher.publish(trained := model(1))
-    careless = attach(name).load_into(model(0))
+    careless = (weights := attach(name)).load_into(model(0))
     careless[2].bias.data.zero_()
     assert not careless[2].bias.any()
-    assert torch.equal(attach(name).load_into(model(0))(TOKENS), trained(TOKENS))
+    assert weights["2.bias"].all() and weights.tensors()["2.bias"].all()
+    assert torch.equal(weights.load_into(careless)(TOKENS), trained(TOKENS))
 
 
 @pytest.mark.parametrize(

@@ -70,12 +70,12 @@ def test_every_kind_of_array_comes_back_as_it_was(name, publisher):
 @pytest.mark.parametrize(
     ("weights", "options", "cause"),
     [
-        ({"a": [1, 2]}, {}, "tensor 'a': a list is not an array"),
+        ({"a": [1, 2]}, {}, "tensor 'a': this list is not an array"),
         ({"a": np.array([None])}, {}, "tensor 'a': .*Python objects"),
         ({"a": np.zeros(1, "i4,i4")}, {}, "tensor 'a': a structured"),
         ({1: np.zeros(1)}, {}, "printable text"),
         ({}, {}, "no tensor"),
-        (np.zeros(3), {}, "not a ndarray"),
+        (np.zeros(3), {}, "not ndarray"),
         ({"a": np.zeros(1)}, {"version": 5}, "at least 6"),
     ],
 )
@@ -247,7 +247,7 @@ def test_another_host_pulls_each_version_once_and_shares_it(name, hosts, strange
         readers[0](f"hixl.weights.attach('x', source={source!r}, timeout_s=0.1)")
         == "WaitTimeoutError"
     )
-    assert "no region named 'x'" in readers[0]("last_error")
+    assert "publishes no such weights" in readers[0]("last_error")
 
 
 def test_a_pull_outlasts_updates_and_survives_the_pullers_death(name, hosts, stranger):
@@ -264,3 +264,15 @@ def test_a_pull_outlasts_updates_and_survives_the_pullers_death(name, hosts, str
     assert reader.answer() == 0
     process("[publish(value, 5 << 20) for value in (2, 3, 4)]")
     assert reader("") == 1 and reader(VALUES) == (1, [1])
+
+
+def test_another_host_gets_a_version_though_updates_outpace_its_pull(name, hosts, stranger):
+    process, reader = (
+        trainer(stranger(*hosts[0]), name, listen=f"{HOST_IPS[0]}:0"),
+        stranger(*hosts[1]),
+    )
+    source = process("publisher.address")
+    process.tell("[(publish(value, 4 << 20), time.sleep(0.05)) for value in range(1, 10_000)]")
+    reader.run(f"weights = hixl.weights.attach({name!r}, source={source!r})")
+    version, found = reader(VALUES)
+    assert found == [version]
