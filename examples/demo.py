@@ -13,6 +13,7 @@ SCENES = [  # a title, a command, and the status that it must end with
     ("Share device memory", "python examples/share_buffer.py", 0),
     ("Read and write another process's memory", "python examples/one_sided.py", 0),
     ("Share a model's weights, and update them", "python examples/share_weights.py", 0),
+    ("Split prefill from decode", "python examples/pd_separation.py", 0),
     ("Lose a rank and go on", "hixl run -n 4 --keep-going examples/survive_a_failure.py", 137),
     ("Measure", "hixl bench all_reduce -p 2 -b 8 -e 16M -f 8 -n 100", 0),
 ]

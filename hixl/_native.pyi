@@ -192,6 +192,11 @@ def copy_one(
     writes: bool,
     /,
 ) -> bool: ...
+def copy_addresses(targets: _Bytes, sources: _Bytes, lengths: _Bytes, /) -> None:
+    """Takes int64 arrays. The caller vouches for the addresses."""
+
+def extents(arrays: list[Any], /) -> bytes:
+    """The address and the length of each, as pairs of int64."""
 
 class Launches:
     @staticmethod

@@ -4,6 +4,7 @@ A message is the array `[VERSION, kind, *fields]`. A field is annotated with `bo
 `float`, `str`, `bytes`, or `tuple[X, ...]` of those.
 """
 
+import zlib
 from typing import Any, NamedTuple, get_args
 
 import msgpack
@@ -26,6 +27,16 @@ class Protocol:
 
     def encode(self, message: Any) -> bytes:
         return msgpack.packb((VERSION, self._kinds[type(message)], *message))
+
+    def seal(self, message: Any) -> bytes:
+        """With a checksum, for a message that users carry by channels of their own."""
+        body = self.encode(message)
+        return body + zlib.crc32(body).to_bytes(4)
+
+    def unseal(self, data: bytes) -> Any:
+        if zlib.crc32(data[:-4]).to_bytes(4) != data[-4:]:
+            raise WireError("the checksum is wrong")
+        return self.decode(data[:-4])
 
     def decode(self, data: bytes | memoryview) -> Any:
         try:

@@ -1,3 +1,29 @@
-"""The place in the layering for KV caches, beside `collectives`. It exports nothing yet."""
+"""KV caches: paged memory, hand-over between processes, and a pool of prefixes."""
 
-__all__: list[str] = []
+from kvpool.errors import LeaseLostError, OutOfBlocksError, PoolFullError
+from kvpool.handover.claim import Claim
+from kvpool.handover.courier import Courier
+from kvpool.handover.lease import Lease
+from kvpool.keys import prefix_keys
+from kvpool.paged.cache import PagedCache
+from kvpool.paged.spec import HEAD_MAJOR, MLA, TOKEN_MAJOR, CacheSpec
+from kvpool.pool.client import Client, connect
+from kvpool.pool.pool import Pool
+
+__all__ = [
+    "HEAD_MAJOR",
+    "MLA",
+    "TOKEN_MAJOR",
+    "CacheSpec",
+    "Claim",
+    "Client",
+    "Courier",
+    "Lease",
+    "LeaseLostError",
+    "OutOfBlocksError",
+    "PagedCache",
+    "Pool",
+    "PoolFullError",
+    "connect",
+    "prefix_keys",
+]

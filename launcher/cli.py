@@ -7,15 +7,20 @@ import click
 
 from hixl.errors import HixlError, UsageError
 from launcher.commands.bench import bench
+from launcher.commands.pool import pool
 from launcher.commands.ranktable import ranktable
 from launcher.commands.run import run
+from launcher.commands.serve import serve, worker
 from launcher.commands.weights import weights
 
 
-@click.group(commands=[run, ranktable, weights, bench], context_settings={"max_content_width": 100})
+@click.group(
+    commands=[run, ranktable, weights, pool, serve, worker, bench],
+    context_settings={"max_content_width": 100},
+)
 @click.version_option(package_name="hixl")
 def hixl() -> None:
-    """Launch and measure jobs on simulated NPUs.
+    """Launch jobs, share weights and serve models on simulated NPUs.
 
     \b
     Example:

@@ -22,7 +22,7 @@ PATHS = {"shm": {"nprocs": 4}, "zmq": {"nprocs": 4, "env": ZMQ}, "both": {"nproc
 
 
 _SHELL = """
-import hixl, numpy as np, os, sys, time
+import hixl, kvpool, numpy as np, os, sys, time
 device = hixl.current_device()
 for _line in sys.stdin:
     try:

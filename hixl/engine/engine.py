@@ -257,8 +257,11 @@ class Engine:
     def _check_open(self) -> None:
         if os.getpid() != self._pid:
             raise UsageError("this engine is the parent process's; make a new one")
-        if self not in _unclosed:
+        if self._is_closed():
             raise UsageError("the engine is closed")
+
+    def _is_closed(self) -> bool:
+        return self not in _unclosed
 
     def _with_secret(self) -> Settings:
         return replace(self._settings, secret=shared_secret(self._settings.secret))

@@ -7,7 +7,6 @@ uint64: an offset and a length.
 """
 
 import ipaddress
-import zlib
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -36,20 +35,17 @@ class Descriptor(NamedTuple):
 
     def encode(self) -> bytes:
         """With a checksum, so that damage cannot send a peer to another address."""
-        body = PROTOCOL.encode(self)
-        return body + zlib.crc32(body).to_bytes(4)
+        return PROTOCOL.seal(self)
 
     @classmethod
     def decode(cls, data: bytes) -> "Descriptor":
         if not isinstance(data, bytes | bytearray | memoryview):
             raise UsageError(f"a descriptor is bytes, not {type(data).__name__}")
-        data = bytes(data[:_MAX_DESCRIPTOR_BYTES])
         with suppress(WireError, ValueError):
-            if zlib.crc32(data[:-4]).to_bytes(4) == data[-4:]:
-                found = PROTOCOL.decode(data[:-4])
-                if isinstance(found, cls) and 0 < found.port < 65536:
-                    ipaddress.ip_address(found.ip)
-                    return found
+            found = PROTOCOL.unseal(bytes(data[:_MAX_DESCRIPTOR_BYTES]))
+            if isinstance(found, cls) and 0 < found.port < 65536:
+                ipaddress.ip_address(found.ip)
+                return found
         raise UsageError("these bytes are not an engine's or a region's descriptor, or are damaged")
 
 

@@ -138,6 +138,20 @@ void bind_transfer(nb::module_& m) {
       .def("stop", &Copy::stop, nb::call_guard<Unlocked>());
   m.def("copy_one", copy_one, nb::arg().none(), nb::arg().none(), nb::arg().none(),
         nb::arg().none(), nb::arg().none(), nb::arg());
+  m.def("copy_addresses", [](nb::handle targets, nb::handle sources, nb::handle lengths) {
+    const Blocks blocks(column(View(targets)), column(View(sources)), column(View(lengths)),
+                        INT64_MAX, INT64_MAX);
+    const Unlocked unlocked;
+    copy_addresses(blocks);
+  });
+  m.def("extents", [](nb::list arrays) {
+    std::vector<Span> spans;
+    for (nb::handle array : arrays) {
+      const View view(array);
+      spans.push_back({reinterpret_cast<uintptr_t>(view.data()), view.nbytes()});
+    }
+    return nb::bytes(spans.data(), spans.size() * sizeof(Span));
+  });
   m.attr("BATCH_BYTES") = Blocks::kBatchBytes;
   m.attr("DONE") = int(kDone);
   m.attr("RUNNING") = int(kRunning);

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "kernels.hpp"
+#include "launch.hpp"
 
 namespace hixl {
 namespace {
@@ -119,6 +120,15 @@ int copy_blocks(const Window& local, const Window& remote, bool writes,
   }
   target.leave();
   return source.is_open() ? outcome : kShut;
+}
+
+void copy_addresses(const Blocks& blocks) {
+  const Window everywhere = {nullptr, SIZE_MAX, true, nullptr};
+  spread(blocks.num_batches(), [&](size_t index) {
+    Block pieces[Blocks::kMaxPerBatch];
+    copy_mapped(everywhere, everywhere, false, blocks.batch(index, pieces),
+                blocks.nbytes() >= kPastCacheFromBytes);
+  });
 }
 
 int Copy::run(double seconds) {

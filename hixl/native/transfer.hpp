@@ -85,6 +85,9 @@ enum Outcome : int { kDone = 0, kRunning = -1, kShut = -2, kStopped = -3 };
 int copy_blocks(const Window& local, const Window& remote, bool writes, std::span<const Block>,
                 bool past_cache);
 
+// Within this process: `local` is each block's target address, and `remote` its source's.
+void copy_addresses(const Blocks& blocks);
+
 // A transfer between two windows. Every thread that calls `run` takes a share of its batches.
 class Copy {
  public:

@@ -1,0 +1,1 @@
+"""Handing a sequence's KV from one process's cache to another's."""

@@ -1,0 +1,1 @@
+"""Paged KV caches: their shapes, their blocks, and copies between them."""

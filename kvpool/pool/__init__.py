@@ -1,0 +1,1 @@
+"""The pool: values by key, in shared memory, on disk and on other hosts."""

@@ -1,0 +1,76 @@
+"""Keeping the directory up to date with one pool's keys, whatever happens to the directory."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from hixl.errors import HixlError
+from kvpool.pool.directory import Directory
+from kvpool.pool.messages import MAX_KEYS, Update
+
+_GATHER_S = 0.01
+_HEARTBEAT_S = 1.0
+
+_log = logging.getLogger("hixl")
+
+
+class Announcer:
+    def __init__(
+        self,
+        directory: Directory,
+        member: str,
+        all_keys: Callable[[], list[bytes]],
+        has: Callable[[bytes], bool],
+    ) -> None:
+        self.is_connected = True  # until it is known not to be
+        self._directory, self._member, self._all_keys, self._has = directory, member, all_keys, has
+        self._changed: set[bytes] = set()
+        self._is_in_step = self._closed = False
+        self._wake = threading.Event()
+        self._thread = threading.Thread(target=self._serve, name="hixl-announcer", daemon=True)
+        self._thread.start()
+
+    def note(self, key: bytes) -> None:
+        """It has come or gone."""
+        self._changed.add(key)
+        if self.is_connected and not self._wake.is_set():
+            self._wake.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self._wake.set()
+        self._thread.join()
+
+    def _serve(self) -> None:
+        while not self._closed:
+            try:
+                self._is_in_step = self._announce()
+                self.is_connected = True
+            except HixlError as error:
+                if self.is_connected:
+                    _log.warning(
+                        "hixl: the pool cannot reach its directory, and will try on: %s", error
+                    )
+                self._is_in_step = self.is_connected = False
+            if self._is_in_step or not self.is_connected:
+                self._wake.wait(_HEARTBEAT_S)
+                self._wake.clear()
+            time.sleep(_GATHER_S)
+        if self.is_connected:
+            with suppress(HixlError):
+                self._directory.update(Update(self._member, b"", b"", True))
+
+    def _announce(self) -> bool:
+        keys = [self._changed.pop() for _ in range(len(self._changed))]
+        if not self._is_in_step:
+            self._directory.update(Update(self._member, b"", b"", True))
+            keys = self._all_keys()
+        for start in range(0, max(1, len(keys)), MAX_KEYS):
+            held = {key: self._has(key) for key in keys[start : start + MAX_KEYS]}
+            added = b"".join(key for key in held if held[key])
+            removed = b"".join(key for key in held if not held[key])
+            if not self._directory.update(Update(self._member, added, removed, False)):
+                return False
+        return True

@@ -1,0 +1,211 @@
+"""Using a pool. The client copies for itself; the pool only says where."""
+
+import json
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
+
+import numpy as np
+
+from hixl.arrays import Array
+from hixl.errors import PeerLostError, UsageError
+from hixl.settings import Settings, parse_seconds
+from kvpool.keys import as_keys, as_version
+from kvpool.paged.cache import PagedCache
+from kvpool.pool import messages
+from kvpool.pool.connection import Connection
+from kvpool.pool.messages import ABSENT, MAX_KEYS, pack, unpack
+from kvpool.pool.values import Arrays, Blocks, Values
+
+Keys = Iterable[str | bytes]
+
+_log = logging.getLogger("hixl")
+
+
+def connect(address: str, *, timeout_s: float | None = None) -> "Client":
+    """A client of the pool at `address`, on this host. `timeout_s` bounds each of its calls."""
+    limit_s = Settings.from_environment().timeout_s if timeout_s is None else timeout_s
+    return Client(address, parse_seconds(limit_s))
+
+
+class Client:
+    """A batch is a chain: its earlier keys outlast its later ones. Safe from any thread.
+
+    While the pool is gone, every key misses and nothing is stored. The client takes up with a new
+    pool at the same address by itself.
+    """
+
+    def __init__(self, address: str, timeout_s: float) -> None:
+        self.address, self._timeout_s, self._pid = address, timeout_s, os.getpid()
+        self._connection: Connection | None = Connection(address, timeout_s)
+        self._closed = False
+
+    def __repr__(self) -> str:
+        return f"<kvpool.Client of {self.address!r}>"
+
+    def put(
+        self, keys: Keys, values: Any, *, version: str | int = "", wait_s: float = 1.0
+    ) -> list[bool]:
+        """Store an array, or a list of arrays end to end, under each key; say which are now held.
+
+        A key that is there keeps its value. `version` is what `invalidate` goes by. If others have
+        pinned all the memory, it waits `wait_s` for room, and then raises `PoolFullError`.
+        """
+        return self._put(as_keys(keys), Arrays(values, are_targets=False), version, wait_s)
+
+    def get(self, keys: Keys, out: Any) -> list[bool]:
+        """Fill an array, or a list of arrays, for each key that is found; say which were."""
+        return self._get(as_keys(keys), Arrays(out, are_targets=True))
+
+    def put_blocks(
+        self,
+        keys: Keys,
+        cache: PagedCache,
+        blocks: Sequence[int],
+        *,
+        version: str | int = "",
+        wait_s: float = 1.0,
+    ) -> list[bool]:
+        """`put`, of a cache's blocks. Those beyond the keys are left out."""
+        chain = as_keys(keys)
+        return self._put(chain, Blocks(cache, blocks[: len(chain)]), version, wait_s)
+
+    def get_blocks(self, keys: Keys, cache: PagedCache, blocks: Sequence[int]) -> int:
+        """`get`, into a cache's blocks. Returns how many were found before the first miss."""
+        chain = as_keys(keys)
+        return [*self._get(chain, Blocks(cache, blocks[: len(chain)])), False].index(False)
+
+    def lookup(self, keys: Keys) -> int:
+        """How many of the first keys are held, in any tier. It pins nothing, so it is a hint."""
+        chain, count = as_keys(keys), 0
+        with self._unless_lost():
+            for start, joined in _in_messages(chain):
+                if count == start:
+                    count += int(unpack(self._connect().ask(messages.Lookup, joined).numbers)[0])
+        return count
+
+    @contextmanager
+    def borrow(self, keys: Keys) -> Iterator[list[Array | None]]:
+        """Each value in place, as read-only bytes, or None. Use them only within the block."""
+        chain = as_keys(keys)
+        views: list[Array | None] = [None] * len(chain)
+        with ExitStack() as holds:
+            with self._unless_lost():
+                for memory, positions, offsets, sizes in self._pin(chain, holds):
+                    for position, offset, nbytes in zip(positions, offsets, sizes, strict=True):
+                        views[position] = memory[offset : offset + nbytes]
+            yield views
+
+    def remove(self, keys: Keys) -> list[bool]:
+        """From every tier; say which were on this host. Those who have borrowed one keep it."""
+        answers = (
+            self._connect().ask(messages.Remove, each) for _, each in _in_messages(as_keys(keys))
+        )
+        return [bool(number) for answer in answers for number in unpack(answer.numbers)]
+
+    def invalidate(self, version: str | int) -> int:
+        """Remove all that was put with `version`; say how many were on this host."""
+        return int(unpack(self._connect().ask(messages.Invalidate, as_version(version)).numbers)[0])
+
+    def stats(self) -> dict[str, Any]:
+        """See `Pool.stats`."""
+        stats: dict[str, Any] = json.loads(self._connect().ask(messages.Describe).json)
+        return stats
+
+    def close(self) -> None:
+        self._closed, self._connection = True, None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        return Client, (self.address, self._timeout_s)
+
+    def _put(
+        self, keys: list[bytes], values: Values, version: str | int, wait_s: float
+    ) -> list[bool]:
+        _check_count(keys, values)
+        wait_s, stored = 0.0 if wait_s == 0 else parse_seconds(wait_s), np.zeros(len(keys), bool)
+        with self._unless_lost(), ExitStack() as holds:
+            connection, reserved = self._connect(), []
+            for start, joined in _in_messages(keys):
+                serial, part = (
+                    holds.enter_context(connection.holding()),
+                    slice(start, start + MAX_KEYS),
+                )
+                fields = joined, pack(values.sizes[part]), as_version(version), wait_s
+                offsets = unpack(
+                    connection.ask(messages.Reserve, *fields, serial=serial, extra_s=wait_s).numbers
+                )
+                drafts = np.flatnonzero(offsets >= 0)
+                values.copy(start + drafts, connection.writable.ctypes.data + offsets[drafts], True)
+                reserved.append((serial, part, offsets != ABSENT))
+                if ABSENT in offsets:
+                    break
+            for serial, part, are_held in reversed(reserved):
+                connection.ask(messages.Commit, serial)
+                stored[part] = are_held
+        return stored.tolist()
+
+    def _get(self, keys: list[bytes], values: Values) -> list[bool]:
+        _check_count(keys, values)
+        found = np.zeros(len(keys), bool)
+        with self._unless_lost(), ExitStack() as holds:
+            for memory, positions, offsets, sizes in self._pin(keys, holds):
+                if (unfit := np.flatnonzero(sizes != values.sizes[positions])).size:
+                    position, nbytes = positions[unfit[0]], sizes[unfit[0]]
+                    room = values.sizes[position]
+                    raise UsageError(
+                        f"the value of key {position} has {nbytes} bytes, but its place has {room}"
+                    )
+                values.copy(positions, memory.ctypes.data + offsets, False)
+                found[positions] = True
+        return found.tolist()
+
+    def _pin(
+        self, keys: list[bytes], holds: ExitStack
+    ) -> Iterator[tuple[Array, Array, Array, Array]]:
+        """The pool's memory, and the positions, offsets and sizes of the keys that were found."""
+        connection = self._connect()
+        for start, joined in _in_messages(keys):
+            serial = holds.enter_context(connection.holding())
+            offsets, sizes = unpack(
+                connection.ask(messages.Pin, joined, serial=serial).numbers
+            ).reshape(2, -1)
+            hits = np.flatnonzero(offsets >= 0)
+            yield connection.readable, start + hits, offsets[hits], sizes[hits]
+
+    def _connect(self) -> Connection:
+        if self._closed:
+            raise UsageError("the client is closed")
+        connection = self._connection
+        if connection is None or os.getpid() != self._pid or connection.is_lost:
+            self._connection = None
+            self._connection = connection = Connection(self.address, self._timeout_s)
+            self._pid = os.getpid()
+        return connection
+
+    @contextmanager
+    def _unless_lost(self) -> Iterator[None]:
+        was_connected = self._connection is not None
+        try:
+            yield
+        except PeerLostError as error:
+            if was_connected:
+                _log.warning("hixl: %s; every key misses until there is one again", error)
+            self._connection = None
+
+
+def _in_messages(keys: list[bytes]) -> Iterator[tuple[int, bytes]]:
+    for start in range(0, len(keys), MAX_KEYS):
+        yield start, b"".join(keys[start : start + MAX_KEYS])
+
+
+def _check_count(keys: list[bytes], values: Values) -> None:
+    if len(keys) != len(values.sizes):
+        raise UsageError(f"there are {len(keys)} keys, but {len(values.sizes)} values")

@@ -1,0 +1,117 @@
+"""A client's line to one run of its pool, and that pool's memory as mapped here."""
+
+import itertools
+import os
+import select
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from hixl.arrays import Array
+from hixl.errors import HixlError, PeerLostError, UsageError, WaitTimeoutError
+from hixl.memory.buffer import Block
+from hixl.memory.protocol import is_same_user
+from hixl.memory.segment import Segment
+from kvpool.errors import PoolFullError
+from kvpool.pool.messages import CLIENTS, MAX_MESSAGE_BYTES, Hello, Refused, Release, socket_name
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+class Connection:
+    """It closes with its last reference, so no hold that a thread is using can end under it."""
+
+    def __init__(self, address: str, timeout_s: float) -> None:
+        self._gone = f"no pool is running at {address!r}"
+        self._timeout_s, self._lock = min(timeout_s, 1e6), threading.RLock()
+        self._serials = itertools.count(1)
+        self._room = memoryview(bytearray(MAX_MESSAGE_BYTES))
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        weakref.finalize(self, self._socket.close).atexit = False
+        _sockets.add(self._socket)
+        self._socket.settimeout(self._timeout_s)
+        try:
+            self._socket.connect(socket_name(address))
+            if not is_same_user(self._socket):
+                raise ConnectionRefusedError
+            self._socket.send(CLIENTS.encode(Hello(0)))
+            data, fds, _, _ = socket.recv_fds(self._socket, 100, 2)
+        except (TimeoutError, BlockingIOError):
+            raise self._silence(self._timeout_s) from None
+        except OSError:
+            raise PeerLostError(self._gone) from None
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        segments = [Segment(fd, 0, writable=index == 0) for index, fd in enumerate(fds)]
+        if len(segments) < 2:
+            raise (
+                HixlError("this process has too many open files")
+                if data
+                else PeerLostError(self._gone)
+            )
+        self.writable, self.readable = _view(segments[0], True), _view(segments[1], False)
+
+    @property
+    def is_lost(self) -> bool:
+        poller = select.poll()
+        poller.register(self._socket, select.POLLHUP)
+        return bool(poller.poll(0))
+
+    @contextmanager
+    def holding(self) -> Iterator[int]:
+        """A serial for a request that makes a hold. However the block ends, so does the hold."""
+        serial = next(self._serials)
+        try:
+            yield serial
+        finally:
+            with suppress(OSError):
+                self._socket.send(CLIENTS.encode(Release(serial)))
+
+    def ask(self, kind: Any, *fields: Any, serial: int = 0, extra_s: float = 0) -> Any:
+        timeout_s = min(self._timeout_s + extra_s, 1e6)
+        with self._lock:
+            serial, deadline = serial or next(self._serials), time.monotonic() + timeout_s
+            try:
+                self._socket.send(CLIENTS.encode(kind(serial, *fields)))
+                # Earlier answers are for callers that timed out or were interrupted.
+                while (answer := self._receive(deadline)).serial != serial:
+                    pass
+            except TimeoutError:
+                raise self._silence(timeout_s) from None
+            except OSError:
+                raise PeerLostError(self._gone) from None
+        if isinstance(answer, Refused):
+            raise (PoolFullError if answer.is_full else UsageError)(answer.reason)
+        return answer
+
+    def _receive(self, deadline: float) -> Any:
+        while True:
+            try:
+                if count := self._socket.recv_into(self._room):
+                    return CLIENTS.decode(self._room[:count])
+                raise ConnectionResetError
+            except TimeoutError:
+                if time.monotonic() > deadline:
+                    raise
+
+    def _silence(self, timeout_s: float) -> WaitTimeoutError:
+        return WaitTimeoutError(f"the pool did not answer within {timeout_s:g} s")
+
+
+def _view(segment: Segment, writable: bool) -> Array:
+    return np.asarray(Block(segment.mapping, 0, segment.nbytes, writable))
+
+
+def _disown_in_child() -> None:
+    """An inherited socket would keep the parent's holds after its death."""
+    for inherited in _sockets:
+        inherited.close()
+
+
+os.register_at_fork(after_in_child=_disown_in_child)

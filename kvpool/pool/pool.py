@@ -1,0 +1,172 @@
+"""A pool as a service: it listens for this host's clients, and gives each a thread."""
+
+import errno
+import os
+import secrets
+import socket
+import threading
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from hixl.errors import UsageError
+from hixl.memory.protocol import is_same_user
+from kvpool.pool.federation import Federation
+from kvpool.pool.messages import socket_name
+from kvpool.pool.session import Session
+from kvpool.pool.store import ALIGNMENT
+from kvpool.pool.tiers import Tiers
+
+_COUNTERS = "hits", "misses", "disk_hits", "remote_hits", "put_bytes", "got_bytes"
+_MAX_HOLDERS_SHOWN = 100
+
+_unclosed: set["Pool"] = set()
+
+
+class Pool:
+    """Holds values for every process of this user on this host, until it is closed.
+
+    `address`, by default a random one, is what they pass to `connect`. With `disk`, a folder,
+    values are also kept there, up to `disk_bytes`. With `listen`, a `HOST:PORT`, it shares values
+    with the pools that have the same `directory`: a pool's `HOST:PORT`, a Redis URL, or its own.
+    """
+
+    def __init__(
+        self,
+        capacity_bytes: int,
+        *,
+        address: str | None = None,
+        policy: str = "adaptive",
+        disk: str | os.PathLike[str] | None = None,
+        disk_bytes: int | None = None,
+        listen: str | None = None,
+        directory: str | None = None,
+    ) -> None:
+        _check_size("capacity_bytes", capacity_bytes)
+        if (disk is None) != (disk_bytes is None):
+            raise UsageError("a disk tier needs both its folder and its size")
+        if disk_bytes is not None:
+            _check_size("disk_bytes", disk_bytes)
+        if directory is not None and listen is None:
+            raise UsageError(
+                "a pool with a directory must also listen, so that others can reach it"
+            )
+        self.address = f"pool-{secrets.token_hex(8)}" if address is None else address
+        self._policy = policy
+
+        with ExitStack() as stack:
+            self._listener = stack.enter_context(
+                socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            )
+            try:
+                self._listener.bind(socket_name(self.address))
+            except OSError:
+                raise UsageError(f"a pool is already running at {self.address!r}") from None
+            folder = None if disk is None else Path(disk).absolute()
+            tiers = Tiers(int(capacity_bytes), policy, folder, disk_bytes or 0)
+            if tiers.disk is not None:
+                stack.callback(tiers.disk.close)
+            federation = None if listen is None else Federation(tiers, listen, directory)
+            if federation is not None:
+                stack.callback(federation.close)
+            self._resources = stack.pop_all()
+        self.network_address = federation and federation.address
+        self._parts: tuple[Tiers, Federation | None] | None = tiers, federation
+        self._sessions: dict[socket.socket, threading.Thread] = {}
+        self._listener.listen(socket.SOMAXCONN)
+        self._thread = threading.Thread(
+            target=self._admit, args=self._parts, name="hixl-pool", daemon=True
+        )
+        self._thread.start()
+        _unclosed.add(self)
+
+    def __repr__(self) -> str:
+        return f"<kvpool.Pool at {self.address!r}>"
+
+    def stats(self) -> dict[str, Any]:
+        """Sizes, counts since the start, and who has pinned how many bytes."""
+        if self._parts is None:
+            raise UsageError("the pool is closed")
+        tiers = self._parts[0]
+        store, disk, counts = tiers.store, tiers.disk, tiers.counts()
+        return {
+            "policy": self._policy,
+            "capacity_bytes": store.capacity_bytes,
+            "used_bytes": store.used_bytes,
+            "pinned_bytes": store.index.pinned_bytes,
+            "num_values": len(store.index.entries),
+            **{name: counts[name] for name in _COUNTERS},
+            "evictions": store.num_evictions,
+            "disk_capacity_bytes": disk.capacity_bytes if disk else 0,
+            "disk_used_bytes": disk.used_bytes if disk else 0,
+            "disk_values": len(disk.index.entries) if disk else 0,
+            "disk_failures": disk.num_failures if disk else 0,
+            "num_clients": len(self._sessions),
+            "holders": dict(list(store.holders().items())[:_MAX_HOLDERS_SHOWN]),
+        }
+
+    def close(self) -> None:
+        """Its clients get misses from then on; what they have borrowed stays. Twice is harmless."""
+        if self not in _unclosed:
+            return
+        _unclosed.discard(self)
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._thread.join()
+        if self._parts is not None:
+            self._parts[0].store.freeze()
+        for line, thread in list(self._sessions.items()):
+            with suppress(OSError):
+                line.shutdown(socket.SHUT_RDWR)
+            thread.join()
+        self._resources.close()
+        self._parts = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _admit(self, tiers: Tiers, federation: Federation | None) -> None:
+        while True:
+            try:
+                line, _ = self._listener.accept()
+            except OSError as error:
+                if error.errno == errno.EINVAL:  # shut down
+                    return
+                time.sleep(0.05)  # out of descriptors: the client stays queued until one is free
+                continue
+            line.settimeout(None)
+            arguments = line, tiers, federation
+            thread = threading.Thread(
+                target=self._serve, args=arguments, name="hixl-pool", daemon=True
+            )
+            self._sessions[line] = thread
+            thread.start()
+
+    def _serve(self, line: socket.socket, tiers: Tiers, federation: Federation | None) -> None:
+        with line:
+            try:
+                if is_same_user(line):
+                    Session(line, tiers, federation, self.stats).serve()
+            finally:
+                del self._sessions[line]
+
+
+def _check_size(name: str, nbytes: Any) -> None:
+    if not hasattr(nbytes, "__index__") or not ALIGNMENT <= nbytes <= 2**46:
+        raise UsageError(f"{name} must be an integer from {ALIGNMENT} to 2^46, not {nbytes!r}")
+
+
+def _disown_in_child() -> None:
+    """Inherited sockets would hide the parent's death from its clients."""
+    for pool in _unclosed:
+        for inherited in (pool._listener, *pool._sessions):
+            inherited.close()
+        if pool._parts and pool._parts[0].disk:
+            pool._parts[0].disk.close()
+    _unclosed.clear()
+
+
+os.register_at_fork(after_in_child=_disown_in_child)

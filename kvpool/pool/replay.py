@@ -1,0 +1,95 @@
+"""Running a trace of requests through the pool's own bookkeeping, to see what a size would hit.
+
+A trace is in Mooncake's format: a JSON object on each line, whose `hash_ids` name its blocks.
+"""
+
+import codecs
+import gzip
+import io
+import json
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from hixl.errors import UsageError
+from hixl.units import MiB
+from kvpool.keys import digest
+from kvpool.pool.store import ALIGNMENT, Store
+
+MAX_LINE_LENGTH = 16 * MiB
+
+
+class Replayed(NamedTuple):
+    capacity_blocks: int
+    hit_blocks: int
+    total_blocks: int
+
+
+def read_trace(path: Path) -> list[list[bytes]]:
+    """Each request's keys. The file may be gzipped."""
+    keys: dict[int | str, bytes] = {}
+    trace = []
+    for number, line in _lines(path):
+        try:
+            request = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", error)
+            raise UsageError(f"{path}, line {number}: this is not JSON: {cause}") from None
+        ids = request.get("hash_ids") if isinstance(request, dict) else None
+        if not isinstance(ids, list) or not all(type(each) in (int, str) for each in ids):
+            raise UsageError(
+                f"{path}, line {number}: expected an object whose hash_ids lists integers"
+            )
+        for each in ids:
+            if each not in keys:
+                keys[each] = digest(str(each).encode(errors="replace"), b"trace")
+        trace.append([keys[each] for each in ids])
+    if not keys:
+        raise UsageError(f"{path} holds no block")
+    return trace
+
+
+def replay(
+    trace: Sequence[Sequence[bytes]],
+    capacity_blocks: int,
+    policy: str = "adaptive",
+    on_request: Callable[[], object] = lambda: None,
+) -> Replayed:
+    """Each request gets its blocks, and puts those that it missed. Only leading blocks are hits."""
+    store, hit_blocks = Store(capacity_blocks * ALIGNMENT, policy), 0
+    for keys in trace:
+        hold = store.hold(keys, "", is_use=True)
+        missing = hold.missing()
+        hit_blocks += missing[0] if missing else len(keys)
+        store.reserve(hold, [(position, ALIGNMENT, b"") for position in missing])
+        store.commit(hold)
+        store.release(hold)
+        on_request()
+    return Replayed(capacity_blocks, hit_blocks, sum(map(len, trace)))
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    number = 0
+    try:
+        with path.open("rb") as raw:
+            data = (
+                io.BufferedReader(gzip.GzipFile(fileobj=raw))
+                if raw.peek(2)[:2] == b"\x1f\x8b"
+                else raw
+            )
+            is_wide = data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            text = io.TextIOWrapper(data, "utf-16" if is_wide else "utf-8-sig", errors="replace")
+            while line := text.readline(MAX_LINE_LENGTH):
+                number += 1
+                if len(line) == MAX_LINE_LENGTH:
+                    raise UsageError(
+                        f"{path}, line {number}: it is longer than {MAX_LINE_LENGTH} characters"
+                    )
+                if line.strip():
+                    yield number, line
+    except (OSError, EOFError, zlib.error) as error:
+        where = f" after line {number}" * bool(number)
+        raise UsageError(
+            f"cannot read {path}{where}: {getattr(error, 'strerror', None) or error}"
+        ) from None

@@ -1,0 +1,127 @@
+"""One host's tiers: memory, and beneath it, if there is one, the disk."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
+
+import numpy as np
+
+from hixl.arrays import Array
+from hixl.errors import DeviceMemoryError
+from hixl.memory import host
+from hixl.memory.buffer import Block
+from hixl.memory.segment import Segment, round_up
+from hixl.units import MiB, format_bytes
+from kvpool.pool.disk import Disk
+from kvpool.pool.index import Entry
+from kvpool.pool.store import Hold, Store
+
+_GROWTH_BYTES = 8 * MiB
+_HOST_MARGIN_BYTES = 64 * MiB
+
+_log = logging.getLogger("hixl")
+
+
+class Tiers:
+    def __init__(self, capacity_bytes: int, policy: str, folder: Path | None, disk_bytes: int):
+        self.on_changed: Callable[[bytes], None] = lambda _: None
+        self.segment = Segment.create(capacity_bytes, "pool")
+        self.memory: Array = np.asarray(Block(self.segment.mapping, 0, capacity_bytes, True))
+        self.store = Store(capacity_bytes, policy, self._back, self._note)
+        self.disk = None if folder is None else Disk(folder, disk_bytes, self._note)
+        self._backed_bytes, self._has_warned = 0, False
+        self._counts: Counter[str] = Counter()
+        self._num_removals = 0
+        self._lock = threading.Lock()  # of those two
+
+    def has(self, key: bytes) -> bool:
+        return key in self.store.index.entries or bool(self.disk and key in self.disk.index.entries)
+
+    def count_leading(self, keys: Sequence[bytes]) -> int:
+        count = sum(1 for _ in takewhile(self.store.index.entries.__contains__, keys))
+        return count + sum(1 for _ in takewhile(self.has, keys[count:]))
+
+    def keys(self, version: bytes | None = None) -> list[bytes]:
+        return list({*self.store.keys(version), *(self.disk.keys(version) if self.disk else ())})
+
+    def pin(self, keys: Sequence[bytes], owner: str) -> Hold:
+        """Those on the disk are brought back into memory."""
+        hold = self.store.hold(keys, owner, is_use=True)
+        if self.disk is not None:
+            self.disk.touch(keys)
+            self.promote(hold, "disk_hits", self._read_from_disk)
+        return hold
+
+    def promote(self, hold: Hold, counter: str, fill: Callable[[Hold], None]) -> None:
+        """`fill` reserves drafts for missing keys, and discards those that it cannot fill."""
+        if hold.missing():
+            num_removals = self._num_removals
+            fill(hold)
+            with self._lock:
+                if num_removals != self._num_removals:  # it might bring a removed value back
+                    self.store.discard(hold, hold.drafts)
+                self._counts[counter] += len(hold.drafts)
+                self.store.commit(hold)
+
+    def commit(self, hold: Hold) -> None:
+        """Publish a put's drafts. With a disk, they are there first."""
+        drafts = list(hold.drafts.values())
+        if self.disk is not None:
+            for draft in reversed(drafts):
+                self.disk.write(draft, self.view(draft))
+            self.disk.touch(hold.keys)
+        self.count(put_bytes=sum(draft.nbytes for draft in drafts))
+        self.store.commit(hold)
+
+    def remove(self, keys: Sequence[bytes]) -> set[bytes]:
+        with self._lock:
+            self._num_removals += 1
+            removed = {*(self.disk.remove(keys) if self.disk else ()), *self.store.remove(keys)}
+            self._num_removals += 1
+        return removed
+
+    def view(self, entry: Entry) -> Array:
+        return self.memory[entry.offset : entry.offset + entry.nbytes]
+
+    def count(self, **amounts: int) -> None:
+        with self._lock:
+            self._counts.update(amounts)
+
+    def counts(self) -> Counter[str]:
+        with self._lock:
+            return self._counts.copy()
+
+    def _read_from_disk(self, hold: Hold) -> None:
+        assert self.disk is not None
+        entries = self.disk.index.entries
+        stored = {at: entry for at in hold.missing() if (entry := entries.get(hold.keys[at]))}
+        self.store.reserve(
+            hold, [(at, entry.nbytes, entry.version) for at, entry in stored.items()]
+        )
+        drafts = hold.drafts.items()
+        self.store.discard(
+            hold, [at for at, to in drafts if not self.disk.read(stored[at], self.view(to))]
+        )
+
+    def _note(self, key: bytes) -> None:
+        self.on_changed(key)
+
+    def _back(self, stop: int) -> bool:
+        """Pages are taken as the pool fills. If the host runs short, the pool stays smaller."""
+        if stop <= self._backed_bytes:
+            return True
+        nbytes = min(round_up(stop, _GROWTH_BYTES), self.segment.nbytes) - self._backed_bytes
+        with suppress(DeviceMemoryError):
+            if nbytes + _HOST_MARGIN_BYTES <= host.available_bytes():
+                self.segment.reserve(self._backed_bytes, nbytes)
+                self._backed_bytes += nbytes
+                return True
+        if not self._has_warned:
+            self._has_warned = True
+            size = format_bytes(self._backed_bytes)
+            _log.warning("hixl: the host is short of memory, so the pool stops growing at %s", size)
+        return False

@@ -1,0 +1,80 @@
+"""A batch of values in the caller's memory, and copies between it and the pool's."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from hixl._native import copy_addresses, extents
+from hixl.arrays import Array, as_array
+from hixl.errors import UsageError
+from kvpool.paged import cache as paged
+from kvpool.paged.reshard import packed
+
+
+class Values(Protocol):
+    sizes: Array
+
+    def copy(self, positions: Array, addresses: Array, into_pool: bool) -> None:
+        """The values at `positions`, in ascending order, lie whole at `addresses` in the pool."""
+
+
+class Arrays:
+    """Each value is an array, or a list of arrays that stand end to end."""
+
+    def __init__(self, values: Any, are_targets: bool) -> None:
+        if not hasattr(values, "__len__") or isinstance(values, str | bytes | dict):
+            raise UsageError(
+                "the values are a list with an array, or a list of arrays, for each key"
+            )
+        self._pieces: list[Array] = []
+        counts = []
+        for value in values:
+            pieces = value if isinstance(value, list | tuple) else [value]
+            self._pieces += [_as_piece(piece, are_targets) for piece in pieces]
+            counts.append(len(pieces))
+        self._addresses, self._lengths = (
+            np.frombuffer(extents(self._pieces), np.int64).reshape(-1, 2).T
+        )
+        self._owners = np.repeat(np.arange(len(counts)), counts)
+        ends = np.concatenate([[0], np.cumsum(self._lengths)])
+        bounds = ends[np.concatenate([[0], np.cumsum(counts, dtype=int)])]
+        self.sizes = np.diff(bounds)
+        self._within = ends[:-1] - bounds[self._owners]
+
+    def copy(self, positions: Array, addresses: Array, into_pool: bool) -> None:
+        starts = np.zeros(len(self.sizes), np.int64)
+        starts[positions] = addresses
+        chosen = np.flatnonzero(starts[self._owners])
+        theirs, mine = starts[self._owners[chosen]] + self._within[chosen], self._addresses[chosen]
+        targets, sources = (theirs, mine) if into_pool else (mine, theirs)
+        copy_addresses(targets, sources, self._lengths[chosen])
+
+
+class Blocks:
+    """Each value is one block of a paged cache, in all its layers."""
+
+    def __init__(self, cache: paged.PagedCache, blocks: Sequence[int]) -> None:
+        if not isinstance(cache, paged.PagedCache):
+            raise UsageError(f"expected a kvpool.PagedCache, not {type(cache).__name__}")
+        self._side = cache._at_addresses(cache._side(blocks, 0))
+        self.sizes = np.full(len(blocks), cache.spec.block_bytes)
+
+    def copy(self, positions: Array, addresses: Array, into_pool: bool) -> None:
+        spec = self._side.spec
+        theirs, mine = (
+            packed(spec, addresses),
+            self._side._replace(blocks=self._side.blocks[positions]),
+        )
+        target, source = (theirs, mine) if into_pool else (mine, theirs)
+        paged.copy(target, source, range(len(positions) * spec.block_size), spec.heads)
+
+
+def _as_piece(value: Any, is_target: bool) -> Array:
+    array = as_array(value)
+    flags = array.flags
+    if array.dtype.hasobject:
+        raise UsageError("an array of Python objects cannot leave its process")
+    if is_target and not (flags.c_contiguous and flags.writeable):
+        raise UsageError("an array to get into must be contiguous and writable")
+    return array if flags.c_contiguous else array.copy()

@@ -1,0 +1,9 @@
+"""Serving a language model with prefill and decode in different processes."""
+
+from kvpool.serving.cluster import Cluster
+from kvpool.serving.model import Model, Step, load_model
+from kvpool.serving.request import Request
+from kvpool.serving.router import Router, WorkerInfo
+from kvpool.serving.worker import Worker
+
+__all__ = ["Cluster", "Model", "Request", "Router", "Step", "Worker", "WorkerInfo", "load_model"]

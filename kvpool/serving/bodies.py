@@ -1,0 +1,84 @@
+"""The bodies of OpenAI's requests, as far as they are served."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+
+from kvpool.serving.text import Tokenizer
+
+# These would change the answer, so any value but the one that changes nothing is refused.
+_NEUTRAL: dict[str, Any] = {
+    **dict.fromkeys(["n", "best_of"], 1),
+    **dict.fromkeys(
+        ["frequency_penalty", "presence_penalty", "echo", "logprobs", "top_logprobs"], 0
+    ),
+    **{"tools": [], "functions": []},
+    "logit_bias": {}, "suffix": "", "response_format": {"type": "text"},
+}
+
+Stop = Annotated[str, Field(max_length=256)]
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool = False
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    model: str
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    seed: int | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
+    stream: bool | None = False
+    stream_options: StreamOptions | None = None
+    cache_salt: str = ""
+
+    @property
+    def limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    @model_validator(mode="after")
+    def _refuse_the_unserved(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if name in _NEUTRAL and value not in (None, _NEUTRAL[name]):
+                raise ValueError(f"{name} is not supported")
+        return self
+
+
+class Completion(_Body):
+    prompt: str | list[StrictInt] | tuple[str]
+
+    def tokens(self, tokenizer: Tokenizer) -> list[int]:
+        prompt = self.prompt[0] if isinstance(self.prompt, tuple) else self.prompt
+        return tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[TextPart]
+
+    def plain(self) -> dict[str, str]:
+        text = (
+            self.content if isinstance(self.content, str) else "".join(p.text for p in self.content)
+        )
+        return {"role": "system" if self.role == "developer" else self.role, "content": text}
+
+
+class Chat(_Body):
+    messages: Annotated[list[Message], Field(min_length=1)]
+
+    def tokens(self, tokenizer: Tokenizer) -> list[int]:
+        return tokenizer.encode_chat([message.plain() for message in self.messages])

@@ -1,0 +1,224 @@
+"""A worker's jobs: admitting them, getting their KV, and decoding them in one batch.
+
+A job is admitted, in order, only with blocks for all the tokens that it may come to have. So a
+running job never waits for memory.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from hixl.errors import HixlError
+from kvpool.handover.claim import Claim
+from kvpool.handover.courier import Courier
+from kvpool.handover.lease import Lease
+from kvpool.keys import prefix_keys
+from kvpool.serving.messages import Decode, Expect, Failed, Job, Offered, Prefill, Report, Tokens
+from kvpool.serving.model import Model, Step
+from kvpool.serving.prefixes import Prefixes
+from kvpool.serving.sampling import choose
+
+_STUCK_S = 5.0  # two full workers may each be lending what the other has no room for
+
+
+@dataclass(eq=False)
+class Task:
+    job: Job
+    kind: type  # of the order: Prefill, Decode or Expect
+    claim: Claim | None = None
+    tokens: list[int] = field(init=False)
+    blocks: list[int] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.tokens = list(self.job.tokens)
+
+    @property
+    def num_known(self) -> int:
+        """The tokens whose KV decoding starts from."""
+        return len(self.tokens) - 1
+
+
+class Scheduler:
+    """For one thread. `tell` sends to the router, and `wake` has `advance` called again."""
+
+    def __init__(
+        self,
+        model: Model,
+        courier: Courier,
+        prefixes: Prefixes,
+        tell: Callable[[Any], object],
+        wake: Callable[[], object],
+    ) -> None:
+        self._model, self._courier, self._cache = model, courier, courier.cache
+        self._prefixes, self._tell, self._wake = prefixes, tell, wake
+        self._tasks: dict[int, Task] = {}
+        self._waiting: deque[Task] = deque()
+        self._expecting: dict[Task, Lease] = {}
+        self._running: list[Task] = []
+        self._leases: dict[int, Lease] = {}
+        self._worked_at = time.monotonic()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._tasks and not self._leases
+
+    def add(self, task: Task) -> None:
+        self._tasks[task.job.id] = task
+        self._waiting.append(task)
+
+    def abort(self, job_id: int) -> None:
+        if lease := self._leases.pop(job_id, None):
+            lease.abort()
+        if task := self._tasks.get(job_id):
+            self._drop(task)
+
+    def give_away(self, job_id: int) -> None:
+        if task := self._tasks.get(job_id):
+            if task in self._running:
+                self._offer(task, self._courier.lend(task.blocks, task.num_known))
+            else:
+                self._tell(Offered(job_id, b""))
+            self._drop(task)
+
+    def advance(self) -> bool:
+        """Do some work, if there is any. Returns whether there was."""
+        self._leases = {number: lease for number, lease in self._leases.items() if not lease.done()}
+        arrived = [task for task, lease in self._expecting.items() if lease.done()]
+        for task in arrived:
+            self._guarded([task], self._take_push, task)
+        admitted = bool(self._waiting) and self._guarded([self._waiting[0]], self._admit)
+        has_worked = bool(arrived or admitted or self._running)
+        if self._running:
+            self._guarded(list(self._running), self._decode)
+
+        if has_worked or not self._waiting:
+            self._worked_at = time.monotonic()
+        elif time.monotonic() > self._worked_at + _STUCK_S:
+            for task in self._waiting:
+                if task.claim is not None and task.kind is not Prefill:
+                    task.claim.abort("its worker has no room")
+        return has_worked
+
+    def _guarded(self, tasks: list[Task], action: Callable[..., Any], *arguments: Any) -> Any:
+        """A model's error fails the jobs that it was working on, and not the worker."""
+        try:
+            return action(*arguments)
+        except Exception as error:
+            for task in tasks:
+                self._tell(Failed(task.job.id, f"{type(error).__name__}: {error}"[:9999]))
+                self._drop(task)
+            return True
+
+    def _admit(self) -> bool:
+        task = self._waiting[0]
+        num_tokens = task.num_known + (0 if task.kind is Prefill else task.job.num_wanted)
+        computes = task.kind is Prefill or (task.kind is not Expect and task.claim is None)
+        keys = self._keys(task) if computes else []
+        if not (found := self._prefixes.allocate(self._cache.spec.blocks_for(num_tokens), keys)):
+            return False
+        self._waiting.popleft()
+        task.blocks, num_found = found
+        if task.kind is Expect:
+            lease = self._expecting[task] = self._courier.expect(task.blocks, task.num_known)
+            self._offer(task, lease)
+        elif not computes:
+            self._pull(task)
+        elif task.kind is Prefill:
+            self._prefill(task, keys, num_found)
+        else:
+            self._compute(task, num_found, lambda _: None)
+            self._prefixes.keep(keys, task.blocks)
+            self._running.append(task)
+        return True
+
+    def _keys(self, task: Task) -> list[bytes]:
+        version = self._model.weight_version
+        return prefix_keys(
+            task.tokens[:-1], self._cache.spec, weight_version=version, salt=task.job.salt
+        )
+
+    def _compute(self, task: Task, num_found: int, on_layer: Callable[[int], None]) -> None:
+        start = num_found * self._cache.spec.block_size
+        self._tell(Report(task.job.id, start, 0, 0))
+        if start < task.num_known:
+            step = Step(task.tokens[start:-1], start, task.blocks)
+            self._model.forward(self._cache, [step], on_layer)
+        else:
+            for layer in range(self._cache.spec.num_layers):
+                on_layer(layer)
+
+    def _prefill(self, task: Task, keys: list[bytes], num_found: int) -> None:
+        """If a push fails, the other side learns that from its lease, and computes for itself."""
+        claim = task.claim
+
+        def push(layer: int) -> None:
+            if claim is not None:
+                with suppress(HixlError):
+                    claim.push(task.blocks, [layer])
+
+        self._compute(task, num_found, push)
+        if claim is None:
+            self._offer(task, self._courier.lend(task.blocks, task.num_known))
+        else:
+            with suppress(HixlError):
+                claim.finish()
+        self._prefixes.keep(keys, task.blocks)
+        self._drop(task)
+
+    def _pull(self, task: Task) -> None:
+        assert task.claim is not None
+        try:
+            with task.claim as claim:
+                claim.pull(task.blocks)
+        except HixlError:
+            return self._start_again(task)
+        return self._run(task)
+
+    def _take_push(self, task: Task) -> None:
+        (self._start_again if self._expecting.pop(task).error() else self._run)(task)
+
+    def _run(self, task: Task) -> None:
+        spec = self._cache.spec
+        self._tell(Report(task.job.id, 0, task.num_known * spec.block_bytes // spec.block_size, 0))
+        self._running.append(task)
+
+    def _start_again(self, task: Task) -> None:
+        """In other blocks: a stalled writer may still have a hand in these."""
+        self._tell(Report(task.job.id, 0, 0, 1))
+        self._drop(task)
+        self._tasks[task.job.id] = fresh = Task(task.job, Decode)
+        self._waiting.appendleft(fresh)
+
+    def _decode(self) -> None:
+        batch = list(self._running)
+        steps = [Step(task.tokens[-1:], task.num_known, task.blocks) for task in batch]
+        logits = self._model.forward(self._cache, steps, lambda _: None)
+        chosen = [
+            choose(row, task.job, len(task.tokens)) for task, row in zip(batch, logits, strict=True)
+        ]
+        self._tell(Tokens(tuple(task.job.id for task in batch), tuple(chosen)))
+        for task, token in zip(batch, chosen, strict=True):
+            task.tokens.append(token)
+            job = task.job
+            if token in job.stop_tokens or len(task.tokens) == len(job.tokens) + job.num_wanted:
+                self._drop(task)
+
+    def _offer(self, task: Task, lease: Lease) -> None:
+        self._leases[task.job.id] = lease
+        lease._when_done(self._wake)
+        self._tell(Offered(task.job.id, lease.ticket))
+
+    def _drop(self, task: Task) -> None:
+        if self._tasks.pop(task.job.id, None) is None:
+            return
+        if task.claim is not None:
+            task.claim.abort("its job has ended")
+        if lease := self._expecting.pop(task, None):
+            lease.abort()
+        for queue in (self._waiting, self._running):
+            if task in queue:
+                queue.remove(task)
+        self._cache.release(task.blocks)

@@ -1,0 +1,98 @@
+"""Between text and tokens, for the HTTP server."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from hixl.errors import UsageError
+
+_CONTEXT_TOKENS = 4  # a tokenizer may treat the start of a text differently
+
+
+class Tokenizer(Protocol):
+    def encode(self, text: str) -> list[int]: ...
+
+    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]: ...
+
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
+
+class Bytes:
+    """The toy model's."""
+
+    def encode(self, text: str) -> list[int]:
+        return list(text.encode())
+
+    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
+        return self.encode(
+            "".join(f"{m['role']}: {m['content']}\n" for m in messages) + "assistant: "
+        )
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return bytes(tokens).decode(errors="replace")
+
+
+class HuggingFace:
+    def __init__(self, name: str) -> None:
+        try:
+            from transformers import AutoTokenizer
+
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(name)
+        except ImportError:
+            raise UsageError(f"{name!r} needs transformers: pip install 'hixl[models]'") from None
+        except (OSError, ValueError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise UsageError(f"cannot load the tokenizer of {name!r}: {cause}") from None
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, verbose=False))
+
+    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True
+            )
+        except Exception as error:  # there is no template, or it has refused these roles
+            raise UsageError(f"the model's chat template failed: {error}") from None
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    return Bytes() if name == "toy" else HuggingFace(name)
+
+
+class TextStream:
+    """Gives an answer's text piece by piece: never half a character, or the start of a stop."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
+        self.has_stopped = False
+        self._tokenizer, self._stops = tokenizer, [stop for stop in stops if stop]
+        self._window = list(prompt[-_CONTEXT_TOKENS:])  # tokens that have been read, then new ones
+        self._num_read, self._held = len(self._window), ""
+
+    def add(self, token: int) -> str:
+        self._window.append(token)
+        return self._take(is_last=False)
+
+    def finish(self) -> str:
+        return "" if self.has_stopped else self._take(is_last=True)
+
+    def _take(self, is_last: bool) -> str:
+        text = self._tokenizer.decode(self._window)
+        if text.endswith("\ufffd") and not is_last:
+            return ""
+        self._held += text[len(self._tokenizer.decode(self._window[: self._num_read])) :]
+        self._window = self._window[self._num_read :] or self._window
+        self._num_read, held = len(self._window), self._held
+
+        if found := [at for stop in self._stops if (at := held.find(stop)) >= 0]:
+            self.has_stopped = True
+            return held[: min(found)]
+        doubtful = (
+            at for at in range(len(held)) if any(s.startswith(held[at:]) for s in self._stops)
+        )
+        end = len(held) if is_last else next(doubtful, len(held))
+        self._held = held[end:]
+        return held[:end]

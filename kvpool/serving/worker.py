@@ -1,0 +1,155 @@
+"""A worker: one process with a model and a cache, which does what its router says."""
+
+import logging
+import math
+import os
+import queue
+import socket
+import time
+from contextlib import ExitStack, closing
+from typing import Any
+
+import hixl
+from hixl.errors import HixlError, PeerLostError, UsageError
+from hixl.units import MiB
+from kvpool.handover.courier import Courier
+from kvpool.mail import Mailroom, is_lost
+from kvpool.paged.cache import PagedCache
+from kvpool.pool.client import connect
+from kvpool.serving import messages
+from kvpool.serving.messages import PROTOCOL, Abort, Decode, Expect, Leave, Prefill, Yield
+from kvpool.serving.model import Model
+from kvpool.serving.prefixes import Prefixes
+from kvpool.serving.scheduler import Scheduler, Task
+
+DEFAULT_CACHE_BYTES = 256 * MiB
+_HEARTBEAT_S = 0.5
+_IDLE_S = 0.1
+_JOIN_TIMEOUT_S = 30.0
+_POOL_TIMEOUT_S = 10.0
+
+_log = logging.getLogger("hixl")
+
+
+class Worker:
+    """`role` is "prefill", "decode" or "both". With `pool`, an address, it reuses prefixes.
+
+    `listen` is the HOST at which other hosts can reach it.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        role: str = "both",
+        *,
+        name: str | None = None,
+        pool: str | None = None,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        listen: str | None = None,
+        lease_s: float = 10.0,
+    ) -> None:
+        if cache_bytes < model.spec.block_bytes:
+            raise UsageError(f"one block of this model takes {model.spec.block_bytes} bytes")
+        self.name = name or f"{socket.gethostname()}/{os.getpid()}"
+        self._model, self._role, self._pool = model, role, pool
+        self._cache = PagedCache(model.spec, cache_bytes // model.spec.block_bytes)
+        self._listen, self._lease_s = listen and f"{listen}:0", lease_s
+        self._orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._told_at = math.inf
+
+    def run(self, router: bytes | str) -> None:
+        """Work for the router with that `descriptor` or `address`, until it says to leave.
+
+        Raises `PeerLostError` if the router dies.
+        """
+        with ExitStack() as stack:
+            pool = self._pool and stack.enter_context(
+                connect(self._pool, timeout_s=_POOL_TIMEOUT_S)
+            )
+            self._prefixes = Prefixes(self._cache, pool or None, self._model.weight_version)
+            self._courier = stack.enter_context(
+                Courier(self._cache, lease_s=self._lease_s, listen=self._listen)
+            )
+            engine = hixl.Engine(self.name, listen=self._listen)
+            self._mail = stack.enter_context(
+                closing(Mailroom(engine, PROTOCOL, self._hear, self._beat))
+            )
+            self._router = engine.connect(router, timeout_s=_JOIN_TIMEOUT_S)
+            self._mail.start()
+            self._join()
+            scheduler = Scheduler(
+                self._model,
+                self._courier,
+                self._prefixes,
+                self._tell,
+                lambda: self._orders.put(None),
+            )
+            self._serve(scheduler)
+
+    def _join(self) -> None:
+        model, cache = self._model, self._cache
+        room = cache.num_blocks * cache.spec.block_size
+        join = messages.Join(
+            self.name,
+            self._role,
+            os.getpid(),
+            cache.spec._encode(),
+            str(model.weight_version),
+            int(model.vocab_size),
+            min(int(model.max_tokens), room, messages.MAX_TOKENS),
+            tuple(map(int, model.stop_tokens)),
+        )
+        if refusal := self._mail.ask(self._router, join, _JOIN_TIMEOUT_S).refusal:
+            raise UsageError(f"the router refused this worker: {refusal}")
+        self._told_at = 0
+
+    def _serve(self, scheduler: Scheduler) -> None:
+        is_leaving = is_busy = False
+        while not (is_leaving and scheduler.is_empty):
+            for order in self._take_orders(0 if is_busy else _IDLE_S):
+                match order:
+                    case Task():
+                        scheduler.add(order)
+                    case Abort(job_id):
+                        scheduler.abort(job_id)
+                    case Yield(job_id):
+                        scheduler.give_away(job_id)
+                    case Leave():
+                        is_leaving = True
+            if is_lost(self._router) and self._orders.empty():
+                if is_leaving:
+                    return
+                raise PeerLostError("the router has closed or died")
+            is_busy = scheduler.advance()
+
+    def _take_orders(self, timeout_s: float) -> list[Any]:
+        try:
+            first = self._orders.get(timeout=timeout_s)
+        except queue.Empty:
+            return []
+        return [first, *(self._orders.get() for _ in range(self._orders.qsize()))]
+
+    def _hear(self, order: Any, sender: bytes) -> None:
+        """A ticket is claimed here and now, so that it is renewed however busy the model is."""
+        if isinstance(order, Prefill | Decode | Expect):
+            order, ticket = (
+                Task(PROTOCOL.decode(order.job), type(order)),
+                getattr(order, "ticket", b""),
+            )
+            try:
+                order.claim = self._courier.claim(ticket) if ticket else None
+            except HixlError as error:
+                _log.warning(
+                    "hixl: a hand-over was refused, so the KV will be recomputed: %s", error
+                )
+                if order.kind is Prefill:
+                    return
+        self._orders.put(order)
+
+    def _beat(self) -> None:
+        if time.monotonic() > self._told_at + _HEARTBEAT_S:
+            self._told_at = time.monotonic()
+            self._tell(messages.Status(self._prefixes.num_used))
+
+    def _tell(self, message: Any) -> None:
+        self._mail.send(self._router, message)

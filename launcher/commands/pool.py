@@ -1,0 +1,150 @@
+"""`hixl pool`."""
+
+import json
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.bar import Bar
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+import kvpool
+from hixl.errors import UsageError
+from hixl.units import format_bytes
+from kvpool.pool.policy import POLICIES
+from kvpool.pool.replay import Replayed, read_trace, replay
+from launcher.commands.shared import BYTES
+
+DEFAULT_ADDRESS = "default"
+
+_policy = click.option("--policy", type=click.Choice(list(POLICIES)), default="adaptive")
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead.")
+
+
+@click.group(context_settings={"show_default": True})
+def pool() -> None:
+    """Run, watch and size a pool of KV prefixes.
+
+    \b
+    Example:
+      hixl pool serve --capacity 8G --disk /var/cache/kv --disk-size 100G
+    """
+
+
+@pool.command()
+@click.option("--address", default=DEFAULT_ADDRESS, help="What this host's clients connect to.")
+@click.option("--capacity", "capacity_bytes", type=BYTES, default="1G", help="Of shared memory.")
+@_policy
+@click.option("--disk", metavar="FOLDER", help="Keep every value here too.")
+@click.option("--disk-size", "disk_bytes", type=BYTES, help="The most that the folder may take.")
+@click.option("--listen", metavar="HOST:PORT", help="Share values with other hosts' pools.")
+@click.option(
+    "--directory",
+    envvar="HIXL_DIRECTORY",
+    metavar="WHERE",
+    help="Another pool's HOST:PORT, or redis://...  [default: this pool's own]",
+)
+def serve(**options: Any) -> None:
+    """Run a pool until stopped."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    with kvpool.Pool(**options) as running:
+        stats = running.stats()
+        disk = f", {stats['disk_values']} values on disk" * bool(options["disk"])
+        hosts = f", for other hosts at {running.network_address}" * bool(options["listen"])
+        click.echo(
+            f"pool at {running.address!r}: {format_bytes(stats['capacity_bytes'])}{disk}{hosts}"
+        )
+        while True:
+            signal.pause()
+
+
+@pool.command()
+@click.argument("address", default=DEFAULT_ADDRESS)
+@_json
+def stats(address: str, as_json: bool) -> None:
+    """Show a running pool's sizes, hits and pins."""
+    found = kvpool.connect(address, timeout_s=10).stats()
+    if as_json:
+        return click.echo(json.dumps(found))
+    holders, asked = found.pop("holders"), found["hits"] + found["misses"]
+    for name, value in found.items():
+        shown = format_bytes(value) if name.endswith("_bytes") else value
+        label = name.removesuffix("_bytes").removeprefix("num_").replace("_", " ")
+        click.echo(
+            f"{label:16}{shown}" + (f" ({value / asked:.1%})" if name == "hits" and asked else "")
+        )
+    for owner, nbytes in holders.items():
+        click.echo(f"{'held by':16}{owner!r}: {format_bytes(nbytes)}")
+    return None
+
+
+@pool.command("replay")
+@click.argument("trace", type=click.Path(path_type=Path))
+@click.option(
+    "--capacity-blocks",
+    "capacities",
+    type=click.IntRange(1, 2**40),
+    multiple=True,
+    help="Give it again for more sizes.  [default: a sweep]",
+)
+@_policy
+@click.option("--plot", type=click.Path(path_type=Path), help="Also draw it in this image file.")
+@_json
+def replay_trace(
+    trace: Path, capacities: tuple[int, ...], policy: str, plot: Path | None, as_json: bool
+) -> None:
+    """Find the hit ratio that a pool would have on a trace in Mooncake's format."""
+    figure, requests = plot and _new_figure(), read_trace(trace)
+    num_distinct = len({key for keys in requests for key in keys})
+    sizes = sorted(set(capacities) or {max(1, num_distinct >> shift) for shift in range(9)})
+    errors = Console(stderr=True)
+    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
+        bar = progress.add_task("replaying", total=len(requests) * len(sizes))
+        results = [replay(requests, size, policy, lambda: progress.advance(bar)) for size in sizes]
+
+    if as_json:
+        rows = [result._asdict() for result in results]
+        click.echo(json.dumps({"policy": policy, **rows[-1], "sweep": rows}))
+    else:
+        click.echo(
+            f"{len(requests):,} requests, {results[0].total_blocks:,} blocks, "
+            f"{num_distinct:,} distinct"
+        )
+        _show(results)
+    if plot:
+        _draw(figure, results, policy, plot)
+
+
+def _show(results: list[Replayed]) -> None:
+    table, most = Table(box=None), max(1, *(result.hit_blocks for result in results))
+    for heading in ("capacity", "hit blocks", "ratio", ""):
+        table.add_column(heading, justify="right")
+    for capacity, hits, total in results:
+        table.add_row(
+            f"{capacity:,}", f"{hits:,}", f"{hits / total:.2%}", Bar(most, 0, hits, width=40)
+        )
+    Console().print(table)
+
+
+def _new_figure() -> Any:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise UsageError("--plot needs matplotlib: pip install 'hixl[plots]'") from None
+    return Figure(figsize=(6, 4), layout="constrained")
+
+
+def _draw(figure: Any, results: list[Replayed], policy: str, path: Path) -> None:
+    axes = figure.subplots()
+    ratios = [100 * result.hit_blocks / result.total_blocks for result in results]
+    axes.semilogx([result.capacity_blocks for result in results], ratios, marker="o")
+    axes.set(xlabel="capacity, blocks", ylabel="hit ratio, %", title=f"{policy} policy", ylim=0)
+    axes.grid(alpha=0.25)
+    try:
+        figure.savefig(path, dpi=110)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot write {path}: {error}") from None
