@@ -8,7 +8,9 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import footprint, report, speed, streams, transfers, weights
+from huggingface_hub import snapshot_download
+
+from benchmarks import footprint, kv, report, speed, stores, streams, transfers, weights
 from hixl._native import instruction_sets
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -52,9 +54,19 @@ def run_collectives(repeats):
     return machine("openmpi", "mpi4py", "torch"), report.collectives(results)
 
 
-def run_transfers(repeats):
+def need_isolation():
     if _ISOLATED not in os.environ:
         sys.exit("Mooncake listens on every interface, and `unshare --net` is not allowed here")
+
+
+def run_pool(repeats):
+    need_isolation()
+    peers = machine("mooncake-transfer-engine-non-cuda", "redis", "hiredis", "transformers")
+    return peers, report.stores(stores.measure(repeats)), report.kv(kv.measure(repeats))
+
+
+def run_transfers(repeats):
+    need_isolation()
     peers = machine("nixl-cu12", "mooncake-transfer-engine-non-cuda")
     return peers, report.transfers(transfers.measure(repeats))
 
@@ -72,6 +84,7 @@ PARTS = {
     "transfers": run_transfers,
     "weights": run_weights,
     "streams": run_streams,
+    "pool": run_pool,
 }
 
 
@@ -80,6 +93,11 @@ def main():
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
+    if "pool" in options.only and _ISOLATED not in os.environ:
+        snapshot_download(
+            kv.MODEL, allow_patterns=["*.safetensors", "*.json", "*.txt"], ignore_patterns="*/*"
+        )
+    os.environ["HF_HUB_OFFLINE"] = "1"
     isolate()
 
     page = DOCS / "performance.md"

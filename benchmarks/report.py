@@ -3,6 +3,7 @@
 from statistics import geometric_mean
 
 from benchmarks.speed import SIZES
+from benchmarks.stores import VALUE_SIZES
 from benchmarks.transfers import CASES
 from hixl.units import KiB, format_bytes
 
@@ -151,6 +152,36 @@ def weights(results):
 def streams(results):
     rows = [[kind, *(f"{us:.3g}" for us in times)] for kind, times in results.items()]
     return _table(["Microseconds for a tiny operation", "Enqueued", "Replayed"], rows)
+
+
+def stores(results):
+    cases = [f"{call}, {format_bytes(size)}" for size in VALUE_SIZES for call in ("put", "get")]
+    gains = [_judged(ours / max(peers), 4) for ours, *peers in zip(*results.values(), strict=True)]
+    rows = [[label, *(f"{rate:.2f}" for rate in rates)] for label, rates in results.items()]
+    return _table(["GB/s", *cases], [*rows, ["Times the faster peer (target: 4)", *gains]])
+
+
+def kv(results):
+    def row(title, figure, is_met, target):
+        return [title, figure if is_met else f"**{figure}** (missed)", target]
+
+    share, gain = (
+        results["hand-over"] / results["engine"],
+        results["recomputed_s"] / results["cached_s"],
+    )
+    few, many, index = results["lookup_us"], results["lookup_million_us"], results["index_bytes"]
+    rates = f"{results['hand-over']:.1f} GB/s, {share:.0%} of the engine's"
+    waits = f"{results['cached_s']:.2f} s against {results['recomputed_s']:.2f} s: {gain:.1f}x"
+    rows = [
+        row("Hand-over of 4,096 tokens (512 MiB)", rates, share >= 0.8, "80%"),
+        row(
+            "Lookup of 256 blocks, from another process", f"{few:.0f} us", few < 300, "under 300 us"
+        ),
+        row("The same among 1,000,000", f"{many:.0f} us", many < 2 * few, "within 2x"),
+        row("Index memory for a block", f"{index:.0f} bytes", index < 400, "under 400"),
+        row("First token with 1,024 in the pool, against none", waits, gain >= 5, "5x"),
+    ]
+    return _table(["", "Measured", "Target"], rows)
 
 
 def _judged(gain, target):

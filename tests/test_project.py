@@ -28,7 +28,14 @@ def test_the_demo_shows_what_it_claims():
     shown = output_of(sys.executable, ROOT / "examples/demo.py")
     for line in ("['shm', 'zmq', 'zmq']", "still 0.5", "(0, 1, 3)", "[ 2.  -1.   0.5]", "0 OK"):
         assert line in shown
+    assert "the same answers both ways" in shown
     assert "block 0 now holds -1.0" in shown and "version 2, published in" in shown
+
+
+def test_a_rebalanced_rollout_has_the_same_tokens():
+    options = ["--lengths", "5", "150", "--samples", "6", "--repeats", "1"]
+    shown = output_of(sys.executable, ROOT / "examples/rollout_rebalance.py", *options)
+    assert "the same in every run" in shown and " 0 moves" not in shown
 
 
 def test_overlapping_streams_give_the_result_of_one():

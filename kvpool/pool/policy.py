@@ -7,7 +7,7 @@ import numpy as np
 _NUM_KINDS = 9
 _HORIZON = 256  # epochs; older blocks are worth nothing
 _EPOCHS_PER_FILL = 8
-_MIN_EPOCH_USES = 256
+_MIN_EPOCH_USES = 64
 _MEMORY = 0.998  # of what has been learnt, from one epoch to the next
 _PRIOR_HITS = 10  # that a kind needs before its own rate counts as much as the common one
 _GHOSTS_PER_BLOCK = 8

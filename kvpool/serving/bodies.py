@@ -12,8 +12,11 @@ _NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(
         ["frequency_penalty", "presence_penalty", "echo", "logprobs", "top_logprobs"], 0
     ),
-    **{"tools": [], "functions": []},
-    "logit_bias": {}, "suffix": "", "response_format": {"type": "text"},
+    "tools": [],
+    "functions": [],
+    "logit_bias": {},
+    "suffix": "",
+    "response_format": {"type": "text"},
 }
 
 Stop = Annotated[str, Field(max_length=256)]

@@ -9,7 +9,15 @@ import click
 
 from hixl.errors import UsageError
 from hixl.reductions import DTYPES, OPS
+from hixl.units import MiB
 from launcher import Job
+from launcher.bench.pool import (
+    LOOKUP_KEYS,
+    fill_with_chains,
+    lookup_seconds,
+    measure_values,
+    pool_elsewhere,
+)
 from launcher.bench.sweep import Sweep
 from launcher.bench.transfer import TransferSweep
 from launcher.bench.workloads import COLLECTIVES
@@ -27,7 +35,7 @@ _json = click.option("--json", "as_json", is_flag=True, help="Print JSON, instea
 
 @click.group(context_settings={"show_default": True})
 def bench() -> None:
-    """Time a collective, or one-sided transfers. Every size is verified.
+    """Time a collective, one-sided transfers or the pool. Every size is verified.
 
     \b
     Examples:
@@ -99,6 +107,34 @@ def transfer(min_bytes: int, max_bytes: int | None, **options: Any) -> None:
     if (size := count_ranks(job)) != 2:
         raise UsageError(f"the transfer benchmark needs 2 ranks, and the table has {size}")
     run_and_exit(replace(job, pin=False))  # the engine has threads of its own
+
+
+@bench.command()
+@click.option("-b", "--minbytes", "min_bytes", type=BYTES, default="64K", help="Smallest value.")
+@click.option("-e", "--maxbytes", "max_bytes", type=BYTES, help="Largest value.  [default: 1M]")
+@_factor
+@_iterations
+@_json
+def pool(
+    min_bytes: int, max_bytes: int | None, factor: int, iterations: int, as_json: bool
+) -> None:
+    """Batched puts, gets and lookups, with the pool in another process."""
+    largest = max(min_bytes, MiB) if max_bytes is None else max_bytes
+    if not 0 < min_bytes <= largest <= 256 * MiB:
+        raise UsageError("-b must be at least 1, and -e from there to 256M")
+    show, rows, size = (lambda _: None) if as_json else click.echo, [], min_bytes
+    show(f"#{'value (B)':>11}{'values':>8}{'put GB/s':>10}{'get GB/s':>10}{'#wrong':>8}")
+    while size <= largest:
+        rows.append(row := measure_values(size, min(max(1, 64 * MiB // size), 4096), iterations))
+        show("{:12}{:8}{:10.2f}{:10.2f}{:8}".format(*row.values()))
+        size *= factor
+    with pool_elsewhere(MiB) as (client, _):
+        lookup_us = 1e6 * lookup_seconds(client, fill_with_chains(client, 4096), 1000)
+    show(f"# a lookup of {LOOKUP_KEYS} keys: {lookup_us:.0f} us")
+    wrong = sum(row["wrong"] for row in rows)
+    if as_json:
+        click.echo(json.dumps({"rows": rows, "lookup_us": lookup_us, "wrong": wrong}))
+    sys.exit(int(wrong > 0))
 
 
 def _job(

@@ -52,3 +52,11 @@ def test_the_transfer_benchmark_notices_a_wrong_byte():
     scatter, (local, remote) = Scatter(100, 5, 4000), np.zeros((2, 4000), "u1")
     local[scatter.batches[1][0][3] + 99] = 1
     assert [scatter.count_wrong(local, remote, batches) for batches in (1, 2)] == [0, 1]
+
+
+def test_the_pool_is_timed_and_verified():
+    results = json.loads(
+        hixl(*["bench", "pool", "-b", "100", "-e", "400", "-n", "2", "--json"]).stdout
+    )
+    assert [row["value_bytes"] for row in results["rows"] if row["get_gb_per_s"] > 0] == [100, 400]
+    assert results["wrong"] == 0 and results["lookup_us"] > 0

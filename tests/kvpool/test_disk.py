@@ -1,0 +1,130 @@
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import hixl
+from hixl.units import KiB, MiB
+from kvpool import Pool, connect
+from tests.kvpool.test_pool import get, put
+from tests.support import caught, needs
+
+KEYS = [f"key {number}" for number in range(20)]
+
+
+def files(folder):
+    return sorted(folder.glob("*/*"))
+
+
+def test_values_that_leave_memory_come_back_from_a_bounded_disk(tmp_path):
+    with Pool(4 * KiB, disk=tmp_path / "d", disk_bytes=15 * 4 * KiB) as pool:
+        client = connect(pool.address)
+        assert all(put(client, [key])[0] for key in KEYS)
+        assert [get(client, [key])[0] for key in KEYS] == [False] * 5 + [True] * 15
+        assert client.lookup(KEYS[5:]) == 15 == len(files(tmp_path / "d"))
+        assert client.stats()["disk_hits"] >= 11 and client.remove(KEYS[5:6]) == [True]
+        assert client.invalidate("") == 14 and not files(tmp_path / "d")
+
+
+def test_every_committed_value_survives_sigkill(tmp_path, stranger):
+    options = {"disk": str(tmp_path / "d"), "disk_bytes": 1 << 30}
+    committed = []
+    for turn in range(3):
+        server = stranger()
+        client = connect(server(f"(pool := kvpool.Pool(1 << 20, **{options})).address"))
+        assert all(get(client, [key], 100_000)[0] for key in committed)
+        server.run(
+            f"import threading; threading.Timer(0.0{turn + 3}, os.kill, [os.getpid(), 9]).start()"
+        )
+        while put(client, [key := f"key {len(committed)}"], 100_000)[0]:
+            committed.append(key)
+        server.wait()
+    with Pool(MiB, **options) as pool:
+        assert committed and all(get(connect(pool.address), [key], 100_000)[0] for key in committed)
+    assert not list((tmp_path / "d").glob("*/draft*"))
+
+
+def flip(path, at):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("while_running", [False, True])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path, _: flip(path, 0),
+        lambda path, _: flip(path, -1),
+        lambda path, _: os.truncate(path, 500),
+        lambda path, _: os.truncate(path, 0),
+        lambda path, _: path.unlink(),
+        lambda path, other: shutil.copy(other, path),
+    ],
+)
+def test_a_damaged_value_is_a_miss_and_can_be_put_again(tmp_path, damage, while_running):
+    options, keys = {"disk": tmp_path / "d", "disk_bytes": MiB}, KEYS[:2]
+    pool = Pool(KiB, address=str(os.getpid()), **options)
+    client = connect(pool.address)
+    put(client, keys[:1])
+    (damaged,) = files(tmp_path / "d")
+    put(client, keys[1:])
+    damage(damaged, next(path for path in files(tmp_path / "d") if path != damaged))
+    if not while_running:
+        pool.close()
+        pool = Pool(KiB, address=pool.address, **options)
+    with pool:
+        assert [get(client, [key])[0] for key in keys] == [False, True]
+        assert put(client, keys[:1]) == get(client, keys[1:]) == get(client, keys[:1]) == [True]
+
+
+def test_a_full_disk_is_a_warning(tmp_path, stranger):
+    isolated = ["unshare", "--mount", "--map-root-user"]
+    needs(
+        subprocess.run([*isolated, "true"]).returncode == 0, "a small disk needs a mount namespace"
+    )
+    (folder := tmp_path / "d").mkdir()
+    server = stranger(*isolated)
+    server.run(f"""
+        import io, logging
+        logging.basicConfig(stream=(log := io.StringIO()))
+        assert os.system("mount -t tmpfs -o size=32k none {folder}") == 0
+        from tests.kvpool.test_pool import get, put
+        client = kvpool.connect(kvpool.Pool(1 << 20, disk={str(folder)!r}, disk_bytes=1 << 30).address)
+    """)
+    assert server(f"put(client, {KEYS}) + get(client, {KEYS})") == [True] * 40
+    (warning,) = server("log.getvalue()").splitlines()
+    stats = server("client.stats()")
+    assert "No space left" in warning and stats["disk_values"] + stats["disk_failures"] == 20
+    assert stats["disk_used_bytes"] == stats["disk_values"] * 4096 > 0
+
+
+def test_a_folder_that_is_not_free_for_this_pool_is_refused_untouched(tmp_path):
+    def start(name):
+        return Pool(MiB, disk=tmp_path / name, disk_bytes=MiB)
+
+    for name, file, text in (("mine", "notes", "x"), ("later", "format", "hixl-pool-disk 2\n")):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / file).write_text(text)
+    with start("used"):
+        causes = {
+            "used": "another pool",
+            "mine": "not empty",
+            "later": "disk 2",
+            "mine/notes": "cannot keep",
+        }
+        for name, cause in causes.items():
+            error = caught(start, name)
+            assert isinstance(error, hixl.UsageError) and cause in str(error)
+    assert os.listdir(tmp_path / "mine") == ["notes"]
+    start("used").close()
+
+
+def test_a_folder_of_format_1_opens_whole(tmp_path):
+    shutil.copytree(Path(__file__).with_name("fixtures") / "disk-1", tmp_path / "d")
+    with Pool(MiB, disk=tmp_path / "d", disk_bytes=MiB) as pool:
+        client = connect(pool.address)
+        assert get(client, ["first", "second", "third"], 100) == [True] * 3
+        assert client.invalidate("step 7") == 2 and client.lookup(["third"]) == 1

@@ -1,0 +1,287 @@
+"""Hand-overs: never wrong bytes, and never a leaked block."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import hixl
+import kvpool
+from kvpool import Courier, LeaseLostError, PagedCache
+from tests.kvpool.kv import SPEC, load, scattered, share, store, truth
+from tests.support import caught, eventually
+
+NUM_TOKENS = 37
+BIG = replace(SPEC, num_layers=16, head_size=4096)  # 8 MiB a block
+OTHER_SIDE = """
+    from tests.kvpool.kv import *
+    from kvpool import CacheSpec
+    cache = kvpool.PagedCache({spec!r}, 4)
+    blocks, courier = cache.allocate(4), kvpool.Courier(cache, **{options!r})
+    cache._spans[0].fill(1)
+"""
+
+
+@pytest.fixture(params=["auto", "zmq"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def side(transport):
+    """Makes a courier, and blocks in its cache."""
+    with ExitStack() as stack:
+
+        def make(spec=SPEC, num_tokens=NUM_TOKENS, whole=None, **options):
+            cache, blocks = scattered(spec, num_tokens, spec.tp_rank)
+            if whole is not None:
+                store(cache, blocks, whole)
+            return stack.enter_context(Courier(cache, transport=transport, **options)), blocks
+
+        yield make
+
+
+@pytest.fixture
+def other(stranger, transport):
+    def start(spec=SPEC, **options):
+        process = stranger()
+        process.run(OTHER_SIDE.format(spec=spec, options={"transport": transport, **options}))
+        return process
+
+    return start
+
+
+def is_all_free(courier):
+    return courier.cache.num_free == courier.cache.num_blocks
+
+
+PAIRS = {
+    "alike": ({}, {}),
+    "2 to 1": ({"tp_size": 2}, {"block_size": 8}),
+    "1 to 4": ({"axes": kvpool.HEAD_MAJOR}, {"tp_size": 4}),
+    "8 to 2": ({"tp_size": 8, "block_size": 5}, {"tp_size": 2, "axes": "BLKHTD"}),
+    "2 to 8": ({"tp_size": 2}, {"tp_size": 8}),
+    "mla": tuple({"axes": kvpool.MLA, "num_heads": 1, "tp_size": size} for size in (2, 4)),
+}
+
+
+@pytest.mark.parametrize("mode", ["pull", "push"])
+@pytest.mark.parametrize(("sending", "receiving"), PAIRS.values(), ids=PAIRS)
+def test_kv_is_resharded_and_every_block_comes_back(side, mode, sending, receiving):
+    whole = truth(replace(SPEC, **sending), NUM_TOKENS)
+    senders, receivers = (
+        [
+            side(replace(SPEC, **each, tp_rank=rank), whole=data)
+            for rank in range(each.get("tp_size", 1))
+        ]
+        for each, data in ((sending, whole), (receiving, None))
+    )
+    if mode == "pull":
+        leases = [c.lend(blocks, NUM_TOKENS, num_readers=len(receivers)) for c, blocks in senders]
+    else:
+        leases = [c.expect(blocks, NUM_TOKENS) for c, blocks in receivers]
+    for courier, blocks in receivers if mode == "pull" else senders:
+        with courier.claim([lease.ticket for lease in leases]) as claim:
+            getattr(claim, mode)(blocks, [0])
+            getattr(claim, mode)(blocks, range(1, 3))
+    for lease in leases:
+        lease.wait(20)
+    for courier, blocks in receivers:
+        assert np.array_equal(
+            load(courier.cache, blocks, NUM_TOKENS), share(courier.cache.spec, whole)
+        )
+    for courier, blocks in senders + receivers:
+        courier.cache.release(blocks)
+        assert is_all_free(courier)
+
+
+def test_only_the_tokens_and_layers_that_are_asked_for_move(side):
+    whole = truth(SPEC, NUM_TOKENS)
+    (sender, its), (receiver, blocks) = side(whole=whole), side()
+    with receiver.claim(sender.lend(its, NUM_TOKENS).ticket) as claim:
+        claim.pull(blocks, [1], start=20)
+    expected = np.zeros_like(whole)
+    expected[1, :, 20:] = whole[1, :, 20:]
+    assert np.array_equal(load(receiver.cache, blocks, NUM_TOKENS), expected)
+    assert claim.nbytes == expected[1, :, 20:].nbytes
+
+    lease = receiver.expect(blocks, 20, start=3)
+    for layers in ([0, 2], [1]):  # as two stages of a pipeline would
+        assert not lease._join(0.1)
+        with sender.claim(lease.ticket) as claim:
+            claim.push(its, layers)
+    lease.wait(20)
+    expected[:, :, 3:20] = whole[:, :, 3:20]
+    assert np.array_equal(load(receiver.cache, blocks, NUM_TOKENS), expected)
+
+
+def test_separate_tensors_of_the_caller_can_be_handed_over(side, transport):
+    whole, tensors = (
+        truth(SPEC, NUM_TOKENS),
+        [[np.zeros((3, 16, 4, 8), "f4") for _ in "kv"] for _ in "abc"],
+    )
+    (sender, its), (last, blocks) = side(whole=whole), side()
+    with Courier(PagedCache.adopt(SPEC, tensors), transport=transport) as middle:
+        lease = middle.expect(mine := middle.cache.allocate(3), NUM_TOKENS)
+        with sender.claim(lease.ticket) as claim:
+            claim.push(its)
+        lease.wait(20)
+        with last.claim(middle.lend(mine, NUM_TOKENS).ticket) as claim:
+            claim.pull(blocks)
+    assert np.array_equal(load(last.cache, blocks, NUM_TOKENS), whole)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"dtype": "float16"}, {"model": "other"}, {"num_layers": 2}, {"head_size": 4}, {"tp_size": 2}],
+)
+def test_what_cannot_be_resharded_is_refused_showing_both(side, change):
+    (sender, its), (receiver, _) = side(replace(SPEC, **change)), side()
+    error = caught(receiver.claim, sender.lend(its, NUM_TOKENS).ticket)
+    assert isinstance(error, hixl.MismatchError)
+    assert str(SPEC) in str(error) and str(sender.cache.spec) in str(error)
+
+
+def test_misuse_is_refused(side):
+    courier, blocks = side()
+    ticket = courier.lend(blocks, NUM_TOKENS).ticket
+    claim = courier.claim(ticket)
+    cases = [
+        ("damaged", courier.claim, ticket[:-1]),
+        ("damaged", courier.claim, []),
+        ("do not lie", courier.lend, blocks, 49),
+        ("not allocated", courier.lend, [next(b for b in range(7) if b not in blocks)], 1),
+        ("is pulled", claim.push, blocks),
+        ("do not lie", claim.pull, blocks[:2]),
+        ("3 layers", claim.pull, blocks, [3]),
+    ]
+    for cause, call, *arguments in cases:
+        with pytest.raises(hixl.UsageError, match=cause):
+            call(*arguments)
+
+
+def test_a_claim_keeps_a_lease_alive_and_without_one_it_expires(side):
+    (sender, its), (receiver, blocks) = side(lease_s=1), side()
+    kept, left = (sender.lend(its, NUM_TOKENS) for _ in range(2))
+    sender.cache.release(its)
+    with receiver.claim(kept.ticket) as claim:
+        assert "expired" in str(caught(left.wait, 20))
+        time.sleep(1)
+        claim.pull(blocks)
+    kept.wait(20)
+    assert is_all_free(sender)
+    with pytest.raises(LeaseLostError, match="expired"), receiver.claim(left.ticket) as claim:
+        claim.pull(blocks)
+    receiver.cache.release(blocks)
+    assert is_all_free(receiver)
+
+
+def test_a_pull_fails_if_its_blocks_were_given_up_during_it(side):
+    (sender, its), (receiver, blocks) = side(), side()
+    lease = sender.lend(its, NUM_TOKENS)
+    claim = receiver.claim(lease.ticket)
+    claim.pull(blocks, [0])
+    claim.wait()
+    lease.abort()
+    claim.pull(blocks, [1, 2])
+    assert isinstance(caught(claim.wait), LeaseLostError) and isinstance(
+        caught(claim.finish), LeaseLostError
+    )
+
+
+def test_pulls_that_race_with_reuse_are_whole_or_fail(side, other):
+    holder, (receiver, blocks), outcomes = other(BIG), side(BIG, 16), set()
+    for turn in range(12):
+        ticket = holder("cache._spans[0].fill(1) or (lease := courier.lend(blocks, 16)).ticket")
+        holder.tell(f"time.sleep({turn * turn / 500}), lease.abort(), cache._spans[0].fill(2)")
+        try:
+            with receiver.claim(ticket) as claim:
+                claim.pull(blocks)
+        except LeaseLostError:
+            outcomes.add("failed")
+        else:
+            assert (load(receiver.cache, blocks, 16).view("u1") == 1).all()
+            outcomes.add("whole")
+        holder.answer()
+    assert outcomes == {"whole", "failed"}
+
+
+@pytest.mark.parametrize("mode", ["lend", "expect"])
+@pytest.mark.parametrize("fate", ["abort", "kill", "pause"])
+def test_the_blocks_come_back_whatever_becomes_of_the_other_side(side, other, mode, fate):
+    process, (courier, blocks) = other(), side(lease_s=1.5 if fate == "pause" else 500)
+    lease = getattr(courier, mode)(blocks, NUM_TOKENS)
+    courier.cache.release(blocks)
+    process.run(f"claim = courier.claim({lease.ticket})")
+    eventually(lambda: lease._lines)
+    process("claim.abort('no longer wanted')") if fate == "abort" else getattr(process, fate)()
+    expected = {"abort": "no longer wanted", "kill": "died", "pause": "expired"}[fate]
+    assert expected in str(caught(lease.wait, 20)) and is_all_free(courier)
+    if fate == "pause":
+        process.resume()
+        move = "pull" if mode == "lend" else "push"
+        assert process(f"claim.{move}(blocks), claim.finish()") == "LeaseLostError"
+        assert not courier.cache._spans[0].any()
+
+
+@pytest.mark.parametrize("fate", ["resume", "kill"])
+def test_an_aborted_push_cannot_touch_the_next_request(side, other, transport, fate):
+    writer, (courier, blocks) = other(BIG), side(BIG, 16)
+    cache, lease = courier.cache, courier.expect(blocks, 16)
+    cache.release(blocks)
+    writer.tell(
+        f"[claim.push(blocks) or claim.wait() for claim in [courier.claim({lease.ticket})] * 10**6]"
+    )
+    eventually(lambda: cache.planes(0)[0][blocks[0]].any())
+
+    def is_stalled_in_a_write():
+        writer.resume()
+        time.sleep(0.003)
+        writer.pause()
+        return transport == "zmq" or not all(gate.is_idle() for gate in lease._regions[0]._gates())
+
+    eventually(is_stalled_in_a_write)
+    lease.abort()
+    if transport != "zmq":
+        time.sleep(0.2)
+        assert cache.references(blocks[0]) == 1  # withheld
+    getattr(writer, fate)()
+    eventually(lambda: is_all_free(courier))
+    cache._spans[0].fill(7)
+    assert fate == "kill" or writer.answer() == "LeaseLostError"
+    time.sleep(0.1)
+    assert (cache._spans[0] == 7).all()
+
+
+def test_a_dead_holder_fails_the_claim_and_frees_its_blocks(side, other):
+    holder, (courier, blocks) = other(), side()
+    claim = courier.claim(holder(f"courier.lend(blocks, {NUM_TOKENS}).ticket"))
+    claim.pull(blocks, [0])
+    claim.wait()
+    holder.kill()
+    holder.wait()
+    eventually(lambda: not courier._engine.peers())
+    with pytest.raises(hixl.PeerLostError), claim:
+        claim.pull(blocks)
+    courier.cache.release(blocks)
+    assert is_all_free(courier)
+
+
+def test_late_and_repeated_notices_do_no_harm(side):
+    from kvpool.handover.messages import Abandoned, Finished, Renew
+
+    (holder, blocks), (reader, _) = side(), side()
+    holder.lend(blocks, 1).abort()
+    lease, line = (
+        holder.lend(blocks, 1, num_readers=2),
+        reader._mail.line(holder._engine.descriptor),
+    )
+    for notice in [Renew(0, 5), Abandoned(0, 5, "late"), Finished(1, 5, (), ()), Renew(1, 5)] * 2:
+        reader._mail.send(line, notice).wait()
+    line.notify(b"nonsense").wait()
+    assert not lease._join(0.2) and holder.cache.references(blocks[0]) == 2
+    reader.claim(lease.ticket).finish()
+    lease.wait(20)
+    assert holder.cache.references(blocks[0]) == 1
