@@ -130,9 +130,9 @@ def test_a_full_queue_is_a_429_and_clients_that_leave_free_their_blocks(client):
     options = {"model": SLOW, "prompt": "x", "max_tokens": 4000}
     streams = [client.completions.create(stream=True, **options) for _ in range(2)]
     with socket.create_connection((client.base_url.host, client.base_url.port)) as silent:
-        body = json.dumps(options)
+        length = f"Content-Length: {len(body := json.dumps(options))}"
         silent.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\n{length}\r\n\r\n{body}".encode()
         )
         eventually(lambda: num_held() == (3, 750))
         with pytest.raises(openai.RateLimitError):

@@ -92,7 +92,8 @@ def test_a_full_disk_is_a_warning(tmp_path, stranger):
         logging.basicConfig(stream=(log := io.StringIO()))
         assert os.system("mount -t tmpfs -o size=32k none {folder}") == 0
         from tests.kvpool.test_pool import get, put
-        client = kvpool.connect(kvpool.Pool(1 << 20, disk={str(folder)!r}, disk_bytes=1 << 30).address)
+        pool = kvpool.Pool(1 << 20, disk={str(folder)!r}, disk_bytes=1 << 30)
+        client = kvpool.connect(pool.address)
     """)
     assert server(f"put(client, {KEYS}) + get(client, {KEYS})") == [True] * 40
     (warning,) = server("log.getvalue()").splitlines()

@@ -112,7 +112,7 @@ def test_a_loan_that_ran_out_is_a_miss(near, far):
     lender.run("""
         from kvpool.pool.federation import Federation
         lend = Federation._lend
-        Federation._lend = lambda self, *rest: (lent := lend(self, *rest), self._recall(lent.loan))[0]
+        Federation._lend = lambda it, *rest: (lent := lend(it, *rest), it._recall(lent.loan))[0]
     """)
     put(other, KEYS)
     eventually(lambda: near.lookup(KEYS) == 6)

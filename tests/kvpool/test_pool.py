@@ -58,7 +58,8 @@ def test_values_of_any_kind_cross_processes(pool, client, stranger):
     assert client.put(["a", b"b", "ü" * 999, "", bytes(16)], values) == [True] * 5
     other = stranger()
     other.run(f"""
-        out = [np.zeros(12, "i4"), [np.zeros(5, "i4"), device.zeros(7, "i4")], bytearray(1), bytearray(4)]
+        pieces = [np.zeros(5, "i4"), device.zeros(7, "i4")]
+        out = [np.zeros(12, "i4"), pieces, bytearray(1), bytearray(4)]
         found = kvpool.connect({pool.address!r}).get([b"a", "b", "c", "ü" * 999], out)
     """)
     assert other("found, out[0].tolist()") == ([True, True, False, True], list(range(12)))
