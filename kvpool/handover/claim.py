@@ -11,6 +11,7 @@ import numpy as np
 
 from hixl import RemoteRegion, Transfer
 from hixl.errors import HixlError, MismatchError, PeerLostError, StaleHandleError, UsageError
+from hixl.work import Work
 from kvpool.errors import LeaseLostError
 from kvpool.handover.messages import Abandoned, Finished, Renew, Ticket
 from kvpool.mail import Mailroom, is_lost
@@ -28,6 +29,7 @@ class _Share:
         self.ticket, self.side, self.heads = ticket, side, heads
         self.line = mail.line(ticket.holder)
         self.renewed_at = -np.inf
+        self.renewal: Work | None = None
 
 
 class Claim:
@@ -43,7 +45,9 @@ class Claim:
         mail: Mailroom,
         tickets: Sequence[Ticket],
         open_lasting: Callable[[bytes, float], RemoteRegion],
+        on_dropped: Callable[["Claim"], None],
     ) -> None:
+        self._is_over, self._on_dropped = True, on_dropped  # until it has been made
         self._cache, self._mail, self._open_lasting = cache, mail, open_lasting
         self._is_push = not tickets[0].seal
         if len({(ticket.start, ticket.stop, not ticket.seal) for ticket in tickets}) > 1:
@@ -117,6 +121,11 @@ class Claim:
         else:
             self.abort(kind.__name__)
 
+    def __del__(self) -> None:
+        """The garbage collector may be on any thread, so the courier's does the aborting."""
+        if not self._is_over:
+            self._on_dropped(self)
+
     def _move(
         self, pushes: bool, blocks: Sequence[int], layers: Iterable[int] | None, start: int
     ) -> None:
@@ -133,7 +142,7 @@ class Claim:
         with self._lock:
             self._check_open()
             cache.retain(blocks)
-            self._retained += blocks
+            self._retained.extend(blocks)
             self._layers.update(map(int, chosen))
         try:
             for share in self._shares:
@@ -167,13 +176,14 @@ class Claim:
 
     def _review(self) -> bool:
         """Renews what is due. Returns whether it still needs looking after."""
-        for share in self._shares:
-            if (
-                not self._is_over
-                and time.monotonic() > share.renewed_at + share.ticket.lease_s / _RENEWALS_PER_LEASE
-            ):
+        for share in () if self._is_over else self._shares:
+            lease_s, age_s = share.ticket.lease_s, time.monotonic() - share.renewed_at
+            if share.renewal is not None and not share.renewal.done():
+                if age_s > lease_s:
+                    self._fail(LeaseLostError(f"the holder has been silent for {lease_s:g} s"))
+            elif age_s > lease_s / _RENEWALS_PER_LEASE:
                 share.renewed_at = time.monotonic()
-                self._mail.send(share.line, Renew(share.ticket.lease, self._id))
+                share.renewal = self._mail.send(share.line, Renew(share.ticket.lease, self._id))
         return not self._is_over
 
     def _fail(self, error: HixlError) -> None:

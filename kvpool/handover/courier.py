@@ -2,6 +2,8 @@
 
 import itertools
 import threading
+import weakref
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -36,7 +38,8 @@ class Courier:
         self._readable = [self._engine.register(span, writable=False) for span in cache._spans]
         self._numbers = itertools.count()
         self._leases: dict[int, Lease] = {}
-        self._claims: set[Claim] = set()
+        self._claims: weakref.WeakSet[Claim] = weakref.WeakSet()
+        self._dropped: deque[Claim] = deque()
         self._lasting: dict[bytes, RemoteRegion] = {}
         self._lock = threading.Lock()
         self._mail = Mailroom(self._engine, PROTOCOL, self._hear, self._review)
@@ -59,7 +62,7 @@ class Courier:
         """
         given = tickets if isinstance(tickets, list | tuple) and tickets else [tickets]
         decoded = [Ticket.decode(each) for each in given]  # type: ignore[arg-type]
-        claim = Claim(self.cache, self._mail, decoded, self._open_lasting)
+        claim = Claim(self.cache, self._mail, decoded, self._open_lasting, self._dropped.append)
         claim._review()
         with self._lock:
             self._claims.add(claim)
@@ -126,6 +129,8 @@ class Courier:
                 lease._hear(message)
 
     def _review(self) -> None:
+        while self._dropped:
+            self._dropped.popleft().abort("it was dropped unfinished")
         with self._lock:
             leases, claims = list(self._leases.items()), list(self._claims)
         over = [number for number, lease in leases if not lease._review()]

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
@@ -10,8 +11,9 @@ from typing import Any, Self
 import numpy as np
 
 from hixl.arrays import Array
-from hixl.errors import PeerLostError, UsageError
+from hixl.errors import PeerLostError, UsageError, WaitTimeoutError
 from hixl.settings import Settings, parse_seconds
+from kvpool.errors import PoolFullError
 from kvpool.keys import as_keys, as_version
 from kvpool.paged.cache import PagedCache
 from kvpool.pool import messages
@@ -20,6 +22,8 @@ from kvpool.pool.messages import ABSENT, MAX_KEYS, pack, unpack
 from kvpool.pool.values import Arrays, Blocks, Values
 
 Keys = Iterable[str | bytes]
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.0005, 0.02  # while waiting for room
 
 _log = logging.getLogger("hixl")
 
@@ -130,7 +134,18 @@ class Client:
         self, keys: list[bytes], values: Values, version: str | int, wait_s: float
     ) -> list[bool]:
         _check_count(keys, values)
-        wait_s, stored = 0.0 if wait_s == 0 else parse_seconds(wait_s), np.zeros(len(keys), bool)
+        deadline = time.monotonic() + (0 if wait_s == 0 else parse_seconds(wait_s))
+        pause_s = _FIRST_PAUSE_S
+        while True:
+            try:
+                return self._try_to_put(keys, values, as_version(version))
+            except PoolFullError:
+                if (left_s := deadline - time.monotonic()) <= 0:
+                    raise
+            time.sleep(min(left_s, pause_s := min(2 * pause_s, _LONGEST_PAUSE_S)))
+
+    def _try_to_put(self, keys: list[bytes], values: Values, version: bytes) -> list[bool]:
+        stored = np.zeros(len(keys), bool)
         with self._unless_lost(), ExitStack() as holds:
             connection, reserved = self._connect(), []
             for start, joined in _in_messages(keys):
@@ -138,10 +153,15 @@ class Client:
                     holds.enter_context(connection.holding()),
                     slice(start, start + MAX_KEYS),
                 )
-                fields = joined, pack(values.sizes[part]), as_version(version), wait_s
-                offsets = unpack(
-                    connection.ask(messages.Reserve, *fields, serial=serial, extra_s=wait_s).numbers
-                )
+                fields = joined, pack(values.sizes[part]), version
+                try:
+                    offsets = unpack(
+                        connection.ask(messages.Reserve, *fields, serial=serial).numbers
+                    )
+                except PoolFullError:
+                    if not start:
+                        raise
+                    break  # it is this batch's own beginning that fills the pool
                 drafts = np.flatnonzero(offsets >= 0)
                 values.copy(start + drafts, connection.writable.ctypes.data + offsets[drafts], True)
                 reserved.append((serial, part, offsets != ABSENT))
@@ -199,6 +219,9 @@ class Client:
             if was_connected:
                 _log.warning("hixl: %s; every key misses until there is one again", error)
             self._connection = None
+        except WaitTimeoutError:
+            self._connection = None  # a release may not have got through; hanging up is one
+            raise
 
 
 def _in_messages(keys: list[bytes]) -> Iterator[tuple[int, bytes]]:

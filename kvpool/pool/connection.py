@@ -5,7 +5,6 @@ import os
 import select
 import socket
 import threading
-import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -43,7 +42,7 @@ class Connection:
             self._socket.send(CLIENTS.encode(Hello(0)))
             data, fds, _, _ = socket.recv_fds(self._socket, 100, 2)
         except (TimeoutError, BlockingIOError):
-            raise self._silence(self._timeout_s) from None
+            raise self._silence() from None
         except OSError:
             raise PeerLostError(self._gone) from None
         for fd in fds:
@@ -73,35 +72,29 @@ class Connection:
             with suppress(OSError):
                 self._socket.send(CLIENTS.encode(Release(serial)))
 
-    def ask(self, kind: Any, *fields: Any, serial: int = 0, extra_s: float = 0) -> Any:
-        timeout_s = min(self._timeout_s + extra_s, 1e6)
+    def ask(self, kind: Any, *fields: Any, serial: int = 0) -> Any:
         with self._lock:
-            serial, deadline = serial or next(self._serials), time.monotonic() + timeout_s
+            serial = serial or next(self._serials)
             try:
                 self._socket.send(CLIENTS.encode(kind(serial, *fields)))
                 # Earlier answers are for callers that timed out or were interrupted.
-                while (answer := self._receive(deadline)).serial != serial:
+                while (answer := self._receive()).serial != serial:
                     pass
             except TimeoutError:
-                raise self._silence(timeout_s) from None
+                raise self._silence() from None
             except OSError:
                 raise PeerLostError(self._gone) from None
         if isinstance(answer, Refused):
             raise (PoolFullError if answer.is_full else UsageError)(answer.reason)
         return answer
 
-    def _receive(self, deadline: float) -> Any:
-        while True:
-            try:
-                if count := self._socket.recv_into(self._room):
-                    return CLIENTS.decode(self._room[:count])
-                raise ConnectionResetError
-            except TimeoutError:
-                if time.monotonic() > deadline:
-                    raise
+    def _receive(self) -> Any:
+        if count := self._socket.recv_into(self._room):
+            return CLIENTS.decode(self._room[:count])
+        raise ConnectionResetError
 
-    def _silence(self, timeout_s: float) -> WaitTimeoutError:
-        return WaitTimeoutError(f"the pool did not answer within {timeout_s:g} s")
+    def _silence(self) -> WaitTimeoutError:
+        return WaitTimeoutError(f"the pool did not answer within {self._timeout_s:g} s")
 
 
 def _view(segment: Segment, writable: bool) -> Array:

@@ -141,7 +141,7 @@ class Federation:
             case Return(number):
                 return Verdict(self._recall(number))
             case Forget(keys, version):
-                self._tiers.remove(self._tiers.keys(version) if version else split(keys))
+                self._tiers.remove(split(keys), version)
                 return Verdict(True)
         return None
 

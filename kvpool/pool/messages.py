@@ -65,7 +65,6 @@ class Reserve(NamedTuple):
     keys: bytes
     sizes: bytes
     version: bytes
-    wait_s: float
 
 
 class Commit(NamedTuple):

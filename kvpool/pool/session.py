@@ -12,6 +12,7 @@ import psutil
 
 from hixl.errors import UsageError
 from hixl.memory.protocol import peer_ids
+from hixl.units import format_bytes
 from hixl.wire import WireError
 from kvpool.errors import PoolFullError
 from kvpool.keys import VERSION_BYTES, split
@@ -132,9 +133,12 @@ class Session:
             )
         hold = self._holds[request.serial] = store.hold(keys, self._owner, is_use=False)
         offsets = [PRESENT if entry else ABSENT for entry in hold.places]
-        store.reserve(
-            hold, [(at, sizes[at], request.version) for at in hold.missing()], request.wait_s
-        )
+        missing = hold.missing()
+        store.reserve(hold, [(at, sizes[at], request.version) for at in missing])
+        if missing and not hold.drafts and (holders := list(store.holders(hold).items())):
+            listed = ", ".join(f"{who} holds {format_bytes(n)}" for who, n in holders[:8])
+            room = f"{sizes[missing[0]]} bytes in the pool's {format_bytes(store.capacity_bytes)}"
+            raise PoolFullError(f"no room for {room}: {listed}")
         for position, draft in hold.drafts.items():
             offsets[position] = draft.offset
         return pack(offsets)
@@ -142,7 +146,7 @@ class Session:
     def _remove(self, keys: list[bytes], version: bytes) -> set[bytes]:
         if self._federation is not None:  # first, or a get here could fetch them back
             self._federation.forget(keys, version)
-        return self._tiers.remove(self._tiers.keys(version) if version else keys)
+        return self._tiers.remove(keys, version)
 
     def _release(self, number: int) -> None:
         if hold := self._holds.pop(number, None):

@@ -5,15 +5,12 @@ can reserve *drafts*, which nobody else sees until they are committed. Releasing
 """
 
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from hixl.memory.allocator import Allocator
 from hixl.memory.segment import round_up
-from hixl.units import format_bytes
-from kvpool.errors import PoolFullError
 from kvpool.pool.index import Entry, Index
 
 ALIGNMENT = 64
@@ -50,7 +47,6 @@ class Store:
         self._holds: set[Hold] = set()
         self._shared: dict[object, object] = {}  # sizes and versions repeat; each is stored once
         self._lock = threading.Lock()
-        self._freed = threading.Condition(self._lock)
 
     def hold(self, keys: Sequence[bytes], owner: str, is_use: bool) -> Hold:
         with self._lock:
@@ -62,23 +58,12 @@ class Store:
             self._holds.add(hold)
         return hold
 
-    def reserve(
-        self, hold: Hold, wanted: Iterable[tuple[int, int, bytes]], wait_s: float | None = None
-    ) -> None:
-        """Make drafts for (position, nbytes, version), in order, until one does not fit.
-
-        With `wait_s`, if not even the first fits while others hold memory, wait, and then raise.
-        """
-        deadline = time.monotonic() + (wait_s or 0)
+    def reserve(self, hold: Hold, wanted: Iterable[tuple[int, int, bytes]]) -> None:
+        """Make drafts for (position, nbytes, version), in order, until one does not fit."""
         with self._lock:
             for position, nbytes, version in wanted:
-                while (offset := self._make_room(nbytes)) is None:
-                    may_wait = wait_s is not None and not (hold.drafts or self._is_frozen)
-                    if not may_wait or not (holders := self._holders(hold)):
-                        return
-                    if (left_s := deadline - time.monotonic()) <= 0:
-                        raise self._full(nbytes, holders)
-                    self._freed.wait(min(left_s, threading.TIMEOUT_MAX))
+                if (offset := self._make_room(nbytes)) is None:
+                    return
                 draft = Entry(
                     hold.keys[position], self._share(nbytes), offset, self._share(version)
                 )
@@ -105,7 +90,6 @@ class Store:
             if hold in self._holds:
                 self._holds.remove(hold)
                 self._free(self.index.unpin(list(filter(None, hold.places))))
-                self._freed.notify_all()
 
     def remove(self, keys: Iterable[bytes]) -> list[bytes]:
         """Returns those that were here. A pinned value stays where it is until it is released."""
@@ -122,28 +106,19 @@ class Store:
         """Give out no more room: clients that are cut off may still be reading what they pinned."""
         with self._lock:
             self._is_frozen = True
-            self._freed.notify_all()
 
     def keys(self, version: bytes | None = None) -> list[bytes]:
         with self._lock:
             entries = list(self.index.entries.values())
         return [entry.key for entry in entries if version in (None, entry.version)]
 
-    def holders(self) -> dict[str, int]:
-        """How many bytes each has pinned or reserved."""
-        with self._lock:
-            return self._holders(None)
-
-    def _holders(self, other_than: Hold | None) -> dict[str, int]:
+    def holders(self, other_than: Hold | None = None) -> dict[str, int]:
+        """How many bytes each has pinned or reserved, most first."""
         held: Counter[str] = Counter()
-        for hold in self._holds - {other_than}:
-            held[hold.owner] += sum(entry.nbytes for entry in hold.places if entry)
+        with self._lock:
+            for hold in self._holds - {other_than}:
+                held[hold.owner] += sum(entry.nbytes for entry in hold.places if entry)
         return dict((+held).most_common())
-
-    def _full(self, nbytes: int, holders: dict[str, int]) -> PoolFullError:
-        listed = ", ".join(f"{who} holds {format_bytes(n)}" for who, n in list(holders.items())[:8])
-        capacity = format_bytes(self.capacity_bytes)
-        return PoolFullError(f"no room for {nbytes} bytes in the pool's {capacity}: {listed}")
 
     def _make_room(self, nbytes: int) -> int | None:
         taken = round_up(max(nbytes, 1), ALIGNMENT)

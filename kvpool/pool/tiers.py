@@ -35,7 +35,7 @@ class Tiers:
         self.disk = None if folder is None else Disk(folder, disk_bytes, self._note)
         self._backed_bytes, self._has_warned = 0, False
         self._counts: Counter[str] = Counter()
-        self._num_removals = 0
+        self._removed: dict[Hold, set[bytes]] = {}  # keys and versions, during each promotion
         self._lock = threading.Lock()  # of those two
 
     def has(self, key: bytes) -> bool:
@@ -58,31 +58,40 @@ class Tiers:
 
     def promote(self, hold: Hold, counter: str, fill: Callable[[Hold], None]) -> None:
         """`fill` reserves drafts for missing keys, and discards those that it cannot fill."""
-        if hold.missing():
-            num_removals = self._num_removals
+        if not hold.missing():
+            return
+        with self._lock:
+            removed = self._removed[hold] = set()
+        try:
             fill(hold)
             with self._lock:
-                if num_removals != self._num_removals:  # it might bring a removed value back
-                    self.store.discard(hold, hold.drafts)
+                drafts = hold.drafts.items()
+                self.store.discard(
+                    hold, [at for at, it in drafts if {it.key, it.version} & removed]
+                )
                 self._counts[counter] += len(hold.drafts)
                 self.store.commit(hold)
+        finally:
+            with self._lock:
+                del self._removed[hold]
 
     def commit(self, hold: Hold) -> None:
-        """Publish a put's drafts. With a disk, they are there first."""
-        drafts = list(hold.drafts.values())
+        """Publish a put's drafts. With a disk, all its values are there first."""
         if self.disk is not None:
-            for draft in reversed(drafts):
-                self.disk.write(draft, self.view(draft))
+            for position, entry in reversed(list(enumerate(hold.places))):
+                if entry and (position in hold.drafts or entry.key not in self.disk.index.entries):
+                    self.disk.write(entry, self.view(entry))
             self.disk.touch(hold.keys)
-        self.count(put_bytes=sum(draft.nbytes for draft in drafts))
+        self.count(put_bytes=sum(draft.nbytes for draft in hold.drafts.values()))
         self.store.commit(hold)
 
-    def remove(self, keys: Sequence[bytes]) -> set[bytes]:
+    def remove(self, keys: Sequence[bytes], version: bytes) -> set[bytes]:
+        """The keys, or if it is not empty, all of the version."""
         with self._lock:
-            self._num_removals += 1
-            removed = {*(self.disk.remove(keys) if self.disk else ()), *self.store.remove(keys)}
-            self._num_removals += 1
-        return removed
+            for removed in self._removed.values():
+                removed.update(keys, [version])
+            keys = self.keys(version) if version else keys
+            return {*(self.disk.remove(keys) if self.disk else ()), *self.store.remove(keys)}
 
     def view(self, entry: Entry) -> Array:
         return self.memory[entry.offset : entry.offset + entry.nbytes]

@@ -44,6 +44,7 @@ class Cluster:
         if not roles or not isinstance(model, str):
             raise UsageError("a cluster needs a model's name, and at least one worker")
         self._processes: dict[str, subprocess.Popen[str]] = {}
+        self._pid = os.getpid()
         self._numbers = {role: itertools.count() for role in ROLES}
         self._num_threads = max(1, len(os.sched_getaffinity(0)) // len(roles))
         with ExitStack() as stack:
@@ -63,7 +64,8 @@ class Cluster:
         return name
 
     def close(self) -> None:
-        self._resources.close()
+        if os.getpid() == self._pid:
+            self._resources.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,14 +1,18 @@
 """A worker's blocks: those of earlier prompts stay in its cache until the room is needed."""
 
 import logging
+import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import takewhile
 
 from hixl.errors import HixlError
 from kvpool.errors import PoolFullError
 from kvpool.paged.cache import PagedCache
 from kvpool.pool.client import Client
+
+_SHUN_S = 60.0
 
 _log = logging.getLogger("hixl")
 
@@ -18,6 +22,7 @@ class Prefixes:
 
     def __init__(self, cache: PagedCache, pool: Client | None, weight_version: str) -> None:
         self._cache, self._pool, self._weight_version = cache, pool, weight_version
+        self._shunned_until = 0.0
         self._kept: OrderedDict[bytes, int] = OrderedDict()  # the next to go is first
 
     @property
@@ -39,11 +44,9 @@ class Prefixes:
             cache.release([self._kept.pop(key) for key in idle[:lacking]])
         num_found = len(blocks)
         blocks += cache.allocate(count - num_found)
-        if self._pool is not None and keys[num_found:]:
-            try:
+        if self._pool is not None and keys[num_found:] and time.monotonic() > self._shunned_until:
+            with self._sparing_the_worker():
                 num_found += self._pool.get_blocks(keys[num_found:], cache, blocks[num_found:])
-            except HixlError as error:
-                _log.warning("hixl: the pool could not be read: %s", error)
         return blocks, num_found
 
     def keep(self, keys: Sequence[bytes], blocks: Sequence[int]) -> None:
@@ -54,9 +57,15 @@ class Prefixes:
                 self._cache.retain([block])
                 self._kept[key] = block
             self._kept.move_to_end(key)
+        if time.monotonic() > self._shunned_until:
+            with self._sparing_the_worker(), suppress(PoolFullError):
+                version = self._weight_version
+                self._pool.put_blocks(keys, self._cache, blocks, version=version, wait_s=0)
+
+    @contextmanager
+    def _sparing_the_worker(self) -> Iterator[None]:
         try:
-            self._pool.put_blocks(keys, self._cache, blocks, version=self._weight_version, wait_s=0)
-        except PoolFullError:
-            pass
+            yield
         except HixlError as error:
-            _log.warning("hixl: the pool could not be written: %s", error)
+            self._shunned_until = time.monotonic() + _SHUN_S
+            _log.warning("hixl: doing without the pool for %g s: %s", _SHUN_S, error)

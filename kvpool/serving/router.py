@@ -149,6 +149,8 @@ class Router:
 
     def close(self) -> None:
         """Fail the requests that are under way, and send the workers home. Twice is harmless."""
+        if self._mail.engine._is_closed():  # as it is for a forked child
+            return
         with self._lock:
             self._closed = True
             for request in list(self._journeys):

@@ -21,7 +21,7 @@ from kvpool.serving.model import Model, Step
 from kvpool.serving.prefixes import Prefixes
 from kvpool.serving.sampling import choose
 
-_STUCK_S = 5.0  # two full workers may each be lending what the other has no room for
+_STUCK_S = 5.0  # two full workers may each hold a lease that the other has no room to serve
 
 
 @dataclass(eq=False)
@@ -97,9 +97,8 @@ class Scheduler:
         if has_worked or not self._waiting:
             self._worked_at = time.monotonic()
         elif time.monotonic() > self._worked_at + _STUCK_S:
-            for task in self._waiting:
-                if task.claim is not None and task.kind is not Prefill:
-                    task.claim.abort("its worker has no room")
+            for task in [each for each in self._waiting if each.claim is not None]:
+                (self._drop if task.kind is Prefill else self._start_again)(task)
         return has_worked
 
     def _guarded(self, tasks: list[Task], action: Callable[..., Any], *arguments: Any) -> Any:

@@ -8,10 +8,12 @@ import socket
 import time
 from contextlib import ExitStack, closing
 from typing import Any
+from weakref import WeakValueDictionary
 
 import hixl
 from hixl.errors import HixlError, PeerLostError, UsageError
 from hixl.units import MiB
+from kvpool.handover.claim import Claim
 from kvpool.handover.courier import Courier
 from kvpool.mail import Mailroom, is_lost
 from kvpool.paged.cache import PagedCache
@@ -26,7 +28,7 @@ DEFAULT_CACHE_BYTES = 256 * MiB
 _HEARTBEAT_S = 0.5
 _IDLE_S = 0.1
 _JOIN_TIMEOUT_S = 30.0
-_POOL_TIMEOUT_S = 10.0
+_POOL_TIMEOUT_S = 5.0
 
 _log = logging.getLogger("hixl")
 
@@ -55,6 +57,7 @@ class Worker:
         self._cache = PagedCache(model.spec, cache_bytes // model.spec.block_bytes)
         self._listen, self._lease_s = listen and f"{listen}:0", lease_s
         self._orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._claims: WeakValueDictionary[int, Claim] = WeakValueDictionary()  # by job
         self._told_at = math.inf
 
     def run(self, router: bytes | str) -> None:
@@ -137,13 +140,16 @@ class Worker:
                 getattr(order, "ticket", b""),
             )
             try:
-                order.claim = self._courier.claim(ticket) if ticket else None
+                if ticket:
+                    order.claim = self._claims[order.job.id] = self._courier.claim(ticket)
             except HixlError as error:
                 _log.warning(
                     "hixl: a hand-over was refused, so the KV will be recomputed: %s", error
                 )
                 if order.kind is Prefill:
                     return
+        elif isinstance(order, Abort) and (claim := self._claims.get(order.id)):
+            claim.abort("its job was withdrawn")  # the scheduler may be waiting on it
         self._orders.put(order)
 
     def _beat(self) -> None:

@@ -8,6 +8,7 @@ import pytest
 import hixl
 from hixl.units import KiB, MiB
 from kvpool import Pool, connect
+from kvpool.pool.disk import Disk
 from tests.kvpool.test_pool import get, put
 from tests.support import caught, needs
 
@@ -129,3 +130,19 @@ def test_a_folder_of_format_1_opens_whole(tmp_path):
         client = connect(pool.address)
         assert get(client, ["first", "second", "third"], 100) == [True] * 3
         assert client.invalidate("step 7") == 2 and client.lookup(["third"]) == 1
+
+
+def test_a_removal_during_a_read_takes_only_its_own_key(tmp_path, monkeypatch):
+    with Pool(2 * KiB, disk=tmp_path / "d", disk_bytes=MiB) as pool:
+        client, other, read = connect(pool.address), connect(pool.address), Disk.read
+        put(client, ["a", "b"]), put(client, ["x", "y"])
+        monkeypatch.setattr(Disk, "read", lambda *all: (read(*all), other.remove(["a"]))[0])
+        assert get(client, ["a", "b"]) == [False, True]
+
+
+def test_a_put_restores_what_only_the_disk_has_evicted(tmp_path):
+    options = {"disk": tmp_path / "d", "disk_bytes": 4 * KiB}
+    with Pool(MiB, **options) as pool:
+        assert [put(connect(pool.address), [key]) for key in "aba"] == [[True]] * 3
+    with Pool(MiB, **options) as pool:
+        assert get(connect(pool.address), ["a", "b"]) == [True, False]

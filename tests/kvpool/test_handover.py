@@ -285,3 +285,22 @@ def test_late_and_repeated_notices_do_no_harm(side):
     reader.claim(lease.ticket).finish()
     lease.wait(20)
     assert holder.cache.references(blocks[0]) == 1
+
+
+def test_a_dropped_claim_frees_both_sides(side):
+    (sender, its), (receiver, blocks) = side(lease_s=500), side()
+    lease = sender.lend(np.array(its), NUM_TOKENS)
+    receiver.claim(lease.ticket).pull(np.array(blocks))
+    assert "dropped" in str(caught(lease.wait, 20))
+    sender.cache.release(its), receiver.cache.release(blocks)
+    assert is_all_free(sender) and is_all_free(receiver)
+
+
+def test_a_stalled_holder_costs_a_lease_and_no_more(side, other):
+    holder, (courier, blocks) = other(lease_s=1), side()
+    claim = courier.claim(holder(f"courier.lend(blocks, {NUM_TOKENS}).ticket"))
+    claim.pull(blocks, [0])
+    holder.pause()
+    claim.pull(blocks)
+    eventually(lambda: courier.cache.references(blocks[0]) == 1)
+    assert "silent for 1 s" in str(caught(claim.finish))

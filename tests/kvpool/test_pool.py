@@ -3,6 +3,7 @@
 import socket
 import textwrap
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -240,7 +241,7 @@ def test_a_lost_pool_costs_misses_until_there_is_another(stranger, caplog):
         b"x" * 200_000,
         messages.Pin(1, b"odd"),
         messages.Commit(1, 9),
-        messages.Reserve(1, bytes(16), b"", bytes(8), 0.0),
+        messages.Reserve(1, bytes(16), b"", bytes(8)),
     ],
     ids=range(5),
 )
@@ -292,3 +293,27 @@ def test_blocks_are_cached_until_the_weights_change(client, axes):
     assert client.get_blocks(old, other, places) == 3
     assert np.array_equal(load(other, places, 48), whole[:, :, :48])
     assert client.invalidate(1) == 3 and (client.lookup(old), client.lookup(["other"])) == (0, 1)
+
+
+def test_a_batch_that_fills_the_pool_by_itself_keeps_its_beginning():
+    with Pool(4096 * 64) as pool:
+        stored = put(connect(pool.address), list(map(str, range(5000))), 8, wait_s=0)
+    assert stored == [True] * 4096 + [False] * 904
+
+
+def test_a_put_gets_the_room_that_another_thread_of_its_client_gives_up(client):
+    put(client, ["a"], MiB)
+    with ThreadPoolExecutor(1) as threads, client.borrow(["a"]):
+        waiting = threads.submit(put, client, ["b"], wait_s=20)
+        time.sleep(0.1)
+        assert not waiting.done()
+    assert waiting.result() == [True]
+
+
+def test_a_call_that_timed_out_holds_nothing(stranger):
+    server = stranger()
+    client = connect(server("(pool := kvpool.Pool(1 << 20)).address"), timeout_s=0.3)
+    server.pause()
+    assert isinstance(caught(put, client, list(map(str, range(4096))), 8), hixl.WaitTimeoutError)
+    server.resume()
+    eventually(lambda: server("pool.stats()['num_clients'], pool.stats()['used_bytes']") == (0, 0))

@@ -288,3 +288,22 @@ def test_other_families_of_model_run_on_a_paged_cache(family):
     steps = [Step(p[-1:], len(p) - 1, blocks) for p, blocks in zip(prompts, tables, strict=True)]
     expected = [module(torch.tensor([each])).logits[0, -1].detach().numpy() for each in prompts]
     assert np.allclose(model.forward(cache, steps, print), expected, atol=1e-3)
+
+
+def test_two_full_workers_that_wait_for_each_other_get_free():
+    with Cluster(SLOW, prefill=1, decode=1, hand_over="push", cache_bytes=5 * 32 * KiB) as cluster:
+        router = cluster.router
+        with router._lock:  # so that both expect before either is told to prefill
+            first = router.submit(prompt(0), 10)
+            router.set_role("prefill0", "decode"), router.set_role("decode0", "prefill")
+            second = router.submit(prompt(1), 10)
+        assert_right([first, second], 10)
+        assert first.num_recomputations + second.num_recomputations > 0
+        assert_no_block_is_held(router)
+
+
+def test_a_stopped_pool_delays_one_request_and_fails_none(stranger):
+    server = stranger()
+    with Cluster("toy", both=1, pool=server("kvpool.Pool(1 << 24).address")) as cluster:
+        server.pause()
+        assert_right([cluster.router.submit(prompt(seed), 3) for seed in range(20)], 3)
