@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 
-from hixl.errors import PeerLostError, UsageError
+from hixl.errors import HixlError
 from kvpool.serving import Worker, load_model
 
 
@@ -23,8 +23,6 @@ os.dup2(2, 1)  # whatever the model prints
 try:
     router = bytes.fromhex(setup.pop("router"))
     Worker(load_model(setup.pop("model")), **setup).run(router)
-except UsageError as error:
+except HixlError as error:
     os.write(refusals, str(error).encode(errors="replace")[:4096])
     sys.exit(2)
-except PeerLostError:
-    sys.exit(1)

@@ -42,7 +42,9 @@ class Cluster:
     ) -> None:
         roles = ["prefill"] * prefill + ["decode"] * decode + ["both"] * both
         if not roles or not isinstance(model, str):
-            raise UsageError("a cluster needs a model's name, and at least one worker")
+            raise UsageError(
+                "a cluster needs a model's name, and a count for prefill, decode or both"
+            )
         self._processes: dict[str, subprocess.Popen[str]] = {}
         self._pid = os.getpid()
         self._numbers = {role: itertools.count() for role in ROLES}

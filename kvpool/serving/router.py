@@ -56,8 +56,6 @@ class Router:
         max_requests: int = 1024,
         listen: str | None = None,
     ) -> None:
-        if hand_over not in ("pull", "push"):
-            raise UsageError(f"hand_over is {hand_over!r}, but must be 'pull' or 'push'")
         self.hand_over, self.rebalance, self.max_requests = hand_over, rebalance, max_requests
         self._settings = Settings.from_environment()
         self._members: dict[bytes, Member] = {}  # by their engines' descriptors
@@ -68,6 +66,16 @@ class Router:
         self._mail = Mailroom(hixl.Engine(listen=listen), PROTOCOL, self._hear, self._review)
         self.descriptor, self.address = self._mail.engine.descriptor, self._mail.engine.address
         self._mail.start()
+
+    @property
+    def hand_over(self) -> str:
+        return self._hand_over
+
+    @hand_over.setter
+    def hand_over(self, way: str) -> None:
+        if way not in ("pull", "push"):
+            raise UsageError(f"hand_over is {way!r}, but must be 'pull' or 'push'")
+        self._hand_over = way
 
     @property
     def max_tokens(self) -> int:
@@ -91,8 +99,12 @@ class Router:
         Only requests with the same `salt` share prefixes. `worker` names the one to decode it.
         """
         model, tokens = self._described(), as_tokens(prompt).tolist()
-        if not tokens or max(tokens) >= model.vocab_size:
-            raise UsageError(f"a prompt has at least one token, and all below {model.vocab_size}")
+        if not tokens:
+            raise UsageError("the prompt is empty: it needs at least one token")
+        if max(tokens) >= model.vocab_size:
+            raise UsageError(
+                f"the prompt has token {max(tokens)}; all are below {model.vocab_size}"
+            )
         if not isinstance(max_tokens, int) or max_tokens < 1:
             raise UsageError(f"max_tokens must be at least 1, not {max_tokens!r}")
         if len(tokens) + max_tokens > self.max_tokens:
@@ -101,7 +113,7 @@ class Router:
         if not (0 <= temperature < math.inf and 0 < top_p <= 1):
             raise UsageError("temperature must not be negative, and top_p must lie in (0, 1]")
         stops = model.stop_tokens if stop_tokens is None else tuple(as_tokens(stop_tokens).tolist())
-        if len(stops) > 256 or len(salt) > 256:
+        if len(stops) > 256 or len(salt := str(salt)) > 256:
             raise UsageError("there may be 256 stop tokens, and 256 characters of salt")
         seed = secrets.randbits(63) if seed is None else int(seed) % 2**63
         job = Job(0, (), max_tokens, stops, float(temperature), float(top_p), seed, ascii(salt))
@@ -176,7 +188,7 @@ class Router:
     def _member(self, name: str) -> Member:
         staying = {m.join.name: m for m in self._members.values() if m.role != LEAVING}
         if name not in staying:
-            raise UsageError(f"there is no worker {name!r}; these are: {', '.join(staying)}")
+            raise UsageError(f"no worker has the name {name!r}; these do: {', '.join(staying)}")
         return staying[name]
 
     def _send(self, member: Member, message: Any) -> hixl.Work:
@@ -270,7 +282,8 @@ class Router:
                 pass
 
     def _lose(self, member: Member) -> None:
-        _log.warning("hixl: worker %r is lost; its requests go to the others", member.join.name)
+        fate = "go to the others" if self._members else "wait for a new one"
+        _log.warning("hixl: worker %r is lost; its requests %s", member.join.name, fate)
         for request, journey in list(self._journeys.items()):
             if member in (journey.decoder, journey.source):
                 journey.withdraw()

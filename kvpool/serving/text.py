@@ -1,6 +1,7 @@
 """Between text and tokens, for the HTTP server."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 from hixl.errors import UsageError
@@ -60,6 +61,10 @@ class HuggingFace:
 
 
 def load_tokenizer(name: str) -> Tokenizer:
+    if ":" in name:
+        raise UsageError(f"{name!r} is a function, so it needs a tokenizer: see --tokenizer")
+    if name.startswith(("/", "./", "../")) and not Path(name).is_dir():
+        raise UsageError(f"there is no folder {name}")
     return Bytes() if name == "toy" else HuggingFace(name)
 
 

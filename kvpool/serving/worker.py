@@ -27,7 +27,7 @@ from kvpool.serving.scheduler import Scheduler, Task
 DEFAULT_CACHE_BYTES = 256 * MiB
 _HEARTBEAT_S = 0.5
 _IDLE_S = 0.1
-_JOIN_TIMEOUT_S = 30.0
+_JOIN_TIMEOUT_S = 10.0
 _POOL_TIMEOUT_S = 5.0
 
 _log = logging.getLogger("hixl")
@@ -51,7 +51,8 @@ class Worker:
         lease_s: float = 10.0,
     ) -> None:
         if cache_bytes < model.spec.block_bytes:
-            raise UsageError(f"one block of this model takes {model.spec.block_bytes} bytes")
+            block = f"one block of this model, {model.spec.block_bytes} bytes"
+            raise UsageError(f"a worker's cache of {cache_bytes} bytes is smaller than {block}")
         self.name = name or f"{socket.gethostname()}/{os.getpid()}"
         self._model, self._role, self._pool = model, role, pool
         self._cache = PagedCache(model.spec, cache_bytes // model.spec.block_bytes)
