@@ -71,7 +71,7 @@ class Work:
         return self.wait()
 
     def __del__(self) -> None:
-        if self._error is not None and not self._seen:
+        if getattr(self, "_error", None) is not None and not self._seen:  # Ctrl-C in __init__
             _log.warning("hixl: an operation that nobody waited for failed: %s", self._error)
 
     def _join(self, timeout_s: float | None = None) -> bool:

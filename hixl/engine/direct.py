@@ -53,14 +53,15 @@ class Copier:
 
     def __init__(self) -> None:
         self._queue: deque[DirectTransfer] = deque()
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # taken directly: through a Condition, Ctrl-C can leak it
+        self._changed = threading.Condition(self._lock)
         self._closed = False
         self._next_review = 0.0
         self._thread = threading.Thread(target=self._serve, name="hixl-copier", daemon=True)
         self._thread.start()
 
     def add(self, transfer: DirectTransfer) -> None:
-        with self._changed:
+        with self._lock:
             if len(self._queue) >= MAX_WAITING:
                 raise QueueFullError(f"{len(self._queue)} transfers are already waiting")
             self._queue.append(transfer)
@@ -70,14 +71,14 @@ class Copier:
 
     def close(self) -> None:
         """Shut the gates first, so that what is left fails at once."""
-        with self._changed:
+        with self._lock:
             self._closed = True
             self._changed.notify()
         self._thread.join()
 
     def _serve(self) -> None:
         while True:
-            with self._changed:
+            with self._lock:
                 self._changed.wait_for(lambda: self._queue or self._closed)
                 if not self._queue:
                     return
@@ -91,6 +92,6 @@ class Copier:
         """Those behind a long transfer have deadlines too."""
         for transfer in self._queue.copy():
             transfer._stop_if_late()
-        with self._changed:
+        with self._lock:
             self._queue = deque(each for each in self._queue if each._job is not None)
         self._next_review = time.monotonic() + 2 * NAP_S

@@ -23,11 +23,12 @@ class Inbox:
         self._unread: deque[Notification] = deque()
         self._nbytes = 0
         self._closed = False
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # taken directly: through a Condition, Ctrl-C can leak it
+        self._changed = threading.Condition(self._lock)
         self._arrival: Work | None = None
 
     def put(self, notification: Notification) -> None:
-        with self._changed:
+        with self._lock:
             nbytes = self._nbytes + len(notification.message)
             if len(self._unread) >= MAX_NOTIFICATIONS or nbytes > MAX_BYTES:
                 held = f"{len(self._unread)} unread notifications ({format_bytes(self._nbytes)})"
@@ -37,7 +38,7 @@ class Inbox:
             self._wake()
 
     def take(self, timeout_s: float) -> Notification:
-        with self._changed:
+        with self._lock:
             limit_s = min(timeout_s, threading.TIMEOUT_MAX)
             if not self._changed.wait_for(lambda: self._unread or self._closed, limit_s):
                 raise WaitTimeoutError(f"no notification came within {timeout_s:g} s")
@@ -47,18 +48,18 @@ class Inbox:
             return self._unread.popleft()
 
     def take_all(self) -> list[Notification]:
-        with self._changed:
+        with self._lock:
             unread, self._unread, self._nbytes = self._unread, deque(), 0
             return list(unread)
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._closed = True
             self._wake()
 
     def arrival(self) -> Work:
         """Done once there is something to take, or the inbox is closed."""
-        with self._changed:
+        with self._lock:
             self._arrival = arrival = self._arrival or Work()
             if self._unread or self._closed:
                 self._wake()

@@ -37,6 +37,7 @@ from hixl.network import (
 )
 from hixl.units import MiB
 from hixl.wire import WireError
+from hixl.work import Work
 
 MAX_WAITING = 65_536  # exchanges
 MAX_WAITING_BYTES = 64 * MiB  # of notifications
@@ -68,7 +69,7 @@ class Exchange(Transfer):
         self._request: Callable[[int], Request] | None = request
         self._timeout_s, self._deadline = timeout_s, time.monotonic() + timeout_s
         self._num_sent = self._num_answered = self._num_writing = 0
-        self._quiet = threading.Event()  # it has ended, and none of its writes is under way
+        self._quiet = Work()  # it has ended, and none of its writes is under way
 
     def _halt(self, timeout_s: float | None) -> None:
         link = self._link
@@ -76,7 +77,7 @@ class Exchange(Transfer):
             link.loop.call(lambda: link.end(self, cancelled()))
         timeout_s = self._timeout_s if timeout_s is None else timeout_s
         doubt = "some of the transfer's bytes may yet land"
-        if not self._quiet.wait(min(timeout_s, threading.TIMEOUT_MAX)):
+        if not self._quiet._join(timeout_s):
             self.error()
             raise WaitTimeoutError(f"{link.peer} did not answer within {timeout_s:g} s; {doubt}")
         if self._num_writing and not link.peer_has_ended:
@@ -127,7 +128,7 @@ class Link:
         else:
             exchange._fail(error)
         if not exchange._num_writing or self.failure is not None:
-            exchange._quiet.set()
+            exchange._quiet._succeed(None)
 
     def fail(self, failure: HixlError) -> None:
         if self.failure is not None:
