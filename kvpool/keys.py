@@ -24,6 +24,8 @@ def prefix_keys(
     salt: str = "",
 ) -> list[bytes]:
     """A key for each full block of `tokens`, which stands for that block and all before it."""
+    if not isinstance(spec, CacheSpec):
+        raise UsageError(f"spec must be a kvpool.CacheSpec, not {type(spec).__name__}")
     shape = spec.num_layers, spec.num_parts, spec.heads.start, spec.heads.stop, spec.head_size
     layout = spec.dtype, spec.block_size, spec.is_head_major, *shape
     root = json.dumps([spec.model, str(weight_version), str(adapter), str(salt), *layout])

@@ -132,6 +132,10 @@ class Claim:
         cache, engine = self._cache, self._mail.engine
         if pushes != self._is_push:
             raise UsageError("a ticket from lend() is pulled, and one from expect() is pushed")
+        if not isinstance(layers, Iterable | None):
+            raise UsageError(f"layers is a list; for one layer, pass [{layers!r}]")
+        if not pushes:
+            cache._allocator.check_distinct(blocks)
         chosen = list(range(cache.spec.num_layers) if layers is None else layers)
         if not all(
             isinstance(n, int | np.integer) and 0 <= n < cache.spec.num_layers for n in chosen

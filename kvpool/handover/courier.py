@@ -88,6 +88,8 @@ class Courier:
     def _lease(self, blocks: Sequence[int], start: int, stop: int, num_readers: int) -> Lease:
         cache, engine, number = self.cache, self._engine, next(self._numbers)
         cache._covering(blocks, start, stop)
+        if not num_readers:
+            cache._allocator.check_distinct(blocks)
         side = cache._side(blocks, stop)
         engine._check_open()
         cache.retain(blocks)

@@ -16,9 +16,8 @@ from kvpool.errors import OutOfBlocksError
 class BlockAllocator:
     def __init__(self, num_blocks: int) -> None:
         self._counts = [0] * num_blocks
-        self._free = list(
-            range(num_blocks)
-        )  # a heap: the lowest first, so runs tend to be adjacent
+        # A heap: the lowest first, so that runs tend to be adjacent.
+        self._free = list(range(num_blocks))
         self._lock = threading.Lock()
 
     @property
@@ -51,6 +50,12 @@ class BlockAllocator:
                 self._counts[block] += step * count
                 if self._counts[block] == 0:
                     heapq.heappush(self._free, block)
+
+    def check_distinct(self, blocks: Any) -> None:
+        """Of blocks about to be written: one named twice would silently lose its first part."""
+        ids, times = np.unique(self.checked(blocks), return_counts=True)
+        if (twice := ids[times > 1]).size:
+            raise UsageError(f"block {twice[0]} is a target twice")
 
     def checked(self, blocks: Any) -> Array:
         array = np.asarray(blocks)

@@ -98,6 +98,7 @@ class PagedCache:
         if num_tokens is None:
             num_tokens = len(source_blocks) * source.spec.block_size
         here, there = self._side(blocks, num_tokens), source._side(source_blocks, num_tokens)
+        self._allocator.check_distinct(blocks)
         if source is self and set(blocks) & set(source_blocks):
             raise UsageError("a block cannot be both a source and a target")
         copy(self._at_addresses(here), source._at_addresses(there), range(num_tokens), heads)

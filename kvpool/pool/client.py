@@ -79,7 +79,9 @@ class Client:
     def get_blocks(self, keys: Keys, cache: PagedCache, blocks: Sequence[int]) -> int:
         """`get`, into a cache's blocks. Returns how many were found before the first miss."""
         chain = as_keys(keys)
-        return [*self._get(chain, Blocks(cache, blocks[: len(chain)])), False].index(False)
+        targets = Blocks(cache, blocks[: len(chain)])
+        cache._allocator.check_distinct(blocks[: len(chain)])
+        return [*self._get(chain, targets), False].index(False)
 
     def lookup(self, keys: Keys) -> int:
         """How many of the first keys are held, in any tier. It pins nothing, so it is a hint."""

@@ -65,6 +65,7 @@ def create_app(router: Router, tokenizer: Tokenizer, model: str) -> fastapi.Fast
             top_p=body.top_p or 1,
             seed=body.seed,
             salt=body.cache_salt,
+            stop_tokens=() if body.ignore_eos else None,
         )
         reply = _Reply(request, body, TextStream(tokenizer, prompt, body.stops))
         return _Events(reply) if body.stream else await _unless_disconnected(http, reply)

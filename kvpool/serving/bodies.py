@@ -8,12 +8,12 @@ from kvpool.serving.text import Tokenizer
 
 # These would change the answer, so any value but the one that changes nothing is refused.
 _NEUTRAL: dict[str, Any] = {
-    **dict.fromkeys(["n", "best_of"], 1),
+    **dict.fromkeys(["n", "best_of", "repetition_penalty"], 1),
+    **dict.fromkeys(["top_k", "min_p", "min_tokens"], 0),
     **dict.fromkeys(
         ["frequency_penalty", "presence_penalty", "echo", "logprobs", "top_logprobs"], 0
     ),
-    "tools": [],
-    "functions": [],
+    **{name: [] for name in ("tools", "functions", "stop_token_ids")},
     "logit_bias": {},
     "suffix": "",
     "response_format": {"type": "text"},
@@ -39,6 +39,7 @@ class _Body(BaseModel):
     stream: bool | None = False
     stream_options: StreamOptions | None = None
     cache_salt: str = ""
+    ignore_eos: bool = False
 
     @property
     def limit(self) -> int | None:
@@ -51,6 +52,8 @@ class _Body(BaseModel):
     @model_validator(mode="after")
     def _refuse_the_unserved(self) -> Self:
         for name, value in (self.model_extra or {}).items():
+            if (name, value) == ("top_k", -1):  # how vLLM's clients switch it off
+                continue
             if name in _NEUTRAL and value not in (None, _NEUTRAL[name]):
                 raise ValueError(f"{name} is not supported")
         return self

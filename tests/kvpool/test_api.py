@@ -109,10 +109,11 @@ def test_chats_are_the_models_whole_or_streamed(client):
         ({"prompt": [999]}, 400, "below 256"),
         ({"model": "other"}, 404, "no model 'other'"),
         ({"n": 2}, 400, "n is not supported"),
+        ({"extra_body": {"top_k": 5}}, 400, "top_k is not supported"),
         ({"temperature": -1}, 400, "temperature"),
         ({"prompt": [FAULTY] * 9}, 500, "the cause"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_request_gets_a_proper_error(client, change, status, cause):
     with pytest.raises(openai.APIStatusError) as raised:

@@ -92,6 +92,7 @@ def test_blocks_are_copied_and_swapped_out_and_back():
     store(cache, blocks, whole)
     cache.copy_from(cache, blocks, copies := cache.allocate(2))
     assert "both a source and a target" in str(caught(cache.copy_from, cache, blocks, blocks[::-1]))
+    assert "a target twice" in str(caught(cache.copy_from, cache, blocks, [copies[0]] * 2))
     host = PagedCache.adopt(replace(SPEC, block_size=8), np.zeros((3, 2, 5, 8, 4, 8), "float32"))
     away = cache.swap_to(host, copies)
     assert (cache.num_free, host.num_free) == (3, 1)
