@@ -10,7 +10,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from benchmarks import footprint, kv, report, speed, stores, streams, transfers, weights
+from benchmarks import footprint, kv, moe, report, speed, stores, streams, transfers, weights
 from hixl._native import instruction_sets
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -54,6 +54,10 @@ def run_collectives(repeats):
     return machine("openmpi", "mpi4py", "torch"), report.collectives(results)
 
 
+def run_moe(repeats):
+    return machine("openmpi", "mpi4py", "numpy", "torch"), report.moe(moe.measure(repeats))
+
+
 def need_isolation():
     if _ISOLATED not in os.environ:
         sys.exit("Mooncake listens on every interface, and `unshare --net` is not allowed here")
@@ -81,6 +85,7 @@ def run_streams(repeats):
 
 PARTS = {
     "collectives": run_collectives,
+    "moe": run_moe,
     "transfers": run_transfers,
     "weights": run_weights,
     "streams": run_streams,

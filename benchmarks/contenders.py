@@ -53,12 +53,16 @@ class Contender:
 
     def time(self, **case):
         """Seconds for one call, on the slowest rank."""
+        return self.run(**case)["seconds"]
+
+    def run(self, **case):
+        """The worst rank's figure of each kind."""
         for rank in self._ranks:
             rank.sendall(json.dumps(case).encode() + b"\n")
         answers = [json.loads(rank.recv(4096)) for rank in self._ranks]
         if any(answer["wrong"] for answer in answers):
             raise SystemExit(f"{self._name} gave a wrong result for {case}")
-        return max(answer["seconds"] for answer in answers)
+        return {name: max(answer[name] for answer in answers) for name in answers[0]}
 
     def close(self):
         for rank in self._ranks:

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 import hixl
+from benchmarks import moe_ways
 from hixl.arrays import as_dtype
 from launcher.bench.workloads import Workload
 
@@ -92,7 +93,9 @@ def main(name, driver_address):
     with socket.socket(socket.AF_UNIX) as driver:
         driver.connect("\0" + driver_address)
         for line in driver.makefile():
-            driver.sendall(json.dumps(measure(library, **json.loads(line))).encode() + b"\n")
+            case = json.loads(line)
+            figures = (moe_ways.measure if "way" in case else measure)(library, **case)
+            driver.sendall(json.dumps(figures).encode() + b"\n")
     if name == "gloo":
         os._exit(0)  # its teardown can abort when peers have already left
 

@@ -89,6 +89,37 @@ def collectives(results):
     ])  # fmt: skip
 
 
+def moe(results):
+    def at_most_twice(ratio):
+        return f"{ratio:.2f}" if ratio <= 2 else f"**{ratio:.2f}** (missed)"
+
+    def times(way):
+        return [f"{each[way]:.3g}" for each in cases]
+
+    cases = results.values()
+    rows = [
+        ["hixl", *times("hixl")],
+        ["hixl, experts' output in a device buffer", *times("device")],
+        ["PyTorch and Gloo", *times("gloo")],
+        ["NumPy and Open MPI", *times("openmpi")],
+        ["Plain copy", *times("copy")],
+        [
+            "Times as fast as the better baseline (target: 3)",
+            *(_judged(min(each["gloo"], each["openmpi"]) / each["hixl"], 3) for each in cases),
+        ],
+        [
+            "Time over the copy's (target: 2 at most)",
+            *(at_most_twice(each["hixl"] / each["copy"]) for each in cases),
+        ],
+        [
+            "Memory taken over inputs and outputs (target: 2 at most)",
+            *(at_most_twice(each["memory"]) for each in cases),
+        ],
+    ]
+    heading = [f"{ranks} ranks, {num_tokens:,} tokens" for ranks, num_tokens in results]
+    return _table(["Dispatch and combine, ms", *heading], rows)
+
+
 def transfers(results):
     cases = [f"{count:,} x {format_bytes(nbytes)}" for nbytes, count in CASES]
     labels = {

@@ -1,8 +1,20 @@
 """Collective and point-to-point communication among the ranks of a job."""
 
 from collectives.communicator import Communicator
+from collectives.moe.parallel import ExpertParallel
+from collectives.moe.routed import Routed
+from collectives.moe.stats import ExpertStats
 from collectives.operations import Recv, Send
 from collectives.world import init
 from hixl.work import Work
 
-__all__ = ["Communicator", "Recv", "Send", "Work", "init"]
+__all__ = [
+    "Communicator",
+    "ExpertParallel",
+    "ExpertStats",
+    "Recv",
+    "Routed",
+    "Send",
+    "Work",
+    "init",
+]

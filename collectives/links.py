@@ -62,7 +62,7 @@ class Links:
 
     def __init__(self, group: Group, settings: Settings) -> None:
         self._group = group
-        self._across: AcrossServers | None = None
+        self.across: AcrossServers | None = None
         cards = self._exchange(_own_card(settings))
         if len(choices := ranks_by_value(dict(enumerate(c.choices for c in cards)))) > 1:
             listed = "; ".join(f"{choice} on {who}" for choice, who in choices.items())
@@ -71,25 +71,25 @@ class Links:
         self.topology, shared = self._share_memory(cards, settings)
         server = self.topology.server_of[group.rank]
         crowded = _is_crowded(cards, cards[group.rank].host)
-        self._within = WithinServer(group, server, shared, [c.exporter for c in cards], crowded)
+        self.within = WithinServer(group, server, shared, [c.exporter for c in cards], crowded)
         self.channels = Channels(group, server, shared, _executor_bytes(len(server)), crowded)
         if not self.topology.is_one_server:
-            self._across = AcrossServers(group, group.session.network)
-        self.executor = Composite(self.topology, group.rank, self._within, self._across)
+            self.across = AcrossServers(group, group.session.network)
+        self.executor = Composite(self.topology, group.rank, self.within, self.across)
         try:
-            if self._across is not None:
-                self._swap_addresses(self._across)
+            if self.across is not None:
+                self._swap_addresses(self.across)
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
         in_step = self._group.steps.done == self._group.steps.begun
-        self._within.close()
+        self.within.close()
         self.executor.close()
         self.channels.close(_FLUSH_S)
-        if self._across is not None:
-            self._across.close(_FLUSH_S if in_step else 0)
+        if self.across is not None:
+            self.across.close(_FLUSH_S if in_step else 0)
 
     def _exchange(self, message: _Message) -> list[_Message]:
         values = self._group.exchange(type(message).__name__, _PROTOCOL.encode(message))

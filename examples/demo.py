@@ -10,6 +10,7 @@ SCENES = [  # a title, a command, and the status that it must end with
     ("Describe a cluster", "hixl ranktable generate --servers 2 --devices 2 -o table.json", 0),
     ("", "hixl ranktable check --strict table.json", 0),
     ("Run collectives on it", "hixl run --rank-table table.json examples/collectives_tour.py", 0),
+    ("Send tokens to experts", "hixl run --rank-table table.json examples/moe_layer.py", 0),
     ("Share device memory", "python examples/share_buffer.py", 0),
     ("Read and write another process's memory", "python examples/one_sided.py", 0),
     ("Share a model's weights, and update them", "python examples/share_weights.py", 0),

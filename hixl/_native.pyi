@@ -120,6 +120,84 @@ class Executor:
     def shared_bytes(size: int, slot_bytes: int, /) -> int: ...
     def forget_borrowed(self) -> None: ...
 
+class RowKernels: ...
+
+def row_kernels(type: int, instructions: str, /) -> RowKernels: ...
+
+class Seating:
+    def __init__(
+        self,
+        rank: int,
+        rank_of_seat: Sequence[int],
+        server: Sequence[int],
+        index: Sequence[int],
+        proxy: Sequence[int],
+        /,
+    ) -> None: ...
+
+class Routes:
+    """The table is int32, and what the methods give is int64."""
+
+    def __init__(
+        self,
+        seating: Seating,
+        table: _Bytes,
+        starts: Sequence[int],
+        num_tokens: Sequence[int],
+        num_slots: int,
+        alignment: int,
+        /,
+    ) -> None: ...
+    @property
+    def num_rows(self) -> int: ...
+    def counts(self) -> bytes: ...
+    def first_rows(self) -> bytes: ...
+    def tokens_from(self) -> bytes: ...
+    def rows_from(self) -> bytes: ...
+    def origins(self) -> bytes: ...
+
+class _Phase:
+    def pack(self, start: int, stop: int, peer: int, parcel: _Bytes, /) -> int: ...
+    def run(
+        self,
+        executor: Executor,
+        start: int,
+        stop: int,
+        lane_bytes: int,
+        parcels: dict[int, _Bytes],
+        waited_s: _Bytes,
+        /,
+    ) -> None: ...
+
+class Dispatch(_Phase):
+    def __init__(
+        self,
+        routes: Routes,
+        kernels: RowKernels,
+        hidden: int,
+        code: str,
+        group: int,
+        tokens: _Bytes,
+        rows: _Bytes,
+        scales: _Bytes,
+        streams: bool,
+        /,
+    ) -> None: ...
+
+class Combine(_Phase):
+    def __init__(
+        self,
+        routes: Routes,
+        kernels: RowKernels,
+        hidden: int,
+        rows: _Bytes,
+        weights: _Bytes,
+        output: _Bytes,
+        lent: Sequence[int],
+        /,
+    ) -> None:
+        """The caller vouches for the addresses in `lent`; 0 is none."""
+
 class Mailbox:
     def __init__(
         self, shared: Mapping, offset: int, rank: int, size: int, ring_bytes: int, crowded: bool, /

@@ -64,7 +64,7 @@ def as_array(value: Any) -> Array:
     try:
         if isinstance(value, Viewable):
             return value.numpy()
-        if _is_tensor(value):
+        if is_tensor(value):
             # Not tensor.numpy(), which would forbid resizing its storage ever after.
             return _from_dlpack(value.detach() if value.requires_grad else value)
         if hasattr(value, "__array_interface__"):
@@ -82,7 +82,7 @@ def as_array(value: Any) -> Array:
 
 def like(model: Any, array: Array) -> Any:
     """Give `array` as a tensor to a caller who passed one."""
-    return to_tensor(array) if _is_tensor(model) else array
+    return to_tensor(array) if is_tensor(model) else array
 
 
 def to_tensor(array: Array) -> Any:
@@ -91,7 +91,7 @@ def to_tensor(array: Array) -> Any:
 
 def forbid_resizing(value: Any) -> None:
     """Resizing a tensor frees its memory under any view. PyTorch refuses once NumPy has seen it."""
-    if _is_tensor(value):
+    if is_tensor(value):
         torch = sys.modules["torch"]
         torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage()).numpy()
 
@@ -109,9 +109,13 @@ def to_dlpack(array: Array, **options: Any) -> Any:
     return capsule
 
 
-def _is_tensor(value: Any) -> bool:
+def is_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")  # whoever holds a tensor has imported it
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def needs_gradient(value: Any) -> bool:
+    return is_tensor(value) and value.requires_grad and sys.modules["torch"].is_grad_enabled()
 
 
 class _Exported:

@@ -42,3 +42,8 @@ def find_kernel(
     if kernel is None:
         raise UsageError(f"op {op!r} has no meaning for dtype {dtype}")
     return kernel
+
+
+def find_row_kernels(dtype: DType, instructions: str = "") -> _native.RowKernels:
+    """For the weighted sums and the quantising of tokens."""
+    return _native.row_kernels(DTYPES.index(dtype_name(dtype)), instructions)

@@ -7,7 +7,7 @@ nothing is ever sent to anyone else. A round puts at most one message on each li
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,6 +19,7 @@ from collectives.executors.elements import Elements, RunRounds
 from collectives.group import Group
 from collectives.plans.model import Move, Place, Ranks, Round, Space
 from hixl._native import NAP_S, Kernel, copy
+from hixl.arrays import Array
 from hixl.network import NEVER_RECONNECT_MS, Address, Network, Socket
 from hixl.units import MiB
 from hixl.wire import Protocol
@@ -83,6 +84,23 @@ class AcrossServers:
         # Most calls have one window, which is then cut only once.
         return partial(self._run, lru_cache(1)(partial(self._cut, moves, elements, window)))
 
+    def swap(
+        self, outgoing: Iterable[tuple[int, Any]], senders: Sequence[int], waited_s: Array
+    ) -> dict[int, Any]:
+        """A round that no plan describes, once all ranks have agreed to it: one frame a link.
+
+        The time spent on receiving from each peer is added to `waited_s`.
+        """
+        self._dial_all(senders)
+        for peer, frame in outgoing:
+            self._send(peer, b"", [frame])
+        incoming = {}
+        for peer in senders:
+            since = time.monotonic()
+            incoming[peer], _ = self._receive(peer)
+            waited_s[peer] += time.monotonic() - since
+        return incoming
+
     def close(self, linger_s: float) -> None:
         for inlet in self._inlets.values():
             inlet.close()
@@ -125,9 +143,7 @@ class AcrossServers:
     ) -> bool:
         sends, senders, steps = cut(start, stop)
         buffers, header = (input, output, scratch), _header(digest)
-        for peer in senders:  # first, since a peer's send waits for my call as mine does for its
-            if peer not in self._inlets:
-                self._dial(peer)
+        self._dial_all(senders)
         for peer, spans in sends:
             self._send(peer, header, [buffers[space][part] for space, part in spans])
 
@@ -151,6 +167,12 @@ class AcrossServers:
 
     def _token(self, sender: int, receiver: int) -> bytes:
         return self._network.token("collective", self._group.id, sender, receiver)
+
+    def _dial_all(self, senders: Sequence[int]) -> None:
+        """Before sending, since a peer's send waits for my call as mine does for its."""
+        for peer in senders:
+            if peer not in self._inlets:
+                self._dial(peer)
 
     def _dial(self, peer: int) -> None:
         inlet = self._inlets[peer] = self._network.socket(

@@ -33,14 +33,14 @@ class WithinServer:
         self._borrowed: dict[int, _native.Mapping] = {}
         # One of these may be an operand of the running step, which has one for each peer.
         self._evicted: deque[_native.Mapping] = deque(maxlen=len(server))
-        self._executor = _native.Executor(
+        self.executor = _native.Executor(
             shared.mapping,
             self._index[group.rank],
             len(server),
             SLOT_BYTES,
             crowded,
             lambda index, waited_s: group.check(server[index], waited_s),
-            self._borrow,
+            lambda index, segment_id: self.borrow(server[index], segment_id),
         )
 
     def compile(self, rounds: Sequence[Round], elements: Elements, window: int) -> _native.Program:
@@ -56,7 +56,7 @@ class WithinServer:
         overwrites = len(rounds) > 1 and len(self._server) == 2
         lend_from = _PAIR_LENDS_FROM_BYTES if overwrites else _LEND_FROM_BYTES
         return _native.Program(
-            self._executor,
+            self.executor,
             rounds=[native for native, _ in compiled],
             chunk=lane_bytes // elements.itemsize,
             lane_bytes=lane_bytes,
@@ -67,8 +67,21 @@ class WithinServer:
             streams=written >= _STREAM_FROM_BYTES and not elements.kernels,
         )
 
+    def borrow(self, peer: int, segment_id: int) -> int:
+        """Where a peer's segment lies here. Keeping an old mapping costs only address space."""
+        mapping = self._borrowed.pop(segment_id, None)
+        if mapping is None:
+            with self._group.blaming(peer):
+                segment = open_segment(self._exporters[peer], segment_id, self._group.timeout_s)
+            mapping = segment.mapping
+        if len(self._borrowed) >= _MAX_BORROWED_SEGMENTS:
+            self._evicted.append(self._borrowed.pop(next(iter(self._borrowed))))
+            self.executor.forget_borrowed()
+        self._borrowed[segment_id] = mapping
+        return mapping.address
+
     def close(self) -> None:
-        del self._executor  # its callbacks form a cycle that the garbage collector cannot see
+        del self.executor  # its callbacks form a cycle that the garbage collector cannot see
         self._borrowed.clear()
         self._evicted.clear()
 
@@ -99,17 +112,3 @@ class WithinServer:
                     if rank == me:
                         offers.append(_native.Offer(native(source), length, elements.itemsize))
         return _native.Round(offers, steps), max(lanes.values())
-
-    def _borrow(self, index: int, segment_id: int) -> int:
-        """Free pages belong to no mapping, so keeping an old one costs only address space."""
-        mapping = self._borrowed.pop(segment_id, None)
-        if mapping is None:
-            peer = self._server[index]
-            with self._group.blaming(peer):
-                segment = open_segment(self._exporters[peer], segment_id, self._group.timeout_s)
-            mapping = segment.mapping
-        if len(self._borrowed) >= _MAX_BORROWED_SEGMENTS:
-            self._evicted.append(self._borrowed.pop(next(iter(self._borrowed))))
-            self._executor.forget_borrowed()
-        self._borrowed[segment_id] = mapping
-        return mapping.address

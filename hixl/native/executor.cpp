@@ -45,8 +45,7 @@ class Executor::Run {
       }
       position_ += program_.chunk;
     } while (position_ < stop_);
-    if (anyone_lent) return_loans();
-    stay_if_deserted();
+    if (anyone_lent) executor_.return_loans();
     return true;
   }
 
@@ -99,7 +98,7 @@ class Executor::Run {
   }
 
   void offer(const Round& round, uint64_t digest) {
-    ++executor_.tick_;
+    executor_.begin_tick();
     Slot& slot = executor_.slot(executor_.rank_);
     const uint32_t lent = lendable_spaces(round);
     for (size_t lane = 0; lane < round.offers.size(); ++lane) {
@@ -145,22 +144,6 @@ class Executor::Run {
     }
   }
 
-  // A lender may reuse its memory when it returns, so it waits until everyone has read.
-  void return_loans() {
-    ++executor_.tick_;
-    executor_.meet();
-    std::atomic_thread_fence(std::memory_order_seq_cst);
-  }
-
-  // A rank that gave up waiting may have overwritten what it lent me. So this run must fail
-  // too: it stays here until `on_idle` learns the cause.
-  void stay_if_deserted() {
-    if (const uint32_t deserter = executor_.shared_->deserter.load()) {
-      Word never = 0;
-      executor_.await(deserter - 1, never, 0);
-    }
-  }
-
   const Kernels& kernels_ = *usable_kernels()[0];
   Executor& executor_;
   const Program& program_;
@@ -189,12 +172,27 @@ Executor::Executor(std::byte* shared, size_t rank, size_t size, size_t slot_byte
 
 bool Executor::run(const Program& program, uint64_t digest, const Buffers& buffers, size_t start,
                    size_t stop) {
-  try {
-    return Run(*this, program, buffers, start, stop).go(digest);
-  } catch (...) {
-    shared_->deserter.store(rank_ + 1);
-    std::atomic_thread_fence(std::memory_order_seq_cst);
-    throw;
+  bool agreed = false;
+  or_desert([&] { agreed = Run(*this, program, buffers, start, stop).go(digest); });
+  return agreed;
+}
+
+void Executor::return_loans(double* waited_s) {
+  begin_tick();
+  meet(waited_s);
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+}
+
+void Executor::desert() {
+  shared_->deserter.store(rank_ + 1);
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+}
+
+// Until `on_idle` learns the cause, and throws it.
+void Executor::stay_if_deserted() {
+  if (const uint32_t deserter = shared_->deserter.load()) {
+    Word never = 0;
+    await(deserter - 1, never, 0);
   }
 }
 
@@ -210,8 +208,7 @@ std::byte* Executor::lanes(size_t rank) const {
   return reinterpret_cast<std::byte*>(shared_) + 2 * kPage + index * (kPage + slot_bytes_);
 }
 
-// Posts the tick, which publishes my slot, and waits until every peer has done so.
-void Executor::meet() {
+void Executor::meet(double* waited_s) {
   if (crowded_) {
     const uint16_t core = sched_getcpu();
     if (shared_->cores[rank_].load(std::memory_order_relaxed) != core) shared_->cores[rank_] = core;
@@ -223,7 +220,9 @@ void Executor::meet() {
     Word& theirs = slot(peer).tick;
     const uint32_t seen = theirs.load(std::memory_order_acquire);
     if (seen == tick_) continue;
+    const auto since = waited_s ? Clock::now() : Clock::time_point();
     if (!linger(theirs, seen, crowded_ && core_is_wanted())) await(peer, theirs, seen);
+    if (waited_s) waited_s[peer] += std::chrono::duration<double>(Clock::now() - since).count();
   }
 }
 

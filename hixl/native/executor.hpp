@@ -93,7 +93,31 @@ class Executor {
   bool run(const Program& program, uint64_t digest, const Buffers& buffers, size_t start,
            size_t stop);
 
+  // For traffic that no plan describes, once all ranks have agreed to it. A tick is: begin it,
+  // write my lanes, meet, read the peers' lanes. My own may be rewritten as soon as we have met.
+  void begin_tick() { ++tick_; }
+  std::byte* lanes(size_t rank) const;
+  // Posts the tick, and waits until every peer has done so. May add up how long that took for each.
+  void meet(double* waited_s = nullptr);
+  // A lender may reuse its memory when it returns, so it waits until everyone has read.
+  void return_loans(double* waited_s = nullptr);
+
+  // A rank that gives up in the middle of `body` may overwrite what it has lent, so it must fail
+  // its peers too.
+  template <class Body>
+  void or_desert(Body body) {
+    try {
+      body();
+      stay_if_deserted();
+    } catch (...) {
+      desert();
+      throw;
+    }
+  }
+
   size_t rank() const { return rank_; }
+  size_t size() const { return size_; }
+  size_t slot_bytes() const { return slot_bytes_; }
   void forget_borrowed() { borrowed_.assign(size_, {}); }
 
  private:
@@ -102,9 +126,9 @@ class Executor {
   class Run;
 
   Slot& slot(size_t rank) const;
-  std::byte* lanes(size_t rank) const;
   bool core_is_wanted() const;
-  void meet();
+  void desert();
+  void stay_if_deserted();
   void await(size_t peer, Word& word, uint32_t old);
 
   Shared* const shared_;

@@ -1,5 +1,7 @@
 #include "kernels.hpp"
 
+#include <stdexcept>
+
 namespace hixl {
 
 const std::vector<const Kernels*>& usable_kernels() {
@@ -17,6 +19,13 @@ const std::vector<const Kernels*>& usable_kernels() {
     return found;
   }();
   return usable;
+}
+
+const Kernels& kernels_named(std::string_view name) {
+  for (const Kernels* kernels : usable_kernels()) {
+    if (name.empty() || name == kernels->name) return *kernels;
+  }
+  throw std::invalid_argument("this processor lacks those instructions");
 }
 
 }  // namespace hixl

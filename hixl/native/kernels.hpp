@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <string_view>
 #include <vector>
 
 namespace hixl {
@@ -44,9 +45,22 @@ struct Kernel {
   }
 };
 
+// Sums weight times row in float32, first row to last. With no rows, writes zeros.
+using WeighFn = void(std::byte* target, const std::byte* const* rows, const float* weights,
+                     size_t num_rows, size_t count);
+// Writes a byte for each value, and returns their scale: NaN, with zeros, unless all are finite.
+using QuantizeFn = float(std::byte* target, const std::byte* values, size_t count);
+
+struct RowKernels {
+  size_t itemsize;
+  WeighFn* weigh;  // null for a type that tokens cannot have
+  QuantizeFn *to_int8, *to_fp8;
+};
+
 struct Kernels {
   const char* name;
   Kernel (*find)(Type, Op, Stage);
+  RowKernels (*find_for_rows)(Type);
   void (*copy)(std::byte* target, const std::byte* source, size_t nbytes);
   // Copies past the cache, for a target too large to stay in it. Follow with `end_streams`.
   void (*stream)(std::byte* target, const std::byte* source, size_t nbytes);
@@ -63,5 +77,8 @@ extern const Kernels baseline_kernels, avx2_kernels, avx512_kernels;
 
 // The sets this processor can run, fastest first. All give the same results.
 const std::vector<const Kernels*>& usable_kernels();
+
+// One of them; for an empty name, the fastest.
+const Kernels& kernels_named(std::string_view name);
 
 }  // namespace hixl

@@ -15,6 +15,7 @@ using namespace nanobind::literals;
 
 namespace hixl {
 
+void bind_shuffle(nb::module_&);
 void bind_streams(nb::module_&);
 void bind_transfer(nb::module_&);
 
@@ -36,12 +37,8 @@ void reduce(const Kernel& kernel, nb::handle target, nb::list sources, size_t nu
 }
 
 std::optional<Kernel> find_kernel(Type type, Op op, Stage stage, const std::string& instructions) {
-  for (const Kernels* kernels : usable_kernels()) {
-    if (!instructions.empty() && instructions != kernels->name) continue;
-    const Kernel kernel = kernels->find(type, op, stage);
-    return kernel.reduce ? std::optional(kernel) : std::nullopt;
-  }
-  throw nb::value_error("this processor lacks those instructions");
+  const Kernel kernel = kernels_named(instructions).find(type, op, stage);
+  return kernel.reduce ? std::optional(kernel) : std::nullopt;
 }
 
 // The type code and width in a DLPack capsule, by the offsets that dlpack.h fixes.
@@ -213,6 +210,7 @@ NB_MODULE(_native, m) {
   hixl::bind_kernels(m);
   hixl::bind_executor(m);
   hixl::bind_mailbox(m);
+  hixl::bind_shuffle(m);
   hixl::bind_streams(m);
   hixl::bind_transfer(m);
 }

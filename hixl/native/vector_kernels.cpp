@@ -3,6 +3,7 @@
 
 #include "formats.hpp"
 #include "kernels.hpp"
+#include "row_kernels.hpp"
 
 namespace hixl {
 namespace {
@@ -173,6 +174,6 @@ constexpr char kName[] = "portable";
 
 }  // namespace
 
-constinit const Kernels HIXL_KERNELS = {kName, find, copy, stream};
+constinit const Kernels HIXL_KERNELS = {kName, find, find_for_rows, copy, stream};
 
 }  // namespace hixl

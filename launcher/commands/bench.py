@@ -7,10 +7,13 @@ from typing import Any
 
 import click
 
+from collectives.moe import checks
+from collectives.moe.exchange import CODES
 from hixl.errors import UsageError
 from hixl.reductions import DTYPES, OPS
 from hixl.units import MiB
 from launcher import Job
+from launcher.bench.moe import MoeSweep, Shape
 from launcher.bench.pool import (
     LOOKUP_KEYS,
     fill_with_chains,
@@ -30,12 +33,13 @@ _PLACEMENT = ("rank_table", "rendezvous", "server_id", "transport")
 _factor = click.option("-f", "--stepfactor", "factor", type=click.IntRange(2), default=4)
 _iterations = click.option("-n", "--iters", "iterations", type=click.IntRange(1), default=20)
 _warmups = click.option("-w", "--warmup_iters", "warmups", type=click.IntRange(0), default=5)
+_nprocs = click.option("-p", "--nprocs", type=click.IntRange(1, 1024), help="Ranks.  [default: 2]")
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON, instead of a table.")
 
 
 @click.group(context_settings={"show_default": True})
 def bench() -> None:
-    """Time a collective, one-sided transfers or the pool. Every size is verified.
+    """Time a collective, MoE, one-sided transfers or the pool. Every size is verified.
 
     \b
     Examples:
@@ -53,7 +57,7 @@ def bench() -> None:
 @click.option("-d", "--datatype", type=click.Choice([*DTYPES, *_DTYPE_ALIASES]), default="float32")
 @click.option("-o", "--op", type=click.Choice(OPS), default="sum")
 @click.option("-r", "--root", type=click.IntRange(0), default=0)
-@click.option("-p", "--nprocs", type=click.IntRange(1, 1024), help="Ranks.  [default: 2]")
+@_nprocs
 @click.option("--memory", type=click.Choice(["host", "device"]), default="host")
 @_json
 @placement_options
@@ -79,6 +83,42 @@ def _collective(
 _template = click.command()(_collective)
 for _name in COLLECTIVES:
     bench.add_command(_template, _name)
+
+
+@bench.command()
+@click.option(
+    "--tokens",
+    "token_counts",
+    type=click.IntRange(1),
+    multiple=True,
+    default=[128, 2048],
+    help="On each rank. May be repeated.",
+)
+@click.option("--hidden", type=click.IntRange(1, checks.MAX_HIDDEN), default=Shape.hidden)
+@click.option("--top-k", type=click.IntRange(1, 32), default=Shape.top_k)
+@click.option(
+    "--experts", "num_experts", type=click.IntRange(1, 1 << 16), default=Shape.num_experts
+)
+@click.option("-d", "--datatype", "dtype", type=click.Choice(checks.DTYPES), default=Shape.dtype)
+@click.option("--quantize", type=click.Choice(CODES))
+@click.option(
+    "--memory",
+    type=click.Choice(["host", "device"]),
+    default="host",
+    help="Of the experts' output.",
+)
+@_iterations
+@_warmups
+@_nprocs
+@_json
+@placement_options
+def moe(nprocs: int | None, **options: Any) -> None:
+    """Dispatch and combine, beside a plain copy of the bytes that they write."""
+    placement = {name: options.pop(name) for name in _PLACEMENT}
+    sweep = MoeSweep(**options)
+    job = _job("launcher.bench.moe", sweep, nprocs, **placement)
+    sweep.check(count_ranks(job))
+    run_and_exit(job)
 
 
 @bench.command()
@@ -139,7 +179,7 @@ def pool(
 
 def _job(
     module: str,
-    sweep: Sweep | TransferSweep,
+    sweep: Sweep | MoeSweep | TransferSweep,
     nprocs: int | None,
     transport: str | None,
     **placement: Any,

@@ -1,0 +1,1 @@
+"""Sending tokens to the ranks of their experts, and the answers back."""

@@ -1,0 +1,103 @@
+"""Gradients for PyTorch. Dispatch and combine are each other's backward pass.
+
+The results exist already; these functions only enter them in the graph. A backward pass is a
+collective, so it must run on every rank, also one whose experts got nothing or whose own inputs
+need no gradient. Hence each function takes a *trigger*, an empty tensor that always needs one, and
+combine takes an *anchor*, an empty output of its dispatch.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd.function import once_differentiable
+
+from collectives.moe.exchange import ROWS_NEED_GRADIENT, WEIGHTS_NEED_GRADIENT, Batch, Exchange
+from collectives.moe.routed import Routed
+from hixl.arrays import Array, as_array, to_tensor
+
+_ROWS_AT_ONCE = 256  # that are widened to float32
+
+
+def track_dispatch(exchange: Exchange, routed: Routed, tokens: Any) -> Routed:
+    is_quantized = routed.scales is not None
+    rows = tokens.new_zeros(()).expand(routed.tokens.shape) if is_quantized else routed.tokens
+    with torch.enable_grad():
+        rows, routed._anchor = _Dispatch.apply((exchange, routed._batch, rows), _trigger(), tokens)
+    if is_quantized:
+        routed._stand_in = rows
+    else:
+        routed.tokens = rows
+    return routed
+
+
+def track_combine(
+    exchange: Exchange, batch: Batch, factors: Array, wanted: int, output: Any, *inputs: Any
+) -> Any:
+    with torch.enable_grad():
+        return _Combine.apply((exchange, batch, factors, wanted, output), _trigger(), *inputs)
+
+
+def _trigger() -> Any:
+    return torch.empty(0, requires_grad=True)
+
+
+class _Dispatch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, done: tuple[Any, ...], trigger: Any, tokens: Any) -> Any:
+        ctx.exchange, ctx.batch, rows = done
+        return rows, torch.empty(0)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Any, _: Any) -> Any:
+        name, exchange, batch = "dispatch backward", ctx.exchange, ctx.batch
+        ones = np.ones((batch.num_tokens[exchange.comm.rank], batch.num_slots), np.float32)
+        sums, _ = exchange.comm._issue(
+            name, exchange.combine, name, batch, as_array(gradient), ones
+        )
+        return None, None, to_tensor(sums)
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, done: tuple[Any, ...], trigger: Any, rows: Any, weights: Any, anchor: Any
+    ) -> Any:
+        ctx.exchange, ctx.batch, ctx.factors, ctx.wanted, output = done
+        ctx.num_given = weights.shape[1] if torch.is_tensor(weights) else None
+        ctx.save_for_backward(rows if ctx.wanted & WEIGHTS_NEED_GRADIENT else None)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Any) -> Any:
+        name, exchange, batch, (rows,) = (
+            "combine backward",
+            ctx.exchange,
+            ctx.batch,
+            ctx.saved_tensors,
+        )
+
+        def step() -> tuple[Any, Any]:
+            exchange.reopen(name, batch, values := as_array(gradient))
+            spread = to_tensor(exchange.dispatch(batch, values)[0])
+            origins = np.frombuffer(batch.routes.origins(), np.int64)
+            is_real, of_rows, of_weights = origins >= 0, None, None
+            if ctx.wanted & WEIGHTS_NEED_GRADIENT:
+                table = np.zeros(sum(batch.table_sizes), np.float32)
+                table[origins[is_real]] = _dot_rows(spread, rows)[is_real]
+                mine = exchange.sum_tables(table, batch)
+                of_weights = ctx.num_given and to_tensor(mine[:, : ctx.num_given])
+            if ctx.wanted & ROWS_NEED_GRADIENT:
+                table = exchange.gather_table(ctx.factors, batch.table_sizes)
+                of_rows = spread.mul_(to_tensor(np.where(is_real, table[origins], 0)[:, None]))
+            return of_rows, of_weights
+
+        of_rows, of_weights = exchange.comm._issue(name, step)
+        return None, None, of_rows, of_weights, torch.empty(0) if ctx.needs_input_grad[4] else None
+
+
+def _dot_rows(left: Any, right: Any) -> Array:
+    pairs = zip(left.split(_ROWS_AT_ONCE), right.split(_ROWS_AT_ONCE), strict=True)
+    return as_array(torch.cat([torch.linalg.vecdot(a.float(), b.float()) for a, b in pairs]))

@@ -1,0 +1,78 @@
+"""The checks of one rank's arguments. Each raises `UsageError`."""
+
+from typing import Any
+
+import numpy as np
+
+from collectives.arguments import as_integer
+from hixl.arrays import Array, as_array, dtype_name
+from hixl.errors import UsageError
+
+DTYPES = ("float32", "float16", "bfloat16")
+MAX_HIDDEN = 1 << 17  # so that a token fits a slot
+MAX_SLOTS = 256
+MAX_VALUES_PER_TOKEN = 1 << 22  # in all its slots, so that they fit a frame
+MAX_ALIGNMENT = 4096
+
+
+def as_count(name: str, value: Any, least: int, most: int) -> int:
+    if not least <= (count := as_integer(name, value)) <= most:
+        raise UsageError(f"{name} is {count}, but must be from {least} to {most}")
+    return count
+
+
+def as_rows(name: str, value: Any, num_slots: int) -> Array:
+    rows = _named(name, value)
+    if rows.ndim != 2:
+        raise UsageError(f"{name} has shape {rows.shape}, but must be [rows, hidden]")
+    if dtype_name(rows.dtype) not in DTYPES:
+        raise UsageError(f"{name} has dtype {rows.dtype}, but must be {' or '.join(DTYPES)}")
+    widest = min(MAX_HIDDEN, MAX_VALUES_PER_TOKEN // num_slots)
+    as_count(f"the hidden size of {name}", rows.shape[1], 1, widest)
+    return rows
+
+
+def as_expert_ids(value: Any, num_experts: int, num_shared: int) -> Array:
+    ids = _named("expert_ids", value)
+    if ids.ndim != 2:
+        raise UsageError(f"expert_ids has shape {ids.shape}, but must be [tokens, top_k]")
+    if ids.dtype.kind not in "iu" and ids.size:
+        raise UsageError(f"expert_ids has dtype {ids.dtype}, but must hold integers")
+    as_count("top_k", ids.shape[1], 1, MAX_SLOTS - num_shared)
+    if ids.size and not -1 <= int(ids.min()) <= int(ids.max()) < num_experts:
+        token, slot = np.argwhere((ids < -1) | (ids >= num_experts))[0]
+        raise UsageError(
+            f"expert_ids[{token}, {slot}] is {ids[token, slot]}, "
+            f"but must be from 0 to {num_experts - 1}, or -1 for an unused slot"
+        )
+    return ids
+
+
+def as_mask(value: Any, shape: tuple[int, ...]) -> Array:
+    """One entry for each slot."""
+    mask = _named("mask", value)
+    if mask.dtype != bool or mask.shape not in (shape, shape[:1]):
+        wanted = f"bool of {shape[:1]} or {shape}"
+        raise UsageError(f"mask is {mask.dtype} of shape {mask.shape}, but must be {wanted}")
+    return mask if mask.ndim == 2 else np.broadcast_to(mask[:, None], shape)
+
+
+def as_weights(value: Any, num_tokens: int, num_slots: int, num_shared: int) -> Array:
+    """A new float32 array with an entry for each slot. What was not given is 1."""
+    weights = np.ones((num_tokens, num_slots), np.float32)
+    if value is not None:
+        given, shapes = _named("weights", value), {(num_tokens, num_slots - num_shared)}
+        if given.shape not in (shapes := shapes | {weights.shape}):
+            wanted = " or ".join(map(str, sorted(shapes)))
+            raise UsageError(f"weights has shape {given.shape}, but must have {wanted}")
+        if not np.can_cast(given.dtype, np.float64, "same_kind"):
+            raise UsageError(f"weights has dtype {given.dtype}, but must hold real numbers")
+        weights[:, : given.shape[1]] = given
+    return weights
+
+
+def _named(name: str, value: Any) -> Array:
+    try:
+        return as_array(value)
+    except UsageError as error:
+        raise UsageError(f"{name}: {error}") from None

@@ -1,0 +1,192 @@
+"""Dispatch and combine on checked arrays, each within one step of a group.
+
+The ranks gather every token's seats, so each knows all routes and no later message needs a
+header. `native/routes.hpp` and `native/shuffle.hpp` define the words, and move the rows.
+"""
+
+from functools import reduce
+from itertools import accumulate
+from operator import or_
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from collectives.communicator import Communicator
+from collectives.moe.agreement import Opening, Terms
+from collectives.moe.placement import Placement
+from collectives.moe.recycler import shared_recycler
+from collectives.moe.stats import PhaseStats
+from hixl import _native
+from hixl.arrays import Array, DType, as_dtype, dtype_name
+from hixl.reductions import find_row_kernels
+from hixl.units import KiB, MiB
+
+ROWS_NEED_GRADIENT, WEIGHTS_NEED_GRADIENT = 1, 2
+
+# Measured with `hixl bench moe`.
+_LANE_BYTES = 256 * KiB
+_STREAM_FROM_BYTES = 16 * MiB  # written by a whole server in one dispatch
+_LAP_BYTES = 2 * MiB  # the most that a rank takes in from other servers for its own tokens
+
+
+class Code(NamedTuple):
+    dtype: str
+    group: int | None  # values that share a scale; None is the whole token
+
+
+CODES = {"int8": Code("int8", None), "fp8": Code("float8_e4m3fn", 128)}
+
+
+class Batch(NamedTuple):
+    """One dispatch's routing. A *table* has an entry for every slot of every rank's tokens."""
+
+    routes: _native.Routes
+    step: int
+    num_tokens: tuple[int, ...]  # by rank
+    num_slots: int
+    table_sizes: tuple[int, ...]  # by rank, rounded up so that few batches need a new plan
+
+
+class Exchange:
+    def __init__(self, comm: Communicator, placement: Placement) -> None:
+        self.comm, self._links, self._recycler = comm, comm._links, shared_recycler()
+        self._opening = Opening(comm._calls, comm._uneven, comm.size)
+        rank, topology = comm.rank, comm._links.topology
+        self._server = server = topology.server_of[rank]
+        self._afar = [peer for peer in topology.ranks if peer not in server]
+        self._proxies = [topology.proxy(each, rank) for each in topology.servers if each != server]
+        self._clients = [peer for peer in self._afar if topology.proxy(server, peer) == rank]
+        index = {peer: index for index, peer in enumerate(server)}
+        self._seating = _native.Seating(
+            rank,
+            placement.rank_of_seat,
+            [topology.server_of[peer][0] for peer in topology.ranks],
+            [index.get(peer, -1) for peer in topology.ranks],
+            [topology.proxy(server, peer) for peer in topology.ranks],
+        )
+
+    def reset_stats(self) -> None:
+        self.dispatches, self.combines = (PhaseStats.zeros(self.comm.size) for _ in range(2))
+
+    def refuse(self, operation: str, why: str) -> Any:
+        """Take part only so far as to make every rank raise."""
+        self._agree(operation, why, self.dispatches)
+
+    def route(self, terms: Terms, seats: Array, alignment: int, wants: bool) -> tuple[Batch, bool]:
+        """Open a dispatch. Also tells whether any rank `wants` a gradient."""
+        num_tokens, wanted, *_ = self._agree("dispatch", terms, self.dispatches, len(seats), wants)
+        num_slots = seats.shape[1]
+        sizes = tuple(max(256, 1 << (n * num_slots - 1).bit_length()) for n in num_tokens)
+        starts = [0, *accumulate(sizes[:-1])]
+        table = self.gather_table(seats, sizes)
+        routes = _native.Routes(self._seating, table, starts, num_tokens, num_slots, alignment)
+        return Batch(routes, self.comm._group.steps.begun, num_tokens, num_slots, sizes), any(
+            wanted
+        )
+
+    def reopen(self, operation: str, batch: Batch, tokens: Array) -> None:
+        """Open another dispatch along a batch's routes."""
+        self._agree(operation, _terms_in(batch, tokens), self.dispatches)
+
+    def gather_table(self, entries: Array, sizes: tuple[int, ...]) -> Array:
+        mine = np.zeros(sizes[self.comm.rank], entries.dtype)
+        mine[: entries.size] = entries.ravel()
+        table = np.empty(sum(sizes), entries.dtype)
+        self.comm._calls.get("all_gather_v", entries.dtype, sizes).run(mine, table)
+        return table
+
+    def sum_tables(self, table: Array, batch: Batch) -> Array:
+        """Of all ranks' tables, the entries for this rank's tokens."""
+        rank, sizes = self.comm.rank, batch.table_sizes
+        mine = np.empty(sizes[rank], table.dtype)
+        self.comm._calls.get("reduce_scatter_v", table.dtype, sizes, "sum").run(table, mine)
+        return mine[: batch.num_tokens[rank] * batch.num_slots].reshape(-1, batch.num_slots)
+
+    def dispatch(
+        self, batch: Batch, tokens: Array, quantize: str | None = None
+    ) -> tuple[Array, Array]:
+        """The rows for this rank's seats, and their scales, of which there may be none a row."""
+        routes, hidden, stats = batch.routes, tokens.shape[1], self.dispatches
+        dtype, group = _encoding(tokens.dtype, hidden, quantize)
+        rows = self._recycler.empty((routes.num_rows, hidden), dtype)
+        scales = np.empty((routes.num_rows, -(-hidden // group) if quantize else 0), np.float32)
+        streams = rows.nbytes * len(self._server) >= _STREAM_FROM_BYTES
+        phase = _native.Dispatch(
+            *(routes, find_row_kernels(tokens.dtype), hidden, quantize or "", group),
+            *(np.ascontiguousarray(tokens), rows, scales, streams),
+        )
+        wire_bytes = hidden * dtype.itemsize + scales.shape[1] * scales.itemsize
+        self._run(phase, batch, self._proxies, self._clients, wire_bytes, stats)
+        stats.tokens += np.frombuffer(routes.tokens_from(), np.int64)
+        return rows, scales
+
+    def combine(
+        self, operation: str, batch: Batch, rows: Array, weights: Array, wants: int = 0
+    ) -> tuple[Array, int]:
+        """The sums, and all the gradients that any rank `wants`."""
+        rows, stats = np.ascontiguousarray(rows), self.combines
+        routes, hidden, address = batch.routes, rows.shape[1], rows.ctypes.data
+        segments, offsets, wanted = self._agree(
+            operation, _terms_in(batch, rows), stats, *_native.locate(address, rows.nbytes), wants
+        )
+        lent = [
+            segments[peer] and self._links.within.borrow(peer, segments[peer]) + offsets[peer]
+            if peer != self.comm.rank
+            else segments[peer] and address
+            for peer in self._server
+        ]
+        output = self._recycler.empty((len(weights), hidden), rows.dtype)
+        kernels = find_row_kernels(rows.dtype)
+        phase = _native.Combine(routes, kernels, hidden, rows, weights, output, lent)
+        token_bytes = batch.num_slots * hidden * rows.itemsize
+        self._run(phase, batch, self._afar, self._afar, token_bytes, stats)
+        stats.tokens += np.frombuffer(routes.rows_from(), np.int64)
+        return output, reduce(or_, wanted)
+
+    def _agree(
+        self, operation: str, terms: Terms, stats: PhaseStats, *facts: int
+    ) -> list[tuple[int, ...]]:
+        agreement = self._opening.agree(operation, terms, facts)
+        stats.waited_s += agreement.waited_s
+        return agreement.facts
+
+    def _run(
+        self,
+        phase: _native.Dispatch | _native.Combine,
+        batch: Batch,
+        receivers: list[int],
+        senders: list[int],
+        token_bytes: int,
+        stats: PhaseStats,
+    ) -> None:
+        """`token_bytes` is the most that one token can add to a parcel."""
+        executor, across = self._links.within.executor, self._links.across
+        longest, waited_s = max(batch.num_tokens), np.zeros(len(self._server))
+        if across is None:
+            phase.run(executor, 0, longest, _LANE_BYTES, {}, waited_s)
+        else:
+            lap = max(1, min(longest, _LAP_BYTES // token_bytes))
+            room = np.empty(lap * token_bytes, np.uint8).data
+            for start in range(0, longest, lap):
+                stop = start + lap
+                outgoing = ((to, room[: phase.pack(start, stop, to, room)]) for to in receivers)
+                parcels = across.swap(outgoing, senders, stats.waited_s)
+                phase.run(executor, start, stop, _LANE_BYTES, parcels, waited_s)
+                stats.zmq_bytes[senders] += np.array([len(parcels[s]) for s in senders], np.int64)
+        stats.waited_s[list(self._server)] += waited_s
+        stats.calls += 1
+
+
+def terms_of(rows: Array) -> tuple[tuple[str, object], ...]:
+    return ("hidden size", rows.shape[1]), ("dtype", dtype_name(rows.dtype))
+
+
+def _terms_in(batch: Batch, rows: Array) -> Terms:
+    return ("step of the dispatch", batch.step), *terms_of(rows)
+
+
+def _encoding(dtype: DType, hidden: int, quantize: str | None) -> tuple[DType, int]:
+    if quantize is None:
+        return dtype, hidden
+    code = CODES[quantize]
+    return as_dtype(code.dtype), code.group or hidden

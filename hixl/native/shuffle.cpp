@@ -1,0 +1,195 @@
+#include "shuffle.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <stdexcept>
+
+namespace hixl {
+namespace {
+
+const Kernels& fastest() { return *usable_kernels()[0]; }
+
+size_t in_whole_lines(size_t nbytes) { return (nbytes + kCacheLine - 1) / kCacheLine * kCacheLine; }
+
+template <class Byte>
+Byte* take(std::span<Byte>& parcel, size_t nbytes) {
+  if (parcel.size() < nbytes) throw std::invalid_argument("a parcel is too short for its rows");
+  Byte* const taken = parcel.data();
+  parcel = parcel.subspan(nbytes);
+  return taken;
+}
+
+template <class Test>
+bool goes_to(std::span<const Route> slots, Test test) {
+  return std::ranges::any_of(slots, [&](Route slot) { return slot.rank >= 0 && test(slot.rank); });
+}
+
+}  // namespace
+
+void Dispatch::clear_padding() const {
+  const auto& ranks = routes.seating.rank_of_seat;
+  const auto [first, last] = std::ranges::equal_range(ranks, routes.seating.rank);
+  size_t stop = routes.num_rows;
+  for (size_t seat = last - ranks.begin(); seat-- > size_t(first - ranks.begin());) {
+    const size_t start = routes.first_rows[seat] + routes.counts[seat];
+    std::fill(rows + start * encoding.value_bytes(), rows + stop * encoding.value_bytes(),
+              std::byte{});
+    std::fill(scales + start * encoding.scale_bytes(), scales + stop * encoding.scale_bytes(),
+              std::byte{});
+    stop = routes.first_rows[seat];
+  }
+}
+
+void Dispatch::encode(std::byte* wire, size_t token) const {
+  const auto& [hidden, itemsize, quantize, group] = encoding;
+  const std::byte* const values = tokens + token * hidden * itemsize;
+  if (!quantize) return fastest().copy(wire, values, hidden * itemsize);
+  for (size_t at = 0; at < hidden; at += group) {
+    const float scale = quantize(wire + at, values + at * itemsize, std::min(group, hidden - at));
+    std::memcpy(wire + hidden + at / group * sizeof scale, &scale, sizeof scale);
+  }
+}
+
+void Dispatch::deliver(std::span<const Route> slots, const std::byte* wire) const {
+  const size_t value_bytes = encoding.value_bytes(), scale_bytes = encoding.scale_bytes();
+  const auto copy = streams ? fastest().stream : fastest().copy;
+  for (const auto [rank, row] : slots) {
+    if (rank != routes.seating.rank) continue;
+    copy(rows + row * value_bytes, wire, value_bytes);
+    std::copy_n(wire + value_bytes, scale_bytes, scales + row * scale_bytes);
+  }
+}
+
+size_t Dispatch::pack(size_t start, size_t stop, size_t peer, std::span<std::byte> parcel) const {
+  const auto& server = routes.seating.server;
+  const auto is_there = [&, there = server.at(peer)](size_t rank) { return server[rank] == there; };
+  const size_t room = parcel.size();
+  for (size_t token = start; token < stop; ++token) {
+    if (goes_to(routes.of(routes.seating.rank, token), is_there)) {
+      encode(take(parcel, encoding.wire_bytes()), token);
+    }
+  }
+  return room - parcel.size();
+}
+
+void Dispatch::run(Executor& executor, Lap lap) const {
+  const auto& [me, _, server, index, proxy] = routes.seating;
+  const size_t size = index.size(), wire_bytes = encoding.wire_bytes();
+  const size_t pitch = in_whole_lines(wire_bytes), room = std::max(pitch, lap.lane_bytes);
+  if (room > executor.slot_bytes()) throw std::invalid_argument("a token does not fit a slot");
+  std::vector<size_t> filled(executor.size());
+  std::vector<std::pair<std::span<const Route>, const std::byte*>> arrivals;
+
+  for (size_t at = lap.start * size; at < lap.stop * size;) {
+    executor.begin_tick();
+    std::ranges::fill(filled, 0);
+    arrivals.clear();
+    for (; at < lap.stop * size; ++at) {
+      const size_t source = at % size, token = at / size;
+      const auto slots = routes.of(source, token);
+      if (!goes_to(slots, [&](size_t rank) { return index[rank] >= 0; })) continue;
+      const int32_t holder = proxy[source];
+      size_t& used = filled[index[holder]];
+      if (used + pitch > room) break;
+      std::byte* const lane = executor.lanes(index[holder]) + used;
+      const bool is_shared =
+          goes_to(slots, [&](int32_t r) { return index[r] >= 0 && r != holder; });
+      if (is_shared) used += pitch;
+
+      if (holder != me) {
+        arrivals.emplace_back(slots, lane);
+      } else if (int32_t(source) != me) {
+        const std::byte* const wire = take(lap.parcels[source], wire_bytes);
+        if (is_shared) fastest().copy(lane, wire, wire_bytes);
+        deliver(slots, wire);
+      } else if (is_shared || encoding.quantize) {
+        encode(lane, token);
+        deliver(slots, lane);
+      } else {
+        deliver(slots, tokens + token * wire_bytes);
+      }
+    }
+    executor.meet(lap.waited_s);
+    for (const auto& [slots, wire] : arrivals) deliver(slots, wire);
+  }
+  if (streams) end_streams();
+}
+
+size_t Combine::pack(size_t start, size_t stop, size_t peer, std::span<std::byte> parcel) const {
+  const size_t room = parcel.size();
+  for (size_t token = start; token < stop; ++token) {
+    for (const auto [rank, row] : routes.of(peer, token)) {
+      if (rank != routes.seating.rank) continue;
+      fastest().copy(take(parcel, row_bytes()), rows + row * row_bytes(), row_bytes());
+    }
+  }
+  return room - parcel.size();
+}
+
+// All of a token's rows must fit in one rank's lanes, so very wide ones cross a part at a time.
+void Combine::run(Executor& executor, const Lap& lap) const {
+  const size_t widest = executor.slot_bytes() / routes.num_slots / kCacheLine * kCacheLine;
+  if (widest == 0) throw std::invalid_argument("a token has too many slots");
+  for (size_t offset = 0; offset < row_bytes(); offset += widest) {
+    run_columns(executor, lap, offset, std::min(widest, row_bytes() - offset));
+  }
+  if (std::ranges::count(lent, nullptr) != std::ssize(lent)) executor.return_loans(lap.waited_s);
+}
+
+void Combine::run_columns(Executor& executor, Lap lap, size_t offset, size_t nbytes) const {
+  const auto& [me, _, server, index, proxy] = routes.seating;
+  const size_t size = index.size(), pitch = in_whole_lines(nbytes);
+  const size_t room = std::min(lap.lane_bytes, executor.slot_bytes() - routes.num_slots * pitch);
+  std::vector<size_t> filled(executor.size());
+  std::vector<const std::byte*> operands;
+  std::vector<float> factors;
+  std::vector<std::pair<size_t, size_t>> sums;  // my tokens, with how many operands each has
+
+  for (size_t at = lap.start * size; at < lap.stop * size;) {
+    executor.begin_tick();
+    std::ranges::fill(filled, 0);
+    operands.clear(), factors.clear(), sums.clear();
+    for (bool is_full = false; !is_full && at < lap.stop * size; ++at) {
+      const size_t token = at / size;
+      const int32_t source = at % size;
+      const auto slots = routes.of(source, token);
+      if (index[source] < 0 || slots.empty()) continue;
+      if (source == me) sums.emplace_back(token, 0);
+      for (size_t slot = 0; slot < slots.size(); ++slot) {
+        const auto [rank, row] = slots[slot];
+        if (rank < 0) continue;
+        const size_t place = row * row_bytes() + offset;
+        const std::byte* operand = nullptr;
+        if (index[rank] < 0) {
+          if (source == me) operand = take(lap.parcels[rank], row_bytes()) + offset;
+        } else if (rank == source) {
+          if (source == me) operand = rows + place;
+        } else if (lent[index[rank]]) {
+          operand = lent[index[rank]] + place;
+        } else {
+          size_t& used = filled[index[rank]];
+          std::byte* const lane = executor.lanes(index[rank]) + used;
+          if (rank == me) fastest().copy(lane, rows + place, nbytes);
+          operand = lane;
+          is_full |= (used += pitch) > room;
+        }
+        if (source != me) continue;
+        // Rounding to bfloat16 keeps only a NaN whose lower half is zero.
+        const float weight = weights[token * slots.size() + slot];
+        factors.push_back(std::isnan(weight) ? NAN : weight);
+        operands.push_back(operand);
+        ++sums.back().second;
+      }
+    }
+    executor.meet(lap.waited_s);
+    size_t done = 0;
+    for (const auto& [token, count] : sums) {
+      kernels.weigh(output + token * row_bytes() + offset, operands.data() + done,
+                    factors.data() + done, count, nbytes / kernels.itemsize);
+      done += count;
+    }
+  }
+}
+
+}  // namespace hixl

@@ -1,0 +1,104 @@
+"""Each job runs all of `suite.py`; each check reports alone."""
+
+import functools
+import os
+import signal
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import collectives
+import hixl
+from collectives import ExpertParallel
+from launcher import JobError, spawn
+from tests.collectives.moe import suite
+from tests.collectives.moe.reference import batches
+from tests.support import PATHS, ZMQ, caught
+
+LAYOUTS = {
+    "1": {"nprocs": 1},
+    "2 shm": {"nprocs": 2},
+    "5 shm": {"nprocs": 5},
+    "3 zmq": {"nprocs": 3, "env": ZMQ},
+    "2+2": {"nprocs": [2, 2]},
+    "3+1+2": {"nprocs": [3, 1, 2]},
+}
+
+every_path = pytest.mark.parametrize("options", PATHS.values(), ids=PATHS)
+
+
+@functools.cache
+def results(layout):
+    return spawn(suite.run_all, **LAYOUTS[layout])
+
+
+@pytest.mark.parametrize("check", suite.CHECKS)
+@pytest.mark.parametrize(
+    "layout", [pytest.param(name, marks=pytest.mark.xdist_group(f"moe {name}")) for name in LAYOUTS]
+)
+def test_suite(layout, check):
+    outcomes = [each.get(check, "not reached") for each in results(layout)]
+    assert set(outcomes) == {"passed"}, "\n".join(outcomes)
+
+
+@every_path
+def test_survivors_of_a_death_go_on_with_a_new_placement(options):
+    def rank():
+        comm = collectives.init()
+        moe, mine = ExpertParallel(comm, 11), batches(0, [200] * 4, hidden=2048)[comm.rank]
+        answers = hixl.current_device().array(moe.dispatch(mine.tokens, mine.ids).tokens)
+        if comm.rank == 1:
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGKILL)).start()
+
+        def forever():
+            while True:
+                moe.combine(answers, moe.dispatch(mine.tokens, mine.ids))
+
+        error, after = caught(forever), caught(moe.dispatch, mine.tokens, mine.ids)
+        comm = comm.shrink()
+        suite.round_trip(comm, ExpertParallel(comm, 11), batches(1, [20] * 3))
+        return error, after, caught(moe.dispatch, mine.tokens, mine.ids)
+
+    outcomes = spawn(rank, **options, keep_going=True)
+    assert isinstance(outcomes.pop(1), JobError)
+    for error in sum(outcomes, ()):
+        assert isinstance(error, hixl.PeerLostError) and error.ranks == (1,)
+
+
+@every_path
+def test_a_rank_that_never_dispatches_is_named(options):
+    def rank():
+        comm = collectives.init()
+        side, comm.timeout_s = comm.split(0), 0.5
+        moe, mine = ExpertParallel(comm, 11), batches(0, [5])[0]
+        error = None if comm.rank == 2 else caught(moe.dispatch, mine.tokens, mine.ids)
+        side.barrier()
+        return error
+
+    for error in filter(None, spawn(rank, **options)):
+        assert isinstance(error, hixl.WaitTimeoutError) and 2 in error.ranks
+        assert "dispatch" in str(error)
+
+
+@every_path
+def test_working_memory_stays_within_twice_the_inputs_and_outputs(options):
+    """All go to rank 0, so the others get back eight times as many rows as they hold."""
+
+    def resident(field):
+        return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+
+    def rank():
+        comm, tokens = collectives.init(), np.ones((1024, 4096), np.float32)
+        moe, ids = ExpertParallel(comm, 32), np.tile(np.arange(8), (1024, 1))
+        Path("/proc/self/clear_refs").write_text("5")
+        before = resident("VmRSS")
+        for count in (600, 800, 1024):
+            routed = moe.dispatch(tokens[:count], ids[:count])
+            assert (moe.combine(routed.tokens, routed)[:, ::512] == 8).all()
+            nbytes = 2 * (routed.tokens.nbytes + tokens.nbytes)
+            del routed
+        return (resident("VmHWM") - before) / nbytes
+
+    assert max(spawn(rank, **options)) < 2

@@ -1,0 +1,93 @@
+import pytest
+
+import collectives
+from collectives import ExpertParallel
+from launcher import spawn
+from tests.collectives.moe.reference import batches
+
+# Nobody picks experts 6 and 7, so rank 3 gets no rows; rank 1 sends none.
+COUNTS, NUM_EXPERTS, HIDDEN = [13, 0, 30, 7], 8, 24
+
+
+def inputs(seed, dtype):
+    import torch
+
+    torch.manual_seed(seed)
+    matrices = torch.randn(NUM_EXPERTS + 1, HIDDEN, HIDDEN).div(5).to(dtype).requires_grad_()
+    everyone = [
+        (torch.tensor(x, dtype=dtype), torch.tensor(ids), torch.tensor(w), torch.randn(x.shape))
+        for x, ids, w in batches(seed, COUNTS, HIDDEN, num_experts=6)
+    ]
+    for tokens, _, weights, _ in everyone:
+        tokens.requires_grad_(len(tokens) > 0), weights.requires_grad_(len(tokens) > 0)
+    return matrices, everyone
+
+
+def dense(matrices, tokens, ids, weights, has_shared):
+    import torch
+
+    answers = torch.einsum("th,ehk->tek", tokens, matrices).tanh().float()
+    picked = answers[torch.arange(len(ids))[:, None], ids]
+    output = (picked * (weights * (ids >= 0))[..., None]).sum(dim=1)
+    return output + answers[:, -1] * has_shared
+
+
+def experts(moe, matrices, routed):
+    """As a user might, it leaves a rank with no rows out of the graph."""
+    import torch
+
+    output = torch.zeros(routed.tokens.shape, dtype=matrices.dtype)
+    for number, at, rows in zip(moe.local_experts, routed.offsets, routed.per_expert()):  # noqa: B905
+        if len(rows):
+            output[at : at + len(rows)] = (rows @ matrices[number]).tanh()
+    return output
+
+
+def compare(comm, dtype, tolerance, num_shared=0, **options):
+    """Two batches are in flight, one of them in the background."""
+    import torch
+
+    moe = ExpertParallel(comm, NUM_EXPERTS, num_shared_experts=num_shared)
+    ours, theirs = ([inputs(seed, dtype) for seed in (0, 1)] for _ in range(2))
+    (first, second), loss = (everyone[comm.rank] for _, everyone in ours), 0
+    work = moe.nonblocking.dispatch(*first[:2], **options)
+    routings = [work.wait(), moe.dispatch(*second[:2], **options)]
+    for routed, (matrices, everyone) in zip(routings, ours, strict=True):
+        _, _, weights, target = everyone[comm.rank]
+        output = moe.nonblocking.combine(experts(moe, matrices, routed), routed, weights).wait()
+        assert output.dtype == dtype
+        loss += (output * target).sum()
+    loss.backward()
+
+    for (matrices, everyone), (our_matrices, our_inputs) in zip(theirs, ours, strict=True):
+        sum((dense(matrices, *b[:3], num_shared) * b[3]).sum() for b in everyone).backward()
+        summed = torch.zeros_like(matrices) if our_matrices.grad is None else our_matrices.grad
+        pairs = [(comm.all_reduce(summed), matrices.grad)]
+        if COUNTS[comm.rank]:
+            pairs += [(our_inputs[comm.rank][i].grad, everyone[comm.rank][i].grad) for i in (0, 2)]
+        for actual, expected in pairs:
+            assert actual.dtype == expected.dtype
+            assert (actual - expected).abs().max() <= tolerance * expected.abs().max()
+
+
+@pytest.mark.parametrize("nprocs", [4, [2, 2]], ids=str)
+def test_gradients_match_a_dense_layer(nprocs):
+    def rank():
+        import torch
+
+        comm = collectives.init()
+        compare(comm, torch.float32, 1e-5)
+        compare(comm, torch.float32, 1e-5, num_shared=1, alignment=8)
+        compare(comm, torch.bfloat16, 0.03)
+        compare(comm, torch.float32, 0.05, quantize="int8")
+
+        moe, (tokens, ids, weights, _) = (
+            ExpertParallel(comm, 8),
+            inputs(0, torch.half)[1][comm.rank],
+        )
+        with torch.no_grad():
+            routed = moe.dispatch(tokens, ids, quantize="fp8")
+            output = moe.combine(routed.dequantize(), routed, weights)
+        return str(routed.tokens.dtype), output.requires_grad
+
+    assert spawn(rank, nprocs) == [("torch.float8_e4m3fn", False)] * 4
