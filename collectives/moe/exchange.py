@@ -24,7 +24,7 @@ from hixl.units import KiB, MiB
 ROWS_NEED_GRADIENT, WEIGHTS_NEED_GRADIENT = 1, 2
 
 # Measured with `hixl bench moe`.
-_LANE_BYTES = 256 * KiB
+_LANE_BYTES = 512 * KiB
 _STREAM_FROM_BYTES = 16 * MiB  # written by a whole server in one dispatch
 _LAP_BYTES = 2 * MiB  # the most that a rank takes in from other servers for its own tokens
 
@@ -49,7 +49,9 @@ class Batch(NamedTuple):
 
 class Exchange:
     def __init__(self, comm: Communicator, placement: Placement) -> None:
-        self.comm, self._links, self._recycler = comm, comm._links, shared_recycler()
+        self.comm, self._links = comm, comm._links
+        self._recycler = shared_recycler(on_device=False)
+        self.device_recycler = shared_recycler(on_device=True)
         self._opening = Opening(comm._calls, comm._uneven, comm.size)
         rank, topology = comm.rank, comm._links.topology
         self._server = server = topology.server_of[rank]

@@ -137,7 +137,7 @@ class ExpertParallel:
             self._seat_load += counts
             starts = np.frombuffer(batch.routes.first_rows(), np.int64)[placement.own_seats]
 
-            routed = Routed(self, batch, values.dtype, quantize)
+            routed = Routed(exchange, batch, values.dtype, quantize)
             routed.tokens = like(tokens, rows)
             routed.scales = like(tokens, scales) if quantize else None
             routed.tokens_per_expert = like(tokens, counts[placement.own_seats].copy())
@@ -150,7 +150,7 @@ class ExpertParallel:
 
     def _prepare_combine(self, expert_output: Any, routed: Routed, weights: Any) -> _Step:
         try:
-            if not isinstance(routed, Routed) or routed._owner is not self:
+            if not isinstance(routed, Routed) or routed._exchange is not self._exchange:
                 raise UsageError("routed must be what this ExpertParallel's dispatch returned")
             batch, num_shared = routed._batch, self._placement.num_shared
             rows = checks.as_rows("expert_output", expert_output, batch.num_slots)

@@ -8,6 +8,7 @@ from collections import deque
 import numpy as np
 
 from hixl.arrays import Array, DType
+from hixl.memory.device import current_device
 from hixl.units import KiB
 
 _FROM_BYTES = 256 * KiB
@@ -27,7 +28,8 @@ class _Loan:
 class Recycler:
     """Safe from any thread. Its spares go when it does."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_device: bool) -> None:
+        self._on_device = on_device
         self._lock = threading.Lock()
         self._returned: deque[Array] = deque(maxlen=_MAX_SPARES)  # by the garbage collector
         self._spares: list[tuple[Array, int]] = []  # with the times each was passed over
@@ -38,11 +40,16 @@ class Recycler:
         if nbytes < _FROM_BYTES:
             return np.empty(shape, dtype)
         if memory is None:
-            memory = np.empty(nbytes + nbytes // 8, np.uint8)  # the next batch may be larger
-            memory = memory[-memory.ctypes.data % _LINE :]
+            memory = self._allocate(nbytes + nbytes // 8)  # the next batch may be larger
         loan = _Loan(memory)
         weakref.finalize(loan, _give_back, weakref.ref(self), memory).atexit = False
         return np.ndarray(shape, dtype, np.asarray(loan))
+
+    def _allocate(self, nbytes: int) -> Array:
+        if self._on_device:
+            return current_device().empty(nbytes, np.uint8).numpy()
+        memory = np.empty(nbytes, np.uint8)
+        return memory[-memory.ctypes.data % _LINE :]
 
     def _find_spare(self, nbytes: int) -> Array | None:
         with self._lock:
@@ -65,9 +72,9 @@ def _give_back(owner: weakref.ref[Recycler], memory: Array) -> None:
         recycler._returned.append(memory)
 
 
-_shared: weakref.WeakValueDictionary[None, Recycler] = weakref.WeakValueDictionary()
+_shared: weakref.WeakValueDictionary[bool, Recycler] = weakref.WeakValueDictionary()
 
 
-def shared_recycler() -> Recycler:
+def shared_recycler(on_device: bool) -> Recycler:
     """One for all the layers of a model, for as long as any of them lives."""
-    return _shared.setdefault(None, Recycler())
+    return _shared.setdefault(on_device, Recycler(on_device))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives.moe.exchange import CODES, Batch
+from collectives.moe.exchange import CODES, Batch, Exchange
 from hixl.arrays import DType, as_array, like
 
 
@@ -20,8 +20,10 @@ class Routed:
     tokens_per_expert: Any
     offsets: Any
 
-    def __init__(self, owner: object, batch: Batch, dtype: DType, quantize: str | None) -> None:
-        self._owner, self._batch, self._dtype, self._quantize = owner, batch, dtype, quantize
+    def __init__(
+        self, exchange: Exchange, batch: Batch, dtype: DType, quantize: str | None
+    ) -> None:
+        self._exchange, self._batch, self._dtype, self._quantize = exchange, batch, dtype, quantize
         # In a differentiable dispatch, tensors whose gradients go back to the tokens:
         self._anchor: Any = None  # empty, for combine to depend on
         self._stand_in: Any = None  # zeros, for quantised rows to be added to
@@ -39,6 +41,11 @@ class Routed:
         # One split has one gradient to fill, where each slice would fill its own.
         parts = rows.split(np.diff(starts).tolist()) if counts else ()
         return [part[:n] for part, n in zip(parts, counts, strict=True)]
+
+    def empty_output(self) -> Any:
+        """Room for the experts' output that `combine` reads in place, which saves it a copy."""
+        rows = self._exchange.device_recycler.empty(tuple(self.tokens.shape), self._dtype)
+        return like(self.tokens, rows)
 
     def dequantize(self) -> Any:
         """The rows in the dtype they were sent in. Gradients pass straight through the rounding."""

@@ -10,6 +10,8 @@
 namespace hixl {
 namespace {
 
+constexpr size_t kPrefetchBytes = 512;  // measured with `hixl bench moe`
+
 // Calls `visit(first, count, load)` for each tile of a row, where `load(row)` gives that tile.
 // The last one is padded with zeros.
 template <class In, class Visit>
@@ -33,6 +35,7 @@ void weigh(std::byte* target, const std::byte* const* rows, const float* weights
   for_each_tile<F>(count, [=](size_t first, size_t length, auto load) __attribute__((flatten)) {
     Tile<Floats> total = {};
     for (size_t row = 0; row < num_rows; ++row) {
+      __builtin_prefetch(rows[row] + first * F::kItemsize + kPrefetchBytes);
       const Tile<Floats> next = load(rows[row]);
       for (size_t i = 0; i < kTileDepth; ++i) total.at[i] += next.at[i] * weights[row];
     }

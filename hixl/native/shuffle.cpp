@@ -51,13 +51,23 @@ void Dispatch::encode(std::byte* wire, size_t token) const {
   }
 }
 
-void Dispatch::deliver(std::span<const Route> slots, const std::byte* wire) const {
+// Writes a piece at a time, and meanwhile fetches the `next` token out of another core's cache.
+void Dispatch::deliver(std::span<const Route> slots, const std::byte* wire,
+                       const std::byte* next) const {
+  constexpr size_t kPieceBytes = 1024;
   const size_t value_bytes = encoding.value_bytes(), scale_bytes = encoding.scale_bytes();
+  const size_t piece = next ? kPieceBytes : value_bytes;
   const auto copy = streams ? fastest().stream : fastest().copy;
-  for (const auto [rank, row] : slots) {
-    if (rank != routes.seating.rank) continue;
-    copy(rows + row * value_bytes, wire, value_bytes);
-    std::copy_n(wire + value_bytes, scale_bytes, scales + row * scale_bytes);
+  for (size_t at = 0; at < value_bytes; at += piece) {
+    const size_t nbytes = std::min(piece, value_bytes - at);
+    for (size_t line = 0; next && line < nbytes; line += kCacheLine) {
+      __builtin_prefetch(next + at + line, 0, 2);
+    }
+    for (const auto [rank, row] : slots) {
+      if (rank != routes.seating.rank) continue;
+      copy(rows + row * value_bytes + at, wire + at, nbytes);
+      if (at == 0) std::copy_n(wire + value_bytes, scale_bytes, scales + row * scale_bytes);
+    }
   }
 }
 
@@ -74,7 +84,8 @@ size_t Dispatch::pack(size_t start, size_t stop, size_t peer, std::span<std::byt
 }
 
 void Dispatch::run(Executor& executor, Lap lap) const {
-  const auto& [me, _, server, index, proxy] = routes.seating;
+  const int32_t me = routes.seating.rank;
+  const auto &index = routes.seating.index, &proxy = routes.seating.proxy;
   const size_t size = index.size(), wire_bytes = encoding.wire_bytes();
   const size_t pitch = in_whole_lines(wire_bytes), room = std::max(pitch, lap.lane_bytes);
   if (room > executor.slot_bytes()) throw std::invalid_argument("a token does not fit a slot");
@@ -98,7 +109,9 @@ void Dispatch::run(Executor& executor, Lap lap) const {
       if (is_shared) used += pitch;
 
       if (holder != me) {
-        arrivals.emplace_back(slots, lane);
+        if (goes_to(slots, [&](int32_t rank) { return rank == me; })) {
+          arrivals.emplace_back(slots, lane);
+        }
       } else if (int32_t(source) != me) {
         const std::byte* const wire = take(lap.parcels[source], wire_bytes);
         if (is_shared) fastest().copy(lane, wire, wire_bytes);
@@ -111,7 +124,10 @@ void Dispatch::run(Executor& executor, Lap lap) const {
       }
     }
     executor.meet(lap.waited_s);
-    for (const auto& [slots, wire] : arrivals) deliver(slots, wire);
+    for (size_t i = 0; i < arrivals.size(); ++i) {
+      const auto [slots, wire] = arrivals[i];
+      deliver(slots, wire, i + 1 < arrivals.size() ? arrivals[i + 1].second : nullptr);
+    }
   }
   if (streams) end_streams();
 }
@@ -138,7 +154,8 @@ void Combine::run(Executor& executor, const Lap& lap) const {
 }
 
 void Combine::run_columns(Executor& executor, Lap lap, size_t offset, size_t nbytes) const {
-  const auto& [me, _, server, index, proxy] = routes.seating;
+  const int32_t me = routes.seating.rank;
+  const auto& index = routes.seating.index;
   const size_t size = index.size(), pitch = in_whole_lines(nbytes);
   const size_t room = std::min(lap.lane_bytes, executor.slot_bytes() - routes.num_slots * pitch);
   std::vector<size_t> filled(executor.size());

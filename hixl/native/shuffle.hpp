@@ -45,7 +45,8 @@ struct Dispatch {
 
  private:
   void encode(std::byte* wire, size_t token) const;
-  void deliver(std::span<const Route> slots, const std::byte* wire) const;
+  void deliver(std::span<const Route> slots, const std::byte* wire,
+               const std::byte* next = nullptr) const;
 };
 
 struct Combine {

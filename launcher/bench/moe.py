@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 import collectives
-import hixl
 from hixl.arrays import Array, as_dtype
 from hixl.errors import UsageError
 from hixl.memory import host
@@ -121,10 +120,11 @@ class MoeSweep:
         shape = Shape(num_tokens, self.hidden, self.top_k, self.num_experts, self.dtype)
         layer = Layer(shape, comm.rank, comm.size)
         moe, answers = collectives.ExpertParallel(comm, self.num_experts), layer.expert_output()
-        if self.memory == "device":
-            answers = hixl.current_device().array(answers).numpy()
         dispatch = partial(moe.dispatch, layer.tokens, layer.expert_ids, quantize=self.quantize)
         routed = dispatch()
+        if self.memory == "device":
+            answers, computed = routed.empty_output(), answers
+            answers[...] = computed
         combine = partial(moe.combine, answers, routed, layer.weights)
         copy = plain_copy(routed.tokens.nbytes + layer.tokens.nbytes)
 

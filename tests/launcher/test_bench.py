@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from launcher.bench.moe import Layer, Shape
 from launcher.bench.transfer import Scatter
 from launcher.bench.workloads import COLLECTIVES, Workload
 from tests.support import hixl
@@ -52,6 +53,24 @@ def test_the_transfer_benchmark_notices_a_wrong_byte():
     scatter, (local, remote) = Scatter(100, 5, 4000), np.zeros((2, 4000), "u1")
     local[scatter.batches[1][0][3] + 99] = 1
     assert [scatter.count_wrong(local, remote, batches) for batches in (1, 2)] == [0, 1]
+
+
+@pytest.mark.parametrize("options", ["--memory device", "--quantize fp8 --transport zmq"])
+def test_dispatch_and_combine_are_timed_and_verified(options):
+    done = hixl(
+        *f"bench moe -p 3 --tokens 1 --tokens 40 --hidden 900 -n 2 --json {options}".split()
+    )
+    results = json.loads(done.stdout)
+    assert [row["tokens"] for row in results["rows"] if row["combine_us"] > 0] == [1, 40]
+    assert (done.returncode, results["wrong"]) == (0, 0)
+
+
+def test_the_moe_benchmark_notices_wrong_rows_and_sums():
+    layer = Layer(Shape(5, hidden=16), rank=1, size=2)
+    rows, _ = layer.expected_rows()
+    assert layer.count_wrong(rows, np.zeros_like(layer.tokens)) == 5
+    rows[3, 2] += 1
+    assert layer.count_wrong(rows, np.zeros_like(layer.tokens)) == 6
 
 
 def test_the_pool_is_timed_and_verified():

@@ -32,9 +32,10 @@ def expert(number, rows):
     return (rows.astype(np.float32) * np.float32(0.37 * number - 1) + number).astype(rows.dtype)
 
 
-def run_experts(moe, routed):
+def run_experts(moe, routed, on_device=False):
     """Padding is NaN, which would show if it were ever read."""
-    output = np.full_like(routed.dequantize(), np.nan)
+    output = routed.empty_output() if on_device else np.empty_like(routed.dequantize())
+    output[:] = np.nan
     for number, at, rows in zip(moe.local_experts, routed.offsets, routed.per_expert()):  # noqa: B905
         output[at : at + len(rows)] = expert(number, rows)
     return output

@@ -174,7 +174,7 @@ def three_batches_in_flight_keep_their_own_routing(comm):
     for index in (2, 0, 1):
         routed = dispatches[index].wait()
         assert dispatches[index].wait() is routed
-        answers = run_experts(moe, routed)
+        answers = run_experts(moe, routed, on_device=True)
         combines[index] = moe.nonblocking.combine(answers, routed, mine[index].weights)
     for index, work in combines.items():
         assert_same(work.wait(), reference.layer(mine[index]))

@@ -100,7 +100,7 @@ def test_a_bad_layout_is_refused(comm, options, cause):
 
 
 def test_memory_is_reused_only_once_its_last_view_is_gone():
-    recycler, shape, dtype = Recycler(), (512, 512), np.dtype(np.float32)
+    recycler, shape, dtype = Recycler(on_device=False), (512, 512), np.dtype(np.float32)
     first = recycler.empty(shape, dtype)
     address, view = first.ctypes.data, first[5:].T
     del first
@@ -111,7 +111,7 @@ def test_memory_is_reused_only_once_its_last_view_is_gone():
 
 
 def test_a_spare_goes_when_batches_stay_smaller():
-    recycler, dtype = Recycler(), np.dtype(np.uint8)
+    recycler, dtype = Recycler(on_device=False), np.dtype(np.uint8)
     memory = weakref.ref(recycler.empty((1 << 22,), dtype).base.base.memory)
     assert memory() is not None
     for _ in range(10):
