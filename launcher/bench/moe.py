@@ -68,8 +68,9 @@ class Layer:
             errors = np.abs(rows[part].astype(np.float32) - expected[part].astype(np.float32))
             wrong += int((~(errors <= tolerance)).any(axis=1).sum())
         gains = (self.weights * _factor(self.expert_ids)).sum(axis=1, keepdims=True)
-        sums = (self.tokens.astype(np.float32) * gains).astype(self.tokens.dtype)
-        return wrong + int((output != sums).any(axis=1).sum())
+        sums = self.tokens.astype(np.float32) * gains
+        least = np.abs(sums.astype(self.tokens.dtype) - sums)  # a tie may be rounded either way
+        return wrong + int((np.abs(output - sums) != least).any(axis=1).sum())
 
     def _ids_of(self, rank: int) -> Array:
         scores = np.random.default_rng([rank, 1]).random(
