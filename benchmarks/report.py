@@ -96,6 +96,12 @@ def moe(results):
     def times(way):
         return [f"{each[way]:.3g}" for each in cases]
 
+    def gains(way):
+        return [_judged(min(each["gloo"], each["openmpi"]) / each[way], 3) for each in cases]
+
+    def costs(way):
+        return [at_most_twice(each[way] / each["copy"]) for each in cases]
+
     cases = results.values()
     rows = [
         ["hixl", *times("hixl")],
@@ -103,14 +109,10 @@ def moe(results):
         ["PyTorch and Gloo", *times("gloo")],
         ["NumPy and Open MPI", *times("openmpi")],
         ["Plain copy", *times("copy")],
-        [
-            "Times as fast as the better baseline (target: 3)",
-            *(_judged(min(each["gloo"], each["openmpi"]) / each["hixl"], 3) for each in cases),
-        ],
-        [
-            "Time over the copy's (target: 2 at most)",
-            *(at_most_twice(each["hixl"] / each["copy"]) for each in cases),
-        ],
+        ["Times as fast as the better baseline (target: 3)", *gains("hixl")],
+        ["The same, from a device buffer", *gains("device")],
+        ["Time over the copy's (target: 2 at most)", *costs("hixl")],
+        ["The same, from a device buffer", *costs("device")],
         [
             "Memory taken over inputs and outputs (target: 2 at most)",
             *(at_most_twice(each["memory"]) for each in cases),

@@ -72,12 +72,8 @@ class _Combine(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Any) -> Any:
-        name, exchange, batch, (rows,) = (
-            "combine backward",
-            ctx.exchange,
-            ctx.batch,
-            ctx.saved_tensors,
-        )
+        name, exchange, batch = "combine backward", ctx.exchange, ctx.batch
+        (rows,) = ctx.saved_tensors
 
         def step() -> tuple[Any, Any]:
             exchange.reopen(name, batch, values := as_array(gradient))

@@ -25,7 +25,7 @@ ROWS_NEED_GRADIENT, WEIGHTS_NEED_GRADIENT = 1, 2
 
 # Measured with `hixl bench moe`.
 _LANE_BYTES = 512 * KiB
-_STREAM_FROM_BYTES = 16 * MiB  # written by a whole server in one dispatch
+_STREAM_FROM_BYTES = 16 * MiB  # of the rows of a whole server
 _LAP_BYTES = 2 * MiB  # the most that a rank takes in from other servers for its own tokens
 
 
@@ -82,9 +82,8 @@ class Exchange:
         starts = [0, *accumulate(sizes[:-1])]
         table = self.gather_table(seats, sizes)
         routes = _native.Routes(self._seating, table, starts, num_tokens, num_slots, alignment)
-        return Batch(routes, self.comm._group.steps.begun, num_tokens, num_slots, sizes), any(
-            wanted
-        )
+        batch = Batch(routes, self.comm._group.steps.begun, num_tokens, num_slots, sizes)
+        return batch, any(wanted)
 
     def reopen(self, operation: str, batch: Batch, tokens: Array) -> None:
         """Open another dispatch along a batch's routes."""
@@ -112,13 +111,13 @@ class Exchange:
         dtype, group = _encoding(tokens.dtype, hidden, quantize)
         rows = self._recycler.empty((routes.num_rows, hidden), dtype)
         scales = np.empty((routes.num_rows, -(-hidden // group) if quantize else 0), np.float32)
-        streams = rows.nbytes * len(self._server) >= _STREAM_FROM_BYTES
+        streams = self._is_large(rows)
         phase = _native.Dispatch(
             *(routes, find_row_kernels(tokens.dtype), hidden, quantize or "", group),
             *(np.ascontiguousarray(tokens), rows, scales, streams),
         )
         wire_bytes = hidden * dtype.itemsize + scales.shape[1] * scales.itemsize
-        self._run(phase, batch, self._proxies, self._clients, wire_bytes, stats)
+        self._run(phase, batch, self._proxies, self._clients, wire_bytes, streams, stats)
         stats.tokens += np.frombuffer(routes.tokens_from(), np.int64)
         return rows, scales
 
@@ -141,7 +140,7 @@ class Exchange:
         kernels = find_row_kernels(rows.dtype)
         phase = _native.Combine(routes, kernels, hidden, rows, weights, output, lent)
         token_bytes = batch.num_slots * hidden * rows.itemsize
-        self._run(phase, batch, self._afar, self._afar, token_bytes, stats)
+        self._run(phase, batch, self._afar, self._afar, token_bytes, self._is_large(rows), stats)
         stats.tokens += np.frombuffer(routes.rows_from(), np.int64)
         return output, reduce(or_, wanted)
 
@@ -152,6 +151,9 @@ class Exchange:
         stats.waited_s += agreement.waited_s
         return agreement.facts
 
+    def _is_large(self, rows: Array) -> bool:
+        return rows.nbytes * len(self._server) >= _STREAM_FROM_BYTES
+
     def _run(
         self,
         phase: _native.Dispatch | _native.Combine,
@@ -159,13 +161,17 @@ class Exchange:
         receivers: list[int],
         senders: list[int],
         token_bytes: int,
+        is_large: bool,
         stats: PhaseStats,
     ) -> None:
         """`token_bytes` is the most that one token can add to a parcel."""
         executor, across = self._links.within.executor, self._links.across
         longest, waited_s = max(batch.num_tokens), np.zeros(len(self._server))
+        # Between cores that share no cache, a detour through memory takes half the time. Between
+        # those that do it takes a fifth more, and for a pair of ranks it never pays.
+        streams = is_large and len(self._server) > 2
         if across is None:
-            phase.run(executor, 0, longest, _LANE_BYTES, {}, waited_s)
+            phase.run(executor, 0, longest, _LANE_BYTES, streams, {}, waited_s)
         else:
             lap = max(1, min(longest, _LAP_BYTES // token_bytes))
             room = np.empty(lap * token_bytes, np.uint8).data
@@ -173,7 +179,7 @@ class Exchange:
                 stop = start + lap
                 outgoing = ((to, room[: phase.pack(start, stop, to, room)]) for to in receivers)
                 parcels = across.swap(outgoing, senders, stats.waited_s)
-                phase.run(executor, start, stop, _LANE_BYTES, parcels, waited_s)
+                phase.run(executor, start, stop, _LANE_BYTES, streams, parcels, waited_s)
                 stats.zmq_bytes[senders] += np.array([len(parcels[s]) for s in senders], np.int64)
         stats.waited_s[list(self._server)] += waited_s
         stats.calls += 1

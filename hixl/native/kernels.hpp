@@ -46,6 +46,7 @@ struct Kernel {
 };
 
 // Sums weight times row in float32, first row to last. With no rows, writes zeros.
+// As many pointers again follow `rows`: those of the next call, or any.
 using WeighFn = void(std::byte* target, const std::byte* const* rows, const float* weights,
                      size_t num_rows, size_t count);
 // Writes a byte for each value, and returns their scale: NaN, with zeros, unless all are finite.

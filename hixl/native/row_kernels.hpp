@@ -6,11 +6,10 @@
 
 #include "formats.hpp"
 #include "kernels.hpp"
+#include "read_ahead.hpp"
 
 namespace hixl {
 namespace {
-
-constexpr size_t kPrefetchBytes = 512;  // measured with `hixl bench moe`
 
 // Calls `visit(first, count, load)` for each tile of a row, where `load(row)` gives that tile.
 // The last one is padded with zeros.
@@ -35,7 +34,8 @@ void weigh(std::byte* target, const std::byte* const* rows, const float* weights
   for_each_tile<F>(count, [=](size_t first, size_t length, auto load) __attribute__((flatten)) {
     Tile<Floats> total = {};
     for (size_t row = 0; row < num_rows; ++row) {
-      __builtin_prefetch(rows[row] + first * F::kItemsize + kPrefetchBytes);
+      read_ahead(rows[row], rows[num_rows + row], count * F::kItemsize, first * F::kItemsize,
+                 F::kTileCount * F::kItemsize);
       const Tile<Floats> next = load(rows[row]);
       for (size_t i = 0; i < kTileDepth; ++i) total.at[i] += next.at[i] * weights[row];
     }

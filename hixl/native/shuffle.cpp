@@ -5,8 +5,12 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "read_ahead.hpp"
+
 namespace hixl {
 namespace {
+
+constexpr size_t kPieceBytes = 1024;  // copied between two requests for what comes next
 
 const Kernels& fastest() { return *usable_kernels()[0]; }
 
@@ -23,6 +27,25 @@ Byte* take(std::span<Byte>& parcel, size_t nbytes) {
 template <class Test>
 bool goes_to(std::span<const Route> slots, Test test) {
   return std::ranges::any_of(slots, [&](Route slot) { return slot.rank >= 0 && test(slot.rank); });
+}
+
+struct Staged {
+  std::byte* lane;
+  const std::byte* row;
+};
+
+void stage(std::span<const Staged> rows, size_t nbytes, bool streams) {
+  const auto copy = streams ? fastest().stream : fastest().copy;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const auto [lane, row] = rows[i];
+    const std::byte* const next = rows[std::min(i + 1, rows.size() - 1)].row;
+    for (size_t at = 0; at < nbytes; at += kPieceBytes) {
+      const size_t piece = std::min(kPieceBytes, nbytes - at);
+      read_ahead(row, next, nbytes, at, piece);
+      copy(lane + at, row + at, piece);
+    }
+  }
+  if (streams) end_streams();
 }
 
 }  // namespace
@@ -54,7 +77,6 @@ void Dispatch::encode(std::byte* wire, size_t token) const {
 // Writes a piece at a time, and meanwhile fetches the `next` token out of another core's cache.
 void Dispatch::deliver(std::span<const Route> slots, const std::byte* wire,
                        const std::byte* next) const {
-  constexpr size_t kPieceBytes = 1024;
   const size_t value_bytes = encoding.value_bytes(), scale_bytes = encoding.scale_bytes();
   const size_t piece = next ? kPieceBytes : value_bytes;
   const auto copy = streams ? fastest().stream : fastest().copy;
@@ -91,6 +113,7 @@ void Dispatch::run(Executor& executor, Lap lap) const {
   if (room > executor.slot_bytes()) throw std::invalid_argument("a token does not fit a slot");
   std::vector<size_t> filled(executor.size());
   std::vector<std::pair<std::span<const Route>, const std::byte*>> arrivals;
+  const auto share = lap.streams ? fastest().stream : fastest().copy;
 
   for (size_t at = lap.start * size; at < lap.stop * size;) {
     executor.begin_tick();
@@ -112,17 +135,17 @@ void Dispatch::run(Executor& executor, Lap lap) const {
         if (goes_to(slots, [&](int32_t rank) { return rank == me; })) {
           arrivals.emplace_back(slots, lane);
         }
-      } else if (int32_t(source) != me) {
-        const std::byte* const wire = take(lap.parcels[source], wire_bytes);
-        if (is_shared) fastest().copy(lane, wire, wire_bytes);
-        deliver(slots, wire);
-      } else if (is_shared || encoding.quantize) {
+      } else if (int32_t(source) == me && encoding.quantize) {
         encode(lane, token);
         deliver(slots, lane);
       } else {
-        deliver(slots, tokens + token * wire_bytes);
+        const std::byte* const wire = int32_t(source) == me ? tokens + token * wire_bytes
+                                                            : take(lap.parcels[source], wire_bytes);
+        if (is_shared) share(lane, wire, wire_bytes);
+        deliver(slots, wire);
       }
     }
+    if (lap.streams) end_streams();
     executor.meet(lap.waited_s);
     for (size_t i = 0; i < arrivals.size(); ++i) {
       const auto [slots, wire] = arrivals[i];
@@ -161,12 +184,13 @@ void Combine::run_columns(Executor& executor, Lap lap, size_t offset, size_t nby
   std::vector<size_t> filled(executor.size());
   std::vector<const std::byte*> operands;
   std::vector<float> factors;
+  std::vector<Staged> staged;
   std::vector<std::pair<size_t, size_t>> sums;  // my tokens, with how many operands each has
 
   for (size_t at = lap.start * size; at < lap.stop * size;) {
     executor.begin_tick();
     std::ranges::fill(filled, 0);
-    operands.clear(), factors.clear(), sums.clear();
+    operands.clear(), factors.clear(), sums.clear(), staged.clear();
     for (bool is_full = false; !is_full && at < lap.stop * size; ++at) {
       const size_t token = at / size;
       const int32_t source = at % size;
@@ -187,7 +211,7 @@ void Combine::run_columns(Executor& executor, Lap lap, size_t offset, size_t nby
         } else {
           size_t& used = filled[index[rank]];
           std::byte* const lane = executor.lanes(index[rank]) + used;
-          if (rank == me) fastest().copy(lane, rows + place, nbytes);
+          if (rank == me) staged.push_back({lane, rows + place});
           operand = lane;
           is_full |= (used += pitch) > room;
         }
@@ -199,7 +223,9 @@ void Combine::run_columns(Executor& executor, Lap lap, size_t offset, size_t nby
         ++sums.back().second;
       }
     }
+    stage(staged, nbytes, lap.streams);
     executor.meet(lap.waited_s);
+    operands.resize(operands.size() + routes.num_slots, rows);  // for `weigh` to read ahead
     size_t done = 0;
     for (const auto& [token, count] : sums) {
       kernels.weigh(output + token * row_bytes() + offset, operands.data() + done,

@@ -73,6 +73,11 @@ def all_tokens_can_go_to_one_expert(comm):
 
 
 @check
+def a_batch_too_large_for_the_cache_has_the_same_bits(comm):
+    round_trip(comm, ExpertParallel(comm, 12), batches(8, [200] * comm.size, 3001, 4, 12))
+
+
+@check
 def rows_wider_than_a_slot_holds_cross_in_parts(comm):
     round_trip(comm, ExpertParallel(comm, 3), batches(6, [2] * comm.size, 131_071, 9, 3))
 
