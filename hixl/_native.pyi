@@ -164,7 +164,7 @@ class _Phase:
         start: int,
         stop: int,
         lane_bytes: int,
-        streams: bool,
+        streams_lanes: bool,
         parcels: dict[int, _Bytes],
         waited_s: _Bytes,
         /,

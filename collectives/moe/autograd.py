@@ -3,7 +3,8 @@
 The results exist already; these functions only enter them in the graph. A backward pass is a
 collective, so it must run on every rank, also one whose experts got nothing or whose own inputs
 need no gradient. Hence each function takes a *trigger*, an empty tensor that always needs one, and
-combine takes an *anchor*, an empty output of its dispatch.
+combine takes an *anchor*, an empty output of its dispatch. Each saves its trigger too, so that a
+checkpoint repeats it on all ranks, whatever else they saved.
 """
 
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch.autograd.function import once_differentiable
 
-from collectives.moe.exchange import ROWS_NEED_GRADIENT, WEIGHTS_NEED_GRADIENT, Batch, Exchange
+from collectives.moe.exchange import Batch, Exchange, Gradient
 from collectives.moe.routed import Routed
 from hixl.arrays import Array, as_array, to_tensor
 
@@ -46,12 +47,14 @@ class _Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, done: tuple[Any, ...], trigger: Any, tokens: Any) -> Any:
         ctx.exchange, ctx.batch, rows = done
+        ctx.save_for_backward(trigger)
         return rows, torch.empty(0)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Any, _: Any) -> Any:
         name, exchange, batch = "dispatch backward", ctx.exchange, ctx.batch
+        _ = ctx.saved_tensors
         ones = np.ones((batch.num_tokens[exchange.comm.rank], batch.num_slots), np.float32)
         sums, _ = exchange.comm._issue(
             name, exchange.combine, name, batch, as_array(gradient), ones
@@ -66,26 +69,26 @@ class _Combine(torch.autograd.Function):
     ) -> Any:
         ctx.exchange, ctx.batch, ctx.factors, ctx.wanted, output = done
         ctx.num_given = weights.shape[1] if torch.is_tensor(weights) else None
-        ctx.save_for_backward(rows if ctx.wanted & WEIGHTS_NEED_GRADIENT else None)
+        ctx.save_for_backward(trigger, rows if ctx.wanted & Gradient.OF_WEIGHTS else None)
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Any) -> Any:
         name, exchange, batch = "combine backward", ctx.exchange, ctx.batch
-        (rows,) = ctx.saved_tensors
+        _, rows = ctx.saved_tensors
 
         def step() -> tuple[Any, Any]:
             exchange.reopen(name, batch, values := as_array(gradient))
             spread = to_tensor(exchange.dispatch(batch, values)[0])
             origins = np.frombuffer(batch.routes.origins(), np.int64)
             is_real, of_rows, of_weights = origins >= 0, None, None
-            if ctx.wanted & WEIGHTS_NEED_GRADIENT:
+            if ctx.wanted & Gradient.OF_WEIGHTS:
                 table = np.zeros(sum(batch.table_sizes), np.float32)
                 table[origins[is_real]] = _dot_rows(spread, rows)[is_real]
                 mine = exchange.sum_tables(table, batch)
                 of_weights = ctx.num_given and to_tensor(mine[:, : ctx.num_given])
-            if ctx.wanted & ROWS_NEED_GRADIENT:
+            if ctx.wanted & Gradient.OF_ROWS:
                 table = exchange.gather_table(ctx.factors, batch.table_sizes)
                 of_rows = spread.mul_(to_tensor(np.where(is_real, table[origins], 0)[:, None]))
             return of_rows, of_weights

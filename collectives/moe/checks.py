@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from collectives.arguments import as_integer
+from collectives.moe.exchange import CODES
 from hixl.arrays import Array, as_array, dtype_name
 from hixl.errors import UsageError
 
@@ -55,6 +56,14 @@ def as_mask(value: Any, shape: tuple[int, ...]) -> Array:
         wanted = f"bool of {shape[:1]} or {shape}"
         raise UsageError(f"mask is {mask.dtype} of shape {mask.shape}, but must be {wanted}")
     return mask if mask.ndim == 2 else np.broadcast_to(mask[:, None], shape)
+
+
+def as_code(value: Any) -> str | None:
+    """A plain string, also for a subclass of `str`."""
+    code = next((name for name in CODES if isinstance(value, str) and value == name), None)
+    if code is None and value is not None:
+        raise UsageError(f"quantize is {value!r:.60}, but must be 'int8', 'fp8' or None")
+    return code
 
 
 def as_weights(value: Any, num_tokens: int, num_slots: int, num_shared: int) -> Array:

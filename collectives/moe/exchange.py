@@ -4,6 +4,7 @@ The ranks gather every token's seats, so each knows all routes and no later mess
 header. `native/routes.hpp` and `native/shuffle.hpp` define the words, and move the rows.
 """
 
+from enum import IntFlag, auto
 from functools import reduce
 from itertools import accumulate
 from operator import or_
@@ -16,12 +17,12 @@ from collectives.moe.agreement import Opening, Terms
 from collectives.moe.placement import Placement
 from collectives.moe.recycler import shared_recycler
 from collectives.moe.stats import PhaseStats
+from collectives.phrases import name_ranks
 from hixl import _native
 from hixl.arrays import Array, DType, as_dtype, dtype_name
+from hixl.errors import MismatchError
 from hixl.reductions import find_row_kernels
 from hixl.units import KiB, MiB
-
-ROWS_NEED_GRADIENT, WEIGHTS_NEED_GRADIENT = 1, 2
 
 # Measured with `hixl bench moe`.
 _LANE_BYTES = 512 * KiB
@@ -35,6 +36,14 @@ class Code(NamedTuple):
 
 
 CODES = {"int8": Code("int8", None), "fp8": Code("float8_e4m3fn", 128)}
+
+
+class Gradient(IntFlag):
+    """What a rank wants of a backward pass, in which all ranks must then take part."""
+
+    OF_ROWS = auto()
+    OF_WEIGHTS = auto()
+    IMPOSSIBLE = auto()  # its rows are no tensor
 
 
 class Batch(NamedTuple):
@@ -74,16 +83,15 @@ class Exchange:
         """Take part only so far as to make every rank raise."""
         self._agree(operation, why, self.dispatches)
 
-    def route(self, terms: Terms, seats: Array, alignment: int, wants: bool) -> tuple[Batch, bool]:
-        """Open a dispatch. Also tells whether any rank `wants` a gradient."""
-        num_tokens, wanted, *_ = self._agree("dispatch", terms, self.dispatches, len(seats), wants)
-        num_slots = seats.shape[1]
+    def route(self, terms: Terms, seats: Array, alignment: int, wants: int) -> tuple[Batch, int]:
+        """Open a dispatch. Also gives all the gradients that any rank `wants`."""
+        num_tokens, wishes, *_ = self._agree("dispatch", terms, self.dispatches, len(seats), wants)
+        wanted, num_slots = _all_wanted("dispatch", wishes), seats.shape[1]
         sizes = tuple(max(256, 1 << (n * num_slots - 1).bit_length()) for n in num_tokens)
         starts = [0, *accumulate(sizes[:-1])]
         table = self.gather_table(seats, sizes)
         routes = _native.Routes(self._seating, table, starts, num_tokens, num_slots, alignment)
-        batch = Batch(routes, self.comm._group.steps.begun, num_tokens, num_slots, sizes)
-        return batch, any(wanted)
+        return Batch(routes, self.comm._group.steps.begun, num_tokens, num_slots, sizes), wanted
 
     def reopen(self, operation: str, batch: Batch, tokens: Array) -> None:
         """Open another dispatch along a batch's routes."""
@@ -127,22 +135,24 @@ class Exchange:
         """The sums, and all the gradients that any rank `wants`."""
         rows, stats = np.ascontiguousarray(rows), self.combines
         routes, hidden, address = batch.routes, rows.shape[1], rows.ctypes.data
-        segments, offsets, wanted = self._agree(
-            operation, _terms_in(batch, rows), stats, *_native.locate(address, rows.nbytes), wants
-        )
-        lent = [
-            segments[peer] and self._links.within.borrow(peer, segments[peer]) + offsets[peer]
-            if peer != self.comm.rank
-            else segments[peer] and address
-            for peer in self._server
-        ]
+        loan = _native.locate(address, rows.nbytes) if rows.size else (0, 0)
+        terms = _terms_in(batch, rows)
+        segments, offsets, wishes = self._agree(operation, terms, stats, *loan, wants)
+        wanted = _all_wanted(operation, wishes)
+
+        def find(peer: int) -> int:
+            if peer == self.comm.rank:
+                return address
+            return self._links.within.borrow(peer, segments[peer]) + offsets[peer]
+
+        lent = [find(peer) if segments[peer] else 0 for peer in self._server]
         output = self._recycler.empty((len(weights), hidden), rows.dtype)
         kernels = find_row_kernels(rows.dtype)
         phase = _native.Combine(routes, kernels, hidden, rows, weights, output, lent)
         token_bytes = batch.num_slots * hidden * rows.itemsize
         self._run(phase, batch, self._afar, self._afar, token_bytes, self._is_large(rows), stats)
         stats.tokens += np.frombuffer(routes.rows_from(), np.int64)
-        return output, reduce(or_, wanted)
+        return output, wanted
 
     def _agree(
         self, operation: str, terms: Terms, stats: PhaseStats, *facts: int
@@ -169,9 +179,9 @@ class Exchange:
         longest, waited_s = max(batch.num_tokens), np.zeros(len(self._server))
         # Between cores that share no cache, a detour through memory takes half the time. Between
         # those that do it takes a fifth more, and for a pair of ranks it never pays.
-        streams = is_large and len(self._server) > 2
+        streams_lanes = is_large and len(self._server) > 2
         if across is None:
-            phase.run(executor, 0, longest, _LANE_BYTES, streams, {}, waited_s)
+            phase.run(executor, 0, longest, _LANE_BYTES, streams_lanes, {}, waited_s)
         else:
             lap = max(1, min(longest, _LAP_BYTES // token_bytes))
             room = np.empty(lap * token_bytes, np.uint8).data
@@ -179,10 +189,20 @@ class Exchange:
                 stop = start + lap
                 outgoing = ((to, room[: phase.pack(start, stop, to, room)]) for to in receivers)
                 parcels = across.swap(outgoing, senders, stats.waited_s)
-                phase.run(executor, start, stop, _LANE_BYTES, streams, parcels, waited_s)
+                phase.run(executor, start, stop, _LANE_BYTES, streams_lanes, parcels, waited_s)
                 stats.zmq_bytes[senders] += np.array([len(parcels[s]) for s in senders], np.int64)
         stats.waited_s[list(self._server)] += waited_s
         stats.calls += 1
+
+
+def _all_wanted(operation: str, wishes: tuple[int, ...]) -> int:
+    wanted: int = reduce(or_, wishes)
+    if wanted == Gradient.IMPOSSIBLE:
+        return 0
+    if wanted > Gradient.IMPOSSIBLE:
+        who = name_ranks(rank for rank, wish in enumerate(wishes) if wish & Gradient.IMPOSSIBLE)
+        raise MismatchError(f"{operation} needs a gradient, but the rows of {who} are no tensor")
+    return wanted
 
 
 def terms_of(rows: Array) -> tuple[tuple[str, object], ...]:

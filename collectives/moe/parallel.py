@@ -1,6 +1,7 @@
 """Expert parallelism: the calls that users make, and the steps that they become."""
 
 import copy
+import threading
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any, TypeAlias
@@ -9,13 +10,7 @@ import numpy as np
 
 from collectives.communicator import Communicator
 from collectives.moe import checks
-from collectives.moe.exchange import (
-    CODES,
-    ROWS_NEED_GRADIENT,
-    WEIGHTS_NEED_GRADIENT,
-    Exchange,
-    terms_of,
-)
+from collectives.moe.exchange import Exchange, Gradient, terms_of
 from collectives.moe.placement import MAX_SEATS, Placement
 from collectives.moe.routed import Routed
 from collectives.moe.stats import ExpertStats
@@ -92,7 +87,7 @@ class ExpertParallel:
         return NonBlocking(self)
 
     def stats(self) -> ExpertStats:
-        """A copy of the totals so far. A backward pass counts as the phase that it mirrors."""
+        """A copy of the totals so far. Each call's backward pass counts as the other call."""
         num_ids = self.num_experts + self._placement.num_shared
         load = np.zeros(num_ids, np.int64)
         np.add.at(load, self._placement.expert_of_seat, self._seat_load)
@@ -113,8 +108,7 @@ class ExpertParallel:
             values = checks.as_rows("tokens", tokens, ids.shape[1] + placement.num_shared)
             if len(values) != len(ids):
                 raise UsageError(f"there are {len(values)} tokens, but expert_ids for {len(ids)}")
-            if quantize not in (None, *CODES):
-                raise UsageError(f"quantize is {quantize!r:.60}, but must be 'int8', 'fp8' or None")
+            quantize = checks.as_code(quantize)
             alignment = checks.as_count("alignment", alignment, 1, checks.MAX_ALIGNMENT)
             seats = placement.seat(ids, None if mask is None else checks.as_mask(mask, ids.shape))
         except UsageError as error:
@@ -128,7 +122,7 @@ class ExpertParallel:
             ("alignment", alignment),
             ("quantize", quantize),
         )
-        wants = needs_gradient(tokens)
+        wants, versions = _wish(tokens), _versions(tokens)
 
         def step() -> _Finish:
             batch, wanted = exchange.route(terms, seats, alignment, wants)
@@ -142,9 +136,12 @@ class ExpertParallel:
             routed.scales = like(tokens, scales) if quantize else None
             routed.tokens_per_expert = like(tokens, counts[placement.own_seats].copy())
             routed.offsets = like(tokens, np.concatenate([starts, [len(rows)]]))
-            if wanted and is_tensor(tokens):
-                return partial(_autograd().track_dispatch, exchange, routed, tokens)
-            return lambda: routed
+
+            def track() -> Any:
+                _require_unchanged(versions, tokens)
+                return _autograd().track_dispatch(exchange, routed, tokens)
+
+            return track if wanted else lambda: routed
 
         return step
 
@@ -158,23 +155,21 @@ class ExpertParallel:
                 raise UsageError(f"expert_output has {len(rows)} rows, but {num_rows} were routed")
             num_tokens = batch.num_tokens[self._comm.rank]
             factors = checks.as_weights(weights, num_tokens, batch.num_slots, num_shared)
-            if needs_gradient(weights) and not is_tensor(expert_output):
-                raise UsageError("the weights need a gradient, so expert_output must be a tensor")
         except UsageError as error:
             return partial(self._exchange.refuse, "combine", str(error))
-        wants = ROWS_NEED_GRADIENT * (
-            needs_gradient(expert_output) or needs_gradient(routed._anchor)
-        )
-        wants |= WEIGHTS_NEED_GRADIENT * needs_gradient(weights)
+        wants = _wish(expert_output, routed._anchor, weights)
+        versions = _versions(expert_output, weights)
 
         def step() -> _Finish:
             output, wanted = self._exchange.combine("combine", batch, rows, factors, wants)
             result = like(expert_output, output)
-            if wanted and is_tensor(expert_output):
-                given = (expert_output, weights, routed._anchor)
-                track = _autograd().track_combine
-                return partial(track, self._exchange, batch, factors, wanted, result, *given)
-            return lambda: result
+
+            def track() -> Any:
+                _require_unchanged(versions, expert_output, weights)
+                done = self._exchange, batch, factors, wanted, result
+                return _autograd().track_combine(*done, expert_output, weights, routed._anchor)
+
+            return track if wanted else lambda: result
 
         return step
 
@@ -205,14 +200,33 @@ class NonBlocking:
 class _Finishing(Work):
     """A step's handle. Whoever waits first finishes it."""
 
-    __slots__ = ()
+    __slots__ = ("_finishing",)
 
     def __init__(self, step: Work) -> None:
         super().__init__()
+        self._finishing = threading.Lock()
         step._when_done(partial(self._run, lambda: cache(step.wait())))
 
     def wait(self, timeout_s: float | None = None) -> Any:
-        return super().wait(timeout_s)()
+        finish = super().wait(timeout_s)
+        with self._finishing:
+            return finish()
+
+
+def _wish(rows: Any, anchor: Any = None, weights: Any = None) -> int:
+    of_rows = Gradient.OF_ROWS * (needs_gradient(rows) or needs_gradient(anchor))
+    of_weights = Gradient.OF_WEIGHTS * needs_gradient(weights)
+    return of_rows | of_weights | Gradient.IMPOSSIBLE * (not is_tensor(rows))
+
+
+def _versions(*inputs: Any) -> list[int]:
+    """PyTorch counts the changes that are made to a tensor in place."""
+    return [each._version for each in inputs if is_tensor(each) and not each.is_inference()]
+
+
+def _require_unchanged(versions: list[int], *inputs: Any) -> None:
+    if _versions(*inputs) != versions:
+        raise UsageError("an input was changed in place before wait(), which spoils the gradient")
 
 
 def _autograd() -> Any:

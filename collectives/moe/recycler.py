@@ -40,7 +40,11 @@ class Recycler:
         if nbytes < _FROM_BYTES:
             return np.empty(shape, dtype)
         if memory is None:
-            memory = self._allocate(nbytes + nbytes // 8)  # the next batch may be larger
+            try:
+                memory = self._allocate(nbytes + nbytes // 8)  # the next batch may be larger
+            except MemoryError:
+                self._drop_spares()
+                memory = self._allocate(nbytes)
         loan = _Loan(memory)
         weakref.finalize(loan, _give_back, weakref.ref(self), memory).atexit = False
         return np.ndarray(shape, dtype, np.asarray(loan))
@@ -48,8 +52,13 @@ class Recycler:
     def _allocate(self, nbytes: int) -> Array:
         if self._on_device:
             return current_device().empty(nbytes, np.uint8).numpy()
-        memory = np.empty(nbytes, np.uint8)
+        memory = np.empty(nbytes + _LINE, np.uint8)
         return memory[-memory.ctypes.data % _LINE :]
+
+    def _drop_spares(self) -> None:
+        with self._lock:
+            self._spares.clear()
+            self._returned.clear()
 
     def _find_spare(self, nbytes: int) -> Array | None:
         with self._lock:

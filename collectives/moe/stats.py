@@ -15,7 +15,7 @@ class PhaseStats:
     calls: int
     waited_s: Array  # for that peer to make the call, and then for its data
     tokens: Array  # that came from it: in dispatch each token once, in combine each row
-    zmq_bytes: Array  # of tokens that it sent this rank over ZeroMQ
+    zmq_bytes: Array  # of rows that it sent this rank over ZeroMQ, also to be passed on
 
     @classmethod
     def zeros(cls, size: int) -> Self:

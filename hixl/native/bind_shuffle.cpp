@@ -77,13 +77,13 @@ size_t pack(const Held<Phase>& self, size_t start, size_t stop, size_t peer, nb:
 
 template <class Phase>
 void run(const Held<Phase>& self, Executor& executor, size_t start, size_t stop, size_t lane_bytes,
-         bool streams, nb::dict parcels, nb::handle waited_s) {
+         bool streams_lanes, nb::dict parcels, nb::handle waited_s) {
   const View waits(waited_s, PyBUF_WRITABLE);
   require(waits.nbytes() == executor.size() * sizeof(double), "a wait for each rank is needed");
   Lap lap = {start,
              stop,
              lane_bytes,
-             streams,
+             streams_lanes,
              std::vector<Parcel>(self.phase.routes.num_tokens.size()),
              reinterpret_cast<double*>(waits.data())};
   std::vector<View> views;

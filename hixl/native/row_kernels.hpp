@@ -79,6 +79,7 @@ float quantize(std::byte* target, const std::byte* values, size_t count) {
     return __builtin_nanf("");
   }
 
+  peak -= peak == 0x7f7fffff;  // or the largest float's code times its scale would overflow
   const float exact = __builtin_bit_cast(float, peak) / Code::kLargest;
   const float scale = exact < FLT_MIN ? FLT_MIN : exact, inverse = 1 / scale;
   for_each_tile<In>(count, [=](size_t first, size_t length, auto load) {

@@ -113,7 +113,7 @@ void Dispatch::run(Executor& executor, Lap lap) const {
   if (room > executor.slot_bytes()) throw std::invalid_argument("a token does not fit a slot");
   std::vector<size_t> filled(executor.size());
   std::vector<std::pair<std::span<const Route>, const std::byte*>> arrivals;
-  const auto share = lap.streams ? fastest().stream : fastest().copy;
+  const auto share = lap.streams_lanes ? fastest().stream : fastest().copy;
 
   for (size_t at = lap.start * size; at < lap.stop * size;) {
     executor.begin_tick();
@@ -136,7 +136,7 @@ void Dispatch::run(Executor& executor, Lap lap) const {
           arrivals.emplace_back(slots, lane);
         }
       } else if (int32_t(source) == me && encoding.quantize) {
-        encode(lane, token);
+        encode(lane, token);  // unless it is shared, the next token takes the same lane
         deliver(slots, lane);
       } else {
         const std::byte* const wire = int32_t(source) == me ? tokens + token * wire_bytes
@@ -145,7 +145,7 @@ void Dispatch::run(Executor& executor, Lap lap) const {
         deliver(slots, wire);
       }
     }
-    if (lap.streams) end_streams();
+    if (lap.streams_lanes) end_streams();
     executor.meet(lap.waited_s);
     for (size_t i = 0; i < arrivals.size(); ++i) {
       const auto [slots, wire] = arrivals[i];
@@ -223,7 +223,7 @@ void Combine::run_columns(Executor& executor, Lap lap, size_t offset, size_t nby
         ++sums.back().second;
       }
     }
-    stage(staged, nbytes, lap.streams);
+    stage(staged, nbytes, lap.streams_lanes);
     executor.meet(lap.waited_s);
     operands.resize(operands.size() + routes.num_slots, rows);  // for `weigh` to read ahead
     size_t done = 0;

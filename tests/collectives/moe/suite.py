@@ -134,6 +134,13 @@ def quantised_rows_come_with_their_scales(comm):
 
 
 @check
+def a_code_may_be_any_kind_of_string(comm):
+    moe, (tokens, ids, _) = ExpertParallel(comm, 11), batches(3, [4], hidden=37)[0]
+    routed = moe.dispatch(tokens, ids, quantize=np.str_("int8") if comm.rank else "int8")
+    assert routed.tokens.dtype == np.int8
+
+
+@check
 def the_output_may_have_another_width_and_dtype(comm):
     moe, (tokens, ids, _) = ExpertParallel(comm, 11), batches(11, [9] * comm.size)[comm.rank]
     routed = moe.dispatch(tokens, ids)
@@ -244,6 +251,7 @@ def one_ranks_bad_argument_raises_on_all_and_they_go_on(comm):
         "must be bool": {"mask": np.ones(5, bool)},
         "alignment is 0": {"alignment": 0},
         "'int4'": {"quantize": "int4"},
+        "quantize is array": {"quantize": np.ones(2)},
     }.items():
         assert cause in refused(moe.dispatch, good, **bad)
 

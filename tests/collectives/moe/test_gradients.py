@@ -1,9 +1,11 @@
 import pytest
 
 import collectives
+import hixl
 from collectives import ExpertParallel
 from launcher import spawn
 from tests.collectives.moe.reference import batches
+from tests.support import caught
 
 # Nobody picks experts 6 and 7, so rank 3 gets no rows; rank 1 sends none.
 COUNTS, NUM_EXPERTS, HIDDEN = [13, 0, 30, 7], 8, 24
@@ -70,6 +72,36 @@ def compare(comm, dtype, tolerance, num_shared=0, **options):
             assert (actual - expected).abs().max() <= tolerance * expected.abs().max()
 
 
+def check_a_checkpoint_with_a_rank_that_saves_nothing(comm):
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    moe, (matrices, everyone) = ExpertParallel(comm, NUM_EXPERTS), inputs(0, torch.float32)
+    tokens, ids, _, _ = everyone[comm.rank]
+
+    def layer(tokens):
+        routed = moe.dispatch(tokens, ids)
+        return moe.combine(experts(moe, matrices, routed), routed)
+
+    again, plain = (tokens.detach().requires_grad_() for _ in range(2))
+    checkpoint(layer, again, use_reentrant=False).sum().backward()
+    layer(plain).sum().backward()
+    assert torch.equal(again.grad, plain.grad)
+
+
+def check_what_would_spoil_a_gradient_is_refused(comm):
+    import torch
+
+    moe, ids = ExpertParallel(comm, NUM_EXPERTS), torch.zeros(2, 1, dtype=int)
+    tokens = torch.ones(2, 4, requires_grad=True) * 1
+    error = caught(moe.dispatch, tokens.detach().numpy() if comm.rank == 2 else tokens, ids)
+    assert isinstance(error, hixl.MismatchError) and "rank 2 are no tensor" in str(error)
+    work = moe.nonblocking.dispatch(tokens, ids)
+    comm.barrier()
+    tokens.mul_(5)
+    assert "changed in place" in str(caught(work.wait))
+
+
 @pytest.mark.parametrize("nprocs", [4, [2, 2]], ids=str)
 def test_gradients_match_a_dense_layer(nprocs):
     def rank():
@@ -80,6 +112,8 @@ def test_gradients_match_a_dense_layer(nprocs):
         compare(comm, torch.float32, 1e-5, num_shared=1, alignment=8)
         compare(comm, torch.bfloat16, 0.03)
         compare(comm, torch.float32, 0.05, quantize="int8")
+        check_a_checkpoint_with_a_rank_that_saves_nothing(comm)
+        check_what_would_spoil_a_gradient_is_refused(comm)
 
         moe, (tokens, ids, weights, _) = (
             ExpertParallel(comm, 8),

@@ -13,6 +13,7 @@ from collectives.moe.recycler import Recycler
 from hixl._native import instruction_sets
 from hixl.arrays import as_dtype
 from hixl.reductions import find_row_kernels
+from launcher import spawn
 from tests.collectives.moe import reference, suite
 from tests.collectives.moe.reference import assert_same, batches
 
@@ -71,6 +72,12 @@ def test_a_non_finite_value_spoils_its_own_group_visibly(moe, code, value):
     assert is_nan.sum(axis=1).tolist() == [0, 256 if code == "int8" else 128] and is_nan[1, 200]
 
 
+@every_code
+def test_the_largest_float_stays_finite(moe, code):
+    tokens = np.full((1, 4), np.finfo(np.float32).max)
+    assert np.allclose(through(moe, tokens, code).dequantize(), tokens)
+
+
 @every_dtype
 def test_any_nan_in_the_weights_stays_one(moe, dtype):
     routed = through(moe, np.ones((1, 70), as_dtype(dtype)), None)
@@ -117,3 +124,11 @@ def test_a_spare_goes_when_batches_stay_smaller():
     for _ in range(10):
         recycler.empty((8,), dtype)
     assert memory() is None
+
+
+def test_spares_and_slack_give_way_when_the_device_is_full():
+    def rank():
+        recycler, dtype = Recycler(on_device=True), np.dtype(np.uint8)
+        return [recycler.empty((size << 20,), dtype).nbytes >> 20 for size in (40, 20, 60)]
+
+    assert spawn(rank, 1, env={"HIXL_DEVICE_MEMORY": "64M"}) == [[40, 20, 60]]
