@@ -22,6 +22,7 @@ from collectives.p2p.engine import Engine, Request
 from collectives.phrases import name_ranks
 from collectives.uneven import pack
 from hixl._native import NAP_S, Repeater
+from hixl.arrays import never_compiled
 from hixl.errors import AbortedError, MismatchError, PeerLostError, UsageError, WaitTimeoutError
 from hixl.memory.buffer import Buffer
 from hixl.settings import Settings, parse_seconds
@@ -185,6 +186,7 @@ class Communicator(Operations[Any]):
             self._group.session, settings, name, [self.world_ranks[r] for r in ranks]
         )
 
+    @never_compiled
     def _issue(self, operation: str, action: Callable[..., Any], *arguments: Any) -> Any:
         group = self._group
         if group.steps.is_mine():

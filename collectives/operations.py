@@ -20,7 +20,7 @@ from collectives.arguments import (
 from collectives.calls import Calls
 from collectives.p2p.engine import Request
 from collectives.uneven import Uneven, pack, room_in
-from hixl.arrays import Array, as_array, bytes_of, dtype_name
+from hixl.arrays import Array, as_array, bytes_of, dtype_name, never_compiled
 from hixl.errors import UsageError
 from hixl.reductions import Op
 
@@ -58,7 +58,7 @@ class Operations(ABC, Generic[Result]):
         """`repeat` runs a call if it is just like an earlier one; see `native/repeater.hpp`."""
         self._repeat = repeat
         self.rank, self.size = rank, size
-        self._calls, self._call = calls, calls.get
+        self._calls, self._call = calls, never_compiled(calls.get)
         self._uneven = Uneven(calls, rank, size)
 
     @abstractmethod
@@ -216,6 +216,7 @@ class Operations(ABC, Generic[Result]):
             operation, self._uneven.rows, operation, model, source, counts, out, room
         )
 
+    @never_compiled
     def _post_batch(self, entries: Iterable[Send | Recv], result: Any) -> Result:
         requests: list[Request] = []
         staged_sends: list[tuple[Array, Array]] = []

@@ -2,8 +2,9 @@
 
 import importlib
 import sys
-from functools import lru_cache
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from functools import lru_cache, wraps
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,8 @@ from hixl.errors import UsageError
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 _ML_DTYPES = ("bfloat16", "float8_", "float6_", "float4_", "int4", "uint4", "int2", "uint2")
 
@@ -116,6 +119,21 @@ def is_tensor(value: Any) -> bool:
 
 def needs_gradient(value: Any) -> bool:
     return is_tensor(value) and value.requires_grad and sys.modules["torch"].is_grad_enabled()
+
+
+def never_compiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Under `torch.compile`, break the graph and run `function` as it is written."""
+    shielded: list[Callable[_P, _R]] = []
+
+    @wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if "torch._dynamo" not in sys.modules:
+            return function(*args, **kwargs)
+        if not shielded:
+            shielded.append(sys.modules["torch"].compiler.disable(function))
+        return shielded[0](*args, **kwargs)
+
+    return call
 
 
 class _Exported:

@@ -33,20 +33,27 @@ def as_rows(name: str, value: Any, num_slots: int) -> Array:
     return rows
 
 
-def as_expert_ids(value: Any, num_experts: int, num_shared: int) -> Array:
+def as_expert_ids(value: Any, num_shared: int) -> Array:
     ids = _named("expert_ids", value)
     if ids.ndim != 2:
         raise UsageError(f"expert_ids has shape {ids.shape}, but must be [tokens, top_k]")
     if ids.dtype.kind not in "iu" and ids.size:
         raise UsageError(f"expert_ids has dtype {ids.dtype}, but must hold integers")
     as_count("top_k", ids.shape[1], 1, MAX_SLOTS - num_shared)
-    if ids.size and not -1 <= int(ids.min()) <= int(ids.max()) < num_experts:
-        token, slot = np.argwhere((ids < -1) | (ids >= num_experts))[0]
+    return ids
+
+
+def require_in_range(ids: Array, mask: Array | None, num_experts: int) -> None:
+    """What the mask leaves out may hold anything."""
+    is_strange = (ids < -1) | (ids >= num_experts)
+    if mask is not None:
+        is_strange &= mask
+    if is_strange.any():
+        token, slot = np.argwhere(is_strange)[0]
         raise UsageError(
             f"expert_ids[{token}, {slot}] is {ids[token, slot]}, "
             f"but must be from 0 to {num_experts - 1}, or -1 for an unused slot"
         )
-    return ids
 
 
 def as_mask(value: Any, shape: tuple[int, ...]) -> Array:

@@ -14,7 +14,7 @@ from collectives.moe.exchange import Exchange, Gradient, terms_of
 from collectives.moe.placement import MAX_SEATS, Placement
 from collectives.moe.routed import Routed
 from collectives.moe.stats import ExpertStats
-from hixl.arrays import is_tensor, like, needs_gradient
+from hixl.arrays import is_tensor, like, needs_gradient, never_compiled
 from hixl.errors import UsageError
 from hixl.work import Work
 
@@ -56,6 +56,7 @@ class ExpertParallel:
         held = f"{len(self.local_experts)} on rank {self._comm.rank}"
         return f"<collectives.ExpertParallel: {self.num_experts} experts, {held}>"
 
+    @never_compiled
     def dispatch(
         self,
         tokens: Any,
@@ -74,6 +75,7 @@ class ExpertParallel:
         routed: Routed = self._comm._issue("dispatch", step)()
         return routed
 
+    @never_compiled
     def combine(self, expert_output: Any, routed: Routed, weights: Any = None) -> Any:
         """For each token, the sum over its slots of weight times row, in float32 and slot order.
 
@@ -104,13 +106,15 @@ class ExpertParallel:
     ) -> _Step:
         placement, exchange = self._placement, self._exchange
         try:
-            ids = checks.as_expert_ids(expert_ids, self.num_experts, placement.num_shared)
+            ids = checks.as_expert_ids(expert_ids, placement.num_shared)
+            active = None if mask is None else checks.as_mask(mask, ids.shape)
+            checks.require_in_range(ids, active, self.num_experts)
             values = checks.as_rows("tokens", tokens, ids.shape[1] + placement.num_shared)
             if len(values) != len(ids):
                 raise UsageError(f"there are {len(values)} tokens, but expert_ids for {len(ids)}")
             quantize = checks.as_code(quantize)
             alignment = checks.as_count("alignment", alignment, 1, checks.MAX_ALIGNMENT)
-            seats = placement.seat(ids, None if mask is None else checks.as_mask(mask, ids.shape))
+            seats = placement.seat(ids, active)
         except UsageError as error:
             return partial(exchange.refuse, "dispatch", str(error))
         terms = (
@@ -180,6 +184,7 @@ class NonBlocking:
     def __init__(self, moe: ExpertParallel) -> None:
         self._moe = moe
 
+    @never_compiled
     def dispatch(
         self,
         tokens: Any,
@@ -192,6 +197,7 @@ class NonBlocking:
         step = self._moe._prepare_dispatch(tokens, expert_ids, mask, alignment, quantize)
         return _Finishing(self._moe._comm.nonblocking._issue("dispatch", step))
 
+    @never_compiled
     def combine(self, expert_output: Any, routed: Routed, weights: Any = None) -> Work:
         step = self._moe._prepare_combine(expert_output, routed, weights)
         return _Finishing(self._moe._comm.nonblocking._issue("combine", step))
@@ -207,6 +213,7 @@ class _Finishing(Work):
         self._finishing = threading.Lock()
         step._when_done(partial(self._run, lambda: cache(step.wait())))
 
+    @never_compiled
     def wait(self, timeout_s: float | None = None) -> Any:
         finish = super().wait(timeout_s)
         with self._finishing:

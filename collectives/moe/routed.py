@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from collectives.moe.checks import MAX_HIDDEN, as_count
 from collectives.moe.exchange import CODES, Batch, Exchange
-from hixl.arrays import DType, as_array, like
+from hixl.arrays import DType, as_array, as_dtype, like, never_compiled
 
 
 class Routed:
@@ -32,6 +33,7 @@ class Routed:
         rows = f"{len(self.tokens)} rows for {len(self.tokens_per_expert)} experts"
         return f"<collectives.Routed: {rows}, from step {self._batch.step}>"
 
+    @never_compiled
     def per_expert(self) -> list[Any]:
         """Each local expert's rows of `dequantize()`, without padding."""
         rows, starts = self.dequantize(), self.offsets.tolist()
@@ -42,11 +44,18 @@ class Routed:
         parts = rows.split(np.diff(starts).tolist()) if counts else ()
         return [part[:n] for part, n in zip(parts, counts, strict=True)]
 
-    def empty_output(self) -> Any:
-        """Room for the experts' output that `combine` reads in place, which saves it a copy."""
-        rows = self._exchange.device_recycler.empty(tuple(self.tokens.shape), self._dtype)
-        return like(self.tokens, rows)
+    @never_compiled
+    def empty_output(self, *, hidden: int | None = None, dtype: Any = None) -> Any:
+        """Room for the experts' output that `combine` reads in place, which saves it a copy.
 
+        By default it has the width and dtype of the tokens that were sent.
+        """
+        num_rows, width = self.tokens.shape
+        shape = num_rows, width if hidden is None else as_count("hidden", hidden, 1, MAX_HIDDEN)
+        kind = self._dtype if dtype is None else as_dtype(dtype)
+        return like(self.tokens, self._exchange.device_recycler.empty(shape, kind))
+
+    @never_compiled
     def dequantize(self) -> Any:
         """The rows in the dtype they were sent in. Gradients pass straight through the rounding."""
         if self._quantize is None:

@@ -154,7 +154,7 @@ def main(sweep: MoeSweep) -> int:
     show = print if comm.rank == 0 and not sweep.as_json else lambda _: None
     layer = f"hidden {sweep.hidden}, top-{sweep.top_k} of {sweep.num_experts}, {sweep.dtype}"
     sent = f" sent as {sweep.quantize}" if sweep.quantize else ""
-    show(f"# {comm.size} ranks, {layer}{sent}, experts' output in {sweep.memory} memory\n#")
+    show(f"# ranks {comm.size}, {layer}{sent}, experts' output in {sweep.memory} memory\n#")
     names = "tokens", "dispatch (us)", "combine (us)", "copy (us)", "/ copy", "#wrong"
     show("#" + _COLUMNS.format(*names)[1:])
     for num_tokens in sweep.token_counts:

@@ -111,7 +111,7 @@ def a_mask_leaves_out_tokens_or_slots(comm):
     for shape in ((20,), (20, 3)):
         mask = np.random.default_rng(9).random(shape) < 0.6
         masked = [b._replace(ids=np.where(mask.reshape(20, -1), b.ids, -1)) for b in everyone]
-        routed = moe.dispatch(tokens, ids, mask=mask)
+        routed = moe.dispatch(tokens, np.where(mask.reshape(20, -1), ids, 99), mask=mask)
         for number, rows in zip(moe.local_experts, routed.per_expert(), strict=True):
             assert_same(rows, rows_for(number, masked))
         spoilt = np.where(masked[comm.rank].ids < 0, np.nan, weights)

@@ -102,6 +102,27 @@ def check_what_would_spoil_a_gradient_is_refused(comm):
     assert "changed in place" in str(caught(work.wait))
 
 
+def test_a_compiled_layer_gives_the_same():
+    def rank():
+        import torch
+
+        comm = collectives.init()
+        moe, ids = ExpertParallel(comm, 2), torch.tensor([[0, 1], [1, -1]])
+
+        def layer(tokens):
+            routed = moe.nonblocking.dispatch(tokens, ids, quantize="int8").wait()
+            answers = routed.empty_output(hidden=3, dtype=torch.bfloat16)
+            answers[:] = torch.cat(routed.per_expert())[:, :3] * 2
+            return comm.all_reduce(torch.ones(1)) * moe.combine(answers, routed)
+
+        tokens = torch.ones(2, 4, requires_grad=True)
+        output = torch.compile(layer, backend="eager")(tokens)
+        output.sum().backward()
+        return output.tolist(), tokens.grad.tolist()
+
+    assert spawn(rank, 2) == [([[8] * 3, [4] * 3], [[8, 8, 8, 0], [4, 4, 4, 0]])] * 2
+
+
 @pytest.mark.parametrize("nprocs", [4, [2, 2]], ids=str)
 def test_gradients_match_a_dense_layer(nprocs):
     def rank():

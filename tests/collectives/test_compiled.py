@@ -1,0 +1,31 @@
+import collectives
+from launcher import spawn
+
+
+def test_collectives_give_the_same_under_torch_compile():
+    def rank():
+        import torch
+
+        comm = collectives.init()
+
+        def program(x):
+            summed, spread, heard = x * 2, x + 1, torch.empty_like(x)
+            comm.all_reduce(summed)
+            comm.broadcast(spread.T, root=1)
+            peer = 1 - comm.rank
+            comm.batch([collectives.Send(x, peer), collectives.Recv(heard, peer)])
+            return (
+                summed + spread + heard,
+                comm.all_gather(x) - 1,
+                comm.all_gather_v(x[comm.rank :]),
+                comm.reduce_scatter(x * 3, "max"),
+                comm.nonblocking.all_to_all(x).wait() / 2,
+            )
+
+        compiled = torch.compile(program, backend="aot_eager")
+        for dtype in (torch.float32, torch.float32, torch.bfloat16):
+            x = torch.arange(6, dtype=dtype).reshape(2, 3) + 10 * comm.rank
+            torch.testing.assert_close(compiled(x), program(x), rtol=0, atol=0)
+        return True
+
+    assert spawn(rank, 2) == [True, True]
