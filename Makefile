@@ -7,7 +7,9 @@ NATIVE := pyproject.toml CMakeLists.txt $(wildcard hixl/native/*)
 demo: .venv/.hixl
 	$(BIN)/python examples/demo.py
 
+# Tests start thousands of processes. Under PYTHONDONTWRITEBYTECODE, each would compile the sources.
 test: .venv/.hixl .venv/.test
+	$(BIN)/python -m compileall -q hixl collectives kvpool launcher
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: .venv/.hixl .venv/.lint

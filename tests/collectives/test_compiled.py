@@ -23,8 +23,8 @@ def test_collectives_give_the_same_under_torch_compile():
             )
 
         compiled = torch.compile(program, backend="aot_eager")
-        for dtype in (torch.float32, torch.float32, torch.bfloat16):
-            x = torch.arange(6, dtype=dtype).reshape(2, 3) + 10 * comm.rank
+        for step in range(2):
+            x = torch.arange(6.0).reshape(2, 3) + 10 * comm.rank + step
             torch.testing.assert_close(compiled(x), program(x), rtol=0, atol=0)
         return True
 

@@ -63,7 +63,7 @@ def test_data_sockets_ignore_strangers_and_listen_on_loopback_only():
         links = comm._links
         junk = [[b"x"], [b"token", b"\x93\x01\x00\x00", b"data"], [bytes(1 << 20)]]
         pester(zmq.PUSH, links.channels.peers[comm.rank], junk)
-        pester(zmq.DEALER, links._across.address, junk)
+        pester(zmq.DEALER, links.across.address, junk)
         peer, incoming = 1 - comm.rank, np.zeros(3)
         comm.batch([collectives.Send(np.ones(3), peer), collectives.Recv(incoming, peer)])
         listening = {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}

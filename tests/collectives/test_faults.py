@@ -188,7 +188,7 @@ def test_ranks_that_finish_and_exit_do_not_fail_a_slower_one(options):
     def rank():
         comm = collectives.init()
         if comm.rank == 0:
-            for executor in filter(None, [comm._links._across]):
+            for executor in filter(None, [comm._links.across]):
                 receive = executor._receive
                 executor._receive = lambda peer, receive=receive: time.sleep(0.15) or receive(peer)
         gathered = comm.gather(np.full(400_000, comm.rank))
