@@ -17,20 +17,20 @@ from launcher.bench.moe import Layer, Shape, plain_copy
 class Baseline:
     """The routing, which is small enough to be done in NumPy for both."""
 
-    def __init__(self, library, layer, answers):
-        self.library, self.layer, self.answers = library, layer, answers.view(np.uint16)
+    def __init__(self, job, layer, answers):
+        self.job, self.layer, self.answers = job, layer, answers.view(np.uint16)
         self.tokens = layer.tokens.view(np.uint16)
         num_tokens, hidden = self.tokens.shape
 
         def room(num_rows):
             return np.ones((num_rows, hidden), np.uint16)
 
-        self.sent, self.received = room(num_tokens * library.size), room(num_tokens * library.size)
+        self.sent, self.received = room(num_tokens * job.size), room(num_tokens * job.size)
         self.rows, self.outgoing = room(len(answers)), room(len(answers))
         self.incoming, self.output = room(layer.expert_ids.size), room(num_tokens)
 
     def __call__(self):
-        size, me, ids = self.library.size, self.library.rank, self.layer.expert_ids
+        size, me, ids = self.job.size, self.job.rank, self.layer.expert_ids
         per_rank, top_k = self.layer.shape.num_experts // size, ids.shape[1]
         owners = (ids // per_rank).astype(np.int16)
         is_wanted = np.zeros((size, len(ids)), bool)
@@ -64,8 +64,8 @@ def _inverse(order):
 
 class WithOpenMpi(Baseline):
     def swap(self, source, sends, target, receives):
-        row_bytes, byte = source.shape[1] * source.itemsize, self.library.mpi.BYTE
-        self.library.comm.Alltoallv(
+        row_bytes, byte = source.shape[1] * source.itemsize, self.job.mpi.BYTE
+        self.job.comm.Alltoallv(
             [source, sends * row_bytes, byte], [target, receives * row_bytes, byte]
         )
         return target
@@ -87,23 +87,23 @@ class WithOpenMpi(Baseline):
 
 class WithGloo(Baseline):
     def tensor(self, array):
-        return self.library.torch.from_numpy(array.view(np.uint8))
+        return self.job.torch.from_numpy(array.view(np.uint8))
 
     def swap(self, source, sends, target, receives):
-        self.library.torch.distributed.all_to_all_single(
+        self.job.torch.distributed.all_to_all_single(
             self.tensor(target), self.tensor(source), receives.tolist(), sends.tolist()
         )
         return target
 
     def gather(self, source, indices, target):
-        torch = self.library.torch
+        torch = self.job.torch
         torch.index_select(
             self.tensor(source), 0, torch.from_numpy(indices), out=self.tensor(target)
         )
 
     def weigh(self, places):
         """One fused kernel, which sums in float32."""
-        torch = self.library.torch
+        torch = self.job.torch
         output = torch.nn.functional.embedding_bag(
             torch.from_numpy(places),
             self.tensor(self.incoming).view(torch.bfloat16),
@@ -113,8 +113,8 @@ class WithGloo(Baseline):
         return output.view(torch.uint16).numpy()
 
 
-def with_hixl(library, layer, answers):
-    moe = collectives.ExpertParallel(library.comm, layer.shape.num_experts)
+def with_hixl(job, layer, answers):
+    moe = collectives.ExpertParallel(job.comm, layer.shape.num_experts)
 
     def call():
         routed = moe.dispatch(layer.tokens, layer.expert_ids)
@@ -123,8 +123,8 @@ def with_hixl(library, layer, answers):
     return call
 
 
-def with_hixl_on_device(library, layer, answers):
-    return with_hixl(library, layer, hixl.current_device().array(answers).numpy())
+def with_hixl_on_device(job, layer, answers):
+    return with_hixl(job, layer, hixl.current_device().array(answers).numpy())
 
 
 WAYS = {"hixl": with_hixl, "device": with_hixl_on_device, "gloo": WithGloo, "openmpi": WithOpenMpi}
@@ -134,20 +134,20 @@ def _resident_bytes(field):
     return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
 
-def measure(library, way, num_tokens, iterations):
-    layer = Layer(Shape(num_tokens), library.rank, library.size)
+def measure(job, way, num_tokens, iterations):
+    layer = Layer(Shape(num_tokens), job.rank, job.size)
     answers = layer.expert_output()
     written = answers.nbytes + layer.tokens.nbytes
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _resident_bytes("VmRSS")
-    call = plain_copy(written) if way == "copy" else WAYS[way](library, layer, answers)
+    call = plain_copy(written) if way == "copy" else WAYS[way](job, layer, answers)
     for _ in range(3):
         call()
-    library.barrier()
+    job.barrier()
     start = time.perf_counter()
     for _ in range(iterations):
         call()
-    library.barrier()
+    job.barrier()
     seconds = (time.perf_counter() - start) / iterations
     memory = (_resident_bytes("VmHWM") - before) / (2 * written)  # it reads as much as it writes
     wrong = 0 if way == "copy" else layer.count_wrong(*call())
