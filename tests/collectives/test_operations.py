@@ -10,7 +10,6 @@ import psutil
 import pytest
 
 import collectives
-import hixl
 from hixl.units import GiB, MiB
 from launcher import spawn
 from tests.collectives import suite
