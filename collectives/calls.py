@@ -12,11 +12,11 @@ from collectives.executors.composite import NativePlan
 from collectives.executors.elements import Elements
 from collectives.group import Group
 from collectives.links import Links
-from collectives.phrases import ranks_by_value
+from collectives.phrases import name_difference
 from collectives.plans import algorithms
 from collectives.plans.model import Plan
 from hixl._native import Repeater, overlap
-from hixl.arrays import Array, DType, as_dtype
+from hixl.arrays import Array, DType, as_dtype, never_compiled
 from hixl.errors import MismatchError, UsageError
 from hixl.reductions import Op
 from hixl.streams.kernel import Kernel, kernel_name
@@ -95,8 +95,7 @@ class Call:
         ]
         for index, field in enumerate(Signature._fields):
             values = {rank: each[index] for rank, each in enumerate(signatures) if each[index]}
-            if len(holders := ranks_by_value(values)) > 1:
-                listed = "; ".join(f"{value} on {who}" for value, who in holders.items())
+            if listed := name_difference(values):
                 lines.append(f"  {field}: {listed}")
         raise MismatchError("\n".join(lines))
 
@@ -110,6 +109,7 @@ class Calls:
         self._get = lru_cache(_MAX_CACHED_CALLS)(self._build)
         self.preamble = lru_cache(_MAX_CACHED_CALLS)(self._build_preamble)
 
+    @never_compiled
     def get(
         self, operation: str, dtype: DType, count: Any, op: Op = "", root: int | None = None
     ) -> Call:

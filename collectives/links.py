@@ -12,7 +12,7 @@ from collectives.executors.composite import Composite
 from collectives.executors.within import SLOT_BYTES, WithinServer
 from collectives.group import Group
 from collectives.p2p.channels import Channels
-from collectives.phrases import ranks_by_value
+from collectives.phrases import name_difference
 from collectives.plans.model import Topology
 from hixl import _native
 from hixl.errors import MismatchError, StaleHandleError
@@ -64,8 +64,7 @@ class Links:
         self._group = group
         self.across: AcrossServers | None = None
         cards = self._exchange(_own_card(settings))
-        if len(choices := ranks_by_value(dict(enumerate(c.choices for c in cards)))) > 1:
-            listed = "; ".join(f"{choice} on {who}" for choice, who in choices.items())
+        if listed := name_difference(dict(enumerate(card.choices for card in cards))):
             raise MismatchError(f"the ranks' settings differ: {listed}")
 
         self.topology, shared = self._share_memory(cards, settings)

@@ -58,7 +58,7 @@ class Operations(ABC, Generic[Result]):
         """`repeat` runs a call if it is just like an earlier one; see `native/repeater.hpp`."""
         self._repeat = repeat
         self.rank, self.size = rank, size
-        self._calls, self._call = calls, never_compiled(calls.get)
+        self._calls, self._call = calls, calls.get
         self._uneven = Uneven(calls, rank, size)
 
     @abstractmethod

@@ -19,3 +19,11 @@ def ranks_by_value(values: Mapping[int, object]) -> dict[object, str]:
     for rank in sorted(values):
         holders.setdefault(values[rank], []).append(rank)
     return {value: name_ranks(ranks) for value, ranks in holders.items()}
+
+
+def name_difference(values: Mapping[int, object]) -> str:
+    """Such as "8 on ranks 0, 2; 9 on rank 1". Empty if the ranks agree."""
+    holders = ranks_by_value(values)
+    if len(holders) < 2:
+        return ""
+    return "; ".join(f"{value} on {who}" for value, who in holders.items())

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from collectives.calls import Calls, Signature
-from collectives.phrases import ranks_by_value
+from collectives.phrases import name_difference, ranks_by_value
 from collectives.uneven import Uneven, pack
 from hixl.arrays import Array
 from hixl.errors import MismatchError
@@ -56,9 +56,7 @@ class Opening:
             return MismatchError("\n".join(lines))
         lines = [f"the ranks disagree on their {operation}"]
         for index, (name, _) in enumerate(everyone[0]):
-            holders = ranks_by_value({rank: its[index][1] for rank, its in everyone.items()})
-            if len(holders) > 1:
-                listed = "; ".join(f"{value} on {who}" for value, who in holders.items())
+            if listed := name_difference({rank: its[index][1] for rank, its in everyone.items()}):
                 lines.append(f"  {name}: {listed}")
         return MismatchError("\n".join(lines))
 

@@ -135,6 +135,7 @@ class Exchange:
         """The sums, and all the gradients that any rank `wants`."""
         rows, stats = np.ascontiguousarray(rows), self.combines
         routes, hidden, address = batch.routes, rows.shape[1], rows.ctypes.data
+        # Empty rows are not lent: a batch with no tokens has no lap to return the loan in.
         loan = _native.locate(address, rows.nbytes) if rows.size else (0, 0)
         terms = _terms_in(batch, rows)
         segments, offsets, wishes = self._agree(operation, terms, stats, *loan, wants)

@@ -21,7 +21,7 @@ MAX_SEATS = 1 << 20
 class Placement:
     def __init__(self, rank: int, size: int, num_routed: int, num_shared: int, given: Any) -> None:
         """`given` lists each rank's experts. Without it they are dealt out in even blocks."""
-        self._rank, self.num_routed, self.num_shared = rank, num_routed, num_shared
+        self._rank, self.num_shared = rank, num_shared
         num_experts = num_routed + num_shared
         self._shared = np.arange(num_routed, num_experts)
         if given is None:
