@@ -4,6 +4,7 @@ import statistics
 from contextlib import ExitStack, closing
 
 from benchmarks.contenders import Contender
+from benchmarks.turns import in_turns
 
 JOBS = {"hixl": "hixl", "device": "hixl", "gloo": "gloo", "openmpi": "openmpi", "copy": "hixl"}
 ITERATIONS = {128: 50, 2048: 4}  # by tokens a rank
@@ -24,9 +25,7 @@ def measure(repeats):
 def _race(jobs, num_tokens, repeats):
     ways, samples = list(JOBS), {way: [] for way in JOBS}
     case = {"num_tokens": num_tokens, "iterations": ITERATIONS[num_tokens]}
-    for _ in range(repeats):
-        ways.append(ways.pop(0))  # nobody always goes first
-        for way in ways:
-            samples[way].append(jobs[JOBS[way]].run(way=way, **case))
+    for way in in_turns(ways, repeats):
+        samples[way].append(jobs[JOBS[way]].run(way=way, **case))
     times = {w: 1e3 * statistics.median(s["seconds"] for s in each) for w, each in samples.items()}
     return {**times, "memory": max(sample["memory"] for sample in samples["hixl"])}

@@ -74,10 +74,10 @@ class WithOpenMpi(Baseline):
         np.take(source, indices, axis=0, out=target, mode="clip")  # "raise" would copy twice
 
     def weigh(self, places):
-        """Two tokens at a time stay in the cache. A bfloat16 is the upper half of a float32."""
+        """Two tokens at a time stay in the cache."""
         rows = np.empty((2, places.shape[1], self.output.shape[1]), np.uint16)
-        wide, output = np.empty(rows.shape, np.uint32), self.output.view(self.layer.tokens.dtype)
-        weights, floats = self.layer.weights[:, None], wide.view(np.float32)
+        floats, output = np.empty(rows.shape, np.float32), self.output.view(self.layer.tokens.dtype)
+        weights = self.layer.weights[:, None]
         for at in range(0, len(places), 2):
             self.gather(self.incoming, places[at : at + 2], rows)
             np.copyto(floats, rows.view(output.dtype))

@@ -91,7 +91,7 @@ def collectives(results):
 
 def moe(results):
     def at_most_twice(ratio):
-        return f"{ratio:.2f}" if ratio <= 2 else f"**{ratio:.2f}** (missed)"
+        return _marked(f"{ratio:.2f}", ratio <= 2)
 
     def times(way):
         return [f"{each[way]:.3g}" for each in cases]
@@ -196,7 +196,7 @@ def stores(results):
 
 def kv(results):
     def row(title, figure, is_met, target):
-        return [title, figure if is_met else f"**{figure}** (missed)", target]
+        return [title, _marked(figure, is_met), target]
 
     share, gain = (
         results["hand-over"] / results["engine"],
@@ -218,7 +218,11 @@ def kv(results):
 
 
 def _judged(gain, target):
-    return f"{gain:.2f}" if gain >= target else f"**{gain:.2f}** (missed)"
+    return _marked(f"{gain:.2f}", gain >= target)
+
+
+def _marked(figure, is_met):
+    return figure if is_met else f"**{figure}** (missed)"
 
 
 def _table(heading, rows):

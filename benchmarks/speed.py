@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 from benchmarks.contenders import Contender
+from benchmarks.turns import in_turns
 from hixl.arrays import as_dtype
 from hixl.units import KiB, MiB, format_bytes
 from launcher.bench.workloads import num_pieces
@@ -68,8 +69,6 @@ def _race(collective, entries, jobs, ranks, nbytes, repeats):
     pilot = 20 if nbytes <= 64 * KiB else MIN_ITERATIONS
     iterations = {each: max(MIN_ITERATIONS, int(SAMPLE_S / sample(each, pilot))) for each in labels}
     samples = {label: [] for label in labels}
-    for _ in range(repeats):
-        labels.append(labels.pop(0))  # nobody always goes first
-        for label in labels:
-            samples[label].append(sample(label, iterations[label]))
+    for label in in_turns(labels, repeats):
+        samples[label].append(sample(label, iterations[label]))
     return {label: statistics.median(each) for label, each in samples.items()}

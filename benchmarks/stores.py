@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from benchmarks.turns import in_turns
 from hixl.units import GiB, KiB, MiB
 from launcher.bench.pool import fresh_keys, pool_elsewhere, timed
 from launcher.bench.transfer import contents
@@ -126,10 +127,8 @@ def measure(repeats):
         stores = [(label, kind(stack, values, out)) for label, kind in kinds.items()]
         for size in VALUE_SIZES:
             samples = {label: [] for label in kinds}
-            for _ in range(1 + repeats):
-                stores.append(stores.pop(0))  # nobody always goes first
-                for label, store in stores:
-                    samples[label].append(_sample(store, size, values, out))
+            for label, store in in_turns(stores, 1 + repeats):
+                samples[label].append(_sample(store, size, values, out))
             for label, (_warm_up, *rates) in samples.items():
                 results.setdefault(label, []).extend(
                     map(statistics.median, zip(*rates, strict=True))

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, closing
 
+from benchmarks.turns import in_turns
 from hixl.units import KiB, MiB, format_bytes
 from launcher.bench.transfer import Scatter
 
@@ -105,8 +106,6 @@ def _race(pairs, direction, case, repeats):
         pair: max(2, int(SAMPLE_S / pair.time(direction, case, warmups))) for pair in pairs
     }
     samples = {pair: [] for pair in pairs}
-    for _ in range(repeats):
-        pairs.append(pairs.pop(0))  # nobody always goes first
-        for pair in pairs:
-            samples[pair].append(pair.time(direction, case, iterations[pair]))
+    for pair in in_turns(pairs, repeats):
+        samples[pair].append(pair.time(direction, case, iterations[pair]))
     return {pair: statistics.median(each) for pair, each in samples.items()}
