@@ -4,37 +4,18 @@ import array as array_module
 import os
 import resource
 import time
-import traceback
 
 import numpy as np
 
-import collectives
 import hixl
 from collectives import Recv, Send
+from tests.collectives.checklist import Checklist
 from tests.reference import assert_same, data, reduced, valid_reductions
 from tests.support import caught, eventually
 
 COUNTS = (0, 1, 7, 4099, 700_001)  # the last spans several passes and windows
-CHECKS = {}
-
-
-def check(function):
-    CHECKS[function.__name__] = function
-    return function
-
-
-def run_all():
-    comm, outcomes = collectives.init(), {}
-    for name, function in CHECKS.items():
-        try:
-            function(comm)
-            comm.barrier()
-        except Exception:
-            outcomes[name] = traceback.format_exc()
-            comm.abort(outcomes[name])
-            break
-        outcomes[name] = "passed"
-    return outcomes
+CHECKS = Checklist()
+check = CHECKS.add
 
 
 def peak_rss():

@@ -30,7 +30,7 @@ LAYOUTS = {
 
 @functools.cache
 def results(layout):
-    return spawn(suite.run_all, **LAYOUTS[layout])
+    return spawn(suite.CHECKS.run, **LAYOUTS[layout])
 
 
 @pytest.mark.parametrize("check", suite.CHECKS)

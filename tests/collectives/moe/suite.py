@@ -1,35 +1,18 @@
 """What every rank checks, on every kind of path."""
 
 import time
-import traceback
 
 import numpy as np
 
-import collectives
 import hixl
 from collectives import ExpertParallel
+from tests.collectives.checklist import Checklist
 from tests.collectives.moe import reference
 from tests.collectives.moe.reference import assert_same, batches, rows_for, run_experts
 from tests.support import caught
 
-CHECKS = {}
-
-
-def check(function):
-    CHECKS[function.__name__] = function
-
-
-def run_all():
-    comm, outcomes = collectives.init(), {}
-    for name, function in CHECKS.items():
-        try:
-            function(comm)
-        except Exception:
-            outcomes[name] = traceback.format_exc()
-            comm.abort(f"{name} failed")
-            break
-        outcomes[name] = "passed"
-    return outcomes
+CHECKS = Checklist()
+check = CHECKS.add
 
 
 def round_trip(comm, moe, everyone, place=lambda rows: rows, **options):

@@ -31,7 +31,7 @@ every_path = pytest.mark.parametrize("options", PATHS.values(), ids=PATHS)
 
 @functools.cache
 def results(layout):
-    return spawn(suite.run_all, **LAYOUTS[layout])
+    return spawn(suite.CHECKS.run, **LAYOUTS[layout])
 
 
 @pytest.mark.parametrize("check", suite.CHECKS)
