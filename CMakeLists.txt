@@ -10,9 +10,10 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumP
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE
-  hixl/native/bind_shuffle.cpp hixl/native/bind_streams.cpp hixl/native/bind_transfer.cpp
-  hixl/native/executor.cpp hixl/native/kernels.cpp hixl/native/mailbox.cpp hixl/native/module.cpp
-  hixl/native/repeater.cpp hixl/native/routes.cpp hixl/native/shuffle.cpp hixl/native/transfer.cpp)
+  hixl/native/bind_shuffle.cpp hixl/native/bind_streams.cpp hixl/native/bind_trace.cpp
+  hixl/native/bind_transfer.cpp hixl/native/executor.cpp hixl/native/kernels.cpp
+  hixl/native/mailbox.cpp hixl/native/module.cpp hixl/native/repeater.cpp hixl/native/routes.cpp
+  hixl/native/shuffle.cpp hixl/native/transfer.cpp)
 target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 target_compile_options(_native PRIVATE -Wall -Wextra)
 

@@ -14,7 +14,7 @@ from collectives.group import Group
 from collectives.links import Links
 from collectives.phrases import name_difference
 from collectives.plans import algorithms
-from collectives.plans.model import Plan
+from collectives.plans.model import Link, Plan
 from hixl._native import Repeater, overlap
 from hixl.arrays import Array, DType, as_dtype, never_compiled
 from hixl.errors import MismatchError, UsageError
@@ -56,7 +56,10 @@ class Call:
     ) -> None:
         """The plan is safe with the input `in_place_offset` bytes into the output."""
         self._group, self._in_place_offset = group, in_place_offset
-        self._repeater = repeater
+        self._repeater, self._journal = repeater, group.journal
+        self._shared_bytes = (
+            _shared_bytes(plan, elements, group.rank) if self._journal.drill else []
+        )
         self._elements = elements  # keeps a user's kernel alive for the native program
         self._name = (
             sys.intern(signature.operation),
@@ -78,9 +81,17 @@ class Call:
         offset = 0 if source is target else overlap(source, target)
         if offset is not None and offset != self._in_place_offset and source is not None:
             source = source.copy()
+        entry, is_drilled = self._group.steps.entry, self._journal.drill is not None
+        entry.nbytes = max(
+            0 if source is None else source.nbytes, 0 if target is None else target.nbytes
+        )
+        if is_drilled:
+            source = None if source is None else self._journal.inspect(source)
+            self._journal.expect(self._shared_bytes)
         if not self._execute(source, target):
             self.raise_mismatch()
-        if isinstance(plan := self._execute, NativePlan) and self._name[0] in _REPEATED:
+        plan = self._execute
+        if isinstance(plan, NativePlan) and self._name[0] in _REPEATED and not is_drilled:
             self._repeater.remember(
                 *self._name, source, target, self, plan.program, plan.digest, plan.length
             )
@@ -90,6 +101,8 @@ class Call:
         """Only digests have crossed so far. Every rank is here, so they can compare in full."""
         group = self._group
         signatures = [_PROTOCOL.decode(each) for each in group.exchange("calls", self._signature)]
+        own = signatures[group.rank]._asdict().items()
+        group.journal.describe_call(", ".join(f"{k} {v}" for k, v in list(own)[1:] if v))
         lines = [
             f"the ranks of group {group.name!r} made different calls at step {group.steps.begun}"
         ]
@@ -98,6 +111,17 @@ class Call:
             if listed := name_difference(values):
                 lines.append(f"  {field}: {listed}")
         raise MismatchError("\n".join(lines))
+
+
+def _shared_bytes(plan: Plan, elements: Elements, rank: int) -> list[tuple[int, int]]:
+    """What the rank reads through shared memory: pairs of a peer and a number of bytes."""
+    moves = [move for each in plan.rounds if each.link is Link.SHM for move in each.moves]
+    return [
+        (peer, move.length * elements.itemsize)
+        for move in moves
+        if rank in move.targets
+        for peer in move.sources
+    ]
 
 
 class Calls:

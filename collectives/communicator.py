@@ -16,6 +16,7 @@ from collectives.control.messages import Absent, Meet
 from collectives.control.session import Session
 from collectives.deferred import NonBlocking, OnStream
 from collectives.group import Group
+from collectives.journal import SET_UP
 from collectives.links import Links
 from collectives.operations import Operations
 from collectives.p2p.engine import Engine, Request
@@ -27,6 +28,7 @@ from hixl.errors import AbortedError, MismatchError, PeerLostError, UsageError, 
 from hixl.memory.buffer import Buffer
 from hixl.settings import Settings, parse_seconds
 from hixl.streams.stream import Stream
+from hixl.trace.records import Status
 from hixl.work import Work
 
 CLOSE_GRACE_S = 5.0
@@ -47,6 +49,7 @@ class Communicator(Operations[Any]):
         try:
             self._links = Links(group, settings)
         except BaseException as error:
+            group.journal.end_step_with(error)
             if not isinstance(error, MismatchError):
                 group.fail(error)
             session.forget(group.id)
@@ -62,7 +65,7 @@ class Communicator(Operations[Any]):
         self._pid = os.getpid()
         unclosed[self] = None
         try:
-            self._issue("set-up", calls.barrier().run, None, None)  # proves the links
+            self._issue(SET_UP, calls.barrier().run, None, None)  # proves the links
         except BaseException:
             self.close()
             raise
@@ -194,15 +197,16 @@ class Communicator(Operations[Any]):
         if group.steps.backlogged:
             self._backlog.drain()
         with group.steps:
-            if group.failure is not None:
-                group.raise_if_failed()
-            group.steps.operation = operation
-            group.steps.begun += 1
+            if group.failure is not None and (failure := group.error()):
+                group.journal.refuse(operation, failure)
+                raise failure
+            group.journal.begin_step(operation)
             try:
                 result = action(*arguments)
             except BaseException as error:
                 group.end_step_with(error)
                 raise
+            group.steps.end(Status.SUCCEEDED)
             group.steps.done += 1
             return result
 

@@ -12,8 +12,9 @@ from typing import Any
 
 from collectives.control.messages import Absent, Failed, Left, Meet, Met, Position, Probe, Victim
 from collectives.control.session import OnNotice, Session
+from collectives.journal import Journal
 from collectives.phrases import name_ranks, ranks_by_value
-from hixl._native import NAP_S, Steps
+from hixl._native import NAP_S
 from hixl.errors import (
     AbortedError,
     HixlError,
@@ -33,7 +34,8 @@ class Group:
         self.session, self.name, self.members = session, name, tuple(members)
         self.rank, self.size = self.members.index(session.party), len(members)
         self.timeout_s = timeout_s
-        self.steps = Steps()
+        self.journal = Journal(name, self.members, self.rank)
+        self.steps = self.journal.steps
         self.failure: Failed | None = None
         self.left: dict[int, Left] = {}
         self._positions: dict[int, Position] = {}
@@ -41,7 +43,11 @@ class Group:
         self._blamed: tuple[int, ...] = ()
         self.on_idle: Callable[[], None] = lambda: None
         self.id = 0
-        self.id = self._meet(f"{name} of {self.members}", b"", self._on_notice).serial
+        try:
+            self.id = self._meet(f"{name} of {self.members}", b"", self._on_notice).serial
+        except BaseException as error:
+            self.journal.end_step_with(error)
+            raise
 
     def exchange(self, topic: str, value: bytes) -> list[bytes]:
         """Every rank's value, by rank, through the coordinator."""
@@ -51,10 +57,17 @@ class Group:
 
     def check(self, peer: int, waited_s: float) -> None:
         """Raise if there is a reason to stop waiting for `peer` in the current step."""
-        self._raise_if_hopeless()
+        self._raise_if_hopeless(peer)
         self.on_idle()
         if waited_s > self.timeout_s:
             raise self._explain_timeout(peer)
+
+    def pause(self, peer: int, seconds: float) -> None:
+        """Wait for `peer` for just so long, as on a slow link."""
+        since = time.monotonic()
+        while (left_s := since + seconds - time.monotonic()) > 0:
+            time.sleep(min(left_s, NAP_S))
+            self.check(peer, time.monotonic() - since)
 
     @contextmanager
     def blaming(self, peer: int) -> Iterator[None]:
@@ -93,6 +106,7 @@ class Group:
         self._tell_peers(self.failure)
 
     def end_step_with(self, error: BaseException) -> None:
+        self.journal.end_step_with(error)
         if isinstance(error, MismatchError):
             self.steps.done += 1  # all ranks stopped at the same point, so all can go on
         else:
@@ -135,7 +149,8 @@ class Group:
             return f"the set-up of group {self.name!r}"
         return f"{self.steps.operation} (step {self.steps.begun} of group {self.name!r})"
 
-    def _raise_if_hopeless(self) -> None:
+    def _raise_if_hopeless(self, peer: int | None = None) -> None:
+        self.journal.still_waiting(peer)
         # Looks at losses first: the notices that explain them are sent, and so stored, before.
         gone = [rank for rank in range(self.size) if self.departure(rank)]
         self.raise_if_failed()

@@ -81,6 +81,8 @@ class Links:
         except BaseException:
             self.close()
             raise
+        mates = _mates(cards, group.rank) if settings.transport == "auto" else server
+        group.journal.link(mates, server)
 
     def close(self) -> None:
         in_step = self._group.steps.done == self._group.steps.begun
@@ -97,7 +99,7 @@ class Links:
     def _share_memory(self, cards: list[Card], settings: Settings) -> tuple[Topology, Segment]:
         """Each server's first rank makes its segment. One that cannot map it stands alone."""
         me, exporter = self._group.rank, current_exporter()
-        mates = [rank for rank, card in enumerate(cards) if card.server_id == cards[me].server_id]
+        mates = _mates(cards, me)
         leader = me if settings.transport == "zmq" else mates[0]
         shared = (
             _create_segment(1 if settings.transport == "zmq" else len(mates))
@@ -137,6 +139,10 @@ def _own_card(settings: Settings) -> Card:
         current_exporter().address(),
         f"transport={settings.transport}, strict_order={settings.strict_order}",
     )
+
+
+def _mates(cards: Sequence[Card], rank: int) -> list[int]:
+    return [peer for peer, card in enumerate(cards) if card.server_id == cards[rank].server_id]
 
 
 def _is_crowded(cards: Sequence[Card], host: str) -> bool:

@@ -20,7 +20,7 @@ from collectives.arguments import (
 from collectives.calls import Calls
 from collectives.p2p.engine import Request
 from collectives.uneven import Uneven, pack, room_in
-from hixl.arrays import Array, as_array, bytes_of, dtype_name, never_compiled
+from hixl.arrays import Array, as_array, never_compiled
 from hixl.errors import UsageError
 from hixl.reductions import Op
 
@@ -246,5 +246,4 @@ class Operations(ABC, Generic[Result]):
     def _request(self, is_send: bool, view: Array, peer: int, tag: int) -> Request:
         if not -(1 << 63) <= (tag := as_integer("tag", tag)) < 1 << 63:
             raise UsageError(f"tag {tag} does not fit in 64 bits")
-        contents = f"{view.size} x {dtype_name(view.dtype)}"
-        return Request(is_send, as_rank("peer", peer, self.size), tag, contents, bytes_of(view))
+        return Request(is_send, as_rank("peer", peer, self.size), tag, view)

@@ -1,6 +1,6 @@
 """A simulated NPU: one device per process, with memory that other processes can map and reach."""
 
-from hixl import weights
+from hixl import trace, weights
 from hixl.engine.engine import Engine
 from hixl.engine.inbox import Notification
 from hixl.engine.peer import Peer, RemoteRegion
@@ -56,5 +56,6 @@ __all__ = [
     "current_device",
     "open_buffer",
     "open_event",
+    "trace",
     "weights",
 ]

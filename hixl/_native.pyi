@@ -1,7 +1,7 @@
 """The native core. The headers in `native/` explain how each part works."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, overload
+from typing import Any, Final, TypeAlias, overload
 
 _Bytes: TypeAlias = Any  # a contiguous object with the buffer protocol; None is empty
 
@@ -74,14 +74,62 @@ class Program:
         self, digest: int, start: int, stop: int, scratch: _Bytes, input: _Bytes, output: _Bytes
     ) -> bool: ...
 
+def ticks() -> int: ...
+def seconds_per_tick() -> float: ...
+
+class Ring:
+    """The caller keeps the memory and the ring alive for as long as any entry."""
+
+    step: int
+    is_on: bool
+    def __init__(
+        self, counts: _Bytes, totals: _Bytes, operations: _Bytes, waits: _Bytes, waited_s: _Bytes, /
+    ) -> None: ...
+    def entry(
+        self,
+        kind: int,
+        name: int,
+        group: int = -1,
+        path: int = 0,
+        peer: int = -1,
+        sequence: int = -1,
+        nbytes: int = 0,
+        amount: int = 0,
+        detail: int = 0,
+    ) -> Entry: ...
+
+class Entry:
+    """A change to a field reaches the ring with the next call."""
+
+    sequence: int
+    nbytes: int
+    amount: int
+    detail: int
+    path: int
+    def begin(self) -> None: ...
+    def still_waiting(self, peer: int, /) -> None: ...
+    def add_wait(self, peer: int, waited_s: float, transit_s: float, nbytes: float, /) -> None: ...
+    def end(self, status: int, /) -> None: ...
+
+class Tally:
+    def add(self, peer: int, waited_s: float, transit_s: float, nbytes: float, /) -> None: ...
+    def waited_s(self) -> list[float]: ...
+    def stall(self, peer: int, seconds: float, /) -> None: ...
+    def flush(self) -> None: ...
+
 class Steps:
     """Entering it waits for the turn."""
 
-    begun: int
+    begun: Final[int]
+    operation: Final[str]
+    entry: Final[Entry]
+    tally: Final[Tally]
     done: int
-    operation: str
     holder: int
     backlogged: bool
+    def __init__(self, like: Entry, members: Sequence[int], /) -> None: ...
+    def begin(self, operation: str, name_in_trace: int, nbytes: int, /) -> None: ...
+    def end(self, status: int, /) -> None: ...
     def is_mine(self) -> bool: ...
     def __enter__(self) -> None: ...
     def __exit__(self, *exception: object) -> None: ...
@@ -109,9 +157,10 @@ class Executor:
         self,
         shared: Mapping,
         rank: int,
-        size: int,
+        server: Sequence[int],
         slot_bytes: int,
         crowded: bool,
+        steps: Steps,
         on_idle: Callable[[int, float], None],
         borrow: Callable[[int, int], int],
         /,
@@ -166,7 +215,6 @@ class _Phase:
         lane_bytes: int,
         streams_lanes: bool,
         parcels: dict[int, _Bytes],
-        waited_s: _Bytes,
         /,
     ) -> None: ...
 
@@ -243,6 +291,7 @@ class Window:
     def writable(self) -> bool: ...
     @property
     def gate(self) -> Gate: ...
+    def trace_as(self, read: Entry, write: Entry, /) -> None: ...
     def pack(self, spans: bytes, packed: _Bytes, /) -> int: ...
     def unpack(self, spans: bytes, packed: _Bytes, /) -> int: ...
 

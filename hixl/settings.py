@@ -9,12 +9,19 @@ from hixl.errors import UsageError
 from hixl.units import parse_bytes
 
 TRANSPORTS = ("auto", "zmq")
+MAX_TRACE_RECORDS = 1 << 22
 
 
 def _whole_number(text: str) -> int:
     if not text.strip().isdecimal():
         raise UsageError(f"{text!r} is not a whole number")
     return int(text)
+
+
+def _num_records(text: str) -> int:
+    if (count := _whole_number(text)) > MAX_TRACE_RECORDS:
+        raise UsageError(f"{count} is more than {MAX_TRACE_RECORDS}")
+    return count
 
 
 def parse_seconds(text: str | float) -> float:
@@ -53,6 +60,11 @@ class Settings:
     encrypt: bool = _from("HIXL_ENCRYPT", _switch, True)
     kernel_cache: str = _from("HIXL_KERNEL_CACHE", str, "")
     secret: str = _from("HIXL_SECRET", str, "", repr=False)
+    trace: str = _from("HIXL_TRACE", str, "")
+    trace_period_s: float = _from("HIXL_TRACE_PERIOD", parse_seconds, 30.0)
+    trace_records: int = _from("HIXL_TRACE_RECORDS", _num_records, 32_768)
+    check_finite: bool = _from("HIXL_CHECK_FINITE", _switch, False)
+    inject: str = _from("HIXL_INJECT", str, "")
 
     # The process's place in a job.
     rank: int = _from("RANK", _whole_number, 0)
@@ -61,6 +73,8 @@ class Settings:
     device_id: int = _from("HIXL_DEVICE_ID", _whole_number, 0)
     rendezvous: str = _from("HIXL_RENDEZVOUS", str, "")
     attempt: int = _from("HIXL_RESTART_COUNT", _whole_number, 0)
+    job: str = _from("HIXL_JOB", str, "")
+    collector: str = _from("HIXL_COLLECTOR", str, "")
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> Self:

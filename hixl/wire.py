@@ -49,13 +49,13 @@ class Protocol:
             raise WireError("the message is of an unknown kind")
         cls, schema = self._schemas[kind]
         if tuple(map(type, values)) != schema and not (
-            len(values) == len(schema) and all(map(_conforms, values, schema))
+            len(values) == len(schema) and all(map(conforms, values, schema))
         ):
             raise WireError(f"the fields are not those of a {cls.__name__}")
         return cls._make(values)
 
 
-def _conforms(value: Any, annotation: Any) -> bool:
+def conforms(value: Any, annotation: Any) -> bool:
     if type(value) is tuple and (parameters := get_args(annotation)):
-        return all(_conforms(item, parameters[0]) for item in value)
+        return all(conforms(item, parameters[0]) for item in value)
     return type(value) is annotation

@@ -46,9 +46,18 @@ class Inbox:
 
 
 class Attempt:
-    def __init__(self, job: Job, layout: Layout, session: Session, inbox: Inbox, number: int):
+    def __init__(
+        self,
+        job: Job,
+        layout: Layout,
+        session: Session,
+        inbox: Inbox,
+        number: int,
+        fates: dict[int, str],
+    ) -> None:
+        """How each of this host's ranks ends is put into `fates`."""
         self._job, self._layout, self._session, self._inbox = job, layout, session, inbox
-        self._number = number
+        self._number, self._fates = number, fates
         self._resources = ExitStack()
         self._selector = self._resources.enter_context(selectors.DefaultSelector())
         self._console = Console(on_broken_pipe=lambda: inbox.put(signal.SIGPIPE))
@@ -137,6 +146,7 @@ class Attempt:
         last_words = relays[1].last_words() if status else ""
         if self.cut_short:  # even a clean exit: other hosts must not take the job for finished
             status, how = self.cut_short.status, "was stopped by its launcher"
+        self._fates[rank] = "was stopped by its launcher" if self._stopping else how
         self._session.send(Exited(self._number, rank, status, how, last_words, self._stopping))
 
     def _read_inbox(self) -> None:

@@ -7,20 +7,22 @@ import click
 
 from hixl.errors import HixlError, UsageError
 from launcher.commands.bench import bench
+from launcher.commands.diagnose import diagnose, trace
 from launcher.commands.pool import pool
 from launcher.commands.ranktable import ranktable
 from launcher.commands.run import run
 from launcher.commands.serve import serve, worker
+from launcher.commands.smi import smi
 from launcher.commands.weights import weights
 
 
 @click.group(
-    commands=[run, ranktable, weights, pool, serve, worker, bench],
+    commands=[run, diagnose, trace, smi, ranktable, weights, pool, serve, worker, bench],
     context_settings={"max_content_width": 100},
 )
 @click.version_option(package_name="hixl")
 def hixl() -> None:
-    """Launch jobs, share weights and serve models on simulated NPUs.
+    """Launch and diagnose jobs, share weights and serve models on simulated NPUs.
 
     \b
     Example:

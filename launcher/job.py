@@ -22,6 +22,9 @@ class Job:
     server_id: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     log_dir: str | os.PathLike[str] | None = None
+    trace: str | os.PathLike[str] | None = None
+    inject: Sequence[str] = ()
+    metrics: int | str | None = None
     timeout_s: float | None = None
     max_restarts: int = 0
     keep_going: bool = False

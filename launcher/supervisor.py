@@ -21,12 +21,14 @@ from hixl.errors import PeerLostError, UsageError, WaitTimeoutError
 from hixl.network import LOOPBACK, Address, Network
 from hixl.secret import shared_secret
 from hixl.settings import Settings, parse_seconds
+from hixl.trace.faults import parse_faults
 from hixl.wire import Protocol
 from launcher.attempt import Attempt, Inbox
 from launcher.job import Job
 from launcher.layout import Layout
 from launcher.outcome import TIMEOUT_STATUS, Outcome
 from launcher.output import open_log, say
+from launcher.tracing import Tracing
 
 
 class Terms(NamedTuple):
@@ -34,6 +36,7 @@ class Terms(NamedTuple):
 
     shared: str  # must be the same on all
     master_port: int
+    name: str
 
 
 _PROTOCOL = Protocol(Terms)
@@ -56,16 +59,19 @@ def supervise(job: Job, pass_fds: Sequence[int]) -> Outcome:
         layout = stack.enter_context(closing(Layout(job)))
         _prepare_host(job, layout)
         inbox = stack.enter_context(closing(Inbox()))
-        settings, session = _join(
-            job, layout, Settings.from_environment(env), inbox, limit_s, stack
-        )
+        settings = _with_faults(job, layout, Settings.from_environment(env))
+        tracing = stack.enter_context(closing(Tracing(job, settings)))
+        settings, session = _join(job, layout, settings, inbox, limit_s, stack)
         for number in count():
             with ExitStack() as held:
                 wait_s = min(settings.timeout_s, max(deadline - time.monotonic(), 1))
-                master = _meet_launchers(job, layout, session, wait_s, held)
+                master, name = _meet_launchers(job, layout, session, wait_s, held)
                 held.enter_context(_signals_to(inbox))
-                attempt = held.enter_context(closing(Attempt(job, layout, session, inbox, number)))
-                own = replace(settings, attempt=number)
+                fates: dict[int, str] = {}
+                own = replace(settings, attempt=number, job=name)
+                own = held.enter_context(tracing.attempt(own, layout, fates))
+                attempt = Attempt(job, layout, session, inbox, number, fates)
+                held.enter_context(closing(attempt))
                 for placement in layout.local:
                     attempt.start(
                         placement, layout.environment(placement, env, own, master), pass_fds
@@ -75,6 +81,14 @@ def supervise(job: Job, pass_fds: Sequence[int]) -> Outcome:
                 break
             say(f"restart {number + 1} of {job.max_restarts}, after this:{outcome.report}")
     return outcome
+
+
+def _with_faults(job: Job, layout: Layout, settings: Settings) -> Settings:
+    inject = (
+        " ".join([job.inject] if isinstance(job.inject, str) else job.inject) or settings.inject
+    )
+    parse_faults(inject, layout.size)
+    return replace(settings, inject=inject)
 
 
 def _prepare_host(job: Job, layout: Layout) -> None:
@@ -88,7 +102,7 @@ def _prepare_host(job: Job, layout: Layout) -> None:
         except OSError as error:
             raise UsageError(f"cannot write logs to {job.log_dir}: {error.strerror}") from None
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft < (wanted := min(hard, 256 + 8 * layout.size)):
+    if soft < (wanted := min(hard, 256 + 10 * layout.size)):
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
@@ -117,8 +131,8 @@ def _join(
 
 def _meet_launchers(
     job: Job, layout: Layout, session: Session, timeout_s: float, held: ExitStack
-) -> Address:
-    """Returns MASTER_ADDR and MASTER_PORT."""
+) -> tuple[Address, str]:
+    """Returns MASTER_ADDR and MASTER_PORT, and a name that no other attempt at any job has."""
     rendezvous, port = session.network.rendezvous, 0
     if layout.is_first:
         # Bound but not listening: no other socket is given the port, yet rank 0 can take it.
@@ -129,7 +143,8 @@ def _meet_launchers(
     shared = (
         f"table {layout.fingerprint()}, {job.max_restarts} restarts, keep going {job.keep_going}"
     )
-    meeting = Meet("launchers", layout.launchers, _PROTOCOL.encode(Terms(shared, port)))
+    own = Terms(shared, port, secrets.token_hex(4))
+    meeting = Meet("launchers", layout.launchers, _PROTOCOL.encode(own))
     answer = session.meet(meeting, timeout_s)
 
     def servers(parties: Sequence[int]) -> str:
@@ -143,7 +158,7 @@ def _meet_launchers(
         raise UsageError(f"the hosts' jobs differ: this has {shared}; another has {other}")
     if gone := [party for party in layout.launchers if party not in terms]:
         raise PeerLostError(f"the launcher of server {servers(gone)} is gone")
-    return Address(rendezvous.ip, terms[-1].master_port)
+    return Address(rendezvous.ip, terms[-1].master_port), terms[-1].name
 
 
 @contextmanager

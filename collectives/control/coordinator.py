@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from collectives.control.messages import (
     MAX_MESSAGE_BYTES,
     Absent,
     Bye,
+    Clock,
     Exited,
     Hello,
     Lost,
@@ -153,6 +155,8 @@ class Coordinator:
                         self._victims.pop(other, None)
             case Exited() if self._is_current(message.attempt):
                 self._report(message)
+            case Clock(asked_ns):
+                self._send([party], Clock(asked_ns, time.time_ns()))
             case Bye(exception):
                 self._send([party], message)
                 if exception:

@@ -52,6 +52,13 @@ class Bye(NamedTuple):
     exception: str  # the name of the one that is ending the process, if any
 
 
+class Clock(NamedTuple):
+    """Answered with itself, and the coordinator's Unix time."""
+
+    asked_ns: int
+    answered_ns: int
+
+
 # From the coordinator.
 
 
@@ -98,7 +105,8 @@ class Exited(NamedTuple):
 
 
 CONTROL = Protocol(
-    Hello, Meet, Withdraw, Tell, Victim, Bye, Welcome, Refused, Met, Absent, Told, Lost, Exited
+    *(Hello, Meet, Withdraw, Tell, Victim, Bye),
+    *(Welcome, Refused, Met, Absent, Told, Lost, Exited, Clock),
 )
 
 # Notices, between the members of a group.

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 import zmq
 
+from collectives.control.clock import ClockWatch
 from collectives.control.messages import (
     CONTROL,
     MAX_MESSAGE_BYTES,
     NOTICES,
     Absent,
     Bye,
+    Clock,
     Exited,
     Hello,
     Lost,
@@ -30,6 +32,7 @@ from collectives.control.messages import (
 from hixl._native import NAP_S
 from hixl.errors import HixlError, PeerLostError, UsageError, WaitTimeoutError
 from hixl.network import FAILED_HANDSHAKE, Network, next_event
+from hixl.trace.recorder import current_recorder
 from hixl.wire import WireError
 
 _COURTESY_S = 2.0  # how long an answer from a live coordinator can take
@@ -64,6 +67,8 @@ class Session:
         self._waiters: dict[str, _Waiter] = {}
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._closing = False
+        # A rank times its links by the coordinator's clock. On loopback, that is its own.
+        self._clock = ClockWatch() if party >= 0 and not network.rendezvous.is_loopback else None
 
         self._socket = network.socket(
             zmq.DEALER, MAX_MESSAGE_BYTES, sndhwm=0, **network.heartbeats()
@@ -159,7 +164,7 @@ class Session:
         self._poller.register(wake, zmq.POLLIN)
         try:
             while not self._closing:
-                ready = dict(self._poller.poll())
+                ready = dict(self._poller.poll(self._watch_clock()))
                 if wake in ready:
                     self._wake.read(8)
                     while not self._outbox.empty():
@@ -176,6 +181,14 @@ class Session:
         finally:
             self.severed = True
 
+    def _watch_clock(self) -> int | None:
+        """Returns the milliseconds until it is next due."""
+        if self._clock is None:
+            return None
+        if time.monotonic() >= self._clock.due:
+            self._socket.send(CONTROL.encode(self._clock.ask()))
+        return max(1, int(1000 * (self._clock.due - time.monotonic())))
+
     def _handle(self, message: Any) -> None:
         match message:
             case Met() | Absent() if waiter := self._waiters.get(message.key):
@@ -190,6 +203,8 @@ class Session:
                 self.lost[message.party] = message
             case Exited():
                 self._on_exited(message)
+            case Clock() if self._clock is not None:
+                current_recorder().set_clock_offset(self._clock.hear(message))
 
     def _close_sockets(self) -> None:
         self._socket.disable_monitor()

@@ -19,7 +19,6 @@ from collectives.executors.elements import Elements, RunRounds
 from collectives.group import Group
 from collectives.plans.model import Move, Place, Ranks, Round, Space
 from hixl._native import NAP_S, Kernel, copy
-from hixl.arrays import Array
 from hixl.network import NEVER_RECONNECT_MS, Address, Network, Socket
 from hixl.units import MiB
 from hixl.wire import Protocol
@@ -27,6 +26,7 @@ from hixl.wire import Protocol
 MAX_FRAME_BYTES = 16 * MiB
 _MAX_QUEUED_MESSAGES = 4  # on each side of a link
 
+_STAMP_BYTES = 8
 _MORE = int(zmq.SNDMORE)
 _send = zmq.backend.Socket.send  # past a wrapper that costs as much as the call
 
@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 
 class Header(NamedTuple):
-    """Leads each message; a frame for each move follows."""
+    """Leads each message, with the time of sending behind it. A frame for each move follows."""
 
     digest: int
 
@@ -61,6 +61,8 @@ class _Window(NamedTuple):
 class AcrossServers:
     def __init__(self, group: Group, network: Network) -> None:
         self._group, self._network = group, network
+        self._journal, self._tally = group.journal, group.steps.tally
+        self._now_ns = group.journal.now_ns
         # libzmq allocates every message anew. Once glibc has seen a block this large freed, it
         # keeps such memory, rather than faulting in fresh pages for each: about twice as fast.
         np.empty(8 * MiB, np.uint8)
@@ -84,22 +86,12 @@ class AcrossServers:
         # Most calls have one window, which is then cut only once.
         return partial(self._run, lru_cache(1)(partial(self._cut, moves, elements, window)))
 
-    def swap(
-        self, outgoing: Iterable[tuple[int, Any]], senders: Sequence[int], waited_s: Array
-    ) -> dict[int, Any]:
-        """A round that no plan describes, once all ranks have agreed to it: one frame a link.
-
-        The time spent on receiving from each peer is added to `waited_s`.
-        """
+    def swap(self, outgoing: Iterable[tuple[int, Any]], senders: Sequence[int]) -> dict[int, Any]:
+        """A round that no plan describes, once all ranks have agreed to it: one frame a link."""
         self._dial_all(senders)
         for peer, frame in outgoing:
             self._send(peer, b"", [frame])
-        incoming = {}
-        for peer in senders:
-            since = time.monotonic()
-            incoming[peer], _ = self._receive(peer)
-            waited_s[peer] += time.monotonic() - since
-        return incoming
+        return {peer: self._receive(peer)[0] for peer in senders}
 
     def close(self, linger_s: float) -> None:
         for inlet in self._inlets.values():
@@ -191,7 +183,7 @@ class AcrossServers:
         if peer not in self._routes:
             self._routes[peer] = self._token(self._group.rank, peer)
         self._patiently(peer, self._address, self._routes[peer])
-        _send(self._outlet, header, _MORE)
+        _send(self._outlet, header + self._now_ns().to_bytes(_STAMP_BYTES), _MORE)
         for frame in frames[:-1]:
             _send(self._outlet, frame, _MORE)
         _send(self._outlet, frames[-1])
@@ -208,10 +200,17 @@ class AcrossServers:
 
     def _receive(self, peer: int) -> list[Any]:
         """The frames of the peer's next message, last first."""
-        inlet = self._inlets[peer]
-        frames: list[Any] = [self._patiently(peer, inlet.recv), frame := inlet.recv(0, False)]
+        inlet, asked_ns = self._inlets[peer], self._now_ns()
+        header = self._patiently(peer, inlet.recv)
+        frames: list[Any] = [header[:-_STAMP_BYTES], frame := inlet.recv(0, False)]
         while frame.more:
             frames.append(frame := inlet.recv(0, False))
+        nbytes = sum(map(len, frames))
+        if self._journal.drill is not None:
+            self._group.pause(peer, self._journal.step_delay_s(peer, nbytes))
+        sent_ns, now_ns = int.from_bytes(header[-_STAMP_BYTES:]), self._now_ns()
+        transit_ns = max(0, now_ns - max(asked_ns, sent_ns))
+        self._tally.add(peer, max(0, now_ns - asked_ns) * 1e-9, transit_ns * 1e-9, nbytes)
         return frames[::-1]
 
     def _patiently(self, peer: int, attempt: Callable[..., T], *arguments: Any) -> T:

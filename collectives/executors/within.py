@@ -36,9 +36,10 @@ class WithinServer:
         self.executor = _native.Executor(
             shared.mapping,
             self._index[group.rank],
-            len(server),
+            server,
             SLOT_BYTES,
             crowded,
+            group.steps,
             lambda index, waited_s: group.check(server[index], waited_s),
             lambda index, segment_id: self.borrow(server[index], segment_id),
         )

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from collectives.calls import Calls, Signature
+from collectives.journal import Journal
 from collectives.phrases import name_difference, ranks_by_value
 from collectives.uneven import Uneven, pack
 from hixl.arrays import Array
@@ -25,8 +26,8 @@ class Agreement(NamedTuple):
 
 
 class Opening:
-    def __init__(self, calls: Calls, uneven: Uneven, size: int) -> None:
-        self._calls, self._uneven, self._size = calls, uneven, size
+    def __init__(self, calls: Calls, uneven: Uneven, journal: Journal, size: int) -> None:
+        self._calls, self._uneven, self._journal, self._size = calls, uneven, journal, size
 
     def agree(self, operation: str, terms: Terms, facts: tuple[int, ...]) -> Agreement:
         """Swap `facts`, or raise the same `MismatchError` on every rank.
@@ -53,11 +54,14 @@ class Opening:
             lines = [
                 f"{operation} was refused on {n}: {w}" for w, n in ranks_by_value(faults).items()
             ]
+            self._journal.describe_call(terms if isinstance(terms, str) else "sound arguments")
             return MismatchError("\n".join(lines))
-        lines = [f"the ranks disagree on their {operation}"]
+        lines, own = [f"the ranks disagree on their {operation}"], []
         for index, (name, _) in enumerate(everyone[0]):
             if listed := name_difference({rank: its[index][1] for rank, its in everyone.items()}):
                 lines.append(f"  {name}: {listed}")
+                own.append(f"{name} {terms[index][1]}")
+        self._journal.describe_call(", ".join(own))
         return MismatchError("\n".join(lines))
 
 

@@ -58,10 +58,10 @@ class Batch(NamedTuple):
 
 class Exchange:
     def __init__(self, comm: Communicator, placement: Placement) -> None:
-        self.comm, self._links = comm, comm._links
+        self.comm, self._links, self._journal = comm, comm._links, comm._group.journal
         self._recycler = shared_recycler(on_device=False)
         self.device_recycler = shared_recycler(on_device=True)
-        self._opening = Opening(comm._calls, comm._uneven, comm.size)
+        self._opening = Opening(comm._calls, comm._uneven, self._journal, comm.size)
         rank, topology = comm.rank, comm._links.topology
         self._server = server = topology.server_of[rank]
         self._afar = [peer for peer in topology.ranks if peer not in server]
@@ -122,18 +122,18 @@ class Exchange:
         streams = self._is_large(rows)
         phase = _native.Dispatch(
             *(routes, find_row_kernels(tokens.dtype), hidden, quantize or "", group),
-            *(np.ascontiguousarray(tokens), rows, scales, streams),
+            *(np.ascontiguousarray(self._journal.inspect(tokens)), rows, scales, streams),
         )
         wire_bytes = hidden * dtype.itemsize + scales.shape[1] * scales.itemsize
+        self._count(stats, routes, np.frombuffer(routes.tokens_from(), np.int64), wire_bytes)
         self._run(phase, batch, self._proxies, self._clients, wire_bytes, streams, stats)
-        stats.tokens += np.frombuffer(routes.tokens_from(), np.int64)
         return rows, scales
 
     def combine(
         self, operation: str, batch: Batch, rows: Array, weights: Array, wants: int = 0
     ) -> tuple[Array, int]:
         """The sums, and all the gradients that any rank `wants`."""
-        rows, stats = np.ascontiguousarray(rows), self.combines
+        rows, stats = np.ascontiguousarray(self._journal.inspect(rows)), self.combines
         routes, hidden, address = batch.routes, rows.shape[1], rows.ctypes.data
         # Empty rows are not lent: a batch with no tokens has no lap to return the loan in.
         loan = _native.locate(address, rows.nbytes) if rows.size else (0, 0)
@@ -151,8 +151,10 @@ class Exchange:
         kernels = find_row_kernels(rows.dtype)
         phase = _native.Combine(routes, kernels, hidden, rows, weights, output, lent)
         token_bytes = batch.num_slots * hidden * rows.itemsize
+        self._count(
+            stats, routes, np.frombuffer(routes.rows_from(), np.int64), hidden * rows.itemsize
+        )
         self._run(phase, batch, self._afar, self._afar, token_bytes, self._is_large(rows), stats)
-        stats.tokens += np.frombuffer(routes.rows_from(), np.int64)
         return output, wanted
 
     def _agree(
@@ -161,6 +163,13 @@ class Exchange:
         agreement = self._opening.agree(operation, terms, facts)
         stats.waited_s += agreement.waited_s
         return agreement.facts
+
+    def _count(self, stats: PhaseStats, routes: _native.Routes, rows: Array, nbytes: int) -> None:
+        """Each peer is about to give this rank so many `rows`, of `nbytes` each."""
+        stats.tokens += rows
+        counts, entry = rows.tolist(), self._journal.steps.entry
+        entry.nbytes, entry.amount = sum(counts) * nbytes, routes.num_rows
+        self._journal.expect((peer, count * nbytes) for peer, count in enumerate(counts))
 
     def _is_large(self, rows: Array) -> bool:
         return rows.nbytes * len(self._server) >= _STREAM_FROM_BYTES
@@ -177,22 +186,23 @@ class Exchange:
     ) -> None:
         """`token_bytes` is the most that one token can add to a parcel."""
         executor, across = self._links.within.executor, self._links.across
-        longest, waited_s = max(batch.num_tokens), np.zeros(len(self._server))
+        longest, tally = max(batch.num_tokens), self._journal.steps.tally
+        before_s = tally.waited_s()
         # Between cores that share no cache, a detour through memory takes half the time. Between
         # those that do it takes a fifth more, and for a pair of ranks it never pays.
         streams_lanes = is_large and len(self._server) > 2
         if across is None:
-            phase.run(executor, 0, longest, _LANE_BYTES, streams_lanes, {}, waited_s)
+            phase.run(executor, 0, longest, _LANE_BYTES, streams_lanes, {})
         else:
             lap = max(1, min(longest, _LAP_BYTES // token_bytes))
             room = np.empty(lap * token_bytes, np.uint8).data
             for start in range(0, longest, lap):
                 stop = start + lap
                 outgoing = ((to, room[: phase.pack(start, stop, to, room)]) for to in receivers)
-                parcels = across.swap(outgoing, senders, stats.waited_s)
-                phase.run(executor, start, stop, _LANE_BYTES, streams_lanes, parcels, waited_s)
+                parcels = across.swap(outgoing, senders)
+                phase.run(executor, start, stop, _LANE_BYTES, streams_lanes, parcels)
                 stats.zmq_bytes[senders] += np.array([len(parcels[s]) for s in senders], np.int64)
-        stats.waited_s[list(self._server)] += waited_s
+        stats.waited_s += np.subtract(tally.waited_s(), before_s)
         stats.calls += 1
 
 

@@ -50,6 +50,7 @@ class ExpertParallel:
         self.placement = self._placement.by_rank
         self.local_experts = self.placement[comm.rank]
         self._comm, self._exchange = comm, Exchange(comm, self._placement)
+        self._traced_rows = comm._group.journal.expert_rows(tuple(self.local_experts))
         self.reset_stats()
 
     def __repr__(self) -> str:
@@ -133,12 +134,13 @@ class ExpertParallel:
             rows, scales = exchange.dispatch(batch, values, quantize)
             counts = np.frombuffer(batch.routes.counts(), np.int64)
             self._seat_load += counts
+            self._traced_rows += (own_counts := counts[placement.own_seats].copy())
             starts = np.frombuffer(batch.routes.first_rows(), np.int64)[placement.own_seats]
 
             routed = Routed(exchange, batch, values.dtype, quantize)
             routed.tokens = like(tokens, rows)
             routed.scales = like(tokens, scales) if quantize else None
-            routed.tokens_per_expert = like(tokens, counts[placement.own_seats].copy())
+            routed.tokens_per_expert = like(tokens, own_counts)
             routed.offsets = like(tokens, np.concatenate([starts, [len(rows)]]))
 
             def track() -> Any:

@@ -13,25 +13,28 @@ from collectives.group import Group
 from collectives.p2p.channels import Channels
 from collectives.p2p.matching import Pair, Transfer
 from hixl._native import NAP_S
+from hixl.arrays import Array, bytes_of, dtype_name
 from hixl.errors import HixlError, PeerLostError, UsageError, WaitTimeoutError
+from hixl.trace.records import Status
 from hixl.work import Work
 
 MAX_PENDING = 65_536
+_NOTICEABLE_NS = 50_000
 
 
 class Request(NamedTuple):
     is_send: bool
     peer: int
     tag: int
-    contents: str
-    data: memoryview
+    array: Array  # contiguous
 
 
 class Engine:
     def __init__(self, group: Group, channels: Channels) -> None:
         self._group, self._channels = group, channels
+        self._journal = group.journal
         self._lock = threading.RLock()  # a signal handler may close the communicator
-        self._pairs = [Pair(channels, group.rank, peer) for peer in range(group.size)]
+        self._pairs = [Pair(channels, group, peer) for peer in range(group.size)]
         self._pending: dict[Transfer, _Batch] = {}
         self._doomed: list[_Batch] = []
         self._next_review = 0.0
@@ -73,15 +76,15 @@ class Engine:
             self._helper.join()
 
     def _post(self, requests: Sequence[Request], finish: Callable[[], Any]) -> Work:
-        batch = _Batch([Transfer(*request, self._end) for request in requests], finish)
         self._group.raise_if_failed()  # in a forked child, the lock may be held for ever
+        if self._journal.drill is not None:
+            self._journal.drill.arrive(may_be_late=any(each.is_send for each in requests))
+        batch = _Batch([self._begin(*request) for request in requests], finish)
         with self._lock:
-            self._group.raise_if_failed()
-            if len(self._pending) + len(requests) > MAX_PENDING:
-                raise UsageError(f"more than {MAX_PENDING} sends and receives would be pending")
-            for transfer in batch.transfers:
-                if transfer.is_send and self._group.departure(transfer.peer):
-                    raise self._group.loss(str(transfer), [transfer.peer])
+            if error := self._objection(batch):
+                for transfer in batch.transfers:
+                    self._journal.end(transfer.entry, error)
+                raise error
             try:
                 self._pending.update(dict.fromkeys(batch.transfers, batch))
                 for transfer in batch.transfers:
@@ -92,6 +95,23 @@ class Engine:
                 self._abandon(error)
                 raise
         return batch.work
+
+    def _begin(self, is_send: bool, peer: int, tag: int, array: Array) -> Transfer:
+        journal = self._journal
+        contents = f"{array.size} x {dtype_name(array.dtype)}"
+        data = bytes_of(journal.inspect(array, "send") if is_send else array)
+        entry, now_ns = journal.begin_message(is_send, peer, tag, len(data)), journal.now_ns()
+        return Transfer(is_send, peer, tag, contents, data, self._end, entry, now_ns, now_ns)
+
+    def _objection(self, batch: "_Batch") -> HixlError | None:
+        if error := self._group.error():
+            return error
+        if len(self._pending) + len(batch.transfers) > MAX_PENDING:
+            return UsageError(f"more than {MAX_PENDING} sends and receives would be pending")
+        for transfer in batch.transfers:
+            if transfer.is_send and self._group.departure(transfer.peer):
+                return self._group.loss(str(transfer), [transfer.peer])
+        return None
 
     def _empty_rings(self) -> None:
         with self._lock:
@@ -156,6 +176,7 @@ class Engine:
         if gone:
             self._progress()  # what they sent before they went still counts
         for transfer in list(self._pending):
+            transfer.entry.still_waiting(self._group.members[transfer.peer])
             if error := self._verdict(transfer, transfer.peer in gone, now):
                 self._pairs[transfer.peer].cancel(transfer)
                 self._end(transfer, error)
@@ -182,11 +203,22 @@ class Engine:
         if (batch := self._pending.pop(transfer, None)) is None:
             return
         batch.num_pending -= 1
+        self._record(transfer, error)
         if error is not None and batch.error is None:
             batch.error = error
             self._doomed.append(batch)
         elif batch.num_pending == 0 and batch.error is None:
             batch.work._succeed(batch.finish())
+
+    def _record(self, transfer: Transfer, error: HixlError | None) -> None:
+        entry, now_ns = transfer.entry, self._journal.now_ns()
+        entry.sequence = transfer.id
+        if (waited_ns := now_ns - transfer.posted_ns) >= _NOTICEABLE_NS:
+            is_timed = error is None and not transfer.is_send
+            transit_ns = max(0, now_ns - transfer.matched_ns) * is_timed
+            peer = self._group.members[transfer.peer]
+            entry.add_wait(peer, waited_ns * 1e-9, transit_ns * 1e-9, entry.nbytes * is_timed)
+        self._journal.end(entry, error)
 
     def _bury(self) -> None:
         """A batch fails only once none of its transfers can touch the caller's memory."""
@@ -195,6 +227,7 @@ class Engine:
             for transfer in batch.transfers:
                 if self._pending.pop(transfer, None):
                     self._pairs[transfer.peer].cancel(transfer)
+                    transfer.entry.end(Status.FAILED)
             assert batch.error is not None
             batch.work._fail(batch.error)
 

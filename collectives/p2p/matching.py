@@ -12,8 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from collectives.group import Group
 from collectives.p2p.channels import Channels
-from hixl._native import copy
+from hixl._native import Entry, copy
 from hixl.errors import AbortedError, HixlError, MismatchError
 from hixl.units import KiB, MiB
 from hixl.wire import Protocol
@@ -29,6 +30,7 @@ class Envelope(NamedTuple):
     tag: int
     contents: str
     eager: bool
+    sent_ns: int
 
 
 class Pull(NamedTuple):
@@ -70,6 +72,9 @@ class Transfer:
     contents: str  # the count and the dtype, which both sides must agree on
     data: memoryview
     on_end: Callable[["Transfer", HixlError | None], None]
+    entry: Entry
+    posted_ns: int  # by the job's clock
+    matched_ns: int  # when both sides had posted, once that is known
     id: int = -1
     moved: int = 0
     granted: int = 0
@@ -90,9 +95,10 @@ class _Frame(NamedTuple):
 class Pair:
     """This rank's dealings with one peer. Not thread-safe."""
 
-    def __init__(self, channels: Channels, rank: int, peer: int) -> None:
+    def __init__(self, channels: Channels, group: Group, peer: int) -> None:
         self.frames_received = 0
-        self._channels, self._rank, self._peer = channels, rank, peer
+        self._channels, self._rank, self._peer = channels, group.rank, peer
+        self._journal = group.journal
         self._ids = itertools.count()
         self._credit, self._owed = _CREDIT_BYTES, 0
         self.outbox: deque[_Frame] = deque()  # for which the channel had no room
@@ -104,7 +110,7 @@ class Pair:
     def send(self, transfer: Transfer) -> None:
         transfer.id, nbytes = next(self._ids), len(transfer.data)
         eager = nbytes <= EAGER_BYTES and nbytes + _ENVELOPE_COST <= self._credit
-        envelope = Envelope(transfer.id, transfer.tag, transfer.contents, eager)
+        envelope = Envelope(transfer.id, transfer.tag, transfer.contents, eager, transfer.posted_ns)
         if eager:
             self._credit -= nbytes + _ENVELOPE_COST
             self._put(envelope, transfer.data, transfer, is_last=True)
@@ -139,7 +145,10 @@ class Pair:
 
     def deliver(self, header: memoryview, payload: memoryview) -> None:
         self.frames_received += 1
-        match message := _PROTOCOL.decode(header):
+        message = _PROTOCOL.decode(header)
+        if self._journal.drill is not None and isinstance(message, Envelope | Data):
+            time.sleep(self._journal.delay_s(self._peer, len(payload), type(message) is Envelope))
+        match message:
             case Envelope():
                 waiting = self._unmatched_sends.setdefault(message.tag, deque())
                 waiting.append((message, bytes(payload)))
@@ -179,12 +188,13 @@ class Pair:
                 transfer.on_end(transfer, MismatchError(mismatch))
                 continue
             _remove(self._unmatched_sends, tag, sent)
+            transfer.id = envelope.id
+            transfer.matched_ns = max(transfer.posted_ns, envelope.sent_ns)
             if envelope.eager:
                 transfer.data[:] = payload
                 self._refund(len(payload) + _ENVELOPE_COST)
                 transfer.on_end(transfer, None)
             else:
-                transfer.id = envelope.id
                 self._receiving[envelope.id] = transfer
                 self._pull(transfer)
 

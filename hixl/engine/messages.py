@@ -61,6 +61,8 @@ class Welcome(NamedTuple):
     exporter: str  # empty if the engine wants ZeroMQ alone
     canary_address: int
     canary: bytes
+    job: str = ""
+    rank: int = -1
 
 
 class Describe(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
-from hixl._native import Window
+from hixl._native import Entry, Window
 from hixl.engine.link import Link, Request
 from hixl.engine.loop import Loop
 from hixl.engine.messages import (
@@ -27,6 +27,9 @@ from hixl.engine.transfer import Transfer
 from hixl.errors import AbortedError, HixlError, PeerLostError, StaleHandleError, UsageError
 from hixl.network import Address, Network
 from hixl.settings import Settings, parse_seconds
+from hixl.trace.drill import current_drill
+from hixl.trace.recorder import current_recorder
+from hixl.trace.records import MAX_RANKS, PATHS, Kind
 
 _log = logging.getLogger("hixl")
 
@@ -66,6 +69,7 @@ class Peer:
     def __init__(self, home: Home, network: Network, address: Address, key: bytes) -> None:
         self.name = ""  # until it has answered
         self.address = str(address)
+        self._rank = -1  # if it is of this process's job
         self._home, self._key, self._pid = home, key, os.getpid()
         self._lock = threading.Lock()
         self._regions: weakref.WeakSet[RemoteRegion] = weakref.WeakSet()
@@ -116,6 +120,8 @@ class Peer:
     def _meet(self, welcome: Welcome) -> None:
         self.name, self._welcome = welcome.name, welcome
         self._link.peer = f"engine {welcome.name!r}"
+        if welcome.job == current_recorder().process.job and 0 <= welcome.rank < MAX_RANKS:
+            self._rank = welcome.rank
 
     def _open(self, token: int, name: str, timeout_s: float) -> "RemoteRegion":
         self._check_process()
@@ -170,6 +176,9 @@ class RemoteRegion:
         self.path = "zmq" if not window else "mapped" if described.memory_token else "process_vm"
         self._token, self._closed = described.token, False
         self._remote_window = window  # native/bind_transfer.cpp reads this
+        self._recorder, self._drill = current_recorder(), current_drill()
+        if window is not None and self._drill is None:
+            window.trace_as(self._entry(False, 0), self._entry(True, 0))
 
     def __repr__(self) -> str:
         return f"<hixl.RemoteRegion of {self.nbytes} bytes at {self.peer.name!r}, by {self.path}>"
@@ -188,6 +197,13 @@ class RemoteRegion:
 
     def __reduce__(self) -> Any:
         raise UsageError("a remote region cannot be pickled; send the descriptor, and open that")
+
+    def _entry(self, writes: bool, nbytes: int) -> Entry:
+        kind, name = (Kind.WRITE, "write") if writes else (Kind.READ, "read")
+        number, path = self._recorder.name, PATHS.index(self.path)
+        return self._recorder.ring.entry(
+            kind, number(name), -1, path, self.peer._rank, -1, nbytes, 0, number(self.peer.name)
+        )
 
     def _shut(self) -> Window | None:
         window, self._remote_window = self._remote_window, None

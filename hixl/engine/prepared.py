@@ -2,12 +2,13 @@
 
 import errno
 import os
+import time
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from hixl._native import Blocks, Copy, Window
+from hixl._native import Blocks, Copy, Entry, Window
 from hixl.arrays import Array, as_array
 from hixl.engine.direct import Copier, DirectTransfer
 from hixl.engine.link import Request
@@ -16,6 +17,8 @@ from hixl.engine.peer import RemoteRegion, as_message
 from hixl.engine.region import Region, as_memory, window_on
 from hixl.engine.transfer import FINISHED, Chained, Transfer
 from hixl.errors import HixlError, PeerLostError, UsageError
+from hixl.trace.recorder import end_with
+from hixl.trace.records import Status
 
 _LOCAL_CLOSED = "the local region has been closed"
 
@@ -60,14 +63,31 @@ class PreparedTransfer:
         timeout_s = peer._home.timeout(timeout_s)
         if self._remote._closed:
             raise self._remote._why_unusable()
+        local, entry = self._local_window(), self._begin_entry()
         try:
-            transfer = self._start(self._local_window(), timeout_s)
+            transfer = self._start(local, timeout_s)
         except PeerLostError as error:  # like any news of the peer, this belongs to the handle
             transfer = Transfer()
             transfer._fail(error.with_traceback(None))
+        except BaseException:
+            entry.end(Status.FAILED)
+            raise
+        end_with(entry, transfer)
         if message is None:
             return transfer
         return Chained(transfer, partial(peer.notify, message, timeout_s=timeout_s))
+
+    def _begin_entry(self) -> Entry:
+        remote, drill = self._remote, self._remote._drill
+        if drill is not None:
+            drill.arrive()
+        entry = remote._entry(self._writes, self.nbytes)
+        entry.begin()
+        if drill is not None:
+            ends = remote._recorder.process.rank, remote.peer._rank
+            sender, receiver = ends if self._writes else ends[::-1]
+            time.sleep(drill.link_delay_s(sender, receiver, self.nbytes, is_first=True))
+        return entry
 
     def _start(self, local: Window, timeout_s: float) -> Transfer:
         if self.nbytes == 0:

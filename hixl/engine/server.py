@@ -32,6 +32,7 @@ from hixl.errors import HixlError, StaleHandleError, UsageError
 from hixl.memory.device import current_exporter
 from hixl.network import Address, Network, receive_frames, send_frames
 from hixl.settings import Settings
+from hixl.trace.recorder import current_recorder
 
 _LINGER_MS = 1000  # a peer may still be waiting to hear that its last notification arrived
 _DEREGISTERED = "the region is stale: it has been deregistered"
@@ -46,8 +47,9 @@ class Server:
         self._inbox = inbox
         self._staging = memoryview(bytearray(BATCH_BYTES))
         exporter = current_exporter().address() if settings.transport == "auto" else ""
+        canary, process = (CANARY.ctypes.data, CANARY.tobytes()), current_recorder().process
         self._welcome = Welcome(
-            0, name, settings.server_id, exporter, CANARY.ctypes.data, CANARY.tobytes()
+            0, name, settings.server_id, exporter, *canary, process.job, process.rank
         )
         # High-water marks are approximate, and a ROUTER drops what exceeds them: leave room.
         limits = {"sndhwm": 4 * MAX_UNANSWERED, "rcvhwm": MAX_UNANSWERED, "linger": _LINGER_MS}

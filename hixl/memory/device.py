@@ -19,6 +19,7 @@ from hixl.memory.buffer import Block, Buffer
 from hixl.memory.exporter import Exporter, Grant
 from hixl.memory.segment import PAGE, Segment, round_up
 from hixl.settings import Settings
+from hixl.trace.recorder import current_recorder
 from hixl.units import MiB, format_bytes
 
 CELL_BYTES = 64
@@ -57,6 +58,7 @@ class Device:
         self._allocators: dict[Segment, Allocator] = {}
         self._dropped: deque[tuple[Segment, int, int]] = deque()
         self._used_bytes = self._peak_bytes = self._num_buffers = self._unchecked_bytes = 0
+        self._gauge: Any = [0]  # where others can see how much is in use
 
     def __repr__(self) -> str:
         used, capacity = format_bytes(self._used_bytes), format_bytes(self.capacity_bytes)
@@ -98,7 +100,7 @@ class Device:
             except BaseException:
                 self._return_range(segment, offset, taken)
                 raise
-            self._used_bytes += taken
+            self._gauge[0] = self._used_bytes = self._used_bytes + taken
             self._peak_bytes = max(self._peak_bytes, self._used_bytes)
             self._num_buffers += 1
         block = Block(segment.mapping, offset, nbytes, writable=True, segment=segment)
@@ -174,7 +176,7 @@ class Device:
         while self._dropped:
             segment, offset, nbytes = self._dropped.popleft()
             self._return_range(segment, offset, nbytes)
-            self._used_bytes -= nbytes
+            self._gauge[0] = self._used_bytes = self._used_bytes - nbytes
             self._num_buffers -= 1
 
 
@@ -203,6 +205,8 @@ def current_device() -> Device:
             _device = Device(
                 settings.device_id, host.total_bytes() // 2 if capacity is None else capacity
             )
+            _device._gauge = current_recorder().device_bytes
+            _device._gauge[1] = min(_device.capacity_bytes, 1 << 62)
         return _device
 
 

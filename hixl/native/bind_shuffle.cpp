@@ -77,15 +77,9 @@ size_t pack(const Held<Phase>& self, size_t start, size_t stop, size_t peer, nb:
 
 template <class Phase>
 void run(const Held<Phase>& self, Executor& executor, size_t start, size_t stop, size_t lane_bytes,
-         bool streams_lanes, nb::dict parcels, nb::handle waited_s) {
-  const View waits(waited_s, PyBUF_WRITABLE);
-  require(waits.nbytes() == executor.size() * sizeof(double), "a wait for each rank is needed");
-  Lap lap = {start,
-             stop,
-             lane_bytes,
-             streams_lanes,
-             std::vector<Parcel>(self.phase.routes.num_tokens.size()),
-             reinterpret_cast<double*>(waits.data())};
+         bool streams_lanes, nb::dict parcels) {
+  Lap lap = {start, stop, lane_bytes, streams_lanes,
+             std::vector<Parcel>(self.phase.routes.num_tokens.size())};
   std::vector<View> views;
   for (const auto [sender, parcel] : parcels) {
     lap.parcels.at(nb::cast<size_t>(sender)) = views.emplace_back(parcel).bytes();

@@ -76,8 +76,8 @@ void bind_streams(nb::module_& m) {
                   [](uintptr_t entry, int64_t num_blocks, nb::bytes words, nb::object holder) {
                     std::vector<uint64_t> arguments(words.size() / sizeof(uint64_t) + 1);
                     std::memcpy(arguments.data(), words.data(), words.size());
-                    return Launches{{{reinterpret_cast<Entry*>(entry), num_blocks, arguments}},
-                                    holder};
+                    return Launches{
+                        {{reinterpret_cast<BlockFunction*>(entry), num_blocks, arguments}}, holder};
                   })
       .def_static("of_copy",
                   [](nb::handle target, nb::handle source) {
@@ -106,7 +106,7 @@ void bind_streams(nb::module_& m) {
            [](Fold* self, size_t itemsize, uintptr_t entry) {
              new (self) Fold(itemsize, [=](std::byte* total, const std::byte* next, size_t count) {
                const uint64_t arguments[] = {address(total), address(next), count};
-               reinterpret_cast<Entry*>(entry)(0, 1, arguments);
+               reinterpret_cast<BlockFunction*>(entry)(0, 1, arguments);
              });
            })
       .def("__init__",

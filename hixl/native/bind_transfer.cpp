@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "gil.hpp"
+#include "trace.hpp"
 #include "transfer.hpp"
 #include "view.hpp"
 
@@ -19,6 +20,7 @@ struct HeldGate : View, Gate {
 
 struct HeldWindow : Window {
   nb::object gate_holder, memory_holder;
+  std::vector<Entry> entries = {};  // for a read and a write; without them, all go the long way
 };
 
 // On the wire, one side of a batch is an array of these.
@@ -85,10 +87,18 @@ bool copy_one(nb::handle local_region, nb::handle local_offset, nb::handle remot
   const nb::object here = nb::getattr(local_region, kLocal, nb::none());
   const nb::object there = nb::getattr(remote_region, kRemote, nb::none());
   HeldWindow *local, *remote;
-  return nb::try_cast(here, local, false) && nb::try_cast(there, remote, false) && local &&
-         remote && (writes ? remote : local)->writable && local->holds(block.local, block.nbytes) &&
-         remote->holds(block.remote, block.nbytes) &&
-         copy_blocks(*local, *remote, writes, {&block, 1}, false) == kDone;
+  const bool is_plain =
+      nb::try_cast(here, local, false) && nb::try_cast(there, remote, false) && local && remote &&
+      !remote->entries.empty() && (writes ? remote : local)->writable &&
+      local->holds(block.local, block.nbytes) && remote->holds(block.remote, block.nbytes);
+  if (!is_plain) return false;
+  Entry& entry = remote->entries[writes];
+  entry.operation.nbytes = block.nbytes;
+  const Ticks arrival = ticks();
+  if (copy_blocks(*local, *remote, writes, {&block, 1}, false) != kDone) return false;
+  entry.begin(arrival);
+  entry.end(kSucceeded);
+  return true;
 }
 
 }  // namespace
@@ -114,6 +124,8 @@ void bind_transfer(nb::module_& m) {
       .def_ro("nbytes", &Window::nbytes)
       .def_ro("writable", &Window::writable)
       .def_ro("gate", &HeldWindow::gate_holder)
+      .def("trace_as",
+           [](HeldWindow& self, Entry read, Entry write) { self.entries = {read, write}; })
       .def("pack",
            [](HeldWindow& self, nb::bytes spans, nb::handle packed) {
              return copy_packed(self, spans, View(packed, PyBUF_WRITABLE), false);

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <thread>
 
 namespace hixl {
 
 namespace {
 constexpr size_t kMaxRanks = 1024;
-constexpr size_t kPage = 4096;  // what each header is given, so that lanes start on a page
+constexpr size_t kPage = 4096;          // what each header is given, so that lanes start on a page
+constexpr double kNoticeableS = 50e-6;  // a shorter wait is not worth the cost of recording it
 }  // namespace
 
 struct Executor::Shared {
@@ -22,6 +24,9 @@ struct Executor::Slot {
   uint64_t digest;
   std::byte nook[48];  // a tiny payload shares the cache line that peers are watching
   Loan loans[kNumSpaces];
+  // Peers look here only after a long wait, so writing it costs no trip between cores.
+  alignas(2 * kCacheLine) Word stamped;  // the tick that was posted at `stamp`
+  std::atomic<Ticks> stamp;
 };
 
 // One call of `run`. A *pass* takes the same chunk of every span through all the rounds, while
@@ -156,18 +161,20 @@ size_t Executor::shared_bytes(size_t size, size_t slot_bytes) {
   return kPage + 2 * size * (kPage + slot_bytes);
 }
 
-Executor::Executor(std::byte* shared, size_t rank, size_t size, size_t slot_bytes, bool crowded,
-                   OnIdle on_idle, Borrow borrow)
+Executor::Executor(std::byte* shared, size_t rank, std::vector<size_t> server, size_t slot_bytes,
+                   bool crowded, Tally& tally, OnIdle on_idle, Borrow borrow)
     : shared_(reinterpret_cast<Shared*>(shared)),
+      server_(std::move(server)),
       rank_(rank),
-      size_(size),
+      size_(server_.size()),
       slot_bytes_(slot_bytes),
       crowded_(crowded),
+      tally_(tally),
       on_idle_(std::move(on_idle)),
       borrow_(std::move(borrow)),
-      borrowed_(size) {
+      borrowed_(size_) {
   static_assert(sizeof(Shared) <= kPage && sizeof(Slot) <= kPage);
-  if (size > kMaxRanks) throw std::invalid_argument("a server holds at most 1,024 ranks");
+  if (size_ > kMaxRanks) throw std::invalid_argument("a server holds at most 1,024 ranks");
 }
 
 bool Executor::run(const Program& program, uint64_t digest, const Buffers& buffers, size_t start,
@@ -177,9 +184,9 @@ bool Executor::run(const Program& program, uint64_t digest, const Buffers& buffe
   return agreed;
 }
 
-void Executor::return_loans(double* waited_s) {
+void Executor::return_loans() {
   begin_tick();
-  meet(waited_s);
+  meet();
   std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 
@@ -208,21 +215,53 @@ std::byte* Executor::lanes(size_t rank) const {
   return reinterpret_cast<std::byte*>(shared_) + 2 * kPage + index * (kPage + slot_bytes_);
 }
 
-void Executor::meet(double* waited_s) {
+void Executor::meet() {
   if (crowded_) {
     const uint16_t core = sched_getcpu();
     if (shared_->cores[rank_].load(std::memory_order_relaxed) != core) shared_->cores[rank_] = core;
   }
-  Word& mine = slot(rank_).tick;
-  mine.store(tick_);
-  wake(mine, shared_->sleepers);
+  Slot& mine = slot(rank_);
+  mine.tick.store(tick_);
+  const Ticks posted = tally_.is_on() ? ticks() : 0;
+  mine.stamp.store(posted, std::memory_order_relaxed);
+  mine.stamped.store(tick_, std::memory_order_release);
+  wake(mine.tick, shared_->sleepers);
+
+  Ticks heard = posted;
   for (size_t peer = 0; peer < size_; ++peer) {
     Word& theirs = slot(peer).tick;
     const uint32_t seen = theirs.load(std::memory_order_acquire);
-    if (seen == tick_) continue;
-    const auto since = waited_s ? Clock::now() : Clock::time_point();
-    if (!linger(theirs, seen, crowded_ && core_is_wanted())) await(peer, theirs, seen);
-    if (waited_s) waited_s[peer] += std::chrono::duration<double>(Clock::now() - since).count();
+    const bool is_prompt = seen == tick_ || (!(crowded_ && core_is_wanted()) && spin(theirs, seen));
+    const double stall_s = tally_.take_stall_s(server_[peer]);
+    if (is_prompt && stall_s == 0) continue;
+    if (!is_prompt && !yield(theirs, seen)) await(peer, theirs, seen);
+    stall(peer, stall_s);
+    if (posted == 0) continue;
+    const Ticks asked = std::exchange(heard, ticks());
+    if ((heard - asked) * tick_s_ < kNoticeableS) continue;
+    const double transit_s = std::max<Ticks>(0, heard - std::max(asked, posted_at(peer))) * tick_s_;
+    tally_.add(server_[peer], {transit_s, transit_s});
+  }
+  // Each late peer was waited for, and not only the first that I happened to look at.
+  for (size_t peer = 0; (heard - posted) * tick_s_ >= kNoticeableS && peer < size_; ++peer) {
+    const double late_s = (std::min(posted_at(peer), heard) - posted) * tick_s_;
+    if (late_s >= kNoticeableS) tally_.add(server_[peer], {late_s});
+  }
+}
+
+// Of a peer that has posted this tick. It cannot use that slot again until I post the next.
+Ticks Executor::posted_at(size_t peer) const {
+  const Slot& theirs = slot(peer);
+  const bool is_stamped = theirs.stamped.load(std::memory_order_acquire) == tick_;
+  const Ticks stamp = is_stamped ? theirs.stamp.load(std::memory_order_relaxed) : 0;
+  return stamp != 0 ? stamp : ticks();
+}
+
+void Executor::stall(size_t peer, double seconds) {
+  const double nap_s = std::chrono::duration<double>(kNap).count();
+  for (double slept_s = 0; slept_s < seconds; slept_s += nap_s) {
+    if (slept_s > 0) on_idle_(peer, slept_s);
+    std::this_thread::sleep_for(std::chrono::duration<double>(std::min(nap_s, seconds - slept_s)));
   }
 }
 

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "kernels.hpp"
+#include "trace.hpp"
 #include "wait.hpp"
 
 namespace hixl {
@@ -84,8 +85,9 @@ class Executor {
   static size_t shared_bytes(size_t size, size_t slot_bytes);
 
   // `shared` holds `shared_bytes` zeroed bytes that all ranks of the server have mapped.
-  Executor(std::byte* shared, size_t rank, size_t size, size_t slot_bytes, bool crowded,
-           OnIdle on_idle, Borrow borrow);
+  // `server` gives their ranks in the group, by which waits are added to the `tally`.
+  Executor(std::byte* shared, size_t rank, std::vector<size_t> server, size_t slot_bytes,
+           bool crowded, Tally& tally, OnIdle on_idle, Borrow borrow);
 
   // Runs every round on elements [start, stop) of each span; scratch spans begin at `start`.
   // Returns false on all ranks, with nothing written, unless all gave the same `digest`.
@@ -97,10 +99,10 @@ class Executor {
   // write my lanes, meet, read the peers' lanes. My own may be rewritten as soon as we have met.
   void begin_tick() { ++tick_; }
   std::byte* lanes(size_t rank) const;
-  // Posts the tick, and waits until every peer has done so. May add up how long that took for each.
-  void meet(double* waited_s = nullptr);
+  // Posts the tick, and waits until every peer has done so.
+  void meet();
   // A lender may reuse its memory when it returns, so it waits until everyone has read.
-  void return_loans(double* waited_s = nullptr);
+  void return_loans();
 
   // A rank that gives up in the middle of `body` may overwrite what it has lent, so it must fail
   // its peers too.
@@ -130,10 +132,15 @@ class Executor {
   void desert();
   void stay_if_deserted();
   void await(size_t peer, Word& word, uint32_t old);
+  void stall(size_t peer, double seconds);
+  Ticks posted_at(size_t peer) const;
 
   Shared* const shared_;
+  const std::vector<size_t> server_;
   const size_t rank_, size_, slot_bytes_;
   const bool crowded_;
+  const double tick_s_ = seconds_per_tick();
+  Tally& tally_;
   const OnIdle on_idle_;
   const Borrow borrow_;
   uint32_t tick_ = 0;

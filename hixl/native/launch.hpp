@@ -45,10 +45,10 @@ void spread(int64_t num_blocks, Run run) {
 }
 
 // An argument is a pointer, an integer or a double, in one word.
-using Entry = void(int64_t block, int64_t num_blocks, const uint64_t* arguments);
+using BlockFunction = void(int64_t block, int64_t num_blocks, const uint64_t* arguments);
 
 struct Launch {
-  Entry* entry;
+  BlockFunction* entry;
   int64_t num_blocks;
   std::vector<uint64_t> arguments;
 

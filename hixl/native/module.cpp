@@ -17,6 +17,7 @@ namespace hixl {
 
 void bind_shuffle(nb::module_&);
 void bind_streams(nb::module_&);
+void bind_trace(nb::module_&);
 void bind_transfer(nb::module_&);
 
 namespace {
@@ -126,10 +127,14 @@ void bind_executor(nb::module_& m) {
           },
           "digest"_a, "start"_a, "stop"_a, "scratch"_a.none(), "input"_a.none(), "output"_a.none());
   nb::class_<Steps>(m, "Steps")
-      .def(nb::init<>())
-      .def_rw("begun", &Steps::begun)
+      .def(nb::init<Entry, std::vector<int32_t>>())
+      .def_ro("entry", &Steps::entry)
+      .def_ro("tally", &Steps::tally)
+      .def("begin", &Steps::begin)
+      .def("end", &Steps::end)
+      .def_ro("begun", &Steps::begun)
       .def_rw("done", &Steps::done)
-      .def_rw("operation", &Steps::operation)
+      .def_ro("operation", &Steps::operation)
       .def_rw("holder", &Steps::holder)
       .def("is_mine", &Steps::is_mine)
       .def_rw("backlogged", &Steps::backlogged)
@@ -145,17 +150,19 @@ void bind_executor(nb::module_& m) {
   nb::class_<Executor>(m, "Executor")
       .def(
           "__init__",
-          [](Executor* self, Mapping& shared, size_t rank, size_t size, size_t slot_bytes,
-             bool crowded, nb::callable on_idle, nb::callable borrow) {
-            require(Executor::shared_bytes(size, slot_bytes) <= shared.nbytes(),
+          [](Executor* self, Mapping& shared, size_t rank, std::vector<size_t> server,
+             size_t slot_bytes, bool crowded, Steps& steps, nb::callable on_idle,
+             nb::callable borrow) {
+            require(Executor::shared_bytes(server.size(), slot_bytes) <= shared.nbytes(),
                     "too little memory");
             new (self)
-                Executor(shared.data(), rank, size, slot_bytes, crowded, Callback<void>{on_idle},
+                Executor(shared.data(), rank, server, slot_bytes, crowded, steps.tally,
+                         Callback<void>{on_idle},
                          [borrow = Callback<uintptr_t>{borrow}](size_t peer, uint64_t segment) {
                            return reinterpret_cast<const std::byte*>(borrow(peer, segment));
                          });
           },
-          nb::keep_alive<1, 2>())
+          nb::keep_alive<1, 2>(), nb::keep_alive<1, 7>())
       .def_static("shared_bytes", Executor::shared_bytes)
       .def("forget_borrowed", &Executor::forget_borrowed);
 }
@@ -208,6 +215,7 @@ NB_MODULE(_native, m) {
   m.attr("NAP_S") = std::chrono::duration<double>(hixl::kNap).count();
   hixl::bind_memory(m);
   hixl::bind_kernels(m);
+  hixl::bind_trace(m);
   hixl::bind_executor(m);
   hixl::bind_mailbox(m);
   hixl::bind_shuffle(m);

@@ -66,6 +66,19 @@ void Steps::take_turn() {
   holder = PyThread_get_thread_ident();
 }
 
+void Steps::begin(nb::object name, int32_t name_in_trace, int64_t nbytes) {
+  operation = std::move(name);
+  Operation& record = entry.operation;
+  record.sequence = ++begun, record.name = name_in_trace, record.nbytes = nbytes;
+  record.amount = record.detail = 0;
+  entry.begin();
+}
+
+void Steps::end(uint8_t status) {
+  tally.flush();
+  entry.end(status);
+}
+
 struct Repeater::Operand {
   bool usable = false;
   nb::object array = {}, dtype = {};
@@ -119,11 +132,13 @@ std::optional<Repeater::Key> Repeater::key(nb::handle operation, nb::handle opti
 
 void Repeater::remember(nb::str operation, nb::object option, nb::handle input, nb::handle output,
                         nb::object call, nb::object program, uint64_t digest, size_t length) {
+  if (!operation.equal(steps_.operation)) return;  // it was only a part of another
   const Operand source = inspect(input, kReadable), target = inspect(output, kWritable);
   if (const auto found = key(operation, option, source, target)) {
     if (known_.size() >= kMaxKnown) known_.clear();
     known_.try_emplace(*found, option, call, program, operation, source.dtype, target.dtype,
-                       nb::cast<const BoundProgram*>(program), digest, length);
+                       nb::cast<const BoundProgram*>(program), digest, length,
+                       steps_.entry.operation.name);
   }
 }
 
@@ -142,8 +157,8 @@ bool Repeater::repeat(nb::handle operation, nb::handle option, nb::handle input,
     ~Turn() { holder = 0; }
   } turn = {steps_.holder = PyThread_get_thread_ident()};
   const Known& known = entry->second;
-  steps_.operation = known.operation;
-  ++steps_.begun;
+  steps_.begin(known.operation, known.name_in_trace,
+               std::max(source.bytes.size(), target.bytes.size()));
   try {
     if (!known.bound->run(known.digest, 0, known.length, {}, source.bytes, target.bytes)) {
       in_python([&] { return known.call.attr("raise_mismatch")(); });
@@ -152,6 +167,7 @@ bool Repeater::repeat(nb::handle operation, nb::handle option, nb::handle input,
     in_python([&] { return group_.attr("end_step_with")(error.value()); });
     throw;
   }
+  steps_.end(kSucceeded);
   ++steps_.done;
   return true;
 }

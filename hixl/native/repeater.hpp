@@ -31,6 +31,11 @@ class BoundProgram {
 
 // How far a rank has come in its group, and whose turn it is. The GIL guards it.
 struct Steps {
+  Steps(Entry like, std::vector<int32_t> members) : entry(like), tally(entry, std::move(members)) {}
+  Steps(const Steps&) = delete;
+
+  Entry entry;  // of the latest step
+  Tally tally;
   int64_t begun = -1, done = -1;
   nb::object operation = nb::str("set-up");
   unsigned long holder = 0;  // the thread that is in a step
@@ -38,6 +43,8 @@ struct Steps {
 
   bool is_mine() const { return holder == PyThread_get_thread_ident(); }
   void take_turn();
+  void begin(nb::object name, int32_t name_in_trace, int64_t nbytes);
+  void end(uint8_t status);
 };
 
 class Repeater {
@@ -58,6 +65,7 @@ class Repeater {
     const BoundProgram* bound;
     uint64_t digest;
     size_t length;
+    int32_t name_in_trace;
   };
   using Key = std::array<uintptr_t, 8>;
   struct Hash {

@@ -146,7 +146,7 @@ void Dispatch::run(Executor& executor, Lap lap) const {
       }
     }
     if (lap.streams_lanes) end_streams();
-    executor.meet(lap.waited_s);
+    executor.meet();
     for (size_t i = 0; i < arrivals.size(); ++i) {
       const auto [slots, wire] = arrivals[i];
       deliver(slots, wire, i + 1 < arrivals.size() ? arrivals[i + 1].second : nullptr);
@@ -173,7 +173,7 @@ void Combine::run(Executor& executor, const Lap& lap) const {
   for (size_t offset = 0; offset < row_bytes(); offset += widest) {
     run_columns(executor, lap, offset, std::min(widest, row_bytes() - offset));
   }
-  if (std::ranges::count(lent, nullptr) != std::ssize(lent)) executor.return_loans(lap.waited_s);
+  if (std::ranges::count(lent, nullptr) != std::ssize(lent)) executor.return_loans();
 }
 
 void Combine::run_columns(Executor& executor, Lap lap, size_t offset, size_t nbytes) const {
@@ -224,7 +224,7 @@ void Combine::run_columns(Executor& executor, Lap lap, size_t offset, size_t nby
       }
     }
     stage(staged, nbytes, lap.streams_lanes);
-    executor.meet(lap.waited_s);
+    executor.meet();
     operands.resize(operands.size() + routes.num_slots, rows);  // for `weigh` to read ahead
     size_t done = 0;
     for (const auto& [token, count] : sums) {

@@ -18,7 +18,6 @@ struct Lap {
   size_t lane_bytes;            // to aim for in a tick; the same on all ranks of a server
   bool streams_lanes;           // writes them past the cache
   std::vector<Parcel> parcels;  // by sender
-  double* waited_s;             // by rank within the server; added to
 };
 
 // On the way, a token is its values, then a float32 scale for each group of them if quantised.

@@ -11,6 +11,8 @@ import numpy as np
 
 from hixl import RemoteRegion, Transfer
 from hixl.errors import HixlError, MismatchError, PeerLostError, StaleHandleError, UsageError
+from hixl.trace.recorder import current_recorder
+from hixl.trace.records import Kind, Status
 from hixl.work import Work
 from kvpool.errors import LeaseLostError
 from kvpool.handover.messages import Abandoned, Finished, Renew, Ticket
@@ -62,6 +64,8 @@ class Claim:
         self._transfers: list[Transfer] = []
         self._retained: list[int] = []
         self._layers: set[int] = set()
+        self._entry = current_recorder().begin(Kind.HANDOVER, "push" if self._is_push else "pull")
+        self._entry.amount = self.num_tokens - self.start
         self._is_over = False
         self._failure: HixlError | None = None
         self._lock = threading.RLock()
@@ -213,6 +217,8 @@ class Claim:
                 # A push may be beyond recall, but its holder closes the region before any reuse.
                 with suppress(HixlError):
                     transfer.cancel(0 if self._is_push else None)
+            self._entry.nbytes = self.nbytes
+            self._entry.end(Status.after(failure))
             self._opened.clear()
             self._cache.release(self._retained)
         return True

@@ -10,6 +10,8 @@ from typing import Any, Self
 from hixl import Engine, Region, RemoteRegion
 from hixl.errors import UsageError
 from hixl.settings import parse_seconds
+from hixl.trace.recorder import current_recorder, end_with
+from hixl.trace.records import Kind
 from kvpool.handover.claim import Claim
 from kvpool.handover.lease import Lease
 from kvpool.handover.messages import PROTOCOL, Abandoned, Finished, Renew, Ticket
@@ -112,6 +114,9 @@ class Courier:
             side.head_stride,
         )
         lease = Lease(cache, blocks, own, PROTOCOL.seal(ticket), self._lease_s, num_readers)
+        entry = current_recorder().begin(Kind.HANDOVER, "lend" if num_readers else "expect")
+        entry.sequence, entry.amount = number, int(stop - start)
+        end_with(entry, lease)
         with self._lock:
             self._leases[number] = lease
         return lease

@@ -6,12 +6,14 @@ import secrets
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
 from hixl.errors import UsageError
 from hixl.memory.protocol import is_same_user
+from hixl.trace.metrics import MetricsServer, family
 from kvpool.pool.federation import Federation
 from kvpool.pool.messages import socket_name
 from kvpool.pool.session import Session
@@ -30,6 +32,7 @@ class Pool:
     `address`, by default a random one, is what they pass to `connect`. With `disk`, a folder,
     values are also kept there, up to `disk_bytes`. With `listen`, a `HOST:PORT`, it shares values
     with the pools that have the same `directory`: a pool's `HOST:PORT`, a Redis URL, or its own.
+    With `metrics`, a port or a `HOST:PORT`, it serves its `stats` to Prometheus at `metrics_url`.
     """
 
     def __init__(
@@ -42,6 +45,7 @@ class Pool:
         disk_bytes: int | None = None,
         listen: str | None = None,
         directory: str | None = None,
+        metrics: int | str | None = None,
     ) -> None:
         _check_size("capacity_bytes", capacity_bytes)
         if (disk is None) != (disk_bytes is None):
@@ -70,10 +74,13 @@ class Pool:
             federation = None if listen is None else Federation(tiers, listen, directory)
             if federation is not None:
                 stack.callback(federation.close)
+            self._parts: tuple[Tiers, Federation | None] | None = tiers, federation
+            self._sessions: dict[socket.socket, threading.Thread] = {}
+            self.metrics_url: str | None = None
+            if metrics is not None:
+                self.metrics_url = stack.enter_context(MetricsServer(metrics, self._metrics)).url
             self._resources = stack.pop_all()
         self.network_address = federation and federation.address
-        self._parts: tuple[Tiers, Federation | None] | None = tiers, federation
-        self._sessions: dict[socket.socket, threading.Thread] = {}
         self._listener.listen(socket.SOMAXCONN)
         self._thread = threading.Thread(
             target=self._admit, args=self._parts, name="hixl-pool", daemon=True
@@ -127,6 +134,18 @@ class Pool:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _metrics(self) -> Iterator[Any]:
+        for name, value in self.stats().items():
+            if isinstance(value, int):
+                is_count = name in (*_COUNTERS, "evictions", "disk_failures")
+                metric = family(
+                    f"pool_{name.removeprefix('num_')}{'_total' * is_count}",
+                    f"The pool's {name.replace('_', ' ')}",
+                    "pool",
+                )
+                metric.add_metric([self.address], value)
+                yield metric
 
     def _admit(self, tiers: Tiers, federation: Federation | None) -> None:
         while True:

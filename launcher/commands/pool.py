@@ -17,12 +17,11 @@ from hixl.errors import UsageError
 from hixl.units import format_bytes
 from kvpool.pool.policy import POLICIES
 from kvpool.pool.replay import Replayed, read_trace, replay
-from launcher.commands.shared import BYTES
+from launcher.commands.shared import BYTES, json_option
 
 DEFAULT_ADDRESS = "default"
 
 _policy = click.option("--policy", type=click.Choice(list(POLICIES)), default="adaptive")
-_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead.")
 
 
 @click.group(context_settings={"show_default": True})
@@ -48,6 +47,7 @@ def pool() -> None:
     metavar="WHERE",
     help="Another pool's HOST:PORT, or redis://...  [default: this pool's own]",
 )
+@click.option("--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics there.")
 def serve(**options: Any) -> None:
     """Run a pool until stopped."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
@@ -58,13 +58,15 @@ def serve(**options: Any) -> None:
         click.echo(
             f"pool at {running.address!r}: {format_bytes(stats['capacity_bytes'])}{disk}{hosts}"
         )
+        if running.metrics_url:
+            click.echo(f"metrics at {running.metrics_url}")
         while True:
             signal.pause()
 
 
 @pool.command()
 @click.argument("address", default=DEFAULT_ADDRESS)
-@_json
+@json_option
 def stats(address: str, as_json: bool) -> None:
     """Show a running pool's sizes, hits and pins."""
     found = kvpool.connect(address, timeout_s=10).stats()
@@ -93,7 +95,7 @@ def stats(address: str, as_json: bool) -> None:
 )
 @_policy
 @click.option("--plot", type=click.Path(path_type=Path), help="Also draw it in this image file.")
-@_json
+@json_option
 def replay_trace(
     trace: Path, capacities: tuple[int, ...], policy: str, plot: Path | None, as_json: bool
 ) -> None:

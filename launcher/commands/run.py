@@ -17,6 +17,10 @@ from launcher.commands.shared import BYTES, SECONDS, placement_options, run_and_
 @placement_options
 @click.option("-m", "--module", is_flag=True, help="PROGRAM is a Python module.")
 @click.option("--log-dir", metavar="DIR", help="Also write each rank's output to DIR/rankN.log.")
+@click.option("--trace", metavar="DIR", help="Write each rank's trace there, for hixl diagnose.")
+@click.option("--inject", metavar="FAULT", multiple=True, help="Rehearse a fault; see below.")
+@click.option("--check-finite", is_flag=True, help="Trace the first input with NaN or infinity.")
+@click.option("--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics there.")
 @click.option("--timeout", "timeout_s", type=SECONDS, help="Stop the job after this; status 124.")
 @click.option("--wait-timeout", type=SECONDS, help="Fail a wait for a peer after this [300].")
 @click.option("--max-restarts", type=click.IntRange(0), default=0, help="Rerun after a failure.")
@@ -35,6 +39,7 @@ def run(
     wait_timeout: float | None,
     device_memory: int | None,
     strict_order: bool,
+    check_finite: bool,
     **options: Any,
 ) -> None:
     """Run a script, a module or any program as the ranks of a job.
@@ -46,12 +51,21 @@ def run(
       hixl run -n 4 job.py --steps 10
       hixl run --rank-table table.json -m my.module
       hixl run --rank-table table.json --rendezvous host-a:29400 --server-id b job.py
+      hixl run -n 8 --trace out --inject slow-rank=5:20ms job.py
+
+    \b
+    Faults:
+      slow-rank=5:20ms                  late for each operation; ranks may be a list: 1,4-7
+      slow-link=2-3:5ms                 from rank 2 to rank 3; or a cap, such as 100MB/s
+      slow-rank=5:20ms:from=50:every=4  from step 50 on, in every fourth; also until=
+      hang=3:5  kill=3:5  nan=3:5       rank 3, at step 5
     """
     env = settings(
         transport=transport,
         timeout=wait_timeout,
         device_memory=device_memory,
         strict_order=strict_order,
+        check_finite=check_finite,
     )
     run_and_exit(Job([*_command(program, module), *args], env=env, **options))
 

@@ -1,10 +1,11 @@
-"""What the commands that start a job have in common."""
+"""What several commands have in common."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import click
+from rich.console import Console, RenderableType
 
 from hixl.errors import UsageError
 from hixl.settings import TRANSPORTS, parse_seconds
@@ -26,6 +27,9 @@ class _Parsed(click.ParamType[Any]):
 BYTES, SECONDS = _Parsed("size", parse_bytes), _Parsed("seconds", parse_seconds)
 
 
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead.")
+
+
 def placement_options(command: Callable[..., None]) -> Callable[..., None]:
     options = (
         click.option("--rank-table", metavar="FILE", help="Lay out the ranks by an HCCL table."),
@@ -45,6 +49,18 @@ def placement_options(command: Callable[..., None]) -> Callable[..., None]:
 def settings(**values: object) -> dict[str, str]:
     """The environment variables for the options that were given."""
     return {f"HIXL_{name.upper()}": str(value) for name, value in values.items() if value}
+
+
+def follow(views: Iterable[RenderableType], console: Console, in_place: bool) -> None:
+    """Print each, or on a terminal let it replace the last. A plain string is a line of JSON."""
+    for view in views:
+        if isinstance(view, str):
+            click.echo(view)
+            continue
+        with console:  # in one write, so that it does not flicker
+            if in_place:
+                console.clear()
+            console.print(view)
 
 
 def run_and_exit(job: Job) -> NoReturn:

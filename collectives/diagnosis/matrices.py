@@ -1,0 +1,151 @@
+"""Findings from wait matrices, where `M[i][j]` is how long rank i waited for rank j.
+
+A late rank is waited for but does not wait, so the smaller of `M[i][j]` and `M[j][i]` is what
+that pair costs in health, however many ranks are slow. Its median, taken apart for pairs within
+a server and across servers, is the *level* that cells are held against.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from collectives.diagnosis.findings import Finding, count, sentence
+from hixl.arrays import Array
+
+_LINE_RATIO, _CELL_RATIO = 2.5, 4.0  # a whole row or column is evidence enough at less
+_LEAST_LEVEL = 5  # of whole numbers, which cannot show small ones
+_DWARFED = 0.1  # of the worst fault's extra wait in a cell
+_MAX_SERVER_SIZE = 64
+
+
+class Rounds(NamedTuple):
+    source: str  # what kind of file, in words
+    phases: dict[str, list[Array]]  # a row that is not known is NaN
+    notes: list[str]
+
+
+class _Culprit(NamedTuple):
+    kind: str
+    rank: int | None = None
+    src: int | None = None
+    dst: int | None = None
+
+
+class _Excess(NamedTuple):
+    ratio: float
+    cell: float  # the median
+    total: float
+
+
+def find_in_rounds(rounds: Rounds) -> Iterator[Finding]:
+    for phase, matrices in rounds.phases.items():
+        seen: dict[_Culprit, dict[int, _Excess]] = defaultdict(dict)
+        for number, matrix in enumerate(matrices):
+            for culprit, excess in _examine(matrix).items():
+                seen[culprit][number] = excess
+        totals, last = [float(np.nansum(matrix)) for matrix in matrices], len(matrices) - 1
+        for culprit, by_round in seen.items():
+            is_recurrent = len(by_round) >= max(2, len(matrices) / 20)
+            if is_recurrent or (last in by_round and (last < 3 or last - 1 in by_round)):
+                yield _finding(culprit, phase, by_round, totals)
+
+
+def _examine(matrix: Array) -> dict[_Culprit, _Excess]:
+    size = len(matrix)
+    matrix = np.where(np.eye(size, dtype=bool), np.nan, matrix)
+    level = _level(matrix)
+    ratios, extra = matrix / level, matrix - level
+    is_high = (ratios >= _LINE_RATIO) & (extra >= level.max())
+    # Some pairs never talk, as when only like-numbered cards cross between servers.
+    is_used = ~np.isnan(matrix) & ((matrix > 0) | ~_is_sparse(matrix))
+    found = {}
+
+    def blame(culprit: _Culprit, cells: tuple[int | slice, int | slice]) -> None:
+        high = np.atleast_1d(is_high[cells])
+        ratio, excess = (np.atleast_1d(each[cells])[high] for each in (ratios, extra))
+        found[culprit] = _Excess(
+            float(np.median(ratio)), float(np.median(excess)), float(excess.sum())
+        )
+        is_high[cells] = is_used[cells] = False
+
+    # Half the ranks may be slow, and they do not wait for each other.
+    enough = np.maximum((is_used.sum(axis=0) + 1) // 2, min(2, size - 1))
+    for rank in np.flatnonzero(is_high.sum(axis=0) >= enough).tolist():
+        blame(_Culprit("slow_rank", rank), np.s_[:, rank])
+    for rank in np.flatnonzero(
+        is_high.sum(axis=1) >= np.maximum(0.6 * is_used.sum(axis=1), 2)
+    ).tolist():
+        blame(_Culprit("slow_receiver", rank), np.s_[rank, :])
+    is_stark = is_high & (ratios >= _CELL_RATIO) & (extra >= 2 * level.max())
+    cells = np.argwhere(is_stark)[np.argsort(-extra[is_stark])][:size]
+    for dst, src in cells.tolist():
+        blame(_Culprit("slow_link", src=src, dst=dst), (dst, src))
+    worst = max((excess.cell for excess in found.values()), default=0)
+    return {culprit: excess for culprit, excess in found.items() if excess.cell >= _DWARFED * worst}
+
+
+def _is_sparse(matrix: Array) -> np.bool_:
+    """Whether the pairs that wait both ways are some, but few."""
+    return np.bool_(
+        len(matrix) <= np.sum(np.minimum(matrix, matrix.T) > 0) < 0.75 * np.sum(matrix >= 0)
+    )
+
+
+def _level(matrix: Array) -> Array:
+    size, pairs = len(matrix), np.fmin(matrix, matrix.T)
+    known = matrix[~np.isnan(matrix)]
+    is_whole = bool(np.all(known == np.round(known)))
+    least = _LEAST_LEVEL if is_whole else max(known.max(initial=0) * 1e-6, 1e-300)
+    rows, columns = np.nonzero(pairs > 0)
+    if len(rows) < min(size, 4):
+        return np.full((size, size), float(least))
+    every = 1 + len(rows) // 100_000
+    rows, columns = rows[::every], columns[::every]
+    logs = np.log(pairs[rows, columns])
+
+    def fit(server_size: int) -> tuple[float, int, float, float]:
+        """How badly servers of that size explain the pairs, and the two levels."""
+        is_within = rows // server_size == columns // server_size
+        if is_within.all() or not is_within.any():
+            return np.abs(logs - np.median(logs)).sum(), size, np.median(logs), np.median(logs)
+        within, across = np.median(logs[is_within]), np.median(logs[~is_within])
+        misfit = np.abs(logs - np.where(is_within, within, across)).sum()
+        return misfit if across > within + 0.25 else np.inf, server_size, within, across
+
+    sizes = [n for n in range(2, min(size // 2, _MAX_SERVER_SIZE) + 1) if size % n == 0]
+    _, server_size, within, across = min(map(fit, [size, *sizes]))
+    servers = np.arange(size) // server_size
+    return np.maximum(np.exp(np.where(servers[:, None] == servers, within, across)), least)
+
+
+def _finding(
+    culprit: _Culprit, phase: str, by_round: dict[int, _Excess], totals: list[float]
+) -> Finding:
+    first, ratio = min(by_round), float(np.median([each.ratio for each in by_round.values()]))
+    share = sum(each.total for each in by_round.values()) / sum(totals[first:])
+    times = f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.1f}"
+    what, shape = {
+        "slow_rank": (f"rank {culprit.rank} is late: the others wait", f"column {culprit.rank}"),
+        "slow_receiver": (f"rank {culprit.rank} receives slowly: it waits", f"row {culprit.rank}"),
+        "slow_link": (
+            f"the link from rank {culprit.src} to rank {culprit.dst} is slow: its receiver waits",
+            f"row {culprit.dst}, column {culprit.src}",
+        ),
+    }[culprit.kind]
+    since = f" since round {first + 1}" * (len(totals) > 1)
+    cell = np.median([each.cell for each in by_round.values()])
+    evidence = [f"{shape} of the {phase or 'wait'} matrix is {cell:,.4g} above the usual level"]
+    evidence += [f"in {len(by_round)} of {count(len(totals), 'round')}"] * (len(totals) > 1)
+    return Finding(
+        **culprit._asdict(),
+        summary=sentence(
+            f"{what} {times} times as long as usual{f' in {phase}' * bool(phase)}{since}, "
+            f"which is {share:.0%} of all the waiting"
+        ),
+        evidence=tuple(evidence),
+        operation=phase or None,
+        lost_share=share,
+        onset_step=first + 1 if len(totals) > 1 else None,
+    )

@@ -1,0 +1,109 @@
+"""Files as they come: in folders, gzipped, in any Unicode, and perhaps cut short."""
+
+import gzip
+import io
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jiter
+
+from collectives.diagnosis.sources.pickles import load_plain_data
+from hixl.errors import UsageError
+from hixl.trace.records import MAX_RANKS
+from hixl.units import GiB, MiB, format_bytes
+
+MAX_FILE_BYTES = 2 * GiB  # once it is unzipped
+MAX_FILES = 100_000
+
+_PICKLE = re.compile(rb"\x80[\x02-\x05]")
+_JSON = re.compile(r'\s*(\{|\[\s*[\[{"\]])')
+
+
+class Irrelevant(UsageError):
+    """A file that a tool writes beside those that are of use."""
+
+
+def list_files(paths: Sequence[Path]) -> Iterator[tuple[Path, bool]]:
+    """Each once, with whether it was named itself. Hidden files in folders are left out."""
+    seen: set[str] = set()
+    for path in paths:
+        for found in _walk(path) if path.is_dir() else [path]:
+            if (real := os.path.realpath(found)) not in seen:
+                seen.add(real)
+                if len(seen) > MAX_FILES:
+                    raise UsageError(f"{path}: there are more than {MAX_FILES:,} files")
+                yield found, found is path
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        paths = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+        yield from (path for path in paths if path.is_file())
+
+
+class File:
+    def __init__(self, path: Path) -> None:
+        self.path, self.is_cut_short = path, False
+        try:
+            with path.open("rb") as raw:
+                is_zipped = raw.peek(2)[:2] == b"\x1f\x8b"
+                self.data = self._read_all(gzip.GzipFile(fileobj=raw) if is_zipped else raw)
+        except (OSError, zlib.error) as error:
+            raise UsageError(getattr(error, "strerror", None) or str(error)) from None
+        if not self.data or self.data.isspace():
+            raise UsageError("it is empty")
+
+    @cached_property
+    def text(self) -> str:
+        return self.data.decode(json.detect_encoding(self.data), "replace")
+
+    @property
+    def is_structured(self) -> bool:
+        return bool(_PICKLE.match(self.data) or _JSON.match(self.text))
+
+    @cached_property
+    def document(self) -> Any:
+        """Of JSON or a pickle. One that ends early gives as much as it has."""
+        if _PICKLE.match(self.data):
+            document, is_whole = load_plain_data(self.data)
+            self.is_cut_short |= not is_whole
+            return document
+        data = self.text.encode()
+        try:
+            return jiter.from_json(data)
+        except ValueError as error:
+            if not str(error).startswith("EOF"):
+                raise UsageError(f"it is not valid JSON: {error}") from None
+        self.is_cut_short = True
+        try:  # the last number may have lost digits
+            return jiter.from_json(data.rstrip(b"0123456789.eE+-"), partial_mode=True)
+        except ValueError as error:
+            raise UsageError(f"it is truncated: {error}") from None
+
+    def rank_in_path(self) -> int:
+        """The number after "rank" in its name or a folder's, or else the last in its name."""
+        parts = self.path.absolute().parts[:-4:-1]
+        patterns = [(r"rank[-_ =]?(\d+)", parts[:1]), (r"(\d+)\D*$", parts[:1])]
+        patterns += [(r"rank[-_ =]?(\d+)", parts[1:]), (r"^\D*(\d+)$", parts[1:2])]
+        for pattern, names in patterns:
+            for name in names:
+                if (match := re.search(pattern, name, re.IGNORECASE)) and int(match[1]) < MAX_RANKS:
+                    return int(match[1])
+        raise UsageError("nothing says which rank it is of; put that in its name, as in rank3.json")
+
+    def _read_all(self, source: io.BufferedIOBase) -> bytes:
+        data = io.BytesIO()
+        try:
+            while piece := source.read1(4 * MiB):
+                if data.write(piece) and data.tell() > MAX_FILE_BYTES:
+                    raise UsageError(f"it holds more than {format_bytes(MAX_FILE_BYTES)}")
+        except EOFError:
+            self.is_cut_short = True
+        return data.getvalue()

@@ -1,0 +1,68 @@
+"""Writing another tool's records down as a dump of ours."""
+
+from collections import Counter
+
+import numpy as np
+
+from collectives.diagnosis.timeline import Timeline
+from collectives.phrases import name_ranks
+from hixl.errors import UsageError
+from hixl.trace.dumps import Dump, check_references
+from hixl.trace.records import OPERATION, Group, Kind, Process, Status
+
+
+class Scribe:
+    def __init__(self, rank: int, world_size: int = 0) -> None:
+        self._process = Process(int(rank), int(world_size))
+        self._names: dict[str, int] = {"": 0}
+        self._groups: dict[str, tuple[int, Group]] = {}
+        self._records: list[tuple[int, ...]] = []
+
+    def group(self, name: str, members: tuple[int, ...] = ()) -> int:
+        return self._groups.setdefault(name, (len(self._groups), Group(name, members)))[0]
+
+    def add(
+        self,
+        name: str,
+        arrival_ns: int,
+        end_ns: int,
+        *,
+        kind: Kind = Kind.COLLECTIVE,
+        group: int = -1,
+        sequence: int = -1,
+        step: int = -1,
+        peer: int = -1,
+        size: int = 0,
+        detail: str = "",
+    ) -> None:
+        """`size` only tells operations apart, so any unit will do."""
+        names = (self._names.setdefault(text, len(self._names)) for text in (name, detail))
+        times = int(arrival_ns), int(end_ns), int(sequence), size % (1 << 62), 0
+        self._records.append((*times, step, *names, group, peer, kind, 0, Status.SUCCEEDED, 0))
+
+    def finish(self, is_cut_short: bool) -> Dump:
+        if self._process.rank < 0:
+            raise UsageError("its rank is negative")
+        operations = np.array(self._records, OPERATION)
+        dump = Dump(self._process, operations[np.argsort(operations["arrival"], kind="stable")])
+        dump.names, dump.is_cut_short = tuple(self._names), is_cut_short
+        dump.groups = tuple(group for _, group in self._groups.values())
+        check_references(dump)
+        return dump
+
+
+def timeline_of(source: str, dumps: list[Dump], **traits: bool) -> Timeline:
+    """Of a rank's several files, the one that ends last."""
+    dumps.sort(key=lambda dump: (not dump.is_cut_short, dump.operations["arrival"].max(initial=0)))
+    timeline = Timeline(f"{source}s", {dump.process.rank: dump for dump in dumps}, **traits)  # type: ignore[arg-type]
+    counts = Counter(dump.process.rank for dump in dumps)
+    if repeated := [rank for rank, number in counts.items() if number > 1]:
+        timeline.notes.append(
+            f"there are several files of {name_ranks(repeated)}; the latest were used"
+        )
+    return timeline
+
+
+def kind_of(name: str) -> Kind:
+    name = name.lower()
+    return Kind.SEND if "send" in name else Kind.RECV if "rec" in name else Kind.COLLECTIVE

@@ -1,0 +1,24 @@
+"""hixl's own dumps."""
+
+from collectives.diagnosis.timeline import Timeline
+from hixl.trace.dumps import Dump
+
+
+def timeline_of(dumps: list[Dump]) -> Timeline:
+    """Of the latest job. Of a rank's several processes, the one that joined it stands for all."""
+    latest = max(dumps, key=lambda dump: (dump.process.rank >= 0, dump.process.started_ns)).process
+    ours = [dump for dump in dumps if dump.process.job == latest.job]
+    notes = []
+    if len(ours) < len(dumps):
+        notes.append(
+            f"{len(dumps) - len(ours)} of the dumps are of an earlier job or attempt, and were "
+            "left out; name those files to diagnose it"
+        )
+    if latest.rank < 0:  # processes that no launcher has numbered
+        for rank, dump in enumerate(sorted(ours, key=lambda dump: dump.process.started_ns)):
+            dump.process = dump.process._replace(rank=rank)
+    ours.sort(key=lambda dump: (bool(dump.groups), len(dump.operations) + dump.num_dropped))
+    by_rank = {dump.process.rank: dump for dump in ours if dump.process.rank >= 0}
+    chosen = {dump.process.pid for dump in by_rank.values()}
+    helpers = [dump for dump in ours if dump.process.pid not in chosen]
+    return Timeline("hixl dumps", by_rank, helpers=helpers, notes=notes)

@@ -1,0 +1,76 @@
+"""Reading a pickle of plain data. Its opcodes are only listed, so nothing in it can ever run."""
+
+import pickletools
+from typing import Any
+
+from hixl.errors import UsageError
+
+_LITERALS = {
+    *("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINBYTES", "SHORT_BINBYTES"),
+    *("BINUNICODE", "SHORT_BINUNICODE", "BINSTRING", "SHORT_BINSTRING"),
+}
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
+_EMPTY = {"EMPTY_LIST": list, "EMPTY_TUPLE": list, "EMPTY_DICT": dict}
+_TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+
+
+def load_plain_data(data: bytes) -> tuple[Any, bool]:
+    """Tuples become lists, as in JSON. Also says whether the pickle was whole."""
+    stacks: list[list[Any]] = [[]]  # one more for each open mark
+    memo: dict[int, Any] = {}
+    try:
+        try:
+            for opcode, argument, _ in pickletools.genops(data):
+                _obey(opcode.name, argument, stacks, memo)
+        except ValueError as error:
+            if isinstance(error, UsageError) or "unknown" in str(error):
+                raise
+            return _salvage(stacks), False
+        return stacks[0][0], True
+    except UsageError:
+        raise
+    except (IndexError, KeyError, TypeError, AttributeError, ValueError):
+        raise UsageError("it is a damaged pickle") from None
+
+
+def _obey(name: str, argument: Any, stacks: list[list[Any]], memo: dict[int, Any]) -> None:
+    stack = stacks[-1]
+    if name in ("BINGET", "LONG_BINGET"):
+        stack.append(memo[argument])
+    elif name in _LITERALS:
+        stack.append(argument)
+    elif name in ("BINPUT", "LONG_BINPUT", "MEMOIZE"):
+        memo[len(memo) if argument is None else argument] = stack[-1]
+    elif name == "MARK":
+        stacks.append([])
+    elif name in _EMPTY:
+        stack.append(_EMPTY[name]())
+    elif name in _CONSTANTS:
+        stack.append(_CONSTANTS[name])
+    elif name in ("APPENDS", "SETITEMS"):
+        _fill(stacks[-2][-1], stacks.pop())
+    elif name in ("APPEND", "SETITEM"):
+        items = [stack.pop() for _ in range(1 + (name == "SETITEM"))]
+        _fill(stack[-1], items[::-1])
+    elif name in _TUPLES:
+        stack[-_TUPLES[name] :] = [stack[-_TUPLES[name] :]]
+    elif name == "TUPLE":
+        stacks[-2].append(stacks.pop())
+    elif name not in ("PROTO", "FRAME", "STOP"):
+        raise UsageError(f"it is a pickle of more than plain data ({name}), which is not loaded")
+
+
+def _fill(container: Any, items: list[Any]) -> None:
+    if isinstance(container, dict):
+        container.update(zip(items[::2], items[1::2], strict=False))
+    else:
+        container.extend(items)
+
+
+def _salvage(stacks: list[list[Any]]) -> Any:
+    """Give each container that was still open what had been read for it."""
+    while len(stacks) > 1:
+        items = stacks.pop()
+        if stacks[-1] and isinstance(stacks[-1][-1], list | dict):
+            _fill(stacks[-1][-1], items)
+    return stacks[0][0]

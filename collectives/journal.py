@@ -1,0 +1,111 @@
+"""A group's part of the process's trace, and of any drill. Peers are numbered within the group."""
+
+from collections.abc import Iterable, Sequence
+
+from hixl._native import Entry, Steps
+from hixl.arrays import Array
+from hixl.errors import MismatchError, PeerLostError
+from hixl.trace.drill import current_drill
+from hixl.trace.recorder import current_recorder
+from hixl.trace.records import PATHS, Kind, Status
+
+SET_UP = "set-up"
+
+
+class Journal:
+    def __init__(self, name: str, members: tuple[int, ...], rank: int) -> None:
+        self.recorder, self.drill = current_recorder(), current_drill()
+        self.now_ns = self.recorder.job_time_ns
+        self._members, self._rank = members, rank
+        self._index = self.recorder.add_group(name, members)
+        self._sharers: Sequence[int] = ()
+        self._heard_from: set[int] = set()  # in this step, over sockets
+        self._forming = self.recorder.ring.entry(
+            Kind.COLLECTIVE, self.recorder.name(SET_UP), self._index
+        )
+        self.steps = Steps(self._forming, members)
+        self._forming.begin()
+
+    def link(self, neighbours: Sequence[int], sharers: Sequence[int]) -> None:
+        """The group has formed. This rank shares memory with some, and ought to with others."""
+        self._sharers, size = sharers, len(self._members)
+        path = "shm" if len(sharers) == size else "zmq" if len(sharers) == 1 else "shm+zmq"
+        self.steps.entry.path = PATHS.index(path)
+        self.recorder.link_group(self._index, self._in_job(neighbours), self._in_job(sharers))
+        self._forming.end(Status.SUCCEEDED)
+
+    def expert_rows(self, experts: tuple[int, ...]) -> Array:
+        return self.recorder.expert_rows(self._index, experts)
+
+    def begin_step(self, operation: str) -> None:
+        if self.drill is not None and operation != SET_UP:
+            self.drill.arrive()
+        self.steps.begin(operation, self.recorder.name(operation), 0)
+        if self.drill is not None:
+            self._heard_from.clear()
+            for peer in self._sharers:
+                self.steps.tally.stall(peer, self.delay_s(peer, 0, is_first=True))
+
+    def still_waiting(self, peer: int | None) -> None:
+        for entry in (self._forming, self.steps.entry):  # of which one is open
+            entry.still_waiting(-1 if peer is None else self._members[peer])
+
+    def describe_call(self, call: str) -> None:
+        """What this rank asked for, when the ranks have found that they disagree."""
+        self.steps.entry.detail = self.recorder.name(call)
+
+    def end_step_with(self, error: BaseException) -> None:
+        self.steps.tally.flush()
+        for entry in (self._forming, self.steps.entry):
+            self.end(entry, error)
+
+    def refuse(self, operation: str, error: BaseException) -> None:
+        """The group had failed before this call, which so never became a step."""
+        if isinstance(error, PeerLostError):
+            self.end(self.recorder.begin(Kind.COLLECTIVE, operation), error)
+
+    def begin_message(self, is_send: bool, peer: int, tag: int, nbytes: int) -> Entry:
+        kind, path = Kind.SEND if is_send else Kind.RECV, "shm" if peer in self._sharers else "zmq"
+        entry = self.recorder.ring.entry(
+            *(kind, self.recorder.name("send" if is_send else "recv"), self._index),
+            *(PATHS.index(path), self._members[peer], -1, nbytes, tag),
+        )
+        entry.begin()
+        return entry
+
+    def end(self, entry: Entry, error: BaseException | None) -> None:
+        if isinstance(error, PeerLostError) and error.ranks:
+            entry.still_waiting(self._members[error.ranks[0]])
+        if error is not None and not (isinstance(error, MismatchError) and entry.detail):
+            entry.detail = self.recorder.name(str(error) or type(error).__name__)
+        entry.end(Status.after(error))
+        if error is not None:
+            self.recorder.ask_for_dump()
+
+    def inspect(self, values: Array, operation: str | None = None) -> Array:
+        """See `Drill.inspect`. By default, the operation is the running step."""
+        if self.drill is None:
+            return values
+        sequence = self.steps.begun if operation is None else -1
+        return self.drill.inspect(values, operation or self.steps.operation, self._index, sequence)
+
+    def expect(self, nbytes_by_peer: Iterable[tuple[int, int]]) -> None:
+        """This much is about to be read through shared memory, where a drill may slow a link."""
+        for peer, nbytes in nbytes_by_peer if self.drill else ():
+            if peer in self._sharers:
+                self.steps.tally.stall(peer, self.delay_s(peer, nbytes, is_first=False))
+
+    def step_delay_s(self, peer: int, nbytes: int) -> float:
+        """Of a message that has come over a socket in the running step."""
+        is_first = peer not in self._heard_from
+        self._heard_from.add(peer)
+        return self.delay_s(peer, nbytes, is_first)
+
+    def delay_s(self, peer: int, nbytes: int, is_first: bool) -> float:
+        if self.drill is None:
+            return 0
+        sender, receiver = self._in_job([peer, self._rank])
+        return self.drill.link_delay_s(sender, receiver, nbytes, is_first)
+
+    def _in_job(self, ranks: Iterable[int]) -> tuple[int, ...]:
+        return tuple(self._members[rank] for rank in ranks)

@@ -1,0 +1,78 @@
+// The Python face of trace.hpp.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/vector.h>
+
+#include <bit>
+
+#include "trace.hpp"
+#include "view.hpp"
+
+using namespace nanobind::literals;
+
+namespace hixl {
+namespace {
+
+template <class T>
+std::span<T> array_of(nb::handle memory) {
+  const View view(memory, PyBUF_WRITABLE);
+  return {&view.word<T>(), view.nbytes() / sizeof(T)};
+}
+
+void make_ring(Ring* self, nb::handle counts, nb::handle totals, nb::handle operations,
+               nb::handle waits, nb::handle waited_s) {
+  const Ring ring = {array_of<Ring::Counts>(counts)[0], array_of<Totals>(totals),
+                     array_of<Operation>(operations), array_of<Wait>(waits),
+                     array_of<double>(waited_s)};
+  require(std::has_single_bit(ring.operations.size()) && std::has_single_bit(ring.waits.size()),
+          "a ring holds a power of two");
+  new (self) Ring(ring);
+}
+
+Entry make_entry(Ring& ring, uint8_t kind, int32_t name, int32_t group, uint8_t path, int32_t peer,
+                 int64_t sequence, int64_t nbytes, int64_t amount, int32_t detail) {
+  require(kind < ring.totals.size(), "no such kind");
+  return {ring, {0, 0, sequence, nbytes, amount, 0, name, detail, group, peer, kind, path, 0, 0}};
+}
+
+template <auto kField>
+void bind_field(nb::class_<Entry>& entry, const char* name) {
+  entry.def_prop_rw(
+      name, [](Entry& self) { return self.operation.*kField; },
+      [](Entry& self, int64_t value) { self.operation.*kField = value; });
+}
+
+}  // namespace
+
+void bind_trace(nb::module_& m) {
+  m.def("ticks", ticks);
+  m.def("seconds_per_tick", seconds_per_tick);
+  nb::class_<Ring>(m, "Ring")
+      .def("__init__", make_ring)
+      .def_rw("step", &Ring::step)
+      .def_rw("is_on", &Ring::is_on)
+      .def("entry", make_entry, "kind"_a, "name"_a, "group"_a = -1, "path"_a = 0, "peer"_a = -1,
+           "sequence"_a = -1, "nbytes"_a = 0, "amount"_a = 0, "detail"_a = 0);
+  nb::class_<Entry> entry(m, "Entry");
+  entry.def("begin", [](Entry& self) { self.begin(); })
+      .def("still_waiting", &Entry::still_waiting)
+      .def("add_wait", &Entry::add_wait)
+      .def("end", &Entry::end);
+  bind_field<&Operation::sequence>(entry, "sequence");
+  bind_field<&Operation::nbytes>(entry, "nbytes");
+  bind_field<&Operation::amount>(entry, "amount");
+  bind_field<&Operation::detail>(entry, "detail");
+  bind_field<&Operation::path>(entry, "path");
+  nb::class_<Tally>(m, "Tally")
+      .def("add", [](Tally& self, size_t peer, double waited_s, double transit_s,
+                     double nbytes) { self.add(peer, {waited_s, transit_s, nbytes}); })
+      .def("waited_s",
+           [](Tally& self) {
+             std::vector<double> seconds;
+             for (const Tally::Line& line : self.lines()) seconds.push_back(line.waited_s);
+             return seconds;
+           })
+      .def("flush", &Tally::flush)
+      .def("stall", &Tally::stall);
+}
+
+}  // namespace hixl

@@ -1,0 +1,163 @@
+// Appending to a process's trace. `hixl/trace/ring.py` lays out the memory, and reads it.
+//
+// The GIL makes this process one writer. A record is written before it is counted, so that another
+// process can read the ring at any moment, also after this one has been killed.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "ticks.hpp"
+
+namespace hixl {
+
+enum Status : uint8_t { kOpen, kSucceeded };  // and the failures, which only Python names
+
+struct Operation {
+  Ticks arrival, end;  // while it is open, `end` is when it was last seen waiting, or 0
+  int64_t sequence, nbytes, amount;
+  int32_t step, name, detail, group, peer;
+  uint8_t kind, path, status, unused;
+};
+static_assert(sizeof(Operation) == 64);
+
+struct Wait {
+  int64_t operation;  // how many were begun before it
+  int32_t peer;
+  float waited_s, transit_s, nbytes;
+};
+
+struct Totals {
+  int64_t count, nbytes;
+  Ticks ticks;
+};
+
+struct Ring {
+  struct Counts {
+    std::atomic<int64_t> operations, waits;
+  };
+
+  Counts& counts;
+  std::span<Totals> totals;         // by kind
+  std::span<Operation> operations;  // both rings hold a power of two
+  std::span<Wait> waits;
+  std::span<double> waited_s;  // in all, by peer
+  int32_t step = -1;
+  bool is_on = true;
+};
+
+// An operation and its place in the ring. It can be begun again, for another one like it.
+class Entry {
+ public:
+  Entry(Ring& ring, Operation like) : operation(like), ring_(&ring) {}
+
+  void begin(Ticks arrival = 0) {
+    if (!ring_->is_on) return;
+    index_ = ring_->counts.operations.load(std::memory_order_relaxed);
+    operation.arrival = arrival ? arrival : ticks(), operation.end = 0;
+    operation.step = ring_->step, operation.status = kOpen;
+    slot(index_) = operation;
+    ring_->counts.operations.store(index_ + 1, std::memory_order_release);
+    __builtin_prefetch(&slot(index_ + 2), 1);
+  }
+
+  // A long operation says now and then that it is alive, and whom it waits for.
+  void still_waiting(int32_t peer) {
+    if (!is_open()) return;
+    operation.end = ticks();
+    if (Operation* const record = rewrite()) record->peer = peer;
+  }
+
+  // Only the first call counts.
+  void end(uint8_t status) {
+    if (!is_open()) return;
+    operation.end = ticks(), operation.status = status;
+    rewrite();
+    Totals& totals = ring_->totals[operation.kind];
+    ++totals.count, totals.ticks += operation.end - operation.arrival;
+    if (status == kSucceeded) totals.nbytes += operation.nbytes;
+    index_ = -1;
+  }
+
+  void add_wait(int32_t peer, double waited_s, double transit_s, double nbytes) {
+    if (!is_open()) return;
+    const int64_t count = ring_->counts.waits.load(std::memory_order_relaxed);
+    ring_->waits[count & (ring_->waits.size() - 1)] = {index_, peer, float(waited_s),
+                                                       float(transit_s), float(nbytes)};
+    ring_->counts.waits.store(count + 1, std::memory_order_release);
+    if (size_t(peer) < ring_->waited_s.size()) ring_->waited_s[peer] += waited_s;
+  }
+
+  bool is_on() const { return ring_->is_on; }
+
+  Operation operation;
+
+ private:
+  bool is_open() const { return index_ >= 0 && ring_->is_on; }
+
+  Operation& slot(int64_t index) const {
+    return ring_->operations[index & (ring_->operations.size() - 1)];
+  }
+
+  // Unless other threads have lapped the ring meanwhile.
+  Operation* rewrite() {
+    const size_t age = ring_->counts.operations.load(std::memory_order_relaxed) - index_;
+    return age <= ring_->operations.size() ? &(slot(index_) = operation) : nullptr;
+  }
+
+  Ring* ring_;
+  int64_t index_ = -1;
+};
+
+// What the running step of a group has waited for each member. Only that step's thread uses it.
+class Tally {
+ public:
+  struct Line {
+    double waited_s = 0;
+    double transit_s = 0;  // the part of the wait that came after the peer had sent
+    double nbytes = 0;
+  };
+
+  Tally(Entry& entry, std::vector<int32_t> members)
+      : entry_(entry),
+        members_(std::move(members)),
+        lines_(members_.size()),
+        stalls_s_(members_.size()) {}
+
+  bool is_on() const { return entry_.is_on(); }
+
+  void add(size_t peer, Line more) {
+    Line& line = lines_.at(peer);
+    line = {line.waited_s + more.waited_s, line.transit_s + more.transit_s,
+            line.nbytes + more.nbytes};
+    is_blank_ = false;
+  }
+
+  const std::vector<Line>& lines() const { return lines_; }
+
+  void flush() {
+    if (is_blank_) return;
+    for (size_t peer = 0; peer < lines_.size(); ++peer) {
+      const auto [waited_s, transit_s, nbytes] = std::exchange(lines_[peer], {});
+      if (waited_s > 0) entry_.add_wait(members_[peer], waited_s, transit_s, nbytes);
+    }
+    std::ranges::fill(stalls_s_, 0);
+    is_blank_ = true;
+  }
+
+  // An injected fault: what comes next from `peer` takes this much longer to arrive.
+  void stall(size_t peer, double seconds) { stalls_s_.at(peer) += seconds, is_blank_ = false; }
+  double take_stall_s(size_t peer) { return is_blank_ ? 0 : std::exchange(stalls_s_.at(peer), 0); }
+
+ private:
+  Entry& entry_;
+  std::vector<int32_t> members_;  // their ranks in the job
+  std::vector<Line> lines_;
+  std::vector<double> stalls_s_;
+  bool is_blank_ = true;
+};
+
+}  // namespace hixl

@@ -1,0 +1,174 @@
+"""A dump: one process's trace at one moment, and the file that holds it. See docs/traces.md."""
+
+import json
+import os
+import secrets
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from hixl.arrays import Array
+from hixl.errors import UsageError
+from hixl.trace.records import (
+    MAX_RANKS,
+    OPERATION,
+    PATHS,
+    WAIT,
+    ExpertLoad,
+    Group,
+    Kind,
+    NonFinite,
+    Process,
+    Status,
+)
+from hixl.wire import conforms
+
+VERSION = 1
+MAGIC = b'{"format": "hixl-trace"'
+
+_Part = TypeVar("_Part", bound=NamedTuple)
+
+
+class _Summary(NamedTuple):
+    taken_ns: int
+    clock_offset_ns: int
+    fate: str
+    num_dropped: int
+    num_operations: int
+    num_waits: int
+    names: tuple[str, ...]
+
+
+@dataclass
+class Dump:
+    """Times are Unix nanoseconds by the process's own clock."""
+
+    process: Process
+    operations: Array = field(default_factory=lambda: np.empty(0, OPERATION))  # as they began
+    waits: Array = field(default_factory=lambda: np.empty(0, WAIT))
+    names: tuple[str, ...] = ("",)
+    groups: tuple[Group, ...] = ()
+    expert_loads: tuple[ExpertLoad, ...] = ()
+    non_finite: NonFinite | None = None
+    taken_ns: int = 0
+    clock_offset_ns: int = 0  # add it to get the time on the coordinator's host
+    fate: str = ""  # how the process ended, if it has
+    num_dropped: int = 0  # older operations, which the ring no longer holds
+    is_cut_short: bool = False  # its file lacked the latest operations
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Nobody ever sees the file half written."""
+        draft = Path(path).with_name(f".{secrets.token_hex(8)}.draft")
+        try:
+            with draft.open("wb") as file:
+                file.write(json.dumps(self._header()).encode() + b"\n")
+                file.writelines(np.ascontiguousarray(x).data for x in (self.operations, self.waits))
+            draft.replace(path)
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}") from None
+        finally:
+            if os.path.exists(draft):
+                draft.unlink()
+
+    def _header(self) -> dict[str, Any]:
+        clock, sizes = (
+            (self.taken_ns, self.clock_offset_ns),
+            map(len, (self.operations, self.waits)),
+        )
+        return {
+            "format": "hixl-trace",
+            "version": VERSION,
+            "process": self.process._asdict(),
+            **_Summary._make([*clock, self.fate, self.num_dropped, *sizes, self.names])._asdict(),
+            "groups": [group._asdict() for group in self.groups],
+            "expert_loads": [load._asdict() for load in self.expert_loads],
+            "non_finite": self.non_finite and self.non_finite._asdict(),
+        }
+
+
+def file_name(process: Process, is_first_of_rank: bool = True) -> str:
+    if process.rank < 0:
+        return f"pid{process.pid}.trace"
+    attempt = f".attempt{process.attempt}" * (process.attempt > 0)
+    return f"rank{process.rank}{attempt}{f'.pid{process.pid}' * (not is_first_of_rank)}.trace"
+
+
+def decode(data: bytes) -> Dump:
+    """A file that ends early gives the records that it has."""
+    if not data.startswith(MAGIC):
+        raise UsageError("it is not a hixl trace dump")
+    if (start := data.find(b"\n") + 1) == 0:
+        raise UsageError("it ends within its header")
+    try:
+        header = json.loads(data[:start])
+        if (version := header["version"]) != VERSION:
+            raise UsageError(f"it is of format version {version!r}, and this hixl reads {VERSION}")
+        summary = _checked(_Summary, header)
+        dump = Dump(
+            _checked(Process, header["process"]),
+            _records(data, start, OPERATION, summary.num_operations),
+            _records(
+                data, start + summary.num_operations * OPERATION.itemsize, WAIT, summary.num_waits
+            ),
+            summary.names,
+            tuple(_checked(Group, each) for each in header["groups"]),
+            tuple(_checked(ExpertLoad, each) for each in header["expert_loads"]),
+            _checked(NonFinite, header["non_finite"]) if header["non_finite"] else None,
+            *summary[:4],
+        )
+    except UsageError:
+        raise
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UsageError(f"its header is damaged ({type(error).__name__}: {error})") from None
+    sizes = len(dump.operations), len(dump.waits)
+    dump.is_cut_short = sizes != (summary.num_operations, summary.num_waits)
+    check_references(dump)
+    return dump
+
+
+def _records(data: bytes, start: int, dtype: np.dtype[Any], count: int) -> Array:
+    if count < 0:
+        raise ValueError("a count is negative")
+    body = memoryview(data)[start:]
+    return np.frombuffer(body, dtype, min(count, len(body) // dtype.itemsize))
+
+
+def _checked(cls: type[_Part], values: dict[str, Any]) -> _Part:
+    fields = {}
+    for name, annotation in cls.__annotations__.items():
+        value = fields[name] = tuple(values[name]) if type(values[name]) is list else values[name]
+        if not conforms(value, annotation) or (type(value) is int and abs(value) >= 1 << 63):
+            raise TypeError(f"{name} is of the wrong type")
+    return cls._make(fields.values())
+
+
+def check_references(dump: Dump) -> None:
+    """So that whoever reads a dump can index by its numbers."""
+    operations, waits, num_groups = dump.operations, dump.waits, len(dump.groups)
+    loads, process = dump.expert_loads, dump.process
+    ranks = [np.array(each, float) for group in dump.groups for each in (group[1], *group[3:])]
+    limits: list[tuple[str, Any, int, float]] = [
+        ("a name", operations["name"], 0, len(dump.names)),
+        ("a detail", operations["detail"], 0, len(dump.names)),
+        ("a group", operations["group"], -1, num_groups),
+        ("a group", [load.group for load in loads], -1, num_groups),
+        ("a group", [dump.non_finite.group] if dump.non_finite else [], -1, num_groups),
+        ("a kind", operations["kind"], 0, len(Kind)),
+        ("a path", operations["path"], 0, len(PATHS)),
+        ("a status", operations["status"], 0, len(Status)),
+        ("a time", operations["arrival"], 0, 1 << 62),
+        ("a time", operations["end"], 0, 1 << 62),
+        ("a peer", operations["peer"], -1, MAX_RANKS),
+        ("a peer", waits["peer"], 0, MAX_RANKS),
+        ("a wait", waits["operation"], 0, len(operations)),
+        *(("a wait", waits[name], 0, np.inf) for name in ("waited_s", "transit_s", "nbytes")),
+        ("a rank", [process.rank, process.world_size - 1], -1, MAX_RANKS),
+        *(("a rank", each, 0, MAX_RANKS) for each in ranks),
+        ("a load", [len(load.experts) - len(load.rows) for load in loads], 0, 1),
+        *(("a load", [*load.experts, *load.rows], 0, 1 << 62) for load in loads),
+    ]
+    for what, values, low, high in limits:
+        if len(values) and not (low <= np.min(values) and np.max(values) < high):
+            raise UsageError(f"it is damaged: {what} is out of range")

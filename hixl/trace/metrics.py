@@ -1,0 +1,83 @@
+"""Serving totals to Prometheus. They are read when it asks, so they cost a job nothing."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from hixl import _native
+from hixl.errors import UsageError
+from hixl.network import LOOPBACK, Address
+from hixl.trace.records import Kind
+from hixl.trace.ring import RingReader
+
+
+class _Source(NamedTuple):
+    collect: Callable[[], Iterable[Any]]
+
+
+class MetricsServer:
+    """Answers at `url` until it is closed. It asks for no secret."""
+
+    def __init__(self, where: int | str, collect: Callable[[], Iterable[Any]]) -> None:
+        try:
+            import prometheus_client
+        except ImportError:
+            raise UsageError("metrics need prometheus_client: install hixl[metrics]") from None
+        text = str(where)
+        address = Address.resolve(text if ":" in text else f"{LOOPBACK}:{text}")
+        registry = prometheus_client.CollectorRegistry()
+        registry.register(_Source(collect))
+        try:
+            self._server, self._thread = prometheus_client.start_http_server(
+                address.port, address.ip, registry
+            )
+        except OSError as error:
+            raise UsageError(f"cannot serve metrics at {address}: {error.strerror}") from None
+        self.url = f"http://{Address(address.ip, self._server.server_port)}/metrics"
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+        self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def family(name: str, meaning: str, *labels: str) -> Any:
+    """A counter if its name ends in `_total`, and otherwise a gauge."""
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    return kind(f"hixl_{name}", meaning, labels=labels)
+
+
+def ring_metrics(readers: Iterable[RingReader]) -> list[Any]:
+    who = "rank", "server", "pid"
+    totals = [
+        family("operations_total", "Operations that have ended", *who, "kind"),
+        family("operation_bytes_total", "Bytes of those that succeeded", *who, "kind"),
+        family("operation_seconds_total", "Time in them, waiting included", *who, "kind"),
+    ]
+    waits = family("wait_seconds_total", "Time spent waiting for a peer", *who, "peer")
+    memory = [
+        family("device_used_bytes", "Device memory in use", *who),
+        family("device_capacity_bytes", "Device memory in all", *who),
+    ]
+    for reader in readers:
+        process, head = reader.process, reader.head()
+        labels = [str(process.rank), process.server_id, str(process.pid)]
+        for kind, values in zip(
+            Kind, head["totals"] * (1, 1, _native.seconds_per_tick()), strict=True
+        ):
+            for total, value in zip(totals, values, strict=True):
+                total.add_metric([*labels, kind.name.lower()], value)
+        for peer in np.flatnonzero(waited_s := reader.waited_s()):
+            waits.add_metric([*labels, str(peer)], waited_s[peer])
+        for gauge, nbytes in zip(memory, head["device_bytes"], strict=True):
+            gauge.add_metric(labels, nbytes)
+    return [*totals, waits, *memory]

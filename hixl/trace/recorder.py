@@ -1,0 +1,196 @@
+"""This process's ring: making it, naming things in it, and handing it to whoever dumps it."""
+
+import atexit
+import os
+import socket
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from hixl import _native
+from hixl.arrays import Array
+from hixl.memory.buffer import Block
+from hixl.memory.segment import Segment
+from hixl.settings import Settings
+from hixl.trace import ring
+from hixl.trace.collector import Collector, hand_over
+from hixl.trace.records import Group, Kind, Process, Status
+from hixl.work import Work
+
+MAX_NAME_LENGTH = 500
+MAX_NAMES = 16_384
+_TOO_MANY = "(too many names)"
+
+
+class Recorder:
+    """Safe from any thread. When the room for notes runs out, new things go unnamed."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        capacity = 1 << (max(settings.trace_records, 64) - 1).bit_length()
+        layout = ring.layout(capacity)
+        self._segment = Segment.create(layout.itemsize, ring.LABEL)
+        block = Block(self._segment.mapping, 0, layout.itemsize, writable=True)
+        self._memory = memory = np.asarray(block).view(layout)
+        self._head = head = memory["head"]
+        self.ring = _native.Ring(
+            *(head[name][0] for name in ("counts", "totals")),
+            *(memory[name][0].view(np.uint8) for name in ("operations", "waits", "waited_s")),
+        )
+        self.ring.is_on = settings.trace_records > 0
+        self.device_bytes: Array = head["device_bytes"][0]
+        self.clock_offset_ns = 0
+
+        self._lock = threading.RLock()
+        self._names: dict[str, int] = {}
+        self._groups: Counter[tuple[str, tuple[int, ...]]] = Counter()
+        self._expert_rows: dict[tuple[int, tuple[int, ...]], Array] = {}
+        self._num_expert_rows = 0
+        self.process = _describe(settings)
+        self.note(self.process)
+        self.note(ring.Folder(os.fsencode(settings.trace and os.path.abspath(settings.trace))))
+        for name in ("", _TOO_MANY):
+            self.name(name)
+        head["pid"], head["capacity"] = os.getpid(), capacity
+        head["version"] = ring.LAYOUT_VERSION  # last: readers wait for it
+        self._line = self._find_collector()
+
+    def reader(self) -> ring.RingReader:
+        return ring.RingReader(os.dup(self._segment.fd))
+
+    def name(self, text: str) -> int:
+        if (known := self._names.get(text)) is not None:
+            return known
+        text = text[:MAX_NAME_LENGTH]
+        with self._lock:
+            is_new = text not in self._names and len(self._names) < MAX_NAMES
+            if is_new and self.note(ring.Name(text.encode(errors="replace").decode())):
+                self._names[text] = len(self._names)
+            return self._names.get(text, 1)
+
+    def begin(self, kind: Kind, name: str) -> _native.Entry:
+        entry = self.ring.entry(kind, self.name(name))
+        entry.begin()
+        return entry
+
+    def add_group(self, name: str, members: tuple[int, ...]) -> int:
+        with self._lock:
+            if not self.note(Group(name, members, self._groups[name, members])):
+                return -1
+            self._groups[name, members] += 1
+            return self._groups.total() - 1
+
+    def link_group(self, group: int, neighbours: Sequence[int], sharers: Sequence[int]) -> None:
+        if group >= 0:
+            self.note(ring.Linked(group, tuple(neighbours), tuple(sharers)))
+
+    def expert_rows(self, group: int, experts: tuple[int, ...]) -> Array:
+        """Totals to add to. Layers with the same experts on this rank share them."""
+        with self._lock:
+            if (group, experts) not in self._expert_rows:
+                start = self._num_expert_rows
+                rows = self._memory["expert_rows"][0, start : start + len(experts)]
+                if len(rows) < len(experts) or not self.note(ring.Experts(group, experts, start)):
+                    return np.zeros(len(experts), np.int64)
+                self._expert_rows[group, experts] = rows
+                self._num_expert_rows += len(experts)
+            return self._expert_rows[group, experts]
+
+    def note(self, note: Any) -> bool:
+        """Returns whether there was room."""
+        body = ring.NOTES.encode(note)
+        data = np.frombuffer(len(body).to_bytes(4) + body, np.uint8)
+        with self._lock:
+            start = int(self._head["notes_bytes"][0])
+            if len(room := self._memory["notes"][0, start : start + len(data)]) < len(data):
+                return False
+            room[:] = data
+            self._head["notes_bytes"] = start + len(data)
+            return True
+
+    def job_time_ns(self) -> int:
+        """The time on the coordinator's host, as nearly as is known."""
+        return time.time_ns() + self.clock_offset_ns
+
+    def set_clock_offset(self, offset_ns: int) -> None:
+        self.clock_offset_ns = self._head["clock_offset_ns"] = offset_ns
+
+    def ask_for_dump(self) -> None:
+        if self._line is not None:
+            with suppress(OSError):
+                self._line.send(b"!", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+    def disown(self) -> None:
+        """In a forked child."""
+        self.ring.is_on = False
+        if self._line is not None:
+            self._line.close()
+
+    def _find_collector(self) -> socket.socket | None:
+        """The launcher's, or if dumps are wanted all the same, one in this process."""
+        settings, pid = self.settings, os.getpid()
+        if settings.collector and (line := hand_over(self._segment.fd, settings.collector)):
+            return line
+        if not settings.trace:
+            return None
+        collector = Collector(settings.trace, settings.trace_period_s)
+
+        @atexit.register
+        def dump_at_exit() -> None:
+            if os.getpid() == pid:
+                collector.close({self.process.rank: "exited"})
+
+        return hand_over(self._segment.fd, collector.address)
+
+
+def end_with(entry: _native.Entry, work: Work) -> None:
+    if work.done():
+        entry.end(Status.after(work._error))
+    else:
+        work._when_done(lambda: entry.end(Status.after(work._error)))
+
+
+def _describe(settings: Settings) -> Process:
+    is_rank = bool(settings.job) or settings.world_size > 1
+    return Process(
+        *((settings.rank, settings.world_size) if is_rank else (-1, 0)),
+        settings.job,
+        settings.attempt,
+        settings.server_id,
+        settings.device_id,
+        socket.gethostname(),
+        os.getpid(),
+        os.path.basename(next(iter(sys.argv), "")).encode(errors="replace").decode(),
+        time.time_ns(),
+    )
+
+
+_recorder: Recorder | None = None
+_inherited: list[Recorder] = []  # entries that were made before a fork still point into these
+_lock = threading.Lock()
+
+
+def current_recorder() -> Recorder:
+    """Made on first use."""
+    global _recorder
+    if _recorder is None:
+        with _lock:
+            _recorder = _recorder or Recorder(Settings.from_environment())
+    return _recorder
+
+
+def _start_afresh_in_child() -> None:
+    global _recorder, _lock
+    if _recorder is not None:
+        _recorder.disown()
+        _inherited.append(_recorder)
+    _recorder, _lock = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_start_afresh_in_child)

@@ -1,0 +1,104 @@
+"""What a trace is made of. Dumps store these numbers and layouts, so only add to them."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from hixl.errors import MismatchError, PeerLostError, WaitTimeoutError
+
+MAX_RANKS = 1 << 20
+
+
+class Kind(IntEnum):
+    COLLECTIVE = 0  # or a phase of MoE
+    SEND = 1
+    RECV = 2
+    READ = 3
+    WRITE = 4
+    HANDOVER = 5
+    STEP = 6
+    SPAN = 7
+
+
+PATHS = ("", "shm", "zmq", "shm+zmq", "mapped", "process_vm")
+
+
+class Status(IntEnum):
+    OPEN = 0
+    SUCCEEDED = 1
+    FAILED = 2
+    MISMATCH = 3
+    TIMED_OUT = 4
+    PEER_LOST = 5
+
+    @classmethod
+    def after(cls, error: BaseException | None) -> "Status":
+        match error:
+            case None:
+                return cls.SUCCEEDED
+            case MismatchError():
+                return cls.MISMATCH
+            case WaitTimeoutError():
+                return cls.TIMED_OUT
+            case PeerLostError():
+                return cls.PEER_LOST
+        return cls.FAILED
+
+
+# These two mirror `native/trace.hpp`, and docs/traces.md explains each field.
+OPERATION = np.dtype(
+    [
+        *((name, "<i8") for name in ("arrival", "end", "sequence", "nbytes", "amount")),
+        *((name, "<i4") for name in ("step", "name", "detail", "group", "peer")),
+        *((name, "u1") for name in ("kind", "path", "status", "unused")),
+    ]
+)
+WAIT = np.dtype(
+    [
+        ("operation", "<i8"),
+        ("peer", "<i4"),
+        *((name, "<f4") for name in ("waited_s", "transit_s", "nbytes")),
+    ]
+)
+
+
+class Process(NamedTuple):
+    rank: int = -1  # outside a job
+    world_size: int = 0
+    job: str = ""
+    attempt: int = 0
+    server_id: str = ""
+    device_id: int = 0
+    host: str = ""
+    pid: int = 0
+    command: str = ""
+    started_ns: int = 0
+
+
+class Group(NamedTuple):
+    """The first three fields are the same on all its members. Ranks are the job's."""
+
+    name: str
+    members: tuple[int, ...]
+    serial: int = 0  # how many groups of this name and these members came before it
+    neighbours: tuple[int, ...] = ()  # with whom this rank should share memory
+    sharers: tuple[int, ...] = ()  # with whom it does
+
+
+class ExpertLoad(NamedTuple):
+    group: int
+    experts: tuple[int, ...]  # this rank's
+    rows: tuple[int, ...]  # that each has been given, in all
+
+
+class NonFinite(NamedTuple):
+    """The first input of a process that held NaN or infinity."""
+
+    operation: str
+    group: int
+    sequence: int
+    step: int
+    time_ns: int
+    count: int  # type: ignore[assignment]
+    size: int

@@ -1,0 +1,171 @@
+"""The shared memory that a process traces into, and reading it from any process.
+
+It is one memfd: a head of counters, totals by peer and by expert, *notes* that are only ever
+appended, and two rings. Pages cost nothing until they are used.
+"""
+
+import math
+import os
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hixl import _native
+from hixl.arrays import Array
+from hixl.trace.dumps import Dump
+from hixl.trace.records import OPERATION, WAIT, ExpertLoad, Group, Kind, NonFinite, Process
+from hixl.units import MiB
+from hixl.wire import Protocol
+
+LABEL = "trace"
+LAYOUT_VERSION = 1
+MAX_TOTALLED_PEERS = 4096
+
+HEAD = np.dtype(
+    [
+        *((name, "<i8") for name in ("version", "pid", "capacity", "notes_bytes")),
+        ("counts", "<i8", 2),  # of the operations and the waits that were ever recorded
+        ("device_bytes", "<i8", 2),  # in use, and the capacity
+        ("totals", "<i8", (len(Kind), 3)),  # operations that have ended, their bytes, their ticks
+        ("clock_offset_ns", "<i8"),
+    ]
+)
+
+
+class Folder(NamedTuple):
+    """The second note, after the `Process`: where its dumps go."""
+
+    path: bytes
+
+
+class Name(NamedTuple):
+    text: str
+
+
+class Linked(NamedTuple):
+    """The rest of a `Group`, once it has been connected."""
+
+    group: int
+    neighbours: tuple[int, ...]
+    sharers: tuple[int, ...]
+
+
+class Experts(NamedTuple):
+    group: int
+    experts: tuple[int, ...]
+    start: int  # of their totals, in `expert_rows`
+
+
+NOTES = Protocol(Process, Folder, Name, Group, Linked, Experts, NonFinite)
+
+
+def layout(capacity: int) -> np.dtype[Any]:
+    return np.dtype(
+        [
+            ("head", HEAD),
+            ("padding", "u1", -HEAD.itemsize % 64),
+            ("waited_s", "<f8", MAX_TOTALLED_PEERS),
+            ("expert_rows", "<i8", 1 << 17),
+            ("notes", "u1", 16 * MiB),  # each after its length, in 4 bytes
+            ("operations", OPERATION, capacity),
+            ("waits", WAIT, 4 * capacity),
+        ]
+    )
+
+
+class RingReader:
+    """Needs nothing of the writer, which may be running, stopped or dead."""
+
+    def __init__(self, fd: int) -> None:
+        """Takes charge of closing `fd`."""
+        self._file = open(fd, "rb", buffering=0)  # noqa: SIM115
+        try:
+            if (head := self.head())["version"] != LAYOUT_VERSION:
+                raise ValueError("the ring is another version's, or is still being made")
+            self._layout = layout(int(head["capacity"]))
+            process, folder = self._notes(2)
+            self.process: Process = process
+            self.folder = os.fsdecode(folder.path)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._file.close()
+
+    def head(self) -> Any:
+        return np.frombuffer(os.pread(self._file.fileno(), HEAD.itemsize, 0), HEAD)[0]
+
+    def waited_s(self) -> Array:
+        return self._read("waited_s", 0, min(self.process.world_size, MAX_TOTALLED_PEERS))
+
+    def snapshot(self, most: int | None = None) -> Dump:
+        """Of the latest `most` operations, or of all that the ring holds."""
+        # In this order, all that a record refers to was there before it was read.
+        waits, _ = self._latest("waits", 1, most)
+        operations, first = self._latest("operations", 0, most)
+        waits = waits[waits["operation"] >= first]
+        waits["operation"] -= first
+
+        tick_ns = _native.seconds_per_tick() * 1e9
+        now, now_ns = _now()
+        for name in ("arrival", "end"):
+            ago_ns = ((now - operations[name]) * tick_ns).astype(np.int64)
+            operations[name] = np.where(operations[name] == 0, 0, now_ns - ago_ns)
+
+        dump = Dump(self.process, operations, waits, taken_ns=now_ns, num_dropped=first)
+        dump.clock_offset_ns = int(self.head()["clock_offset_ns"])
+        self._add_notes(dump)
+        return dump
+
+    def _add_notes(self, dump: Dump) -> None:
+        names, groups, loads = [], [], []
+        for note in self._notes():
+            match note:
+                case Name(text):
+                    names.append(text)
+                case Group():
+                    groups.append(note)
+                case Linked(group, neighbours, sharers):
+                    groups[group] = groups[group]._replace(neighbours=neighbours, sharers=sharers)
+                case Experts(group, experts, start):
+                    rows = self._read("expert_rows", start, len(experts))
+                    loads.append(ExpertLoad(group, experts, tuple(rows.tolist())))
+                case NonFinite():
+                    dump.non_finite = note
+        dump.names, dump.groups, dump.expert_loads = tuple(names), tuple(groups), tuple(loads)
+
+    def _notes(self, most: float = math.inf) -> list[Any]:
+        data, at = self._read("notes", 0, int(self.head()["notes_bytes"])).data, 0
+        notes: list[Any] = []
+        while at < len(data) and len(notes) < most:
+            start, at = at + 4, at + 4 + int.from_bytes(data[at : at + 4])
+            notes.append(NOTES.decode(data[start:at]))
+        return notes
+
+    def _latest(self, ring: str, counter: int, most: int | None) -> tuple[Array, int]:
+        """Records, oldest first, and how many came before them."""
+        (capacity,), stop = self._layout[ring].shape, int(self.head()["counts"][counter])
+        start = max(0, stop - min(capacity, most or capacity))
+        before_wrap = min(stop - start, capacity - start % capacity)
+        parts = (start % capacity, before_wrap), (0, stop - start - before_wrap)
+        records = np.concatenate([self._read(ring, *part) for part in parts])
+        # The writer may have lapped the oldest meanwhile, and may be in the middle of one more.
+        first = min(stop, max(start, int(self.head()["counts"][counter]) + 1 - capacity))
+        return records[first - start :], first
+
+    def _read(self, name: str, start: int, count: int) -> Array:
+        assert self._layout.fields is not None
+        dtype, offset = self._layout[name].base, self._layout.fields[name][1]
+        data = os.pread(
+            self._file.fileno(), count * dtype.itemsize, offset + start * dtype.itemsize
+        )
+        return np.frombuffer(data, dtype)
+
+
+def _now() -> tuple[int, int]:
+    """Ticks and Unix nanoseconds: the tightest of a few tries, since any may be interrupted."""
+    tries = [(_native.ticks(), time.time_ns(), _native.ticks()) for _ in range(4)]
+    before, now_ns, after = min(tries, key=lambda each: each[2] - each[0])
+    return (before + after) // 2, now_ns
