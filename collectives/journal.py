@@ -8,6 +8,7 @@ from hixl.errors import MismatchError, PeerLostError
 from hixl.trace.drill import current_drill
 from hixl.trace.recorder import current_recorder
 from hixl.trace.records import PATHS, Kind, Status
+from hixl.trace.ring import Linked
 
 SET_UP = "set-up"
 
@@ -26,12 +27,14 @@ class Journal:
         self.steps = Steps(self._forming, members)
         self._forming.begin()
 
-    def link(self, neighbours: Sequence[int], sharers: Sequence[int]) -> None:
+    def link(self, neighbours: Sequence[int], sharers: Sequence[int], is_crowded: bool) -> None:
         """The group has formed. This rank shares memory with some, and ought to with others."""
         self._sharers, size = sharers, len(self._members)
         path = "shm" if len(sharers) == size else "zmq" if len(sharers) == 1 else "shm+zmq"
         self.steps.entry.path = PATHS.index(path)
-        self.recorder.link_group(self._index, self._in_job(neighbours), self._in_job(sharers))
+        self.recorder.link_group(
+            Linked(self._index, self._in_job(neighbours), self._in_job(sharers), is_crowded)
+        )
         self._forming.end(Status.SUCCEEDED)
 
     def expert_rows(self, experts: tuple[int, ...]) -> Array:

@@ -82,7 +82,7 @@ class Links:
             self.close()
             raise
         mates = _mates(cards, group.rank) if settings.transport == "auto" else server
-        group.journal.link(mates, server)
+        group.journal.link(mates, server, crowded)
 
     def close(self) -> None:
         in_step = self._group.steps.done == self._group.steps.begun

@@ -85,6 +85,7 @@ class Ring:
     def __init__(
         self, counts: _Bytes, totals: _Bytes, operations: _Bytes, waits: _Bytes, waited_s: _Bytes, /
     ) -> None: ...
+    def watch_run_queue(self) -> None: ...
     def entry(
         self,
         kind: int,

@@ -91,6 +91,12 @@ def send_frames(socket: Socket, *frames: Any) -> None:
     _send(socket, frames[-1], _AT_ONCE)
 
 
+def let_messages_leave() -> None:
+    """ZeroMQ sends from a thread of its own, often on this core. If the caller went straight on
+    to compute, its messages would lie for the rest of its time slice: 2 to 5 ms."""
+    os.sched_yield()
+
+
 def receive_frames(socket: Socket) -> list[memoryview]:
     """One message, with no copy."""
     frames = [frame := socket.recv(0, False)]

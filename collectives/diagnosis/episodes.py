@@ -41,16 +41,16 @@ class Background:
     def __init__(self, fellows: list[Array] | Array, step_s: float, least_rate: float = 0) -> None:
         least_s = max(_MIN_SHARE_OF_STEP * step_s, _MIN_DELAY_S)
         self.step_s, self.thresholds_s = step_s, least_s * 2.0 ** np.arange(_NUM_THRESHOLDS)
-        self.num_fellows = len(fellows)
+        self.num_fellows = max(1, len(fellows))
+        doubt = least_s / self.thresholds_s  # a hit may have been missed, though hardly a large one
+        self.rates = least_rate * doubt
         known = [np.sort(delays[~np.isnan(delays)]) for delays in fellows]
-        steps = np.array([len(each) for each in known])
-        hits = steps[:, None] - [np.searchsorted(each, self.thresholds_s) for each in known]
-        steps, hits = steps[steps > 0], hits[steps > 0]
-        calm = np.argsort(hits / steps[:, None], axis=0)[: max(1, len(steps) // 2)]
-        # One hit may have been missed by chance, though hardly a large one.
-        doubt = least_s / self.thresholds_s
-        rates = (np.take_along_axis(hits, calm, 0).sum(0) + doubt) / (steps[calm].sum(0) + 2)
-        self.rates = np.maximum(rates, least_rate * doubt)
+        if known := [each for each in known if len(each)]:
+            steps = np.array([len(each) for each in known])
+            hits = steps[:, None] - [np.searchsorted(each, self.thresholds_s) for each in known]
+            calm = np.argsort(hits / steps[:, None], axis=0)[: max(1, len(steps) // 2)]
+            seen = (np.take_along_axis(hits, calm, 0).sum(0) + doubt) / (steps[calm].sum(0) + 2)
+            self.rates = np.maximum(self.rates, seen)
 
 
 def find_episode(delays_s: Array, background: Background) -> Episode | None:

@@ -48,15 +48,6 @@ class Grid:
         return np.diff(self.gather(np.cumsum(values) for values in by_lane), axis=1)
 
     @cached_property
-    def durations_s(self) -> Array:
-        return self.gather(lane.duration_s for lane in self.lanes)[:, 1:]
-
-    @cached_property
-    def late_s(self) -> Array:
-        """All leave together, so whoever spent the least time in it came last."""
-        return np.maximum(0, -quartile(-self.durations_s) - self.durations_s)
-
-    @cached_property
     def step_starts(self) -> Array:
         indices = self.indices[self._fullest, 1:]
         steps = np.maximum.accumulate(self.lanes[self._fullest].steps[indices] * (indices >= 0))
@@ -80,29 +71,27 @@ class Grid:
 def find_late_ranks(timeline: Timeline, charts: Charts) -> list[Finding]:
     grids = [Grid(circle) for circle in timeline.circles()]
     grids = [grid for grid in grids if grid.indices.shape[1] >= _MIN_OPERATIONS]
-    if not grids:
-        timeline.notes.append("the ranks share too few operations to tell whether one is slow")
-    for grid in grids:  # all of them first: tokens delay a rank in its other groups too
+    timeline.is_too_short = not grids
+    for grid in grids:  # all of them first: what a rank does in one group shows in its others
+        _note_waiting(grid, charts)
         _explain_by_tokens(grid)
-    findings: list[tuple[int, Finding]] = []
-    while grids:
-        grid = grids.pop()
-        charts.add_waits([lane.rank for lane in grid.lanes], grid.durations_s)
-        findings += [(grid.indices.shape[1], each) for each in _examine(grid, charts)]
-    # Of the groups that saw it, the busiest says best how late a rank is each time.
-    best: dict[tuple[str, int | None], Finding] = {}
-    for _, each in sorted(findings, key=lambda pair: pair[0], reverse=True):
-        known = best.setdefault((each.kind, each.rank), each)
-        if (each.lost_s or 0) > 1.25 * (known.lost_s or 0):
-            best[each.kind, each.rank] = each
-    return list(best.values())
+    return [finding for grid in grids for finding in _examine(grid, charts)]
+
+
+def _note_waiting(grid: Grid, charts: Charts) -> None:
+    """All leave together, so whoever spent the least time in an operation came last."""
+    durations_s = grid.gather(lane.duration_s for lane in grid.lanes)[:, 1:]
+    charts.add_waits([lane.rank for lane in grid.lanes], durations_s)
+    late_s = np.maximum(0, -quartile(-durations_s) - durations_s)
+    for lane, indices, its_s in zip(grid.lanes, grid.indices[:, 1:], late_s, strict=True):
+        lane.awaited_s[indices[indices >= 0]] = its_s[indices >= 0]
 
 
 def _explain_by_tokens(grid: Grid) -> None:
     """Experts take time in proportion to their rows, or less."""
     if not (columns := np.flatnonzero(grid.is_after_experts)).size:
         return
-    own_s = grid.stretches(lane.own_s for lane in grid.lanes)[:, columns]
+    own_s = grid.stretches(lane.work_s for lane in grid.lanes)[:, columns]
     rows = grid.gather(lane.operations["amount"] for lane in grid.lanes)[:, columns + 1]
     usual_s, usual_rows = quartile(own_s), quartile(rows)
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -114,12 +103,12 @@ def _explain_by_tokens(grid: Grid) -> None:
 
 
 def _examine(grid: Grid, charts: Charts) -> Iterator[Finding]:
-    causes = {"slow_rank": grid.stretches(lane.own_s - lane.load_s for lane in grid.lanes)}
+    causes = {"slow_rank": grid.stretches(lane.work_s - lane.load_s for lane in grid.lanes)}
     if grid.is_after_experts.any():
         causes["hot_expert"] = grid.stretches(lane.load_s for lane in grid.lanes)
     own_s = {kind: grid.by_step(stretches) for kind, stretches in causes.items()}
     extra_s = {kind: each - quartile(each) for kind, each in own_s.items()}
-    late_s = grid.by_step(grid.late_s)
+    late_s = grid.by_step(grid.stretches(lane.awaited_s for lane in grid.lanes))
     total_s = np.clip(sum(extra_s.values()), 0, late_s)
     healthy_s = grid.step_lengths_s - np.fmax.reduce(total_s)
     if np.isnan(healthy_s).all():
@@ -127,6 +116,7 @@ def _examine(grid: Grid, charts: Charts) -> Iterator[Finding]:
     step_s = float(np.nanmedian(healthy_s))
     charts.add_lateness(grid.lanes, grid.indices[:, 1:][:, grid.step_starts], total_s, step_s)
 
+    all_own_s = np.sum(list(own_s.values()), axis=0)
     for kind, extra in extra_s.items():
         background = Background(extra, step_s)
         delays_s = np.minimum(extra, late_s)
@@ -137,7 +127,7 @@ def _examine(grid: Grid, charts: Charts) -> Iterator[Finding]:
                 grid.circle.is_messages and _evens_out(own_s[kind], row, episode)
             ):
                 continue
-            yield _finding(kind, grid, row, episode, causes[kind], delays_s[row])
+            yield _finding(kind, grid, row, episode, all_own_s, delays_s[row])
 
 
 def _evens_out(own_s: Array, row: int, episode: Episode) -> bool:
@@ -148,54 +138,41 @@ def _evens_out(own_s: Array, row: int, episode: Episode) -> bool:
 
 
 def _finding(
-    kind: str, grid: Grid, row: int, episode: Episode, stretches_s: Array, delays_s: Array
+    kind: str, grid: Grid, row: int, episode: Episode, own_s: Array, delays_s: Array
 ) -> Finding:
-    lane, indices = grid.lanes[row], grid.indices[row, 1:]
-    columns = _late_columns(grid, row, episode)
-    late_s = grid.late_s[row, columns]
-    delay_s = min(float(np.median(late_s)), episode.delay_s)
-    names = sorted(
-        {lane.dump.names[i] for i in np.unique(lane.operations["name"][indices[columns]])}
-    )
+    lane, late = grid.lanes[row], _late_operations(grid, row, episode)
+    awaited_s, lost_s = lane.awaited_s[late], float(delays_s[episode.hits].sum())
+    times_a_step = max(1, round(len(late) / len(episode.hits)))
+    delay_s = min(float(np.median(awaited_s)), episode.delay_s / times_a_step)
+    names = sorted(lane.dump.names[i] for i in np.unique(lane.operations["name"][late]))
+    groups = [lane.dump.groups[i].name for i in np.unique(lane.operations["group"][late])]
     operation = plain(" and ".join(names)) if len(names) < 3 else "operation"
+    course = course_of(episode, lane, late[0], late[-1], lost_s)
 
-    lost_s = float(delays_s[episode.hits].sum())
-    course = course_of(episode, lane, indices[columns[0]], indices[columns[-1]], lost_s)
-    mine_s, inside_s = (np.nanmean(each[row, columns]) for each in (stretches_s, grid.durations_s))
-    others = np.arange(len(grid.lanes)) != row
-    sample = columns[:: 1 + len(columns) * len(grid.lanes) // 20_000]
-    usual_s = np.nanmean(quartile(stretches_s[:, sample][others]))
+    sample = episode.hits[:: 1 + len(episode.hits) * len(grid.lanes) // 20_000]
+    mine_s, usual_s = (np.median(each) for each in (own_s[row, sample], quartile(own_s[:, sample])))
     evidence = [
-        f"in group {grid.circle.name!r} the others waited {seconds(late_s.mean())} for it on "
-        f"average, {len(columns):,} times; with all there, one took {seconds(inside_s)}"
+        f"the others waited {seconds(awaited_s.mean())} for it on average, {len(late):,} times, in "
+        f"group {' and '.join(repr(name[:100]) for name in groups[:3])}; once it had come, each "
+        f"took {seconds(lane.duration_s[late].mean())}",
+        f"in a step it spent {seconds(mine_s)} outside all operations, and they {seconds(usual_s)}",
     ]
-    late = f"{seconds(delay_s)} late for {'each ' * episode.is_steady}{operation}{course.how_often}"
-    expert = None
+    expert, because = None, ""
     if kind == "slow_rank":
-        evidence.append(
-            f"before each it spent {seconds(mine_s)} on its own, they {seconds(usual_s)}"
-        )
         evidence += _slow_span(lane, grid.lanes, delay_s)
-        summary = f"rank {lane.rank} has been {late} {course.since}, {course.cost}"
     else:
-        rows = grid.gather(each.operations["amount"] for each in grid.lanes)[:, columns + 1]
-        expert, share = _hottest_expert(lane)
-        mine, usual = np.nanmean(rows[row]), np.nanmean(quartile(rows[others]))
-        evidence.append(
-            f"it had {mine:,.0f} tokens each time and they {usual:,.0f}: the card is sound"
-        )
-        evidence += [f"expert {expert} got {share:.0%} of its tokens"] * (expert is not None)
-        holder = "its experts have" if expert is None else f"its expert {expert} has"
-        late += f" {course.since} because {holder} too many tokens"
-        summary = f"rank {lane.rank} has been {late}, {course.cost}"
-    if episode.is_over:
-        summary = summary.replace("has been", "was", 1)
+        expert, because, lines = _overload(grid, row, late)
+        evidence += lines
     return Finding(
         kind=kind,
         rank=lane.rank,
-        summary=sentence(summary),
+        summary=sentence(
+            f"rank {lane.rank} {'was' if episode.is_over else 'has been'} {seconds(delay_s)} late "
+            f"for {'each ' * episode.is_steady}{operation}{course.how_often} {course.since}"
+            f"{because}, {course.cost}"
+        ),
         evidence=tuple(evidence),
-        group=grid.circle.name,
+        group=groups[0] if len(groups) == 1 else None,
         operation=names[0] if len(names) == 1 else None,
         expert=expert,
         delay_s=delay_s,
@@ -203,13 +180,27 @@ def _finding(
     )
 
 
-def _late_columns(grid: Grid, row: int, episode: Episode) -> Array:
-    """Of the operations in the steps that were hit, those that it was really late for."""
-    steps = np.searchsorted(grid.step_starts, np.arange(grid.late_s.shape[1]), "right") - 1
-    columns = np.flatnonzero(np.isin(steps, episode.hits))
-    late_s = np.sort(grid.late_s[row, columns])
-    typical_s = late_s[np.searchsorted(np.cumsum(late_s), late_s.sum() / 4)]  # by time, not count
-    return columns[grid.late_s[row, columns] >= min(typical_s, episode.delay_s) / 2]
+def _late_operations(grid: Grid, row: int, episode: Episode) -> Array:
+    """Of all the rank's operations in the steps that were hit, those it was really late for."""
+    lane, ends = grid.lanes[row], grid.indices[row, np.append(grid.step_starts, -1)]
+    bounds = np.sort([ends[episode.hits], ends[episode.hits + 1]], axis=0).T
+    indices = np.unique(np.concatenate([np.arange(start, stop) + 1 for start, stop in bounds]))
+    ordered_s = np.sort(lane.awaited_s[indices])
+    typical_s = ordered_s[np.searchsorted(np.cumsum(ordered_s), ordered_s.sum() / 4)]  # by time
+    return indices[lane.awaited_s[indices] >= min(typical_s, episode.delay_s) / 2]
+
+
+def _overload(grid: Grid, row: int, late: Array) -> tuple[int | None, str, list[str]]:
+    """The hottest expert, the cause in words, and the evidence."""
+    columns = 1 + np.flatnonzero(grid.is_after_experts & (grid.indices[row, 1:] >= late[0]))
+    rows = grid.gather(lane.operations["amount"] for lane in grid.lanes)[:, columns]
+    mine, usual = (np.nansum(each) / max(len(columns), 1) for each in (rows[row], quartile(rows)))
+    evidence = [f"it had {mine:,.0f} tokens each time and they {usual:,.0f}, so the card is sound"]
+    expert, share = _hottest_expert(grid.lanes[row])
+    if expert is None:
+        return None, " because it has too many tokens", evidence
+    evidence.append(f"expert {expert} got {share:.0%} of its tokens")
+    return expert, f" because its expert {expert} draws too many tokens", evidence
 
 
 def _hottest_expert(lane: Lane) -> tuple[int | None, float]:

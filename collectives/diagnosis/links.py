@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from collectives.diagnosis.charts import Charts
 from collectives.diagnosis.episodes import Background, Episode, find_episode
@@ -22,20 +23,23 @@ from hixl.arrays import Array
 from hixl.trace.records import PATHS, Kind
 from hixl.units import format_bytes
 
-_SLOWER = 3.0  # times what is expected
+_SLOWER = 2.0  # times what is expected
 _FASTEST_BYTES_PER_S = 2e9  # no link is expected to do better
 _UNRIVALLED_BYTES_PER_S = 1e8  # nor, with nothing to compare it to, better than this
 _LEAST_HIT_RATE = 0.15  # waking up counts as transit, and ranks' luck in that is uneven
+_IN_A_ROW = 9  # messages, on a crowded host
 _MOST = 0.6  # of a rank's links
 
 _SAMPLE = np.dtype([("peer", "i4"), ("index", "i4"), ("transit_s", "f4"), ("nbytes", "f4")])
 
 
 class Port:
-    """What one rank has timed over one path: arrivals, or its writes to its peers."""
+    """What one rank has timed over one path: all that came to it, or its transfers with one peer."""
 
     def __init__(self, lane: Lane, path: str, is_outward: bool, samples: Array) -> None:
         self.lane, self.path, self.is_outward, self.samples = lane, path, is_outward, samples
+        if lane.is_crowded:
+            _keep_what_lasts(samples, lane.operations["nbytes"][samples["index"]])
         self.transit_s, self.nbytes = (self.by_step(samples, x) for x in ("transit_s", "nbytes"))
         used = np.unique(lane.steps[samples["index"]])
         self.usual_s = float(np.median(self.transit_s[used]))
@@ -85,8 +89,7 @@ def find_slow_links(timeline: Timeline, charts: Charts) -> list[Finding]:
             charts.add_transit(
                 lane.rank, port.samples["peer"], port.samples["transit_s"], port.is_outward
             )
-    slow = [link for ports in by_path.values() for link in _slow_links(ports)]
-    return list(_findings(slow))
+    return [finding for ports in by_path.values() for finding in _examine(ports)]
 
 
 def _ports(lane: Lane, size: int) -> Iterator[Port]:
@@ -108,7 +111,10 @@ def _ports(lane: Lane, size: int) -> Iterator[Port]:
     parts = [("shm", False, waited[is_shared]), ("zmq", False, waited[~is_shared])]
     for kind in (Kind.READ, Kind.WRITE):
         chosen = np.flatnonzero(is_timed & (operations["kind"] == kind))
-        for at in (chosen[part] for part in runs(operations["path"][chosen])):
+        for at in (
+            chosen[part]
+            for part in runs(operations["peer"][chosen] * 8 + operations["path"][chosen])
+        ):
             samples = _samples(
                 operations["peer"][at], at, lane.duration_s[at], operations["nbytes"][at]
             )
@@ -118,44 +124,74 @@ def _ports(lane: Lane, size: int) -> Iterator[Port]:
     return (Port(lane, *part) for part in parts if len(part[2]))
 
 
+def _keep_what_lasts(samples: Array, operation_bytes: Array) -> None:
+    """A message there often waits for a core, but a slow link holds up all that are alike."""
+    sizes = np.log2(operation_bytes.clip(1)).astype(np.int64) // 3
+    for part in runs(samples["peer"] * np.int64(64) + sizes):
+        width = min(_IN_A_ROW, len(part))
+        least_s = sliding_window_view(samples["transit_s"][part], width).min(axis=1)
+        samples["transit_s"][part] = sliding_window_view(np.pad(least_s, width - 1), width).max(
+            axis=1
+        )
+
+
 def _samples(*columns: Array) -> Array:
     return np.rec.fromarrays(columns, _SAMPLE).view(np.ndarray)
 
 
-def _slow_links(ports: list[Port]) -> Iterator[SlowLink]:
+def _examine(ports: list[Port]) -> Iterator[Finding]:
     few = ports[:: 1 + len(ports) // 32]  # stand for all
     step_s = float(np.median([port.step_s for port in few]))
+    if links := _slow_sender(ports, step_s):
+        src, others = links[0].ends[0], name_ranks(link.ends[1] for link in links)
+        what = f"rank {src} sends slowly: its links to {others} have"
+        yield _finding(links, what, kind="slow_rank", rank=src)
+        return
+
     expected = {port: port.expected_s([each for each in few if each is not port]) for port in ports}
     beyond = [port.transit_s - _SLOWER * expected[port] for port in few]
-    background = Background(beyond + [np.zeros(1)] * (len(few) == 1), step_s, _LEAST_HIT_RATE)
+    background = Background(beyond if len(few) > 1 else [], step_s, _LEAST_HIT_RATE)
     for port, expected_s in expected.items():
-        if np.sum(port.transit_s - _SLOWER * expected_s >= background.thresholds_s[0]) < 3:
-            continue
-        for part in runs(port.samples["peer"]):
-            transit_s = port.by_step(port.samples[part], "transit_s")
-            extra_s = (transit_s - expected_s) * (transit_s >= _SLOWER * expected_s)
-            if episode := find_episode(extra_s, background):
-                yield SlowLink(port, port.samples[part], episode, extra_s, expected_s)
-
-
-def _findings(slow: list[SlowLink]) -> Iterator[Finding]:
-    """When most links into a rank are slow, it is the rank's fault."""
-    by_port: dict[Port, list[SlowLink]] = defaultdict(list)
-    for link in slow:
-        by_port[link.port].append(link)
-    for port, links in by_port.items():
-        rank, others = port.lane.rank, [link.ends[port.is_outward] for link in links]
-        if len(links) < max(2, _MOST * len(np.unique(port.samples["peer"]))):
+        links = _slow_links(port, expected_s, background)
+        if len(links) >= max(2, _MOST * len(np.unique(port.samples["peer"]))):
+            dst, others = port.lane.rank, name_ranks(link.ends[0] for link in links)
+            what = f"rank {dst} receives slowly: its links from {others} have"
+            yield _finding(links, what, kind="slow_receiver", rank=dst)
+        else:
             for link in links:
                 src, dst = link.ends
                 what = f"the link from rank {src} to rank {dst} has"
                 yield _finding([link], what, kind="slow_link", src=src, dst=dst)
-        elif port.is_outward:
-            what = f"rank {rank} sends slowly: its links to {name_ranks(others)} have"
-            yield _finding(links, what, kind="slow_rank", rank=rank)
-        else:
-            what = f"rank {rank} receives slowly: its links from {name_ranks(others)} have"
-            yield _finding(links, what, kind="slow_receiver", rank=rank)
+
+
+def _slow_sender(ports: list[Port], step_s: float) -> list[SlowLink]:
+    """If all that one rank sends is slow, it is the only receiver left to compare with."""
+    samples = np.concatenate([port.samples for port in ports])
+    suspect = int(np.bincount(samples["peer"], samples["transit_s"]).argmax())
+    like = [port for port in ports if port.lane.rank == suspect]
+    hearers = [port for port in ports if suspect in port.samples["peer"] and not port.is_outward]
+    if not like or len(hearers) < 3:
+        return []
+    background = Background([], step_s, _LEAST_HIT_RATE)
+    links = [
+        link
+        for port in hearers
+        for link in _slow_links(port, port.expected_s(like), background)
+        if link.ends[0] == suspect
+    ]
+    return links if len(links) >= max(3, _MOST * len(hearers)) else []
+
+
+def _slow_links(port: Port, expected_s: Array, background: Background) -> list[SlowLink]:
+    if np.sum(port.transit_s - expected_s >= background.thresholds_s[0]) < 3:
+        return []
+    links = []
+    for part in runs(port.samples["peer"]):
+        transit_s = port.by_step(port.samples[part], "transit_s")
+        extra_s = (transit_s - expected_s) * (transit_s >= _SLOWER * expected_s)
+        if episode := find_episode(extra_s, background):
+            links.append(SlowLink(port, port.samples[part], episode, extra_s, expected_s))
+    return links
 
 
 def _finding(links: list[SlowLink], what: str, *, kind: str, **culprit: Any) -> Finding:

@@ -37,7 +37,14 @@ class Lane:
         self.own_s = np.zeros(len(operations))  # just before each; operations may overlap
         busy_until = np.maximum.accumulate(operations["end"])
         self.own_s[1:] = np.maximum(0, operations["arrival"][1:] - busy_until[:-1]) * 1e-9
-        self.load_s = np.zeros(len(operations))  # the part of that which extra tokens explain
+        self.queued_s = self.own_s * operations["queued"] / 255  # for a core of a crowded host
+        self.load_s = np.zeros(len(operations))  # the part of it that extra tokens explain
+        self.awaited_s = np.zeros(len(operations))  # how long the others waited for it in each
+        self.is_crowded = any(group.is_crowded for group in dump.groups)
+
+    @property
+    def work_s(self) -> Array:
+        return self.own_s - self.queued_s
 
     @cached_property
     def is_marked(self) -> bool:
@@ -90,6 +97,7 @@ class Timeline:
     dumps: dict[int, Dump]  # by rank
     shows_stalls: bool = True  # a profiler's window opens and closes anywhere
     has_ends: bool = True  # or the reader has had to infer them
+    is_too_short: bool = False  # to tell whether a rank is slow
     helpers: list[Dump] = field(default_factory=list)  # of the ranks' other processes
     notes: list[str] = field(default_factory=list)
 

@@ -87,6 +87,8 @@ def examine(inputs: list[Timeline | Rounds], notes: list[str]) -> Diagnosis:
                 f"{each.source}: {count(len(each.dumps), 'rank')}, {count(records, 'record')}"
             )
             notes += _gaps(each)
+            if each.is_too_short and not findings:
+                notes.append("the ranks share too few operations to tell whether one is slow")
         notes += each.notes
     findings = worst_first(findings)
     dumps = [dump for each in inputs if isinstance(each, Timeline) for dump in each.dumps.values()]

@@ -19,7 +19,7 @@ from collectives.executors.elements import Elements, RunRounds
 from collectives.group import Group
 from collectives.plans.model import Move, Place, Ranks, Round, Space
 from hixl._native import NAP_S, Kernel, copy
-from hixl.network import NEVER_RECONNECT_MS, Address, Network, Socket
+from hixl.network import NEVER_RECONNECT_MS, Address, Network, Socket, let_messages_leave
 from hixl.units import MiB
 from hixl.wire import Protocol
 
@@ -91,6 +91,7 @@ class AcrossServers:
         self._dial_all(senders)
         for peer, frame in outgoing:
             self._send(peer, b"", [frame])
+        let_messages_leave()
         return {peer: self._receive(peer)[0] for peer in senders}
 
     def close(self, linger_s: float) -> None:
@@ -138,6 +139,8 @@ class AcrossServers:
         self._dial_all(senders)
         for peer, spans in sends:
             self._send(peer, header, [buffers[space][part] for space, part in spans])
+        if sends:
+            let_messages_leave()
 
         messages, agreed = {}, True
         for peer in senders:

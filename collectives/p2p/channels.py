@@ -12,7 +12,7 @@ from collectives.group import Group
 from collectives.plans.model import Ranks
 from hixl import _native
 from hixl.memory.segment import PAGE, Segment
-from hixl.network import Address, Socket
+from hixl.network import Address, Socket, let_messages_leave
 from hixl.units import KiB, MiB
 
 Deliver: TypeAlias = Callable[[int, memoryview, memoryview], None]
@@ -112,6 +112,7 @@ class Channels:
         outlet, token = self._outlets[peer]
         with suppress(zmq.Again):  # the peer has hung up; the group is about to hear why
             outlet.send_multipart([token, header, payload], zmq.DONTWAIT)
+        let_messages_leave()
 
     def _read(self, inlet: Socket, deliver: Deliver) -> None:
         senders = {self._token(peer, self._group.rank): peer for peer in range(self._group.size)}

@@ -34,7 +34,7 @@ class Engine:
         self._group, self._channels = group, channels
         self._journal = group.journal
         self._lock = threading.RLock()  # a signal handler may close the communicator
-        self._pairs = [Pair(channels, group, peer) for peer in range(group.size)]
+        self._pairs = [Pair(channels, group.rank, peer) for peer in range(group.size)]
         self._pending: dict[Transfer, _Batch] = {}
         self._doomed: list[_Batch] = []
         self._next_review = 0.0
@@ -211,10 +211,11 @@ class Engine:
             batch.work._succeed(batch.finish())
 
     def _record(self, transfer: Transfer, error: HixlError | None) -> None:
-        entry, now_ns = transfer.entry, self._journal.now_ns()
-        entry.sequence = transfer.id
+        entry, is_timed = transfer.entry, error is None and not transfer.is_send
+        if is_timed and self._journal.drill is not None:
+            time.sleep(self._journal.delay_s(transfer.peer, entry.nbytes, is_first=True))
+        entry.sequence, now_ns = transfer.id, self._journal.now_ns()
         if (waited_ns := now_ns - transfer.posted_ns) >= _NOTICEABLE_NS:
-            is_timed = error is None and not transfer.is_send
             transit_ns = max(0, now_ns - transfer.matched_ns) * is_timed
             peer = self._group.members[transfer.peer]
             entry.add_wait(peer, waited_ns * 1e-9, transit_ns * 1e-9, entry.nbytes * is_timed)

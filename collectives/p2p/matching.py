@@ -12,7 +12,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from collectives.group import Group
 from collectives.p2p.channels import Channels
 from hixl._native import Entry, copy
 from hixl.errors import AbortedError, HixlError, MismatchError
@@ -95,10 +94,9 @@ class _Frame(NamedTuple):
 class Pair:
     """This rank's dealings with one peer. Not thread-safe."""
 
-    def __init__(self, channels: Channels, group: Group, peer: int) -> None:
+    def __init__(self, channels: Channels, rank: int, peer: int) -> None:
         self.frames_received = 0
-        self._channels, self._rank, self._peer = channels, group.rank, peer
-        self._journal = group.journal
+        self._channels, self._rank, self._peer = channels, rank, peer
         self._ids = itertools.count()
         self._credit, self._owed = _CREDIT_BYTES, 0
         self.outbox: deque[_Frame] = deque()  # for which the channel had no room
@@ -145,10 +143,7 @@ class Pair:
 
     def deliver(self, header: memoryview, payload: memoryview) -> None:
         self.frames_received += 1
-        message = _PROTOCOL.decode(header)
-        if self._journal.drill is not None and isinstance(message, Envelope | Data):
-            time.sleep(self._journal.delay_s(self._peer, len(payload), type(message) is Envelope))
-        match message:
+        match message := _PROTOCOL.decode(header):
             case Envelope():
                 waiting = self._unmatched_sends.setdefault(message.tag, deque())
                 waiting.append((message, bytes(payload)))

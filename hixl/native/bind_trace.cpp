@@ -50,6 +50,7 @@ void bind_trace(nb::module_& m) {
       .def("__init__", make_ring)
       .def_rw("step", &Ring::step)
       .def_rw("is_on", &Ring::is_on)
+      .def("watch_run_queue", [](Ring& self) { self.run_queue.watch_this_thread(); })
       .def("entry", make_entry, "kind"_a, "name"_a, "group"_a = -1, "path"_a = 0, "peer"_a = -1,
            "sequence"_a = -1, "nbytes"_a = 0, "amount"_a = 0, "detail"_a = 0);
   nb::class_<Entry> entry(m, "Entry");

@@ -24,8 +24,7 @@ struct Executor::Slot {
   uint64_t digest;
   std::byte nook[48];  // a tiny payload shares the cache line that peers are watching
   Loan loans[kNumSpaces];
-  // Peers look here only after a long wait, so writing it costs no trip between cores.
-  alignas(2 * kCacheLine) Word stamped;  // the tick that was posted at `stamp`
+  Word stamped;  // the tick that was posted at `stamp`; written only when somebody sleeps
   std::atomic<Ticks> stamp;
 };
 
@@ -222,47 +221,53 @@ void Executor::meet() {
   }
   Slot& mine = slot(rank_);
   mine.tick.store(tick_);
-  const Ticks posted = tally_.is_on() ? ticks() : 0;
-  mine.stamp.store(posted, std::memory_order_relaxed);
-  mine.stamped.store(tick_, std::memory_order_release);
-  wake(mine.tick, shared_->sleepers);
+  if (shared_->sleepers.load() != 0) {
+    mine.stamp.store(ticks(), std::memory_order_relaxed);
+    mine.stamped.store(tick_, std::memory_order_release);
+    wake(mine.tick, shared_->sleepers);
+  }
 
-  Ticks heard = posted;
+  Ticks since = 0;  // the clock is read only once a wait has grown long
   for (size_t peer = 0; peer < size_; ++peer) {
     Word& theirs = slot(peer).tick;
     const uint32_t seen = theirs.load(std::memory_order_acquire);
     const bool is_prompt = seen == tick_ || (!(crowded_ && core_is_wanted()) && spin(theirs, seen));
     const double stall_s = tally_.take_stall_s(server_[peer]);
-    if (is_prompt && stall_s == 0) continue;
-    if (!is_prompt && !yield(theirs, seen)) await(peer, theirs, seen);
-    stall(peer, stall_s);
-    if (posted == 0) continue;
-    const Ticks asked = std::exchange(heard, ticks());
-    if ((heard - asked) * tick_s_ < kNoticeableS) continue;
-    const double transit_s = std::max<Ticks>(0, heard - std::max(asked, posted_at(peer))) * tick_s_;
-    tally_.add(server_[peer], {transit_s, transit_s});
-  }
-  // Each late peer was waited for, and not only the first that I happened to look at.
-  for (size_t peer = 0; (heard - posted) * tick_s_ >= kNoticeableS && peer < size_; ++peer) {
-    const double late_s = (std::min(posted_at(peer), heard) - posted) * tick_s_;
+    Ticks posted = 0;
+    if (!is_prompt || stall_s > 0) {
+      since = since ? since : ticks();
+      const bool has_come = is_prompt || yield(theirs, seen);
+      posted = has_come && stall_s == 0 ? ticks() : sleep_for(peer, seen, stall_s);
+    }
+    // Each late peer was waited for, and not only the first that I happened to look at.
+    const double late_s = since ? (posted_at(peer, is_prompt ? 0 : posted) - since) * tick_s_ : 0;
     if (late_s >= kNoticeableS) tally_.add(server_[peer], {late_s});
   }
 }
 
-// Of a peer that has posted this tick. It cannot use that slot again until I post the next.
-Ticks Executor::posted_at(size_t peer) const {
-  const Slot& theirs = slot(peer);
-  const bool is_stamped = theirs.stamped.load(std::memory_order_acquire) == tick_;
-  const Ticks stamp = is_stamped ? theirs.stamp.load(std::memory_order_relaxed) : 0;
-  return stamp != 0 ? stamp : ticks();
+// Returns when the peer was seen to have posted. Whoever polls sees that at once, so only a sleeper
+// has any transit to count.
+Ticks Executor::sleep_for(size_t peer, uint32_t seen, double stall_s) {
+  const Ticks asked = ticks();
+  tally_.queued_s(asked);
+  if (seen != tick_) await(peer, slot(peer).tick, seen);
+  const Ticks posted = std::max(asked, posted_at(peer, ticks()));
+  const double nap_s = std::chrono::duration<double>(kNap).count();
+  for (double slept_s = 0; slept_s < stall_s; slept_s += nap_s) {
+    if (slept_s > 0) on_idle_(peer, slept_s);
+    std::this_thread::sleep_for(std::chrono::duration<double>(std::min(nap_s, stall_s - slept_s)));
+  }
+  const Ticks heard = ticks();
+  const double transit_s = std::max(0.0, (heard - posted) * tick_s_ - tally_.queued_s(heard));
+  tally_.add(server_[peer], {transit_s, transit_s});
+  return posted;
 }
 
-void Executor::stall(size_t peer, double seconds) {
-  const double nap_s = std::chrono::duration<double>(kNap).count();
-  for (double slept_s = 0; slept_s < seconds; slept_s += nap_s) {
-    if (slept_s > 0) on_idle_(peer, slept_s);
-    std::this_thread::sleep_for(std::chrono::duration<double>(std::min(nap_s, seconds - slept_s)));
-  }
+// Of a peer that has posted this tick. It cannot use that slot again until I post the next.
+Ticks Executor::posted_at(size_t peer, Ticks otherwise) const {
+  const Slot& theirs = slot(peer);
+  const bool is_stamped = theirs.stamped.load(std::memory_order_acquire) == tick_;
+  return is_stamped ? theirs.stamp.load(std::memory_order_relaxed) : otherwise;
 }
 
 // Whether a rank that has yet to post this tick is waiting for the core that I am on.

@@ -132,8 +132,8 @@ class Executor {
   void desert();
   void stay_if_deserted();
   void await(size_t peer, Word& word, uint32_t old);
-  void stall(size_t peer, double seconds);
-  Ticks posted_at(size_t peer) const;
+  Ticks sleep_for(size_t peer, uint32_t seen, double stall_s);
+  Ticks posted_at(size_t peer, Ticks otherwise) const;
 
   Shared* const shared_;
   const std::vector<size_t> server_;

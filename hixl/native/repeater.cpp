@@ -70,12 +70,13 @@ void Steps::begin(nb::object name, int32_t name_in_trace, int64_t nbytes) {
   operation = std::move(name);
   Operation& record = entry.operation;
   record.sequence = ++begun, record.name = name_in_trace, record.nbytes = nbytes;
-  record.amount = record.detail = 0;
+  record.amount = record.detail = 0, record.peer = -1;
   entry.begin();
 }
 
 void Steps::end(uint8_t status) {
   tally.flush();
+  if (entry.operation.peer >= 0) entry.operation.peer = -1;
   entry.end(status);
 }
 

@@ -10,17 +10,21 @@
 #include <utility>
 #include <vector>
 
+#include "run_queue.hpp"
 #include "ticks.hpp"
 
 namespace hixl {
 
 enum Status : uint8_t { kOpen, kSucceeded };  // and the failures, which only Python names
 
+constexpr uint8_t kFirstMark = 5;  // from this kind on, a rank goes on working during a record
+
 struct Operation {
   Ticks arrival, end;  // while it is open, `end` is when it was last seen waiting, or 0
   int64_t sequence, nbytes, amount;
   int32_t step, name, detail, group, peer;
-  uint8_t kind, path, status, unused;
+  uint8_t kind, path, status;
+  uint8_t queued;  // in 255ths of the time since the last operation; see run_queue.hpp
 };
 static_assert(sizeof(Operation) == 64);
 
@@ -47,6 +51,7 @@ struct Ring {
   std::span<double> waited_s;  // in all, by peer
   int32_t step = -1;
   bool is_on = true;
+  RunQueue run_queue = {};
 };
 
 // An operation and its place in the ring. It can be begun again, for another one like it.
@@ -57,8 +62,10 @@ class Entry {
   void begin(Ticks arrival = 0) {
     if (!ring_->is_on) return;
     index_ = ring_->counts.operations.load(std::memory_order_relaxed);
-    operation.arrival = arrival ? arrival : ticks(), operation.end = 0;
-    operation.step = ring_->step, operation.status = kOpen;
+    operation.arrival = arrival ? arrival : ticks();
+    operation.step = ring_->step;
+    const auto [seconds, queued_s] = lap(operation.arrival);
+    operation.queued = seconds > 0 ? 255 * queued_s / seconds : 0;
     slot(index_) = operation;
     ring_->counts.operations.store(index_ + 1, std::memory_order_release);
     __builtin_prefetch(&slot(index_ + 2), 1);
@@ -67,17 +74,18 @@ class Entry {
   // A long operation says now and then that it is alive, and whom it waits for.
   void still_waiting(int32_t peer) {
     if (!is_open()) return;
-    operation.end = ticks();
-    if (Operation* const record = rewrite()) record->peer = peer;
+    operation.peer = peer;
+    rewrite(ticks(), kOpen);
   }
 
   // Only the first call counts.
   void end(uint8_t status) {
     if (!is_open()) return;
-    operation.end = ticks(), operation.status = status;
-    rewrite();
+    const Ticks now = ticks();
+    rewrite(now, status);
+    lap(now);
     Totals& totals = ring_->totals[operation.kind];
-    ++totals.count, totals.ticks += operation.end - operation.arrival;
+    ++totals.count, totals.ticks += now - operation.arrival;
     if (status == kSucceeded) totals.nbytes += operation.nbytes;
     index_ = -1;
   }
@@ -91,7 +99,9 @@ class Entry {
     if (size_t(peer) < ring_->waited_s.size()) ring_->waited_s[peer] += waited_s;
   }
 
-  bool is_on() const { return ring_->is_on; }
+  RunQueue::Lap lap(Ticks now) {
+    return operation.kind < kFirstMark ? ring_->run_queue.lap(now) : RunQueue::Lap{};
+  }
 
   Operation operation;
 
@@ -102,10 +112,14 @@ class Entry {
     return ring_->operations[index & (ring_->operations.size() - 1)];
   }
 
-  // Unless other threads have lapped the ring meanwhile.
-  Operation* rewrite() {
+  // Unless other threads have lapped the ring meanwhile. To copy fields that had only just been
+  // stored would wait for all earlier stores, which are those of the operation's last copy.
+  void rewrite(Ticks end, uint8_t status) {
     const size_t age = ring_->counts.operations.load(std::memory_order_relaxed) - index_;
-    return age <= ring_->operations.size() ? &(slot(index_) = operation) : nullptr;
+    if (age > ring_->operations.size()) return;
+    Operation& record = slot(index_) = operation;
+    record.end = end;
+    std::atomic_ref(record.status).store(status, std::memory_order_release);
   }
 
   Ring* ring_;
@@ -127,7 +141,7 @@ class Tally {
         lines_(members_.size()),
         stalls_s_(members_.size()) {}
 
-  bool is_on() const { return entry_.is_on(); }
+  double queued_s(Ticks now) { return entry_.lap(now).queued_s; }  // since the last call
 
   void add(size_t peer, Line more) {
     Line& line = lines_.at(peer);

@@ -148,7 +148,7 @@ def check_references(dump: Dump) -> None:
     """So that whoever reads a dump can index by its numbers."""
     operations, waits, num_groups = dump.operations, dump.waits, len(dump.groups)
     loads, process = dump.expert_loads, dump.process
-    ranks = [np.array(each, float) for group in dump.groups for each in (group[1], *group[3:])]
+    ranks = [np.array(each, float) for group in dump.groups for each in (group[1], *group[3:5])]
     limits: list[tuple[str, Any, int, float]] = [
         ("a name", operations["name"], 0, len(dump.names)),
         ("a detail", operations["detail"], 0, len(dump.names)),

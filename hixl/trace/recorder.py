@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -86,9 +85,11 @@ class Recorder:
             self._groups[name, members] += 1
             return self._groups.total() - 1
 
-    def link_group(self, group: int, neighbours: Sequence[int], sharers: Sequence[int]) -> None:
-        if group >= 0:
-            self.note(ring.Linked(group, tuple(neighbours), tuple(sharers)))
+    def link_group(self, links: ring.Linked) -> None:
+        if links.group >= 0:
+            self.note(links)
+        if links.is_crowded:
+            self.ring.watch_run_queue()
 
     def expert_rows(self, group: int, experts: tuple[int, ...]) -> Array:
         """Totals to add to. Layers with the same experts on this rank share them."""

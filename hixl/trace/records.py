@@ -51,7 +51,7 @@ OPERATION = np.dtype(
     [
         *((name, "<i8") for name in ("arrival", "end", "sequence", "nbytes", "amount")),
         *((name, "<i4") for name in ("step", "name", "detail", "group", "peer")),
-        *((name, "u1") for name in ("kind", "path", "status", "unused")),
+        *((name, "u1") for name in ("kind", "path", "status", "queued")),
     ]
 )
 WAIT = np.dtype(
@@ -84,6 +84,7 @@ class Group(NamedTuple):
     serial: int = 0  # how many groups of this name and these members came before it
     neighbours: tuple[int, ...] = ()  # with whom this rank should share memory
     sharers: tuple[int, ...] = ()  # with whom it does
+    is_crowded: bool = False  # its ranks on this host outnumber their cores
 
 
 class ExpertLoad(NamedTuple):

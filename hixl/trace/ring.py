@@ -49,6 +49,7 @@ class Linked(NamedTuple):
     group: int
     neighbours: tuple[int, ...]
     sharers: tuple[int, ...]
+    is_crowded: bool
 
 
 class Experts(NamedTuple):
@@ -127,8 +128,8 @@ class RingReader:
                     names.append(text)
                 case Group():
                     groups.append(note)
-                case Linked(group, neighbours, sharers):
-                    groups[group] = groups[group]._replace(neighbours=neighbours, sharers=sharers)
+                case Linked(group):
+                    groups[group] = Group._make([*groups[group][:3], *note[1:]])
                 case Experts(group, experts, start):
                     rows = self._read("expert_rows", start, len(experts))
                     loads.append(ExpertLoad(group, experts, tuple(rows.tolist())))

@@ -60,5 +60,5 @@ def _read(file: File) -> tuple[_Join | None, Any]:
                 raise
             except _MALFORMED as error:
                 cause = f"{type(error).__name__}: {error}"
-                raise UsageError(f"it is not sound as {reader.SOURCE} ({cause})") from None
+                raise UsageError(f"it is a damaged {reader.SOURCE} ({cause})") from None
     return None, matrices.read_document(file)

@@ -73,4 +73,7 @@ def _salvage(stacks: list[list[Any]]) -> Any:
         items = stacks.pop()
         if stacks[-1] and isinstance(stacks[-1][-1], list | dict):
             _fill(stacks[-1][-1], items)
-    return stacks[0][0]
+    stack = stacks[0]
+    while len(stack) > 2 and isinstance(stack[-3], dict):  # of one item, which takes no mark
+        _fill(stack[-3], [stack.pop(), stack.pop()][::-1])
+    return stack[0]

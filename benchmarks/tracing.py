@@ -1,0 +1,67 @@
+"""What recording costs a job, and what a diagnosis costs."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+import collectives
+import launcher
+from benchmarks.simulated import Trouble, simulate
+from benchmarks.turns import in_turns
+from hixl.trace.recorder import current_recorder
+from hixl.units import KiB
+
+CALLS = [(1, 8), (2, 8), (2, 64 * KiB)]  # ranks, and bytes of all_reduce
+SCALES = [(256, 2000), (1024, 500), (1024, 2000)]  # ranks, and operations of each
+_BATCH = 200
+
+
+def race(nbytes, rounds):
+    """Seconds for a call with recording off, and what recording adds. Batches take turns."""
+    comm, ring = collectives.init(), current_recorder().ring
+    values, times = np.zeros(nbytes // 4, np.float32), {False: [], True: []}
+    for ring.is_on in in_turns([False, True], rounds):
+        comm.barrier()
+        since = time.perf_counter()
+        for _ in range(_BATCH):
+            comm.all_reduce(values)
+        times[ring.is_on].append((time.perf_counter() - since) / _BATCH)
+    ring.is_on = True
+    if (recorded := current_recorder().reader().head()["counts"][0]) < rounds * _BATCH:
+        raise SystemExit(f"only {recorded} calls were recorded")
+    return median(times[False]), median(np.subtract(times[True], times[False]))
+
+
+def diagnose_at(size, num_operations):
+    """The command's seconds and peak bytes."""
+    with tempfile.TemporaryDirectory() as folder:
+        simulate(Path(folder), size, num_operations, Trouble(0.2, (77,)))
+        command = [sys.executable, "-m", "launcher", "diagnose", "--json", folder]
+        since = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            findings = json.load(process.stdout)["findings"]
+            *_, usage = os.wait4(process.pid, 0)
+        if [each["rank"] for each in findings] != [77]:
+            raise SystemExit(f"the diagnosis was wrong: {findings}")
+        return time.perf_counter() - since, usage.ru_maxrss * KiB
+
+
+def measure(repeats):
+    costs = {
+        call: np.median(
+            [launcher.spawn(race, call[0], args=[call[1], 600])[0] for _ in range(repeats)], axis=0
+        )
+        for call in CALLS
+    }
+    scales = {
+        scale: np.median([diagnose_at(*scale) for _ in range(min(repeats, 3))], axis=0)
+        for scale in SCALES
+    }
+    return costs, scales

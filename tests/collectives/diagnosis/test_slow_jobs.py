@@ -1,0 +1,147 @@
+"""Real jobs with injected faults. Delays are several steps long, to stand out on a busy machine."""
+
+import time
+
+import numpy as np
+import pytest
+
+import collectives
+import hixl
+import launcher
+from benchmarks.training import train
+from collectives.diagnosis import diagnose
+from tests.collectives.diagnosis.support import culprits, load
+from tests.support import PATHS, ZMQ
+
+
+def run(folder, shape, *inject, nprocs=4, num_steps=24, marks=True, hot=None, **options):
+    args = [shape, num_steps, 0.02, 0, 0, marks, hot]
+    launcher.spawn(train, nprocs, args=args, trace=folder, inject=inject, **options)
+    return folder
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_d2_the_late_rank_is_blamed_and_waiting_is_told_from_transit(tmp_path, path):
+    found = diagnose(run(tmp_path, "data_parallel", "slow-rank=1:50ms", marks=False, **PATHS[path]))
+    (finding,) = found.findings
+    assert (finding.kind, finding.rank, finding.operation) == ("slow_rank", 1, "all_reduce")
+    assert 0.04 < finding.delay_s < 0.07 and 0.8 < finding.lost_s < 2
+    assert found.verdict.startswith("Rank 1 has been") and "since the start" in found.verdict
+    waits = load(tmp_path / "rank0.trace").waits
+    for_it = waits[waits["peer"] == 1]
+    assert np.median(for_it["waited_s"]) > 0.04 > 0.01 > np.median(for_it["transit_s"])
+
+
+@pytest.mark.parametrize("shape", ["data_parallel", "pipeline"])
+def test_d2_no_delay_no_blame(tmp_path, shape):
+    assert culprits(run(tmp_path, shape, nprocs=[2, 2])) == set()
+
+
+def test_an_intermittent_fault_has_its_onset_at_two_ranks(tmp_path):
+    found = diagnose(
+        run(tmp_path, "buckets", "slow-rank=0:25ms:from=12:every=3", nprocs=2, num_steps=40)
+    )
+    (finding,) = found.findings
+    assert (finding.kind, finding.rank, finding.onset_step) == ("slow_rank", 0, 12)
+    assert "in 10 of 28 steps since step 12" in found.verdict
+
+
+def test_a_whole_server_can_be_slow(tmp_path):
+    found = diagnose(run(tmp_path, "data_parallel", "slow-rank=2-3:40ms", nprocs=[2, 2]))
+    assert {each.rank for each in found.findings} == {
+        2,
+        3,
+    } and "the rest of server" in found.verdict
+
+
+@pytest.mark.parametrize("shape", ["tensor_by_data", "pipeline"])
+def test_ranks_that_pass_a_delay_on_are_not_blamed(tmp_path, shape):
+    assert culprits(run(tmp_path, shape, "slow-rank=1:20ms", marks=False)) == {("slow_rank", 1)}
+
+
+@pytest.mark.parametrize(
+    ("shape", "fault", "options"),
+    [
+        ("data_parallel", "slow-link=1-0:40ms", {"nprocs": 2}),
+        ("buckets", "slow-link=1-0:10MB/s", {}),
+        ("buckets", "slow-link=1-0:10MB/s", {"env": ZMQ}),
+        ("experts", "slow-link=1-0:30ms", {"nprocs": [1, 2]}),
+    ],
+)
+def test_a_slow_link_is_told_from_a_slow_rank(tmp_path, shape, fault, options):
+    assert culprits(run(tmp_path, shape, fault, **options)) == {("slow_link", 1, 0)}
+
+
+def test_a_slow_link_in_a_pipeline(tmp_path):
+    assert culprits(run(tmp_path, "pipeline", "slow-link=1-2:15ms")) == {("slow_link", 1, 2)}
+
+
+@pytest.mark.parametrize(("link", "kind"), [("{}-2", "slow_receiver"), ("2-{}", "slow_rank")])
+def test_when_all_links_of_a_rank_are_slow_it_is_the_rank(tmp_path, link, kind):
+    faults = [f"slow-link={link.format(peer)}:20ms" for peer in (0, 1, 3, 4, 5)]
+    assert culprits(run(tmp_path, "data_parallel", *faults, nprocs=6)) == {(kind, 2)}
+
+
+def test_a_hot_expert_is_told_from_a_slow_card(tmp_path):
+    found = diagnose(run(tmp_path, "experts", "slow-rank=0:40ms", hot=(9, 0.9))).findings
+    assert {(each.kind, each.rank, each.expert) for each in found} == {
+        ("hot_expert", 2, 9),
+        ("slow_rank", 0, None),
+    }
+
+
+def load_slowly():
+    comm = collectives.init()
+    for _ in range(12):
+        with hixl.trace.span("step"):
+            with hixl.trace.span("load"):
+                time.sleep(0.002 + 0.04 * comm.rank)
+            time.sleep(0.005)
+        comm.barrier()
+
+
+def test_the_evidence_names_the_span_that_holds_the_delay(tmp_path):
+    launcher.spawn(load_slowly, 2, trace=tmp_path)
+    assert "its span 'load' takes" in diagnose(tmp_path).findings[0].evidence[-1]
+
+
+def read_from_all(transport_of_last):
+    comm, mine = collectives.init(), hixl.current_device().zeros(1 << 16, "uint8")
+    with hixl.Engine(transport=transport_of_last if comm.rank == 2 else None) as engine:
+        descriptors = comm.all_gather_values(engine.register(mine).descriptor)
+        if comm.rank == 0:
+            remotes = [engine.open(each) for each in descriptors[1:]]
+            for _ in range(12):
+                hixl.trace.step()
+                for remote in remotes:
+                    engine.read(mine, 0, remote, 0, mine.nbytes).wait()
+        comm.barrier()
+
+
+def test_transfers_show_a_slow_link_and_a_slow_path(tmp_path):
+    launcher.spawn(read_from_all, 4, args=["zmq"], trace=tmp_path, inject=["slow-link=3-0:30ms"])
+    found = {(each.kind, each.src, each.dst) for each in diagnose(tmp_path).findings}
+    assert found == {("slow_link", 3, 0), ("slow_path", 2, 0)}
+
+
+def lose_shared_memory():
+    def refuse(*_):
+        raise hixl.StaleHandleError("as in another container")
+
+    if hixl.current_device().id == 2:
+        collectives.links.open_segment = refuse
+    collectives.init().barrier()
+
+
+def test_a_rank_that_fell_back_to_sockets_is_named(tmp_path):
+    launcher.spawn(lose_shared_memory, 3, trace=tmp_path)
+    assert culprits(tmp_path) == {("slow_path", 2)}
+
+
+def test_an_injected_fault_leaves_no_word_in_the_dumps(tmp_path, capfd):
+    faults = "slow-rank=1:1234us", "slow-link=0-1:1234us", "kill=0:99"
+    run(tmp_path, "data_parallel", *faults, nprocs=2, num_steps=3)
+    headers = [path.read_bytes().partition(b"\n")[0] for path in sorted(tmp_path.glob("*.trace"))]
+    assert len(headers) == 2
+    assert not any(word in each for each in headers for word in (b"slow-", b"1234us", b"inject"))
+    assert capfd.readouterr().err.count("never acted") == 1
