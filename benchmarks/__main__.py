@@ -10,7 +10,19 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from benchmarks import footprint, kv, moe, report, speed, stores, streams, transfers, weights
+from benchmarks import (
+    accuracy,
+    footprint,
+    kv,
+    moe,
+    report,
+    speed,
+    stores,
+    streams,
+    tracing,
+    transfers,
+    weights,
+)
 from hixl._native import instruction_sets
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -83,6 +95,14 @@ def run_streams(repeats):
     return (report.streams(streams.measure(repeats)),)
 
 
+def run_tracing(repeats):
+    return machine("numpy"), report.tracing(*tracing.measure(repeats))
+
+
+def run_accuracy(_):
+    return (report.accuracy(accuracy.measure()),)
+
+
 PARTS = {
     "collectives": run_collectives,
     "moe": run_moe,
@@ -90,6 +110,8 @@ PARTS = {
     "weights": run_weights,
     "streams": run_streams,
     "pool": run_pool,
+    "tracing": run_tracing,
+    "accuracy": run_accuracy,
 }
 
 

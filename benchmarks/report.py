@@ -5,7 +5,7 @@ from statistics import geometric_mean
 from benchmarks.speed import SIZES
 from benchmarks.stores import VALUE_SIZES
 from benchmarks.transfers import CASES
-from hixl.units import KiB, format_bytes
+from hixl.units import GiB, KiB, format_bytes
 
 _OTHERS = ("all_gather", "reduce_scatter", "broadcast", "all_to_all")
 
@@ -215,6 +215,53 @@ def kv(results):
         row("First token with 1,024 in the pool, against none", waits, gain >= 5, "5x"),
     ]
     return _table(["", "Measured", "Target"], rows)
+
+
+def tracing(costs, scales):
+    calls = [
+        [
+            f"{format_bytes(nbytes)}, {ranks} rank{'s' * (ranks > 1)}",
+            f"{call_s * 1e6:.2f} us",
+            _marked(f"{cost_s * 1e9:.0f} ns", cost_s < 100e-9),
+            _marked(f"{cost_s / call_s:.2%}", cost_s < call_s / 100) if nbytes > KiB else "",
+        ]
+        for (ranks, nbytes), (call_s, cost_s) in costs.items()
+    ]
+    sizes = [
+        [
+            f"{ranks:,} x {count:,}",
+            _marked(f"{seconds:.1f} s", seconds < 10),
+            _marked(f"{nbytes / GiB:.2f} GiB", nbytes < 2 * GiB),
+        ]
+        for (ranks, count), (seconds, nbytes) in scales.items()
+    ]
+    added = ["Recording adds (target: 100 ns)", "Share (target: 1%)"]
+    spent = ["`hixl diagnose` (target: 10 s)", "Memory (target: 2 GiB)"]
+    tables = (
+        (["all_reduce", "Takes", *added], calls),
+        (["Simulated ranks x operations", *spent], sizes),
+    )
+    return "\n\n".join(_table(*each) for each in tables)
+
+
+def accuracy(results):
+    rows = []
+    for suite, (num_trials, scores) in results.items():
+        for method, score in scores.items():
+            (alarms, healthy), is_peer = score["false alarms"], method != "hixl"
+            rows.append(
+                [
+                    f"{num_trials} {suite} runs",
+                    method,
+                    *(
+                        _marked(f"{score[x]:.3f}", is_peer or score[x] >= 0.97)
+                        for x in ("precision", "recall")
+                    ),
+                    _marked(f"{alarms} of {healthy}", is_peer or alarms <= healthy / 100),
+                ]
+            )
+    targets = ["Precision (target: 0.97)", "Recall (0.97)", "Healthy runs with an alarm (1%)"]
+    return _table(["", "", *targets], rows)
 
 
 def _judged(gain, target):

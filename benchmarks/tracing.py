@@ -19,7 +19,7 @@ from hixl.trace.recorder import current_recorder
 from hixl.units import KiB
 
 CALLS = [(1, 8), (2, 8), (2, 64 * KiB)]  # ranks, and bytes of all_reduce
-SCALES = [(256, 2000), (1024, 500), (1024, 2000)]  # ranks, and operations of each
+SCALES = [(256, 2000), (1024, 500), (1024, 2000), (1024, 4000)]  # ranks, and operations of each
 _BATCH = 200
 
 
@@ -56,7 +56,7 @@ def diagnose_at(size, num_operations):
 def measure(repeats):
     costs = {
         call: np.median(
-            [launcher.spawn(race, call[0], args=[call[1], 600])[0] for _ in range(repeats)], axis=0
+            [launcher.spawn(race, call[0], args=[call[1], 2000])[0] for _ in range(repeats)], axis=0
         )
         for call in CALLS
     }

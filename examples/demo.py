@@ -16,6 +16,7 @@ SCENES = [  # a title, a command, and the status that it must end with
     ("Share a model's weights, and update them", "python examples/share_weights.py", 0),
     ("Split prefill from decode", "python examples/pd_separation.py", 0),
     ("Lose a rank and go on", "hixl run -n 4 --keep-going examples/survive_a_failure.py", 137),
+    ("Find the slow rank", "python examples/find_slow_rank.py", 0),
     ("Measure", "hixl bench all_reduce -p 2 -b 8 -e 16M -f 8 -n 100", 0),
 ]
 

@@ -17,6 +17,7 @@ _MIN_DELAY_S = 200e-6
 _NUM_THRESHOLDS = 8
 _MIN_LOG_RATIO = 12.0
 _MIN_ODDS_RATIO = 5.0
+_MIN_GAP = 1.4  # times the lowest threshold
 _MIN_COST = 0.01  # of the time since the onset
 _STEADY = 0.8  # of the steps
 # The operating system takes a core away for a few milliseconds now and then, from anyone.
@@ -87,6 +88,8 @@ def _episode_above(
     episode = Episode(hits, lasted, delay_s, bool(is_over), float(log_ratios[best]))
     is_cheap = delays_s[hits].sum() < _MIN_COST * spans[best] * background.step_s
     is_preemption = rates[best] < _RARE and delay_s < _LONGER_THAN_PREEMPTION_S
-    # Hits that barely pass the lowest threshold are the tail of an ordinary spread.
-    is_tail = not episode.is_steady and delay_s < 1.4 * background.thresholds_s[0]
+    # Hits that hardly differ from the steps between them are the tail of an ordinary spread.
+    between_s = np.delete(delays_s[hits[0] : hits[-1] + 1], hits - hits[0]).clip(0)
+    least_gap_s = _MIN_GAP * background.thresholds_s[0]
+    is_tail = not episode.is_steady and delay_s - np.median(between_s) < least_gap_s
     return None if is_cheap or is_preemption or is_tail else episode

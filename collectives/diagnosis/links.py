@@ -34,7 +34,7 @@ _SAMPLE = np.dtype([("peer", "i4"), ("index", "i4"), ("transit_s", "f4"), ("nbyt
 
 
 class Port:
-    """What one rank has timed over one path: all that came to it, or its transfers with one peer."""
+    """What a rank has timed over one path: all that came to it, or its transfers with one peer."""
 
     def __init__(self, lane: Lane, path: str, is_outward: bool, samples: Array) -> None:
         self.lane, self.path, self.is_outward, self.samples = lane, path, is_outward, samples
