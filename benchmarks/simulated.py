@@ -93,6 +93,7 @@ def _dump(rank, size, arrivals, ends, transits, offset_s, rate):
     replicas = tuple(range(rank % _TENSOR, size, _TENSOR))
     near = tuple(peer for peer in replicas if peer // _SERVER == rank // _SERVER)
     groups = Group("tensor", mates, 0, mates, mates), Group("data", replicas, 0, near, near)
-    process = Process(rank, size, "simulated", 0, f"server{rank // _SERVER}", started_ns=zero_ns)
+    server = f"server{rank // _SERVER}"
+    process = Process(rank, size, "simulated", 0, server, host=server, started_ns=zero_ns)
     waits = np.concatenate([within, across])
     return Dump(process, operations, waits, ("", "all_reduce"), groups, fate="exited with status 0")

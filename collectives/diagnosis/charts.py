@@ -72,11 +72,16 @@ class Charts:
         """For each lane and step: an operation of that step, and how late the rank made it."""
         self._step_s = max(self._step_s, step_s)
         for lane, at, values in zip(lanes, indices, late_s, strict=True):
-            at, values = at[~np.isnan(values)], values[~np.isnan(values)]
-            bins = np.clip((lane.arrival_s[at] - self._start_s) / self._bin_s, 0, _TIME_BINS - 1)
-            counts, sums = (np.bincount(bins.astype(int), x, _TIME_BINS) for x in (None, values))
+            if not (is_known := ~np.isnan(values)).any():
+                continue
+            times_s, values = lane.arrival_s[at[is_known]], values[is_known]
+            bins = np.clip((times_s - self._start_s) / self._bin_s, 0, _TIME_BINS - 1).astype(int)
+            counts, sums = (np.bincount(bins, each, _TIME_BINS) for each in (None, values))
+            latest = np.maximum.accumulate(
+                np.arange(_TIME_BINS) * (counts > 0)
+            )  # steps may be long
             row = self._late_s[lane.rank // self._per_cell]
-            np.fmax(row, sums / np.where(counts, counts, np.nan), out=row)
+            np.fmax(row, (sums / np.where(counts, counts, np.nan))[latest], out=row)
 
     def pictures(self) -> Pictures:
         labels, dumps = self._labels, self._timeline.dumps

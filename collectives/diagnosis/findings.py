@@ -22,7 +22,7 @@ class Finding:
     delay_s: float | None = None  # each time that it strikes
     lost_s: float | None = None  # in all
     lost_share: float | None = None  # of the time since the onset; in a matrix, of all waiting
-    onset_s: float | None = None  # after the process began
+    onset_s: float | None = None  # after the job began
     onset_step: int | None = None  # as the program marked it; in a log, the round
     onset_sequence: int | None = None  # in the group
 

@@ -187,7 +187,7 @@ def _late_operations(grid: Grid, row: int, episode: Episode) -> Array:
     indices = np.unique(np.concatenate([np.arange(start, stop) + 1 for start, stop in bounds]))
     ordered_s = np.sort(lane.awaited_s[indices])
     typical_s = ordered_s[np.searchsorted(np.cumsum(ordered_s), ordered_s.sum() / 4)]  # by time
-    return indices[lane.awaited_s[indices] >= min(typical_s, episode.delay_s) / 2]
+    return indices[lane.awaited_s[indices] >= min(typical_s, episode.delay_s) / 4]
 
 
 def _overload(grid: Grid, row: int, late: Array) -> tuple[int | None, str, list[str]]:

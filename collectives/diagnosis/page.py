@@ -84,7 +84,7 @@ def _figure(parent: Element, title: str, scale: str, width: float, axis: str) ->
 
 
 def _label_columns(svg: Element, labels: Sequence[str], pitch: float) -> None:
-    every = int(np.ceil((8 + 7 * max(map(len, labels))) / pitch))
+    every = int(np.ceil(10 * max(2, *map(len, labels)) / pitch))
     for index in range(0, len(labels), every):
         x = round(_LEFT + (index + 0.5) * pitch, 1)
         _add(svg, "text", labels[index], x=x, y=_HEIGHT + 16, text_anchor="middle")

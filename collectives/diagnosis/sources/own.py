@@ -15,10 +15,17 @@ def timeline_of(dumps: list[Dump]) -> Timeline:
             "left out; name those files to diagnose it"
         )
     if latest.rank < 0:  # processes that no launcher has numbered
-        for rank, dump in enumerate(sorted(ours, key=lambda dump: dump.process.started_ns)):
+        for rank, dump in enumerate(sorted(ours, key=_start)):
             dump.process = dump.process._replace(rank=rank)
+    starts = {d.process.host: d.process.started_ns for d in sorted(ours, key=_start, reverse=True)}
+    for dump in ours:  # so that times count from the job's start, by each host's own clock
+        dump.process = dump.process._replace(started_ns=starts[dump.process.host])
     ours.sort(key=lambda dump: (bool(dump.groups), len(dump.operations) + dump.num_dropped))
     by_rank = {dump.process.rank: dump for dump in ours if dump.process.rank >= 0}
     chosen = {dump.process.pid for dump in by_rank.values()}
     helpers = [dump for dump in ours if dump.process.pid not in chosen]
     return Timeline("hixl dumps", by_rank, helpers=helpers, notes=notes)
+
+
+def _start(dump: Dump) -> int:
+    return dump.process.started_ns
