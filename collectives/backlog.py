@@ -9,7 +9,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from hixl._native import NAP_S, Steps
+from collectives.journal import Journal
+from hixl._native import NAP_S
 from hixl.errors import UsageError
 from hixl.work import Work
 
@@ -20,8 +21,8 @@ class Turn(NamedTuple):
 
 
 class Backlog:
-    def __init__(self, steps: Steps) -> None:
-        self._steps = steps
+    def __init__(self, journal: Journal) -> None:
+        self._steps, self._begin_wait = journal.steps, journal.recorder.begin_wait
         self._booked: dict[Work, threading.Thread] = {}  # oldest first, with who is to run it
         self._running: threading.Thread | None = None
         self._closed = False
@@ -33,10 +34,14 @@ class Backlog:
         """Run it on the backlog's own thread, which starts with the first."""
         with self._lock:
             turn = self.book(self._thread)
+            turn.work._begin_wait = self._begin_wait
             self._queue.put((turn, action))
             if self._thread.ident is None:
                 self._thread.start()
         return turn.work
+
+    def is_its_thread(self) -> bool:
+        return self._thread.ident == threading.get_ident()
 
     def book(self, runner: threading.Thread) -> Turn:
         """The `runner` must then `take` it, or no later turn comes."""
@@ -77,7 +82,7 @@ class Backlog:
                 )
             latest = next(reversed(self._booked), None)
         if latest is not None:
-            latest._join()
+            latest._join_in_trace()
 
     def close(self) -> None:
         with self._lock:

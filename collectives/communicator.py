@@ -54,7 +54,7 @@ class Communicator(Operations[Any]):
                 group.fail(error)
             session.forget(group.id)
             raise
-        self._backlog = Backlog(group.steps)
+        self._backlog = Backlog(group.journal)
         repeater = Repeater(group, group.steps, np.ndarray, Buffer)
         self._lineage = group.id  # of the group that this one was shrunk from, if it was
         calls = Calls(group, self._links, repeater, settings.strict_order)
@@ -200,7 +200,7 @@ class Communicator(Operations[Any]):
             if group.failure is not None and (failure := group.error()):
                 group.journal.refuse(operation, failure)
                 raise failure
-            group.journal.begin_step(operation)
+            group.journal.begin_step(operation, self._backlog.is_its_thread())
             try:
                 result = action(*arguments)
             except BaseException as error:
@@ -220,7 +220,7 @@ def _disown_in_child() -> None:
         communicator._group.seal("belongs to the parent process")
         communicator._group.steps.holder = 0
         communicator._group.steps.backlogged = False
-        communicator._backlog = Backlog(communicator._group.steps)
+        communicator._backlog = Backlog(communicator._group.journal)
     unclosed.clear()
 
 

@@ -48,6 +48,7 @@ class Group:
         except BaseException as error:
             self.journal.end_step_with(error)
             raise
+        self.journal.meet(self.id)
 
     def exchange(self, topic: str, value: bytes) -> list[bytes]:
         """Every rank's value, by rank, through the coordinator."""
@@ -106,11 +107,11 @@ class Group:
         self._tell_peers(self.failure)
 
     def end_step_with(self, error: BaseException) -> None:
-        self.journal.end_step_with(error)
         if isinstance(error, MismatchError):
             self.steps.done += 1  # all ranks stopped at the same point, so all can go on
         else:
             self.fail(error)
+        self.journal.end_step_with(error)
 
     def seal(self, why: str = "is closed") -> None:
         """Fail the group on this rank alone. Peers may still be finishing the last step."""

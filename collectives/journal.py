@@ -1,14 +1,14 @@
 """A group's part of the process's trace, and of any drill. Peers are numbered within the group."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from hixl._native import Entry, Steps
 from hixl.arrays import Array
 from hixl.errors import MismatchError, PeerLostError
 from hixl.trace.drill import current_drill
 from hixl.trace.recorder import current_recorder
-from hixl.trace.records import PATHS, Kind, Status
-from hixl.trace.ring import Linked
+from hixl.trace.records import PATHS, Group, Kind, Status
 
 SET_UP = "set-up"
 
@@ -18,7 +18,8 @@ class Journal:
         self.recorder, self.drill = current_recorder(), current_drill()
         self.now_ns = self.recorder.job_time_ns
         self._members, self._rank = members, rank
-        self._index = self.recorder.add_group(name, members)
+        self._about = Group(name, members)
+        self._index = self.recorder.add_group(self._about)
         self._sharers: Sequence[int] = ()
         self._heard_from: set[int] = set()  # in this step, over sockets
         self._forming = self.recorder.ring.entry(
@@ -27,23 +28,25 @@ class Journal:
         self.steps = Steps(self._forming, members)
         self._forming.begin()
 
+    def meet(self, serial: int) -> None:
+        self._revise(serial=serial)
+
     def link(self, neighbours: Sequence[int], sharers: Sequence[int], is_crowded: bool) -> None:
         """The group has formed. This rank shares memory with some, and ought to with others."""
         self._sharers, size = sharers, len(self._members)
         path = "shm" if len(sharers) == size else "zmq" if len(sharers) == 1 else "shm+zmq"
         self.steps.entry.path = PATHS.index(path)
-        self.recorder.link_group(
-            Linked(self._index, self._in_job(neighbours), self._in_job(sharers), is_crowded)
-        )
+        neighbours, sharers = self._in_job(neighbours), self._in_job(sharers)
+        self._revise(neighbours=neighbours, sharers=sharers, is_crowded=is_crowded)
         self._forming.end(Status.SUCCEEDED)
 
     def expert_rows(self, experts: tuple[int, ...]) -> Array:
         return self.recorder.expert_rows(self._index, experts)
 
-    def begin_step(self, operation: str) -> None:
+    def begin_step(self, operation: str, is_background: bool) -> None:
         if self.drill is not None and operation != SET_UP:
             self.drill.arrive()
-        self.steps.begin(operation, self.recorder.name(operation), 0)
+        self.steps.begin(operation, self.recorder.name(operation), 0, is_background)
         if self.drill is not None:
             self._heard_from.clear()
             for peer in self._sharers:
@@ -67,11 +70,18 @@ class Journal:
         if isinstance(error, PeerLostError):
             self.end(self.recorder.begin(Kind.COLLECTIVE, operation), error)
 
-    def begin_message(self, is_send: bool, peer: int, tag: int, nbytes: int) -> Entry:
-        kind, path = Kind.SEND if is_send else Kind.RECV, "shm" if peer in self._sharers else "zmq"
+    def begin_message(
+        self, is_send: bool, peer: int, tag: int, nbytes: int, is_background: bool
+    ) -> Entry:
         entry = self.recorder.ring.entry(
-            *(kind, self.recorder.name("send" if is_send else "recv"), self._index),
-            *(PATHS.index(path), self._members[peer], -1, nbytes, tag),
+            Kind.SEND if is_send else Kind.RECV,
+            self.recorder.name("send" if is_send else "recv"),
+            group=self._index,
+            path=PATHS.index("shm" if peer in self._sharers else "zmq"),
+            peer=self._members[peer],
+            nbytes=nbytes,
+            amount=tag,
+            is_background=is_background,
         )
         entry.begin()
         return entry
@@ -109,6 +119,10 @@ class Journal:
             return 0
         sender, receiver = self._in_job([peer, self._rank])
         return self.drill.link_delay_s(sender, receiver, nbytes, is_first)
+
+    def _revise(self, **facts: Any) -> None:
+        self._about = self._about._replace(**facts)
+        self.recorder.revise_group(self._index, self._about)
 
     def _in_job(self, ranks: Iterable[int]) -> tuple[int, ...]:
         return tuple(self._members[rank] for rank in ranks)

@@ -78,13 +78,13 @@ def ticks() -> int: ...
 def seconds_per_tick() -> float: ...
 
 class Ring:
-    """The caller keeps the memory and the ring alive for as long as any entry."""
-
     step: int
     is_on: bool
-    def __init__(
-        self, counts: _Bytes, totals: _Bytes, operations: _Bytes, waits: _Bytes, waited_s: _Bytes, /
-    ) -> None: ...
+    @staticmethod
+    def over(
+        counts: _Bytes, totals: _Bytes, operations: _Bytes, waits: _Bytes, waited_s: _Bytes, /
+    ) -> Ring:
+        """It lasts as long as the process, and so does the memory."""
     def watch_run_queue(self) -> None: ...
     def entry(
         self,
@@ -97,6 +97,7 @@ class Ring:
         nbytes: int = 0,
         amount: int = 0,
         detail: int = 0,
+        is_background: bool = False,
     ) -> Entry: ...
 
 class Entry:
@@ -129,7 +130,9 @@ class Steps:
     holder: int
     backlogged: bool
     def __init__(self, like: Entry, members: Sequence[int], /) -> None: ...
-    def begin(self, operation: str, name_in_trace: int, nbytes: int, /) -> None: ...
+    def begin(
+        self, operation: str, name_in_trace: int, nbytes: int, is_background: bool, /
+    ) -> None: ...
     def end(self, status: int, /) -> None: ...
     def is_mine(self) -> bool: ...
     def __enter__(self) -> None: ...

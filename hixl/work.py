@@ -5,9 +5,12 @@ import logging
 import threading
 from collections.abc import Callable, Generator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from hixl._native import Entry
 from hixl.errors import HixlError, WaitTimeoutError
+from hixl.trace.records import Status
 
 _log = logging.getLogger("hixl")
 
@@ -18,10 +21,20 @@ class Work:
     Leave its arrays alone until it is done.
     """
 
-    __slots__ = ("_callbacks", "_done", "_error", "_latch", "_outcome", "_result", "_seen")
+    __slots__ = (
+        "_begin_wait",
+        "_callbacks",
+        "_done",
+        "_error",
+        "_latch",
+        "_outcome",
+        "_result",
+        "_seen",
+    )
 
     def __init__(self) -> None:
         self._done = self._seen = False
+        self._begin_wait: Callable[[], Entry] | None = None  # if waits for it belong in the trace
         self._result: Any = None
         self._error: BaseException | None = None
         self._outcome: list[tuple[Any, BaseException | None]] = []  # the first counts
@@ -44,7 +57,7 @@ class Work:
 
     def wait(self, timeout_s: float | None = None) -> Any:
         """The blocking call's result or error. Passing `timeout_s` does not end the operation."""
-        if not self._done and not self._join(timeout_s):
+        if not self._done and not self._join_in_trace(timeout_s):
             raise WaitTimeoutError(f"the operation is still running after {timeout_s:g} s")
         if self._error is not None:
             self._seen = True
@@ -62,6 +75,7 @@ class Work:
                 with suppress(RuntimeError):  # the loop has closed
                     loop.call_soon_threadsafe(ended.set)
 
+            self._count_as_awaited()
             self._when_done(wake)
             try:
                 yield from ended.wait().__await__()
@@ -79,6 +93,20 @@ class Work:
         if not self._done and self._latch.acquire(timeout=limit):
             self._unlatch()
         return self._done
+
+    def _join_in_trace(self, timeout_s: float | None = None) -> bool:
+        """For the program's own waits: they show how much of it the program's work hid."""
+        entry = self._begin_wait and self._begin_wait()
+        try:
+            return self._join(timeout_s)
+        finally:
+            if entry is not None:
+                entry.end(Status.SUCCEEDED)
+
+    def _count_as_awaited(self) -> None:
+        """From now until its end, where the program will wait in a way that we cannot see."""
+        if self._begin_wait is not None and not self._done:
+            self._when_done(partial(self._begin_wait().end, Status.SUCCEEDED))
 
     def _when_done(self, callback: Callable[[], object]) -> None:
         """It is called at least once, on a thread that ends the work or on this one."""

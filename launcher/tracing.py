@@ -44,7 +44,9 @@ class Tracing:
             )
             for each in layout.local
         ]
-        collector = self._collector = Collector(self._folder, settings.trace_period_s)
+        collector = self._collector = Collector(
+            self._folder, settings.trace_period_s, is_launchers=True
+        )
         try:
             yield replace(settings, trace=self._folder, collector=collector.address)
         finally:

@@ -23,6 +23,8 @@ class ClockWatch:
         """The offset to add to this clock: 0, unless the quickest answer rules that out."""
         if (round_trip_ns := time.time_ns() - answer.asked_ns) >= 0:  # or the clock was set back
             offset_ns = answer.answered_ns - answer.asked_ns - round_trip_ns // 2
+            if any(abs(offset_ns - old) > round_trip_ns + trip for trip, old in self._answers):
+                self._answers.clear()  # one of the clocks has been set
             self._answers.append((round_trip_ns, offset_ns))
         if len(self._answers) < _FIRST_QUESTIONS:
             self.due = 0.0

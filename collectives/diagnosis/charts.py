@@ -52,11 +52,11 @@ class Charts:
         self._late_s = np.full((len(self._labels), _TIME_BINS), np.nan)
         self._step_s = 0.0
 
-    def add_waits(self, ranks: Sequence[int], durations_s: Array) -> None:
+    def add_waits(self, ranks: Sequence[int], durations_s: Array, blocked_s: Array) -> None:
         """Each column is one operation, in which all waited for whoever came last."""
         cells, known = np.array(ranks) // self._per_cell, np.nan_to_num(durations_s, nan=np.inf)
         pairs = cells[:, None] * len(self._labels) + cells[known.argmin(axis=0)]
-        waits_s = np.nan_to_num(durations_s - known.min(axis=0))
+        waits_s = np.nan_to_num(np.minimum(durations_s - known.min(axis=0), blocked_s))
         totals_s = np.bincount(pairs.ravel(), waits_s.ravel(), self._waits_s.size)
         self._waits_s += totals_s.reshape(self._waits_s.shape)
 

@@ -83,6 +83,7 @@ def _episode_above(
         return None
 
     hits = hits[best:]
+    hits = hits[np.argmax(delays_s[hits] <= 5 * np.median(delays_s[hits])) :]  # or start-up made it
     lasted, delay_s = int(hits[-1] - hits[0]) + 1, float(np.median(delays_s[hits]))
     is_over = length - 1 - hits[-1] > max(10, 5 * lasted / len(hits))
     episode = Episode(hits, lasted, delay_s, bool(is_over), float(log_ratios[best]))

@@ -100,6 +100,7 @@ def _ports(lane: Lane, size: int) -> Iterator[Port]:
     waited = _samples(
         waits["peer"], index_of[waits["operation"]], waits["transit_s"], waits["nbytes"]
     )
+    waited["transit_s"] = np.minimum(waited["transit_s"], lane.blocked_s[waited["index"]])
     waited = waited[operations["kind"][waited["index"]] != Kind.SEND]
     is_shared = np.isin(waited["peer"], [peer for group in dump.groups for peer in group.sharers])
 
@@ -116,7 +117,7 @@ def _ports(lane: Lane, size: int) -> Iterator[Port]:
             for part in runs(operations["peer"][chosen] * 8 + operations["path"][chosen])
         ):
             samples = _samples(
-                operations["peer"][at], at, lane.duration_s[at], operations["nbytes"][at]
+                operations["peer"][at], at, lane.blocked_s[at], operations["nbytes"][at]
             )
             parts.append(
                 (f"{PATHS[operations['path'][at[0]]]} transfers", kind == Kind.WRITE, samples)
@@ -207,7 +208,7 @@ def _finding(links: list[SlowLink], what: str, *, kind: str, **culprit: Any) -> 
     evidence = (
         f"over {port.path}, data that had been sent took {seconds(transit_s)} to arrive{rate}, "
         f"{len(struck):,} times",
-        f"its like would spend {seconds(usual_s)} on that in a whole step",
+        f"over other such links, all of a step's data takes {seconds(usual_s)}",
     )
     each = "each operation" if episode.is_steady else "operations"
     summary = (

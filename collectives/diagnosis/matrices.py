@@ -78,12 +78,21 @@ def _examine(matrix: Array) -> dict[_Culprit, _Excess]:
         is_high.sum(axis=1) >= np.maximum(0.6 * is_used.sum(axis=1), 2)
     ).tolist():
         blame(_Culprit("slow_receiver", rank), np.s_[rank, :])
-    is_stark = is_high & (ratios >= _CELL_RATIO) & (extra >= 2 * level.max())
+    is_stark = is_high & (ratios >= _stark_ratio(ratios[is_used])) & (extra >= 2 * level.max())
     cells = np.argwhere(is_stark)[np.argsort(-extra[is_stark])][:size]
     for dst, src in cells.tolist():
         blame(_Culprit("slow_link", src=src, dst=dst), (dst, src))
     worst = max((excess.cell for excess in found.values()), default=0)
     return {culprit: excess for culprit, excess in found.items() if excess.cell >= _DWARFED * worst}
+
+
+def _stark_ratio(ratios: Array) -> float:
+    """Among many cells that vary much, some are high by chance."""
+    if len(logs := np.log(ratios[ratios > 0])) < 100:
+        return _CELL_RATIO
+    middle, high = np.quantile(logs, [0.5, 0.84])  # a standard deviation apart
+    by_chance = middle + (high - middle) * (np.sqrt(2 * np.log(len(logs))) + 1.5)
+    return max(_CELL_RATIO, float(np.exp(min(by_chance, 50))))
 
 
 def _is_sparse(matrix: Array) -> np.bool_:

@@ -18,6 +18,7 @@ from hixl.trace.records import PATHS, Kind, Status
 _TRACKS = {
     Kind.STEP: "steps",
     Kind.SPAN: "spans",
+    Kind.WAIT: "waits",
     Kind.COLLECTIVE: "collectives",
     Kind.SEND: "messages",
     Kind.RECV: "messages",

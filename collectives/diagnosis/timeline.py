@@ -1,7 +1,8 @@
 """A job's dumps, arranged for comparing its ranks.
 
-A rank's *own time* is what it spends outside all operations, and its *lane* is its finished
-operations in order. Only lengths of time are compared between ranks, so no clocks need agree.
+A rank's *own time* is all that it does not spend blocked, in a call or in a wait for one, and its
+*lane* is its finished operations in order. Only lengths of time are compared between ranks, so no
+clocks need agree.
 """
 
 from collections import defaultdict
@@ -12,6 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from collectives.phrases import name_ranks
 from hixl.arrays import Array
 from hixl.trace.dumps import Dump
 from hixl.trace.records import Group, Kind, Status
@@ -27,16 +29,18 @@ class Lane:
         self.dump, self.rank = dump, dump.process.rank
         every = dump.operations
         is_timed = (every["status"] == Status.SUCCEEDED) & (every["end"] >= every["arrival"])
-        chosen = np.flatnonzero(is_timed & (every["kind"] < Kind.HANDOVER))
+        chosen = np.flatnonzero(is_timed & (every["kind"] < Kind.WAIT))
         self.origins = chosen[np.argsort(every["arrival"][chosen], kind="stable")]
         self.operations = operations = every[self.origins]
 
         zero_ns = dump.process.started_ns or int(operations["arrival"][:1].sum())
         self.arrival_s = (operations["arrival"] - float(zero_ns)) * 1e-9
         self.duration_s = (operations["end"] - operations["arrival"]) * 1e-9
-        self.own_s = np.zeros(len(operations))  # just before each; operations may overlap
-        busy_until = np.maximum.accumulate(operations["end"])
-        self.own_s[1:] = np.maximum(0, operations["arrival"][1:] - busy_until[:-1]) * 1e-9
+        blocks = every[is_timed & (every["kind"] <= Kind.WAIT) & (every["is_background"] == 0)]
+        before, after = (_blocked_until(blocks, operations[x]) for x in ("arrival", "end"))
+        self.blocked_s = (after - before) * 1e-9  # during each; work may hide one in the background
+        own_ns = operations["arrival"] - before
+        self.own_s = np.diff(own_ns, prepend=own_ns[:1]) * 1e-9  # since the one before
         self.queued_s = self.own_s * operations["queued"] / 255  # for a core of a crowded host
         self.load_s = np.zeros(len(operations))  # the part of it that extra tokens explain
         self.awaited_s = np.zeros(len(operations))  # how long the others waited for it in each
@@ -130,6 +134,23 @@ def _ends(kind: int, rank: int, peer: int) -> tuple[int, ...] | None:
     if kind == Kind.COLLECTIVE:
         return None
     return () if peer < 0 else (rank, peer) if kind == Kind.SEND else (peer, rank)
+
+
+def _blocked_until(blocks: Array, times: Array) -> Array:
+    """How much of the time before each the `blocks` cover, in nanoseconds. They may overlap."""
+    blocks = blocks[np.argsort(blocks["arrival"], kind="stable")]
+    ends = np.append(0, np.maximum.accumulate(blocks["end"]))
+    totals = np.append(0, np.cumsum(ends[1:] - np.maximum(blocks["arrival"], ends[:-1])))
+    begun = np.searchsorted(blocks["arrival"], times, "right")
+    return totals[begun] - np.maximum(0, ends[begun] - times)
+
+
+def describe(group: Group) -> str:
+    """The names of a job's groups need not differ."""
+    is_plain = not group.members or "/" not in group.name
+    return (
+        f"group {group.name[:100]!r}{'' if is_plain else f' ({name_ranks(group.members)[:100]})'}"
+    )
 
 
 def key_of(group: Group) -> GroupKey:

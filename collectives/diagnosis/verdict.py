@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from collectives.diagnosis.charts import Charts, Pictures, matrix_pictures
+from collectives.diagnosis.errors import find_mismatches, find_non_finite
 from collectives.diagnosis.findings import Finding, count, worst_first
+from collectives.diagnosis.hangs import find_hangs
 from collectives.diagnosis.lateness import find_late_ranks
 from collectives.diagnosis.links import find_slow_links
 from collectives.diagnosis.matrices import Rounds, find_in_rounds
@@ -14,7 +16,6 @@ from collectives.diagnosis.page import render_page
 from collectives.diagnosis.paths import find_slow_paths
 from collectives.diagnosis.sources import load
 from collectives.diagnosis.sources.own import timeline_of
-from collectives.diagnosis.stalls import find_stalls
 from collectives.diagnosis.timeline import Timeline
 from collectives.phrases import name_ranks
 from hixl.trace.live import running_dumps
@@ -77,8 +78,10 @@ def examine(inputs: list[Timeline | Rounds], notes: list[str]) -> Diagnosis:
             )
         else:
             charts = Charts(each)
-            findings += [*find_stalls(each), *find_late_ranks(each, charts)]
-            findings += [*find_slow_links(each, charts), *find_slow_paths(each)]
+            if each.shows_stalls:
+                findings += [*find_non_finite(each), *find_mismatches(each), *find_hangs(each)]
+            findings += [*find_late_ranks(each, charts), *find_slow_links(each, charts)]
+            findings += find_slow_paths(each)
             heat_maps, expert_rows = charts.pictures()
             pictures.heat_maps.extend(heat_maps)
             pictures.expert_rows.update(expert_rows)
@@ -118,6 +121,8 @@ def _verdict(findings: list[Finding], servers: dict[int, str], is_partial: bool)
     if len(alike) < 2 or worst.rank is None:
         return worst.summary
     server = servers.get(worst.rank, "")
-    is_server = server and alike == {rank for rank, its in servers.items() if its == server}
+    is_server = len(alike) < len(servers) and alike == {
+        rank for rank, its in servers.items() if its == server
+    }
     whole = f", which is the rest of server {server!r}" * bool(is_server)
     return f"{worst.summary[:-1]}; likewise {name_ranks(alike - {worst.rank})}{whole}."

@@ -212,7 +212,7 @@ class _Finishing(Work):
 
     def __init__(self, step: Work) -> None:
         super().__init__()
-        self._finishing = threading.Lock()
+        self._finishing, self._begin_wait = threading.Lock(), step._begin_wait
         step._when_done(partial(self._run, lambda: cache(step.wait())))
 
     @never_compiled

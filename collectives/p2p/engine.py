@@ -51,12 +51,13 @@ class Engine:
 
     def run(self, requests: Sequence[Request], finish: Callable[[], Any]) -> Any:
         """`finish` is called when all requests have succeeded, and gives the result."""
-        work = self._post(requests, finish)
+        work = self._post(requests, finish, is_background=False)
         self._drive(work.done, eagerly=True)
         return work.wait()
 
     def start(self, requests: Sequence[Request], finish: Callable[[], Any]) -> Work:
-        work = self._post(requests, finish)
+        work = self._post(requests, finish, is_background=True)
+        work._begin_wait = self._journal.recorder.begin_wait
         with self._lock:
             if self._pending:
                 self._wanted.set()
@@ -75,11 +76,13 @@ class Engine:
         if self._helper is not None:
             self._helper.join()
 
-    def _post(self, requests: Sequence[Request], finish: Callable[[], Any]) -> Work:
+    def _post(
+        self, requests: Sequence[Request], finish: Callable[[], Any], is_background: bool
+    ) -> Work:
         self._group.raise_if_failed()  # in a forked child, the lock may be held for ever
         if self._journal.drill is not None:
             self._journal.drill.arrive(may_be_late=any(each.is_send for each in requests))
-        batch = _Batch([self._begin(*request) for request in requests], finish)
+        batch = _Batch([self._begin(request, is_background) for request in requests], finish)
         with self._lock:
             if error := self._objection(batch):
                 for transfer in batch.transfers:
@@ -96,11 +99,14 @@ class Engine:
                 raise
         return batch.work
 
-    def _begin(self, is_send: bool, peer: int, tag: int, array: Array) -> Transfer:
-        journal = self._journal
+    def _begin(self, request: Request, is_background: bool) -> Transfer:
+        journal, (is_send, peer, tag, array) = self._journal, request
         contents = f"{array.size} x {dtype_name(array.dtype)}"
         data = bytes_of(journal.inspect(array, "send") if is_send else array)
-        entry, now_ns = journal.begin_message(is_send, peer, tag, len(data)), journal.now_ns()
+        entry, now_ns = (
+            journal.begin_message(is_send, peer, tag, len(data), is_background),
+            journal.now_ns(),
+        )
         return Transfer(is_send, peer, tag, contents, data, self._end, entry, now_ns, now_ns)
 
     def _objection(self, batch: "_Batch") -> HixlError | None:

@@ -198,11 +198,15 @@ class RemoteRegion:
     def __reduce__(self) -> Any:
         raise UsageError("a remote region cannot be pickled; send the descriptor, and open that")
 
-    def _entry(self, writes: bool, nbytes: int) -> Entry:
-        kind, name = (Kind.WRITE, "write") if writes else (Kind.READ, "read")
-        number, path = self._recorder.name, PATHS.index(self.path)
+    def _entry(self, writes: bool, nbytes: int, is_background: bool = False) -> Entry:
         return self._recorder.ring.entry(
-            kind, number(name), -1, path, self.peer._rank, -1, nbytes, 0, number(self.peer.name)
+            Kind.WRITE if writes else Kind.READ,
+            self._recorder.name("write" if writes else "read"),
+            path=PATHS.index(self.path),
+            peer=self.peer._rank,
+            nbytes=nbytes,
+            detail=self._recorder.name(self.peer.name),
+            is_background=is_background,
         )
 
     def _shut(self) -> Window | None:

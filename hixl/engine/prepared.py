@@ -73,15 +73,18 @@ class PreparedTransfer:
             entry.end(Status.FAILED)
             raise
         end_with(entry, transfer)
-        if message is None:
-            return transfer
-        return Chained(transfer, partial(peer.notify, message, timeout_s=timeout_s))
+        if message is not None:
+            transfer = Chained(transfer, partial(peer.notify, message, timeout_s=timeout_s))
+        if not transfer.done():
+            transfer._begin_wait = self._remote._recorder.begin_wait
+        return transfer
 
     def _begin_entry(self) -> Entry:
         remote, drill = self._remote, self._remote._drill
         if drill is not None:
             drill.arrive()
-        entry = remote._entry(self._writes, self.nbytes)
+        is_at_once = remote.path != "zmq" and self._blocks.num_batches == 1
+        entry = remote._entry(self._writes, self.nbytes, not (is_at_once or drill))
         entry.begin()
         if drill is not None:
             ends = remote._recorder.process.rank, remote.peer._rank

@@ -18,20 +18,39 @@ std::span<T> array_of(nb::handle memory) {
   return {&view.word<T>(), view.nbytes() / sizeof(T)};
 }
 
-void make_ring(Ring* self, nb::handle counts, nb::handle totals, nb::handle operations,
-               nb::handle waits, nb::handle waited_s) {
+// Neither it nor its memory is ever freed, so no entry can outlive them.
+Ring& make_ring(nb::handle counts, nb::handle totals, nb::handle operations, nb::handle waits,
+                nb::handle waited_s) {
   const Ring ring = {array_of<Ring::Counts>(counts)[0], array_of<Totals>(totals),
                      array_of<Operation>(operations), array_of<Wait>(waits),
                      array_of<double>(waited_s)};
   require(std::has_single_bit(ring.operations.size()) && std::has_single_bit(ring.waits.size()),
           "a ring holds a power of two");
-  new (self) Ring(ring);
+  for (nb::handle memory : {counts, totals, operations, waits, waited_s}) memory.inc_ref();
+  return *new Ring(ring);
 }
 
-Entry make_entry(Ring& ring, uint8_t kind, int32_t name, int32_t group, uint8_t path, int32_t peer,
-                 int64_t sequence, int64_t nbytes, int64_t amount, int32_t detail) {
+Entry make_entry(Ring& ring, uint8_t kind, uint16_t name, int32_t group, uint8_t path, int32_t peer,
+                 int64_t sequence, int64_t nbytes, int64_t amount, uint16_t detail,
+                 bool is_background) {
   require(kind < ring.totals.size(), "no such kind");
-  return {ring, {0, 0, sequence, nbytes, amount, 0, name, detail, group, peer, kind, path, 0, 0}};
+  return {ring,
+          {0,
+           0,
+           sequence,
+           nbytes,
+           amount,
+           0,
+           group,
+           peer,
+           name,
+           detail,
+           kind,
+           path,
+           0,
+           0,
+           is_background,
+           {}}};
 }
 
 template <auto kField>
@@ -47,12 +66,13 @@ void bind_trace(nb::module_& m) {
   m.def("ticks", ticks);
   m.def("seconds_per_tick", seconds_per_tick);
   nb::class_<Ring>(m, "Ring")
-      .def("__init__", make_ring)
+      .def_static("over", make_ring, nb::rv_policy::reference)
       .def_rw("step", &Ring::step)
       .def_rw("is_on", &Ring::is_on)
       .def("watch_run_queue", [](Ring& self) { self.run_queue.watch_this_thread(); })
       .def("entry", make_entry, "kind"_a, "name"_a, "group"_a = -1, "path"_a = 0, "peer"_a = -1,
-           "sequence"_a = -1, "nbytes"_a = 0, "amount"_a = 0, "detail"_a = 0);
+           "sequence"_a = -1, "nbytes"_a = 0, "amount"_a = 0, "detail"_a = 0,
+           "is_background"_a = false);
   nb::class_<Entry> entry(m, "Entry");
   entry.def("begin", [](Entry& self) { self.begin(); })
       .def("still_waiting", &Entry::still_waiting)

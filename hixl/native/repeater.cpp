@@ -66,11 +66,11 @@ void Steps::take_turn() {
   holder = PyThread_get_thread_ident();
 }
 
-void Steps::begin(nb::object name, int32_t name_in_trace, int64_t nbytes) {
+void Steps::begin(nb::object name, uint16_t name_in_trace, int64_t nbytes, bool is_background) {
   operation = std::move(name);
   Operation& record = entry.operation;
   record.sequence = ++begun, record.name = name_in_trace, record.nbytes = nbytes;
-  record.amount = record.detail = 0, record.peer = -1;
+  record.amount = record.detail = 0, record.peer = -1, record.is_background = is_background;
   entry.begin();
 }
 
@@ -159,7 +159,7 @@ bool Repeater::repeat(nb::handle operation, nb::handle option, nb::handle input,
   } turn = {steps_.holder = PyThread_get_thread_ident()};
   const Known& known = entry->second;
   steps_.begin(known.operation, known.name_in_trace,
-               std::max(source.bytes.size(), target.bytes.size()));
+               std::max(source.bytes.size(), target.bytes.size()), false);
   try {
     if (!known.bound->run(known.digest, 0, known.length, {}, source.bytes, target.bytes)) {
       in_python([&] { return known.call.attr("raise_mismatch")(); });

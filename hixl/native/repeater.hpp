@@ -43,7 +43,7 @@ struct Steps {
 
   bool is_mine() const { return holder == PyThread_get_thread_ident(); }
   void take_turn();
-  void begin(nb::object name, int32_t name_in_trace, int64_t nbytes);
+  void begin(nb::object name, uint16_t name_in_trace, int64_t nbytes, bool is_background);
   void end(uint8_t status);
 };
 
@@ -65,7 +65,7 @@ class Repeater {
     const BoundProgram* bound;
     uint64_t digest;
     size_t length;
-    int32_t name_in_trace;
+    uint16_t name_in_trace;
   };
   using Key = std::array<uintptr_t, 8>;
   struct Hash {

@@ -17,14 +17,17 @@ namespace hixl {
 
 enum Status : uint8_t { kOpen, kSucceeded };  // and the failures, which only Python names
 
-constexpr uint8_t kFirstMark = 5;  // from this kind on, a rank goes on working during a record
+constexpr uint8_t kFirstMark = 6;  // the kinds from here on never hold a rank up
 
 struct Operation {
   Ticks arrival, end;  // while it is open, `end` is when it was last seen waiting, or 0
   int64_t sequence, nbytes, amount;
-  int32_t step, name, detail, group, peer;
+  int32_t step, group, peer;
+  uint16_t name, detail;
   uint8_t kind, path, status;
   uint8_t queued;  // in 255ths of the time since the last operation; see run_queue.hpp
+  bool is_background;
+  uint8_t unused[3];
 };
 static_assert(sizeof(Operation) == 64);
 
@@ -100,7 +103,8 @@ class Entry {
   }
 
   RunQueue::Lap lap(Ticks now) {
-    return operation.kind < kFirstMark ? ring_->run_queue.lap(now) : RunQueue::Lap{};
+    const bool holds_up = operation.kind < kFirstMark && !operation.is_background;
+    return holds_up ? ring_->run_queue.lap(now) : RunQueue::Lap{};
   }
 
   Operation operation;

@@ -10,10 +10,11 @@ import selectors
 import socket
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
-from hixl.errors import HixlError, UsageError
+from hixl.errors import UsageError
 from hixl.memory.protocol import is_same_user
 from hixl.trace.dumps import Dump, file_name
 from hixl.trace.records import Process
@@ -52,11 +53,13 @@ def make_folder(folder: str | os.PathLike[str]) -> Path:
 
 
 class Collector:
-    def __init__(self, folder: str, period_s: float) -> None:
-        """With no `folder`, it only holds the rings."""
+    def __init__(self, folder: str, period_s: float, *, is_launchers: bool) -> None:
+        """With no `folder`, it only holds the rings. A launcher's hears from all processes."""
+        self._is_launchers, self._settle_s = is_launchers, _SETTLE_S
         self.address = f"hixl-collector-{secrets.token_hex(12)}"
         self.lock = threading.Lock()  # others hold it while they read the `rings`
-        self.rings: dict[RingReader, str] = {}  # with the names of their files
+        self.rings: dict[RingReader, bool] = {}  # with whether each is its rank's first
+        self._ranks: set[int] = set()
         self._folder = make_folder(folder) if folder else None
         self._period_s, self._due = period_s, time.monotonic() + period_s
         self._has_warned = False
@@ -79,9 +82,10 @@ class Collector:
                 key.fileobj.close()
         os.close(self._stop)
         for process in expected:
-            if (name := file_name(process)) not in self.rings.values():
-                fate = fates.get(process.rank, "")
-                self._save(Dump(process, taken_ns=time.time_ns(), fate=fate), name)
+            if self._folder is not None and process.rank not in self._ranks:
+                empty = Dump(process, taken_ns=time.time_ns(), fate=fates.get(process.rank, ""))
+                with self._only_warning():
+                    empty.save(self._folder / file_name(process))
         for reader in list(self.rings):
             self._dump(reader, fates.get(reader.process.rank, ""))
             self._drop(reader)
@@ -113,26 +117,27 @@ class Collector:
         return None
 
     def _hear(self, line: socket.socket, reader: RingReader | None) -> None:
-        try:
+        message = b""
+        with self._only_warning():
             message, fds, _, _ = socket.recv_fds(line, 16, int(reader is None))
-            if fds:
+            if message and reader is None:
+                if not fds:
+                    raise UsageError("a trace is lost, since there are too many open files")
+                os.set_inheritable(fds[0], False)
                 self._selector.modify(line, selectors.EVENT_READ, self._hold(RingReader(fds[0])))
-            elif message:
-                self._due = min(self._due, time.monotonic() + _SETTLE_S)
-        except (OSError, ValueError, HixlError):
-            message = b""
+            elif message and (due := time.monotonic() + self._settle_s) < self._due:
+                self._due, self._settle_s = due, 2 * self._settle_s  # a program may fail on purpose
         if not message:
             self._selector.unregister(line)
             line.close()
-            # A rank's own ring waits for its fate. Its helpers' may be any number.
-            if reader and ".pid" in self.rings[reader] and not reader.snapshot(1).groups:
+            if reader and not self.rings[reader]:  # a rank may have any number of helpers
                 self._dump(reader, "exited")
                 self._drop(reader)
 
     def _hold(self, reader: RingReader) -> RingReader:
-        is_first = file_name(reader.process) not in self.rings.values()
         with self.lock:
-            self.rings[reader] = file_name(reader.process, is_first)
+            self.rings[reader] = reader.process.rank not in self._ranks
+        self._ranks.add(reader.process.rank)
         return reader
 
     def _drop(self, reader: RingReader) -> None:
@@ -142,16 +147,20 @@ class Collector:
 
     def _dump(self, reader: RingReader, fate: str = "") -> None:
         if self._folder is not None:
-            dump = reader.snapshot()
-            dump.fate = fate
-            self._save(dump, self.rings[reader])
+            with self._only_warning():
+                dump = reader.snapshot()
+                dump.fate = fate
+                is_rank = self.rings[reader] if self._is_launchers else bool(dump.groups)
+                dump.save(self._folder / file_name(dump.process, is_rank))
 
-    def _save(self, dump: Dump, name: str) -> None:
-        """A full disk must not end the job."""
+    @contextmanager
+    def _only_warning(self) -> Iterator[None]:
+        """Neither a full disk nor one bad ring must end the job, or cost the other dumps."""
         try:
-            if self._folder is not None:
-                dump.save(self._folder / name)
-        except UsageError as error:
+            yield
+        except ConnectionError:
+            pass
+        except Exception as error:
             if not self._has_warned:
                 _log.warning("hixl: %s", error)
             self._has_warned = True

@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import psutil
 
 from hixl.errors import HixlError, UsageError
@@ -36,12 +37,12 @@ class DeviceStatus(NamedTuple):
     num_operations: int
     traffic_bytes: int
     step: int | None
-    operation: str | None  # the one that it is in, or else its last
-    group: str | None
-    sequence: int | None
-    is_running: bool
-    for_s: float  # for which that has been running, or has been over
-    waiting_for: int | None
+    for_s: float  # for which the operation has been running, or has been over
+    operation: str | None = None  # the one that it is in, or else its last
+    group: str | None = None
+    sequence: int | None = None
+    is_running: bool = False
+    waiting_for: int | None = None
 
 
 def running_dumps(job: str | None = None, folder: Path | None = None) -> list[Dump]:
@@ -107,32 +108,39 @@ def _own_ring(pid: int) -> RingReader | None:
 def _status(reader: RingReader) -> DeviceStatus:
     process, head, dump = reader.process, reader.head(), reader.snapshot(_RECENT)
     system = psutil.Process(process.pid)
-    count, nbytes, _ = head["totals"][: Kind.HANDOVER].sum(axis=0).tolist()
-    return DeviceStatus._make(
-        [
-            *(process.pid, process.command, process.job, _known(process.rank)),
-            *(process.server_id, process.device_id, *head["device_bytes"].tolist()),
-            *(system.memory_info().rss, sum(system.cpu_times()[:2]), count, nbytes),
-            _known(dump.operations["step"].max(initial=-1)),
-            *_activity(dump),
-        ]
+    count, nbytes, _ = head["totals"][: Kind.WAIT].sum(axis=0).tolist()
+    return DeviceStatus(
+        pid=process.pid,
+        command=process.command,
+        job=process.job,
+        rank=_known(process.rank),
+        server_id=process.server_id,
+        device_id=process.device_id,
+        device_used_bytes=int(head["device_bytes"][0]),
+        device_capacity_bytes=int(head["device_bytes"][1]),
+        resident_bytes=system.memory_info().rss,
+        cpu_s=sum(system.cpu_times()[:2]),
+        num_operations=count,
+        traffic_bytes=nbytes,
+        step=_known(dump.operations["step"].max(initial=-1)),
+        **_activity(dump),
     )
 
 
-def _activity(dump: Dump) -> tuple[object, ...]:
-    operations = dump.operations[dump.operations["kind"] != Kind.STEP]
+def _activity(dump: Dump) -> dict[str, Any]:
+    operations = dump.operations[~np.isin(dump.operations["kind"], (Kind.STEP, Kind.WAIT))]
     if not len(operations):
-        return None, None, None, False, (dump.taken_ns - dump.process.started_ns) / 1e9, None
+        return {"for_s": (dump.taken_ns - dump.process.started_ns) / 1e9}
     running = operations[operations["status"] == Status.OPEN]
     latest = running[-1] if len(running) else operations[operations["end"].argmax()]
-    return (
-        dump.names[latest["name"]],
-        dump.groups[latest["group"]].name if latest["group"] >= 0 else None,
-        _known(latest["sequence"]),
-        len(running) > 0,
-        max(0, dump.taken_ns - int(latest["arrival" if len(running) else "end"])) / 1e9,
-        _known(latest["peer"]) if len(running) else None,
-    )
+    return {
+        "operation": dump.names[latest["name"]],
+        "group": dump.groups[latest["group"]].name if latest["group"] >= 0 else None,
+        "sequence": _known(latest["sequence"]),
+        "is_running": len(running) > 0,
+        "for_s": max(0, dump.taken_ns - int(latest["arrival" if len(running) else "end"])) / 1e9,
+        "waiting_for": _known(latest["peer"]) if len(running) else None,
+    }
 
 
 def _known(number: int) -> int | None:

@@ -1,14 +1,14 @@
 """This process's ring: making it, naming things in it, and handing it to whoever dumps it."""
 
 import atexit
+import itertools
 import os
 import socket
 import sys
 import threading
 import time
-from collections import Counter
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,7 +20,9 @@ from hixl.settings import Settings
 from hixl.trace import ring
 from hixl.trace.collector import Collector, hand_over
 from hixl.trace.records import Group, Kind, Process, Status
-from hixl.work import Work
+
+if TYPE_CHECKING:
+    from hixl.work import Work
 
 MAX_NAME_LENGTH = 500
 MAX_NAMES = 16_384
@@ -38,7 +40,7 @@ class Recorder:
         block = Block(self._segment.mapping, 0, layout.itemsize, writable=True)
         self._memory = memory = np.asarray(block).view(layout)
         self._head = head = memory["head"]
-        self.ring = _native.Ring(
+        self.ring = _native.Ring.over(
             *(head[name][0] for name in ("counts", "totals")),
             *(memory[name][0].view(np.uint8) for name in ("operations", "waits", "waited_s")),
         )
@@ -48,7 +50,8 @@ class Recorder:
 
         self._lock = threading.RLock()
         self._names: dict[str, int] = {}
-        self._groups: Counter[tuple[str, tuple[int, ...]]] = Counter()
+        self._name_numbers, self._group_numbers = itertools.count(), itertools.count()
+        self._is_noting = False
         self._expert_rows: dict[tuple[int, tuple[int, ...]], Array] = {}
         self._num_expert_rows = 0
         self.process = _describe(settings)
@@ -68,9 +71,10 @@ class Recorder:
             return known
         text = text[:MAX_NAME_LENGTH]
         with self._lock:
-            is_new = text not in self._names and len(self._names) < MAX_NAMES
-            if is_new and self.note(ring.Name(text.encode(errors="replace").decode())):
-                self._names[text] = len(self._names)
+            number = MAX_NAMES if text in self._names else next(self._name_numbers)
+            printable = text.encode(errors="replace").decode()
+            if number < MAX_NAMES and self.note(ring.Name(number, printable)):
+                self._names[text] = number
             return self._names.get(text, 1)
 
     def begin(self, kind: Kind, name: str) -> _native.Entry:
@@ -78,17 +82,17 @@ class Recorder:
         entry.begin()
         return entry
 
-    def add_group(self, name: str, members: tuple[int, ...]) -> int:
-        with self._lock:
-            if not self.note(Group(name, members, self._groups[name, members])):
-                return -1
-            self._groups[name, members] += 1
-            return self._groups.total() - 1
+    def begin_wait(self) -> _native.Entry:
+        return self.begin(Kind.WAIT, "wait")
 
-    def link_group(self, links: ring.Linked) -> None:
-        if links.group >= 0:
-            self.note(links)
-        if links.is_crowded:
+    def add_group(self, group: Group) -> int:
+        number = next(self._group_numbers)
+        return number if self.note(ring.About(number, *group)) else -1
+
+    def revise_group(self, number: int, group: Group) -> None:
+        if number >= 0:
+            self.note(ring.About(number, *group))
+        if group.is_crowded:
             self.ring.watch_run_queue()
 
     def expert_rows(self, group: int, experts: tuple[int, ...]) -> Array:
@@ -104,16 +108,22 @@ class Recorder:
             return self._expert_rows[group, experts]
 
     def note(self, note: Any) -> bool:
-        """Returns whether there was room."""
+        """Returns whether it could be made."""
         body = ring.NOTES.encode(note)
         data = np.frombuffer(len(body).to_bytes(4) + body, np.uint8)
         with self._lock:
-            start = int(self._head["notes_bytes"][0])
-            if len(room := self._memory["notes"][0, start : start + len(data)]) < len(data):
+            if self._is_noting:  # this is a signal handler
                 return False
-            room[:] = data
-            self._head["notes_bytes"] = start + len(data)
-            return True
+            try:
+                self._is_noting = True
+                start = int(self._head["notes_bytes"][0])
+                if len(room := self._memory["notes"][0, start : start + len(data)]) < len(data):
+                    return False
+                room[:] = data
+                self._head["notes_bytes"] = start + len(data)
+                return True
+            finally:
+                self._is_noting = False
 
     def job_time_ns(self) -> int:
         """The time on the coordinator's host, as nearly as is known."""
@@ -140,7 +150,7 @@ class Recorder:
             return line
         if not settings.trace:
             return None
-        collector = Collector(settings.trace, settings.trace_period_s)
+        collector = Collector(settings.trace, settings.trace_period_s, is_launchers=False)
 
         @atexit.register
         def dump_at_exit() -> None:
@@ -150,7 +160,7 @@ class Recorder:
         return hand_over(self._segment.fd, collector.address)
 
 
-def end_with(entry: _native.Entry, work: Work) -> None:
+def end_with(entry: _native.Entry, work: "Work") -> None:
     if work.done():
         entry.end(Status.after(work._error))
     else:
@@ -160,21 +170,21 @@ def end_with(entry: _native.Entry, work: Work) -> None:
 def _describe(settings: Settings) -> Process:
     is_rank = bool(settings.job) or settings.world_size > 1
     return Process(
-        *((settings.rank, settings.world_size) if is_rank else (-1, 0)),
-        settings.job,
-        settings.attempt,
-        settings.server_id,
-        settings.device_id,
-        socket.gethostname(),
-        os.getpid(),
-        os.path.basename(next(iter(sys.argv), "")).encode(errors="replace").decode(),
-        time.time_ns(),
+        rank=settings.rank if is_rank else -1,
+        world_size=settings.world_size if is_rank else 0,
+        job=settings.job,
+        attempt=settings.attempt,
+        server_id=settings.server_id,
+        device_id=settings.device_id,
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        command=os.path.basename(next(iter(sys.argv), "")).encode(errors="replace").decode(),
+        started_ns=time.time_ns(),
     )
 
 
 _recorder: Recorder | None = None
-_inherited: list[Recorder] = []  # entries that were made before a fork still point into these
-_lock = threading.Lock()
+_lock = threading.RLock()
 
 
 def current_recorder() -> Recorder:
@@ -190,8 +200,7 @@ def _start_afresh_in_child() -> None:
     global _recorder, _lock
     if _recorder is not None:
         _recorder.disown()
-        _inherited.append(_recorder)
-    _recorder, _lock = None, threading.Lock()
+    _recorder, _lock = None, threading.RLock()
 
 
 os.register_at_fork(after_in_child=_start_afresh_in_child)

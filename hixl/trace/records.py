@@ -16,9 +16,10 @@ class Kind(IntEnum):
     RECV = 2
     READ = 3
     WRITE = 4
-    HANDOVER = 5
-    STEP = 6
-    SPAN = 7
+    WAIT = 5  # the program waits for what runs in the background
+    HANDOVER = 6
+    STEP = 7
+    SPAN = 8
 
 
 PATHS = ("", "shm", "zmq", "shm+zmq", "mapped", "process_vm")
@@ -50,8 +51,10 @@ class Status(IntEnum):
 OPERATION = np.dtype(
     [
         *((name, "<i8") for name in ("arrival", "end", "sequence", "nbytes", "amount")),
-        *((name, "<i4") for name in ("step", "name", "detail", "group", "peer")),
-        *((name, "u1") for name in ("kind", "path", "status", "queued")),
+        *((name, "<i4") for name in ("step", "group", "peer")),
+        *((name, "<u2") for name in ("name", "detail")),
+        *((name, "u1") for name in ("kind", "path", "status", "queued", "is_background")),
+        ("unused", "V3"),
     ]
 )
 WAIT = np.dtype(
@@ -81,7 +84,7 @@ class Group(NamedTuple):
 
     name: str
     members: tuple[int, ...]
-    serial: int = 0  # how many groups of this name and these members came before it
+    serial: int = 0  # unique in the job, once it has formed
     neighbours: tuple[int, ...] = ()  # with whom this rank should share memory
     sharers: tuple[int, ...] = ()  # with whom it does
     is_crowded: bool = False  # its ranks on this host outnumber their cores

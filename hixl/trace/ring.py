@@ -40,13 +40,17 @@ class Folder(NamedTuple):
 
 
 class Name(NamedTuple):
+    number: int
     text: str
 
 
-class Linked(NamedTuple):
-    """The rest of a `Group`, once it has been connected."""
+class About(NamedTuple):
+    """A `Group`, as far as it is known. A later note of the same number replaces it."""
 
-    group: int
+    number: int
+    name: str
+    members: tuple[int, ...]
+    serial: int
     neighbours: tuple[int, ...]
     sharers: tuple[int, ...]
     is_crowded: bool
@@ -58,7 +62,7 @@ class Experts(NamedTuple):
     start: int  # of their totals, in `expert_rows`
 
 
-NOTES = Protocol(Process, Folder, Name, Group, Linked, Experts, NonFinite)
+NOTES = Protocol(Process, Folder, Name, About, Experts, NonFinite)
 
 
 def layout(capacity: int) -> np.dtype[Any]:
@@ -121,21 +125,24 @@ class RingReader:
         return dump
 
     def _add_notes(self, dump: Dump) -> None:
-        names, groups, loads = [], [], []
+        names, groups, loads = {}, {}, []
         for note in self._notes():
             match note:
-                case Name(text):
-                    names.append(text)
-                case Group():
-                    groups.append(note)
-                case Linked(group):
-                    groups[group] = Group._make([*groups[group][:3], *note[1:]])
+                case Name(number, text):
+                    names[number] = text
+                case About(number):
+                    groups[number] = Group._make(note[1:])
                 case Experts(group, experts, start):
                     rows = self._read("expert_rows", start, len(experts))
                     loads.append(ExpertLoad(group, experts, tuple(rows.tolist())))
                 case NonFinite():
                     dump.non_finite = note
-        dump.names, dump.groups, dump.expert_loads = tuple(names), tuple(groups), tuple(loads)
+        # A signal may have cost a number its note.
+        dump.names = tuple(names.get(n, "") for n in range(max(names) + 1))
+        dump.groups = tuple(
+            groups.get(n, Group("", ())) for n in range(max(groups, default=-1) + 1)
+        )
+        dump.expert_loads = tuple(loads)
 
     def _notes(self, most: float = math.inf) -> list[Any]:
         data, at = self._read("notes", 0, int(self.head()["notes_bytes"])).data, 0

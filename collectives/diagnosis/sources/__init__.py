@@ -8,7 +8,7 @@ from typing import Any
 from collectives.diagnosis.findings import count, plain
 from collectives.diagnosis.matrices import Rounds
 from collectives.diagnosis.sources import ascend, flight_recorder, matrices, own, profiler
-from collectives.diagnosis.sources.files import File, Irrelevant, list_files
+from collectives.diagnosis.sources.files import File, Irrelevant, list_files, telling_numbers
 from collectives.diagnosis.timeline import Timeline
 from hixl.errors import UsageError
 from hixl.trace.dumps import MAGIC, decode
@@ -26,9 +26,11 @@ def load(paths: Sequence[Path]) -> tuple[list[Timeline | Rounds], list[str]]:
     inputs: list[Timeline | Rounds] = []
     parts: dict[_Join, list[Any]] = defaultdict(list)
     refusals, companions = [], []
-    for path, is_named in list_files(paths):
+    files = dict(list_files(paths))
+    numbers = telling_numbers(files)
+    for path, is_named in files.items():
         try:
-            join, part = _read(File(path))
+            join, part = _read(File(path, numbers.get(path)))
         except Irrelevant as error:
             companions.append(f"{path}: {error}")
         except UsageError as error:

@@ -6,7 +6,8 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from hixl.units import GiB, MiB, format_bytes
 MAX_FILE_BYTES = 2 * GiB  # once it is unzipped
 MAX_FILES = 100_000
 
+_RANK = re.compile(r"rank[-_ =]?(\d+)", re.IGNORECASE)
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _JSON = re.compile(r'\s*(\{|\[\s*[\[{"\]])')
 
@@ -41,6 +43,20 @@ def list_files(paths: Sequence[Path]) -> Iterator[tuple[Path, bool]]:
                 yield found, found is path
 
 
+def telling_numbers(paths: Iterable[Path]) -> dict[Path, int]:
+    """Of files whose names differ only in numbers, the number that differs most."""
+    alike: dict[tuple[str, ...], dict[Path, list[int]]] = defaultdict(dict)
+    for path in paths:
+        if numbers := re.findall(r"\d+", path.name):
+            alike[tuple(re.split(r"\d+", path.name))][path] = list(map(int, numbers))
+    found: dict[Path, int] = {}
+    for named in alike.values():
+        columns = list(zip(*named.values(), strict=True))
+        if len(set(best := max(columns, key=lambda each: (len(set(each)), -max(each))))) > 1:
+            found.update(zip(named, best, strict=True))
+    return found
+
+
 def _walk(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
@@ -49,8 +65,9 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 class File:
-    def __init__(self, path: Path) -> None:
-        self.path, self.is_cut_short = path, False
+    def __init__(self, path: Path, number: int | None = None) -> None:
+        """`number` is the one in its name that tells it from files that are named like it."""
+        self.path, self._number, self.is_cut_short = path, number, False
         try:
             with path.open("rb") as raw:
                 is_zipped = raw.peek(2)[:2] == b"\x1f\x8b"
@@ -88,14 +105,14 @@ class File:
             raise UsageError(f"it is truncated: {error}") from None
 
     def rank_in_path(self) -> int:
-        """The number after "rank" in its name or a folder's, or else the last in its name."""
-        parts = self.path.absolute().parts[:-4:-1]
-        patterns = [(r"rank[-_ =]?(\d+)", parts[:1]), (r"(\d+)\D*$", parts[:1])]
-        patterns += [(r"rank[-_ =]?(\d+)", parts[1:]), (r"^\D*(\d+)$", parts[1:2])]
-        for pattern, names in patterns:
-            for name in names:
-                if (match := re.search(pattern, name, re.IGNORECASE)) and int(match[1]) < MAX_RANKS:
-                    return int(match[1])
+        """The number after "rank" in its name, that which tells it apart, or its folder's."""
+        name, *folders = self.path.absolute().parts[:-4:-1]
+        numbers = [*_RANK.findall(name), *([] if self._number is None else [self._number])]
+        numbers += [number for folder in folders for number in _RANK.findall(folder)]
+        numbers += [*re.findall(r"\d+", name)[-1:], *re.findall(r"^\D*(\d+)$", folders[0])]
+        for number in numbers:
+            if int(number) < MAX_RANKS:
+                return int(number)
         raise UsageError("nothing says which rank it is of; put that in its name, as in rank3.json")
 
     def _read_all(self, source: io.BufferedIOBase) -> bytes:

@@ -16,7 +16,7 @@ class Scribe:
         self._process = Process(int(rank), int(world_size))
         self._names: dict[str, int] = {"": 0}
         self._groups: dict[str, tuple[int, Group]] = {}
-        self._records: list[tuple[int, ...]] = []
+        self._records: list[tuple[int | bytes, ...]] = []
 
     def group(self, name: str, members: tuple[int, ...] = ()) -> int:
         return self._groups.setdefault(name, (len(self._groups), Group(name, members)))[0]
@@ -38,7 +38,9 @@ class Scribe:
         """`size` only tells operations apart, so any unit will do."""
         names = (self._names.setdefault(text, len(self._names)) for text in (name, detail))
         times = int(arrival_ns), int(end_ns), int(sequence), size % (1 << 62), 0
-        self._records.append((*times, step, *names, group, peer, kind, 0, Status.SUCCEEDED, 0))
+        self._records.append(
+            (*times, step, group, peer, *names, kind, 0, Status.SUCCEEDED, 0, 0, b"")
+        )
 
     def finish(self, is_cut_short: bool) -> Dump:
         if self._process.rank < 0:

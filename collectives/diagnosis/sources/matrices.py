@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -109,19 +110,24 @@ def _read_csv(lines: list[str]) -> Array:
     except csv.Error:
         raise UsageError(_UNKNOWN) from None
     rows: list[list[float]] = []
+    labels: dict[int, str] = {}  # by line
     for number, cells in enumerate(table, 1):
         texts = [cell.strip() for cell in cells if cell.strip()]
         values = [_number(text, delimiter, number) for text in texts]
         body = values[1:] if values[:1] == [None] else values
-        if texts and texts[0].lower().startswith(("total", "sum", "#")):
+        if texts and (texts[0] == "#" or texts[0].lower().startswith(("total", "sum", "# "))):
             continue
         if len(body) > 1 and None not in body:
             rows.append([value for value in body if value is not None])
+            labels[number] = texts[0] if len(body) < len(values) else ""
         elif rows and len(texts) >= len(rows[-1]) and texts != table[0]:
-            bad = next(
-                text for text, value in zip(texts[::-1], values[::-1], strict=True) if value is None
-            )
+            bad = texts[len(texts) - 1 - values[::-1].index(None)]
             raise UsageError(f"line {number}: {bad[:50]!r} is not a number")
+    usual = Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
+    for (number, label), row in list(zip(labels.items(), rows, strict=True))[:-1]:
+        if len(row) < usual and not _counts_up(row):
+            fault = f"{label[:50]!r} is not a number" if label else "a number is missing"
+            raise UsageError(f"line {number}: {fault}, where other lines have {usual}")
     if len(rows) < 2:
         raise UsageError(_UNKNOWN)
     if (

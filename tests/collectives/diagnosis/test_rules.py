@@ -85,6 +85,13 @@ def test_a_cell_is_a_link_and_a_row_is_a_receiver_however_high(tmp_path, times):
     assert judge(tmp_path, row) == {("slow_receiver", 5)}
 
 
+def test_chance_in_a_large_noisy_matrix_is_no_link(tmp_path):
+    matrix = 1000 * np.random.default_rng(0).lognormal(0, 0.4, (128, 128))
+    assert judge(tmp_path, matrix) == set()
+    matrix[3, 90] = 30_000
+    assert judge(tmp_path, matrix) == {("slow_link", 90, 3)}
+
+
 def test_zeros_raise_no_alarm_and_hide_nothing(tmp_path):
     matrix = np.zeros((8, 8))
     matrix[1, 2] = 1

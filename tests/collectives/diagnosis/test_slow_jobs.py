@@ -90,6 +90,27 @@ def test_a_hot_expert_is_told_from_a_slow_card(tmp_path):
     }
 
 
+def overlap(extra_s):
+    """Rank 1 always starts the sum 20 ms later, which the others' work hides."""
+    comm, values = collectives.init(), np.zeros(8)
+    for _ in range(15):
+        time.sleep(before_s := (0.02 + extra_s) * (comm.rank == 1))
+        pending = comm.nonblocking.all_reduce(values)
+        time.sleep(0.06 - min(before_s, 0.02))
+        pending.wait()
+
+
+@pytest.mark.parametrize("extra_s", [0, 0.1])
+def test_only_a_wait_that_work_does_not_hide_counts(tmp_path, extra_s):
+    launcher.spawn(overlap, 2, args=[extra_s], trace=tmp_path)
+    assert culprits(tmp_path) == ({("slow_rank", 1)} if extra_s else set())
+
+
+def test_a_slow_rank_is_named_even_without_its_dump(tmp_path):
+    (run(tmp_path, "data_parallel", "slow-rank=2:60ms", num_steps=12) / "rank2.trace").unlink()
+    assert culprits(tmp_path) == {("slow_rank", 2)} and "seems" in diagnose(tmp_path).verdict
+
+
 def load_slowly():
     comm = collectives.init()
     for _ in range(12):

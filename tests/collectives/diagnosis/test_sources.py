@@ -178,6 +178,12 @@ def test_an_ascend_rank_is_read_from_the_file_beside_it(tmp_path):
     assert culprits(tmp_path) == {("slow_rank", 10)}
 
 
+def test_a_rank_is_the_number_that_tells_the_files_apart(tmp_path):
+    for rank, path in enumerate(write_job(tmp_path, flight_recorder)):
+        path.rename(tmp_path / f"node7_trace_{rank}_v2.json")
+    assert culprits(tmp_path) == LATE
+
+
 class Trap:
     def __init__(self, path):
         self.path = path
@@ -262,6 +268,8 @@ def test_a_truncated_matrix_gives_a_partial_answer(tmp_path, form, lost):
         (b'[[1, 2], [3, "x"]]', "other than numbers"),
         (b"1,2\n-3,4\n", "-3 cannot be a wait"),
         (b"5,6,7\n8,oops,9\n5,6,7\n", "line 2: 'oops' is not a number"),
+        (b"#DIV/0!,6,7\n8,1,9\n5,6,7\n", "line 1: '#DIV/0!' is not a number"),
+        (b",6,7\n8,1,9\n5,6,7\n", "line 1: a number is missing"),
         (b"1,234;5\n6;7\n", "thousands or decimals"),
         (npy(np.zeros(3)), "not a matrix"),
         (b"\x1f\x8b\x09" + bytes(20), "compression"),

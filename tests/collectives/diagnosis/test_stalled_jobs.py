@@ -48,8 +48,12 @@ def test_d1_the_rank_that_never_entered_is_named_with_where_all_stood(tmp_path, 
 
 
 def overlapping_groups():
+    """With a hang nobody times out, so a bystander makes the launcher end the job."""
     comm = collectives.init()
-    groups = comm.split(comm.rank // 2), comm.split(comm.rank % 2)
+    groups = [comm.split(None if comm.rank == 4 else x) for x in (comm.rank // 2, comm.rank % 2)]
+    if comm.rank == 4:
+        time.sleep(1)
+        raise SystemExit(1)
     while True:
         for group in groups:
             group.barrier()
@@ -57,8 +61,7 @@ def overlapping_groups():
 
 @pytest.mark.parametrize(("fault", "fate"), [("kill", "killed by SIGKILL"), ("hang", "stopped")])
 def test_those_who_wait_in_turn_are_not_blamed(tmp_path, fault, fate):
-    # With a hang nobody times out: the launcher ends the job, and must write the dumps itself.
-    found = fail(overlapping_groups, tmp_path, inject=[f"{fault}=3:9"], timeout_s=6)
+    found = fail(overlapping_groups, tmp_path, 5, inject=[f"{fault}=3:9"])
     assert [(each.kind, each.rank) for each in found.findings] == [("missing_rank", 3)]
     assert fate in found.verdict
 
@@ -119,6 +122,8 @@ def test_the_rank_with_another_call_is_named(tmp_path):
     launcher.spawn(differ, 3, trace=tmp_path)
     assert culprits(tmp_path) == {("mismatch", 1)}
     assert "Rank 1 called all_reduce (dtype float32, count 9, op sum)" in diagnose(tmp_path).verdict
+    (tmp_path / "rank1.trace").unlink()
+    assert culprits(tmp_path) == {("mismatch", 1)}
 
 
 def cross():
@@ -130,6 +135,45 @@ def cross():
 def test_ranks_that_wait_for_each_other_in_different_groups(tmp_path):
     found = fail(cross, tmp_path, 3)
     assert culprits(tmp_path) == {("mismatch", 2)} and "wait for each other" in found.verdict
+
+
+def chain_to_a_deadlock():
+    comm = join()
+    comm.recv(np.ones(1), [1, 0, 0, 2][comm.rank])
+
+
+def test_only_the_ranks_in_a_ring_are_blamed_for_it(tmp_path):
+    fail(chain_to_a_deadlock, tmp_path)
+    assert culprits(tmp_path) == {("mismatch", 0), ("mismatch", 1)}
+
+
+def die_waiting():
+    comm = join(30)
+    if comm.rank == 0:
+        threading.Timer(1.5, os.kill, [os.getpid(), signal.SIGKILL]).start()
+    comm.recv(np.ones(1), 1 - comm.rank)
+
+
+def test_a_rank_that_is_killed_while_it_waits_is_missing(tmp_path):
+    fail(die_waiting, tmp_path, 2)
+    assert culprits(tmp_path) == {("missing_rank", 0)}
+
+
+def poll_and_listen(folder):
+    comm, values = join(30), np.ones(1)
+    pending = comm.nonblocking.recv(values, 1 - comm.rank)
+    time.sleep(1.5)
+    hixl.trace.dump(folder / f"listening{comm.rank}")
+    comm.send(values + 1, 1 - comm.rank)
+    pending.wait()
+    comm.timeout_s = 0.05
+    caught(comm.recv, values, 1 - comm.rank, tag=1)
+    time.sleep(0.5)
+
+
+def test_a_receive_that_nobody_is_blocked_on_and_a_last_poll_are_no_hang(tmp_path):
+    launcher.spawn(poll_and_listen, 2, args=[tmp_path], trace=tmp_path / "end")
+    assert culprits(*tmp_path.glob("listening*")) == culprits(tmp_path / "end") == set()
 
 
 def spread_nan():

@@ -1,0 +1,68 @@
+"""One rank's record of an operation that did not end well, and words for it."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+from collectives.diagnosis.findings import plain
+from collectives.diagnosis.timeline import GroupKey, describe, key_of
+from hixl.trace.dumps import Dump
+from hixl.trace.records import Kind
+
+MAX_LINES = 12  # of evidence
+
+
+class Visit(NamedTuple):
+    dump: Dump
+    record: Any
+
+    @property
+    def rank(self) -> int:
+        return self.dump.process.rank
+
+    @property
+    def name(self) -> str:
+        return self.dump.names[self.record["name"]]
+
+    @property
+    def place(self) -> tuple[GroupKey, int] | None:
+        """The same for all who take part in a collective."""
+        if self.record["kind"] != Kind.COLLECTIVE or self.record["group"] < 0:
+            return None
+        return key_of(self.dump.groups[self.record["group"]]), int(self.record["sequence"])
+
+    @property
+    def waited_s(self) -> float:
+        return max(0, int(self.record["end"]) - int(self.record["arrival"])) * 1e-9
+
+    @property
+    def last_seen_ns(self) -> int:
+        """By the job's clock."""
+        return int(max(self.record["end"], self.record["arrival"])) + self.dump.clock_offset_ns
+
+    def fields(self) -> dict[str, Any]:
+        record, dump = self.record, self.dump
+        zero_ns = dump.process.started_ns or int(dump.operations["arrival"][0])
+        return {
+            "group": dump.groups[record["group"]].name if record["group"] >= 0 else None,
+            "operation": self.name,
+            "onset_s": (int(record["arrival"]) - zero_ns) * 1e-9,
+            "onset_step": int(record["step"]) if record["step"] >= 0 else None,
+            "onset_sequence": int(record["sequence"]) if record["sequence"] >= 0 else None,
+        }
+
+    def __str__(self) -> str:
+        record, words = self.record, plain(self.name)
+        if record["kind"] in (Kind.SEND, Kind.RECV) and record["peer"] >= 0:
+            words += f" {'to' if record['kind'] == Kind.SEND else 'from'} rank {record['peer']}"
+        elif record["sequence"] > 0:
+            words += f" number {record['sequence']}"
+        if record["group"] >= 0:
+            words += f" of {describe(self.dump.groups[record['group']])}"
+        return words + f" in step {record['step']}" * int(record["step"] >= 0)
+
+
+def odd_ones(choices: dict[int, Any]) -> list[int]:
+    """Those outside the largest camp; if none is the largest, all."""
+    (usual, most), *rest = Counter(choices.values()).most_common(2)
+    is_tied = not rest or rest[0][1] == most
+    return [rank for rank, choice in sorted(choices.items()) if is_tied or choice != usual]
