@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -23,7 +24,7 @@ from collectives.p2p.engine import Engine, Request
 from collectives.phrases import name_ranks
 from collectives.uneven import pack
 from hixl._native import NAP_S, Repeater
-from hixl.arrays import never_compiled
+from hixl.arrays import Array, never_compiled
 from hixl.errors import AbortedError, MismatchError, PeerLostError, UsageError, WaitTimeoutError
 from hixl.memory.buffer import Buffer
 from hixl.settings import Settings, parse_seconds
@@ -45,7 +46,7 @@ class Communicator(Operations[Any]):
 
     def __init__(self, session: Session, settings: Settings, name: str, members: Sequence[int]):
         self._settings = settings
-        self._group = group = Group(session, name, members, settings.timeout_s)
+        self._group = group = Group(session, name, members, settings.joining_timeout_s)
         try:
             self._links = Links(group, settings)
         except BaseException as error:
@@ -62,6 +63,7 @@ class Communicator(Operations[Any]):
         self.nonblocking: Operations[Work] = NonBlocking(self)
         self._engine = Engine(group, self._links.channels)
         self._closing = threading.Lock()
+        self._any_source_turns: dict[int, threading.Lock] = defaultdict(threading.Lock)  # by tag
         self._pid = os.getpid()
         unclosed[self] = None
         try:
@@ -69,6 +71,7 @@ class Communicator(Operations[Any]):
         except BaseException:
             self.close()
             raise
+        group.timeout_s = settings.timeout_s
 
     def __repr__(self) -> str:
         return f"<collectives.Communicator {self._group.name!r}: rank {self.rank} of {self.size}>"
@@ -212,6 +215,12 @@ class Communicator(Operations[Any]):
 
     def _post(self, begin: Callable[[], list[Request]], finish: Callable[[], Any]) -> Any:
         return self._engine.run(begin(), finish)
+
+    def _recv_from_any(self, array: Array, tag: int) -> int:
+        """PyTorch has this. Returns the sender."""
+        with self._any_source_turns[tag]:
+            self.recv(array, peer := self._engine.await_sender(tag), tag)
+        return peer
 
 
 def _disown_in_child() -> None:

@@ -12,6 +12,7 @@ import os
 import socket
 import struct
 from collections.abc import Container
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
 import psutil
@@ -69,13 +70,57 @@ class Address(NamedTuple):
         return ipaddress.ip_address(self.ip).is_loopback
 
 
-def own_ip(other: Address) -> str:
-    """This host's address on the route to `other`. Asking sends no packet."""
-    if other.is_loopback:
-        return other.ip
-    with socket.socket(other.family, socket.SOCK_DGRAM) as probe:
-        probe.connect(other)
-        return str(probe.getsockname()[0])
+def own_ip(other: Address, settings: Settings) -> str:
+    """Where to listen in a job that meets at `other`. One on loopback stays on loopback."""
+    if not other.is_loopback:
+        return host_ip(settings, other.ip)
+    is_chosen = settings.ip and ipaddress.ip_address(settings.ip).is_loopback
+    return settings.ip if is_chosen else other.ip
+
+
+def host_ip(settings: Settings, other: str | None) -> str:
+    """This host's address for others: the chosen one, the one toward `other`, or the likeliest."""
+    if settings.ip:
+        with socket.socket(Address(settings.ip, 0).family) as probe:
+            try:
+                probe.bind((settings.ip, 0))
+            except OSError:
+                source = settings.sources.get("ip", "HIXL_IP")
+                raise UsageError(f"{source}: {settings.ip} is not this host's address") from None
+        return settings.ip
+    if other and not settings.interface and not (target := _resolved(other)).is_loopback:
+        with socket.socket(target.family, socket.SOCK_DGRAM) as probe, suppress(OSError):
+            probe.connect(target)  # which sends no packet
+            return str(probe.getsockname()[0])
+    return _ip_of_interface(settings)
+
+
+def _resolved(host: str) -> Address:
+    return Address.resolve(f"[{host}]:9")
+
+
+def _ip_of_interface(settings: Settings) -> str:
+    """In HCCL's syntax: a list of prefixes; after `^` those to avoid, and after `=` whole names."""
+    pattern = settings.interface or "^lo"
+    names, is_exact = tuple(pattern.lstrip("^=").split(",")), "=" in pattern[:2]
+    are_up = [
+        name for name, state in psutil.net_if_stats().items() if "up" in state.flags.split(",")
+    ]
+    found = [
+        (name.startswith(("lo", "docker")), each.family, name, each.address)
+        for name, addresses in psutil.net_if_addrs().items()
+        if name in are_up
+        and (name in names if is_exact else name.startswith(names)) != (pattern[0] == "^")
+        for each in addresses
+        if each.family in (socket.AF_INET, socket.AF_INET6) and "%" not in each.address
+    ]
+    if not found:
+        source = settings.sources.get("interface", "HIXL_INTERFACE")
+        raise UsageError(
+            f"{source}: no interface that has an address matches {pattern!r}; "
+            f"these are up: {', '.join(are_up)}"
+        )
+    return min(found)[-1]
 
 
 def new_context() -> zmq.Context[Socket]:
@@ -157,7 +202,7 @@ class Network:
 
     def listen(self, listener: Socket, address: Address | None = None) -> Address:
         """Bind, by default to a free port of this host, and say where."""
-        address = address or Address(own_ip(self.rendezvous), 0)
+        address = address or Address(own_ip(self.rendezvous, self._settings), 0)
         if self._encrypted:
             listener.curve_server = True
             listener.curve_secretkey = self._listener_key

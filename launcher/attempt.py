@@ -10,9 +10,10 @@ import queue
 import selectors
 import signal
 import subprocess
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from collectives.control.messages import Exited
@@ -43,6 +44,22 @@ class Inbox:
 
     def close(self) -> None:
         os.close(self.fd)
+
+    @contextmanager
+    def taking_signals(self) -> Iterator[None]:
+        """Only the main thread can. A signal that is ignored, as under nohup, stays so."""
+        previous = {}
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    previous[number] = signal.signal(
+                        number, lambda n, _: self.put(signal.Signals(n))
+                    )
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
 
 
 class Attempt:

@@ -8,6 +8,7 @@ import click
 from hixl.errors import HixlError, UsageError
 from launcher.commands.bench import bench
 from launcher.commands.diagnose import diagnose, trace
+from launcher.commands.doctor import doctor
 from launcher.commands.pool import pool
 from launcher.commands.ranktable import ranktable
 from launcher.commands.run import run
@@ -17,7 +18,7 @@ from launcher.commands.weights import weights
 
 
 @click.group(
-    commands=[run, diagnose, trace, smi, ranktable, weights, pool, serve, worker, bench],
+    commands=[run, diagnose, trace, smi, ranktable, weights, pool, serve, worker, bench, doctor],
     context_settings={"max_content_width": 100},
 )
 @click.version_option(package_name="hixl")

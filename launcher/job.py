@@ -20,6 +20,7 @@ class Job:
     rank_table: str | os.PathLike[str] | None = None
     rendezvous: str | None = None
     server_id: str | None = None
+    ray: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     log_dir: str | os.PathLike[str] | None = None
     trace: str | os.PathLike[str] | None = None

@@ -25,7 +25,8 @@ def count_ranks(job: Job) -> int:
 
 
 class Layout:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, only_rank: int | None = None) -> None:
+        """With `only_rank`, every rank has a launcher of its own."""
         self._generated: int | None = None
         if job.rank_table is None:
             counts = [job.nprocs] if isinstance(job.nprocs, SupportsIndex) else job.nprocs or [1]
@@ -43,10 +44,15 @@ class Layout:
         self.servers = self.table.servers
         self.size = len(self.table.ranks)
 
-        if (job.rendezvous is None) != (job.server_id is None):
+        if only_rank is None and (job.rendezvous is None) != (job.server_id is None):
             raise UsageError("a job on several hosts needs both --rendezvous and --server-id")
         self.launchers: tuple[int, ...]
-        if job.server_id is None:
+        self._names = list(self.servers)  # by launcher
+        if only_rank is not None:
+            self.launchers, self.party = tuple(range(-1, -1 - self.size, -1)), -1 - only_rank
+            self.local = [self.table.ranks[only_rank]]
+            self._names = [each.server_id for each in self.table.ranks]
+        elif job.server_id is None:
             self.launchers, self.party = (-1,), -1
             self.local = list(self.table.ranks)
         elif job.server_id in self.servers:
@@ -79,7 +85,7 @@ class Layout:
         return self.party == -1
 
     def server_of(self, launcher: int) -> str:
-        return list(self.servers)[-1 - launcher]
+        return self._names[-1 - launcher]
 
     def fingerprint(self) -> str:
         ranks = [(each.server_id, each.device_id) for each in self.table.ranks]
@@ -98,6 +104,7 @@ class Layout:
         threads = base.get(_THREAD_COUNTS[0]) or str(len(self.cores(placement) or [0]))
         own = replace(
             settings,
+            launcher="hixl",
             rank=placement.rank,
             world_size=self.size,
             server_id=placement.server_id,

@@ -22,14 +22,24 @@ _CRASH_MARKS = (b"Traceback (most recent call last)", b"Fatal Python error")
 _CHAIN_MARKS = (b"During handling of the above exception", b"The above exception was the direct")
 
 
+_sink: Callable[[str, bytes], None] | None = None
+_speaks = True
+
+
+def redirect(sink: Callable[[str, bytes], None], speaks: bool) -> None:
+    """For good, in a process that runs one of a job's many launchers. Only one `speaks`."""
+    global _sink, _speaks
+    _sink, _speaks = sink, speaks
+
+
 def say(message: str) -> None:
     """The launcher's own voice."""
     with suppress(OSError):
-        _write("stderr", _voiced(message))
+        write("stderr", _voiced(message))
 
 
 def _voiced(message: str) -> bytes:
-    return f"hixl: {message}\n".encode(errors="replace")
+    return f"hixl: {message}\n".encode(errors="replace") if _speaks else b""
 
 
 def open_log(log_dir: str | os.PathLike[str], rank: int, attempt: int) -> BinaryIO:
@@ -69,7 +79,7 @@ class Console:
         for stream, data in iter(self._queue.get, None):
             try:
                 if stream not in self._failed:
-                    _write(stream, data)
+                    write(stream, data)
             except OSError as error:
                 self._failed.add(stream)
                 if isinstance(error, BrokenPipeError) and stream == "stdout":
@@ -145,10 +155,12 @@ class Relay:
                 self._log = None
 
 
-def _write(name: str, data: bytes) -> None:
+def write(name: str, data: bytes) -> None:
+    if _sink is not None:
+        return _sink(name, data)
     stream = getattr(sys, name)
     if stream is None:
-        return
+        return None
     if stream is not getattr(sys, f"__{name}__"):  # a notebook's, or a test's
         stream.write(data.decode(errors="replace"))
         data = b""
@@ -158,3 +170,4 @@ def _write(name: str, data: bytes) -> None:
             data = data[os.write(stream.fileno(), data) :]
         except BlockingIOError:
             select.select([], [stream], [])
+    return None

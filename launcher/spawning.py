@@ -1,9 +1,10 @@
 """Running a function as a job, for tests and notebooks.
 
-The function and its results are pickled, but cross no socket: they lie in anonymous files that
-only the caller and its own children hold.
+The function and its results are pickled, but cross no socket of ours: they lie in anonymous files
+that only the caller and its own children hold. On Ray, they travel as its own tasks do.
 """
 
+import io
 import os
 import pickle
 import signal
@@ -11,16 +12,18 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
 from hixl.errors import UsageError
+from launcher.attempt import Inbox
 from launcher.job import Job
 from launcher.layout import count_ranks
-from launcher.outcome import JobError
-from launcher.supervisor import supervise
+from launcher.outcome import JobError, Outcome
+from launcher.supervisor import supervise, wherever
 
 _RANK_PROGRAM = str(Path(__file__).with_name("spawned.py"))
 
@@ -40,7 +43,9 @@ def spawn(
     """
     job = Job([], nprocs, **options)
     if job.rendezvous is not None:
-        raise UsageError("spawn runs on one host; for several, use `hixl run` or `launcher.run`")
+        raise UsageError(
+            "spawn runs on one host; for several, use ray=, `hixl run` or `launcher.run`"
+        )
     try:
         task = pickle.dumps((sys.path, cloudpickle.dumps((fn, tuple(args)))))
     except (pickle.PicklingError, TypeError) as error:
@@ -48,16 +53,9 @@ def spawn(
             f"the function or its arguments cannot be sent to a rank: {error}"
         ) from None
 
-    with ExitStack() as stack:
-        files = [stack.enter_context(open(os.memfd_create("hixl-spawn"), "w+b")) for _ in range(2)]
-        task_file, results_file = files
-        task_file.write(task)
-        task_file.flush()
-        fds = [file.fileno() for file in files]
-        command = [sys.executable, "-P", _RANK_PROGRAM, *map(str, fds)]
-        size = count_ranks(job)
-        outcome = supervise(replace(job, command=command), fds)
-        answers = _read_answers(results_file)
+    size = count_ranks(job)
+    outcome, results = wherever(job, partial(_run_task, task))
+    answers = _read_answers(results)
 
     if outcome.status == 128 + signal.SIGINT and outcome.failed_rank is None:
         raise KeyboardInterrupt
@@ -74,13 +72,24 @@ def spawn(
     return [answers[rank][1] if rank in answers else silent[rank] for rank in range(size)]
 
 
-def _read_answers(file: Any) -> dict[int | None, tuple[bool, Any]]:
+def _run_task(task: bytes, job: Job, only_rank: int | None, inbox: Inbox) -> tuple[Outcome, bytes]:
+    with ExitStack() as stack:
+        files = [stack.enter_context(open(os.memfd_create("hixl-spawn"), "w+b")) for _ in range(2)]
+        task_file, results_file = files
+        task_file.write(task)
+        task_file.flush()
+        fds = [file.fileno() for file in files]
+        command = [sys.executable, "-P", _RANK_PROGRAM, *map(str, fds)]
+        return supervise(replace(job, command=command), only_rank, inbox, fds), results_file.read()
+
+
+def _read_answers(results: list[bytes]) -> dict[int | None, tuple[bool, Any]]:
     """By rank, from the last attempt that answered: whether it raised, and what it gave."""
     records = []
-    file.seek(0)
-    with suppress(EOFError, pickle.UnpicklingError):  # a rank may have died while writing
-        while True:
-            records.append(pickle.load(file))
+    for file in map(io.BytesIO, results):
+        with suppress(EOFError, pickle.UnpicklingError):  # a rank may have died while writing
+            while True:
+                records.append(pickle.load(file))
     last = max((attempt for attempt, *_ in records), default=0)
     return {
         rank: (raised, pickle.loads(data))

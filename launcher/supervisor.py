@@ -4,12 +4,10 @@ import math
 import os
 import resource
 import secrets
-import signal
 import socket
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
@@ -26,6 +24,7 @@ from hixl.wire import Protocol
 from launcher.attempt import Attempt, Inbox
 from launcher.job import Job
 from launcher.layout import Layout
+from launcher.on_ray import Supervise, run_on_ray
 from launcher.outcome import TIMEOUT_STATUS, Outcome
 from launcher.output import open_log, say
 from launcher.tracing import Tracing
@@ -44,10 +43,23 @@ _PROTOCOL = Protocol(Terms)
 
 def run(job: Job) -> Outcome:
     """Run the job, passing on its output. A job that cannot start raises `HixlError`."""
-    return supervise(job, pass_fds=())
+    return wherever(job, _run_command)[0]
 
 
-def supervise(job: Job, pass_fds: Sequence[int]) -> Outcome:
+def wherever(job: Job, run_here: Supervise) -> tuple[Outcome, list[bytes]]:
+    """Call `run_here` in this process, or in each of Ray's actors."""
+    with closing(Inbox()) as inbox:
+        if job.ray is None:
+            outcome, left = run_here(job, None, inbox)
+            return outcome, [left]
+        return run_on_ray(job, run_here, inbox)
+
+
+def _run_command(job: Job, only_rank: int | None, inbox: Inbox) -> tuple[Outcome, bytes]:
+    return supervise(job, only_rank, inbox, pass_fds=()), b""
+
+
+def supervise(job: Job, only_rank: int | None, inbox: Inbox, pass_fds: Sequence[int]) -> Outcome:
     if isinstance(job.command, str) or not job.command:
         raise UsageError("a job's command is a list: the program, then its arguments")
     limit_s = math.inf if job.timeout_s is None else parse_seconds(job.timeout_s)
@@ -56,17 +68,16 @@ def supervise(job: Job, pass_fds: Sequence[int]) -> Outcome:
     env = {**os.environ, **job.env}
 
     with ExitStack() as stack:
-        layout = stack.enter_context(closing(Layout(job)))
+        layout = stack.enter_context(closing(Layout(job, only_rank)))
         _prepare_host(job, layout)
-        inbox = stack.enter_context(closing(Inbox()))
         settings = _with_faults(job, layout, Settings.from_environment(env))
         tracing = stack.enter_context(closing(Tracing(job, settings)))
         settings, session = _join(job, layout, settings, inbox, limit_s, stack)
         for number in count():
             with ExitStack() as held:
-                wait_s = min(settings.timeout_s, max(deadline - time.monotonic(), 1))
+                wait_s = min(settings.joining_timeout_s, max(deadline - time.monotonic(), 1))
                 master, name = _meet_launchers(job, layout, session, wait_s, held)
-                held.enter_context(_signals_to(inbox))
+                held.enter_context(inbox.taking_signals())
                 fates: dict[int, str] = {}
                 own = replace(settings, attempt=number, job=name)
                 own = held.enter_context(tracing.attempt(own, layout, fates))
@@ -120,11 +131,13 @@ def _join(
     settings = replace(settings, secret=secret)
     if layout.is_first:
         address = stack.enter_context(closing(Coordinator(address, settings))).address
-    if job.rendezvous is not None:
+    if job.server_id is not None:
         say(f"server {job.server_id!r} is meeting the others at {address}")
     network = stack.enter_context(closing(Network(address, settings)))
     hosted = [placement.rank for placement in layout.local]
-    session = Session(network, layout.party, min(settings.timeout_s, limit_s), 0, hosted, inbox.put)
+    session = Session(
+        network, layout.party, min(settings.joining_timeout_s, limit_s), 0, hosted, inbox.put
+    )
     stack.callback(session.close)
     return replace(settings, rendezvous=str(address)), session
 
@@ -159,18 +172,3 @@ def _meet_launchers(
     if gone := [party for party in layout.launchers if party not in terms]:
         raise PeerLostError(f"the launcher of server {servers(gone)} is gone")
     return Address(rendezvous.ip, terms[-1].master_port), terms[-1].name
-
-
-@contextmanager
-def _signals_to(inbox: Inbox) -> Iterator[None]:
-    """Only the main thread can take signals over. One that is ignored, as under nohup, stays so."""
-    previous = {}
-    if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                previous[number] = signal.signal(number, lambda n, _: inbox.put(signal.Signals(n)))
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -1,6 +1,7 @@
 """What several test files share. Ranks import this too, so it stays light."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -108,6 +109,15 @@ def needs(available, reason):
 
     if not available:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def isolated():
+    """A prefix for a command that may look for outside addresses, or leave processes behind."""
+    unshare = ["unshare", "--net", "--map-root-user", "--pid", "--kill-child", "--mount-proc"]
+    prefix = [*unshare, "sh", "-c", 'ip link set lo up && "$@"; exit $?', "sh"]
+    works = shutil.which("unshare") and subprocess.run([*prefix, "true"]).returncode == 0
+    needs(works, "this needs unshare and iproute2, and the right to make namespaces")
+    return prefix
 
 
 def fetch_model():

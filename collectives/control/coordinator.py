@@ -86,6 +86,10 @@ class Coordinator:
         self._network.close()
         os.close(self._stop)
 
+    def is_deserted(self) -> bool:
+        """Whether all who have joined have gone."""
+        return all(party in self._lost for party in list(self._routes))
+
     def _serve(self) -> None:
         poller = zmq.Poller()
         for source in (self._socket, self._hang_ups, self._stop):

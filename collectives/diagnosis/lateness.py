@@ -31,13 +31,32 @@ def find_late_ranks(timeline: Timeline, charts: Charts) -> list[Finding]:
     for grid in grids:  # all of them first: what a rank does in one group shows in its others
         _note_waiting(grid, charts)
         _explain_by_tokens(grid)
-    findings = worst_first([finding for grid in grids for finding in _examine(grid, charts)])
+    findings = worst_first(
+        [
+            finding
+            for grid in grids
+            for finding in _examine(grid, charts)
+            if not grid.circle.is_messages or _stands_out(timeline, finding)
+        ]
+    )
     if not timeline.has_ends:
         caveat = (
             "these dumps have no durations, so a host's clock that is ahead would look the same"
         )
         findings = [replace(each, evidence=(*each.evidence[1:], caveat)) for each in findings]
     return _unless_one_is_idle(timeline, findings) or list(_unseen(timeline))
+
+
+def _stands_out(timeline: Timeline, finding: Finding) -> bool:
+    """A rank may do more than the one it sends to, and yet no more than most of the job."""
+    assert finding.rank is not None and finding.lost_s is not None
+    sample = list(timeline.lanes.values())[:: 1 + len(timeline.lanes) // 64]
+    others = [lane for lane in sample if lane.rank != finding.rank]
+    mine_s, *theirs_s = (
+        lane.work_s[lane.arrival_s - lane.own_s >= (finding.onset_s or 0)].sum()
+        for lane in (timeline.lanes[finding.rank], *others)
+    )
+    return bool(mine_s - sorted(theirs_s)[(len(others) - 1) // 2] >= finding.lost_s / 2)
 
 
 def _unless_one_is_idle(timeline: Timeline, findings: list[Finding]) -> list[Finding]:

@@ -75,7 +75,11 @@ class AcrossServers:
             sndtimeo=int(NAP_S * 1000),
             rcvtimeo=int(NAP_S * 1000),
         )
-        self.address = network.listen(self._outlet)
+        try:
+            self.address = network.listen(self._outlet)
+        except BaseException:
+            self._outlet.close()
+            raise
         self.peers: Sequence[Address] = ()  # every rank's address, once all have one
         self._inlets: dict[int, Socket] = {}
         self._routes: dict[int, bytes] = {}

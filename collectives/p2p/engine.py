@@ -66,6 +66,28 @@ class Engine:
                     self._helper.start()
         return work
 
+    def await_sender(self, tag: int) -> int:
+        """A peer that has sent a message with this tag, which no receive has matched yet."""
+        group, deadline = self._group, time.monotonic() + self._group.timeout_s
+        peers = [peer for peer in range(group.size) if peer != group.rank]
+        found: list[int] = []
+
+        def is_settled() -> bool:
+            found[:] = [peer for peer in range(group.size) if self._pairs[peer].has_offered(tag)]
+            is_hopeless = group.failure or self._closed or all(map(self._has_said_all, peers))
+            return bool(found or is_hopeless or time.monotonic() > deadline)
+
+        self._drive(is_settled, eagerly=False)
+        with self._lock:
+            self._progress()
+        if is_settled() and found:
+            return found[0]
+        group.raise_if_failed()
+        doing = f"recv from any rank (tag {tag})"
+        if time.monotonic() <= deadline:
+            raise group.loss(doing, peers)
+        raise WaitTimeoutError(f"{doing} timed out after {group.timeout_s:g} s", peers)
+
     def close(self) -> None:
         """Whatever is pending fails with the group's error, which must be set by now."""
         with self._lock:
@@ -194,16 +216,20 @@ class Engine:
             return None
         if error := group.error():
             return error
-        if peer_is_gone:
-            sent = group.left[peer].frames_sent[group.rank] if peer in group.left else 0
-            if transfer.is_send or self._pairs[peer].frames_received >= sent:
-                return group.loss(str(transfer), [peer])
+        if peer_is_gone and (transfer.is_send or self._has_said_all(peer)):
+            return group.loss(str(transfer), [peer])
         if group.session.severed:
             return PeerLostError(f"{transfer} failed: lost the job's coordinator")
         if now - transfer.last_progress > group.timeout_s:
             message = f"{transfer} in group {group.name!r} timed out after {group.timeout_s:g} s"
             return WaitTimeoutError(message, [peer])
         return None
+
+    def _has_said_all(self, peer: int) -> bool:
+        """It has gone, and all that it had sent has come."""
+        group = self._group
+        sent = group.left[peer].frames_sent[group.rank] if peer in group.left else 0
+        return bool(group.departure(peer)) and self._pairs[peer].frames_received >= sent
 
     def _end(self, transfer: Transfer, error: HixlError | None) -> None:
         if (batch := self._pending.pop(transfer, None)) is None:

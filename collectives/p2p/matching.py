@@ -120,6 +120,9 @@ class Pair:
         self._unmatched_receives.setdefault(transfer.tag, deque()).append(transfer)
         self._match(transfer.tag)
 
+    def has_offered(self, tag: int) -> bool:
+        return tag in self._unmatched_sends
+
     def cancel(self, transfer: Transfer) -> None:
         """Afterwards nothing reads or writes the transfer's memory."""
         if transfer.is_send:

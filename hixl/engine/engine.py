@@ -305,7 +305,7 @@ def _keep_freed_messages() -> None:
 def _where_to_listen(listen: str | None, settings: Settings) -> Address:
     if listen is None:
         job = Address.resolve(settings.rendezvous) if settings.rendezvous else Address(LOOPBACK, 0)
-        return Address(own_ip(job), 0)
+        return Address(own_ip(job, settings), 0)
     if (address := Address.resolve(str(listen))).ip in ("0.0.0.0", "::"):
         raise UsageError(f"listen must be an address that peers can dial, not {address}")
     return address

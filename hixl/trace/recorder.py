@@ -187,12 +187,12 @@ _recorder: Recorder | None = None
 _lock = threading.RLock()
 
 
-def current_recorder() -> Recorder:
-    """Made on first use."""
+def current_recorder(settings: Settings | None = None) -> Recorder:
+    """Made on first use, by default with the environment's settings."""
     global _recorder
     if _recorder is None:
         with _lock:
-            _recorder = _recorder or Recorder(Settings.from_environment())
+            _recorder = _recorder or Recorder(settings or Settings.from_environment())
     return _recorder
 
 

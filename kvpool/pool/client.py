@@ -92,16 +92,25 @@ class Client:
                     count += int(unpack(self._connect().ask(messages.Lookup, joined).numbers)[0])
         return count
 
+    def contains(self, keys: Keys) -> list[bool]:
+        """Whether each is held, in any tier. Like `lookup`, it is a hint."""
+        chain = as_keys(keys)
+        found = np.zeros(len(chain), bool)
+        with self._unless_lost():
+            for start, joined in _in_messages(chain):
+                answer = self._connect().ask(messages.Contains, joined)
+                found[start : start + MAX_KEYS] = unpack(answer.numbers)
+        return found.tolist()
+
     @contextmanager
     def borrow(self, keys: Keys) -> Iterator[list[Array | None]]:
         """Each value in place, as read-only bytes, or None. Use them only within the block."""
         chain = as_keys(keys)
         views: list[Array | None] = [None] * len(chain)
-        with ExitStack() as holds:
-            with self._unless_lost():
-                for memory, positions, offsets, sizes in self._pin(chain, holds):
-                    for position, offset, nbytes in zip(positions, offsets, sizes, strict=True):
-                        views[position] = memory[offset : offset + nbytes]
+        with self._pinned(chain) as found:
+            for memory, positions, offsets, sizes in found:
+                for position, offset, nbytes in zip(positions, offsets, sizes, strict=True):
+                    views[position] = memory[offset : offset + nbytes]
             yield views
 
     def remove(self, keys: Keys) -> list[bool]:
@@ -177,8 +186,8 @@ class Client:
     def _get(self, keys: list[bytes], values: Values) -> list[bool]:
         _check_count(keys, values)
         found = np.zeros(len(keys), bool)
-        with self._unless_lost(), ExitStack() as holds:
-            for memory, positions, offsets, sizes in self._pin(keys, holds):
+        with self._pinned(keys) as pinned:
+            for memory, positions, offsets, sizes in pinned:
                 if (unfit := np.flatnonzero(sizes != values.sizes[positions])).size:
                     position, nbytes = positions[unfit[0]], sizes[unfit[0]]
                     room = values.sizes[position]
@@ -189,18 +198,20 @@ class Client:
                 found[positions] = True
         return found.tolist()
 
-    def _pin(
-        self, keys: list[bytes], holds: ExitStack
-    ) -> Iterator[tuple[Array, Array, Array, Array]]:
+    @contextmanager
+    def _pinned(self, keys: list[bytes]) -> Iterator[list[tuple[Array, Array, Array, Array]]]:
         """The pool's memory, and the positions, offsets and sizes of the keys that were found."""
-        connection = self._connect()
-        for start, joined in _in_messages(keys):
-            serial = holds.enter_context(connection.holding())
-            offsets, sizes = unpack(
-                connection.ask(messages.Pin, joined, serial=serial).numbers
-            ).reshape(2, -1)
-            hits = np.flatnonzero(offsets >= 0)
-            yield connection.readable, start + hits, offsets[hits], sizes[hits]
+        found = []
+        with ExitStack() as holds:
+            with self._unless_lost():
+                connection = self._connect()
+                for start, joined in _in_messages(keys):
+                    serial = holds.enter_context(connection.holding())
+                    answer = connection.ask(messages.Pin, joined, serial=serial)
+                    offsets, sizes = unpack(answer.numbers).reshape(2, -1)
+                    hits = np.flatnonzero(offsets >= 0)
+                    found.append((connection.readable, start + hits, offsets[hits], sizes[hits]))
+            yield found
 
     def _connect(self) -> Connection:
         if self._closed:

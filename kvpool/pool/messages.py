@@ -55,6 +55,11 @@ class Lookup(NamedTuple):
     keys: bytes
 
 
+class Contains(NamedTuple):
+    serial: int
+    keys: bytes
+
+
 class Pin(NamedTuple):
     serial: int
     keys: bytes
@@ -121,6 +126,7 @@ CLIENTS = Protocol(
     Numbers,
     Described,
     Refused,
+    Contains,
 )
 
 

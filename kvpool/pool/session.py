@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import psutil
 
+from hixl.arrays import Array
 from hixl.errors import UsageError
 from hixl.memory.protocol import peer_ids
 from hixl.units import format_bytes
@@ -77,6 +78,8 @@ class Session:
         match request:
             case messages.Lookup(serial):
                 return Numbers(serial, pack([self._lookup(keys)]))
+            case messages.Contains(serial):
+                return Numbers(serial, pack(self._contains(keys)))
             case messages.Pin(serial):
                 return Numbers(serial, self._pin(serial, keys))
             case messages.Reserve(serial):
@@ -105,10 +108,14 @@ class Session:
     def _lookup(self, keys: list[bytes]) -> int:
         count = self._tiers.count_leading(keys)
         if self._federation is not None and (rest := keys[count:]):
-            here = np.fromiter(map(self._tiers.has, rest), bool)
-            anywhere = np.logical_or.reduce([here, *self._federation.locate(rest).values()])
-            count += int(np.argmin([*anywhere, False]))
+            count += int(np.argmin([*self._contains(rest), False]))
         return count
+
+    def _contains(self, keys: list[bytes]) -> Array:
+        here = np.fromiter(map(self._tiers.has, keys), bool)
+        if self._federation is None or here.all():
+            return here
+        return np.asarray(np.logical_or.reduce([here, *self._federation.locate(keys).values()]))
 
     def _pin(self, serial: int, keys: list[bytes]) -> bytes:
         hold = self._holds[serial] = self._tiers.pin(keys, self._owner)

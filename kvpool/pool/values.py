@@ -19,7 +19,35 @@ class Values(Protocol):
         """The values at `positions`, in ascending order, lie whole at `addresses` in the pool."""
 
 
-class Arrays:
+class Extents:
+    """Each value is the next so many pieces of memory, end to end. The caller vouches for them."""
+
+    def __init__(self, addresses: Array, lengths: Array, counts: Sequence[int] | Array) -> None:
+        self._addresses, self._lengths, self._counts = addresses, lengths, np.asarray(counts, int)
+        self._owners = np.repeat(np.arange(len(counts)), self._counts)
+        ends = np.concatenate([[0], np.cumsum(lengths)])
+        bounds = ends[np.concatenate([[0], np.cumsum(self._counts)])]
+        self.sizes = np.diff(bounds)
+        self._within = ends[:-1] - bounds[self._owners]
+
+    def subset(self, positions: Array) -> "Extents":
+        is_kept = np.isin(self._owners, positions)
+        return Extents(self._addresses[is_kept], self._lengths[is_kept], self._counts[positions])
+
+    def cut_to(self, sizes: Array) -> "Extents":
+        lengths = np.clip(sizes[self._owners] - self._within, 0, self._lengths)
+        return Extents(self._addresses, lengths, self._counts)
+
+    def copy(self, positions: Array, addresses: Array, into_pool: bool) -> None:
+        starts = np.zeros(len(self.sizes), np.int64)
+        starts[positions] = addresses
+        chosen = np.flatnonzero(starts[self._owners])
+        theirs, mine = starts[self._owners[chosen]] + self._within[chosen], self._addresses[chosen]
+        targets, sources = (theirs, mine) if into_pool else (mine, theirs)
+        copy_addresses(targets, sources, self._lengths[chosen])
+
+
+class Arrays(Extents):
     """Each value is an array, or a list of arrays that stand end to end."""
 
     def __init__(self, values: Any, are_targets: bool) -> None:
@@ -33,22 +61,8 @@ class Arrays:
             pieces = value if isinstance(value, list | tuple) else [value]
             self._pieces += [_as_piece(piece, are_targets) for piece in pieces]
             counts.append(len(pieces))
-        self._addresses, self._lengths = (
-            np.frombuffer(extents(self._pieces), np.int64).reshape(-1, 2).T
-        )
-        self._owners = np.repeat(np.arange(len(counts)), counts)
-        ends = np.concatenate([[0], np.cumsum(self._lengths)])
-        bounds = ends[np.concatenate([[0], np.cumsum(counts, dtype=int)])]
-        self.sizes = np.diff(bounds)
-        self._within = ends[:-1] - bounds[self._owners]
-
-    def copy(self, positions: Array, addresses: Array, into_pool: bool) -> None:
-        starts = np.zeros(len(self.sizes), np.int64)
-        starts[positions] = addresses
-        chosen = np.flatnonzero(starts[self._owners])
-        theirs, mine = starts[self._owners[chosen]] + self._within[chosen], self._addresses[chosen]
-        targets, sources = (theirs, mine) if into_pool else (mine, theirs)
-        copy_addresses(targets, sources, self._lengths[chosen])
+        addresses, lengths = np.frombuffer(extents(self._pieces), np.int64).reshape(-1, 2).T
+        super().__init__(addresses, lengths, counts)
 
 
 class Blocks:

@@ -15,6 +15,7 @@ from launcher.commands.shared import BYTES, SECONDS, placement_options, run_and_
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-n", "--nprocs", type=click.IntRange(1, 1024), help="Ranks, on one server.")
 @placement_options
+@click.option("--ray", metavar="ADDRESS", help="Place the ranks on a Ray cluster; or 'auto'.")
 @click.option("-m", "--module", is_flag=True, help="PROGRAM is a Python module.")
 @click.option("--log-dir", metavar="DIR", help="Also write each rank's output to DIR/rankN.log.")
 @click.option("--trace", metavar="DIR", help="Write each rank's trace there, for hixl diagnose.")
@@ -51,6 +52,7 @@ def run(
       hixl run -n 4 job.py --steps 10
       hixl run --rank-table table.json -m my.module
       hixl run --rank-table table.json --rendezvous host-a:29400 --server-id b job.py
+      hixl run -n 16 --ray auto job.py
       hixl run -n 8 --trace out --inject slow-rank=5:20ms job.py
 
     \b

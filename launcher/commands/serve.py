@@ -9,6 +9,7 @@ import click
 
 from hixl.errors import UsageError
 from hixl.network import Address, own_ip
+from hixl.settings import Settings
 from kvpool.serving import Cluster, Worker, load_model
 from kvpool.serving.placement import ROLES
 from kvpool.serving.text import load_tokenizer
@@ -73,5 +74,5 @@ def serve(model: str, tokenizer: str | None, host: str, port: int, **options: An
 @click.option("--pool", metavar="ADDRESS", help="This host's pool, for prefixes.")
 def worker(router: str, model: str, **options: Any) -> None:
     """Add a worker to a `hixl serve --listen HOST:PORT`, from this or another host."""
-    own = own_ip(Address.resolve(router))
+    own = own_ip(Address.resolve(router), Settings.from_environment())
     Worker(load_model(model), listen=f"[{own}]" if ":" in own else own, **options).run(router)

@@ -7,7 +7,7 @@ from hixl.trace.dumps import Dump
 def timeline_of(dumps: list[Dump]) -> Timeline:
     """Of the latest job. Of a rank's several processes, the one that joined it stands for all."""
     latest = max(dumps, key=lambda dump: (dump.process.rank >= 0, dump.process.started_ns)).process
-    ours = [dump for dump in dumps if dump.process.job == latest.job]
+    ours = [dump for dump in dumps if dump.process[1:4] == latest[1:4]]  # size, name, attempt
     notes = []
     if len(ours) < len(dumps):
         notes.append(

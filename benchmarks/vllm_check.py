@@ -1,0 +1,141 @@
+"""The vLLM connector against a real vLLM: `make vllm`. Each engine is a process of its own."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+import kvpool
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NUM_PROMPTS = 4
+ENV = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+def prompt(number):
+    filler = " ".join(f"Note {number}-{n}: the river runs to the sea." for n in range(55))
+    return f"{filler} The capital of France is"
+
+
+def engine(address, version):
+    """Answers each line of its input, which names a prompt and what to do to the load."""
+    from vllm import LLM, SamplingParams
+    from vllm.config import KVTransferConfig
+
+    from kvpool.paged.strided import StridedBlocks
+
+    connector = address and KVTransferConfig(
+        kv_connector="HixlConnector",
+        kv_connector_module_path="kvpool.vllm",
+        kv_role="kv_both",
+        kv_load_failure_policy="recompute",
+        kv_connector_extra_config={"pool": address, "weight_version": version},
+    )
+    options = {"max_model_len": 1024, "enforce_eager": True, "enable_prefix_caching": False}
+    llm = LLM(
+        MODEL,
+        dtype="float32",
+        kv_cache_memory_bytes=256 << 20,
+        kv_transfer_config=connector or None,
+        **options,
+    )
+    load = StridedBlocks.load
+
+    def corrupt(self, client, keys, blocks):
+        are_there = load(self, client, keys, blocks)
+        for array in self._arrays:
+            array[blocks] = 0
+        return are_there
+
+    def evict(self, client, keys, blocks):
+        client.remove(keys[2:])
+        return load(self, client, keys, blocks)
+
+    for line in sys.stdin:
+        number, num_tokens, meddling = json.loads(line)
+        if meddling == "reset":
+            llm.reset_prefix_cache(reset_connector=True)
+        StridedBlocks.load = {"corrupt": corrupt, "evict": evict}.get(meddling, load)
+        sampling, since = SamplingParams(temperature=0, max_tokens=num_tokens), time.perf_counter()
+        (result,) = llm.generate(prompt(number), sampling, use_tqdm=False)
+        seconds = time.perf_counter() - since
+        print(
+            "\n=",
+            json.dumps([result.outputs[0].text, seconds, len(result.prompt_token_ids)]),
+            flush=True,
+        )
+
+
+class Engine(subprocess.Popen):
+    def __init__(self, pool=None, version=""):
+        command = [sys.executable, "-P", __file__, pool.address if pool else "", version]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        super().__init__(command, env={**os.environ, **ENV}, **pipes)
+        self._pool = pool
+
+    def ask(self, number, num_tokens=12, meddling=None):
+        """The text, the seconds, the prompt's length, and the blocks that came from the pool."""
+        hits = self._pool.stats()["hits"] if self._pool else 0
+        print(json.dumps([number, num_tokens, meddling]), file=self.stdin, flush=True)
+        answer = next((line[1:] for line in self.stdout if line.startswith("= ")), None)
+        if answer is None:
+            raise SystemExit("an engine has ended")
+        return *json.loads(answer), (self._pool.stats()["hits"] if self._pool else 0) - hits
+
+
+def require(condition, what):
+    print(f"{'ok    ' if condition else 'FAILED'} {what}", flush=True)
+    if not condition:
+        raise SystemExit(1)
+
+
+def main():
+    with (
+        kvpool.Pool(1 << 30) as pool,
+        Engine() as plain,
+        Engine(pool) as first,
+        Engine(pool) as second,
+    ):
+        wanted, _, length, _ = plain.ask(0)
+        text, _, _, hits = first.ask(0)
+        require(text == wanted and not hits, f"the connector changes nothing: {text!r}")
+        text, _, _, hits = second.ask(0)
+        require(
+            text == wanted and hits == (length - 1) // 128,
+            f"another process loads {128 * hits} of {length} tokens, and says the same",
+        )
+        text = second.ask(0, meddling="corrupt")[0]
+        require(text != wanted, f"control: with the loaded blocks zeroed it says {text!r}")
+        text, _, _, hits = second.ask(0, meddling="evict")
+        require(text == wanted and hits == 2, "blocks that vanish before their load are recomputed")
+
+        times = {"without the connector": [], "on a miss, saving": [], "on a hit": []}
+        for number in range(1, 1 + NUM_PROMPTS):
+            answers = [each.ask(number, num_tokens=1) for each in (plain, first, second)]
+            if len({text for text, *_ in answers}) > 1 or not answers[-1][-1]:
+                require(False, f"prompt {number} gave {answers}")
+            for samples, (_, seconds, *_) in zip(times.values(), answers, strict=True):
+                samples.append(seconds)
+        for label, samples in times.items():
+            print(f"first token {label}: {statistics.median(samples):.2f} s")
+
+        text, _, _, hits = second.ask(0, meddling="reset")
+        require(text == wanted and not hits, "after a reset, as for new weights, nothing is loaded")
+        with Engine(pool, "2") as other:
+            require(not other.ask(0, 1)[-1], "nor is anything for another weight version")
+
+
+if __name__ == "__main__":
+    engine(*sys.argv[1:]) if sys.argv[1:] else main()

@@ -1,0 +1,65 @@
+"""A coordinator in a process of its own, for ranks that no hixl launcher started.
+
+It outlives the rank that started it, so that the others can still be told what became of that one,
+and ends with the last of them.
+"""
+
+import os
+import select
+import signal
+import socket
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+
+from collectives.control.coordinator import Coordinator
+from collectives.control.door import DOOR, Admission, Trouble, door_name
+from hixl.errors import UsageError
+from hixl.memory.protocol import is_same_user
+from hixl.network import Address
+from hixl.settings import Settings
+
+_POLL_S = 0.02
+
+
+def main() -> None:
+    """Standard input is a socket, which brings the terms and takes the answer."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the ranks will want to tell each other
+    with socket.socket(fileno=0) as starter, ExitStack() as stack:
+        terms: Admission = DOOR.decode(starter.recv(4096))
+        settings = replace(Settings.from_environment(), secret=terms.secret)
+        doors = []
+        try:
+            coordinator = Coordinator(Address(terms.ip, terms.port), settings)
+            stack.enter_context(closing(coordinator))
+            if terms.door:
+                doors.append(stack.enter_context(_open_door(terms.door)))
+        except UsageError as error:
+            starter.send(DOOR.encode(Trouble(str(error))))
+            return
+        admission = DOOR.encode(terms._replace(port=coordinator.address.port))
+        starter.send(admission)
+
+        watched = [starter, *doors]
+        while starter in watched or not coordinator.is_deserted():
+            for ready in select.select(watched, [], [], None if starter in watched else _POLL_S)[0]:
+                if ready is starter:
+                    watched.remove(starter)
+                    continue
+                with suppress(OSError), ready.accept()[0] as visitor:
+                    if is_same_user(visitor):
+                        visitor.send(admission)
+
+
+def _open_door(job: str) -> socket.socket:
+    door = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    try:
+        door.bind(door_name(job))
+    except OSError as error:
+        door.close()
+        cause = os.strerror(error.errno or 0)
+        raise UsageError(f"another job here has the same name or MASTER_PORT ({cause})") from None
+    door.listen(socket.SOMAXCONN)
+    return door
+
+
+main()

@@ -1,0 +1,46 @@
+"""How the ranks of a job on one host, knowing only its name, find its coordinator and secret."""
+
+import os
+import socket
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from hixl.errors import WaitTimeoutError
+from hixl.memory.protocol import is_same_user
+from hixl.wire import Protocol, WireError
+
+_POLL_S = 0.02
+
+
+class Admission(NamedTuple):
+    ip: str
+    port: int
+    secret: str
+    door: str  # the name that it is handed out under, if any
+
+
+class Trouble(NamedTuple):
+    reason: str
+
+
+DOOR = Protocol(Admission, Trouble)
+
+
+def door_name(job: str) -> str:
+    return f"\0hixl-job/{os.geteuid()}/{job}"
+
+
+def knock(job: str, timeout_s: float) -> Admission:
+    deadline = time.monotonic() + timeout_s
+    while time.monotonic() < deadline:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as door:
+            door.settimeout(max(_POLL_S, min(deadline - time.monotonic(), 1e6)))
+            with suppress(OSError, WireError):
+                door.connect(door_name(job))
+                if is_same_user(door) and isinstance(
+                    answer := DOOR.decode(door.recv(4096)), Admission
+                ):
+                    return answer
+        time.sleep(_POLL_S)
+    raise WaitTimeoutError(f"rank 0 did not join the job on this host within {timeout_s:g} s", [0])

@@ -1,0 +1,145 @@
+"""A rank's line to its job's coordinator: finding or starting that, and leaving in good order."""
+
+import atexit
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from typing import Any, Self
+
+from collectives.communicator import CLOSE_GRACE_S, unclosed
+from collectives.control.coordinator import Coordinator
+from collectives.control.door import DOOR, Admission, Trouble, knock
+from collectives.control.session import Session
+from hixl.errors import HixlError, UsageError
+from hixl.network import LOOPBACK, Address, Network, host_ip
+from hixl.secret import shared_secret
+from hixl.settings import Settings
+from hixl.wire import WireError
+
+_JOIN_TIMEOUT_S = 60.0  # a rank's launcher has already reached the coordinator
+_START_TIMEOUT_S = 60.0
+_REAP_S = 0.1
+
+_unclosed: list["Line"] = []
+
+
+class Line:
+    def __init__(self, address: Address, settings: Settings, timeout_s: float, held: ExitStack):
+        """Takes over what is `held`."""
+        with held:
+            network = held.enter_context(closing(Network(address, settings)))
+            self.session = Session(network, settings.rank, timeout_s, settings.attempt)
+            self._held = held.pop_all()
+        _leave_at_the_end(self)
+
+    @classmethod
+    def for_world(cls, settings: Settings) -> Self:
+        if settings.rank >= settings.world_size:
+            raise UsageError(f"RANK is {settings.rank}, but WORLD_SIZE is {settings.world_size}")
+        if settings.launcher == "hixl":
+            timeout_s = max(settings.joining_timeout_s, _JOIN_TIMEOUT_S)
+            return cls(Address.resolve(settings.rendezvous), settings, timeout_s, ExitStack())
+        if settings.world_size == 1:
+            settings, held = replace(settings, secret=secrets.token_hex(32)), ExitStack()
+            coordinator = held.enter_context(closing(Coordinator(Address(LOOPBACK, 0), settings)))
+            return cls(coordinator.address, settings, _JOIN_TIMEOUT_S, held)
+        if not settings.job:
+            raise UsageError(
+                f"this is one of {settings.world_size} ranks, but nothing says where they meet: "
+                "give them all MASTER_ADDR and MASTER_PORT or HIXL_RENDEZVOUS, naming rank 0's "
+                "host, or start them with `hixl run`"
+            )
+        return cls.joining(settings) if settings.rank else cls.hosting(settings)
+
+    @classmethod
+    def hosting(cls, settings: Settings, publish: Callable[[Address], None] | None = None) -> Self:
+        """Start a coordinator at the settings' rendezvous, or with none, for this host alone."""
+        if settings.rendezvous:
+            terms = Admission(*_rendezvous(settings), shared_secret(settings.secret), "")
+        else:
+            terms = Admission(LOOPBACK, 0, secrets.token_hex(32), settings.job)
+        with ExitStack() as held:
+            address = _start_coordinator(terms, held)
+            if publish is not None:
+                publish(address)
+            settings = replace(settings, secret=terms.secret)
+            return cls(address, settings, _JOIN_TIMEOUT_S, held.pop_all())
+
+    @classmethod
+    def joining(cls, settings: Settings) -> Self:
+        timeout_s = settings.joining_timeout_s
+        if settings.rendezvous:
+            address, secret = Address.resolve(settings.rendezvous), shared_secret(settings.secret)
+        else:
+            ip, port, secret, _ = knock(settings.job, timeout_s)
+            address = Address(ip, port)
+        return cls(address, replace(settings, secret=secret), timeout_s, ExitStack())
+
+    def close(self, exception: str = "") -> None:
+        """With all communicators on it. `exception` names one that is ending the process."""
+        if self not in _unclosed:
+            return
+        _unclosed.remove(self)
+        for communicator in reversed(self._communicators()):
+            communicator._close(0 if exception else CLOSE_GRACE_S)
+        self.session.close(exception)
+        if not self._communicators():  # or one is in the middle of a call on this very thread
+            self._held.close()
+
+    def _communicators(self) -> list[Any]:
+        return [each for each in list(unclosed) if each._group.session is self.session]
+
+
+def _rendezvous(settings: Settings) -> Address:
+    """A host's own name often stands for a loopback address there, and only there."""
+    address, host = Address.resolve(settings.rendezvous), settings.rendezvous.rpartition(":")[0]
+    if address.is_loopback and host not in (address.ip, f"[{address.ip}]", "localhost"):
+        return Address(host_ip(settings, None), address.port)
+    return address
+
+
+def _start_coordinator(terms: Admission, held: ExitStack) -> Address:
+    mine, its = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    command = [sys.executable, "-P", "-m", "collectives.control"]
+    with its:  # it keeps none of the rank's pipes, which a launcher would wait for
+        quiet = subprocess.DEVNULL
+        process = subprocess.Popen(command, stdin=its.fileno(), stdout=quiet, stderr=quiet)
+    held.callback(_reap, process)
+    held.enter_context(mine).settimeout(_START_TIMEOUT_S)
+    try:
+        mine.send(DOOR.encode(terms))
+        answer = DOOR.decode(mine.recv(4096))
+    except (OSError, WireError):
+        raise HixlError(f"the job's coordinator did not start: try {' '.join(command)}") from None
+    if isinstance(answer, Trouble):
+        raise UsageError(f"{answer.reason}; HIXL_RENDEZVOUS can name another place to meet")
+    return Address(answer.ip, answer.port)
+
+
+def _reap(process: subprocess.Popen[bytes]) -> None:
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_REAP_S)
+    process.returncode = process.returncode or 0  # it goes on for the other ranks, as it should
+
+
+def _leave_at_the_end(line: Line) -> None:
+    """After an uncaught exception, at once: Python would first wait for threads and children."""
+    print_exception = sys.excepthook
+
+    def on_uncaught(kind: type[BaseException], *details: Any) -> None:
+        print_exception(kind, *details)
+        is_fatal = getattr(sys, "last_type", None) is kind  # libraries call this hook too
+        if is_fatal and not (hasattr(sys, "ps1") or sys.flags.inspect or line.session.severed):
+            line.close(kind.__name__)
+
+    _unclosed.append(line)
+    atexit.register(line.close)
+    sys.excepthook = on_uncaught
+
+
+os.register_at_fork(after_in_child=_unclosed.clear)

@@ -1,0 +1,86 @@
+"""A communicator for a new process group, however PyTorch's ranks were started."""
+
+import json
+import os
+import secrets
+import socket
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from collectives import world
+from collectives.communicator import Communicator
+from collectives.control.session import Session
+from collectives.joining import Line
+from hixl.network import Address, host_ip
+from hixl.settings import Settings
+from hixl.trace.recorder import current_recorder
+
+# For ranks that no hixl launcher started, with the members that each line was made for.
+_lines: dict[Line, frozenset[int]] = {}
+
+
+def form(options: Any) -> tuple[Communicator, Line | None]:
+    """Only members call this. Also gives the line to a coordinator, if it had to make one."""
+    members = tuple(options.global_ranks_in_group or range(options.group_size))
+    is_world = not dist.is_initialized()
+    size = options.group_size if is_world else dist.get_world_size()
+    settings, rank = Settings.from_environment(), members[options.group_rank]
+    # PyTorch's timeout holds, unless it is only the default and ours has been chosen.
+    if options.timeout != dist.constants.default_pg_timeout or not settings.chose("timeout_s"):
+        settings = replace(settings, timeout_s=options.timeout.total_seconds())
+
+    line = None
+    if settings.launcher == "hixl" and (settings.rank, settings.world_size) == (rank, size):
+        session: Session = world.session_for(settings)
+    else:
+        host = settings.server_id or socket.gethostname()
+        settings = replace(settings, rank=rank, world_size=size, server_id=host)
+        if not (known := [each for each, its in _lines.items() if its.issuperset(members)]):
+            known.append(line := _meet(options, settings, members))
+            _lines[line] = frozenset(members)
+        session = known[0].session
+    name = "torch" if is_world else f"torch/{options.group_id}"
+    try:
+        return Communicator(session, settings, name, members), line
+    except BaseException:
+        hang_up(line)
+        raise
+
+
+def hang_up(line: Line | None) -> None:
+    if line is not None and _lines.pop(line, None) is not None:
+        line.close()
+
+
+def _meet(options: Any, settings: Settings, members: tuple[int, ...]) -> Line:
+    """Through the group's store, which learns where the coordinator is, but no secret."""
+    # A store can outlive its ranks, as torchrun's does. So each rank's word is for this time only.
+    store, index = options.store, options.group_rank
+    turn = store.add(f"hixl/turn/{index}", 1)
+    store = dist.PrefixStore(f"hixl/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{turn}", store)
+    store.set(f"place/{index}", _place())
+
+    def publish(address: Address) -> None:
+        store.set("job", json.dumps([job, rendezvous and str(address)]))
+
+    if index > 0:
+        job, rendezvous = json.loads(store.get("job"))
+    else:
+        job, rendezvous = secrets.token_hex(4), ""
+        if len({store.get(f"place/{each}") for each in range(len(members))}) > 1:
+            rendezvous = str(Address(host_ip(settings, os.environ.get("MASTER_ADDR")), 0))
+    current_recorder(replace(settings, job=settings.job or job))  # which so learns its rank
+    settings = replace(settings, job=job, rendezvous=rendezvous)
+    return Line.joining(settings) if index > 0 else Line.hosting(settings, publish)
+
+
+def _place() -> str:
+    """Ranks with the same one reach each other over loopback, and by abstract Unix sockets."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return f"{boot} {os.readlink('/proc/self/ns/net')} {os.geteuid()}"
+
+
+os.register_at_fork(after_in_child=_lines.clear)

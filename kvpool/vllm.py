@@ -1,0 +1,228 @@
+"""A connector that lets vLLM instances share KV through the pool. See docs/vllm.md.
+
+Loads count as asynchronous, so vLLM computes nothing on a block until every worker has it. A failed
+load thus never leads to wrong KV, which would then be saved for others.
+"""
+
+import json
+import logging
+import platform
+import secrets
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import vllm
+from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.v1.kv_cache_interface import FullAttentionSpec
+
+from hixl.arrays import as_array
+from hixl.errors import HixlError, UsageError
+from kvpool.keys import digest
+from kvpool.paged.strided import StridedBlocks
+from kvpool.pool.client import connect
+
+__all__ = ["HixlConnector"]
+
+_TIMEOUT_S = 10.0  # for the pool; vLLM's step waits as long
+
+_log = logging.getLogger("hixl")
+
+
+class _Move(NamedTuple):
+    request_id: str
+    keys: list[bytes]  # each worker's own follow from these
+    blocks: list[int]
+
+
+@dataclass
+class _Plan(base.KVConnectorMetadata):
+    version: str = ""
+    loads: list[_Move] = field(default_factory=list)
+    saves: list[_Move] = field(default_factory=list)
+
+
+@dataclass
+class _Progress:
+    request: Any
+    first_missing: int = 0  # of its blocks, when the pool was last asked
+    num_saved: int = 0
+    has_loaded: bool = False  # or has tried to: a second try might fail for ever
+
+
+class HixlConnector(base.KVConnectorBase_V1):
+    """vLLM makes one in its scheduler, and one in each worker."""
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._options = dict(self._kv_transfer_config.kv_connector_extra_config)
+        _check(vllm_config, kv_cache_config, self._options)
+        self._client = connect(self._options.get("pool", "default"), timeout_s=_TIMEOUT_S)
+        self._block_size = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
+        parallel = vllm_config.parallel_config
+        self._tp_size = parallel.tensor_parallel_size
+        self._num_workers = self._tp_size * parallel.pipeline_parallel_size
+        # The scheduler's.
+        self._requests: dict[str, _Progress] = {}
+        self._loads: list[_Move] = []
+        self._set_version(self._options.get("weight_version", ""))
+        # A worker's.
+        self._loaded: set[str] = set()
+        self._failed: set[int] = set()
+
+    def shutdown(self) -> None:
+        self._client.close()
+
+    # In the scheduler.
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int, bool]:
+        progress = self._requests.setdefault(request.request_id, _Progress(request))
+        start, stop = (
+            num_computed_tokens // self._block_size,
+            (request.num_tokens - 1) // self._block_size,
+        )
+        keys = [] if progress.has_loaded else self._keys(request, start, stop)
+        try:
+            found = min(self._client.lookup(_of(w, keys)) for w in range(self._num_workers))
+        except HixlError as error:
+            _log.warning("hixl: a lookup failed, so vLLM computes: %s", error)
+            found = 0
+        progress.first_missing = start
+        return found * self._block_size, found > 0
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        progress = self._requests.setdefault(request.request_id, _Progress(request))
+        if num_external_tokens > 0:
+            start = progress.first_missing
+            stop = (start * self._block_size + num_external_tokens - 1) // self._block_size + 1
+            chosen = blocks.get_block_ids()[0][start:stop]
+            self._loads.append(_Move(request.request_id, self._keys(request, start, stop), chosen))
+            progress.has_loaded = True
+
+    def build_connector_meta(self, scheduler_output: Any) -> _Plan:
+        plan, self._loads = _Plan(self._version, self._loads), []
+        is_saver = self._kv_transfer_config.kv_role != "kv_consumer"
+        for request_id, num_tokens in (
+            scheduler_output.num_scheduled_tokens.items() if is_saver else ()
+        ):
+            if progress := self._requests.get(request_id):
+                request = progress.request
+                # Only the prompt's: later tokens may be guesses, or not yet known here.
+                stop = min(request.num_computed_tokens + num_tokens, request.num_prompt_tokens)
+                if (stop := stop // self._block_size) > progress.num_saved:
+                    keys, progress.num_saved = self._keys(request, 0, stop), stop
+                    (blocks,) = self._kv_cache_manager.get_block_ids(request_id)
+                    plan.saves.append(_Move(request_id, keys, blocks[: len(keys)]))
+        return plan
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
+        self._requests.pop(request.request_id, None)
+        return False, None
+
+    def reset_cache(self) -> bool:
+        """The weights may have changed. Unless a file says to which, no other instance has them."""
+        self._set_version(f"unknown {secrets.token_hex(8)}")
+        self._requests.clear()  # their KV may be of the old ones
+        return True
+
+    def _set_version(self, version: object) -> None:
+        if path := self._options.get("weight_version_file"):
+            try:
+                version = Path(path).read_text().strip()
+            except OSError as error:
+                raise UsageError(
+                    f"cannot read the weight version in {path}: {error.strerror}"
+                ) from None
+        self._version = str(version)
+        self._root = digest(_identity(self._vllm_config, self._version, self._block_size), b"vllm")
+
+    def _keys(self, request: Any, start: int, stop: int) -> list[bytes]:
+        """vLLM's hashes cover the tokens so far, the adapter, the salt and any images."""
+        return [self._root + each for each in request.block_hashes[start:stop]]
+
+    # In a worker.
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        layers = [x if isinstance(x, list | tuple) else [x] for _, x in sorted(kv_caches.items())]
+        if any(tensor.device.type != "cpu" for tensors in layers for tensor in tensors):
+            raise UsageError("hixl's connector needs the KV cache in host memory")
+        arrays = [as_array(tensor) for tensors in layers for tensor in tensors]
+        self._blocks = StridedBlocks(arrays, self._kv_cache_config.num_blocks)
+        stage = get_pp_group().rank_in_group
+        self._worker = stage * self._tp_size + get_tensor_model_parallel_rank()
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        for request_id, keys, blocks in self._get_connector_metadata().loads:
+            try:
+                are_there = self._blocks.load(self._client, _of(self._worker, keys), blocks)
+            except HixlError as error:
+                _log.warning("hixl: a load failed, so vLLM computes: %s", error)
+                are_there = [False] * len(blocks)
+            self._failed.update(
+                b for b, is_there in zip(blocks, are_there, strict=True) if not is_there
+            )
+            self._loaded.add(request_id)
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """All layers are loaded together, before the request is scheduled."""
+
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
+    ) -> None:
+        """All layers are saved together, at the end of the step."""
+
+    def wait_for_save(self) -> None:
+        plan = self._get_connector_metadata()
+        for _, keys, blocks in plan.saves:
+            try:
+                self._blocks.save(self._client, _of(self._worker, keys), blocks, plan.version)
+            except HixlError as error:
+                _log.warning("hixl: KV was not saved: %s", error)
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
+        loaded, self._loaded = self._loaded, set()
+        return None, loaded
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        failed, self._failed = self._failed, set()
+        return failed
+
+
+def _of(worker: int, keys: list[bytes]) -> list[bytes]:
+    return [digest(key + worker.to_bytes(4), b"worker") for key in keys]
+
+
+def _check(config: Any, caches: Any, options: dict[str, Any]) -> None:
+    if unknown := options.keys() - {"pool", "weight_version", "weight_version_file"}:
+        raise UsageError(f"hixl's connector has no option {min(unknown)!r}")
+    specs = [group.kv_cache_spec for group in caches.kv_cache_groups]
+    if len(specs) != 1 or not isinstance(specs[0], FullAttentionSpec):
+        raise UsageError("hixl's connector needs a model whose layers all keep their whole KV")
+    parallel = config.parallel_config
+    if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
+        raise UsageError("hixl's connector does not support context parallelism")
+    if config.speculative_config is not None:
+        raise UsageError("hixl's connector does not support speculative decoding")
+    if config.kv_transfer_config.kv_load_failure_policy != "recompute":
+        _log.warning(
+            "hixl: a block that is evicted just before its load will fail the request; "
+            'set "kv_load_failure_policy": "recompute"'
+        )
+
+
+def _identity(config: Any, version: str, block_size: int) -> bytes:
+    """All that decides a block's bytes, but its tokens. A CPU's kernels pack it their own way."""
+    model, parallel = config.model_config, config.parallel_config
+    return json.dumps(
+        [
+            *(model.model, model.revision, model.hf_config.to_json_string(), version),
+            *(model.quantization, model.dtype, config.cache_config.cache_dtype, block_size),
+            *(parallel.tensor_parallel_size, parallel.pipeline_parallel_size),
+            *(vllm.__version__, platform.machine(), torch.backends.cpu.get_cpu_capability()),
+        ],
+        default=str,
+    ).encode()

@@ -1,0 +1,168 @@
+"""What this host has and allows, and which of hixl's paths work on it, found by trying them."""
+
+import os
+import platform
+import resource
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+import zmq
+
+import collectives
+import hixl
+from hixl import _native
+from hixl.errors import HixlError
+from hixl.memory import host
+from hixl.network import host_ip
+from hixl.secret import secret_file
+from hixl.settings import Settings
+from hixl.units import format_bytes
+
+_EXTRAS = {"torch": "models", "ray": "ray", "redis": "redis", "prometheus_client": "metrics"}
+_TRIAL_TIMEOUT_S = 60
+_SETTINGS_ALONE = "HIXL_", "HCCL_", "RANK", "WORLD_SIZE", "OMPI_", "SLURM_"
+
+
+class Check(NamedTuple):
+    name: str
+    works: bool
+    detail: str
+    fix: str = ""
+    is_needed: bool = False  # or without it, hixl is slower or lacks a feature
+
+
+def examine() -> dict[str, Any]:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    versions = {name: _version(name) for name in ("hixl", "numpy", "pyzmq", *_EXTRAS)}
+    checks = [*_paths(), _encryption(), _network(), _compiler(), *_extras(versions)]
+    return {
+        "versions": {
+            **versions,
+            "libzmq": zmq.zmq_version(),
+            "python": platform.python_version(),
+            "linux": f"{platform.release()} {platform.machine()}",
+        },
+        "instructions": _native.instruction_sets(),
+        "limits": {
+            "cores": len(os.sched_getaffinity(0)),
+            "memory": format_bytes(host.total_bytes()),
+            "available memory": format_bytes(host.available_bytes()),
+            "open files": f"{soft}, at most {hard}",
+        },
+        "settings": _settings(),
+        "checks": [check._asdict() for check in checks],
+    }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _settings() -> dict[str, dict[str, Any]]:
+    """By our variable: the value, and the variable that gave it."""
+    settings, listed = Settings.from_environment(), {}
+    for setting in settings.variables():
+        if settings.chose(setting.name) or not setting.metadata["is_place"]:
+            value = getattr(settings, setting.name)
+            shown = "(hidden)" if value and not setting.repr else value
+            listed[setting.metadata["variable"]] = {
+                "value": shown,
+                "from": settings.sources.get(setting.name),
+            }
+    return listed
+
+
+def _try_paths() -> str:
+    """On three ranks, of which the first two share a server."""
+    comm = collectives.init()
+    if comm.all_reduce(np.ones(1))[0] != 3:
+        raise HixlError("a sum came out wrong")
+    with hixl.Engine() as engine:
+        memories = hixl.current_device().zeros(64, "uint8"), np.zeros(64, np.uint8)
+        own = [engine.register(each).descriptor for each in memories]
+        paths = [engine.open(each).path for each in comm.all_gather_values(own)[1]]
+        comm.barrier()
+    return " ".join([comm.path_to(1), comm.path_to(2), *paths]) if comm.rank == 0 else ""
+
+
+def _paths() -> list[Check]:
+    """In a process of their own, which none of the user's settings reach."""
+    source = f"import launcher, {__name__} as own; print(launcher.spawn(own._try_paths, [2, 1])[0])"
+    env = {
+        name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS_ALONE)
+    }
+    name, fix = "starting a job", "it needs Linux 5.3, /bin/sh and /proc"
+    if not getattr(psutil.net_if_stats().get("lo"), "isup", True):
+        return [Check(name, False, "loopback is down", "ip link set lo up", True)]
+    try:
+        options: dict[str, Any] = {"env": env, "capture_output": True, "timeout": _TRIAL_TIMEOUT_S}
+        done = subprocess.run([sys.executable, "-P", "-c", source], text=True, **options)
+    except subprocess.TimeoutExpired:
+        return [Check(name, False, f"three ranks took over {_TRIAL_TIMEOUT_S} s", fix, True)]
+    if done.returncode:
+        errors = [line for line in done.stderr.splitlines() if "Error" in line]
+        return [Check(name, False, [*errors, "it failed"][0], fix, True)]
+    within, across, device, ordinary = done.stdout.split()[-4:]
+    sharing = "let the processes share a user and a network namespace, and allow memfd_create"
+    peeking = (
+        "allow process_vm_readv: sysctl kernel.yama.ptrace_scope=0, or in Docker --cap-add "
+        "SYS_PTRACE; or keep the data in device buffers"
+    )
+    return [
+        Check(name, True, "three ranks on two servers", is_needed=True),
+        Check("collectives within a server", within == "shm", within, sharing),
+        Check("collectives across servers", across == "zmq", across),
+        Check("transfers of device buffers", device == "mapped", device, sharing),
+        Check("transfers of ordinary arrays", ordinary == "process_vm", ordinary, peeking),
+    ]
+
+
+def _encryption() -> Check:
+    fix = "install pyzmq's own wheel, or on a network that you trust set HIXL_ENCRYPT=0"
+    has_secret = Settings.from_environment().secret or os.path.exists(secret_file())
+    detail = "CURVE" if zmq.has("curve") else "libzmq has no CURVE"
+    detail += "" if has_secret else f"; the secret will be made in {secret_file()}"
+    return Check("encryption between hosts", zmq.has("curve"), detail, fix)
+
+
+def _network() -> Check:
+    fix = "name an interface that is up in HIXL_INTERFACE, or one of its addresses in HIXL_IP"
+    return _tried(
+        "an address for other hosts", lambda: host_ip(Settings.from_environment(), None), fix
+    )
+
+
+def _compiler() -> Check:
+    def compile_one() -> str:
+        hixl.Kernel("void nothing(int64_t block, int64_t num_blocks) {}", "nothing")
+        return shutil.which(os.environ.get("CC", "cc").split()[0]) or "from the cache"
+
+    return _tried("kernels in C", compile_one, "install a C compiler, or name one in CC")
+
+
+def _tried(name: str, action: Callable[[], str], fix: str) -> Check:
+    try:
+        return Check(name, True, action())
+    except HixlError as error:
+        return Check(name, False, str(error).partition("\n")[0], fix)
+
+
+def _extras(versions: dict[str, str | None]) -> list[Check]:
+    return [
+        Check(
+            name,
+            bool(versions[name]),
+            versions[name] or "not installed",
+            f"pip install '.[{extra}]'",
+        )
+        for name, extra in _EXTRAS.items()
+    ]

@@ -1,0 +1,256 @@
+"""Run by four ranks. Most checks make the same calls on our world and on a group of Gloo's."""
+
+import copy
+import traceback
+import warnings
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+import hixl
+from tests.collectives.checklist import Checklist
+from tests.support import caught
+
+CHECKS, Op = Checklist(), dist.ReduceOp
+check, gloo = CHECKS.add, []
+
+
+def run():
+    warnings.simplefilter("ignore")
+    dist.init_process_group("hixl", timeout=timedelta(seconds=60))
+    gloo.append(dist.new_group(backend="gloo"))
+    outcomes = {}
+    for name, each in CHECKS.items():
+        try:
+            each(dist.get_rank())
+            dist.barrier()
+        except Exception:
+            outcomes[name] = traceback.format_exc()
+            dist.group.WORLD.abort()
+            return outcomes
+        outcomes[name] = "passed"
+    dist.destroy_process_group()
+    return outcomes
+
+
+def like_gloo(calls):
+    """`calls(rank, options)` gives tensors, which must be Gloo's exactly."""
+
+    def compare(rank):
+        for is_async in (False, True):
+            ours, theirs = (
+                [*calls(rank, {"group": group, "async_op": is_async})] for group in (None, *gloo)
+            )
+            assert ours
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+    compare.__name__ = calls.__name__
+    return check(compare)
+
+
+def data(rank, *shape, dtype=torch.float32):
+    """Small integers, so that sums are exact in any order."""
+    return torch.randint(1, 4, shape, generator=torch.Generator().manual_seed(rank)).to(dtype)
+
+
+def after(work, *results):
+    if work is not None:
+        work.wait()
+    return results
+
+
+@like_gloo
+def reductions(rank, how):
+    dtypes = torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.uint8
+    cases = [(op, dtype) for op in (Op.SUM, Op.PRODUCT, Op.MIN, Op.MAX) for dtype in dtypes]
+    cases += [(op, torch.int32) for op in (Op.BAND, Op.BOR, Op.BXOR)]
+    for op, dtype in [*cases, (Op.AVG, torch.float32), (Op.SUM, torch.complex64)]:
+        yield after(dist.all_reduce(x := data(rank, 5, 3, dtype=dtype), op, **how), x)
+    for op in (Op.SUM, Op.MAX, Op.MIN):
+        yield after(dist.all_reduce(x := data(rank, 9) > 2, op, **how), x)
+    for shape in [(), (0,), (300_000,)]:
+        yield after(dist.all_reduce(x := data(rank, *shape), **how), x)
+    after(dist.reduce(x := data(rank, 7), 2, **how))
+    yield x * (rank == 2)
+    yield after(dist.all_reduce_coalesced(xs := [data(rank, 3), data(rank, 2, 2)], **how), xs)
+
+
+@like_gloo
+def moving(rank, how):
+    def empties(*shape):
+        return [torch.zeros(shape) for _ in range(4)]
+
+    x, pieces = data(rank, 4, 3), list(data(rank, 4, 2, 3))
+    yield after(dist.broadcast(y := x.clone(), 1, **how), y)
+    yield after(dist.all_gather(ys := empties(4, 3), x, **how), ys)
+    yield after(dist.all_gather_into_tensor(y := torch.zeros(16, 3), x, **how), y)
+    yield after(dist.gather(x, (ys := empties(4, 3)) if rank == 3 else None, 3, **how), x)
+    yield ys if rank == 3 else x
+    yield after(dist.scatter(y := torch.zeros(2, 3), pieces if rank == 1 else None, 1, **how), y)
+    yield after(dist.reduce_scatter(y := torch.zeros(2, 3), pieces, **how), y)
+    yield after(dist.reduce_scatter_tensor(y := torch.zeros(1, 3), x, **how), y)
+    yield after(dist.all_to_all_single(y := torch.zeros(4, 3), x, **how), y)
+    sent, got = [(rank + peer) % 3 for peer in range(4)], [(peer + rank) % 3 for peer in range(4)]
+    y = torch.zeros(sum(got), 2)
+    yield after(dist.all_to_all_single(y, data(rank, sum(sent), 2), got, sent, **how), y)
+    yield after(dist.barrier(**how), x)
+
+
+@check
+def what_gloo_lacks(rank):
+    pieces, got = (
+        [data(rank, 1 + peer) for peer in range(4)],
+        [torch.zeros(1 + rank) for _ in range(4)],
+    )
+    dist.all_to_all(got, pieces)
+    torch.testing.assert_close(got, [data(peer, 1 + rank) for peer in range(4)])
+    dist.all_gather(got := [torch.zeros(1 + peer) for peer in range(4)], data(rank, 1 + rank))
+    torch.testing.assert_close(got, [data(peer, 1 + peer) for peer in range(4)])
+    whole = data(rank, 4, 6).requires_grad_()
+    dist.all_reduce(whole[:, ::2], dist._make_nccl_premul_sum(0.5))
+    wanted = data(rank, 4, 6)
+    wanted[:, ::2] = sum(data(peer, 4, 6) for peer in range(4))[:, ::2] / 2
+    assert torch.equal(whole, wanted)
+
+
+@check
+def objects(rank):
+    dist.all_gather_object(found := [None] * 4, {"rank": rank, "text": "x" * rank})
+    assert found == [{"rank": peer, "text": "x" * peer} for peer in range(4)]
+    dist.broadcast_object_list(found := [rank, {rank}], 2)
+    assert found == [2, {2}]
+    dist.gather_object(rank, (found := [None] * 4) if rank == 1 else None, 1)
+    assert rank != 1 or found == [0, 1, 2, 3]
+    dist.scatter_object_list(found := [None], [*"abcd"], 0)
+    assert found == ["abcd"[rank]]
+    if rank == 0:
+        dist.send_object_list(["hello"], 3)
+    elif rank == 3:
+        assert dist.recv_object_list(found, 0) == 0 and found == ["hello"]
+
+
+@check
+def point_to_point(rank):
+    right, left, got = (rank + 1) % 4, (rank - 1) % 4, torch.zeros(500_000)
+    both = [dist.P2POp(dist.isend, data(rank, 500_000), right), dist.P2POp(dist.irecv, got, left)]
+    for work in dist.batch_isend_irecv(both):
+        work.wait()
+    assert torch.equal(got, data(left, 500_000))
+    if rank:
+        dist.send(torch.tensor([rank]), 0, tag=7)
+    else:
+        got = torch.tensor([0])
+        assert {(dist.recv(got, tag=7), got.item()) for _ in range(3)} == {(1, 1), (2, 2), (3, 3)}
+
+
+@check
+def work_is_pending_until_all_have_come(rank):
+    x = torch.ones(2)
+    if rank == 3:
+        dist.recv(torch.zeros(1), 0)
+    work = dist.all_reduce(x, async_op=True)
+    chained = work.get_future().then(lambda future: future.value()[0] * 2)
+    if rank == 0:
+        assert isinstance(caught(work.wait, timedelta(seconds=0.05)), TimeoutError)
+        assert not work.is_completed()
+        dist.send(torch.zeros(1), 3)
+    assert chained.wait().tolist() == [8, 8] and work.is_completed()
+
+
+@check
+def subgroups(rank):
+    groups = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3], [3], [2, 3])]
+    for group, total in zip(groups, (2, 4, 3, 5), strict=True):
+        if group is not dist.GroupMember.NON_GROUP_MEMBER:
+            dist.all_reduce(x := torch.tensor(rank), group=group)
+            assert x == total and dist.get_backend(group) == group.name() == "hixl"
+            dist.destroy_process_group(group)
+
+
+@check
+def mistakes_are_exceptions_of_both_families(rank):
+    error = caught(dist.all_reduce, torch.zeros(2 + (rank == 1)))
+    assert isinstance(error, hixl.MismatchError) and isinstance(error, RuntimeError)
+    assert "dense" in str(caught(dist.all_reduce, torch.ones(2).to_sparse()))
+
+
+def model():
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(16, 32), torch.nn.GELU(), torch.nn.Linear(32, 16)
+    return torch.nn.Sequential(*layers)
+
+
+def train(net, ranks, num_steps=5):
+    """The losses on each of `ranks`' data, whose mean gradient is followed."""
+    optimizer, losses = torch.optim.SGD(net.parameters(), 0.05), []
+    for step in range(num_steps):
+        optimizer.zero_grad()
+        each = torch.stack([net(data(100 * step + rank, 8, 16)).square().mean() for rank in ranks])
+        each.mean().backward()
+        optimizer.step()
+        losses.append(each.detach())
+    return torch.stack(losses)
+
+
+@check
+def ddp_matches_gloo_and_one_process(rank):
+    ours, theirs = (
+        train(DistributedDataParallel(model(), process_group=group, bucket_cap_mb=0.001), [rank])
+        for group in (None, *gloo)
+    )
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(ours[:, 0], train(model(), range(4))[:, rank])
+
+
+@check
+def ddp_with_uneven_inputs_and_with_a_hook_that_waits(rank):
+    net = DistributedDataParallel(model(), find_unused_parameters=True)
+    with net.join():
+        train(net, [rank], num_steps=1 + rank)
+    compressed = DistributedDataParallel(model())
+    state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1)
+    compressed.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    train(compressed, [rank])
+    for each in (net, compressed):
+        dist.broadcast(first := each.module[0].weight.detach().clone(), 0)
+        assert torch.equal(first, each.module[0].weight)
+
+
+@check
+def fsdp_and_hybrid_sharding_match_one_process(rank):
+    for shape, names in (((4,), ("shard",)), ((2, 2), ("replicate", "shard"))):
+        mesh, net = init_device_mesh("cpu", shape, mesh_dim_names=names), model()
+        for part in (net[0], net[2], net):
+            fully_shard(part, mesh=mesh)
+        torch.testing.assert_close(train(net, [rank])[:, 0], train(model(), range(4))[:, rank])
+
+
+@check
+def dtensor(rank):
+    mesh, whole = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")), data(0, 7, 6)
+    spread = distribute_tensor(whole + rank, mesh, [Shard(0), Shard(1)])
+    assert torch.equal(spread.redistribute(mesh, [Replicate(), Shard(0)]).full_tensor(), whole)
+    partial = DTensor.from_local(whole, mesh, [Partial(), Partial()])
+    assert torch.equal(partial.redistribute(mesh, [Shard(1), Shard(0)]).full_tensor(), 4 * whole)
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    split = parallelize_module(copy.deepcopy(net := model()), mesh["tp"], plan)
+    torch.testing.assert_close(split(x := data(1, 3, 16)) + 0, net(x))
+
+
+@check
+def functional_collectives_compile_into_one_graph(rank):
+    def chain(x, group):
+        x = functional.all_gather_tensor(functional.all_reduce(x * 2, "sum", group), 0, group)
+        x = functional.all_to_all_single(x + rank, None, None, group)
+        return functional.reduce_scatter_tensor(x, "max", 0, group) + 1
+
+    compiled = torch.compile(chain, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(data(rank, 3), dist.group.WORLD), chain(data(rank, 3), *gloo))

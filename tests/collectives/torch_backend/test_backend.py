@@ -1,0 +1,67 @@
+import functools
+import os
+import subprocess
+import sys
+
+import pytest
+
+from collectives.diagnosis import diagnose
+from launcher import spawn
+from tests.collectives.torch_backend import suite
+from tests.support import script
+
+
+@functools.cache
+def results():
+    return spawn(suite.run, [3, 1], env={"GLOO_SOCKET_IFNAME": "lo"})
+
+
+@pytest.mark.xdist_group("torch backend")
+@pytest.mark.parametrize("check", suite.CHECKS)
+def test_suite(check):
+    outcomes = [each.get(check, "not reached") for each in results()]
+    assert set(outcomes) == {"passed"}, "\n".join(outcomes)
+
+
+PLAIN_TORCH = """
+    import os, sys, time, torch, torch.distributed as dist
+    assert "hixl" not in sys.modules
+    rank, folder = int(sys.argv[1]), sys.argv[2]
+    for again in range(2):
+        dist.init_process_group("hixl", f"file://{folder}/store{again}", rank=rank, world_size=3)
+        dist.barrier()
+        if not again:
+            dist.destroy_process_group()
+    net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    try:
+        for step in range(99):
+            time.sleep(0.01)
+            if rank == 1:
+                time.sleep(0.06)
+            if step == 15 and rank == 0:  # which started the coordinator
+                os._exit(9)
+            net(torch.ones(4)).sum().backward()
+    except RuntimeError as error:
+        print(str(error))
+    try:
+        dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
+    except RuntimeError:
+        print("and again")
+"""
+
+
+def test_with_no_launcher_and_no_import_a_death_is_an_exception_and_leaves_dumps(tmp_path):
+    job, env = script(tmp_path, PLAIN_TORCH), {**os.environ, "HIXL_TRACE": str(tmp_path / "out")}
+    ranks = [
+        subprocess.Popen([sys.executable, job, str(rank), tmp_path], env=env, stdout=-1, text=True)
+        for rank in range(3)
+    ]
+    try:
+        printed = [each.communicate(timeout=150)[0] for each in ranks]
+    finally:
+        for each in ranks:
+            each.kill()
+    assert [each.returncode for each in ranks] == [9, 0, 0]
+    assert all("rank 0 died" in each and "and again" in each for each in printed[1:])
+    found = diagnose(tmp_path / "out").findings
+    assert [(each.kind, each.rank) for each in found] == [("missing_rank", 0), ("slow_rank", 1)]
