@@ -1,4 +1,4 @@
-"""Run hixl beside its peers. Each part rewrites its figures in docs/performance.md."""
+"""Run hixl beside its peers. Each part rewrites its figures in docs/."""
 
 import argparse
 import os
@@ -12,9 +12,11 @@ from huggingface_hub import snapshot_download
 
 from benchmarks import (
     accuracy,
+    cluster,
     footprint,
     kv,
     moe,
+    pytorch,
     report,
     speed,
     stores,
@@ -103,6 +105,14 @@ def run_accuracy(_):
     return (report.accuracy(accuracy.measure()),)
 
 
+def run_pytorch(repeats):
+    return machine("torch", "transformers"), report.pytorch(pytorch.measure(repeats))
+
+
+def run_cluster(_):
+    return (report.cluster(cluster.model()),)
+
+
 PARTS = {
     "collectives": run_collectives,
     "moe": run_moe,
@@ -112,6 +122,8 @@ PARTS = {
     "pool": run_pool,
     "tracing": run_tracing,
     "accuracy": run_accuracy,
+    "pytorch": run_pytorch,
+    "cluster": run_cluster,
 }
 
 
@@ -120,15 +132,15 @@ def main():
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
-    if "pool" in options.only and _ISOLATED not in os.environ:
-        snapshot_download(
-            kv.MODEL, allow_patterns=["*.safetensors", "*.json", "*.txt"], ignore_patterns="*/*"
-        )
+    for part, model in {"pool": kv.MODEL, "pytorch": pytorch.MODEL}.items():
+        if part in options.only and _ISOLATED not in os.environ:
+            patterns = ["*.safetensors", "*.json", "*.txt"]
+            snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*")
     os.environ["HF_HUB_OFFLINE"] = "1"
     isolate()
 
-    page = DOCS / "performance.md"
     for part in options.only:
+        page = DOCS / ("clusters.md" if part == "cluster" else "performance.md")
         figures, marker = "\n\n".join(PARTS[part](options.repeats)), f"<!-- {part} -->"
         before, _, after = page.read_text().split(marker)
         page.write_text(f"{before}{marker}\n{figures}\n{marker}{after}")

@@ -264,6 +264,47 @@ def accuracy(results):
     return _table(["", "", *targets], rows)
 
 
+def pytorch(results):
+    def cells(case, times):
+        ours, theirs = times["hixl"], times["Gloo"]
+        if isinstance(case, str):
+            return [f"{ours * 1e3:,.1f} / {theirs * 1e3:,.1f} ms", f"{theirs / ours:.2f}"]
+        target = 20 if case <= 64 * KiB else 3 if case == 16 << 20 else 0
+        return [f"{ours * 1e6:,.1f} / {theirs * 1e6:,.0f} us", _judged(theirs / ours, target)]
+
+    titles = {"decoding": "A token of tensor-parallel decoding", "training": "A step of DDP"}
+    heading = ["", *(x for n in results for x in (f"{n} ranks: hixl / Gloo", "Times as fast"))]
+    rows = [
+        [
+            titles.get(case) or f"all_reduce, {format_bytes(case)}",
+            *(cell for each in results.values() for cell in cells(case, each[case])),
+        ]
+        for case in results[2]
+    ]
+    return _table(heading, rows)
+
+
+def cluster(forecasts):
+    rows = [
+        [
+            f"{name}, {format_bytes(size)}",
+            f"{seconds * 1e3:,.1f} ms",
+            f"{links:,}",
+            f"{nbytes / 2**20:.0f} MiB",
+        ]
+        for (name, size), (seconds, links, nbytes) in forecasts.items()
+    ]
+    return _table(
+        [
+            "Modelled, with the larger buffer's size",
+            "Time",
+            "Most connections of a rank",
+            "Its buffers",
+        ],
+        rows,
+    )
+
+
 def _judged(gain, target):
     return _marked(f"{gain:.2f}", gain >= target)
 

@@ -63,10 +63,15 @@ def engine(address, version):
         client.remove(keys[2:])
         return load(self, client, keys, blocks)
 
+    def crash(*_):
+        raise SystemExit("failing in the middle of a step, on purpose")
+
     for line in sys.stdin:
         number, num_tokens, meddling = json.loads(line)
         if meddling == "reset":
             llm.reset_prefix_cache(reset_connector=True)
+        if meddling == "crash":
+            llm.apply_model(lambda model: model.model.layers[9].register_forward_hook(crash) and 0)
         StridedBlocks.load = {"corrupt": corrupt, "evict": evict}.get(meddling, load)
         sampling, since = SamplingParams(temperature=0, max_tokens=num_tokens), time.perf_counter()
         (result,) = llm.generate(prompt(number), sampling, use_tqdm=False)
@@ -135,6 +140,10 @@ def main():
         require(text == wanted and not hits, "after a reset, as for new weights, nothing is loaded")
         with Engine(pool, "2") as other:
             require(not other.ask(0, 1)[-1], "nor is anything for another weight version")
+            num_values = pool.stats()["num_values"]
+            other.communicate(json.dumps([99, 1, "crash"]) + "\n")
+            has_saved = pool.stats()["num_values"] > num_values
+            require(other.returncode and not has_saved, "a step that fails saves nothing")
 
 
 if __name__ == "__main__":

@@ -2,10 +2,13 @@
 
 import atexit
 import os
+import re
 import secrets
 import socket
 import subprocess
 import sys
+import time
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -24,8 +27,11 @@ from hixl.wire import WireError
 _JOIN_TIMEOUT_S = 60.0  # a rank's launcher has already reached the coordinator
 _START_TIMEOUT_S = 60.0
 _REAP_S = 0.1
+_PREDECESSOR_S = 30.0
+_IS_TAKEN = re.compile("has already joined|already in use")
 
 _unclosed: list["Line"] = []
+_starters: weakref.WeakSet[socket.socket] = weakref.WeakSet()  # lines to coordinators of our own
 
 
 class Line:
@@ -54,15 +60,27 @@ class Line:
                 "give them all MASTER_ADDR and MASTER_PORT or HIXL_RENDEZVOUS, naming rank 0's "
                 "host, or start them with `hixl run`"
             )
-        return cls.joining(settings) if settings.rank else cls.hosting(settings)
+        # Where each rank runs one program after another, the last one's job may still be ending.
+        deadline = time.monotonic() + min(settings.joining_timeout_s, _PREDECESSOR_S)
+        while True:
+            try:
+                if settings.rank > 0:
+                    return cls.joining(settings)
+                return cls.hosting(settings, settings.world_size - 1)
+            except UsageError as error:
+                if not _IS_TAKEN.search(str(error)) or time.monotonic() > deadline:
+                    raise
+            time.sleep(0.2)
 
     @classmethod
-    def hosting(cls, settings: Settings, publish: Callable[[Address], None] | None = None) -> Self:
+    def hosting(
+        cls, settings: Settings, num_others: int, publish: Callable[[Address], None] | None = None
+    ) -> Self:
         """Start a coordinator at the settings' rendezvous, or with none, for this host alone."""
         if settings.rendezvous:
-            terms = Admission(*_rendezvous(settings), shared_secret(settings.secret), "")
+            terms = Admission(*_rendezvous(settings), shared_secret(settings.secret), "", 0)
         else:
-            terms = Admission(LOOPBACK, 0, secrets.token_hex(32), settings.job)
+            terms = Admission(LOOPBACK, 0, secrets.token_hex(32), _door_of(settings), num_others)
         with ExitStack() as held:
             address = _start_coordinator(terms, held)
             if publish is not None:
@@ -76,7 +94,7 @@ class Line:
         if settings.rendezvous:
             address, secret = Address.resolve(settings.rendezvous), shared_secret(settings.secret)
         else:
-            ip, port, secret, _ = knock(settings.job, timeout_s)
+            ip, port, secret, *_ = knock(_door_of(settings), timeout_s)
             address = Address(ip, port)
         return cls(address, replace(settings, secret=secret), timeout_s, ExitStack())
 
@@ -95,6 +113,10 @@ class Line:
         return [each for each in list(unclosed) if each._group.session is self.session]
 
 
+def _door_of(settings: Settings) -> str:
+    return f"{settings.job}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+
+
 def _rendezvous(settings: Settings) -> Address:
     """A host's own name often stands for a loopback address there, and only there."""
     address, host = Address.resolve(settings.rendezvous), settings.rendezvous.rpartition(":")[0]
@@ -110,6 +132,7 @@ def _start_coordinator(terms: Admission, held: ExitStack) -> Address:
         quiet = subprocess.DEVNULL
         process = subprocess.Popen(command, stdin=its.fileno(), stdout=quiet, stderr=quiet)
     held.callback(_reap, process)
+    _starters.add(mine)
     held.enter_context(mine).settimeout(_START_TIMEOUT_S)
     try:
         mine.send(DOOR.encode(terms))
@@ -142,4 +165,13 @@ def _leave_at_the_end(line: Line) -> None:
     sys.excepthook = on_uncaught
 
 
-os.register_at_fork(after_in_child=_unclosed.clear)
+def _disown_in_child() -> None:
+    """Inherited connections would hide the parent's death."""
+    for line in _unclosed:
+        line.session.disown()
+    for starter in _starters:
+        starter.close()
+    _unclosed.clear()
+
+
+os.register_at_fork(after_in_child=_disown_in_child)

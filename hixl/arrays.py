@@ -68,8 +68,7 @@ def as_array(value: Any) -> Array:
         if isinstance(value, Viewable):
             return value.numpy()
         if is_tensor(value):
-            # Not tensor.numpy(), which would forbid resizing its storage ever after.
-            return _from_dlpack(value.detach() if value.requires_grad else value)
+            return _from_tensor(value)
         if hasattr(value, "__array_interface__"):
             return np.asarray(value)
         if hasattr(value, "__dlpack__"):
@@ -164,3 +163,22 @@ def _from_dlpack(producer: Any) -> Array:
     disguised = _Disguised(producer)
     array = np.from_dlpack(disguised)
     return array if disguised.dtype is None else array.view(as_dtype(disguised.dtype))
+
+
+class _Capsule:
+    def __init__(self, capsule: Any) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._capsule
+
+
+def _from_tensor(tensor: Any) -> Array:
+    """Not `tensor.numpy()`, which would forbid resizing its storage ever after."""
+    torch = sys.modules["torch"]
+    # Past Python's side of `__dlpack__`, which takes longer than a small collective does.
+    export = getattr(torch._C, "_to_dlpack_versioned", None)
+    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
+    if export and is_plain and not tensor.is_conj() and not tensor.is_neg():
+        return _from_dlpack(_Capsule(export(tensor)))
+    return _from_dlpack(tensor.detach() if tensor.requires_grad else tensor)

@@ -8,6 +8,7 @@ import json
 import logging
 import platform
 import secrets
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -67,7 +68,7 @@ class HixlConnector(base.KVConnectorBase_V1):
         # The scheduler's.
         self._requests: dict[str, _Progress] = {}
         self._loads: list[_Move] = []
-        self._set_version(self._options.get("weight_version", ""))
+        self._set_version(self._version_in_file() or str(self._options.get("weight_version", "")))
         # A worker's.
         self._loaded: set[str] = set()
         self._failed: set[int] = set()
@@ -125,20 +126,30 @@ class HixlConnector(base.KVConnectorBase_V1):
 
     def reset_cache(self) -> bool:
         """The weights may have changed. Unless a file says to which, no other instance has them."""
-        self._set_version(f"unknown {secrets.token_hex(8)}")
+        pool = self._kv_cache_manager.block_pool
+        is_empty = pool.get_usage() == 0 and not len(pool.cached_block_hash_to_block)
+        self._set_version(
+            (is_empty and self._version_in_file()) or f"unknown {secrets.token_hex(8)}"
+        )
+        if self._version.startswith("unknown "):
+            why = "there is no weight_version_file" if is_empty else "vLLM has kept its own cache"
+            _log.warning("hixl: after this reset no KV is shared, since %s", why)
         self._requests.clear()  # their KV may be of the old ones
-        return True
+        return is_empty
 
-    def _set_version(self, version: object) -> None:
-        if path := self._options.get("weight_version_file"):
-            try:
-                version = Path(path).read_text().strip()
-            except OSError as error:
-                raise UsageError(
-                    f"cannot read the weight version in {path}: {error.strerror}"
-                ) from None
-        self._version = str(version)
-        self._root = digest(_identity(self._vllm_config, self._version, self._block_size), b"vllm")
+    def _version_in_file(self) -> str:
+        if not (path := self._options.get("weight_version_file")):
+            return ""
+        try:
+            return Path(path).read_text().strip()
+        except OSError as error:
+            raise UsageError(
+                f"cannot read the weight version in {path}: {error.strerror}"
+            ) from None
+
+    def _set_version(self, version: str) -> None:
+        self._version = version
+        self._root = digest(_identity(self._vllm_config, version, self._block_size), b"vllm")
 
     def _keys(self, request: Any, start: int, stop: int) -> list[bytes]:
         """vLLM's hashes cover the tokens so far, the adapter, the salt and any images."""
@@ -176,6 +187,8 @@ class HixlConnector(base.KVConnectorBase_V1):
         """All layers are saved together, at the end of the step."""
 
     def wait_for_save(self) -> None:
+        if sys.exception() is not None:  # vLLM calls this also when the step has failed half-way
+            return
         plan = self._get_connector_metadata()
         for _, keys, blocks in plan.saves:
             try:

@@ -31,7 +31,7 @@ def main() -> None:
         try:
             coordinator = Coordinator(Address(terms.ip, terms.port), settings)
             stack.enter_context(closing(coordinator))
-            if terms.door:
+            if terms.num_visitors:
                 doors.append(stack.enter_context(_open_door(terms.door)))
         except UsageError as error:
             starter.send(DOOR.encode(Trouble(str(error))))
@@ -39,7 +39,7 @@ def main() -> None:
         admission = DOOR.encode(terms._replace(port=coordinator.address.port))
         starter.send(admission)
 
-        watched = [starter, *doors]
+        watched, num_awaited = [starter, *doors], terms.num_visitors
         while starter in watched or not coordinator.is_deserted():
             for ready in select.select(watched, [], [], None if starter in watched else _POLL_S)[0]:
                 if ready is starter:
@@ -47,6 +47,9 @@ def main() -> None:
                     continue
                 with suppress(OSError), ready.accept()[0] as visitor:
                     if is_same_user(visitor):
+                        if not (num_awaited := num_awaited - 1):
+                            watched.remove(ready)
+                            ready.close()
                         visitor.send(admission)
 
 

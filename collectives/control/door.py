@@ -17,7 +17,8 @@ class Admission(NamedTuple):
     ip: str
     port: int
     secret: str
-    door: str  # the name that it is handed out under, if any
+    door: str  # the name that it is handed out under
+    num_visitors: int  # after whom that name is free for the next job
 
 
 class Trouble(NamedTuple):

@@ -140,6 +140,11 @@ class Session:
         self._close_sockets()
         self._wake.close()
 
+    def disown(self) -> None:
+        """In a forked child: let go of the connection, but keep its descriptor's number taken."""
+        if not self.severed:
+            os.dup2(self._wake.fileno(), self._descriptor, inheritable=False)
+
     def _join(self, hello: Hello, timeout_s: float) -> None:
         where = f"the coordinator at {self.network.rendezvous}"
         self.network.dial(self._socket, self.network.rendezvous)
@@ -148,8 +153,10 @@ class Session:
         if not ready:
             raise WaitTimeoutError(f"{where} did not answer within {timeout_s:g} s")
         with suppress(WireError):
-            match CONTROL.decode(self._socket.recv()) if self._socket in ready else None:
-                case Welcome():
+            frame = self._socket.recv(copy=False) if self._socket in ready else None
+            match None if frame is None else CONTROL.decode(frame.buffer):
+                case Welcome() if frame is not None:
+                    self._descriptor = int(frame.get(zmq.SRCFD))
                     return
                 case Refused(reason):
                     raise UsageError(f"{where} refused this process: {reason}")

@@ -28,6 +28,11 @@ _POISON = 0  # the digest of a rank that has seen two digests differ; no call ha
 _NOTHING = memoryview(bytearray())
 
 
+def window_bytes(size: int) -> int:
+    """Of each move, in a group of so many ranks on several servers."""
+    return max(_WINDOW_BYTES // size, _MIN_MESSAGE_BYTES)
+
+
 @dataclass(frozen=True)
 class NativePlan:
     program: _native.Program
@@ -59,7 +64,7 @@ class Composite:
         if plan.opening is Opening.BUILT_IN:
             window = plan.longest
         else:
-            message_bytes = max(_WINDOW_BYTES // self._topology.size, _MIN_MESSAGE_BYTES)
+            message_bytes = window_bytes(self._topology.size)
             window = max(1, min(plan.longest, message_bytes // elements.partial_itemsize))
         targets = (move.target for each in plan.rounds for move in each.moves)
         partials = max((t.offset + 1 for t in targets if t.space is Space.SCRATCH), default=0)

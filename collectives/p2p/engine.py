@@ -4,6 +4,7 @@ A blocking call makes its own progress, on the caller's thread. While anything n
 pending, a background thread does the same.
 """
 
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -27,6 +28,28 @@ class Request(NamedTuple):
     peer: int
     tag: int
     array: Array  # contiguous
+
+
+class Messages(Work):
+    """The handle of sends and receives. Each fails when it has made no progress for too long."""
+
+    __slots__ = ("_transfers",)
+
+    def __init__(self, transfers: list[Transfer]) -> None:
+        super().__init__()
+        self._transfers = transfers
+
+    def hold_deadline(self) -> None:
+        for transfer in self._transfers:
+            transfer.last_progress = math.inf
+
+    def restart_deadline(self) -> None:
+        for transfer in self._transfers:
+            transfer.last_progress = time.monotonic()
+
+    def _conclude(self, result: Any, error: BaseException | None) -> None:
+        self._transfers = []  # which hold the arrays
+        super()._conclude(result, error)
 
 
 class Engine:
@@ -270,6 +293,6 @@ class _Batch:
         self.transfers, self.finish = transfers, finish
         self.num_pending = len(transfers)
         self.error: HixlError | None = None
-        self.work = Work()
+        self.work = Messages(transfers)
         if not transfers:
             self.work._succeed(finish())

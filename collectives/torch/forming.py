@@ -4,6 +4,8 @@ import json
 import os
 import secrets
 import socket
+import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,12 +20,18 @@ from hixl.network import Address, host_ip
 from hixl.settings import Settings
 from hixl.trace.recorder import current_recorder
 
-# For ranks that no hixl launcher started, with the members that each line was made for.
+WORLD = "torch"  # the name of its communicator
+
+# For ranks that no hixl launcher started: each line, with the members that it was made for. Later
+# groups among those share it. Members may end their groups at different times, so a line lasts as
+# long as PyTorch's world does.
 _lines: dict[Line, frozenset[int]] = {}
+_world: Callable[[], Any] = lambda: None  # noqa: E731
 
 
-def form(options: Any) -> tuple[Communicator, Line | None]:
-    """Only members call this. Also gives the line to a coordinator, if it had to make one."""
+def form(options: Any) -> Communicator:
+    """Only its members call this."""
+    global _world
     members = tuple(options.global_ranks_in_group or range(options.group_size))
     is_world = not dist.is_initialized()
     size = options.group_size if is_world else dist.get_world_size()
@@ -32,27 +40,26 @@ def form(options: Any) -> tuple[Communicator, Line | None]:
     if options.timeout != dist.constants.default_pg_timeout or not settings.chose("timeout_s"):
         settings = replace(settings, timeout_s=options.timeout.total_seconds())
 
-    line = None
     if settings.launcher == "hixl" and (settings.rank, settings.world_size) == (rank, size):
         session: Session = world.session_for(settings)
     else:
+        if is_world or (_world() is not dist.group.WORLD and dist.get_backend() != "hixl"):
+            hang_up()
+            _world = _world if is_world else weakref.ref(dist.group.WORLD)
         host = settings.server_id or socket.gethostname()
         settings = replace(settings, rank=rank, world_size=size, server_id=host)
         if not (known := [each for each, its in _lines.items() if its.issuperset(members)]):
-            known.append(line := _meet(options, settings, members))
-            _lines[line] = frozenset(members)
+            known.append(_meet(options, settings, members))
+            _lines[known[0]] = frozenset(members)
         session = known[0].session
-    name = "torch" if is_world else f"torch/{options.group_id}"
-    try:
-        return Communicator(session, settings, name, members), line
-    except BaseException:
-        hang_up(line)
-        raise
+    return Communicator(
+        session, settings, WORLD if is_world else f"{WORLD}/{options.group_id}", members
+    )
 
 
-def hang_up(line: Line | None) -> None:
-    if line is not None and _lines.pop(line, None) is not None:
-        line.close()
+def hang_up() -> None:
+    while _lines:
+        _lines.popitem()[0].close()
 
 
 def _meet(options: Any, settings: Settings, members: tuple[int, ...]) -> Line:
@@ -74,7 +81,9 @@ def _meet(options: Any, settings: Settings, members: tuple[int, ...]) -> Line:
             rendezvous = str(Address(host_ip(settings, os.environ.get("MASTER_ADDR")), 0))
     current_recorder(replace(settings, job=settings.job or job))  # which so learns its rank
     settings = replace(settings, job=job, rendezvous=rendezvous)
-    return Line.joining(settings) if index > 0 else Line.hosting(settings, publish)
+    return (
+        Line.joining(settings) if index > 0 else Line.hosting(settings, len(members) - 1, publish)
+    )
 
 
 def _place() -> str:

@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from collectives.communicator import Communicator
-from collectives.torch.forming import form, hang_up
+from collectives.p2p.engine import Messages
+from collectives.torch.forming import WORLD, form, hang_up
 from collectives.torch.work import TorchWork, for_torch
 from hixl.arrays import Array, as_array
 from hixl.errors import HixlError, UsageError
@@ -34,7 +35,7 @@ class HixlGroup(dist.ProcessGroup):
         super().__init__(options.group_rank, options.group_size)
         self._name, self._description = options.group_id, ""
         try:
-            self._comm, self._line = form(options)
+            self._comm = form(options)
         except HixlError as error:
             raise for_torch(error) from None
 
@@ -55,7 +56,8 @@ class HixlGroup(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         self._comm.close()
-        hang_up(self._line)
+        if self._comm._group.name == WORLD:
+            hang_up()
 
     def abort(self) -> None:
         self._comm.abort("PyTorch aborted its process group")
@@ -227,7 +229,9 @@ def communicator_of(group: Any = None) -> Communicator:
 
 def _started(tensors: Tensors, start: Callable[[Array], Work]) -> TorchWork:
     try:
-        return TorchWork(start(_array(tensors[0])), list(tensors))
+        if isinstance(work := start(_array(tensors[0])), Messages):
+            work.hold_deadline()  # as with Gloo, only a wait can time out
+        return TorchWork(work, list(tensors))
     except HixlError as error:
         raise for_torch(error) from None
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from collectives.p2p.engine import Messages
 from hixl.errors import HixlError
 from hixl.work import Work
 
@@ -23,6 +24,8 @@ class TorchWork(dist.Work):
         self._work, self._tensors = work, tensors
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        if isinstance(self._work, Messages):
+            self._work.restart_deadline()
         if self._work is not None:
             try:
                 self._work.wait(timeout.total_seconds() if timeout else None)

@@ -31,6 +31,13 @@ class _Remote(NamedTuple):
     opened: dict[int, RemoteRegion]  # by start
 
 
+class _Batch(NamedTuple):
+    writes: bool
+    name: str
+    blocks: Array
+    transfers: list[Transfer]
+
+
 class TransferEngine:
     """Safe from any thread. Registered memory must stay allocated until it is unregistered."""
 
@@ -40,7 +47,7 @@ class TransferEngine:
         self._regions: dict[int, Region] = {}
         self._catalogue: Region | None = None
         self._remotes: dict[str, _Remote] = {}
-        self._batches: dict[int, list[Transfer]] = {}
+        self._batches: dict[int, _Batch] = {}
         self._batch_ids = itertools.count(1)
 
     @or_else(FAILED)
@@ -144,12 +151,11 @@ class TransferEngine:
     ) -> int:
         return self._begin(True, target_hostname, buffers, peer_buffer_addresses, lengths)
 
-    @or_else(FAILED)
     def get_batch_transfer_status(self, batch_ids: Integers) -> int:
         """Waits for them all, and forgets them."""
         batches = [self._batches.pop(each, None) for each in batch_ids]
-        _wait([transfer for batch in batches for transfer in batch or ()])
-        return FAILED if None in batches else OK
+        codes = [FAILED if each is None else self._conclude(each) for each in batches]
+        return min(codes, default=OK)
 
     def close(self) -> None:
         """Mooncake has no such call: it closes with its last reference, as this does too."""
@@ -189,27 +195,32 @@ class TransferEngine:
                 return remote
         raise PeerLostError(f"{name} is no TransferEngine")
 
-    @or_else(FAILED)
     def _finish(self, writes: bool, name: str, *blocks: Integers) -> int:
-        is_known = name in self._remotes
-        try:
-            _wait(self._start(writes, name, *blocks))
-        except (StaleHandleError, PeerLostError):
-            if not is_known:
-                raise
-            self._remotes.pop(name, None)  # the same addresses may have been registered anew
-            _wait(self._start(writes, name, *blocks))
-        return OK
+        return self.get_batch_transfer_status([self._begin(writes, name, *blocks)])
 
     @or_else(0)
-    def _begin(self, writes: bool, name: str, *blocks: Integers) -> int:
-        transfers = self._start(writes, name, *blocks)
-        self._batches[batch_id := next(self._batch_ids)] = transfers
+    def _begin(self, writes: bool, name: str, *lists: Integers) -> int:
+        blocks = _columns(*lists)
+        try:
+            transfers = self._start(writes, name, blocks)
+        except StaleHandleError:
+            self._remotes.pop(name, None)
+            transfers = self._start(writes, name, blocks)
+        self._batches[batch_id := next(self._batch_ids)] = _Batch(writes, name, blocks, transfers)
         return batch_id
 
-    def _start(self, writes: bool, name: str, *blocks: Integers) -> list[Transfer]:
+    @or_else(FAILED)
+    def _conclude(self, batch: _Batch) -> int:
+        try:
+            _wait(batch.transfers)
+        except StaleHandleError:  # the same addresses may have been registered anew
+            self._remotes.pop(batch.name, None)
+            _wait(self._start(*batch[:3]))
+        return OK
+
+    def _start(self, writes: bool, name: str, blocks: Array) -> list[Transfer]:
         """Nothing moves unless every block lies in a registered region."""
-        here, there, sizes = _columns(*blocks)
+        here, there, sizes = blocks
         remote = self._remotes.get(name)
         if (
             remote is None

@@ -49,6 +49,16 @@ def test_an_engine_follows_what_its_peer_registers(monkeypatch, transport):
         assert write(size + 1) < 0 and write(size) == 0 and theirs.sum() == size
         assert peer.unregister_memory(theirs.ctypes.data) == 0
         theirs[:] = 0
+    for _ in range(2):
+        assert peer.register_memory(theirs.ctypes.data, 64) == 0
+        batch = ours.batch_transfer_async_write(
+            name, [mine.ctypes.data], [theirs.ctypes.data], [64]
+        )
+        assert (
+            ours.get_batch_transfer_status([batch])
+            == 0
+            == peer.unregister_memory(theirs.ctypes.data)
+        )
     peer.close()
     assert write(8) < 0
     ours.close()

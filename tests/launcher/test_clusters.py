@@ -14,7 +14,17 @@ from hixl import UsageError
 from hixl.network import host_ip
 from hixl.settings import Settings
 from launcher import spawn
-from tests.support import HIXL, HOST_IPS, ROOT, eventually, hixl, is_gone, isolated, script
+from tests.support import (
+    HIXL,
+    HOST_IPS,
+    ROOT,
+    eventually,
+    hixl,
+    is_gone,
+    isolated,
+    reserved_port,
+    script,
+)
 
 BIN = Path(sys.executable).parent
 JOB = """
@@ -59,11 +69,13 @@ def test_a_job_runs_unchanged_and_leaves_dumps(tmp_path, launcher):
     assert not (tmp_path / "config").exists()  # one host needs no secret of the user's
 
 
-def start_all(stack, commands_and_settings):
+def start_all(stack, commands_and_settings, stdin=None):
     processes = []
     for command, env in commands_and_settings:
         options = {"env": {**os.environ, **env}, "stdout": -1, "stderr": -1, "text": True}
-        processes.append(stack.enter_context(subprocess.Popen(command, cwd=ROOT, **options)))
+        processes.append(
+            stack.enter_context(subprocess.Popen(command, stdin=stdin, cwd=ROOT, **options))
+        )
         stack.callback(processes[-1].kill)
     return processes
 
@@ -94,6 +106,33 @@ def test_slurms_variables_on_one_node_and_the_coordinator_ends_with_the_job(tmp_
     assert [each[:4] for each in found] == [[0, 0, 6, "sss"], [1, 1, 6, "sss"], [2, 0, 6, "sss"]]
     (coordinator,) = found[0][4]
     eventually(lambda: is_gone(coordinator))
+
+
+@pytest.mark.parametrize("is_one_host", [True, False])
+def test_ranks_may_run_one_program_after_another_and_a_child_hides_no_death(tmp_path, is_one_host):
+    source = """
+        import collectives, hixl, os, sys, time
+        comm = collectives.init()
+        if sys.argv[1] == "first":
+            time.sleep(comm.rank == 0)
+        elif comm.rank == 0:
+            if os.fork() == 0:
+                os.close(1), os.close(2), sys.stdin.read()
+            os._exit(0)
+        else:
+            try:
+                comm.barrier()
+            except hixl.PeerLostError as error:
+                print(error.ranks)
+    """
+    job = f"{sys.executable} {script(tmp_path, source)}"
+    with ExitStack() as stack:
+        port = stack.enter_context(reserved_port()).getsockname()[1]
+        env = {"WORLD_SIZE": "2", "MASTER_ADDR": "localhost", "MASTER_PORT": str(port)}
+        env |= {} if is_one_host else {"HIXL_RENDEZVOUS": f"127.0.0.1:{port}"}
+        command = ["sh", "-c", f"{job} first && {job} second"]
+        ranks = start_all(stack, [(command, {**env, "RANK": str(rank)}) for rank in range(2)], -1)
+        assert outputs(ranks[1:]) == ["(0,)\n"]
 
 
 def named(hosts, index):

@@ -1,6 +1,7 @@
 """Run by four ranks. Most checks make the same calls on our world and on a group of Gloo's."""
 
 import copy
+import time
 import traceback
 import warnings
 from datetime import timedelta
@@ -16,6 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import hixl
+from collectives.torch import communicator_of
 from tests.collectives.checklist import Checklist
 from tests.support import caught
 
@@ -163,6 +165,17 @@ def work_is_pending_until_all_have_come(rank):
         assert not work.is_completed()
         dist.send(torch.zeros(1), 3)
     assert chained.wait().tolist() == [8, 8] and work.is_completed()
+
+
+@check
+def a_standing_receive_times_out_only_while_it_is_waited_for(rank):
+    group = dist.new_group(timeout=timedelta(seconds=30))
+    communicator_of(group).timeout_s = 0.2
+    standing, lonely = (dist.irecv(torch.zeros(1), (rank + 1) % 4, group, tag) for tag in (0, 1))
+    time.sleep(0.5)
+    dist.send(torch.ones(1), (rank - 1) % 4, group)
+    dist.barrier()
+    assert standing.wait() and isinstance(caught(lonely.wait), TimeoutError)
 
 
 @check

@@ -27,11 +27,13 @@ PLAIN_TORCH = """
     import os, sys, time, torch, torch.distributed as dist
     assert "hixl" not in sys.modules
     rank, folder = int(sys.argv[1]), sys.argv[2]
-    for again in range(2):
-        dist.init_process_group("hixl", f"file://{folder}/store{again}", rank=rank, world_size=3)
-        dist.barrier()
-        if not again:
-            dist.destroy_process_group()
+    dist.init_process_group("gloo", f"file://{folder}/first", rank=rank, world_size=3)
+    groups = [dist.new_group(ranks, backend="hixl") for ranks in ([1, 2], [0, 1, 2], [0, 1, 2])]
+    dist.destroy_process_group(groups.pop(1))
+    for group in groups[rank == 0 :]:
+        dist.barrier(group)
+    dist.destroy_process_group()
+    dist.init_process_group("hixl", f"file://{folder}/second", rank=rank, world_size=3)
     net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
     try:
         for step in range(99):
@@ -39,6 +41,8 @@ PLAIN_TORCH = """
             if rank == 1:
                 time.sleep(0.06)
             if step == 15 and rank == 0:  # which started the coordinator
+                if os.fork() == 0:  # as a data loader's worker may outlive it
+                    os.close(1), time.sleep(2), os._exit(0)
                 os._exit(9)
             net(torch.ones(4)).sum().backward()
     except RuntimeError as error:
@@ -52,6 +56,7 @@ PLAIN_TORCH = """
 
 def test_with_no_launcher_and_no_import_a_death_is_an_exception_and_leaves_dumps(tmp_path):
     job, env = script(tmp_path, PLAIN_TORCH), {**os.environ, "HIXL_TRACE": str(tmp_path / "out")}
+    env["GLOO_SOCKET_IFNAME"] = "lo"
     ranks = [
         subprocess.Popen([sys.executable, job, str(rank), tmp_path], env=env, stdout=-1, text=True)
         for rank in range(3)
