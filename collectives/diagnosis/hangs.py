@@ -73,8 +73,9 @@ class Waits:
         return is_lost or silence_ns > _LONG_S * 1e9
 
     def _is_too_long(self, visit: Visit) -> bool:
-        if visit.record["status"] != Status.OPEN:  # a program may poll for a message
-            return visit.place is not None or not visit.dump.fate.endswith(("status 0", "exited"))
+        if visit.record["status"] != Status.OPEN:
+            has_coped = visit.dump.fate.endswith(("status 0", "exited"))
+            return not (visit.place is None and has_coped and visit.waited_s < _LONG_S)  # a poll
         if not self._timeline.has_ends:
             return True
         lane = self._timeline.lanes[visit.rank]
