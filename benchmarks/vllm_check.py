@@ -34,7 +34,7 @@ def engine(address, version):
     from vllm import LLM, SamplingParams
     from vllm.config import KVTransferConfig
 
-    from kvpool.paged.strided import StridedBlocks
+    from kvpool.pool.strided import StridedBlocks
 
     connector = address and KVTransferConfig(
         kv_connector="HixlConnector",

@@ -6,7 +6,6 @@ from collectives.moe.routed import Routed
 from collectives.moe.stats import ExpertStats
 from collectives.operations import Recv, Send
 from collectives.world import init
-from hixl.work import Work
 
 __all__ = [
     "Communicator",
@@ -15,6 +14,5 @@ __all__ = [
     "Recv",
     "Routed",
     "Send",
-    "Work",
     "init",
 ]

@@ -20,7 +20,7 @@ from collectives.group import Group
 from collectives.journal import SET_UP
 from collectives.links import Links
 from collectives.operations import Operations
-from collectives.p2p.engine import Engine, Request
+from collectives.p2p.messenger import Messenger, Request
 from collectives.phrases import name_ranks
 from collectives.uneven import pack
 from hixl._native import NAP_S, Repeater
@@ -61,7 +61,7 @@ class Communicator(Operations[Any]):
         calls = Calls(group, self._links, repeater, settings.strict_order)
         super().__init__(group.rank, group.size, calls, repeater.repeat)
         self.nonblocking: Operations[Work] = NonBlocking(self)
-        self._engine = Engine(group, self._links.channels)
+        self._messenger = Messenger(group, self._links.channels)
         self._closing = threading.Lock()
         self._any_source_turns: dict[int, threading.Lock] = defaultdict(threading.Lock)  # by tag
         self._pid = os.getpid()
@@ -173,7 +173,7 @@ class Communicator(Operations[Any]):
             self._group.seal()
             self._backlog.close()
             with self._group.steps:
-                self._engine.close()
+                self._messenger.close()
                 self._calls.close()
                 self._links.close()
             self._group.leave(self._links.channels.frames_sent)
@@ -183,7 +183,7 @@ class Communicator(Operations[Any]):
         return (
             self._group.steps.backlogged
             or self._group.steps.holder != 0
-            or not self._engine.is_idle
+            or not self._messenger.is_idle
         )
 
     def _derive(self, name: str, ranks: Sequence[int]) -> "Communicator":
@@ -214,12 +214,12 @@ class Communicator(Operations[Any]):
             return result
 
     def _post(self, begin: Callable[[], list[Request]], finish: Callable[[], Any]) -> Any:
-        return self._engine.run(begin(), finish)
+        return self._messenger.run(begin(), finish)
 
     def _recv_from_any(self, array: Array, tag: int) -> int:
         """PyTorch has this. Returns the sender."""
         with self._any_source_turns[tag]:
-            self.recv(array, peer := self._engine.await_sender(tag), tag)
+            self.recv(array, peer := self._messenger.await_sender(tag), tag)
         return peer
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from collectives.operations import Operations
-from collectives.p2p.engine import Request
+from collectives.p2p.messenger import Request
 from hixl.errors import AbortedError
 from hixl.streams.stream import Stream
 from hixl.streams.worker import Task
@@ -29,7 +29,7 @@ class NonBlocking(Operations[Work]):
         return self._comm._backlog.add(partial(self._comm._issue, operation, action, *arguments))
 
     def _post(self, begin: Callable[[], list[Request]], finish: Callable[[], Any]) -> Work:
-        return self._comm._engine.start(begin(), finish)
+        return self._comm._messenger.start(begin(), finish)
 
 
 class OnStream(Operations[Work | None]):

@@ -18,7 +18,7 @@ from collectives.arguments import (
     piece_shape,
 )
 from collectives.calls import Calls
-from collectives.p2p.engine import Request
+from collectives.p2p.messenger import Request
 from collectives.uneven import Uneven, pack, room_in
 from hixl.arrays import Array, as_array, never_compiled
 from hixl.errors import UsageError

@@ -1,4 +1,4 @@
-"""Wording that several error messages share."""
+"""Wording that errors, findings and commands share."""
 
 from collections.abc import Iterable, Mapping
 from itertools import groupby
@@ -27,3 +27,27 @@ def name_difference(values: Mapping[int, object]) -> str:
     if len(holders) < 2:
         return ""
     return "; ".join(f"{value} on {who}" for value, who in holders.items())
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def seconds(value: float) -> str:
+    """To three digits, in the largest unit that it rounds up to."""
+    for unit, name in ((1, "s"), (1e-3, "ms"), (1e-6, "us")):
+        if value >= 99.5 * unit:
+            return f"{value / unit:.0f} {name}"
+        if value >= 0.9995 * unit:
+            return f"{value / unit:.3g} {name}"
+    return "0 s"
+
+
+def sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def plain(text: str, most: int = 300) -> str:
+    """Text from a dump, on one line, with nothing in it that a terminal would obey."""
+    shown = "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in text[:most])
+    return f"{shown}..." if len(text) > most else shown

@@ -27,7 +27,7 @@ def prefix_keys(
     if not isinstance(spec, CacheSpec):
         raise UsageError(f"spec must be a kvpool.CacheSpec, not {type(spec).__name__}")
     shape = spec.num_layers, spec.num_parts, spec.heads.start, spec.heads.stop, spec.head_size
-    layout = spec.dtype, spec.block_size, spec.is_head_major, *shape
+    layout = spec.dtype, spec.block_size, spec._is_head_major, *shape
     root = json.dumps([spec.model, str(weight_version), str(adapter), str(salt), *layout])
     key, keys = digest(root.encode(), b"root"), []
     data, step = as_tokens(tokens).tobytes(), 4 * spec.block_size

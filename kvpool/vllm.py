@@ -22,8 +22,8 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec
 from hixl.arrays import as_array
 from hixl.errors import HixlError, UsageError
 from kvpool.keys import digest
-from kvpool.paged.strided import StridedBlocks
 from kvpool.pool.client import connect
+from kvpool.pool.strided import StridedBlocks
 
 __all__ = ["HixlConnector"]
 

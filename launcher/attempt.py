@@ -6,19 +6,18 @@ hear them in the same order, and so reach the same verdict.
 
 import math
 import os
-import queue
 import selectors
 import signal
 import subprocess
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 from collectives.control.messages import Exited
 from collectives.control.session import Session
 from collectives.ranktable import Placement
+from launcher.inbox import Inbox
 from launcher.job import Job
 from launcher.layout import Layout
 from launcher.outcome import Outcome, judge, status_of
@@ -29,37 +28,6 @@ _SURVIVOR_GRACE_S = 2.0  # to raise, print and exit by themselves
 _CAUSE_GRACE_S = 10.0  # when only follow-on failures are in, and the cause may be slow to exit
 _KILL_AFTER_S = 3.0
 _POLL_S = 0.1
-
-
-class Inbox:
-    """News for the supervising thread, from the session's thread and from signal handlers."""
-
-    def __init__(self) -> None:
-        self.items: queue.SimpleQueue[Exited | signal.Signals] = queue.SimpleQueue()
-        self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-
-    def put(self, item: Exited | signal.Signals) -> None:
-        self.items.put(item)
-        os.eventfd_write(self.fd, 1)
-
-    def close(self) -> None:
-        os.close(self.fd)
-
-    @contextmanager
-    def taking_signals(self) -> Iterator[None]:
-        """Only the main thread can. A signal that is ignored, as under nohup, stays so."""
-        previous = {}
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    previous[number] = signal.signal(
-                        number, lambda n, _: self.put(signal.Signals(n))
-                    )
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
 
 
 class Attempt:

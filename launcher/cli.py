@@ -7,14 +7,16 @@ import click
 
 from hixl.errors import HixlError, UsageError
 from launcher.commands.bench import bench
-from launcher.commands.diagnose import diagnose, trace
+from launcher.commands.diagnose import diagnose
 from launcher.commands.doctor import doctor
 from launcher.commands.pool import pool
 from launcher.commands.ranktable import ranktable
 from launcher.commands.run import run
-from launcher.commands.serve import serve, worker
+from launcher.commands.serve import serve
 from launcher.commands.smi import smi
+from launcher.commands.trace import trace
 from launcher.commands.weights import weights
+from launcher.commands.worker import worker
 
 
 @click.group(

@@ -21,7 +21,7 @@ from hixl.errors import HixlError, PeerLostError, UsageError, WaitTimeoutError
 from hixl.network import Address
 from hixl.settings import Settings
 from hixl.work import Work
-from launcher.attempt import Inbox
+from launcher.inbox import Inbox
 from launcher.job import Job
 from launcher.outcome import Outcome
 from launcher.output import redirect, write

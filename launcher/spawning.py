@@ -19,7 +19,7 @@ from typing import Any
 import cloudpickle
 
 from hixl.errors import UsageError
-from launcher.attempt import Inbox
+from launcher.inbox import Inbox
 from launcher.job import Job
 from launcher.layout import count_ranks
 from launcher.outcome import JobError, Outcome

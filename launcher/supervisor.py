@@ -21,7 +21,8 @@ from hixl.secret import shared_secret
 from hixl.settings import Settings, parse_seconds
 from hixl.trace.faults import parse_faults
 from hixl.wire import Protocol
-from launcher.attempt import Attempt, Inbox
+from launcher.attempt import Attempt
+from launcher.inbox import Inbox
 from launcher.job import Job
 from launcher.layout import Layout
 from launcher.on_ray import Supervise, run_on_ray

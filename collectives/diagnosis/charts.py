@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collectives.diagnosis.findings import seconds
 from collectives.diagnosis.timeline import Lane, Timeline
+from collectives.phrases import seconds
 from hixl.arrays import Array
 
 MAX_CELLS = 64  # along a side

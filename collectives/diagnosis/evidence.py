@@ -3,10 +3,11 @@
 import numpy as np
 
 from collectives.diagnosis.episodes import Episode
-from collectives.diagnosis.findings import Finding, plain, seconds, sentence
+from collectives.diagnosis.findings import Finding
 from collectives.diagnosis.grid import Grid
 from collectives.diagnosis.onsets import course_of
 from collectives.diagnosis.timeline import Lane, describe, quartile, runs
+from collectives.phrases import plain, seconds, sentence
 from hixl.arrays import Array
 from hixl.trace.records import Kind
 

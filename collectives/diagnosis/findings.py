@@ -1,4 +1,4 @@
-"""A finding, and the words that findings share."""
+"""A finding, and the order in which findings are told."""
 
 from dataclasses import dataclass
 
@@ -38,28 +38,3 @@ def worst_first(findings: list[Finding]) -> list[Finding]:
     for each in ordered:
         distinct.setdefault((each.kind, each.rank, each.src, each.dst), each)
     return list(distinct.values())
-
-
-def seconds(value: float) -> str:
-    for unit, name in ((1, "s"), (1e-3, "ms"), (1e-6, "us")):
-        if value >= 0.9995 * unit:
-            return (
-                f"{value / unit:.0f} {name}"
-                if value >= 99.5 * unit
-                else f"{value / unit:.3g} {name}"
-            )
-    return "0 s"
-
-
-def plain(text: str, most: int = 300) -> str:
-    """Text from a dump, on one line, with nothing in it that a terminal would obey."""
-    shown = "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in text[:most])
-    return shown + "..." * (len(text) > most)
-
-
-def sentence(text: str) -> str:
-    return f"{text[0].upper()}{text[1:]}."
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from collectives.diagnosis.findings import Finding, count, plain, seconds, sentence
+from collectives.diagnosis.findings import Finding
 from collectives.diagnosis.timeline import Timeline, key_of
 from collectives.diagnosis.visits import MAX_LINES, Visit, odd_ones
 from collectives.journal import SET_UP
-from collectives.phrases import name_ranks, ranks_by_value
+from collectives.phrases import count, name_ranks, plain, ranks_by_value, seconds, sentence
 from hixl.trace.dumps import Dump
 from hixl.trace.records import Kind, Status
 

@@ -13,9 +13,10 @@ import numpy as np
 from collectives.diagnosis.charts import Charts
 from collectives.diagnosis.episodes import Background, Episode, find_episode
 from collectives.diagnosis.evidence import describe_lateness
-from collectives.diagnosis.findings import Finding, seconds, sentence, worst_first
+from collectives.diagnosis.findings import Finding, worst_first
 from collectives.diagnosis.grid import Grid
 from collectives.diagnosis.timeline import Timeline, quartile
+from collectives.phrases import seconds, sentence
 from hixl.arrays import Array
 from hixl.trace.records import Kind, Status
 

@@ -15,10 +15,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from collectives.diagnosis.charts import Charts
 from collectives.diagnosis.episodes import Background, Episode, find_episode
-from collectives.diagnosis.findings import Finding, seconds, sentence
+from collectives.diagnosis.findings import Finding
 from collectives.diagnosis.onsets import course_of
 from collectives.diagnosis.timeline import Lane, Timeline, quartile, runs
-from collectives.phrases import name_ranks
+from collectives.phrases import name_ranks, seconds, sentence
 from hixl.arrays import Array
 from hixl.trace.records import PATHS, Kind
 from hixl.units import format_bytes

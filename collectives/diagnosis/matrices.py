@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collectives.diagnosis.findings import Finding, count, sentence
+from collectives.diagnosis.findings import Finding
+from collectives.phrases import count, sentence
 from hixl.arrays import Array
 
 _LINE_RATIO, _CELL_RATIO = 2.5, 4.0  # a whole row or column is evidence enough at less

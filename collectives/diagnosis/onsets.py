@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from collectives.diagnosis.episodes import Episode
-from collectives.diagnosis.findings import plain, seconds
 from collectives.diagnosis.timeline import Lane
+from collectives.phrases import plain, seconds
 
 
 class Course(NamedTuple):

@@ -6,7 +6,8 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 import numpy as np
 
 from collectives.diagnosis.charts import HeatMap, Pictures, shade
-from collectives.diagnosis.findings import Finding, count, plain
+from collectives.diagnosis.findings import Finding
+from collectives.phrases import count, plain
 
 _MAX_FINDINGS = 100
 _MAX_BARS = 512

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from collectives.diagnosis.findings import Finding, seconds, sentence
+from collectives.diagnosis.findings import Finding
 from collectives.diagnosis.timeline import Lane, Timeline
-from collectives.phrases import name_ranks
+from collectives.phrases import name_ranks, seconds, sentence
 from hixl.trace.records import PATHS, Kind
 
 _ZMQ = PATHS.index("zmq")

@@ -6,18 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from collectives.diagnosis.charts import Charts, Pictures, matrix_pictures
-from collectives.diagnosis.errors import find_mismatches, find_non_finite
-from collectives.diagnosis.findings import Finding, count, worst_first
+from collectives.diagnosis.findings import Finding, worst_first
 from collectives.diagnosis.hangs import find_hangs
 from collectives.diagnosis.lateness import find_late_ranks
 from collectives.diagnosis.links import find_slow_links
 from collectives.diagnosis.matrices import Rounds, find_in_rounds
+from collectives.diagnosis.mismatches import find_mismatches
+from collectives.diagnosis.non_finite import find_non_finite
 from collectives.diagnosis.page import render_page
 from collectives.diagnosis.paths import find_slow_paths
 from collectives.diagnosis.sources import load
 from collectives.diagnosis.sources.own import timeline_of
 from collectives.diagnosis.timeline import Timeline
-from collectives.phrases import name_ranks
+from collectives.phrases import count, name_ranks
 from hixl.trace.live import running_dumps
 
 

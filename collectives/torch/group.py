@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from collectives.communicator import Communicator
-from collectives.p2p.engine import Messages
+from collectives.p2p.messenger import Messages
 from collectives.torch.forming import WORLD, form, hang_up
 from collectives.torch.work import TorchWork, for_torch
 from hixl.arrays import Array, as_array

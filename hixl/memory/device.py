@@ -47,12 +47,10 @@ class MemoryUsage:
 class Device:
     """This process's simulated NPU; get it from `current_device`. Safe from any thread."""
 
-    def __init__(
-        self, device_id: int, capacity_bytes: int, exporter: Exporter | None = None
-    ) -> None:
+    def __init__(self, device_id: int, capacity_bytes: int) -> None:
         self.id = device_id
         self.capacity_bytes = capacity_bytes
-        self._exporter = exporter or Exporter()
+        self._exporter = Exporter()
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._allocators: dict[Segment, Allocator] = {}
@@ -219,7 +217,9 @@ def new_cell() -> Block:
     global _cells
     device = current_device()
     with _device_lock:
-        _cells = cells = _cells or Device(device.id, 1024 * MiB, device._exporter)
+        if (cells := _cells) is None:
+            cells = _cells = Device(device.id, 1024 * MiB)
+            cells._exporter = device._exporter
     return cells.zeros(CELL_BYTES, "uint8")._contents()[0]
 
 

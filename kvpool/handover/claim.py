@@ -230,7 +230,7 @@ def _divide_heads(mine: CacheSpec, holders: list[CacheSpec], pushes: bool) -> li
         check_compatible(mine, holder)
     shared = [shared_heads(mine, holder) for holder in holders]
     if pushes:
-        is_mine = [(mine.tp_rank - each.tp_rank) % mine.num_replicas == 0 for each in holders]
+        is_mine = [(mine.tp_rank - each.tp_rank) % mine._num_replicas == 0 for each in holders]
         divided = [
             heads if chosen else range(0) for heads, chosen in zip(shared, is_mine, strict=True)
         ]

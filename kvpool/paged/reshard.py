@@ -49,7 +49,7 @@ def plan(
     """Pieces are as long as both sides allow. The copy itself joins any that are adjacent."""
     if not (tokens and heads):
         return
-    row_bytes, first_heads = here.spec.row_bytes, np.array(heads)
+    row_bytes, first_heads = here.spec._row_bytes, np.array(heads)
     if len(heads) == 1 or here.head_stride == there.head_stride == row_bytes:
         row_bytes, first_heads = row_bytes * len(heads), first_heads[:1]
     first_tokens = np.arange(tokens.start, tokens.stop)
@@ -74,11 +74,11 @@ def plan(
 
 def packed(spec: CacheSpec, blocks: Array) -> Side:
     """Blocks that are each in one piece, at the given addresses, as the pool stores them."""
-    num_planes, row_bytes = spec.num_layers * spec.num_parts, spec.row_bytes
+    num_planes, row_bytes = spec.num_layers * spec.num_parts, spec._row_bytes
     planes = np.arange(num_planes) * (spec.block_bytes // num_planes)
     strides = (
         (row_bytes, row_bytes * spec.block_size)
-        if spec.is_head_major
+        if spec._is_head_major
         else (row_bytes * len(spec.heads), row_bytes)
     )
     return Side(spec, planes, np.zeros(num_planes, int), blocks, *strides)

@@ -63,30 +63,32 @@ class CacheSpec:
         return range(first, first + max(1, self.num_heads // self.tp_size))
 
     @property
-    def num_replicas(self) -> int:
-        return max(1, self.tp_size // self.num_heads)
-
-    @property
     def num_parts(self) -> int:
         """The planes of a layer."""
         return 2 if "K" in self.axes else 1
 
     @property
-    def is_head_major(self) -> bool:
-        return len(self.heads) > 1 and self.axes.index("H") < self.axes.index("T")
-
-    @property
-    def row_bytes(self) -> int:
-        """Of one head of one token in one plane."""
-        return self.head_size * as_dtype(self.dtype).itemsize
-
-    @property
     def block_bytes(self) -> int:
         """Of one block, in all planes."""
-        return self.num_layers * self.num_parts * self.block_size * len(self.heads) * self.row_bytes
+        return (
+            self.num_layers * self.num_parts * self.block_size * len(self.heads) * self._row_bytes
+        )
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
+
+    @property
+    def _num_replicas(self) -> int:
+        return max(1, self.tp_size // self.num_heads)
+
+    @property
+    def _is_head_major(self) -> bool:
+        return len(self.heads) > 1 and self.axes.index("H") < self.axes.index("T")
+
+    @property
+    def _row_bytes(self) -> int:
+        """Of one head of one token in one plane."""
+        return self.head_size * as_dtype(self.dtype).itemsize
 
     def _encode(self) -> str:
         return json.dumps(asdict(self))

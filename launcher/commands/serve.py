@@ -1,4 +1,4 @@
-"""`hixl serve` and `hixl worker`."""
+"""`hixl serve`."""
 
 import signal
 import socket
@@ -8,28 +8,22 @@ from typing import Any
 import click
 
 from hixl.errors import UsageError
-from hixl.network import Address, own_ip
-from hixl.settings import Settings
-from kvpool.serving import Cluster, Worker, load_model
-from kvpool.serving.placement import ROLES
+from hixl.network import Address
+from kvpool.serving import Cluster
 from kvpool.serving.text import load_tokenizer
-from launcher.commands.shared import BYTES
+from launcher.commands.shared import BYTES, cache_option, model_option
 
 _COUNT = click.IntRange(0, 256)
-_model = click.option(
-    "--model", required=True, help="A Hugging Face model's id or folder, toy, or module:function."
-)
-_cache = click.option("--cache", "cache_bytes", type=BYTES, default="256M", help="A worker's KV.")
 
 
 @click.command(context_settings={"show_default": True})
-@_model
+@model_option
 @click.option("--tokenizer", help="As --model, which is the default.")
 @click.option("--prefill", type=_COUNT, default=1, help="Workers that compute prompts.")
 @click.option("--decode", type=_COUNT, default=1, help="Workers that generate.")
 @click.option("--host", default="127.0.0.1", help="Anyone who can reach it can use it.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000)
-@_cache
+@cache_option
 @click.option("--pool-size", "pool_bytes", type=BYTES, default="1G", help="0 reuses no prefix.")
 @click.option("--pool", metavar="ADDRESS", help="Use this running pool instead.")
 @click.option("--hand-over", type=click.Choice(["pull", "push"]), default="pull")
@@ -64,15 +58,3 @@ def serve(model: str, tokenizer: str | None, host: str, port: int, **options: An
             create_app(router, text, model), log_level="warning", timeout_graceful_shutdown=3
         )
         uvicorn.Server(config).run([listener])
-
-
-@click.command(context_settings={"show_default": True})
-@click.argument("router", metavar="HOST:PORT")
-@_model
-@click.option("--role", type=click.Choice(ROLES), default="decode")
-@_cache
-@click.option("--pool", metavar="ADDRESS", help="This host's pool, for prefixes.")
-def worker(router: str, model: str, **options: Any) -> None:
-    """Add a worker to a `hixl serve --listen HOST:PORT`, from this or another host."""
-    own = own_ip(Address.resolve(router), Settings.from_environment())
-    Worker(load_model(model), listen=f"[{own}]" if ":" in own else own, **options).run(router)

@@ -28,6 +28,15 @@ BYTES, SECONDS = _Parsed("size", parse_bytes), _Parsed("seconds", parse_seconds)
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead.")
+job_option = click.option(
+    "--job", help="Which running job, as hixl smi names it.  [default: the only]"
+)
+model_option = click.option(
+    "--model", required=True, help="A Hugging Face model's id or folder, toy, or module:function."
+)
+cache_option = click.option(
+    "--cache", "cache_bytes", type=BYTES, default="256M", help="A worker's KV."
+)
 
 
 def placement_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from collectives.diagnosis.findings import plain, seconds
+from collectives.phrases import plain, seconds
 from hixl.trace import DeviceStatus, devices
 from hixl.units import format_bytes
 from launcher.commands.shared import SECONDS, follow, json_option

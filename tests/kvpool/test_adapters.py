@@ -13,7 +13,7 @@ import pytest
 
 import kvpool
 from kvpool.mooncake import MooncakeDistributedStore, TransferEngine
-from kvpool.paged.strided import StridedBlocks
+from kvpool.pool.strided import StridedBlocks
 from tests.support import isolated, needs
 
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from collectives.diagnosis.findings import count, plain
 from collectives.diagnosis.matrices import Rounds
 from collectives.diagnosis.sources import ascend, flight_recorder, matrices, own, profiler
 from collectives.diagnosis.sources.files import File, Irrelevant, list_files, telling_numbers
 from collectives.diagnosis.timeline import Timeline
+from collectives.phrases import count, plain
 from hixl.errors import UsageError
 from hixl.trace.dumps import MAGIC, decode
 

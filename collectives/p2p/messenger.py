@@ -52,7 +52,7 @@ class Messages(Work):
         super()._conclude(result, error)
 
 
-class Engine:
+class Messenger:
     def __init__(self, group: Group, channels: Channels) -> None:
         self._group, self._channels = group, channels
         self._journal = group.journal

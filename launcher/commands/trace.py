@@ -1,0 +1,38 @@
+"""`hixl trace`."""
+
+from pathlib import Path
+
+import click
+
+from collectives import diagnosis
+from collectives.phrases import count, plain
+from hixl.trace import dump_job
+from launcher.commands.shared import job_option
+
+
+@click.group()
+def trace() -> None:
+    """Take dumps from a running job, and turn dumps into a timeline.
+
+    \b
+    Example:
+      hixl trace dump out && hixl trace export out -o timeline.json
+    """
+
+
+@trace.command()
+@click.argument("folder", type=click.Path(path_type=Path))
+@job_option
+def dump(folder: Path, job: str | None) -> None:
+    """Write the traces of a running job to FOLDER, even if it hangs."""
+    click.echo(f"wrote {count(len(dump_job(folder, job)), 'dump')} to {folder}")
+
+
+@trace.command()
+@click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("-o", "--output", default="timeline.json", show_default=True, help="May end in .gz.")
+def export(paths: tuple[Path, ...], output: str) -> None:
+    """Write one timeline of all ranks, for Perfetto."""
+    for note in diagnosis.export_timeline(*paths, output=output):
+        click.echo(f"hixl: {plain(note, 2000)}", err=True)
+    click.echo(f"wrote {output}")

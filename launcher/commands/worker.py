@@ -1,0 +1,23 @@
+"""`hixl worker`."""
+
+from typing import Any
+
+import click
+
+from hixl.network import Address, own_ip
+from hixl.settings import Settings
+from kvpool.serving import Worker, load_model
+from kvpool.serving.placement import ROLES
+from launcher.commands.shared import cache_option, model_option
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("router", metavar="HOST:PORT")
+@model_option
+@click.option("--role", type=click.Choice(ROLES), default="decode")
+@cache_option
+@click.option("--pool", metavar="ADDRESS", help="This host's pool, for prefixes.")
+def worker(router: str, model: str, **options: Any) -> None:
+    """Add a worker to a `hixl serve --listen HOST:PORT`, from this or another host."""
+    own = own_ip(Address.resolve(router), Settings.from_environment())
+    Worker(load_model(model), listen=f"[{own}]" if ":" in own else own, **options).run(router)

@@ -1,0 +1,56 @@
+"""A diagnosis as a terminal shows it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from collectives.diagnosis import Diagnosis
+from collectives.diagnosis.charts import TRANSIT, HeatMap, shade
+from collectives.phrases import count, plain
+
+_MAX_FINDINGS = 10
+_GLYPHS = "·░▒▓█"
+
+
+def render(found: Diagnosis, width: int) -> RenderableType:
+    return Group(*_lines(found, width))
+
+
+def _lines(found: Diagnosis, width: int) -> Iterator[RenderableType]:
+    yield Text(found.verdict, "bold red" if found.findings else "bold green")
+    for note in found.notes:
+        yield Text(f"Partial answer: {plain(note, 2000)}.", "yellow")
+    for number, finding in enumerate(found.findings[:_MAX_FINDINGS], 1):
+        is_said = finding.summary == found.verdict
+        yield Text.assemble(
+            f"\n{number}. ", (finding.kind, "bold"), f": {finding.summary}" * (not is_said)
+        )
+        for line in finding.evidence:
+            yield Text(f"   - {line}")
+    if (more := len(found.findings) - _MAX_FINDINGS) > 0:
+        yield Text(f"\nAnd {count(more, 'more finding')}, which --json lists.")
+    is_of_links = any(each.kind in ("slow_link", "slow_receiver") for each in found.findings)
+    for heat_map in found._pictures.heat_maps:
+        is_wanted = heat_map.title != TRANSIT or is_of_links
+        if is_wanted and heat_map.rows == heat_map.columns and heat_map.most:
+            yield from _heat_map(heat_map, width)
+    yield Text(f"\nFrom {'; '.join(found.sources)}", "dim")
+
+
+def _heat_map(heat_map: HeatMap, width: int) -> Iterator[Text]:
+    """Glyphs carry it too, for a terminal or a log that has no colours."""
+    margin, most = max(map(len, heat_map.rows)), heat_map.most
+    cell = int(np.clip((width - margin - 1) // len(heat_map.columns), 1, 3))
+    axes = f"rows: {heat_map.row_title}; columns: {heat_map.column_title}"
+    yield Text(f"\n{plain(heat_map.title)} ({axes}; {_GLYPHS[-1]} is {heat_map.text(most)})")
+    firsts = [label.partition("-")[0] for label in heat_map.columns]
+    every = -(-(len(firsts[-1]) + 1) // cell)
+    yield Text(" " * (margin + 1) + "".join(x.ljust(every * cell) for x in firsts[::every]), "dim")
+    for label, values in zip(heat_map.rows, heat_map.values, strict=True):
+        line = Text(f"{label:>{margin}} ", no_wrap=True)
+        for value in values:
+            glyph = "?" if np.isnan(value) else _GLYPHS[round(value / most * (len(_GLYPHS) - 1))]
+            line.append((glyph * min(cell, 2)).ljust(cell), shade(max(value, most / 4), most))
+        yield line
