@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from collectives.phrases import name_ranks
-from collectives.ranktable import RankTable, generate, load
+from collectives.ranktable import Fault, RankTable, RankTableError, generate, load
 from hixl.errors import UsageError
 
 
@@ -19,7 +19,7 @@ def ranktable() -> None:
 
 @ranktable.command()
 @click.option("--strict", is_flag=True, help="Refuse what HCCL would refuse.")
-@click.option("--json", "as_json", is_flag=True, help="Print the ranks as JSON.")
+@click.option("--json", "as_json", is_flag=True, help="Print the ranks, or the faults, as JSON.")
 @click.argument("file")
 def check(file: str, strict: bool, as_json: bool) -> None:
     """Draw a table's topology, or list its faults.
@@ -28,7 +28,13 @@ def check(file: str, strict: bool, as_json: bool) -> None:
     Example:
       hixl ranktable check --strict table.json
     """
-    table = load("/dev/stdin" if file == "-" else file, strict=strict)
+    try:
+        table = load("/dev/stdin" if file == "-" else file, strict=strict)
+    except RankTableError as error:
+        if as_json:
+            faults = error.faults or [Fault("$", str(error))]  # the file could not be read
+            click.echo(json.dumps({"faults": [fault._asdict() for fault in faults]}))
+        raise
     for warning in table.warnings:
         click.echo(f"hixl: warning: {warning}", err=True)
     if as_json:

@@ -190,3 +190,13 @@ def test_the_command_draws_or_lists_every_fault(tmp_path):
         "  $.server_count",
         f"  $.{DEVICE}.rank_id",
     ]
+
+
+def test_with_json_the_faults_are_printed_as_json_too(tmp_path):
+    file = tmp_path / "table.json"
+    file.write_text(json.dumps(edited(v10(), "server_count", "9")))
+    for path, place in ((file, "$.server_count"), (tmp_path / "absent.json", "$")):
+        refused = hixl("ranktable", "check", "--json", path)
+        (fault,) = json.loads(refused.stdout)["faults"]
+        assert refused.returncode == 2 and fault["path"] == place
+        assert refused.stderr.count("hixl: ") == 1 and fault["message"] in refused.stderr
