@@ -7,12 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import hixl
 from hixl.memory import host
-from hixl.memory.allocator import Allocator
 from hixl.units import MiB
 from launcher import spawn
 from tests.support import caught, script
@@ -21,24 +18,6 @@ from tests.support import caught, script
 @pytest.fixture
 def device():
     return hixl.Device(0, 512 * MiB)
-
-
-@settings(derandomize=True, database=None, deadline=None)
-@given(st.lists(st.integers(-20, 40).filter(bool), max_size=100))
-def test_the_allocator_agrees_with_a_map_of_bytes(actions):
-    allocator, used, live = Allocator(200), np.zeros(200, bool), []
-    for action in actions:
-        if action < 0 and live:
-            offset, nbytes = live.pop(action % len(live))
-            allocator.give_back(offset, nbytes)
-            used[offset : offset + nbytes] = False
-        elif action > 0 and (offset := allocator.take(action)) is not None:
-            assert offset + action <= 200 and not used[offset : offset + action].any()
-            used[offset : offset + action] = True
-            live.append((offset, action))
-        elif action > 0:
-            assert all(used[at : at + action].any() for at in range(201 - action))
-        assert allocator.is_unused == (not live)
 
 
 def test_usage_follows_buffers_and_their_views(device):

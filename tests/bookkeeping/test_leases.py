@@ -1,0 +1,189 @@
+"""Two real couriers, beside a model of what each lease and claim should come to.
+
+The holder takes every block that comes free at once, and fills it with REUSED. No pull may
+succeed with that in it, and no push may disturb it.
+"""
+
+from dataclasses import dataclass, field
+
+import pytest
+from hypothesis import strategies as st
+from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, multiple, rule
+
+from kvpool import CacheSpec, Claim, Courier, Lease, LeaseLostError, PagedCache
+from tests.bookkeeping.machines import run
+from tests.support import eventually
+
+SPEC = CacheSpec(num_layers=2, num_heads=1, head_size=4, block_size=2)
+LAYERS = {0, 1}
+NUM_BLOCKS, NEVER_S, REUSED = 4, 3600, -1
+
+
+@dataclass(eq=False)
+class Loan:
+    lease: Lease
+    block: int
+    stamp: int  # what the block holds, or should come to hold
+    num_readers: int  # none for a push
+    endings: list[bool] = field(default_factory=list)  # of its claims: whether each went well
+    pushed: set[int] = field(default_factory=set)  # layers
+    has_succeeded: bool | None = None  # None while it lasts
+
+
+@dataclass(eq=False)
+class Use:
+    claim: Claim
+    loan: Loan
+    block: int
+    moved: set[int] = field(default_factory=set)  # layers
+
+
+def fill(cache, block, value):
+    for layer in LAYERS:
+        for plane in cache.planes(layer):
+            plane[block] = value
+
+
+def holds(cache, block, value, layers=LAYERS):
+    return all((plane[block] == value).all() for n in layers for plane in cache.planes(n))
+
+
+class Leasing(RuleBasedStateMachine):
+    transport = ""
+    loans = Bundle("loans")
+
+    def __init__(self):
+        super().__init__()
+        self.holder, self.mover = self.courier(NUM_BLOCKS), self.courier(100)
+        self.every_loan, self.uses, self.reused = [], [], []
+        self.reuse()
+
+    def courier(self, num_blocks):
+        return Courier(PagedCache(SPEC, num_blocks), lease_s=NEVER_S, transport=self.transport)
+
+    def teardown(self):
+        self.mover.close()
+        self.holder.close()
+
+    def reuse(self):
+        for block in self.holder.cache.allocate(self.holder.cache.num_free):
+            fill(self.holder.cache, block, REUSED)
+            self.reused.append(block)
+
+    def end_loan(self, loan, has_succeeded):
+        if loan.has_succeeded is None:
+            loan.has_succeeded = has_succeeded
+            eventually(loan.lease.done)
+            assert not has_succeeded or holds(self.holder.cache, loan.block, loan.stamp)
+            self.reuse()
+
+    def end_use(self, use, went_well):
+        self.uses.remove(use)
+        self.mover.cache.release([use.block])
+        if (loan := use.loan).has_succeeded is None:
+            eventually(lambda: use.claim._id in loan.lease._ended or loan.lease.done())
+            loan.endings.append(went_well)
+            loan.pushed |= use.moved
+            if loan.num_readers:
+                is_over = len(loan.endings) == loan.num_readers
+            else:
+                is_over = not went_well or loan.pushed == LAYERS
+            if is_over:
+                self.end_loan(loan, all(loan.endings))
+
+    def pick(self, index):
+        return self.uses[index % len(self.uses)] if self.uses else None
+
+    @rule(target=loans, num_readers=st.integers(0, 2))
+    def lease(self, num_readers):
+        if not self.reused:
+            return multiple()
+        block, stamp = self.reused.pop(), len(self.every_loan) + 1
+        if num_readers:
+            fill(self.holder.cache, block, stamp)
+            lease = self.holder.lend([block], SPEC.block_size, num_readers=num_readers)
+        else:
+            lease = self.holder.expect([block], SPEC.block_size)
+        self.holder.cache.release([block])
+        self.every_loan.append(Loan(lease, block, stamp, num_readers))
+        return self.every_loan[-1]
+
+    @rule(loan=loans, layers=st.sampled_from([LAYERS, {0}, {1}]))
+    def claim(self, loan, layers):
+        """The ticket may be of a lease that has ended."""
+        claim, (block,) = self.mover.claim(loan.lease.ticket), self.mover.cache.allocate(1)
+        fill(self.mover.cache, block, 0 if loan.num_readers else loan.stamp)
+        eventually(lambda: claim._id in loan.lease._lines or loan.lease.done())
+        self.uses.append(Use(claim, loan, block))
+        self.move(-1, layers)
+
+    @rule(index=st.integers(0, 3), layers=st.sampled_from([LAYERS, {0}, {1}]))
+    def move(self, index, layers):
+        if (use := self.pick(index)) is None:
+            return
+        if use.loan.num_readers:
+            use.claim.pull([use.block], layers)  # and it may be under way when the lease ends
+        elif use.loan.has_succeeded is None:
+            use.claim.push([use.block], layers)
+            use.claim.wait()
+        else:
+            with pytest.raises(LeaseLostError):
+                use.claim.push([use.block], layers)
+                use.claim.wait()
+            self.end_use(use, went_well=False)
+        use.moved |= layers
+
+    @rule(index=st.integers(0, 3))
+    def finish(self, index):
+        if (use := self.pick(index)) is None:
+            return
+        if use.loan.num_readers and use.loan.has_succeeded is not None:
+            with pytest.raises(LeaseLostError):
+                use.claim.finish()
+        else:
+            use.claim.finish()
+            assert holds(self.mover.cache, use.block, use.loan.stamp, use.moved)
+        self.end_use(use, went_well=True)
+
+    @rule(index=st.integers(0, 3))
+    def give_up(self, index):
+        if use := self.pick(index):
+            use.claim.abort()
+            self.end_use(use, went_well=False)
+
+    @rule(loan=loans, expires=st.booleans())
+    def take_back(self, loan, expires):
+        if expires:
+            loan.lease._deadline = 0
+        else:
+            loan.lease.abort()
+        self.end_loan(loan, has_succeeded=False)
+
+    @rule()
+    def lose_the_mover(self):
+        """Its engine goes without a word, as at its process's death."""
+        if self.uses:
+            self.mover._mail.close()
+            for use in list(self.uses):
+                self.end_use(use, went_well=False)
+            self.mover.close()
+            self.mover = self.courier(100)
+
+    @invariant()
+    def each_lease_has_its_outcome(self):
+        for loan in self.every_loan:
+            outcome = loan.lease.error() is None if loan.lease.done() else None
+            assert outcome == loan.has_succeeded
+
+    @invariant()
+    def each_block_has_one_owner(self):
+        lent = [loan.block for loan in self.every_loan if loan.has_succeeded is None]
+        assert sorted(lent + self.reused) == list(range(NUM_BLOCKS))
+        assert all(self.holder.cache.references(block) == 1 for block in range(NUM_BLOCKS))
+        assert all(holds(self.holder.cache, block, REUSED) for block in self.reused)
+        assert self.mover.cache.num_free == self.mover.cache.num_blocks - len(self.uses)
+
+
+@pytest.mark.parametrize("transport", ["auto", "zmq"])
+def test_leases_end_as_the_model_says_and_give_every_block_back(transport):
+    run(type("Leasing", (Leasing,), {"transport": transport}), 8, num_steps=30)
