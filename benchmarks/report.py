@@ -27,16 +27,16 @@ def collectives(results):
     mean, small = geometric_mean, [n for n in SIZES if n <= 64 * KiB]
     host = gains("all_reduce", "hixl", "openmpi")
     targets = [
-        row("all_reduce / Open MPI, mean", 2, mean, host),
+        row("all_reduce / Open MPI, mean", 3, mean, host),
         row("all_reduce / Open MPI, worst size", 1, min, host),
         row(
             "all_reduce on device buffers / Open MPI, mean",
-            3,
+            5,
             mean,
             gains("all_reduce", "device", "openmpi"),
         ),
         *(
-            row(f"{name} / Open MPI, mean", 1, mean, gains(name, "hixl", "openmpi"))
+            row(f"{name} / Open MPI, mean", 2, mean, gains(name, "hixl", "openmpi"))
             for name in _OTHERS
         ),
         row("ZeroMQ / Gloo, worst size", 1, min, gains("zmq", "hixl-zmq", "gloo")),
@@ -130,9 +130,11 @@ def transfers(results):
         "nixl": "NIXL",
         "zmq": "hixl, ZeroMQ",
         "mooncake": "Mooncake, TCP",
+        "copy": "The best contiguous copy",
     }
     goals = (
         ("Device buffers / NIXL", "mapped", "nixl", (10, 3, 1.7, 1.4)),
+        ("Device buffers / the best copy", "mapped", "copy", (None, 0.9, 0.9, 0.9)),
         ("Ordinary arrays / NIXL", "process_vm", "nixl", (1, 1, 1, 1)),
         ("ZeroMQ / Mooncake", "zmq", "mooncake", (None, 5, None, 1.2)),
     )

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, closing
 
+from benchmarks.best_copy import best_copies
 from benchmarks.turns import in_turns
 from hixl.units import KiB, MiB, format_bytes
 from launcher.bench.transfer import Scatter
@@ -88,8 +89,9 @@ def measure(repeats):
     results = {}
     with ExitStack() as stack:
         pairs = [(label, Pair(setup, stack)) for label in SETUPS for setup in SETUPS[label]]
+        pairs += [("copy", copy) for copy in best_copies()]
         for direction in ("read", "write"):
-            times = results[direction] = {label: [] for label in SETUPS}
+            times = results[direction] = {label: [] for label, _ in pairs}
             print(f"\n{direction}, us\n{'':>15}" + "".join(f"{label:>12}" for label, _ in pairs))
             for case in CASES:
                 medians = _race([pair for _, pair in pairs], direction, case, repeats)

@@ -43,6 +43,7 @@ class Segment:
     def reserve(self, offset: int, nbytes: int) -> None:
         """Take the pages now, where a shortage is an exception; at first touch it is SIGBUS."""
         try:
+            self._prefer_huge_pages(offset, nbytes)
             os.posix_fallocate(self.fd, offset, nbytes)
         except OSError as error:
             message = f"the host refused {nbytes} bytes of shared memory: {error.strerror}"
@@ -50,12 +51,23 @@ class Segment:
 
     def release(self, offset: int, nbytes: int) -> None:
         """Give back every page that lies wholly in the range, whoever has it mapped."""
-        start, stop = round_up(offset, PAGE), (offset + nbytes) // PAGE * PAGE
-        if start < stop:
-            self.mapping.discard(start, stop - start)
+        if pages := _whole_pages(offset, nbytes, PAGE):
+            self.mapping.discard(pages.start, pages.stop - pages.start)
 
     def reopen(self, writable: bool) -> int:
         """A descriptor for another process. The kernel maps a read-only one in no other way."""
         if writable:
             return os.dup(self.fd)
         return os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY | os.O_CLOEXEC)
+
+    def _prefer_huge_pages(self, offset: int, nbytes: int) -> None:
+        """They are quicker to take and to map, and scattered blocks in them miss the TLB less."""
+        if pages := _whole_pages(offset, nbytes, _native.HUGE_PAGE):
+            for page in pages:
+                os.posix_fallocate(self.fd, page, 1)
+            self.mapping.collapse(pages.start, pages.stop - pages.start)
+
+
+def _whole_pages(offset: int, nbytes: int, page_bytes: int) -> range:
+    stop = (offset + nbytes) // page_bytes * page_bytes
+    return range(round_up(offset, page_bytes), stop, page_bytes)

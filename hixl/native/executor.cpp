@@ -148,7 +148,7 @@ class Executor::Run {
     }
   }
 
-  const Kernels& kernels_ = *usable_kernels()[0];
+  const Kernels& kernels_ = fastest_kernels();
   Executor& executor_;
   const Program& program_;
   const Buffers& buffers_;

@@ -78,6 +78,7 @@ extern const Kernels baseline_kernels, avx2_kernels, avx512_kernels;
 
 // The sets this processor can run, fastest first. All give the same results.
 const std::vector<const Kernels*>& usable_kernels();
+inline const Kernels& fastest_kernels() { return *usable_kernels()[0]; }
 
 // One of them; for an empty name, the fastest.
 const Kernels& kernels_named(std::string_view name);

@@ -55,7 +55,7 @@ struct Launch {
   static Launch copy(std::byte* target, const std::byte* source, size_t nbytes) {
     constexpr size_t kBlockBytes = 256 << 10, kPastCacheFromBytes = 2 << 20;
     const auto entry = [](int64_t block, int64_t, const uint64_t* words) {
-      const Kernels& kernels = *usable_kernels()[0];
+      const Kernels& kernels = fastest_kernels();
       const size_t nbytes = words[2], offset = block * kBlockBytes;
       (nbytes >= kPastCacheFromBytes ? kernels.stream : kernels.copy)(
           reinterpret_cast<std::byte*>(words[0]) + offset,

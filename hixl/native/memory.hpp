@@ -2,6 +2,7 @@
 #pragma once
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cstddef>
@@ -13,19 +14,29 @@
 
 namespace hixl {
 
+// What one page of a page table covers.
+inline size_t huge_page_bytes() { return size_t(getpagesize()) * getpagesize() / sizeof(uint64_t); }
+
 // Unlike Python's mmap, this keeps no file descriptor open. The GIL guards the registry.
 class Mapping {
  public:
-  Mapping(int fd, size_t nbytes, bool writable) : nbytes_(nbytes) {
-    void* const at =
-        mmap(nullptr, nbytes, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED, fd, 0);
-    if (at == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
-    data_ = static_cast<std::byte*>(at);
+  // A huge page is mapped as one only at an address that it divides, so there is room to choose.
+  Mapping(int fd, size_t nbytes, bool writable)
+      : nbytes_(nbytes), slack_(nbytes < huge_page_bytes() ? 0 : huge_page_bytes()) {
+    room_ = map(nullptr, nbytes_ + slack_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+    const size_t skipped = slack_ ? -reinterpret_cast<uintptr_t>(room_) % slack_ : 0;
+    try {
+      const int protection = PROT_READ | (writable ? PROT_WRITE : 0);
+      data_ = map(room_ + skipped, nbytes_, protection, MAP_SHARED | MAP_FIXED, fd);
+    } catch (...) {
+      munmap(room_, nbytes_ + slack_);
+      throw;
+    }
   }
   Mapping(const Mapping&) = delete;
   ~Mapping() {
     lendable().erase(data_);
-    munmap(data_, nbytes_);
+    munmap(room_, nbytes_ + slack_);
   }
 
   std::byte* data() const { return data_; }
@@ -45,6 +56,13 @@ class Mapping {
     madvise(data_ + offset, nbytes, kPopulateWrite);
   }
 
+  // Asks for huge pages, each of which must hold a small one already. Linux grants them from 6.1,
+  // if it has any, even where shared memory does not get them by default.
+  void collapse(size_t offset, size_t nbytes) {
+    constexpr int kCollapse = 25;
+    madvise(data_ + offset, nbytes, kCollapse);
+  }
+
   // From now on, collectives let peers read this memory in place.
   void lend_as(uint64_t segment) {
     segment_ = segment;
@@ -60,13 +78,19 @@ class Mapping {
   }
 
  private:
+  static std::byte* map(void* at, size_t nbytes, int protection, int flags, int fd) {
+    at = mmap(at, nbytes, protection, flags, fd, 0);
+    if (at == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
+    return static_cast<std::byte*>(at);
+  }
+
   static std::map<const std::byte*, const Mapping*>& lendable() {
     static auto& registry = *new std::map<const std::byte*, const Mapping*>;  // outlives them all
     return registry;
   }
 
-  std::byte* data_;
-  const size_t nbytes_;
+  std::byte *room_, *data_;
+  const size_t nbytes_, slack_;
   uint64_t segment_ = 0;
 };
 

@@ -52,6 +52,7 @@ uint8_t* dlpack_dtype(nb::capsule capsule) {
 }
 
 void bind_memory(nb::module_& m) {
+  m.attr("HUGE_PAGE") = huge_page_bytes();
   nb::class_<Mapping>(m, "Mapping", nb::is_weak_referenceable())
       .def(nb::init<int, size_t, bool>(), "fd"_a, "nbytes"_a, "writable"_a)
       .def_prop_ro("address",
@@ -59,6 +60,7 @@ void bind_memory(nb::module_& m) {
       .def_prop_ro("nbytes", &Mapping::nbytes)
       .def("discard", &Mapping::discard, nb::call_guard<Unlocked>())
       .def("populate", &Mapping::populate, nb::call_guard<Unlocked>())
+      .def("collapse", &Mapping::collapse, nb::call_guard<Unlocked>())
       .def("lend_as", &Mapping::lend_as);
   m.def("locate", [](uintptr_t address, size_t nbytes) {
     const Loan loan = Mapping::find(reinterpret_cast<const std::byte*>(address), nbytes);
@@ -86,7 +88,7 @@ void bind_kernels(nb::module_& m) {
   m.def("copy", [](nb::handle target, nb::handle source) {
     const View to(target, PyBUF_WRITABLE), from(source);
     require(to.nbytes() == from.nbytes(), "the operands differ in size");
-    usable_kernels()[0]->copy(to.data(), from.data(), to.nbytes());
+    fastest_kernels().copy(to.data(), from.data(), to.nbytes());
   });
   m.def("instruction_sets", [] {
     std::vector<std::string> names;

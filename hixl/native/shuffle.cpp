@@ -12,8 +12,6 @@ namespace {
 
 constexpr size_t kPieceBytes = 1024;  // copied between two requests for what comes next
 
-const Kernels& fastest() { return *usable_kernels()[0]; }
-
 size_t in_whole_lines(size_t nbytes) { return (nbytes + kCacheLine - 1) / kCacheLine * kCacheLine; }
 
 template <class Byte>
@@ -35,7 +33,7 @@ struct Staged {
 };
 
 void stage(std::span<const Staged> rows, size_t nbytes, bool streams) {
-  const auto copy = streams ? fastest().stream : fastest().copy;
+  const auto copy = streams ? fastest_kernels().stream : fastest_kernels().copy;
   for (size_t i = 0; i < rows.size(); ++i) {
     const auto [lane, row] = rows[i];
     const std::byte* const next = rows[std::min(i + 1, rows.size() - 1)].row;
@@ -67,7 +65,7 @@ void Dispatch::clear_padding() const {
 void Dispatch::encode(std::byte* wire, size_t token) const {
   const auto& [hidden, itemsize, quantize, group] = encoding;
   const std::byte* const values = tokens + token * hidden * itemsize;
-  if (!quantize) return fastest().copy(wire, values, hidden * itemsize);
+  if (!quantize) return fastest_kernels().copy(wire, values, hidden * itemsize);
   for (size_t at = 0; at < hidden; at += group) {
     const float scale = quantize(wire + at, values + at * itemsize, std::min(group, hidden - at));
     std::memcpy(wire + hidden + at / group * sizeof scale, &scale, sizeof scale);
@@ -79,7 +77,7 @@ void Dispatch::deliver(std::span<const Route> slots, const std::byte* wire,
                        const std::byte* next) const {
   const size_t value_bytes = encoding.value_bytes(), scale_bytes = encoding.scale_bytes();
   const size_t piece = next ? kPieceBytes : value_bytes;
-  const auto copy = streams ? fastest().stream : fastest().copy;
+  const auto copy = streams ? fastest_kernels().stream : fastest_kernels().copy;
   for (size_t at = 0; at < value_bytes; at += piece) {
     const size_t nbytes = std::min(piece, value_bytes - at);
     for (size_t line = 0; next && line < nbytes; line += kCacheLine) {
@@ -113,7 +111,7 @@ void Dispatch::run(Executor& executor, Lap lap) const {
   if (room > executor.slot_bytes()) throw std::invalid_argument("a token does not fit a slot");
   std::vector<size_t> filled(executor.size());
   std::vector<std::pair<std::span<const Route>, const std::byte*>> arrivals;
-  const auto share = lap.streams_lanes ? fastest().stream : fastest().copy;
+  const auto share = lap.streams_lanes ? fastest_kernels().stream : fastest_kernels().copy;
 
   for (size_t at = lap.start * size; at < lap.stop * size;) {
     executor.begin_tick();
@@ -160,7 +158,7 @@ size_t Combine::pack(size_t start, size_t stop, size_t peer, std::span<std::byte
   for (size_t token = start; token < stop; ++token) {
     for (const auto [rank, row] : routes.of(peer, token)) {
       if (rank != routes.seating.rank) continue;
-      fastest().copy(take(parcel, row_bytes()), rows + row * row_bytes(), row_bytes());
+      fastest_kernels().copy(take(parcel, row_bytes()), rows + row * row_bytes(), row_bytes());
     }
   }
   return room - parcel.size();

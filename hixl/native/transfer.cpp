@@ -26,7 +26,7 @@ void check_block(size_t index, int64_t offset, int64_t length, const char* side,
 
 void copy_mapped(const Window& local, const Window& remote, bool writes,
                  std::span<const Block> blocks, bool past_cache) {
-  const Kernels& kernels = *usable_kernels()[0];
+  const Kernels& kernels = fastest_kernels();
   const auto copy = past_cache ? kernels.stream : kernels.copy;
   const auto ends = [&](const Block& block) {
     std::byte *const here = local.data + block.local, *const there = remote.data + block.remote;

@@ -1,0 +1,30 @@
+// Three ways to copy whole cache lines. Which is fastest depends on the processor.
+#include <stddef.h>
+#include <string.h>
+
+void by_libc(char* target, const char* source, size_t nbytes) { memcpy(target, source, nbytes); }
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+void by_microcode(char* target, const char* source, size_t nbytes) {
+  __asm__ volatile("rep movsb" : "+D"(target), "+S"(source), "+c"(nbytes) : : "memory");
+}
+
+void past_the_cache(char* target, const char* source, size_t nbytes) {
+#if defined(__AVX512F__)
+  for (size_t at = 0; at < nbytes; at += 64) {
+    _mm512_stream_si512((void*)(target + at), _mm512_load_si512(source + at));
+  }
+#elif defined(__AVX2__)
+  for (size_t at = 0; at < nbytes; at += 32) {
+    _mm256_stream_si256((void*)(target + at), _mm256_load_si256((const void*)(source + at)));
+  }
+#else
+  for (size_t at = 0; at < nbytes; at += 16) {
+    _mm_stream_si128((void*)(target + at), _mm_load_si128((const void*)(source + at)));
+  }
+#endif
+  _mm_sfence();
+}
+#endif
