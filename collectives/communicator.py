@@ -76,6 +76,10 @@ class Communicator(Operations[Any]):
     def __repr__(self) -> str:
         return f"<collectives.Communicator {self._group.name!r}: rank {self.rank} of {self.size}>"
 
+    def __deepcopy__(self, memo: object) -> Self:
+        """A rank has one end of a group, so the copies of a model share it."""
+        return self
+
     @property
     def world_ranks(self) -> tuple[int, ...]:
         """Each member's rank in the job."""

@@ -57,6 +57,15 @@ class ExpertParallel:
         held = f"{len(self.local_experts)} on rank {self._comm.rank}"
         return f"<collectives.ExpertParallel: {self.num_experts} experts, {held}>"
 
+    def __deepcopy__(self, memo: object) -> "ExpertParallel":
+        """The same placement on the same communicator, with statistics that start from zero."""
+        return ExpertParallel(
+            self._comm,
+            self.num_experts,
+            placement=self.placement,
+            num_shared_experts=self._placement.num_shared,
+        )
+
     @never_compiled
     def dispatch(
         self,

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 
 import collectives
@@ -102,6 +104,20 @@ def check_what_would_spoil_a_gradient_is_refused(comm):
     assert "changed in place" in str(caught(work.wait))
 
 
+def check_a_module_that_holds_a_layer_can_be_copied(comm):
+    import torch
+
+    module, ids = torch.nn.Linear(4, 4), torch.tensor([[0], [1], [1]])
+    module.comm = comm
+    module.moe = ExpertParallel(comm, 2, placement=[[1], [2], [], [0]], num_shared_experts=1)
+    module.moe.dispatch(torch.ones(3, 4), ids)
+    twin = copy.deepcopy(module)
+    routed = twin.moe.dispatch(torch.ones(3, 4), ids)
+    assert twin.moe.combine(routed.tokens, routed).eq(2).all()
+    assert twin.comm is comm and twin.moe.placement == module.moe.placement
+    assert [each.moe.stats().dispatch.calls for each in (module, twin)] == [1, 1]
+
+
 def test_a_compiled_layer_gives_the_same():
     def rank():
         import torch
@@ -135,6 +151,7 @@ def test_gradients_match_a_dense_layer(nprocs):
         compare(comm, torch.float32, 0.05, quantize="int8")
         check_a_checkpoint_with_a_rank_that_saves_nothing(comm)
         check_what_would_spoil_a_gradient_is_refused(comm)
+        check_a_module_that_holds_a_layer_can_be_copied(comm)
 
         moe, (tokens, ids, weights, _) = (
             ExpertParallel(comm, 8),
