@@ -23,10 +23,8 @@ def _lines(found: Diagnosis, width: int) -> Iterator[RenderableType]:
     for note in found.notes:
         yield Text(f"Partial answer: {plain(note, 2000)}.", "yellow")
     for number, finding in enumerate(found.findings[:_MAX_FINDINGS], 1):
-        is_said = finding.summary == found.verdict
-        yield Text.assemble(
-            f"\n{number}. ", (finding.kind, "bold"), f": {finding.summary}" * (not is_said)
-        )
+        summary = "" if finding.summary == found.verdict else f": {finding.summary}"
+        yield Text.assemble(f"\n{number}. ", (finding.kind, "bold"), summary)
         for line in finding.evidence:
             yield Text(f"   - {line}")
     if (more := len(found.findings) - _MAX_FINDINGS) > 0:

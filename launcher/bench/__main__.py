@@ -7,6 +7,7 @@ from typing import Any
 
 import collectives
 from hixl._native import instruction_sets
+from launcher.bench.printer import Printer
 from launcher.bench.sweep import Sweep
 
 _SIZES = "{:>12} {:>12} {:>10} {:>6} {:>5}"
@@ -36,7 +37,7 @@ def _line(row: dict[str, Any]) -> str:
 
 def main(sweep: Sweep) -> int:
     comm = collectives.init()
-    show = print if comm.rank == 0 and not sweep.as_json else lambda _: None
+    printer = Printer(comm.rank, sweep.as_json)
     paths = {comm.path_to(peer) for peer in range(1, comm.size)}
     setup = {
         "collective": sweep.collective,
@@ -47,20 +48,19 @@ def main(sweep: Sweep) -> int:
         "iterations": sweep.iterations,
         "warmups": sweep.warmups,
     }
-    show("# " + ", ".join(f"{name} {value}" for name, value in setup.items()) + "\n#")
-    show(_heading())
+    printer.line("# " + ", ".join(f"{name} {value}" for name, value in setup.items()) + "\n#")
+    printer.line(_heading())
     rows = []
     for nbytes in sweep.sizes():
         rows.append(sweep.measure(comm, nbytes))
-        show(_line(rows[-1]))
+        printer.line(_line(rows[-1]))
 
     results = [row[mode] for row in rows for mode in _MODES if row[mode]]
     wrong = sum(each["wrong"] for each in results)
     mean = statistics.mean(each["busbw"] for each in results)
-    show(f"# Out of bounds values : {wrong} {'FAILED' if wrong else 'OK'}")
-    show(f"# Avg bus bandwidth    : {mean:.3f}")
-    if comm.rank == 0 and sweep.as_json:
-        print(json.dumps({**setup, "rows": rows, "wrong": wrong, "avg_busbw": mean}))
+    printer.verdict("Out of bounds values", wrong)
+    printer.line(f"# Avg bus bandwidth    : {mean:.3f}")
+    printer.results(**setup, rows=rows, wrong=wrong, avg_busbw=mean)
     return int(wrong > 0)
 
 

@@ -16,6 +16,7 @@ from hixl.arrays import Array, as_dtype
 from hixl.errors import UsageError
 from hixl.memory import host
 from hixl.units import format_bytes
+from launcher.bench.printer import Printer
 
 _COLUMNS = "{:>8} {:>14} {:>13} {:>10} {:>8} {:>7}"
 _ROWS_AT_ONCE = 256
@@ -151,22 +152,21 @@ class MoeSweep:
 
 def main(sweep: MoeSweep) -> int:
     comm, rows = collectives.init(), []
-    show = print if comm.rank == 0 and not sweep.as_json else lambda _: None
+    printer = Printer(comm.rank, sweep.as_json)
     layer = f"hidden {sweep.hidden}, top-{sweep.top_k} of {sweep.num_experts}, {sweep.dtype}"
     sent = f" sent as {sweep.quantize}" if sweep.quantize else ""
-    show(f"# ranks {comm.size}, {layer}{sent}, experts' output in {sweep.memory} memory\n#")
+    printer.line(f"# ranks {comm.size}, {layer}{sent}, experts' output in {sweep.memory} memory\n#")
     names = "tokens", "dispatch (us)", "combine (us)", "copy (us)", "/ copy", "#wrong"
-    show("#" + _COLUMNS.format(*names)[1:])
+    printer.line("#" + _COLUMNS.format(*names)[1:])
     for num_tokens in sweep.token_counts:
         rows.append(row := sweep.measure(comm, num_tokens))
         _, dispatch_us, combine_us, copy_us, wrong = row.values()
         times = (f"{us:.0f}" for us in (dispatch_us, combine_us, copy_us))
         ratio = (dispatch_us + combine_us) / copy_us
-        show(_COLUMNS.format(num_tokens, *times, f"{ratio:.2f}", wrong))
+        printer.line(_COLUMNS.format(num_tokens, *times, f"{ratio:.2f}", wrong))
     wrong = sum(row["wrong"] for row in rows)
-    show(f"# Wrong rows : {wrong} {'FAILED' if wrong else 'OK'}")
-    if comm.rank == 0 and sweep.as_json:
-        print(json.dumps({"ranks": comm.size, "rows": rows, "wrong": wrong}))
+    printer.verdict("Wrong rows", wrong)
+    printer.results(ranks=comm.size, rows=rows, wrong=wrong)
     return int(wrong > 0)
 
 

@@ -13,6 +13,8 @@ import numpy as np
 
 import kvpool
 from hixl.errors import HixlError
+from hixl.memory.segment import round_up
+from kvpool.pool.store import ALIGNMENT
 from launcher.bench.transfer import contents
 
 LOOKUP_KEYS = 256
@@ -50,7 +52,7 @@ def measure_values(value_bytes: int, count: int, iterations: int) -> dict[str, A
     nbytes = value_bytes * count
     values = contents(0, nbytes + 8)[:nbytes].reshape(count, value_bytes)
     out, puts, gets, wrong = np.empty_like(values), [], [], 0
-    with pool_elsewhere(4 * count * (value_bytes + 63 & -64)) as (client, _):
+    with pool_elsewhere(4 * count * round_up(value_bytes, ALIGNMENT)) as (client, _):
         for _ in range(5 + iterations):
             keys, out[:] = fresh_keys(count), 0
             puts.append(timed(client.put, keys, values)[0])

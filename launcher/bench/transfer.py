@@ -16,6 +16,7 @@ from hixl.arrays import Array
 from hixl.errors import UsageError
 from hixl.memory import host
 from hixl.units import MiB, format_bytes
+from launcher.bench.printer import Printer
 
 REGION_BYTES = 256 * MiB  # several times any cache
 _MAX_BATCHES = 64
@@ -33,7 +34,7 @@ class Scatter:
         self.block_bytes, num_places = block_bytes, region_bytes // block_bytes
         shape = min(_MAX_BATCHES, num_places // num_blocks), num_blocks
         rng = np.random.default_rng(0)
-        self._local, self._remote = (rng.choice(num_places, shape, replace=False) for _ in "lr")
+        self._local, self._remote = (rng.choice(num_places, shape, replace=False) for _ in range(2))
         self.batches = list(zip(self._local * block_bytes, self._remote * block_bytes, strict=True))
         if num_blocks == 1:
             self.batches = [(int(here[0]), int(there[0])) for here, there in self.batches]
@@ -95,9 +96,9 @@ def main(sweep: TransferSweep) -> int:
         memory = hixl.current_device().array(memory).numpy()
     local = engine.register(memory)
     remote = engine.open(comm.all_gather_values(local.descriptor)[1])
-    show = print if comm.rank == 0 and not sweep.as_json else lambda _: None
-    show(f"# rank 0 to and from rank 1, by {remote.path}; set-up of each batch included\n#")
-    show(
+    printer = Printer(comm.rank, sweep.as_json)
+    printer.line(f"# rank 0 to and from rank 1, by {remote.path}; set-up of each batch included\n#")
+    printer.line(
         "#" + _COLUMNS.format("block (B)", "blocks", "direction", "time (us)", "GB/s", "#wrong")[1:]
     )
 
@@ -121,18 +122,17 @@ def main(sweep: TransferSweep) -> int:
             seconds = float(comm.all_reduce(np.array(seconds), "max"))
             sides = (memory, sent) if comm.rank == 0 else (sent, memory)
             wrong = 0 if comm.rank == sender else scatter.count_wrong(*sides, sweep.iterations)
-            wrong, rate = (
-                int(comm.all_reduce(np.array(wrong))),
-                block_bytes * num_blocks / seconds / 1e9,
-            )
+            wrong = int(comm.all_reduce(np.array(wrong)))
+            rate = block_bytes * num_blocks / seconds / 1e9
             case = {"block_bytes": block_bytes, "num_blocks": num_blocks, "direction": direction}
             rows.append({**case, "time_us": seconds * 1e6, "gb_per_s": rate, "wrong": wrong})
-            show(_COLUMNS.format(*case.values(), f"{seconds * 1e6:.2f}", f"{rate:.2f}", wrong))
+            printer.line(
+                _COLUMNS.format(*case.values(), f"{seconds * 1e6:.2f}", f"{rate:.2f}", wrong)
+            )
 
     wrong = sum(row["wrong"] for row in rows)
-    show(f"# Wrong blocks : {wrong} {'FAILED' if wrong else 'OK'}")
-    if comm.rank == 0 and sweep.as_json:
-        print(json.dumps({"path": remote.path, "rows": rows, "wrong": wrong}))
+    printer.verdict("Wrong blocks", wrong)
+    printer.results(path=remote.path, rows=rows, wrong=wrong)
     return int(wrong > 0)
 
 

@@ -24,17 +24,28 @@ from launcher.bench.pool import (
 from launcher.bench.sweep import Sweep
 from launcher.bench.transfer import TransferSweep
 from launcher.bench.workloads import COLLECTIVES
-from launcher.commands.shared import BYTES, placement_options, run_and_exit, settings
+from launcher.commands.shared import BYTES, json_option, placement_options, run_and_exit, settings
 from launcher.layout import count_ranks
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32", "double": "float64"}
+_COLLECTIVE_HELP = """With the main flags and the columns of nccl-tests.
+
+\b
+Example:
+  hixl bench {name} -p 4 -n 20
+"""
 _PLACEMENT = ("rank_table", "rendezvous", "server_id", "transport")
 
-_factor = click.option("-f", "--stepfactor", "factor", type=click.IntRange(2), default=4)
-_iterations = click.option("-n", "--iters", "iterations", type=click.IntRange(1), default=20)
-_warmups = click.option("-w", "--warmup_iters", "warmups", type=click.IntRange(0), default=5)
+_factor = click.option(
+    "-f", "--stepfactor", "factor", type=click.IntRange(2), default=4, help="From size to size."
+)
+_iterations = click.option(
+    "-n", "--iters", "iterations", type=click.IntRange(1), default=20, help="Timed calls."
+)
+_warmups = click.option(
+    "-w", "--warmup_iters", "warmups", type=click.IntRange(0), default=5, help="Calls before those."
+)
 _nprocs = click.option("-p", "--nprocs", type=click.IntRange(1, 1024), help="Ranks.  [default: 2]")
-_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, instead of a table.")
 
 
 @click.group(context_settings={"show_default": True})
@@ -48,6 +59,7 @@ def bench() -> None:
     """
 
 
+@click.command()
 @click.option("-b", "--minbytes", "min_bytes", type=BYTES, help="Smallest size.  [default: 8]")
 @click.option("-e", "--maxbytes", "max_bytes", type=BYTES, help="Largest size.  [default: 64M]")
 @_factor
@@ -59,15 +71,14 @@ def bench() -> None:
 @click.option("-r", "--root", type=click.IntRange(0), default=0)
 @_nprocs
 @click.option("--memory", type=click.Choice(["host", "device"]), default="host")
-@_json
+@json_option
 @placement_options
 def _collective(
     min_bytes: int | None, max_bytes: int | None, datatype: str, nprocs: int | None, **options: Any
 ) -> None:
-    """With the main flags and the columns of nccl-tests."""
     placement = {name: options.pop(name) for name in _PLACEMENT}
     smallest = 8 if min_bytes is None else min_bytes
-    largest = max(smallest, 64 << 20) if max_bytes is None else max_bytes
+    largest = max(smallest, 64 * MiB) if max_bytes is None else max_bytes
     sweep = Sweep(
         collective=str(click.get_current_context().info_name),
         min_bytes=smallest,
@@ -80,9 +91,11 @@ def _collective(
     run_and_exit(job)
 
 
-_template = click.command()(_collective)
 for _name in COLLECTIVES:
-    bench.add_command(_template, _name)
+    _help = _COLLECTIVE_HELP.format(name=_name)
+    bench.add_command(
+        click.Command(_name, callback=_collective.callback, params=_collective.params, help=_help)
+    )
 
 
 @bench.command()
@@ -110,10 +123,15 @@ for _name in COLLECTIVES:
 @_iterations
 @_warmups
 @_nprocs
-@_json
+@json_option
 @placement_options
 def moe(nprocs: int | None, **options: Any) -> None:
-    """Dispatch and combine, beside a plain copy of the bytes that they write."""
+    """Dispatch and combine, beside a plain copy of the bytes that they write.
+
+    \b
+    Example:
+      hixl bench moe -p 4 --tokens 128 --quantize fp8
+    """
     placement = {name: options.pop(name) for name in _PLACEMENT}
     sweep = MoeSweep(**options)
     job = _job("launcher.bench.moe", sweep, nprocs, **placement)
@@ -134,13 +152,18 @@ def moe(nprocs: int | None, **options: Any) -> None:
 @_iterations
 @_warmups
 @click.option("--memory", type=click.Choice(["host", "device"]), default="device")
-@_json
+@json_option
 @placement_options
 def transfer(min_bytes: int, max_bytes: int | None, **options: Any) -> None:
-    """Reads and writes of scattered blocks, between two processes."""
+    """Reads and writes of scattered blocks, between two processes.
+
+    \b
+    Example:
+      hixl bench transfer -b 4K -e 1M --transport zmq
+    """
     placement = {name: options.pop(name) for name in _PLACEMENT}
     sweep = TransferSweep(
-        min_bytes, max(min_bytes, 1 << 20) if max_bytes is None else max_bytes, **options
+        min_bytes, max(min_bytes, MiB) if max_bytes is None else max_bytes, **options
     )
     sweep.check()
     job = _job("launcher.bench.transfer", sweep, None, **placement)
@@ -154,11 +177,16 @@ def transfer(min_bytes: int, max_bytes: int | None, **options: Any) -> None:
 @click.option("-e", "--maxbytes", "max_bytes", type=BYTES, help="Largest value.  [default: 1M]")
 @_factor
 @_iterations
-@_json
+@json_option
 def pool(
     min_bytes: int, max_bytes: int | None, factor: int, iterations: int, as_json: bool
 ) -> None:
-    """Batched puts, gets and lookups, with the pool in another process."""
+    """Batched puts, gets and lookups, with the pool in another process.
+
+    \b
+    Example:
+      hixl bench pool -b 64K -e 1M
+    """
     largest = max(min_bytes, MiB) if max_bytes is None else max_bytes
     if not 0 < min_bytes <= largest <= 256 * MiB:
         raise UsageError("-b must be at least 1, and -e from there to 256M")

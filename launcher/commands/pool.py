@@ -2,7 +2,6 @@
 
 import json
 import signal
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from hixl.errors import UsageError
 from hixl.units import format_bytes
 from kvpool.pool.policy import POLICIES
 from kvpool.pool.replay import Replayed, read_trace, replay
-from launcher.commands.shared import BYTES, json_option
+from launcher.commands.shared import BYTES, exit_cleanly_on_sigterm, json_option
 
 DEFAULT_ADDRESS = "default"
 
@@ -49,12 +48,18 @@ def pool() -> None:
 )
 @click.option("--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics there.")
 def serve(**options: Any) -> None:
-    """Run a pool until stopped."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    """Run a pool until stopped.
+
+    \b
+    Examples:
+      hixl pool serve --capacity 8G --disk /var/cache/kv --disk-size 100G
+      hixl pool serve --listen host-b:7000 --directory host-a:7000
+    """
+    exit_cleanly_on_sigterm()
     with kvpool.Pool(**options) as running:
         stats = running.stats()
-        disk = f", {stats['disk_values']} values on disk" * bool(options["disk"])
-        hosts = f", for other hosts at {running.network_address}" * bool(options["listen"])
+        disk = f", {stats['disk_values']} values on disk" if options["disk"] else ""
+        hosts = f", for other hosts at {running.network_address}" if options["listen"] else ""
         click.echo(
             f"pool at {running.address!r}: {format_bytes(stats['capacity_bytes'])}{disk}{hosts}"
         )
@@ -68,7 +73,12 @@ def serve(**options: Any) -> None:
 @click.argument("address", default=DEFAULT_ADDRESS)
 @json_option
 def stats(address: str, as_json: bool) -> None:
-    """Show a running pool's sizes, hits and pins."""
+    """Show a running pool's sizes, hits and pins.
+
+    \b
+    Example:
+      hixl pool stats --json
+    """
     found = kvpool.connect(address, timeout_s=10).stats()
     if as_json:
         return click.echo(json.dumps(found))
@@ -99,7 +109,12 @@ def stats(address: str, as_json: bool) -> None:
 def replay_trace(
     trace: Path, capacities: tuple[int, ...], policy: str, plot: Path | None, as_json: bool
 ) -> None:
-    """Find the hit ratio that a pool would have on a trace in Mooncake's format."""
+    """Find the hit ratio that a pool would have on a trace in Mooncake's format.
+
+    \b
+    Example:
+      hixl pool replay trace.jsonl --capacity-blocks 10000 --policy lru
+    """
     figure, requests = plot and _new_figure(), read_trace(trace)
     num_distinct = len({key for keys in requests for key in keys})
     sizes = sorted(set(capacities) or {max(1, num_distinct >> shift) for shift in range(9)})

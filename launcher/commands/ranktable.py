@@ -7,14 +7,19 @@ from pathlib import Path
 
 import click
 
-from collectives.phrases import name_ranks
+from collectives.phrases import count, name_ranks
 from collectives.ranktable import Fault, RankTable, RankTableError, generate, load
 from hixl.errors import UsageError
 
 
 @click.group()
 def ranktable() -> None:
-    """Check and write HCCL rank tables."""
+    """Check and write HCCL rank tables.
+
+    \b
+    Example:
+      hixl ranktable generate --servers 2 -o table.json && hixl ranktable check table.json
+    """
 
 
 @ranktable.command()
@@ -75,11 +80,8 @@ def _draw(table: RankTable) -> None:
     from rich.text import Text
     from rich.tree import Tree
 
-    def counted(number: int, noun: str) -> str:
-        return f"{number} {noun}{'s' * (number != 1)}"
-
     servers = table.servers
-    title = f"{counted(len(table.ranks), 'rank')} on {counted(len(servers), 'server')}"
+    title = f"{count(len(table.ranks), 'rank')} on {count(len(servers), 'server')}"
     tree = Tree(Text.assemble((title, "bold"), f" (format {table.format})"))
     by_pod = sorted(servers.items(), key=lambda server: server[1][0].super_pod_id or "")
     for pod, members in groupby(by_pod, lambda server: server[1][0].super_pod_id):

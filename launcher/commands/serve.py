@@ -1,8 +1,6 @@
 """`hixl serve`."""
 
-import signal
 import socket
-import sys
 from typing import Any
 
 import click
@@ -11,7 +9,7 @@ from hixl.errors import UsageError
 from hixl.network import Address
 from kvpool.serving import Cluster
 from kvpool.serving.text import load_tokenizer
-from launcher.commands.shared import BYTES, cache_option, model_option
+from launcher.commands.shared import BYTES, cache_option, exit_cleanly_on_sigterm, model_option
 
 _COUNT = click.IntRange(0, 256)
 
@@ -43,7 +41,7 @@ def serve(model: str, tokenizer: str | None, host: str, port: int, **options: An
         from kvpool.serving.api import create_app
     except ImportError as error:
         raise UsageError(f"the server needs {error.name}: pip install 'hixl[serve]'") from None
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    exit_cleanly_on_sigterm()
     address = Address.resolve(f"{host}:{port}")
     try:
         listener = socket.create_server(address, family=address.family)
@@ -52,7 +50,7 @@ def serve(model: str, tokenizer: str | None, host: str, port: int, **options: An
     text = load_tokenizer(tokenizer or model)
     with listener, Cluster(model, **options) as cluster:
         router, url = cluster.router, f"http://{Address(*listener.getsockname()[:2])}/v1"
-        joining = f"; workers can join at {router.address}" * bool(options["listen"])
+        joining = f"; workers can join at {router.address}" if options["listen"] else ""
         click.echo(f"serving {model} at {url}, up to {router.max_tokens} tokens a request{joining}")
         config = uvicorn.Config(
             create_app(router, text, model), log_level="warning", timeout_graceful_shutdown=3

@@ -1,5 +1,6 @@
 """What several commands have in common."""
 
+import signal
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
@@ -70,6 +71,11 @@ def follow(views: Iterable[RenderableType], console: Console, in_place: bool) ->
             if in_place:
                 console.clear()
             console.print(view)
+
+
+def exit_cleanly_on_sigterm() -> None:
+    """For a command that serves until it is stopped: what it holds is then closed in order."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
 
 
 def run_and_exit(job: Job) -> NoReturn:

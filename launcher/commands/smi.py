@@ -17,6 +17,7 @@ from hixl.units import format_bytes
 from launcher.commands.shared import SECONDS, follow, json_option
 
 _FIRST_INTERVAL_S = 0.25
+_HEADINGS = "Job", "Rank", "Device", "PID", "Process", "Memory", "CPU", "Traffic", "Operation"
 
 _Row = tuple[DeviceStatus, float, float]  # with its CPU in percent, and its bytes a second
 
@@ -71,17 +72,7 @@ def _table(rows: list[_Row]) -> Table | Text:
     if not rows:
         return Text("No device is running.")
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in (
-        "Job",
-        "Rank",
-        "Device",
-        "PID",
-        "Process",
-        "Memory",
-        "CPU",
-        "Traffic",
-        "Operation",
-    ):
+    for heading in _HEADINGS:
         table.add_column(heading, overflow="fold", no_wrap=heading in ("Job", "Rank", "PID", "CPU"))
     for each, cpu, rate in rows:
         cells = (
@@ -102,9 +93,12 @@ def _table(rows: list[_Row]) -> Table | Text:
 def _activity(status: DeviceStatus) -> str:
     if status.operation is None:
         return "none yet"
-    name = status.operation + f" {status.sequence}" * (status.sequence is not None)
-    name += f" in {status.group}" * (status.group not in (None, "world"))
+    name = status.operation
+    if status.sequence is not None:
+        name += f" {status.sequence}"
+    if status.group not in (None, "world"):
+        name += f" in {status.group}"
     if not status.is_running:
         return f"{seconds(status.for_s)} since {name}"
-    waiting = f", waiting for rank {status.waiting_for}" * (status.waiting_for is not None)
+    waiting = "" if status.waiting_for is None else f", waiting for rank {status.waiting_for}"
     return f"{name} for {seconds(status.for_s)}{waiting}"

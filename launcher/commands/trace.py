@@ -24,7 +24,12 @@ def trace() -> None:
 @click.argument("folder", type=click.Path(path_type=Path))
 @job_option
 def dump(folder: Path, job: str | None) -> None:
-    """Write the traces of a running job to FOLDER, even if it hangs."""
+    """Write the traces of a running job to FOLDER, even if it hangs.
+
+    \b
+    Example:
+      hixl trace dump out
+    """
     click.echo(f"wrote {count(len(dump_job(folder, job)), 'dump')} to {folder}")
 
 
@@ -32,7 +37,12 @@ def dump(folder: Path, job: str | None) -> None:
 @click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option("-o", "--output", default="timeline.json", show_default=True, help="May end in .gz.")
 def export(paths: tuple[Path, ...], output: str) -> None:
-    """Write one timeline of all ranks, for Perfetto."""
+    """Write one timeline of all ranks, for Perfetto.
+
+    \b
+    Example:
+      hixl trace export out -o timeline.json.gz
+    """
     for note in diagnosis.export_timeline(*paths, output=output):
         click.echo(f"hixl: {plain(note, 2000)}", err=True)
     click.echo(f"wrote {output}")

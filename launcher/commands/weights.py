@@ -4,7 +4,6 @@ import json
 import math
 import queue
 import signal
-import sys
 from pathlib import Path
 
 import click
@@ -16,6 +15,7 @@ from hixl.errors import HixlError
 from hixl.units import format_bytes
 from hixl.weights import Publisher, Weights, attach, published
 from hixl.weights.hub import locate_checkpoint
+from launcher.commands.shared import exit_cleanly_on_sigterm, json_option
 
 
 @click.group()
@@ -36,13 +36,17 @@ def serve(path_or_model: str, name: str | None, listen: str | None) -> None:
     """Publish safetensors files, or a model of the Hugging Face Hub, until stopped.
 
     SIGUSR1 reads them again, as the next version.
+
+    \b
+    Example:
+      hixl weights serve checkpoint/ --name policy --listen host-a:7200
     """
     if name is None:
         path = Path(path_or_model)
         name = path.absolute().name.partition(".safetensors")[0] if path.exists() else path_or_model
     reloads: queue.SimpleQueue[None] = queue.SimpleQueue()
     signal.signal(signal.SIGUSR1, lambda *_: reloads.put(None))
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    exit_cleanly_on_sigterm()
     with Publisher(name, listen=listen) as publisher:
         publisher.publish(locate_checkpoint(path_or_model))
         while True:
@@ -58,8 +62,13 @@ def serve(path_or_model: str, name: str | None, listen: str | None) -> None:
 @click.argument("name")
 @click.argument("source", metavar="HOST:PORT")
 def mirror(name: str, source: str) -> None:
-    """Keep the newest version from another host's publisher on this host, until stopped."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    """Keep the newest version from another host's publisher on this host, until stopped.
+
+    \b
+    Example:
+      hixl weights mirror smol host-a:7200
+    """
+    exit_cleanly_on_sigterm()
     held = attach(name, source=source, timeout_s=math.inf)
     while True:
         _say(held, f", from {source}")
@@ -67,9 +76,14 @@ def mirror(name: str, source: str) -> None:
 
 
 @weights.command("list")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, instead of a table.")
+@json_option
 def list_weights(as_json: bool) -> None:
-    """Show the versions that your processes hold on this host."""
+    """Show the versions that your processes hold on this host.
+
+    \b
+    Example:
+      hixl weights list --json
+    """
     listings = published()
     if as_json:
         return click.echo(json.dumps({"weights": [each._asdict() for each in listings]}))

@@ -18,6 +18,11 @@ from launcher.commands.shared import cache_option, model_option
 @cache_option
 @click.option("--pool", metavar="ADDRESS", help="This host's pool, for prefixes.")
 def worker(router: str, model: str, **options: Any) -> None:
-    """Add a worker to a `hixl serve --listen HOST:PORT`, from this or another host."""
+    """Add a worker to a `hixl serve --listen HOST:PORT`, from this or another host.
+
+    \b
+    Example:
+      hixl worker host-a:7100 --model toy --role decode
+    """
     own = own_ip(Address.resolve(router), Settings.from_environment())
     Worker(load_model(model), listen=f"[{own}]" if ":" in own else own, **options).run(router)
