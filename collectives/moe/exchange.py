@@ -77,7 +77,7 @@ class Exchange:
         )
 
     def reset_stats(self) -> None:
-        self.dispatches, self.combines = (PhaseStats.zeros(self.comm.size) for _ in range(2))
+        self.dispatches, self.combines = (PhaseStats._zeros(self.comm.size) for _ in range(2))
 
     def refuse(self, operation: str, why: str) -> Any:
         """Take part only so far as to make every rank raise."""

@@ -18,7 +18,7 @@ class PhaseStats:
     zmq_bytes: Array  # of rows that it sent this rank over ZeroMQ, also to be passed on
 
     @classmethod
-    def zeros(cls, size: int) -> Self:
+    def _zeros(cls, size: int) -> Self:
         return cls(0, np.zeros(size), np.zeros(size, np.int64), np.zeros(size, np.int64))
 
 
