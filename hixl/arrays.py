@@ -21,7 +21,17 @@ _ML_DTYPES = ("bfloat16", "float8_", "float6_", "float4_", "int4", "uint4", "int
 
 # NumPy's DLPack code knows none of these, so they cross as unsigned integers of the same width.
 _DLPACK_UNSIGNED = 1
-_DLPACK_EXTRAS = {4: "bfloat16", 10: "float8_e4m3fn", 12: "float8_e5m2"}
+_DLPACK_EXTRAS = {
+    4: "bfloat16",
+    7: "float8_e3m4",
+    8: "float8_e4m3",
+    9: "float8_e4m3b11fnuz",
+    10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    13: "float8_e5m2fnuz",
+    14: "float8_e8m0fnu",
+}
 _DLPACK_CODES = {name: code for code, name in _DLPACK_EXTRAS.items()}
 
 
@@ -152,6 +162,8 @@ class _Disguised:
         self.dtype: str | None = None
 
     def __dlpack__(self, **options: Any) -> Any:
+        if "copy" in options:  # unless forbidden it may lend a copy, where results would be lost
+            options["copy"] = False
         capsule = self._producer.__dlpack__(**options)
         self.dtype = _DLPACK_EXTRAS.get(_native.dlpack_type_code(capsule))
         if self.dtype is not None:
@@ -176,9 +188,21 @@ class _Capsule:
 def _from_tensor(tensor: Any) -> Array:
     """Not `tensor.numpy()`, which would forbid resizing its storage ever after."""
     torch = sys.modules["torch"]
+    if type(tensor) is not torch.Tensor and hasattr(tensor, "trigger_wait"):
+        tensor = tensor.trigger_wait()  # the result of a functional collective
+    is_plain = tensor.is_cpu and tensor.layout is torch.strided
+    if is_plain:
+        _check_memory(tensor)
     # Past Python's side of `__dlpack__`, which takes longer than a small collective does.
     export = getattr(torch._C, "_to_dlpack_versioned", None)
-    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
-    if export and is_plain and not tensor.is_conj() and not tensor.is_neg():
+    if export and is_plain and type(tensor) is torch.Tensor:
         return _from_dlpack(_Capsule(export(tensor)))
     return _from_dlpack(tensor.detach() if tensor.requires_grad else tensor)
+
+
+def _check_memory(tensor: Any) -> None:
+    """PyTorch exports these too, and NumPy would then show other numbers than the tensor's."""
+    if tensor.is_neg() or tensor.is_conj():
+        raise BufferError("its sign is yet to be applied; call resolve_conj() and resolve_neg()")
+    if tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize and tensor.numel():
+        raise BufferError("its storage has been freed, or it only wraps others, as a DTensor does")
