@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import re
 import secrets
 import socket
 import subprocess
@@ -17,6 +16,7 @@ from typing import Any, Self
 from collectives.communicator import CLOSE_GRACE_S, unclosed
 from collectives.control.coordinator import Coordinator
 from collectives.control.door import DOOR, Admission, Trouble, knock
+from collectives.control.messages import TakenError
 from collectives.control.session import Session
 from hixl.errors import HixlError, UsageError
 from hixl.network import LOOPBACK, Address, Network, host_ip
@@ -28,7 +28,6 @@ _JOIN_TIMEOUT_S = 60.0  # a rank's launcher has already reached the coordinator
 _START_TIMEOUT_S = 60.0
 _REAP_S = 0.1
 _PREDECESSOR_S = 30.0
-_IS_TAKEN = re.compile("has already joined|already in use")
 
 _unclosed: list["Line"] = []
 _starters: weakref.WeakSet[socket.socket] = weakref.WeakSet()  # lines to coordinators of our own
@@ -67,8 +66,8 @@ class Line:
                 if settings.rank > 0:
                     return cls.joining(settings)
                 return cls.hosting(settings, settings.world_size - 1)
-            except UsageError as error:
-                if not _IS_TAKEN.search(str(error)) or time.monotonic() > deadline:
+            except TakenError:
+                if time.monotonic() > deadline:
                     raise
             time.sleep(0.2)
 
@@ -140,7 +139,8 @@ def _start_coordinator(terms: Admission, held: ExitStack) -> Address:
     except (OSError, WireError):
         raise HixlError(f"the job's coordinator did not start: try {' '.join(command)}") from None
     if isinstance(answer, Trouble):
-        raise UsageError(f"{answer.reason}; HIXL_RENDEZVOUS can name another place to meet")
+        kind = TakenError if answer.is_taken else UsageError
+        raise kind(f"{answer.reason}; HIXL_RENDEZVOUS can name another place to meet")
     return Address(answer.ip, answer.port)
 
 

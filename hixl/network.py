@@ -9,6 +9,7 @@ import hashlib
 import hmac
 import ipaddress
 import os
+import signal
 import socket
 import struct
 from collections.abc import Container
@@ -129,6 +130,17 @@ def new_context() -> zmq.Context[Socket]:
     return context
 
 
+def end_context(context: zmq.Context[Socket]) -> None:
+    """Wait while its closed sockets linger. pyzmq gives that up at any signal, even a timer's."""
+    urgent = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+    usual = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - urgent)
+        context.term()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, usual)
+
+
 def send_frames(socket: Socket, *frames: Any) -> None:
     """One message, copied, and never blocking. pyzmq's wrappers cost more than the calls."""
     for frame in frames[:-1]:
@@ -194,7 +206,10 @@ class Network:
         return created
 
     def heartbeats(self) -> dict[str, int]:
-        """Options that notice a cut link. Loopback has none, so a debugger may pause a rank."""
+        """Options that notice a cut link. Loopback has none, so a debugger may pause a rank.
+
+        A socket at its `rcvhwm` hears no heartbeat, so no honest peer must be able to fill it.
+        """
         if self.rendezvous.is_loopback:
             return {}
         timeout_ms = int(min(self._settings.heartbeat_timeout_s, 1e6) * 1000)
@@ -218,7 +233,7 @@ class Network:
         dialler.connect(f"tcp://{address}")
 
     def close(self) -> None:
-        self._context.term()
+        end_context(self._context)
 
     @property
     def _listener_key(self) -> bytes:

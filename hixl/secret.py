@@ -12,7 +12,9 @@ MIN_LENGTH = 16
 
 
 def secret_file() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "hixl", "secret")
+    """It begins with a bare `~` for a user with no home, as in many containers."""
+    folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    return Path(folder, "hixl", "secret")
 
 
 def shared_secret(given: str) -> str:
@@ -20,6 +22,8 @@ def shared_secret(given: str) -> str:
     secret, source = given, "HIXL_SECRET"
     if not secret:
         path = secret_file()
+        if path.parts[0] == "~":
+            raise UsageError("this user has no home to keep a secret in; set HIXL_SECRET instead")
         try:
             if not path.exists():
                 _create(path)

@@ -4,7 +4,6 @@ It outlives the rank that started it, so that the others can still be told what 
 and ends with the last of them.
 """
 
-import os
 import select
 import signal
 import socket
@@ -13,8 +12,9 @@ from dataclasses import replace
 
 from collectives.control.coordinator import Coordinator
 from collectives.control.door import DOOR, Admission, Trouble, door_name
+from collectives.control.messages import TakenError
+from hixl import unix
 from hixl.errors import UsageError
-from hixl.memory.protocol import is_same_user
 from hixl.network import Address
 from hixl.settings import Settings
 
@@ -25,6 +25,7 @@ def main() -> None:
     """Standard input is a socket, which brings the terms and takes the answer."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the ranks will want to tell each other
     with socket.socket(fileno=0) as starter, ExitStack() as stack:
+        starter.setblocking(True)  # the starter's default timeout may have made it otherwise
         terms: Admission = DOOR.decode(starter.recv(4096))
         settings = replace(Settings.from_environment(), secret=terms.secret)
         doors = []
@@ -34,7 +35,7 @@ def main() -> None:
             if terms.num_visitors:
                 doors.append(stack.enter_context(_open_door(terms.door)))
         except UsageError as error:
-            starter.send(DOOR.encode(Trouble(str(error))))
+            starter.send(DOOR.encode(Trouble(str(error), isinstance(error, TakenError))))
             return
         admission = DOOR.encode(terms._replace(port=coordinator.address.port))
         starter.send(admission)
@@ -45,24 +46,22 @@ def main() -> None:
                 if ready is starter:
                     watched.remove(starter)
                     continue
-                with suppress(OSError), ready.accept()[0] as visitor:
-                    if is_same_user(visitor):
-                        if not (num_awaited := num_awaited - 1):
-                            watched.remove(ready)
-                            ready.close()
-                        visitor.send(admission)
+                with suppress(OSError):
+                    if visitor := unix.accept(ready):
+                        with visitor:
+                            if not (num_awaited := num_awaited - 1):
+                                watched.remove(ready)
+                                ready.close()
+                            visitor.send(admission)
 
 
 def _open_door(job: str) -> socket.socket:
-    door = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     try:
-        door.bind(door_name(job))
+        return unix.listen(door_name(job))
     except OSError as error:
-        door.close()
-        cause = os.strerror(error.errno or 0)
-        raise UsageError(f"another job here has the same name or MASTER_PORT ({cause})") from None
-    door.listen(socket.SOMAXCONN)
-    return door
+        raise TakenError(
+            f"another job here has the same name or MASTER_PORT ({error.strerror})"
+        ) from None
 
 
 main()

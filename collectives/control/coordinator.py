@@ -23,6 +23,7 @@ from collectives.control.messages import (
     Meet,
     Met,
     Refused,
+    TakenError,
     Tell,
     Told,
     Victim,
@@ -56,9 +57,8 @@ class Coordinator:
         except zmq.ZMQError as error:
             self._socket.close()
             self._network.close()
-            raise UsageError(
-                f"cannot listen at {address}: {os.strerror(error.errno or 0)}"
-            ) from None
+            kind = TakenError if error.errno == zmq.EADDRINUSE else UsageError
+            raise kind(f"cannot listen at {address}: {os.strerror(error.errno or 0)}") from None
         self._hang_ups = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
 
         self._routes: dict[int, bytes] = {}  # by party
@@ -111,8 +111,8 @@ class Coordinator:
         if route in self._parties:
             self._handle(self._parties[route], CONTROL.decode(frame.buffer))
         elif len(frame) < 1 << 16 and isinstance(hello := CONTROL.decode(frame.buffer), Hello):
-            if reason := self._objection(hello):
-                self._socket.send_multipart([route, CONTROL.encode(Refused(reason))])
+            if refusal := self._objection(hello):
+                self._socket.send_multipart([route, CONTROL.encode(refusal)])
                 return
             self._routes[hello.party], self._parties[route] = route, hello.party
             self._by_descriptor[int(frame.get(zmq.SRCFD))] = route
@@ -120,14 +120,14 @@ class Coordinator:
             for message in (Welcome(), *self._lost.values()):
                 self._send([hello.party], message)
 
-    def _objection(self, hello: Hello) -> str | None:
+    def _objection(self, hello: Hello) -> Refused | None:
         if not self._network.verifies(hello.token, "control"):
-            return "its secret is not this job's"
+            return Refused("its secret is not this job's")
         if hello.party >= 0 and not self._is_current(hello.attempt):
-            return "the job has been restarted since this rank began"
+            return Refused("the job has been restarted since this rank began")
         if hello.party in self._routes or hello.party in self._lost:
             who = f"rank {hello.party}" if hello.party >= 0 else "that server's launcher"
-            return f"{who} has already joined this job"
+            return Refused(f"{who} has already joined this job", is_taken=True)
         return None
 
     def _is_current(self, attempt: int) -> bool:

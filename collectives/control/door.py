@@ -1,13 +1,12 @@
 """How the ranks of a job on one host, knowing only its name, find its coordinator and secret."""
 
 import os
-import socket
 import time
 from contextlib import suppress
 from typing import NamedTuple
 
+from hixl import unix
 from hixl.errors import WaitTimeoutError
-from hixl.memory.protocol import is_same_user
 from hixl.wire import Protocol, WireError
 
 _POLL_S = 0.02
@@ -23,6 +22,7 @@ class Admission(NamedTuple):
 
 class Trouble(NamedTuple):
     reason: str
+    is_taken: bool
 
 
 DOOR = Protocol(Admission, Trouble)
@@ -34,14 +34,9 @@ def door_name(job: str) -> str:
 
 def knock(job: str, timeout_s: float) -> Admission:
     deadline = time.monotonic() + timeout_s
-    while time.monotonic() < deadline:
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as door:
-            door.settimeout(max(_POLL_S, min(deadline - time.monotonic(), 1e6)))
-            with suppress(OSError, WireError):
-                door.connect(door_name(job))
-                if is_same_user(door) and isinstance(
-                    answer := DOOR.decode(door.recv(4096)), Admission
-                ):
-                    return answer
+    while (left_s := deadline - time.monotonic()) > 0:
+        with suppress(OSError, WireError), unix.dial(door_name(job), left_s + _POLL_S) as door:
+            if isinstance(answer := DOOR.decode(door.recv(4096)), Admission):
+                return answer
         time.sleep(_POLL_S)
     raise WaitTimeoutError(f"rank 0 did not join the job on this host within {timeout_s:g} s", [0])

@@ -6,10 +6,16 @@ gathers one value from each of its members, and ends when each has either come o
 
 from typing import NamedTuple
 
+from hixl.errors import UsageError
 from hixl.units import MiB
 from hixl.wire import Protocol
 
 MAX_MESSAGE_BYTES = 32 * MiB
+
+
+class TakenError(UsageError):
+    """Another process has this address or this party's place. It may be about to end."""
+
 
 # To the coordinator.
 
@@ -68,6 +74,7 @@ class Welcome(NamedTuple):
 
 class Refused(NamedTuple):
     reason: str
+    is_taken: bool = False
 
 
 class Met(NamedTuple):

@@ -24,6 +24,7 @@ from collectives.control.messages import (
     Meet,
     Met,
     Refused,
+    TakenError,
     Tell,
     Told,
     Welcome,
@@ -71,7 +72,7 @@ class Session:
         self._clock = ClockWatch() if party >= 0 and not network.rendezvous.is_loopback else None
 
         self._socket = network.socket(
-            zmq.DEALER, MAX_MESSAGE_BYTES, sndhwm=0, **network.heartbeats()
+            zmq.DEALER, MAX_MESSAGE_BYTES, sndhwm=0, rcvhwm=0, **network.heartbeats()
         )
         self._hang_ups = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | FAILED_HANDSHAKE)
         self._poller = zmq.Poller()
@@ -158,8 +159,9 @@ class Session:
                 case Welcome() if frame is not None:
                     self._descriptor = int(frame.get(zmq.SRCFD))
                     return
-                case Refused(reason):
-                    raise UsageError(f"{where} refused this process: {reason}")
+                case Refused(reason, is_taken):
+                    kind = TakenError if is_taken else UsageError
+                    raise kind(f"{where} refused this process: {reason}")
         raise UsageError(f"{where} hung up: it is not hixl's, or its secret or encryption differs")
 
     def _nudge(self) -> None:

@@ -25,7 +25,16 @@ from hixl.engine.region import Region, as_memory
 from hixl.engine.server import Server
 from hixl.engine.transfer import FINISHED, Transfer
 from hixl.errors import PeerLostError, StaleHandleError, UsageError, WaitTimeoutError
-from hixl.network import LOOPBACK, Address, Network, Socket, disown_listeners, new_context, own_ip
+from hixl.network import (
+    LOOPBACK,
+    Address,
+    Network,
+    Socket,
+    disown_listeners,
+    end_context,
+    new_context,
+    own_ip,
+)
 from hixl.secret import shared_secret
 from hixl.settings import Settings, parse_seconds, parse_transport
 from hixl.units import MiB
@@ -244,7 +253,7 @@ class Engine:
             region._shut()
         if was_open:
             self._copier.close()
-            self._context.term()
+            end_context(self._context)
         for region in regions:
             region.close(timeout_s)
 

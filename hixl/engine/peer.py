@@ -30,6 +30,7 @@ from hixl.settings import Settings, parse_seconds
 from hixl.trace.drill import current_drill
 from hixl.trace.recorder import current_recorder
 from hixl.trace.records import MAX_RANKS, PATHS, Kind
+from hixl.work import Work
 
 _log = logging.getLogger("hixl")
 
@@ -102,10 +103,10 @@ class Peer:
     def close(self) -> None:
         """Fail what is pending, and close the regions opened here. Twice is harmless."""
         if os.getpid() == self._pid:
-            closed = threading.Event()
+            closed = Work()
             with suppress(UsageError):  # the engine has closed it
                 self._home.loop.call(self._hang_up)
-                self._home.loop.call(closed.set)
+                self._home.loop.call(lambda: closed._succeed(None))
                 closed.wait()
 
     def __enter__(self) -> Self:

@@ -51,8 +51,9 @@ class Server:
         self._welcome = Welcome(
             0, name, settings.server_id, exporter, *canary, process.job, process.rank
         )
-        # High-water marks are approximate, and a ROUTER drops what exceeds them: leave room.
-        limits = {"sndhwm": 4 * MAX_UNANSWERED, "rcvhwm": MAX_UNANSWERED, "linger": _LINGER_MS}
+        # High-water marks are approximate, so leave room. Past one, a ROUTER drops its answers;
+        # past the other, it stops reading heartbeats, and hangs up on a peer that is well.
+        limits = {"sndhwm": 4 * MAX_UNANSWERED, "rcvhwm": 4 * MAX_UNANSWERED, "linger": _LINGER_MS}
         self.socket = network.socket(zmq.ROUTER, MAX_FRAME_BYTES, **limits, **network.heartbeats())
         try:
             address = network.listen(self.socket, address)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from hixl import unix
 from hixl.errors import UsageError
 from hixl.memory.protocol import (
     ADDRESS_PREFIX,
@@ -18,7 +19,6 @@ from hixl.memory.protocol import (
     Open,
     Opened,
     Stale,
-    is_same_user,
 )
 from hixl.memory.segment import Segment
 from hixl.wire import WireError
@@ -62,9 +62,7 @@ class Exporter:
         """Where importers connect. The first call starts the service."""
         with self._start_lock:
             if self._listener is None:
-                listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-                listener.bind("\0" + self._address)
-                listener.listen(socket.SOMAXCONN)
+                listener = unix.listen("\0" + self._address)
                 selector = selectors.PollSelector()
                 selector.register(listener, selectors.EVENT_READ)
                 self._listener = listener
@@ -90,16 +88,14 @@ class Exporter:
 
     def _admit(self, listener: socket.socket, selector: selectors.BaseSelector) -> None:
         try:
-            importer, _ = listener.accept()
+            importer = unix.accept(listener)
         except OSError:  # out of descriptors: the importer stays queued until one is free
             time.sleep(0.05)
             return
-        if not is_same_user(importer):
-            importer.close()
-            return
-        importer.setblocking(False)
-        self._held[importer] = {}
-        selector.register(importer, selectors.EVENT_READ, importer)
+        if importer is not None:
+            importer.setblocking(False)
+            self._held[importer] = {}
+            selector.register(importer, selectors.EVENT_READ, importer)
 
     def _answer(self, importer: socket.socket) -> bool:
         """Returns whether the connection goes on."""

@@ -5,14 +5,9 @@ from pathlib import Path
 
 import psutil
 
-_CGROUP_FILES = {  # by controller: the mount, the limit, the use, and the reclaimable part of it
-    "": ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    "memory": (
-        "/sys/fs/cgroup/memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        "total_inactive_file",
-    ),
+_CGROUP_FILES = {  # by controller: the mount, the limit, the use, and the prefix of its figures
+    "": ("/sys/fs/cgroup", "memory.max", "memory.current", ""),
+    "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
 
 
@@ -34,7 +29,7 @@ def _cgroups() -> Iterator[tuple[int, int]]:
     for _, controller, path in (line.split(":", 2) for line in memberships):
         if controller not in _CGROUP_FILES:
             continue
-        mount, limit_file, use_file, reclaimable = _CGROUP_FILES[controller]
+        mount, limit_file, use_file, prefix = _CGROUP_FILES[controller]
         for group in (Path(path), *Path(path).parents):
             folder = Path(f"{mount}{group}")
             try:
@@ -43,4 +38,6 @@ def _cgroups() -> Iterator[tuple[int, int]]:
                 stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
             except (OSError, ValueError):  # not mounted, or "max"
                 continue
-            yield limit, used - int(stats.get(reclaimable, 0))
+            # The kernel drops cached files before it kills, also those that were read lately.
+            cached = (stats.get(prefix + name, 0) for name in ("active_file", "inactive_file"))
+            yield limit, used - sum(map(int, cached))

@@ -5,12 +5,11 @@ import math
 import os
 import queue
 import select
-import socket
 import threading
 import weakref
 from contextlib import suppress
 
-from hixl import _native
+from hixl import _native, unix
 from hixl.arrays import as_dtype
 from hixl.errors import HixlError, StaleHandleError, UsageError, WaitTimeoutError
 from hixl.memory.buffer import Block, Buffer
@@ -23,15 +22,12 @@ from hixl.memory.protocol import (
     Open,
     Opened,
     Stale,
-    is_same_user,
-    peer_ids,
 )
 from hixl.memory.segment import Segment
 from hixl.settings import parse_seconds
 from hixl.wire import WireError
 
 _DEFAULT_TIMEOUT_S = 30.0
-_LONGEST_S = 1e6  # that a socket accepts as its timeout
 _OWNER_GONE = "the handle is stale: its owner has exited, is on another host or is another user"
 
 
@@ -41,16 +37,14 @@ class Owner:
     def __init__(self, address: str, timeout_s: float) -> None:
         self._lock = threading.Lock()
         self._holds = itertools.count()
-        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        weakref.finalize(self, self.socket.close).atexit = False
-        self.socket.settimeout(min(timeout_s, _LONGEST_S))
         try:
-            self.socket.connect("\0" + address)
-        except (OSError, ValueError):
+            self.socket = unix.dial("\0" + address, timeout_s)
+        except TimeoutError:
+            raise _silence(timeout_s) from None
+        except ConnectionError:
             raise StaleHandleError(_OWNER_GONE) from None
-        if not is_same_user(self.socket):
-            raise StaleHandleError(_OWNER_GONE)
-        self.pid, _ = peer_ids(self.socket)
+        weakref.finalize(self, self.socket.close).atexit = False
+        self.pid = unix.peer_pid(self.socket)
 
     def is_gone(self) -> bool:
         poller = select.poll()
@@ -74,15 +68,14 @@ class Owner:
         """Returns the answer and a descriptor, which the caller must close."""
         with self._lock:
             try:
-                self.socket.settimeout(min(timeout_s, _LONGEST_S))
+                self.socket.settimeout(min(timeout_s, unix.LONGEST_S))
                 self.socket.send(PROTOCOL.encode(Open(token, hold := next(self._holds))))
                 answer, fds = self._receive()
                 while answer.hold != hold:  # for a caller that timed out or was interrupted
                     self._discard(answer, fds)
                     answer, fds = self._receive()
             except TimeoutError:
-                message = f"the buffer's owner did not answer within {timeout_s:g} s"
-                raise WaitTimeoutError(message) from None
+                raise _silence(timeout_s) from None
             except (OSError, WireError):
                 raise StaleHandleError(_OWNER_GONE) from None
         if not isinstance(answer, Opened):
@@ -100,9 +93,7 @@ class Owner:
             self.socket.send(PROTOCOL.encode(Close(hold)))
 
     def _receive(self) -> tuple[Opened | Stale, list[int]]:
-        data, fds, _, _ = socket.recv_fds(self.socket, MAX_MESSAGE_BYTES, 1)
-        for fd in fds:
-            os.set_inheritable(fd, False)
+        data, fds = unix.receive(self.socket, MAX_MESSAGE_BYTES, 1)
         return PROTOCOL.decode(data), fds
 
     def _discard(self, answer: object, fds: list[int]) -> None:
@@ -110,6 +101,10 @@ class Owner:
             os.close(fd)
         if isinstance(answer, Opened):
             self.release(answer.hold)
+
+
+def _silence(timeout_s: float) -> WaitTimeoutError:
+    return WaitTimeoutError(f"the buffer's owner did not answer within {timeout_s:g} s")
 
 
 class _Releases:
@@ -151,9 +146,10 @@ def open_buffer(handle: bytes, *, timeout_s: float = _DEFAULT_TIMEOUT_S) -> Buff
 
 
 def connect(address: str, timeout_s: float) -> Owner:
+    owner = _owners.get(address) or Owner(address, timeout_s)  # which may wait, so under no lock
     with _lock:
         _releases.start()
-        return _owners.get(address) or _owners.setdefault(address, Owner(address, timeout_s))
+        return _owners.setdefault(address, owner)
 
 
 def owner_of(handle: bytes) -> Owner:

@@ -4,9 +4,6 @@ An importer sends `Open` and is answered by `Opened`, with the segment's descrip
 by `Stale`. It holds the memory until it sends `Close` or its connection ends.
 """
 
-import os
-import socket
-import struct
 from typing import NamedTuple
 
 from hixl.wire import Protocol
@@ -44,15 +41,3 @@ class Close(NamedTuple):
 
 
 PROTOCOL = Protocol(Handle, Open, Opened, Stale, Close)
-
-
-def peer_ids(connection: socket.socket) -> tuple[int, int]:
-    """The pid, which is 0 if this namespace cannot see it, and the uid."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    pid, uid, _ = struct.unpack("iII", credentials)
-    return pid, uid
-
-
-def is_same_user(connection: socket.socket) -> bool:
-    """File permissions do not guard an abstract name, so both ends ask the kernel."""
-    return peer_ids(connection)[1] == os.geteuid()

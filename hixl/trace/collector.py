@@ -11,11 +11,11 @@ import socket
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from hixl import unix
 from hixl.errors import UsageError
-from hixl.memory.protocol import is_same_user
 from hixl.trace.dumps import Dump, file_name
 from hixl.trace.records import Process
 from hixl.trace.ring import RingReader
@@ -28,17 +28,12 @@ _log = logging.getLogger("hixl")
 
 def hand_over(ring_fd: int, address: str) -> socket.socket | None:
     """Gives the line to the collector, or None if it is gone or out of reach."""
-    line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    try:
-        line.settimeout(_HAND_OVER_TIMEOUT_S)
-        line.connect("\0" + address)
-        if is_same_user(line):
-            socket.send_fds(line, [b"!"], [ring_fd])
-            line.setblocking(False)
-            return line
-    except OSError:
-        pass
-    line.close()
+    with suppress(OSError), ExitStack() as on_failure:
+        line = on_failure.enter_context(unix.dial("\0" + address, _HAND_OVER_TIMEOUT_S))
+        socket.send_fds(line, [b"!"], [ring_fd])
+        line.setblocking(False)
+        on_failure.pop_all()
+        return line
     return None
 
 
@@ -63,9 +58,7 @@ class Collector:
         self._folder = make_folder(folder) if folder else None
         self._period_s, self._due = period_s, time.monotonic() + period_s
         self._has_warned = False
-        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._listener.bind("\0" + self.address)
-        self._listener.listen(socket.SOMAXCONN)
+        self._listener = unix.listen("\0" + self.address)
         self._stop = os.eventfd(0)
         self._selector = selectors.PollSelector()
         for source in (self._listener, self._stop):
@@ -107,23 +100,19 @@ class Collector:
 
     def _admit(self) -> None:
         try:
-            line, _ = self._listener.accept()
+            if line := unix.accept(self._listener):
+                self._selector.register(line, selectors.EVENT_READ)
         except OSError:  # out of descriptors: give up on newcomers, who dump for themselves
             self._selector.unregister(self._listener)
-            return self._listener.close()
-        if not is_same_user(line):
-            return line.close()
-        self._selector.register(line, selectors.EVENT_READ)
-        return None
+            self._listener.close()
 
     def _hear(self, line: socket.socket, reader: RingReader | None) -> None:
         message = b""
         with self._only_warning():
-            message, fds, _, _ = socket.recv_fds(line, 16, int(reader is None))
+            message, fds = unix.receive(line, 16, int(reader is None))
             if message and reader is None:
                 if not fds:
                     raise UsageError("a trace is lost, since there are too many open files")
-                os.set_inheritable(fds[0], False)
                 self._selector.modify(line, selectors.EVENT_READ, self._hold(RingReader(fds[0])))
             elif message and (due := time.monotonic() + self._settle_s) < self._due:
                 self._due, self._settle_s = due, 2 * self._settle_s  # a program may fail on purpose

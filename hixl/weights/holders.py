@@ -15,15 +15,14 @@ import re
 import secrets
 import socket
 import threading
-import time
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from hixl import unix
 from hixl.errors import HixlError
-from hixl.memory.protocol import is_same_user
 from hixl.weights.manifest import Manifest
 
 _ANSWER_S = 0.5  # after this, the next holder is asked
@@ -63,33 +62,21 @@ class Offer:
         self._thread.join()
 
     def _serve(self) -> None:
-        while self._answer_one():
-            pass
+        for caller in unix.callers(self._listener):
+            with caller, suppress(OSError):
+                socket.send_fds(caller, [b"w"], [self.fd])
         self._listener.close()
         os.close(self.fd)
-
-    def _answer_one(self) -> bool:
-        try:
-            caller, _ = self._listener.accept()
-        except OSError as error:
-            if error.errno == errno.EINVAL:  # withdrawn
-                return False
-            time.sleep(0.05)  # out of descriptors: the caller stays queued until one is free
-            return True
-        with caller, suppress(OSError):
-            if is_same_user(caller):
-                socket.send_fds(caller, [b"w"], [self.fd])
-        return True
 
 
 def claim(name: str, role: str) -> socket.socket | None:
     """A role that one process of this host has at a time, until it closes the socket or dies."""
-    holder = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     try:
-        holder.bind(f"\0{_prefix()}{key_of(name)}/{role}")
-    except OSError:
-        holder.close()
-        return None
+        holder = unix.bind(f"\0{_prefix()}{key_of(name)}/{role}")
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            return None
+        raise
     _sockets.add(holder)
     return holder
 
@@ -135,21 +122,13 @@ def obtain(name: str, stamps: range) -> int | None:
 
 def ask(holder: Holder) -> int | None:
     """None if it is gone, or is another user's."""
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line:
-        line.settimeout(_ANSWER_S)
-        try:
-            line.connect(f"\0{holder.address}")
-            if not is_same_user(line):
-                return None
-            data, fds, _, _ = socket.recv_fds(line, 1, 1)
-        except BlockingIOError:  # its queue of callers is full
-            raise TimeoutError from None
-        except ConnectionError:
-            return None
+    try:
+        with unix.dial(f"\0{holder.address}", _ANSWER_S) as line:
+            data, fds = unix.receive(line, 1, 1)
+    except ConnectionError:
+        return None
     if data and not fds:
         raise HixlError("this process has too many open files to attach weights")
-    for fd in fds:
-        os.set_inheritable(fd, False)
     return fds[0] if fds else None
 
 

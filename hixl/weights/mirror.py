@@ -30,17 +30,18 @@ class Mirror:
         """The source's version, unless that is the known one, or cannot be had just now."""
         try:
             peer = self._engine.connect(self._source, timeout_s=timeout_s)
-            with peer.open(self._name, timeout_s=timeout_s) as remote:
+            try:
+                remote = peer.open(self._name, timeout_s=timeout_s)
+            except StaleHandleError:
+                raise StaleHandleError(f"{self._source} publishes no such weights") from None
+            with remote:
                 text = bytearray(min(remote.nbytes, KiB))
                 self._engine.read(text, 0, remote, 0, len(text), timeout_s=timeout_s).wait()
             pointer: Pointer = POINTERS.decode(bytes(text))
             self.obstacle = f"{self._source} has published nothing newer"
             return None if pointer.stamp == known_stamp else self._obtain(pointer, timeout_s)
         except (PeerLostError, StaleHandleError, WaitTimeoutError) as error:
-            is_unknown = "no region named" in str(error)
-            self.obstacle = (
-                f"{self._source} publishes no such weights" if is_unknown else str(error)
-            )
+            self.obstacle = str(error)
             return None
 
     def close(self) -> None:

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from hixl import unix
 from hixl.arrays import Array
 from hixl.errors import HixlError, PeerLostError, UsageError, WaitTimeoutError
 from hixl.memory.buffer import Block
-from hixl.memory.protocol import is_same_user
 from hixl.memory.segment import Segment
 from kvpool.errors import PoolFullError
 from kvpool.pool.messages import CLIENTS, MAX_MESSAGE_BYTES, Hello, Refused, Release, socket_name
@@ -28,25 +28,19 @@ class Connection:
 
     def __init__(self, address: str, timeout_s: float) -> None:
         self._gone = f"no pool is running at {address!r}"
-        self._timeout_s, self._lock = min(timeout_s, 1e6), threading.RLock()
+        self._timeout_s, self._lock = timeout_s, threading.RLock()
         self._serials = itertools.count(1)
         self._room = memoryview(bytearray(MAX_MESSAGE_BYTES))
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        weakref.finalize(self, self._socket.close).atexit = False
-        _sockets.add(self._socket)
-        self._socket.settimeout(self._timeout_s)
         try:
-            self._socket.connect(socket_name(address))
-            if not is_same_user(self._socket):
-                raise ConnectionRefusedError
+            self._socket = unix.dial(socket_name(address), timeout_s)
+            weakref.finalize(self, self._socket.close).atexit = False
+            _sockets.add(self._socket)
             self._socket.send(CLIENTS.encode(Hello(0)))
-            data, fds, _, _ = socket.recv_fds(self._socket, 100, 2)
-        except (TimeoutError, BlockingIOError):
+            data, fds = unix.receive(self._socket, 100, 2)
+        except TimeoutError:
             raise self._silence() from None
-        except OSError:
+        except ConnectionError:
             raise PeerLostError(self._gone) from None
-        for fd in fds:
-            os.set_inheritable(fd, False)
         segments = [Segment(fd, 0, writable=index == 0) for index, fd in enumerate(fds)]
         if len(segments) < 2:
             raise (

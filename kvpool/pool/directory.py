@@ -98,7 +98,8 @@ class InRedis:
         limits = {"socket_timeout": TIMEOUT_S, "socket_connect_timeout": TIMEOUT_S}
         try:
             self._redis: Any = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 0), **limits)
-        except ValueError as error:
+            self._redis.connection_pool.make_connection()  # checks the options, and dials nothing
+        except (TypeError, ValueError) as error:
             raise UsageError(f"the directory's URL is wrong: {error}") from None
 
     def update(self, update: Update) -> bool:

@@ -5,14 +5,13 @@ import os
 import secrets
 import socket
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
+from hixl import unix
 from hixl.errors import UsageError
-from hixl.memory.protocol import is_same_user
 from hixl.trace.metrics import MetricsServer, family
 from kvpool.pool.federation import Federation
 from kvpool.pool.messages import socket_name
@@ -60,12 +59,11 @@ class Pool:
         self._policy = policy
 
         with ExitStack() as stack:
-            self._listener = stack.enter_context(
-                socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            )
             try:
-                self._listener.bind(socket_name(self.address))
-            except OSError:
+                self._listener = stack.enter_context(unix.bind(socket_name(self.address)))
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
                 raise UsageError(f"a pool is already running at {self.address!r}") from None
             folder = None if disk is None else Path(disk).absolute()
             tiers = Tiers(int(capacity_bytes), policy, folder, disk_bytes or 0)
@@ -148,15 +146,7 @@ class Pool:
                 yield metric
 
     def _admit(self, tiers: Tiers, federation: Federation | None) -> None:
-        while True:
-            try:
-                line, _ = self._listener.accept()
-            except OSError as error:
-                if error.errno == errno.EINVAL:  # shut down
-                    return
-                time.sleep(0.05)  # out of descriptors: the client stays queued until one is free
-                continue
-            line.settimeout(None)
+        for line in unix.callers(self._listener):
             arguments = line, tiers, federation
             thread = threading.Thread(
                 target=self._serve, args=arguments, name="hixl-pool", daemon=True
@@ -167,8 +157,7 @@ class Pool:
     def _serve(self, line: socket.socket, tiers: Tiers, federation: Federation | None) -> None:
         with line:
             try:
-                if is_same_user(line):
-                    Session(line, tiers, federation, self.stats).serve()
+                Session(line, tiers, federation, self.stats).serve()
             finally:
                 del self._sessions[line]
 

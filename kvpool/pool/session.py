@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import psutil
 
+from hixl import unix
 from hixl.arrays import Array
 from hixl.errors import UsageError
-from hixl.memory.protocol import peer_ids
 from hixl.units import format_bytes
 from hixl.wire import WireError
 from kvpool.errors import PoolFullError
@@ -39,7 +39,7 @@ class Session:
             describe,
         )
         self._holds: dict[int, Hold] = {}
-        pid, _ = peer_ids(line)
+        pid = unix.peer_pid(line)
         self._owner = f"process {pid}"
         with suppress(psutil.Error):
             self._owner += (

@@ -1,0 +1,69 @@
+import os
+import secrets
+import socket
+import threading
+from pathlib import Path
+
+import pytest
+
+import hixl
+from hixl import unix
+from hixl.memory import host
+from hixl.memory.importer import Owner
+from hixl.secret import shared_secret
+from tests.support import eventually
+
+
+def test_the_programs_default_socket_timeout_changes_nothing(stranger):
+    stranger().run(f"""
+        import collectives, hixl.weights, socket
+        socket.setdefaulttimeout(0.001)
+        with kvpool.Pool(1 << 20) as pool, kvpool.connect(pool.address) as client:
+            time.sleep(0.05)
+            assert client.put([b"key"], [np.ones(1)]) == [True]
+        with hixl.weights.Publisher("{secrets.token_hex(8)}") as publisher:
+            for value in (1, 2):
+                publisher.publish({{"a": np.array([value])}})
+            assert hixl.weights.attach(publisher.name)["a"] == 2
+    """)
+
+
+def test_an_owner_whose_queue_is_full_is_slow_and_not_gone():
+    name = f"hixl-test-{secrets.token_hex(8)}"
+    with unix.bind(f"\0{name}") as listener:
+        listener.listen(0)
+        with unix.dial(f"\0{name}", 1):
+            with pytest.raises(hixl.WaitTimeoutError):
+                Owner(name, 0.05)
+            threading.Timer(0.05, lambda: listener.accept()[0].close()).start()
+            assert Owner(name, 20).pid == os.getpid()
+
+
+def test_a_descriptor_arrives_closed_to_new_programs_and_none_beyond_the_room():
+    mine, its = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    reading, writing = os.pipe2(os.O_NONBLOCK)
+    with mine, its, open(reading, "rb", buffering=0) as pipe:
+        socket.send_fds(its, [b"!"], [writing] * 3)
+        os.close(writing)
+        data, (fd,) = unix.receive(mine, 1, 1)
+        assert data == b"!" and not os.get_inheritable(fd)
+        os.close(fd)
+        eventually(lambda: pipe.read(1) == b"")  # no copy is left open
+
+
+def test_a_control_groups_cached_files_count_as_room(tmp_path, monkeypatch):
+    memberships = Path("/proc/self/cgroup").read_text().splitlines()
+    files = {line.split(":")[1]: (tmp_path, "limit", "use", "") for line in memberships}
+    monkeypatch.setattr(host, "_CGROUP_FILES", files)
+    (tmp_path / "limit").write_text("1000")
+    (tmp_path / "use").write_text("990")
+    (tmp_path / "memory.stat").write_text("shmem 400\nactive_file 300\ninactive_file 20\n")
+    assert (host.total_bytes(), host.available_bytes()) == (1000, 330)
+
+
+def test_a_user_with_no_home_is_asked_for_the_secret(monkeypatch):
+    for name in ("HOME", "XDG_CONFIG_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(os, "getuid", lambda: 2**31 - 2)
+    with pytest.raises(hixl.UsageError, match="set HIXL_SECRET"):
+        shared_secret("")

@@ -1,0 +1,62 @@
+import signal
+import threading
+import time
+from contextlib import closing
+
+import pytest
+import zmq
+
+from collectives.control.coordinator import Coordinator
+from collectives.control.messages import TakenError
+from collectives.control.session import Session
+from hixl import UsageError
+from hixl.network import LOOPBACK, Address, Network
+from hixl.settings import Settings
+from tests.support import HOST_IPS, caught, reserved_port
+
+
+def test_a_peer_that_holds_the_gil_under_a_full_window_is_not_taken_for_cut_off(hosts, stranger):
+    env = {"HIXL_HEARTBEAT_TIMEOUT": "1", "HIXL_SECRET": "the secret of both hosts"}
+    target, reader = (stranger(*host, **env) for host in hosts)
+    target.run(f"""
+        import ctypes
+        region = hixl.Engine(listen="{HOST_IPS[0]}:0").register(np.ones(1, "u1"))
+    """)
+    reader.run(f"""
+        engine = hixl.Engine()
+        remote = engine.open({target("region.descriptor")})
+        read = lambda: engine.read(bytearray(1), 0, remote, 0, 1)
+    """)
+    target.tell("print(0, flush=True) or ctypes.PyDLL(None).usleep(1_600_000)")
+    target.answer()
+    assert reader("{each.wait() for each in [read() for _ in range(64)]}") == {None}
+
+
+def test_a_signal_does_not_cut_short_the_wait_for_unsent_messages():
+    network = Network(Address(LOOPBACK, 0), Settings())
+    usual = signal.signal(signal.SIGUSR1, lambda *_: None)
+    timer = threading.Timer(0.02, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
+    with reserved_port() as nobody:
+        outlet, since = network.socket(zmq.PUSH, 1), time.monotonic()
+        network.dial(outlet, Address(*nobody.getsockname()))
+        outlet.send(b"last words")
+        outlet.close(linger=300)
+        timer.start()
+        network.close()
+    waited_s = time.monotonic() - since
+    timer.join()
+    signal.signal(signal.SIGUSR1, usual)
+    assert waited_s > 0.25
+
+
+def test_only_a_place_that_is_taken_is_worth_another_try():
+    settings = Settings(secret="this job's secret")
+    with closing(Coordinator(Address(LOOPBACK, 0), settings)) as coordinator:
+        with pytest.raises(TakenError):
+            Coordinator(coordinator.address, settings)
+        with (
+            closing(Network(coordinator.address, settings)) as network,
+            closing(Session(network, 0, 10, attempt=1)),
+        ):
+            assert type(caught(Session, network, 0, 10, attempt=1)) is TakenError
+            assert type(caught(Session, network, 1, 10, attempt=0)) is UsageError
