@@ -18,7 +18,7 @@ from hixl.units import KiB, MiB
 INPUT, OUTPUT, SCRATCH = Place(Space.INPUT), Place(Space.OUTPUT), Place(Space.SCRATCH)
 
 # Up to these sizes, fewer rounds and messages beat fewer bytes. Measured with `hixl bench`.
-_SMALL_WITHIN_BYTES = 32 * KiB  # what one rank reads from its peers
+_SMALL_WITHIN_BYTES = 64 * KiB  # what one rank reads from its peers
 _SMALL_ACROSS_BYTES = 2 * MiB  # what the hub takes in
 
 _PIECE_ALIGNMENT = 64  # elements, so that two owners never write to one cache line
