@@ -16,6 +16,7 @@ from benchmarks import (
     footprint,
     kv,
     moe,
+    plots,
     pytorch,
     report,
     speed,
@@ -64,7 +65,8 @@ def run_collectives(repeats):
         },
         "footprint": footprint.measure(repeats),
     }
-    report.plot(results, DOCS / "all_reduce.png")
+    plots.all_reduce(results["speed"], DOCS / "all_reduce.png")
+    plots.against_open_mpi(results["speed"], DOCS / "collectives.png")
     return machine("openmpi", "mpi4py", "torch"), report.collectives(results)
 
 
@@ -86,7 +88,9 @@ def run_pool(repeats):
 def run_transfers(repeats):
     need_isolation()
     peers = machine("nixl-cu12", "mooncake-transfer-engine-non-cuda")
-    return peers, report.transfers(transfers.measure(repeats))
+    results = transfers.measure(repeats)
+    plots.transfers(results["read"], DOCS / "transfers.png")
+    return peers, report.transfers(results)
 
 
 def run_weights(repeats):

@@ -1,6 +1,18 @@
-// Three ways to copy whole cache lines. Which is fastest depends on the processor.
+// Three ways to copy blocks of whole cache lines. Which is fastest depends on the processor.
 #include <stddef.h>
 #include <string.h>
+
+typedef void Way(char* target, const char* source, size_t nbytes);
+
+void copy_blocks(Way* way, char** targets, char** sources, size_t count, size_t nbytes) {
+  for (size_t index = 0; index < count; ++index) {
+    for (size_t line = 0; line < 4 && index + 1 < count; ++line) {
+      __builtin_prefetch(sources[index + 1] + 64 * line);
+    }
+    way(targets[index], sources[index], nbytes);
+  }
+  __atomic_thread_fence(__ATOMIC_SEQ_CST);
+}
 
 void by_libc(char* target, const char* source, size_t nbytes) { memcpy(target, source, nbytes); }
 
@@ -25,6 +37,5 @@ void past_the_cache(char* target, const char* source, size_t nbytes) {
     _mm_stream_si128((void*)(target + at), _mm_load_si128((const void*)(source + at)));
   }
 #endif
-  _mm_sfence();
 }
 #endif

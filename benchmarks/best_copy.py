@@ -1,4 +1,4 @@
-"""The memory's limit: one contiguous copy within a process, on every core, with no checks."""
+"""The memory's limit: copies within one process, on every core and huge pages, with no checks."""
 
 import ctypes
 import mmap
@@ -13,17 +13,26 @@ import numpy as np
 
 from launcher.bench.transfer import REGION_BYTES, contents
 
+_WAYS = ("by_libc", "by_microcode", "past_the_cache")
+_ROUNDS = 6
 
-def best_copies():
-    """One for each way that this processor has."""
+
+def plain_copies():
+    """Each way that this processor has: as one contiguous "copy", and as a "bare" loop."""
     with tempfile.TemporaryDirectory() as folder:
-        source, built = Path(__file__).with_suffix(".c"), Path(folder, "copy.so")
-        subprocess.run(["cc", "-O2", "-march=native", "-shared", "-o", built, source], check=True)
+        code, built = Path(__file__).with_suffix(".c"), Path(folder, "copy.so")
+        command = ["cc", "-O2", "-march=native", "-fPIC", "-shared", "-o", built, code]
+        subprocess.run(command, check=True)
         library = ctypes.CDLL(built)
+    library.copy_blocks.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_size_t] * 2
     target, source = _on_huge_pages(), _on_huge_pages()
     source[:] = contents(0, REGION_BYTES)
-    ways = ("by_libc", "by_microcode", "past_the_cache")
-    return [Copy(library[way], target, source) for way in ways if hasattr(library, way)]
+    return [
+        (label, Copy(library.copy_blocks, library[way], target, source, label == "bare"))
+        for label in ("copy", "bare")
+        for way in _WAYS
+        if hasattr(library, way)
+    ]
 
 
 def _on_huge_pages():
@@ -33,27 +42,33 @@ def _on_huge_pages():
 
 
 class Copy:
-    def __init__(self, function, target, source):
-        function.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
-        self._function, self._target, self._source = function, target, source
-        self._cores = sorted(os.sched_getaffinity(0))
+    def __init__(self, copy_blocks, way, target, source, scatters):
+        self._copy_blocks, self._way, self._scatters = copy_blocks, way, scatters
+        self._target, self._source = target, source
 
     def time(self, direction, case, iterations):
-        """Seconds for as many bytes as a batch has. The whole region is copied, several times."""
+        """Seconds for as many bytes as a batch has, at the rate at which all the region moves."""
+        cores = sorted(os.sched_getaffinity(0))
+        nbytes = case[0] if self._scatters else REGION_BYTES >> (len(cores) - 1).bit_length()
+        rng = np.random.default_rng(0)
+        here, there = (rng.permutation(REGION_BYTES // nbytes) for _ in range(2))
+
+        def time_share(core, here, there):
+            os.sched_setaffinity(0, [core])
+            targets = self._target.ctypes.data + here * nbytes
+            sources = self._source.ctypes.data + there * nbytes
+            start = time.perf_counter()
+            for _ in range(_ROUNDS):
+                self._copy_blocks(self._way, targets.ctypes, sources.ctypes, len(here), nbytes)
+            return (time.perf_counter() - start) / _ROUNDS
+
         self._target[:] = 0
-        with ThreadPoolExecutor(len(self._cores)) as threads:
-            seconds = max(threads.map(self._time_share, range(len(self._cores))))
-        if not np.array_equal(self._target, self._source):
+        with ThreadPoolExecutor(len(cores)) as threads:
+            shares = (np.array_split(each, len(cores)) for each in (here, there))
+            seconds = max(threads.map(time_share, cores, *shares))
+        written, read = (
+            each.view("u8").reshape(len(here), -1) for each in (self._target, self._source)
+        )
+        if not np.array_equal(written[here], read[there]):
             raise SystemExit("a plain copy gave a wrong result")
         return seconds * case[0] * case[1] / REGION_BYTES
-
-    def _time_share(self, index, rounds=8):
-        os.sched_setaffinity(0, [self._cores[index]])
-        target, source = (
-            np.array_split(each.reshape(-1, mmap.PAGESIZE), len(self._cores))[index]
-            for each in (self._target, self._source)
-        )
-        start = time.perf_counter()
-        for _ in range(rounds):
-            self._function(target.ctypes.data, source.ctypes.data, target.nbytes)
-        return (time.perf_counter() - start) / rounds

@@ -1,10 +1,11 @@
-"""From measurements to the tables of docs/performance.md, and the plot."""
+"""From measurements to the tables of docs/performance.md."""
 
+import math
 from statistics import geometric_mean
 
 from benchmarks.speed import SIZES
 from benchmarks.stores import VALUE_SIZES
-from benchmarks.transfers import CASES
+from benchmarks.transfers import CASES, LABELS
 from hixl.units import GiB, KiB, format_bytes
 
 _OTHERS = ("all_gather", "reduce_scatter", "broadcast", "all_to_all")
@@ -124,27 +125,24 @@ def moe(results):
 
 def transfers(results):
     cases = [f"{count:,} x {format_bytes(nbytes)}" for nbytes, count in CASES]
-    labels = {
-        "mapped": "hixl, device buffers",
-        "process_vm": "hixl, ordinary arrays",
-        "nixl": "NIXL",
-        "zmq": "hixl, ZeroMQ",
-        "mooncake": "Mooncake, TCP",
-        "copy": "The best contiguous copy",
-    }
     goals = (
         ("Device buffers / NIXL", "mapped", "nixl", (10, 3, 1.7, 1.4)),
         ("Device buffers / the best copy", "mapped", "copy", (None, 0.9, 0.9, 0.9)),
+        ("Device buffers / a bare loop", "mapped", "bare", (None,) * 4),
         ("Ordinary arrays / NIXL", "process_vm", "nixl", (1, 1, 1, 1)),
         ("ZeroMQ / Mooncake", "zmq", "mooncake", (None, 5, None, 1.2)),
     )
 
     def gain(ours, theirs, target):
+        if math.isnan(theirs):
+            return ""
         return (
             f"{_judged(theirs / ours, target)} [{target:g}]" if target else f"{theirs / ours:.2f}"
         )
 
     def rate(case, us):
+        if math.isnan(us):
+            return ""
         return f"{us:.1f} us" if case[1] == 1 else f"{case[0] * case[1] / us / 1e3:.2f} GB/s"
 
     gains = [
@@ -152,7 +150,7 @@ def transfers(results):
         for title, ours, theirs, targets in goals
         for direction, times in results.items()
     ]
-    rates = [[label, *map(rate, CASES, results["read"][key])] for key, label in labels.items()]
+    rates = [[label, *map(rate, CASES, results["read"][key])] for key, label in LABELS.items()]
     return (
         f"{_table(['Times faster [target]', *cases], gains)}\n\n{_table(['Reads', *cases], rates)}"
     )
@@ -177,7 +175,7 @@ def weights(results):
                 ("Attaching, against a copying load", "attach", "load", 20),
                 ("The same, and touching every page", "attach and touch", "load", 0),
                 ("Publishing when warm, against `np.copyto`", "publish", "copy", 0.7),
-                ("Publishing into fresh memory, against the same", "cold", "copy", 0),
+                ("Publishing into fresh memory, against `np.copy`", "cold", "cold copy", 0),
             )
         ),
     ]
@@ -317,33 +315,3 @@ def _marked(figure, is_met):
 
 def _table(heading, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in [heading, ["---"] * len(heading), *rows])
-
-
-def plot(results, path):
-    from matplotlib.figure import Figure
-
-    speed = results["speed"]
-    lines = (
-        ("zmq", "gloo", "Gloo (TCP)", "#999999", "--"),
-        ("zmq", "hixl-zmq", "hixl, ZeroMQ (TCP)", "#0072b2", "--"),
-        ("all_reduce", "openmpi", "Open MPI", "#d55e00", "-"),
-        ("all_reduce", "hixl", "hixl", "#0072b2", "-"),
-        ("all_reduce", "device", "hixl, device buffers", "#009e73", "-"),
-    )
-    figure = Figure(figsize=(11, 3.8), layout="constrained")
-    panels = figure.subplots(1, len(speed["all_reduce"]), sharey=True, squeeze=False)[0]
-    for panel, ranks in zip(panels, speed["all_reduce"], strict=True):
-        for suite, entry, label, colour, style in lines:
-            panel.loglog(
-                SIZES, speed[suite][ranks][entry], style, color=colour, marker=".", label=label
-            )
-        ticks = [8, 512, 32 * KiB, 1 << 20, 64 << 20]
-        panel.set_xticks(ticks, list(map(format_bytes, ticks)))
-        panel.minorticks_off()
-        panel.set_title(f"{ranks} ranks")
-        panel.grid(alpha=0.25)
-    panels[0].set_ylabel("float32 all_reduce, µs (lower is better)")
-    figure.legend(
-        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
-    )
-    figure.savefig(path, dpi=110)

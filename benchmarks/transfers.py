@@ -1,6 +1,7 @@
 """One-sided transfers of scattered blocks, by hixl, NIXL and Mooncake in turn."""
 
 import json
+import math
 import os
 import signal
 import socket
@@ -9,7 +10,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, closing
 
-from benchmarks.best_copy import best_copies
+from benchmarks.best_copy import plain_copies
 from benchmarks.turns import in_turns
 from hixl.units import KiB, MiB, format_bytes
 from launcher.bench.transfer import Scatter
@@ -18,6 +19,16 @@ CASES = ((4 * KiB, 1), (4 * KiB, 4096), (32 * KiB, 2048), (MiB, 128))  # a block
 SAMPLE_S = 0.1
 _QUIET = {"GLOG_minloglevel": "2", "MC_LOG_LEVEL": "ERROR", "NIXL_LOG_LEVEL": "ERROR"}
 _UCX_TUNING = {"UCX_TLS": "sm,self", "UCX_MM_SEG_SIZE": "64k", "UCX_MM_FIFO_SIZE": "1024"}
+
+LABELS = {
+    "mapped": "hixl, device buffers",
+    "process_vm": "hixl, ordinary arrays",
+    "nixl": "NIXL",
+    "zmq": "hixl, ZeroMQ",
+    "mooncake": "Mooncake, TCP",
+    "copy": "The best contiguous copy",
+    "bare": "The best bare loop",
+}
 
 # A peer is run in several set-ups, and for each case its best one counts.
 SETUPS = {
@@ -89,15 +100,18 @@ def measure(repeats):
     results = {}
     with ExitStack() as stack:
         pairs = [(label, Pair(setup, stack)) for label in SETUPS for setup in SETUPS[label]]
-        pairs += [("copy", copy) for copy in best_copies()]
+        pairs += plain_copies()
         for direction in ("read", "write"):
             times = results[direction] = {label: [] for label, _ in pairs}
             print(f"\n{direction}, us\n{'':>15}" + "".join(f"{label:>12}" for label, _ in pairs))
             for case in CASES:
-                medians = _race([pair for _, pair in pairs], direction, case, repeats)
+                # The plain copies run past the cache on every core, unlike one small block.
+                racing = [each for each in pairs if case[1] > 1 or each[0] in SETUPS]
+                medians = _race([pair for _, pair in racing], direction, case, repeats)
                 for label, found in times.items():
-                    found.append(1e6 * min(medians[pair] for its, pair in pairs if its == label))
-                row = "".join(f"{medians[pair] * 1e6:>12.1f}" for _, pair in pairs)
+                    seconds = (medians[pair] for its, pair in racing if its == label)
+                    found.append(1e6 * min(seconds, default=math.nan))
+                row = "".join(f"{medians[pair] * 1e6:>12.1f}" for _, pair in racing)
                 print(f"{case[1]:>5} x {format_bytes(case[0]):>7}{row}", flush=True)
     return results
 

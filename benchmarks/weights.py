@@ -42,6 +42,8 @@ def measure(repeats):
     state = {f"layer{n}": np.full(count, n, "float32") for n in range(NUM_TENSORS)}
     copies = {key: tensor.copy() for key, tensor in state.items()}
 
+    kept = []  # as the publisher keeps its versions
+
     def verify(weights):
         if not all(np.array_equal(weights[key], tensor) for key, tensor in state.items()):
             raise SystemExit("the weights came back wrong")
@@ -50,11 +52,16 @@ def measure(repeats):
         for key, tensor in state.items():
             np.copyto(copies[key], tensor)
 
+    def copy_afresh():
+        kept.append([np.copy(tensor) for tensor in state.values()])
+
     def touch(weights):
         return [tensor[::1024].sum() for tensor in weights.values()], weights
 
     with hixl.weights.Publisher(name) as publisher, tempfile.TemporaryDirectory() as folder:
-        cold = race({"cold": lambda: publisher.publish(state)}, 2)
+        fresh = {"cold": lambda: publisher.publish(state), "cold copy": copy_afresh}
+        cold = race(fresh, 2)  # from the third version on, the publisher refills old memory
+        kept.clear()
         warm = race({"publish": lambda: publisher.publish(state), "copy": copy}, repeats)
         save_file(state, path := Path(folder, "model.safetensors"))
         verify(hixl.weights.attach(name)), verify(load_file(path))
