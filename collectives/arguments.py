@@ -31,11 +31,13 @@ def as_target(value: Any) -> Array:
     flags = array.flags
     if not flags.writeable:
         raise UsageError("the output array is read-only")
-    if not flags.c_contiguous and (0, True) in zip(
-        array.strides, (n > 1 for n in array.shape), strict=True
-    ):
+    if not flags.c_contiguous and _is_expanded(array):
         raise UsageError("the output array is expanded: its elements share memory")
     return array
+
+
+def _is_expanded(array: Array) -> bool:
+    return any(stride == 0 and n > 1 for stride, n in zip(array.strides, array.shape, strict=True))
 
 
 def as_rows(value: Any) -> Array:

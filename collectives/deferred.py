@@ -40,10 +40,8 @@ class OnStream(Operations[Work | None]):
         self._comm, self._stream = comm, stream
 
     def _issue(self, operation: str, action: Callable[..., Any], *arguments: Any) -> Work | None:
-        backlog, run = (
-            self._comm._backlog,
-            partial(self._comm._issue, operation, action, *arguments),
-        )
+        backlog = self._comm._backlog
+        run = partial(self._comm._issue, operation, action, *arguments)
 
         def make(thread: threading.Thread) -> tuple[Task, Work]:
             turn = backlog.book(thread)

@@ -192,8 +192,11 @@ class Group:
         stands = {rank: self._standing(rank) for rank in ranks}
         late = [r for r, p in list(positions.items()) if p.steps_begun < self.steps.begun]
         silent = [rank for rank in ranks if rank not in positions and rank not in self.left]
-        causes = [f"{name_ranks(late)} never entered it"] if late else []
-        causes += [f"no answer from {name_ranks(silent)}"] if silent else []
+        causes = []
+        if late:
+            causes.append(f"{name_ranks(late)} never entered it")
+        if silent:
+            causes.append(f"no answer from {name_ranks(silent)}")
         cause = "; ".join(causes) or f"nothing came from {self.describe(peer)}"
         lines = [f"{self._step()} timed out after {self.timeout_s:g} s: {cause}"]
         lines += [f"  {who}: {stand}" for stand, who in ranks_by_value(stands).items()]

@@ -227,8 +227,9 @@ class Operations(ABC, Generic[Result]):
             is_send = isinstance(entry, Send)
             view = as_array(entry.array) if is_send else as_target(entry.array)
             if not view.flags.c_contiguous:
-                pair = (view, view := np.empty(view.shape, view.dtype))
-                (staged_sends if is_send else staged_receives).append(pair)
+                staged = np.empty(view.shape, view.dtype)
+                (staged_sends if is_send else staged_receives).append((view, staged))
+                view = staged
             requests.append(self._request(is_send, view, entry.peer, entry.tag))
 
         def begin() -> list[Request]:

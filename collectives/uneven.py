@@ -65,7 +65,9 @@ class Uneven:
         if root is None:
             call = self._calls.get("all_gather_v", _BYTE, tuple(sizes))
         else:
-            pairs = tuple(tuple(n * (peer == root) for peer in range(self._size)) for n in sizes)
+            pairs = tuple(
+                tuple(n if peer == root else 0 for peer in range(self._size)) for n in sizes
+            )
             call = self._calls.get("all_to_all_v", _BYTE, pairs)
         received = np.empty(sum(sizes), _BYTE) if root in (None, self._rank) else None
         call.run(np.frombuffer(packed, _BYTE), received)

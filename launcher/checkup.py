@@ -110,7 +110,7 @@ def _paths() -> list[Check]:
         return [Check(name, False, f"three ranks took over {_TRIAL_TIMEOUT_S} s", fix, True)]
     if done.returncode:
         errors = [line for line in done.stderr.splitlines() if "Error" in line]
-        return [Check(name, False, [*errors, "it failed"][0], fix, True)]
+        return [Check(name, False, next(iter(errors), "it failed"), fix, True)]
     within, across, device, ordinary = done.stdout.split()[-4:]
     sharing = "let the processes share a user and a network namespace, and allow memfd_create"
     peeking = (

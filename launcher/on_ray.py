@@ -15,6 +15,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, SupportsIndex
 
 from hixl.errors import HixlError, PeerLostError, UsageError, WaitTimeoutError
@@ -56,7 +57,7 @@ class _Rank:
             os.chdir(folder)
         job = replace(job, command=[sys.executable if x == python else x for x in job.command])
         redirect(lambda *written: self._output.put(written), speaks=rank == 0)
-        action = lambda: supervise(job, rank, self._inbox)  # noqa: E731
+        action = partial(supervise, job, rank, self._inbox)
         threading.Thread(target=self._work._run, args=[action], daemon=True).start()
 
     def stop(self, number: int) -> None:
@@ -71,9 +72,8 @@ class _Rank:
                 written.append(self._output.get_nowait())
         if written or not is_done:
             return written, None
-        return [], error if isinstance(
-            error := self._work.error(), HixlError
-        ) else self._work.wait()
+        error = self._work.error()
+        return [], error if isinstance(error, HixlError) else self._work.wait()
 
 
 def run_on_ray(job: Job, supervise: Supervise, inbox: Inbox) -> tuple[Outcome, list[bytes]]:

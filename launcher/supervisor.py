@@ -30,6 +30,8 @@ from launcher.outcome import TIMEOUT_STATUS, Outcome
 from launcher.output import open_log, say
 from launcher.tracing import Tracing
 
+_MAX_WARNINGS = 3
+
 
 class Terms(NamedTuple):
     """What a launcher brings to the others."""
@@ -104,9 +106,10 @@ def _with_faults(job: Job, layout: Layout, settings: Settings) -> Settings:
 
 
 def _prepare_host(job: Job, layout: Layout) -> None:
-    for warning in layout.table.warnings[:3] if job.rank_table else ():
+    warnings = layout.table.warnings if job.rank_table else ()
+    for warning in warnings[:_MAX_WARNINGS]:
         say(f"warning: {warning}")
-    if job.rank_table and (more := len(layout.table.warnings) - 3) > 0:
+    if (more := len(warnings) - _MAX_WARNINGS) > 0:
         say(f"warning: {more} more, which `hixl ranktable check` lists")
     if job.log_dir is not None:
         try:

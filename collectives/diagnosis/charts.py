@@ -77,9 +77,8 @@ class Charts:
             times_s, values = lane.arrival_s[at[is_known]], values[is_known]
             bins = np.clip((times_s - self._start_s) / self._bin_s, 0, _TIME_BINS - 1).astype(int)
             counts, sums = (np.bincount(bins, each, _TIME_BINS) for each in (None, values))
-            latest = np.maximum.accumulate(
-                np.arange(_TIME_BINS) * (counts > 0)
-            )  # steps may be long
+            # A step may be long, so an empty bin shows the one before it.
+            latest = np.maximum.accumulate(np.where(counts > 0, np.arange(_TIME_BINS), 0))
             row = self._late_s[lane.rank // self._per_cell]
             np.fmax(row, (sums / np.where(counts, counts, np.nan))[latest], out=row)
 
@@ -109,7 +108,8 @@ class Charts:
 
 def matrix_pictures(phase: str, matrices: list[Array]) -> list[HeatMap]:
     per_cell, labels = _cells(len(matrices[0]))
-    starts, what = np.arange(0, len(matrices[0]), per_cell), f", in {phase}" * bool(phase)
+    starts = np.arange(0, len(matrices[0]), per_cell)
+    what = f", in {phase}" if phase else ""
     total = np.where(np.isnan(matrices).all(axis=0), np.nan, np.nansum(matrices, axis=0))
     total = np.fmax.reduceat(np.fmax.reduceat(total, starts, axis=0), starts, axis=1)
     maps = [HeatMap(_WAITS + what, "rank", "waited for rank", labels, labels, total)]

@@ -48,7 +48,8 @@ class Waits:
         while latest:
             fresh = {each for waiter in latest for each in self.awaits.get(waiter, ())} - seen
             seen |= fresh
-            found |= (latest := set[int]().union(*fresh) - found)
+            latest = set[int]().union(*fresh) - found
+            found |= latest
         return found
 
     def _follow(self, visit: Visit) -> Iterator[Visit]:
@@ -107,9 +108,9 @@ def find_hangs(timeline: Timeline) -> Iterator[Finding]:
         for rank in waits.waiters.keys() - causes
         if rank in (reached := waits.reachable(rank)) and not reached & causes
     }
-    for rank in (
-        odd_ones({rank: visit.place or rank for rank, visit in ring.items()}) if ring else ()
-    ):
+    if not ring:
+        return
+    for rank in odd_ones({rank: visit.place or rank for rank, visit in ring.items()}):
         other = next((x for x in waits.waiters[rank] if x.rank in ring), waits.waiters[rank][0])
         yield Finding(
             kind="mismatch",
@@ -164,11 +165,10 @@ def _absent_from(timeline: Timeline, waiter: Visit) -> set[int]:
         in_group = every[np.isin(every["group"], own) & (every["kind"] == Kind.COLLECTIVE)]
         if not len(reached := in_group[in_group["sequence"] >= sequence]):
             oldest_ns = every["arrival"].min(initial=1 << 62) + dump.clock_offset_ns
-            (
-                unknown
-                if dump.num_dropped and oldest_ns > since_ns and not len(in_group)
-                else absent
-            ).add(rank)
+            if dump.num_dropped and oldest_ns > since_ns and not len(in_group):
+                unknown.add(rank)  # its ring no longer reaches back so far
+            else:
+                absent.add(rank)
         elif timeline.has_ends and reached[0]["status"] == Status.OPEN:
             has_given_up = waiter.record["status"] != Status.OPEN
             if Visit(dump, reached[0]).waited_s < waiter.waited_s / 2 or (
@@ -193,7 +193,7 @@ def _missing(
     else:
         what = f"never entered {first}"
     fate = ", and left no dump" if dump is None else dump.fate and f", and {plain(dump.fate)}"
-    waited = f" for {seconds(lost_s)}" * timeline.has_ends
+    waited = f" for {seconds(lost_s)}" if timeline.has_ends else ""
     who = name_ranks({visit.rank for visit in waiters})
     return Finding(
         kind="missing_rank",
@@ -217,8 +217,9 @@ def _standings(timeline: Timeline) -> tuple[str, ...]:
             )
             stands[rank] = f"{verb} {latest}"
     lines = [f"{who}: {stand}" for stand, who in ranks_by_value(stands).items()]
-    more = len(lines) - MAX_LINES
-    return (*lines[:MAX_LINES], *[f"and {count(more, 'more place')}"] * (more > 0))
+    if (more := len(lines) - MAX_LINES) > 0:
+        lines[MAX_LINES:] = [f"and {count(more, 'more place')}"]
+    return tuple(lines)
 
 
 def _latest(dump: Dump) -> Visit | None:

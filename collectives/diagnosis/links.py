@@ -21,7 +21,7 @@ from collectives.diagnosis.timeline import Lane, Timeline, quartile, runs
 from collectives.phrases import name_ranks, seconds, sentence
 from hixl.arrays import Array
 from hixl.trace.records import PATHS, Kind
-from hixl.units import format_bytes
+from hixl.units import KiB, format_bytes
 
 _SLOWER = 2.0  # times what is expected
 _FASTEST_BYTES_PER_S = 2e9  # no link is expected to do better
@@ -58,7 +58,7 @@ class Port:
     def expected_s(self, like: list["Port"]) -> Array:
         """At each step. With no like, what it has itself shown to be possible."""
         if not like:
-            best_s = float(np.quantile(self.transit_s, 0.1)) * (self.path != "shm")
+            best_s = 0.0 if self.path == "shm" else float(np.quantile(self.transit_s, 0.1))
             return np.maximum(best_s, self.nbytes / _UNRIVALLED_BYTES_PER_S)
         paces = [each.usual_s / each.usual_bytes for each in like if each.usual_bytes]
         pace = (
@@ -112,10 +112,8 @@ def _ports(lane: Lane, size: int) -> Iterator[Port]:
     parts = [("shm", False, waited[is_shared]), ("zmq", False, waited[~is_shared])]
     for kind in (Kind.READ, Kind.WRITE):
         chosen = np.flatnonzero(is_timed & (operations["kind"] == kind))
-        for at in (
-            chosen[part]
-            for part in runs(operations["peer"][chosen] * 8 + operations["path"][chosen])
-        ):
+        for part in runs(operations["peer"][chosen] * 8 + operations["path"][chosen]):
+            at = chosen[part]  # all with one peer, by one path
             samples = _samples(
                 operations["peer"][at], at, lane.blocked_s[at], operations["nbytes"][at]
             )
@@ -131,9 +129,8 @@ def _keep_what_lasts(samples: Array, operation_bytes: Array) -> None:
     for part in runs(samples["peer"] * np.int64(64) + sizes):
         width = min(_IN_A_ROW, len(part))
         least_s = sliding_window_view(samples["transit_s"][part], width).min(axis=1)
-        samples["transit_s"][part] = sliding_window_view(np.pad(least_s, width - 1), width).max(
-            axis=1
-        )
+        windows_s = sliding_window_view(np.pad(least_s, width - 1), width)
+        samples["transit_s"][part] = windows_s.max(axis=1)
 
 
 def _samples(*columns: Array) -> Array:
@@ -203,7 +200,7 @@ def _finding(links: list[SlowLink], what: str, *, kind: str, **culprit: Any) -> 
     delay_s = float(np.median(extra_s[episode.hits])) * len(episode.hits) / len(struck)
     course = course_of(episode, lane, struck["index"].min(), struck["index"].max(), lost_s)
     transit_s, nbytes = (float(np.median(struck[name])) for name in ("transit_s", "nbytes"))
-    rate = f", or {format_bytes(int(nbytes / transit_s))}/s" * (nbytes >= 1 << 16)
+    rate = f", or {format_bytes(int(nbytes / transit_s))}/s" if nbytes >= 64 * KiB else ""
     usual_s = float(np.median(expected_s[episode.hits]))
     evidence = (
         f"over {port.path}, data that had been sent took {seconds(transit_s)} to arrive{rate}, "

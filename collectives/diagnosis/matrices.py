@@ -75,9 +75,8 @@ def _examine(matrix: Array) -> dict[_Culprit, _Excess]:
     enough = np.maximum((is_used.sum(axis=0) + 1) // 2, min(2, size - 1))
     for rank in np.flatnonzero(is_high.sum(axis=0) >= enough).tolist():
         blame(_Culprit("slow_rank", rank), np.s_[:, rank])
-    for rank in np.flatnonzero(
-        is_high.sum(axis=1) >= np.maximum(0.6 * is_used.sum(axis=1), 2)
-    ).tolist():
+    enough = np.maximum(0.6 * is_used.sum(axis=1), 2)
+    for rank in np.flatnonzero(is_high.sum(axis=1) >= enough).tolist():
         blame(_Culprit("slow_receiver", rank), np.s_[rank, :])
     is_stark = is_high & (ratios >= _stark_ratio(ratios[is_used])) & (extra >= 2 * level.max())
     cells = np.argwhere(is_stark)[np.argsort(-extra[is_stark])][:size]
@@ -144,14 +143,16 @@ def _finding(
             f"row {culprit.dst}, column {culprit.src}",
         ),
     }[culprit.kind]
-    since = f" since round {first + 1}" * (len(totals) > 1)
+    since = f" since round {first + 1}" if len(totals) > 1 else ""
+    where = f" in {phase}" if phase else ""
     cell = np.median([each.cell for each in by_round.values()])
     evidence = [f"{shape} of the {phase or 'wait'} matrix is {cell:,.4g} above the usual level"]
-    evidence += [f"in {len(by_round)} of {count(len(totals), 'round')}"] * (len(totals) > 1)
+    if len(totals) > 1:
+        evidence.append(f"in {len(by_round)} of {count(len(totals), 'round')}")
     return Finding(
         **culprit._asdict(),
         summary=sentence(
-            f"{what} {times} times as long as usual{f' in {phase}' * bool(phase)}{since}, "
+            f"{what} {times} times as long as usual{where}{since}, "
             f"which is {share:.0%} of all the waiting"
         ),
         evidence=tuple(evidence),

@@ -28,12 +28,16 @@ def find_non_finite(timeline: Timeline) -> Iterator[Finding]:
     for rank in origins:
         first, dump = firsts[rank], timeline.dumps[rank]
         group = dump.groups[first.group].name if first.group >= 0 else None
-        where = plain(first.operation) + f" number {first.sequence}" * (first.sequence >= 0)
-        where += (
-            f" of {describe(dump.groups[first.group])}" if group else ""
-        ) + f" in step {first.step}" * (first.step >= 0)
+        where = plain(first.operation)
+        if first.sequence >= 0:
+            where += f" number {first.sequence}"
+        if group:
+            where += f" of {describe(dump.groups[first.group])}"
+        if first.step >= 0:
+            where += f" in step {first.step}"
         evidence = [f"{first.count:,} of its {count(first.size, 'value')} were not finite"]
-        evidence += [f"the inputs of {name_ranks(later)} held some only later"] if later else []
+        if later:
+            evidence.append(f"the inputs of {name_ranks(later)} held some only later")
         yield Finding(
             kind="non_finite",
             rank=rank,

@@ -34,7 +34,7 @@ def course_of(episode: Episode, lane: Lane, first: int, last: int, lost_s: float
         "onset_step": int(operation["step"]) if operation["step"] >= 0 else None,
         "onset_sequence": int(operation["sequence"]) if operation["sequence"] >= 0 else None,
     }
-    how_often = f" in {len(episode.hits)} of {episode.num_steps} steps" * (not episode.is_steady)
+    how_often = "" if episode.is_steady else f" in {len(episode.hits)} of {episode.num_steps} steps"
     cost = f"which has cost the job {seconds(lost_s)}, or {share:.0%} of that time"
     return Course(fields, how_often, since, cost)
 

@@ -54,9 +54,8 @@ def _in_transfers(timeline: Timeline) -> Iterator[Finding]:
         is_near = (servers[peers] == servers[rank]) & (peers != rank)
         near[rank] = np.flatnonzero(is_near & (lane.operations["kind"] >= Kind.READ))
     paths = {rank: timeline.lanes[rank].operations["path"][at] for rank, at in near.items()}
-    if not (
-        faster := {PATHS[path] for each in paths.values() for path in np.unique(each)} - {"zmq"}
-    ):
+    faster = {PATHS[path] for each in paths.values() for path in np.unique(each)} - {"zmq"}
+    if not faster:
         return
     for rank, lane in timeline.lanes.items():
         slow = near[rank][paths[rank] == _ZMQ]

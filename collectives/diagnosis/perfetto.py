@@ -44,7 +44,8 @@ def export_timeline(*paths: str | os.PathLike[str], output: str | os.PathLike[st
         with (gzip.open if str(output).endswith(".gz") else open)(output, "wt") as file:
             file.write('{"displayTimeUnit": "ms", "traceEvents": [')
             events = (e for pid, dump in enumerate(dumps, 1) for e in _events(dump, pid, zero_ns))
-            file.writelines(f"{',' * bool(n)}\n{json.dumps(e)}" for n, e in enumerate(events))
+            for index, event in enumerate(events):
+                file.write((",\n" if index else "\n") + json.dumps(event))
             file.write("\n]}\n")
     except OSError as error:
         raise UsageError(f"cannot write {output}: {error.strerror}") from None
@@ -53,7 +54,9 @@ def export_timeline(*paths: str | os.PathLike[str], output: str | os.PathLike[st
 
 def _events(dump: Dump, pid: int, zero_ns: int) -> Iterator[dict[str, Any]]:
     process, operations = dump.process, dump.operations
-    title = f"rank {process.rank}" + f" ({process.command}, pid {process.pid})" * (process.pid > 0)
+    title = f"rank {process.rank}"
+    if process.pid > 0:
+        title += f" ({process.command}, pid {process.pid})"
     yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": title}}
     yield {
         "ph": "M",

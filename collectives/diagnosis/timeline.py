@@ -120,7 +120,7 @@ class Timeline:
             shared = np.flatnonzero((operations["group"] >= 0) & (operations["sequence"] >= 0))
             group, kind, peer = (operations[x][shared] for x in ("group", "kind", "peer"))
             peer = np.where(kind == Kind.COLLECTIVE, -1, peer)
-            for part in runs((group.astype(np.int64) << 32) + (peer + 1 << 8) + kind):
+            for part in runs((group.astype(np.int64) << 32) + ((peer + 1) << 8) + kind):
                 first = part[0]
                 ends = _ends(kind[first], rank, int(peer[first]))
                 seats[key_of(groups[group[first]]), ends].append(Seat(lane, shared[part]))
@@ -147,10 +147,10 @@ def _blocked_until(blocks: Array, times: Array) -> Array:
 
 def describe(group: Group) -> str:
     """The names of a job's groups need not differ."""
-    is_plain = not group.members or "/" not in group.name
-    return (
-        f"group {group.name[:100]!r}{'' if is_plain else f' ({name_ranks(group.members)[:100]})'}"
-    )
+    words = f"group {group.name[:100]!r}"
+    if group.members and "/" in group.name:
+        words += f" ({name_ranks(group.members)[:100]})"
+    return words
 
 
 def key_of(group: Group) -> GroupKey:

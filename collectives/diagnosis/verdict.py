@@ -104,26 +104,24 @@ def examine(inputs: list[Timeline | Rounds], notes: list[str]) -> Diagnosis:
 def _gaps(timeline: Timeline) -> list[str]:
     missing = set(range(timeline.size)) - timeline.dumps.keys()
     cut = [rank for rank, dump in timeline.dumps.items() if dump.is_cut_short]
-    return [
-        *(
-            [f"the files of {name_ranks(missing)} are missing, out of {timeline.size}"]
-            if missing
-            else []
-        ),
-        *([f"the files of {name_ranks(cut)} are truncated"] if cut else []),
-    ]
+    notes = []
+    if missing:
+        notes.append(f"the files of {name_ranks(missing)} are missing, out of {timeline.size}")
+    if cut:
+        notes.append(f"the files of {name_ranks(cut)} are truncated")
+    return notes
 
 
 def _verdict(findings: list[Finding], servers: dict[int, str], is_partial: bool) -> str:
     if not findings:
-        return f"No slow rank, slow link or hang was found{' in what could be read' * is_partial}."
+        where = " in what could be read" if is_partial else ""
+        return f"No slow rank, slow link or hang was found{where}."
     worst = findings[0]
     alike = {each.rank for each in findings if each.kind == worst.kind and each.rank is not None}
     if len(alike) < 2 or worst.rank is None:
         return worst.summary
     server = servers.get(worst.rank, "")
-    is_server = len(alike) < len(servers) and alike == {
-        rank for rank, its in servers.items() if its == server
-    }
-    whole = f", which is the rest of server {server!r}" * bool(is_server)
+    its_ranks = {rank for rank, its in servers.items() if its == server}
+    is_server = len(alike) < len(servers) and alike == its_ranks
+    whole = f", which is the rest of server {server!r}" if is_server else ""
     return f"{worst.summary[:-1]}; likewise {name_ranks(alike - {worst.rank})}{whole}."

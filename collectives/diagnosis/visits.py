@@ -58,7 +58,9 @@ class Visit(NamedTuple):
             words += f" number {record['sequence']}"
         if record["group"] >= 0:
             words += f" of {describe(self.dump.groups[record['group']])}"
-        return words + f" in step {record['step']}" * int(record["step"] >= 0)
+        if record["step"] >= 0:
+            words += f" in step {record['step']}"
+        return words
 
 
 def odd_ones(choices: dict[int, Any]) -> list[int]:

@@ -77,8 +77,9 @@ def as_weights(value: Any, num_tokens: int, num_slots: int, num_shared: int) -> 
     """A new float32 array with an entry for each slot. What was not given is 1."""
     weights = np.ones((num_tokens, num_slots), np.float32)
     if value is not None:
-        given, shapes = _named("weights", value), {(num_tokens, num_slots - num_shared)}
-        if given.shape not in (shapes := shapes | {weights.shape}):
+        given = _named("weights", value)
+        shapes = {weights.shape, (num_tokens, num_slots - num_shared)}
+        if given.shape not in shapes:
             wanted = " or ".join(map(str, sorted(shapes)))
             raise UsageError(f"weights has shape {given.shape}, but must have {wanted}")
         if not np.can_cast(given.dtype, np.float64, "same_kind"):

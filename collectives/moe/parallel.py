@@ -232,9 +232,13 @@ class _Finishing(Work):
 
 
 def _wish(rows: Any, anchor: Any = None, weights: Any = None) -> int:
-    of_rows = Gradient.OF_ROWS * (needs_gradient(rows) or needs_gradient(anchor))
-    of_weights = Gradient.OF_WEIGHTS * needs_gradient(weights)
-    return of_rows | of_weights | Gradient.IMPOSSIBLE * (not is_tensor(rows))
+    """As a plain integer, which is quicker to combine than a flag."""
+    wish = 0 if is_tensor(rows) else int(Gradient.IMPOSSIBLE)
+    if needs_gradient(rows) or needs_gradient(anchor):
+        wish |= int(Gradient.OF_ROWS)
+    if needs_gradient(weights):
+        wish |= int(Gradient.OF_WEIGHTS)
+    return wish
 
 
 def _versions(*inputs: Any) -> list[int]:

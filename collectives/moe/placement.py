@@ -81,7 +81,7 @@ def _checked(given: Any, size: int, num_experts: int) -> tuple[tuple[int, ...], 
         ids = f"the ids are 0 to {num_experts - 1}"
         raise UsageError(f"placement has expert {min(strange)}, but {ids}")
     if missing := wanted - placed:
-        others = f", nor for {len(missing) - 1} more" * (len(missing) > 1)
+        others = f", nor for {len(missing) - 1} more" if len(missing) > 1 else ""
         raise UsageError(f"placement has no rank for expert {min(missing)}{others}")
     return by_rank
 

@@ -43,8 +43,11 @@ class DirectTransfer(Transfer):
 
     def _settle(self, outcome: int) -> None:
         if outcome != RUNNING and (job := self._job) is not None:
-            known = {DONE: None, STOPPED: self._why_stopped}
-            self._conclude(None, known[outcome] if outcome in known else job[1](outcome))
+            _, explain = job
+            if outcome == DONE:
+                self._conclude(None, None)
+            else:
+                self._conclude(None, self._why_stopped if outcome == STOPPED else explain(outcome))
             self._job = None  # which holds the memory
 
 

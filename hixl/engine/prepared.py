@@ -38,7 +38,7 @@ class PreparedTransfer:
     ) -> None:
         if not isinstance(remote, RemoteRegion):
             kind = type(remote).__name__
-            hint = "; the local side always comes first" * isinstance(local, RemoteRegion)
+            hint = "; the local side always comes first" if isinstance(local, RemoteRegion) else ""
             raise UsageError(f"remote must be what Engine.open returned, not {kind}{hint}")
         self._copier, self._writes, self._remote = copier, writes, remote
         self._local = local if isinstance(local, Region) else window_on(as_memory(local))
@@ -84,7 +84,7 @@ class PreparedTransfer:
         if drill is not None:
             drill.arrive()
         is_at_once = remote.path != "zmq" and self._blocks.num_batches == 1
-        entry = remote._entry(self._writes, self.nbytes, not (is_at_once or drill))
+        entry = remote._entry(self._writes, self.nbytes, is_background=not (is_at_once or drill))
         entry.begin()
         if drill is not None:
             ends = remote._recorder.process.rank, remote.peer._rank

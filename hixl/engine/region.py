@@ -49,7 +49,8 @@ def wait_until(is_idle: Callable[[], bool], timeout_s: float) -> bool:
     while not is_idle():
         if time.monotonic() > deadline:
             return False
-        time.sleep(pause_s := min(2 * pause_s, 0.02))
+        pause_s = min(2 * pause_s, 0.02)
+        time.sleep(pause_s)
     return True
 
 
@@ -84,9 +85,8 @@ class Region:
         self.descriptor = engine._replace(token=self._token).encode()
 
     def __repr__(self) -> str:
-        state = (
-            "closed" if not self._gate.is_open() else "writable" if self.writable else "read-only"
-        )
+        access = "writable" if self.writable else "read-only"
+        state = access if self._gate.is_open() else "closed"
         return f"<hixl.Region of {self.nbytes} bytes, {state}>"
 
     def close(self, timeout_s: float | None = None) -> None:

@@ -28,7 +28,7 @@ class Drill:
     def __init__(self, recorder: Recorder, faults: list[Fault]) -> None:
         self._recorder, self._faults = recorder, faults
         self._rank, self._pid = recorder.settings.rank, os.getpid()
-        self._looks = recorder.settings.check_finite
+        self._checks_finite = recorder.settings.check_finite
         self._num_operations = 0
         self._acted: set[Fault] = set()
 
@@ -46,7 +46,8 @@ class Drill:
     def link_delay_s(self, sender: int, receiver: int, nbytes: int, is_first: bool) -> float:
         """Only an operation's first bytes pay the latency: the rest follow close behind."""
         faults = self._act("slow-link", (sender, receiver))
-        return sum(fault.delay_s * is_first + nbytes / fault.bytes_per_s for fault in faults)
+        latency_s = sum(fault.delay_s for fault in faults) if is_first else 0
+        return latency_s + sum(nbytes / fault.bytes_per_s for fault in faults)
 
     def inspect(self, values: Array, operation: str, group: int, sequence: int) -> Array:
         """An operation's input, or a copy of it with a NaN. The caller's array is left alone."""
@@ -56,8 +57,10 @@ class Drill:
             self._faults = [each for each in self._faults if each is not fault]
             values = values.copy()
             values.flat[0] = np.nan
-        if self._looks and (count := values.size - int(np.count_nonzero(np.isfinite(values)))):
-            self._looks, recorder = False, self._recorder
+        if self._checks_finite and (
+            count := values.size - int(np.count_nonzero(np.isfinite(values)))
+        ):
+            self._checks_finite, recorder = False, self._recorder
             when = group, sequence, recorder.ring.step, time.time_ns()
             recorder.note(NonFinite(operation, *when, count, values.size))
             recorder.ask_for_dump()

@@ -20,7 +20,7 @@ _RECENT = 1024  # operations, among which the current one is looked for
 
 
 class NotRunningError(UsageError):
-    pass
+    """No such job is on this host now, though one may be later."""
 
 
 class DeviceStatus(NamedTuple):
@@ -62,7 +62,8 @@ def running_dumps(job: str | None = None, folder: Path | None = None) -> list[Du
     job = job or next(iter(jobs), "")
     pids = {process.pid for process in processes if process.job == job}
     if not (dumps := [reader.snapshot() for reader in _readers(pids)]):
-        raise NotRunningError(f"no job{f' {job!r}' * bool(job)} is running on this host")
+        which = f"job {job!r}" if job else "job"
+        raise NotRunningError(f"no {which} is running on this host")
     return dumps
 
 

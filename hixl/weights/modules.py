@@ -42,9 +42,9 @@ def load_into(module: Any, arrays: Mapping[str, Array], strict: bool) -> None:
     if not changes and not faults:
         faults.append("they have no name in common")
     if faults:
-        more = len(faults) - _MAX_FAULTS_SHOWN
-        lines = [*faults[:_MAX_FAULTS_SHOWN], *[f"and {more} more"] * (more > 0)]
-        raise UsageError("the weights do not fit the module:\n  " + "\n  ".join(lines))
+        if (more := len(faults) - _MAX_FAULTS_SHOWN) > 0:
+            faults[_MAX_FAULTS_SHOWN:] = [f"and {more} more"]
+        raise UsageError("the weights do not fit the module:\n  " + "\n  ".join(faults))
 
     for names, old, new in changes:
         if not old.is_meta:

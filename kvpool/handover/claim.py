@@ -184,7 +184,9 @@ class Claim:
 
     def _review(self) -> bool:
         """Renews what is due. Returns whether it still needs looking after."""
-        for share in () if self._is_over else self._shares:
+        if self._is_over:
+            return False
+        for share in self._shares:
             lease_s, age_s = share.ticket.lease_s, time.monotonic() - share.renewed_at
             if share.renewal is not None and not share.renewal.done():
                 if age_s > lease_s:
@@ -195,9 +197,8 @@ class Claim:
         return not self._is_over
 
     def _fail(self, error: HixlError) -> None:
-        if any(is_lost(share.line) for share in self._shares) and not isinstance(
-            error, LeaseLostError
-        ):
+        is_holder_lost = any(is_lost(share.line) for share in self._shares)
+        if is_holder_lost and not isinstance(error, LeaseLostError):
             error = PeerLostError("the holder of the lease has closed or died")
         elif isinstance(error, StaleHandleError):
             error = LeaseLostError("the lease has expired, or its holder has aborted it")

@@ -178,10 +178,8 @@ class TransferEngine:
 
     def _publish(self) -> None:
         listed = np.array([(0, 0), *sorted(self._spans())], "<i8")
-        old, self._catalogue = (
-            self._catalogue,
-            self._engine.register(listed, writable=False, name=_CATALOGUE),
-        )
+        old = self._catalogue
+        self._catalogue = self._engine.register(listed, writable=False, name=_CATALOGUE)
         if old is not None:
             old.close()
 
@@ -277,5 +275,5 @@ def _wait(transfers: list[Transfer]) -> None:
     """For all, even if one fails: the caller will reuse the memory."""
     for transfer in transfers:
         transfer._join()
-    for error in [error for transfer in transfers if (error := transfer.error())][:1]:
-        raise error
+    if errors := [error for transfer in transfers if (error := transfer.error())]:
+        raise errors[0]

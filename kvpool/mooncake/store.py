@@ -146,9 +146,8 @@ class MooncakeDistributedStore:
             chosen = np.flatnonzero((values.sizes > 0) & (values.sizes <= self._capacity()))
             names, values = self._keys([keys[at] for at in chosen.tolist()]), values.subset(chosen)
             with suppress(PoolFullError):
-                codes[
-                    chosen[np.array(self._client._put(names, values, self._version, _WAIT_S), bool)]
-                ] = OK
+                are_held = self._client._put(names, values, self._version, _WAIT_S)
+                codes[chosen[np.array(are_held, bool)]] = OK
             return codes
 
         return self._for_each(keys, put)

@@ -37,7 +37,8 @@ class CacheSpec:
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", dtype_name(as_dtype(self.dtype)))
         for name in (field.name for field in fields(self) if field.type is int):
-            value, lowest = getattr(self, name), int(name != "tp_rank")
+            value = getattr(self, name)
+            lowest = 0 if name == "tp_rank" else 1
             if not isinstance(value, int | np.integer) or not lowest <= value < 2**20:
                 raise UsageError(f"{name} must be an integer from {lowest} to 2^20, not {value!r}")
             object.__setattr__(self, name, int(value))
@@ -45,7 +46,7 @@ class CacheSpec:
             raise UsageError(f"tp_rank is {self.tp_rank}, but tp_size is {self.tp_size}")
         if self.num_heads % self.tp_size and self.tp_size % self.num_heads:
             raise UsageError(f"{self.tp_size} ranks cannot share {self.num_heads} heads evenly")
-        needed = set("LBTD" + "H" * (len(self.heads) > 1))
+        needed = set("LBTHD" if len(self.heads) > 1 else "LBTD")
         axes = self.axes if isinstance(self.axes, str) and isinstance(self.model, str) else ""
         if (
             len(set(axes)) < len(axes)

@@ -153,26 +153,24 @@ class Client:
             except PoolFullError:
                 if (left_s := deadline - time.monotonic()) <= 0:
                     raise
-            time.sleep(min(left_s, pause_s := min(2 * pause_s, _LONGEST_PAUSE_S)))
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+            time.sleep(min(left_s, pause_s))
 
     def _try_to_put(self, keys: list[bytes], values: Values, version: bytes) -> list[bool]:
         stored = np.zeros(len(keys), bool)
         with self._unless_lost(), ExitStack() as holds:
             connection, reserved = self._connect(), []
             for start, joined in _in_messages(keys):
-                serial, part = (
-                    holds.enter_context(connection.holding()),
-                    slice(start, start + MAX_KEYS),
-                )
+                serial = holds.enter_context(connection.holding())
+                part = slice(start, start + MAX_KEYS)
                 fields = joined, pack(values.sizes[part]), version
                 try:
-                    offsets = unpack(
-                        connection.ask(messages.Reserve, *fields, serial=serial).numbers
-                    )
+                    answer = connection.ask(messages.Reserve, *fields, serial=serial)
                 except PoolFullError:
                     if not start:
                         raise
                     break  # it is this batch's own beginning that fills the pool
+                offsets = unpack(answer.numbers)
                 drafts = np.flatnonzero(offsets >= 0)
                 values.copy(start + drafts, connection.writable.ctypes.data + offsets[drafts], True)
                 reserved.append((serial, part, offsets != ABSENT))

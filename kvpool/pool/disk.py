@@ -20,6 +20,7 @@ from typing import BinaryIO
 
 from hixl.arrays import Array
 from hixl.errors import UsageError
+from hixl.memory.segment import round_up
 from kvpool.pool.index import Entry, Index
 
 FORMAT_VERSION = 1
@@ -117,10 +118,8 @@ class Disk:
             if _DRAFT_NAME.fullmatch(path.name):
                 path.unlink()
             elif (named := _FILE_NAME.fullmatch(path.name)) and path.is_file():
-                status, version = (
-                    path.stat(),
-                    versions.setdefault(named[2], bytes.fromhex(named[2])),
-                )
+                status = path.stat()
+                version = versions.setdefault(named[2], bytes.fromhex(named[2]))
                 nbytes = max(0, status.st_size - _CHECKSUM.size)
                 found.append(
                     (status.st_mtime_ns, Entry(bytes.fromhex(named[1]), nbytes, 0, version))
@@ -195,4 +194,4 @@ def _checksum(stored: Entry, data: Array) -> bytes:
 
 
 def _footprint(stored: Entry) -> int:
-    return -(-(stored.nbytes + _CHECKSUM.size) // _FILE_UNIT) * _FILE_UNIT
+    return round_up(stored.nbytes + _CHECKSUM.size, _FILE_UNIT)

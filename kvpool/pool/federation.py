@@ -146,10 +146,8 @@ class Federation:
         return None
 
     def _lend(self, keys: list[bytes], borrower: Peer) -> Lent:
-        hold, number = (
-            self._tiers.pin(keys, f"the pool at {borrower.address}"),
-            secrets.randbits(63),
-        )
+        hold = self._tiers.pin(keys, f"the pool at {borrower.address}")
+        number = secrets.randbits(63)
         self._loans[number] = hold, time.monotonic() + _LOAN_S, borrower
         offsets = pack([entry.offset if entry else ABSENT for entry in hold.places])
         sizes = pack([entry.nbytes if entry else 0 for entry in hold.places])

@@ -67,7 +67,7 @@ class Adaptive(Lru):
         slot, mark = self._place(key)
         if (ghost := self._ghosts[slot]) and ghost >> 40 == mark:
             self._ghosts[slot] = 0
-            kind = max(kind, self._note_hit(*_haunt(ghost)))
+            kind = max(kind, self._note_hit(*_kind_and_epoch(ghost)))
         return self._enter(kind)
 
     def on_hit(self, kind: int, epoch: int) -> tuple[int, int]:
@@ -78,7 +78,7 @@ class Adaptive(Lru):
             self._ghosts = array("Q", bytes(8 * max(_GHOSTS_PER_BLOCK * num_held, 1 << 16)))
         slot, mark = self._place(key)
         if displaced := self._ghosts[slot]:
-            self.on_removed(*_haunt(displaced))
+            self.on_removed(*_kind_and_epoch(displaced))
         self._ghosts[slot] = mark << 40 | epoch << 4 | kind
 
     def on_removed(self, kind: int, epoch: int) -> None:
@@ -128,9 +128,9 @@ def _zeros() -> list[list[int]]:
     return [[0] * _NUM_KINDS for _ in range(_HORIZON)]
 
 
-def _haunt(ghost: int) -> tuple[int, int]:
-    """Its kind and its epoch."""
-    return ghost & 15, ghost >> 4 & (1 << 36) - 1
+def _kind_and_epoch(ghost: int) -> tuple[int, int]:
+    """From the top, a ghost has 24 bits of its key, 36 of its epoch and 4 of its kind."""
+    return ghost % 2**4, (ghost >> 4) % 2**36
 
 
 POLICIES: dict[str, type[Lru]] = {"adaptive": Adaptive, "lru": Lru}

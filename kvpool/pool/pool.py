@@ -136,9 +136,9 @@ class Pool:
     def _metrics(self) -> Iterator[Any]:
         for name, value in self.stats().items():
             if isinstance(value, int):
-                is_count = name in (*_COUNTERS, "evictions", "disk_failures")
+                suffix = "_total" if name in (*_COUNTERS, "evictions", "disk_failures") else ""
                 metric = family(
-                    f"pool_{name.removeprefix('num_')}{'_total' * is_count}",
+                    f"pool_{name.removeprefix('num_')}{suffix}",
                     f"The pool's {name.replace('_', ' ')}",
                     "pool",
                 )

@@ -32,19 +32,14 @@ class Session:
         federation: Federation | None,
         describe: Callable[[], dict[str, Any]],
     ) -> None:
-        self._line, self._tiers, self._federation, self._describe = (
-            line,
-            tiers,
-            federation,
-            describe,
-        )
+        self._line, self._tiers = line, tiers
+        self._federation, self._describe = federation, describe
         self._holds: dict[int, Hold] = {}
         pid = unix.peer_pid(line)
         self._owner = f"process {pid}"
         with suppress(psutil.Error):
-            self._owner += (
-                f" ({' '.join(map(os.path.basename, psutil.Process(pid).cmdline()[:2])):.60})"
-            )
+            command = " ".join(map(os.path.basename, psutil.Process(pid).cmdline()[:2]))
+            self._owner += f" ({command:.60})"
 
     def serve(self) -> None:
         """Until the client hangs up, or says something that no client of ours would."""

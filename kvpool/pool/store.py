@@ -118,7 +118,7 @@ class Store:
         with self._lock:
             for hold in self._holds - {other_than}:
                 held[hold.owner] += sum(entry.nbytes for entry in hold.places if entry)
-        return dict((+held).most_common())
+        return {owner: nbytes for owner, nbytes in held.most_common() if nbytes}
 
     def _make_room(self, nbytes: int) -> int | None:
         taken = round_up(max(nbytes, 1), ALIGNMENT)

@@ -76,10 +76,8 @@ class Blocks:
 
     def copy(self, positions: Array, addresses: Array, into_pool: bool) -> None:
         spec = self._side.spec
-        theirs, mine = (
-            packed(spec, addresses),
-            self._side._replace(blocks=self._side.blocks[positions]),
-        )
+        theirs = packed(spec, addresses)
+        mine = self._side._replace(blocks=self._side.blocks[positions])
         target, source = (theirs, mine) if into_pool else (mine, theirs)
         paged.copy(target, source, range(len(positions) * spec.block_size), spec.heads)
 

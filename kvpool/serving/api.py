@@ -188,27 +188,23 @@ def _explain(_: fastapi.Request, error: Exception) -> Response:
             for e in error.errors()[:5]
         )
         status, message = 400, "; ".join(faults)
+    elif isinstance(error, QueueFullError):
+        status, message = 429, str(error)
+    elif isinstance(error, UsageError):
+        status, message = 400, str(error)
     else:
-        status = (
-            429
-            if isinstance(error, QueueFullError)
-            else 400
-            if isinstance(error, UsageError)
-            else 500
-        )
-        message = str(error)
+        status, message = 500, str(error)
     return JSONResponse(
         _error(status, message), status, {"Retry-After": _RETRY_AFTER_S} if status == 429 else None
     )
 
 
 def _error(status: int, message: str) -> dict[str, Any]:
-    kind = (
-        "server_error"
-        if status >= 500
-        else "rate_limit_error"
-        if status == 429
-        else "invalid_request_error"
-    )
+    if status >= 500:
+        kind = "server_error"
+    elif status == 429:
+        kind = "rate_limit_error"
+    else:
+        kind = "invalid_request_error"
     code = "context_length_exceeded" if "maximum context length" in message else None
     return {"error": {"message": message, "type": kind, "param": None, "code": code}}

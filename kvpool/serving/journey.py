@@ -91,10 +91,8 @@ class Journey:
 
     def _next_job(self) -> bytes:
         self.job_id, answer = next(_job_ids), self.request.tokens
-        tokens, num_wanted = (
-            (*self.request.prompt, *answer),
-            self._template.num_wanted - len(answer),
-        )
+        tokens = (*self.request.prompt, *answer)
+        num_wanted = self._template.num_wanted - len(answer)
         return PROTOCOL.encode(
             self._template._replace(id=self.job_id, tokens=tokens, num_wanted=num_wanted)
         )

@@ -36,7 +36,7 @@ class Model(Protocol):
 
 
 def load_model(name: str) -> Model:
-    """ "toy", a Hugging Face model's id or folder, or `module:function` for one of your own."""
+    """`name` is "toy", a Hugging Face model's id or folder, or `module:function` for your own."""
     if name == "toy":
         name = "kvpool.serving.toy:Toy"
     if not re.fullmatch(r"[\w.]+:\w+", name):

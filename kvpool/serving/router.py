@@ -205,8 +205,9 @@ class Router:
             queued[other.source or other.decoder] += other.queued_blocks
         decoder = decoder or min(decoders, key=lambda m: (loads[m], m.num_lacking(journey.keys)))
         prefillers = [m for m in self._members.values() if m.role == "prefill" and m is not decoder]
-        is_worth_it = decoder.role == "decode" and len(journey.request.prompt) > 1
-        prefiller = placement.choose_prefiller(prefillers * is_worth_it, journey.keys, queued)
+        prefiller = None
+        if decoder.role == "decode" and len(journey.request.prompt) > 1:
+            prefiller = placement.choose_prefiller(prefillers, journey.keys, queued)
         journey.queued_blocks = 1 + (prefiller or decoder).num_lacking(journey.keys)
         (prefiller or decoder).remember(journey.keys)
         journey.start(decoder, prefiller, self.hand_over == "push")
@@ -305,13 +306,11 @@ class Router:
     def _even_out(self) -> bool:
         """Moves the request with the least KV. Returns whether there was one to move."""
         loads = self._loads()
-        if not (
-            move := placement.choose_move(
-                {m: loads[m] for m in placement.decoders(self._members.values())}
-            )
-        ):
+        decoders = placement.decoders(self._members.values())
+        if (move := placement.choose_move({m: loads[m] for m in decoders})) is None:
             return False
-        movable = [j for j in self._journeys.values() if j.decoder is move[0] and j.is_movable]
+        fullest, emptiest = move
+        movable = [j for j in self._journeys.values() if j.decoder is fullest and j.is_movable]
         if movable:
-            min(movable, key=lambda j: len(j.request.prompt) + len(j.request.tokens)).move(move[1])
+            min(movable, key=lambda j: len(j.request.prompt) + len(j.request.tokens)).move(emptiest)
         return bool(movable)

@@ -136,10 +136,8 @@ class Worker:
     def _hear(self, order: Any, sender: bytes) -> None:
         """A ticket is claimed here and now, so that it is renewed however busy the model is."""
         if isinstance(order, Prefill | Decode | Expect):
-            order, ticket = (
-                Task(PROTOCOL.decode(order.job), type(order)),
-                getattr(order, "ticket", b""),
-            )
+            ticket = b"" if isinstance(order, Expect) else order.ticket
+            order = Task(PROTOCOL.decode(order.job), type(order))
             try:
                 if ticket:
                     order.claim = self._claims[order.job.id] = self._courier.claim(ticket)
