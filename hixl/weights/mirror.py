@@ -16,6 +16,7 @@ from hixl.weights.memory import Draft
 OnProgress: TypeAlias = Callable[[int, int], object]  # bytes so far, and in all
 
 _PIECE_BYTES = 32 * MiB
+_PIECE_S = 5.0  # on a slow link. A pull that has begun is not given up sooner
 
 
 class Mirror:
@@ -68,6 +69,7 @@ class Mirror:
         self._engine.read(bytearray(1), 0, remote, 0, 1, timeout_s=timeout_s).wait()
         draft = Draft(remote.nbytes)
         self._on_progress(0, remote.nbytes)
+        timeout_s = max(timeout_s, _PIECE_S)
         for offset in range(0, remote.nbytes, _PIECE_BYTES):
             nbytes = min(_PIECE_BYTES, remote.nbytes - offset)
             draft.reserve(offset, nbytes)

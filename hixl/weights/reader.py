@@ -21,7 +21,7 @@ _log = logging.getLogger("hixl")
 _POLL_S = 0.02
 _REMOTE_POLL_S = 0.1
 _MENTION_WAIT_S = 3.0
-_LEAST_PATIENCE_S = 5.0  # with another host: time for one piece on a slow link
+_LEAST_PATIENCE_S = 1.0  # with another host, however little time is left
 _MAX_STAMP = 2**63
 
 Module = TypeVar("Module")

@@ -3,6 +3,7 @@
 import gc
 import os
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -276,3 +277,12 @@ def test_another_host_gets_a_version_though_updates_outpace_its_pull(name, hosts
     reader.run(f"weights = hixl.weights.attach({name!r}, source={source!r})")
     version, found = reader(VALUES)
     assert found == [version]
+
+
+def test_a_stopped_source_does_not_hold_a_reader_long_past_its_timeout(name, stranger):
+    process = trainer(stranger(), name, listen="127.0.0.1:0")
+    source = process("publisher.address")
+    process.pause()
+    since = time.monotonic()
+    error = caught(attach, name, source=source, timeout_s=0.1)
+    assert "did not answer" in str(error) and time.monotonic() - since < 4
