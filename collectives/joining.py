@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from collectives.communicator import CLOSE_GRACE_S, unclosed
@@ -151,18 +152,26 @@ def _reap(process: subprocess.Popen[bytes]) -> None:
 
 
 def _leave_at_the_end(line: Line) -> None:
-    """After an uncaught exception, at once: Python would first wait for threads and children."""
-    print_exception = sys.excepthook
-
-    def on_uncaught(kind: type[BaseException], *details: Any) -> None:
-        print_exception(kind, *details)
-        is_fatal = getattr(sys, "last_type", None) is kind  # libraries call this hook too
-        if is_fatal and not (hasattr(sys, "ps1") or sys.flags.inspect or line.session.severed):
-            line.close(kind.__name__)
-
+    """The hooks serve all lines and hold none, since a process may join one job after another."""
     _unclosed.append(line)
-    atexit.register(line.close)
-    sys.excepthook = on_uncaught
+    atexit.unregister(_leave_all)
+    atexit.register(_leave_all)
+    if getattr(sys.excepthook, "func", None) is not _on_uncaught:
+        sys.excepthook = partial(_on_uncaught, sys.excepthook)
+
+
+def _leave_all() -> None:
+    for line in _unclosed[::-1]:
+        line.close()
+
+
+def _on_uncaught(show: Callable[..., object], kind: type[BaseException], *details: Any) -> None:
+    """Leaves at once: Python would first wait for threads and children."""
+    show(kind, *details)
+    is_fatal = getattr(sys, "last_type", None) is kind  # libraries call this hook too
+    if is_fatal and not (hasattr(sys, "ps1") or sys.flags.inspect):
+        for line in [line for line in _unclosed if not line.session.severed]:
+            line.close(kind.__name__)
 
 
 def _disown_in_child() -> None:

@@ -1,4 +1,4 @@
-"""Strangers at a job's sockets."""
+"""Strangers at a job's sockets, and a rank's line to its coordinator."""
 
 import pickle
 from contextlib import closing
@@ -70,3 +70,20 @@ def test_data_sockets_ignore_strangers_and_listen_on_loopback_only():
         return comm.all_reduce(incoming).tolist(), listening
 
     assert spawn(rank, [1, 1]) == [([2, 2, 2], {LOOPBACK})] * 2
+
+
+def test_a_process_keeps_nothing_of_the_jobs_that_it_has_left(stranger):
+    process = stranger()
+    process.run("""
+        import gc, weakref
+        from collectives.joining import Line
+        from hixl.settings import Settings
+        lines, hooks = weakref.WeakSet(), set()
+        for _ in range(3):
+            lines.add(line := Line.for_world(Settings()))
+            line.close()
+            hooks.add(sys.excepthook)
+        del line
+        gc.collect()
+    """)
+    assert process("len(lines), len(hooks)") == (0, 1)
