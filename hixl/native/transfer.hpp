@@ -19,7 +19,10 @@ class Gate {
   explicit Gate(Word& word) : word_(word) {}
 
   void open() { word_.store(kOpen); }
-  void shut() { word_.fetch_and(~kOpen); }
+  void shut() {
+    word_.fetch_and(~kOpen);
+    std::atomic_thread_fence(std::memory_order_release);  // who reads a later write sees it shut
+  }
   bool is_idle() const { return (word_.load() & ~kOpen) == 0; }
   bool is_open() const {
     std::atomic_thread_fence(std::memory_order_acquire);  // after the reads that it vouches for

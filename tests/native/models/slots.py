@@ -1,0 +1,158 @@
+"""Ticks, slots, traded lanes, loans and desertion: hixl/native/executor.hpp."""
+
+from functools import partial
+from itertools import product
+
+from tests.native.checker import (
+    RELAXED,
+    Choose,
+    Fence,
+    Load,
+    Race,
+    Read,
+    Store,
+    Write,
+    Wrong,
+    check,
+)
+from tests.native.quotes import quote
+
+CPP, HPP, WAIT = (f"hixl/native/{name}" for name in ("executor.cpp", "executor.hpp", "wait.hpp"))
+
+
+def quotes():
+    return [
+        quote(CPP, "Executor::slot(", alternate="(2 * rank + tick_ % 2)"),
+        quote(
+            CPP, "Executor::lanes(", trade="size_ == 2 ? (rank + tick_) % 2 : 2 * rank + tick_ % 2"
+        ),
+        quote(
+            CPP,
+            "bool go(",
+            offer="offer(round, digest)",
+            meet="executor_.meet()",
+            compare="digest != digest) return false",
+            take="take(step)",
+            return_loans="if (anyone_lent) executor_.return_loans()",
+        ),
+        quote(CPP, "std::byte* locate(", read_own_array="executor_.rank_) return own("),
+        quote(CPP, "Executor::meet(", post="mine.tick.store(", look="theirs.load("),
+        quote(WAIT, "bool spin(", spin="word.load("),
+        quote(WAIT, "bool yield(", linger="word.load("),
+        quote(WAIT, "bool nap(", awake="word.load("),
+        quote(CPP, "Executor::return_loans(", meet_again="meet()", fence_reads="thread_fence("),
+        quote(CPP, "Executor::desert(", tell="deserter.store(", fence_writes="thread_fence("),
+        quote(CPP, "Executor::stay_if_deserted(", ask="deserter.load("),
+        quote(HPP, "void or_desert(", body="body()", stay="stay_if_deserted()", desert="desert()"),
+    ]
+
+
+def slot(code, rank, tick):
+    return 2 * rank + (tick % 2 if code.alternate else 0)
+
+
+def place(code, size, kind, rank, tick):
+    if kind == "lanes" and size == 2:
+        return kind, (rank + tick) % 2
+    return kind, rank if kind == "loan" else slot(code, rank, tick)
+
+
+def meet(code, size, me, tick, may_give_up=False):
+    """Returns whether all have come."""
+    yield Store(("tick", slot(code, me, tick)), tick, code.post)
+    for peer in set(range(size)) - {me}:
+        word = "tick", slot(code, peer, tick)
+        if (seen := (yield Load(word, code.look))) != tick:
+            order = yield Choose({code.spin, code.linger, code.awake})
+            if not may_give_up:
+                yield Load(word, order, until=seen.__ne__)
+            elif (yield Load(word, order)) == seen:
+                return False
+    return True
+
+
+def run_calls(code, size, calls, me):
+    """A call says where its payload lies. In a "mismatch", the ranks differ in that too."""
+    tick = 0
+    for call in calls:
+        tick += 1
+        kind = ("loan", "lanes", "nook")[me] if call == "mismatch" else call
+        yield Write(place(code, size, kind, me, tick), (me, tick))
+        yield Write(("digest", slot(code, me, tick)), kind)
+        yield from meet(code, size, me, tick)
+
+        agreed = True
+        for rank in range(size if code.compare else 0):
+            agreed &= (yield Read(("digest", slot(code, rank, tick)))) == kind
+        if not agreed:
+            assert call == "mismatch", "a mismatch that was none"
+            continue
+        for rank in range(size):
+            if rank != me or not code.read_own_array:
+                assert (yield Read(place(code, size, kind, rank, tick))) == (rank, tick), (
+                    "wrong bytes"
+                )
+        if kind == "loan" and code.return_loans:
+            tick += 1
+            yield from meet(code, size, me, tick)
+
+
+def lend_or_desert(code, size, me):
+    """A deserter's memory changes under its readers, so it is modelled as relaxed words."""
+    stays = yield from meet(code, size, me, 1, may_give_up=True)
+    if stays:
+        is_intact = True
+        for peer in set(range(size)) - {me}:
+            is_intact &= (yield Load(("loan", peer), RELAXED)) == 0
+        stays = yield from meet(code, size, me, 2, may_give_up=True)
+    if stays:
+        yield Fence(code.fence_reads or RELAXED)
+        stays = not (code.stay and (yield Load("deserter", code.ask)))
+    if stays:
+        assert is_intact, "wrong bytes"
+    elif code.desert:
+        yield Store("deserter", 1, code.tell)
+        yield Fence(code.fence_writes or RELAXED)
+    yield Store(("loan", me), "reused", RELAXED)
+    return stays
+
+
+def ranks(program, code, size, *arguments):
+    return [partial(program, code, size, *arguments, me) for me in range(size)]
+
+
+def two_ranks(code):
+    for calls in product(["lanes", "loan", "nook", "mismatch"], repeat=3):
+        yield check(*ranks(run_calls, code, 2, calls))
+
+
+def three_ranks(code):
+    yield check(*ranks(run_calls, code, 3, ("lanes", "mismatch", "lanes", "loan", "loan", "nook")))
+
+
+def desertion(code):
+    for size in 2, 3:
+        yield (result := check(*ranks(lend_or_desert, code, size)))
+        assert {(True,) * size, (False,) * size} <= result.outcomes
+
+
+MUTANTS = {
+    two_ranks: [
+        ({"post": RELAXED}, Race),
+        ({"look": RELAXED}, Race),
+        ({"spin": RELAXED}, Race),
+        ({"linger": RELAXED}, Race),
+        ({"awake": RELAXED}, Race),
+        ({"alternate": None}, Race),
+        ({"read_own_array": None}, Race),
+        ({"return_loans": None}, Race),
+        ({"compare": None}, Wrong),
+    ],
+    three_ranks: [({"post": RELAXED}, Race), ({"alternate": None}, Race)],
+    desertion: [
+        ({"desert": None}, Wrong),
+        ({"stay": None}, Wrong),
+        ({"fence_reads": None}, Wrong),
+        ({"fence_writes": None}, Wrong),
+    ],
+}
