@@ -3,7 +3,7 @@ BIN := .venv/bin
 VLLM ?= .venv-vllm
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard hixl/native/*)
 
-.PHONY: demo test lint bench vllm clean
+.PHONY: demo test lint soak bench vllm clean
 
 demo: .venv/.hixl
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,9 @@ lint: .venv/.hixl .venv/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror hixl/native/*
+
+soak: .venv/.hixl
+	$(BIN)/python -m soak
 
 bench: .venv/.hixl .venv/.bench
 	$(BIN)/pip install --quiet --no-deps nixl-cu12  # it runs on host memory without its CUDA packages

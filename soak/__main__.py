@@ -1,0 +1,54 @@
+"""Kill and stop processes at work, and then look for growth over many small operations."""
+
+import argparse
+import os
+import sys
+import time
+
+from soak import chaos, endurance
+from soak.scenarios import SCENARIOS
+from soak.workloads import WORKLOADS
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(
+        "python -m soak",
+        description=__doc__,
+        epilog="example: python -m soak --faults 40 --operations 0 --only pool --seed 7",
+    )
+    add = parser.add_argument
+    add("--faults", type=int, default=1000, help="how many, over all scenarios")
+    add("--operations", type=int, default=1_000_000, help="how many, over all workloads")
+    add("--seed", type=int, default=0, help="of the faults, their victims and their delays")
+    add(
+        "--only",
+        nargs="+",
+        default=[""],
+        metavar="WORD",
+        help="those with such a word in their name",
+    )
+    add("--slack", type=float, default=2.0, metavar="S", help="how late a wait may end")
+    add("--jobs", type=int, default=2 * len(os.sched_getaffinity(0)), help="scenes side by side")
+    options = parser.parse_args(arguments)
+
+    def chosen(names, count):
+        return [name for name in names if count > 0 and any(word in name for word in options.only)]
+
+    scenarios, workloads = chosen(SCENARIOS, options.faults), chosen(WORKLOADS, options.operations)
+    if not scenarios and not workloads:
+        parser.error(f"nothing to run; the names are {', '.join({**SCENARIOS, **WORKLOADS})}")
+    since, violations = time.monotonic(), []
+    if scenarios:
+        violations += chaos.run(
+            scenarios, options.faults, options.seed, options.slack, options.jobs
+        )
+    if workloads:
+        violations += endurance.run(workloads, options.operations, options.jobs)
+    for violation in violations:
+        print(violation, end="\n\n")
+    print(f"{len(violations)} violations in {time.monotonic() - since:.0f} s, seed {options.seed}")
+    return bool(violations)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

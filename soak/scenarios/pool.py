@@ -1,0 +1,72 @@
+"""A pool that is far too small for its keys, its disk tier, and two clients."""
+
+import time
+
+import numpy as np
+
+import kvpool
+from hixl.units import MiB
+from soak.actor import DEADLINE_S, NothingToDoError
+from soak.payloads import words
+
+_NUM_KEYS, _BATCH = 200, 6
+_NUM_WORDS = 16, 1000, 20_000, 60_000
+
+
+def _pool(actor):
+    def serve():
+        """A round is clean if the disk has answered in it."""
+        before = pool.stats()["disk_hits"]
+        with actor.calling("serving"):
+            time.sleep(0.02)
+        stats = pool.stats()
+        actor.verify("damaged values on disk", stats["disk_failures"], 0)
+        if stats["disk_hits"] == before:
+            raise NothingToDoError
+
+    def holdings():
+        stats = pool.stats()
+        return {"pinned bytes": stats["pinned_bytes"], "clients": stats["num_clients"]}
+
+    disk = {"disk": actor.board.folder / "disk", "disk_bytes": 10 * MiB}
+    with kvpool.Pool(3 * MiB, address=actor.board.folder.name, **disk) as pool:
+        actor.repeat(serve, holdings)
+
+
+def _client(actor):
+    client = None
+
+    def batch():
+        numbers = actor.random.choice(_NUM_KEYS, _BATCH, replace=False).tolist()
+        values = [words(_NUM_WORDS[number % len(_NUM_WORDS)], number) for number in numbers]
+        return [str(number) for number in numbers], values
+
+    def use():
+        nonlocal client
+        with actor.calling("connect"):
+            client = client or kvpool.connect(actor.board.folder.name)
+        with actor.calling("put", 2 * DEADLINE_S):  # for room, and then for an answer
+            stored = client.put(*batch(), wait_s=DEADLINE_S)
+
+        keys, values = batch()
+        places = [np.zeros_like(value) for value in values]
+        with actor.calling("get"):
+            found = client.get(keys, places)
+        for position in np.flatnonzero(found):
+            actor.verify("get", places[position], values[position])
+
+        keys, values = batch()
+        with actor.calling("borrow"), client.borrow(keys) as views:
+            for view, value in zip(views, values, strict=True):
+                if view is not None:
+                    actor.verify("borrow", view.view(np.uint32), value)
+
+        with actor.calling("remove"):
+            client.remove(keys[:1])
+        if not (any(stored) and any(found)):
+            raise NothingToDoError
+
+    actor.repeat(use)
+
+
+CAST = {"pool": _pool, "client 0": _client, "client 1": _client}

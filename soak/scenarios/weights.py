@@ -1,0 +1,68 @@
+"""A publisher that never rests, and two readers that follow it."""
+
+import time
+from functools import partial
+
+import numpy as np
+
+from hixl.weights import Publisher, attach, holders, publisher
+from soak.actor import DEADLINE_S, NothingToDoError
+from soak.payloads import words
+
+_TENSORS, _NUM_WORDS = ("first", "middle", "last"), 1 << 17
+_LOOK_S = DEADLINE_S + 1.0  # the last look gives another host 1 s, and a holder here half that
+_PIECE_S = 5.0  # the least that a pull under way waits for its next piece
+
+
+def cast(is_remote):
+    readers = dict.fromkeys(["reader 0", "reader 1"], partial(_reader, is_remote))
+    return {"publisher": partial(_publisher, is_remote), **readers}
+
+
+def _publisher(is_remote, actor):
+    def publish():
+        serial = time.monotonic_ns()
+        tensors = {name: words(_NUM_WORDS, serial, name) for name in _TENSORS}
+        with actor.calling("publish"):
+            publishing.publish({"serial": np.array(serial), **tensors})
+        time.sleep(actor.random.exponential(0.04 if is_remote else 0.01))
+
+    publisher._PULL_GRACE_S, publisher._SWEEP_S = DEADLINE_S / 2, DEADLINE_S / 8
+    listen = "127.0.0.1:0" if is_remote else None
+    with actor.calling("starting to publish", _LOOK_S):
+        publishing = Publisher(actor.board.folder.name, listen=listen, spare_s=DEADLINE_S / 4)
+    with publishing:
+        actor.board.post("source", publishing.address)
+        actor.repeat(publish)
+
+
+def _reader(is_remote, actor):
+    held = held_source = None
+
+    def verify(what, weights):
+        serial = int(weights["serial"])
+        expected = [words(_NUM_WORDS, serial, name) for name in _TENSORS]
+        actor.verify(what, [weights[name] for name in _TENSORS], expected)
+
+    def on_progress(done_bytes, total_bytes):
+        actor.restart_deadline(_PIECE_S if done_bytes < total_bytes else _LOOK_S)
+
+    def follow():
+        nonlocal held, held_source
+        source = actor.board.latest("source")
+        if is_remote and source is None:
+            raise NothingToDoError
+        if held is None or source != held_source:
+            with actor.calling("attach", _LOOK_S):
+                held = attach(actor.board.folder.name, source=source, on_progress=on_progress)
+            held_source = source
+        with actor.calling("wait_for_newer", _LOOK_S):
+            newer = held.wait_for_newer()
+        verify("a version after its successor came", held)
+        verify("a new version", newer)
+        actor.verify("the order of versions", newer["serial"] > held["serial"], True)
+        held = newer
+
+    if is_remote:  # as on another host, it sees no offer of the publisher's, and has to pull
+        holders._prefix = lambda: "hixl-weights/elsewhere/"
+    actor.repeat(follow)

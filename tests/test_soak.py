@@ -1,0 +1,106 @@
+"""The chaos run in short, and proof that each of its checks can fail."""
+
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+from soak.scenarios import SCENARIOS
+from soak.workloads import WORKLOADS
+from tests.support import ROOT, script
+
+SEED = 8  # in its four faults the pool is killed and stopped for long, and a client survives
+
+# Defects for the pool's client, which every actor inherits, and what the run must then say.
+PLANTED = {
+    "wrong bytes: client ., get: 1 of": """
+        def get(self, keys, out, get=Client.get):
+            found = get(self, keys, out)
+            out[0].view("u1")[-1] ^= 1
+            return found
+        Client.get = get
+    """,
+    "overrun: client .'s \\w+ is more than": """
+        Client.__init__ = lambda self, address, _, init=Client.__init__: init(self, address, 1e6)
+    """,
+    "leak: in client ., descriptors went from": """
+        def connect(self, connect=Client._connect, kept=set()):
+            kept.add(connection := connect(self))
+            return connection
+        Client._connect = connect
+    """,
+    "unexpected error: client": """
+        def remove(self, keys, remove=Client.remove):
+            try:
+                return remove(self, keys)
+            except hixl.HixlError:
+                raise ConnectionResetError from None
+        Client.remove = remove
+    """,
+}
+
+
+def run(*arguments, **env):
+    command = [sys.executable, *map(str, arguments)]
+    env = {**os.environ, "PYTHONPATH": str(ROOT), **env}
+    return subprocess.run(command, capture_output=True, text=True, timeout=170, env=env)
+
+
+def rows_of(report):
+    """Each row's cells by its name, with the numbers as such."""
+    rows = [line.strip("| ").split("|") for line in report.splitlines() if line.startswith("| ")]
+    return {
+        name.strip(): [float(cell.strip(" s").replace(",", "")) for cell in cells]
+        for name, *cells in rows[2:]
+    }
+
+
+def test_every_scenario_bears_every_kind_of_fault():
+    faults = 4 * len(SCENARIOS)
+    done = run("-m", "soak", "--faults", faults, "--operations", 0, "--slack", 5, "--jobs", 5)
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = rows_of(done.stdout)
+    for name in SCENARIOS:
+        *kinds, _, verified, _, _, _ = rows[name]
+        assert kinds == [1, 1, 1, 1] and verified > 0, done.stdout
+    assert "PeerLostError" in done.stdout and "WaitTimeoutError" in done.stdout
+
+
+def test_small_operations_leave_nothing_behind():
+    done = run("-m", "soak", "--faults", 0, "--operations", 10_000, "--jobs", 6)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert rows_of(done.stdout).keys() == WORKLOADS.keys()
+
+
+def test_planted_defects_are_found():
+    def run_with(defect):
+        imports = "import hixl, soak.__main__; from kvpool.pool.client import Client"
+        program = f"{imports}\n{textwrap.dedent(defect)}\nexit(soak.__main__.main())"
+        return run(
+            "-c", program, "--only", "pool", "--faults", 4, "--operations", 0, "--seed", SEED
+        )
+
+    with ThreadPoolExecutor() as threads:
+        for complaint, done in zip(PLANTED, threads.map(run_with, PLANTED.values()), strict=True):
+            assert done.returncode and re.search(complaint, done.stdout), done.stdout + done.stderr
+
+
+def test_a_planted_growth_is_found(tmp_path):
+    script(
+        tmp_path,
+        """
+        import os
+        if "RANK" in os.environ:
+            from hixl import Engine
+            def read(*arguments, read=Engine.read, kept=[]):
+                kept.append(object())
+                return read(*arguments)
+            Engine.read = read
+        """,
+        "sitecustomize.py",
+    )
+    options = "--only", "transfers-mapped", "--faults", 0, "--operations", 4000
+    done = run("-m", "soak", *options, PYTHONPATH=f"{tmp_path}:{ROOT}")
+    assert done.returncode == 1 and "leak: Python objects went" in done.stdout, done.stderr
