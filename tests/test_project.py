@@ -1,6 +1,5 @@
-"""The project as a newcomer meets it: the demo, the docs' programs, and a wheel."""
+"""The project as a newcomer meets it: the demo, the examples, and a wheel."""
 
-import os
 import re
 import subprocess
 import sys
@@ -8,14 +7,8 @@ import sysconfig
 
 import pytest
 
-from tests.support import MODEL, ROOT, fetch_model, hixl, script
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SNIPPETS = {
-    f"{page.name}-{number}": code
-    for page in PAGES
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-}
+from tests import newcomer
+from tests.support import MODEL, ROOT, fetch_model
 
 
 def output_of(*command, **options):
@@ -53,22 +46,13 @@ def test_readers_of_a_real_model_say_what_a_plain_load_says_and_follow_an_update
     assert unshared - shared > 1.5 * size
 
 
-@pytest.mark.parametrize("code", SNIPPETS.values(), ids=SNIPPETS)
-def test_a_program_in_the_docs_runs(code, tmp_path):
-    done = hixl("run", "-n", 4 if "\ncomm = " in code else 1, script(tmp_path, code), cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-
-
 @pytest.mark.timeout(600)
-def test_a_wheel_built_from_the_sdist_runs_a_job_outside_the_checkout(tmp_path):
-    output_of(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
+def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
+    _, wheel = newcomer.build(tmp_path)
     output_of(sys.executable, "-m", "venv", tmp_path / "env")
-    output_of(tmp_path / "env/bin/pip", "install", "--no-deps", *tmp_path.glob("*.whl"))
+    output_of(tmp_path / "env/bin/pip", "install", "--no-deps", wheel)
     # Borrows the dependencies. The editable install is not borrowed: its hook is never loaded.
     next(tmp_path.glob("env/lib/*/site-packages")).joinpath("deps.pth").write_text(
         sysconfig.get_path("purelib")
     )
-    job = "import collectives as c; print(c.init().all_gather_values(1), c.__file__)"
-    command = [tmp_path / "env/bin/hixl", "run", "-n", "2", script(tmp_path, job)]
-    printed = output_of(*command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": ""})
-    assert printed.count(f"[1, 1] {tmp_path}/env/") == 2
+    newcomer.try_out(tmp_path / "env")
