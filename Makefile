@@ -3,7 +3,7 @@ BIN := .venv/bin
 VLLM ?= .venv-vllm
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard hixl/native/*)
 
-.PHONY: demo test lint soak bench vllm clean
+.PHONY: demo test installs lint soak bench vllm clean
 
 demo: .venv/.hixl
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,9 @@ lint: .venv/.hixl .venv/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror hixl/native/*
+
+installs: .venv/.hixl .venv/.test
+	$(BIN)/python -m tests.newcomer
 
 soak: .venv/.hixl
 	$(BIN)/python -m soak
