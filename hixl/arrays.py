@@ -42,6 +42,24 @@ class Viewable:
         raise NotImplementedError
 
 
+class RawMemory:
+    """Bytes at an address, for `np.asarray`. Every view refers to this, and so to the `owner`."""
+
+    def __init__(self, address: int, nbytes: int, writable: bool, owner: object) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "data": (address, not writable),
+        }
+
+
+def memory_at(address: int, nbytes: int, *, writable: bool = True, owner: object = None) -> Array:
+    """It keeps the memory's `owner` alive. With none, the caller vouches for the memory."""
+    return np.asarray(RawMemory(address, nbytes, writable, owner))
+
+
 def as_dtype(dtype: Any) -> DType:
     """Accept what `np.dtype` does, the names in ml_dtypes, and PyTorch's dtypes."""
     if type(dtype).__module__ == "torch":

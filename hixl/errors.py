@@ -1,6 +1,10 @@
 """Every error that the library raises on purpose."""
 
+import copy
 from collections.abc import Iterable
+from typing import TypeVar
+
+_Error = TypeVar("_Error", bound=BaseException)
 
 
 class HixlError(Exception):
@@ -54,3 +58,15 @@ class WaitTimeoutError(_RanksError, TimeoutError):
 
 class AbortedError(_RanksError):
     """The `ranks` aborted or closed the communicator, or this process ended the operation."""
+
+
+def afresh(error: _Error) -> _Error:
+    """A stored error of ours, to raise once more.
+
+    Raised itself, it would gather the frames of every caller, and keep their arrays alive.
+    """
+    if not isinstance(error, HixlError):
+        return error
+    fresh = copy.copy(error)
+    fresh.__cause__ = error.__cause__
+    return fresh

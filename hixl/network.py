@@ -16,6 +16,7 @@ from collections.abc import Container
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import psutil
 import zmq
 import zmq.backend
@@ -23,6 +24,7 @@ from zmq.utils import z85
 
 from hixl.errors import UsageError
 from hixl.settings import Settings
+from hixl.units import MiB
 
 Socket: TypeAlias = zmq.Socket[bytes]
 LOOPBACK = "127.0.0.1"
@@ -139,6 +141,14 @@ def end_context(context: zmq.Context[Socket]) -> None:
         context.term()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, usual)
+
+
+def keep_freed_messages() -> None:
+    """glibc would give each message's pages back and fault them in again, at half the speed.
+
+    It keeps up to twice the largest block that it has seen freed; see mallopt(3).
+    """
+    np.empty(8 * MiB, np.uint8)
 
 
 def send_frames(socket: Socket, *frames: Any) -> None:

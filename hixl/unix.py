@@ -3,25 +3,31 @@
 An address begins with a zero byte, so it is abstract: it needs no file, and ends with its socket.
 No permissions guard such a name, so both ends ask the kernel who the other is. None of these
 sockets takes its timeout from `socket.setdefaulttimeout`.
+
+The end of a line is how one process learns that another has died. So a forked child, which would
+keep its parent's lines open, closes them all.
 """
 
 import array
 import errno
 import os
+import select
 import socket
 import struct
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack
 
 LONGEST_S = 1e6  # that a socket accepts as its timeout
 _RETRY_S = 0.02
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def bind(address: str) -> socket.socket:
     """Hold the name. Callers are refused until the socket listens."""
     with ExitStack() as on_failure:
-        holder = on_failure.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        holder = on_failure.enter_context(_new_socket())
         holder.settimeout(None)  # only a blocking accept learns of a shutdown
         holder.bind(address)
         on_failure.pop_all()
@@ -37,6 +43,7 @@ def listen(address: str) -> socket.socket:
 def accept(listener: socket.socket) -> socket.socket | None:
     """The next caller, unless it is another user's."""
     caller, _ = listener.accept()
+    _sockets.add(caller)
     if not _is_same_user(caller):
         caller.close()
         return None
@@ -62,7 +69,7 @@ def dial(address: str, timeout_s: float) -> socket.socket:
     """A line with that timeout. `ConnectionError` means that nobody of this user listens there."""
     deadline = time.monotonic() + timeout_s
     with ExitStack() as on_failure:
-        line = on_failure.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        line = on_failure.enter_context(_new_socket())
         line.settimeout(min(timeout_s, LONGEST_S))
         while not _connect(line, address):
             if time.monotonic() > deadline:
@@ -88,9 +95,21 @@ def receive(line: socket.socket, nbytes: int, num_fds: int) -> tuple[bytes, list
     return data, list(fds)
 
 
+def has_hung_up(line: socket.socket) -> bool:
+    poller = select.poll()
+    poller.register(line, select.POLLHUP)
+    return bool(poller.poll(0))
+
+
 def peer_pid(line: socket.socket) -> int:
     """0 if this PID namespace cannot see it."""
     return _peer_ids(line)[0]
+
+
+def _new_socket() -> socket.socket:
+    created = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    _sockets.add(created)
+    return created
 
 
 def _connect(line: socket.socket, address: str) -> bool:
@@ -111,3 +130,11 @@ def _is_same_user(line: socket.socket) -> bool:
 def _peer_ids(line: socket.socket) -> tuple[int, int]:
     pid, uid, _ = struct.unpack("iII", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return pid, uid
+
+
+def _disown_in_child() -> None:
+    for inherited in _sockets:
+        inherited.close()
+
+
+os.register_at_fork(after_in_child=_disown_in_child)

@@ -1,6 +1,5 @@
 """Handles for operations that go on in the background."""
 
-import copy
 import logging
 import threading
 from collections.abc import Callable, Generator
@@ -9,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from hixl._native import Entry
-from hixl.errors import HixlError, WaitTimeoutError
+from hixl.errors import HixlError, WaitTimeoutError, afresh
 from hixl.trace.records import Status
 
 _log = logging.getLogger("hixl")
@@ -61,7 +60,7 @@ class Work:
             raise WaitTimeoutError(f"the operation is still running after {timeout_s:g} s")
         if self._error is not None:
             self._seen = True
-            raise _afresh(self._error)
+            raise afresh(self._error)
         return self._result
 
     def __await__(self) -> Generator[Any, None, Any]:
@@ -150,12 +149,3 @@ class Work:
             callback()
             with suppress(ValueError):
                 self._callbacks.remove(callback)
-
-
-def _afresh(error: BaseException) -> BaseException:
-    """A traceback on the stored error would keep the caller's frames, and their arrays, alive."""
-    if not isinstance(error, HixlError):
-        return error
-    fresh = copy.copy(error)
-    fresh.__cause__ = error.__cause__
-    return fresh

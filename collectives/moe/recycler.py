@@ -7,7 +7,7 @@ from collections import deque
 
 import numpy as np
 
-from hixl.arrays import Array, DType
+from hixl.arrays import Array, DType, RawMemory
 from hixl.memory.device import current_device
 from hixl.units import KiB
 
@@ -15,14 +15,6 @@ _FROM_BYTES = 256 * KiB
 _MAX_SPARES = 4
 _MAX_PASSED_OVER = 8  # requests that a spare may fail to suit
 _LINE = 64
-
-
-class _Loan:
-    """Every view refers to it, so its death means that nobody is left."""
-
-    def __init__(self, memory: Array) -> None:
-        self.memory = memory
-        self.__array_interface__ = memory.__array_interface__
 
 
 class Recycler:
@@ -45,7 +37,7 @@ class Recycler:
             except MemoryError:
                 self._drop_spares()
                 memory = self._allocate(nbytes)
-        loan = _Loan(memory)
+        loan = RawMemory(memory.ctypes.data, memory.nbytes, writable=True, owner=memory)
         weakref.finalize(loan, _give_back, weakref.ref(self), memory).atexit = False
         return np.ndarray(shape, dtype, np.asarray(loan))
 

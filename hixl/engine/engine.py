@@ -8,13 +8,13 @@ import socket
 import threading
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
-import numpy as np
 import zmq
 
 from hixl._native import BATCH_BYTES, copy_one
 from hixl.arrays import forbid_resizing
+from hixl.closable import Closable
 from hixl.engine.direct import Copier
 from hixl.engine.inbox import Inbox, Notification
 from hixl.engine.loop import Loop
@@ -32,12 +32,12 @@ from hixl.network import (
     Socket,
     disown_listeners,
     end_context,
+    keep_freed_messages,
     new_context,
     own_ip,
 )
 from hixl.secret import shared_secret
 from hixl.settings import Settings, parse_seconds, parse_transport
-from hixl.units import MiB
 from hixl.work import Work
 
 _EXIT_TIMEOUT_S = 1.0
@@ -46,7 +46,7 @@ _numbers = itertools.count()
 _unclosed: set["Engine"] = set()
 
 
-class Engine:
+class Engine(Closable):
     """Reads and writes peers' memory, and lets peers use its own. Safe from any thread.
 
     It listens on loopback, or in a job of several hosts on the job's network, unless `listen`
@@ -76,7 +76,7 @@ class Engine:
         self._lock = threading.RLock()
         self._peers: dict[tuple[Address, bytes], Peer] = {}
         self._inbox = Inbox()
-        _keep_freed_messages()
+        keep_freed_messages()
         self._context: zmq.Context[Socket] = new_context()
 
         keyed = self._with_secret() if listen or not address.is_loopback else settings
@@ -257,12 +257,6 @@ class Engine:
         for region in regions:
             region.close(timeout_s)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def _check_open(self) -> None:
         if os.getpid() != self._pid:
             raise UsageError("this engine is the parent process's; make a new one")
@@ -301,14 +295,6 @@ class Engine:
             peer._hang_up()
         self._home.loop.unwatch(self._server.socket)
         self._server.socket.close()
-
-
-def _keep_freed_messages() -> None:
-    """glibc would give each batch's pages back and fault them in again, at half the speed.
-
-    It keeps up to twice the largest block that it has seen freed; see mallopt(3).
-    """
-    np.empty(8 * MiB, np.uint8)
 
 
 def _where_to_listen(listen: str | None, settings: Settings) -> Address:

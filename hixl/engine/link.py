@@ -25,6 +25,7 @@ from hixl.errors import (
     StaleHandleError,
     UsageError,
     WaitTimeoutError,
+    afresh,
 )
 from hixl.network import (
     FAILED_HANDSHAKE,
@@ -114,9 +115,8 @@ class Link:
         return self._submit(exchange, request.nbytes)
 
     def error(self) -> HixlError:
-        """A new exception each time, since threads would share one's traceback."""
         assert self.failure is not None
-        return type(self.failure)(str(self.failure))
+        return afresh(self.failure)
 
     def end(self, exchange: Exchange, error: HixlError | None, answer: Any = None) -> None:
         with self._lock:

@@ -11,12 +11,13 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from hixl._native import Gate, Window, locate
 from hixl.arrays import Array, as_array
+from hixl.closable import Closable
 from hixl.engine.messages import Described, Descriptor
 from hixl.errors import DeviceMemoryError, UsageError, WaitTimeoutError
 from hixl.memory.buffer import Block
@@ -54,7 +55,7 @@ def wait_until(is_idle: Callable[[], bool], timeout_s: float) -> bool:
     return True
 
 
-class Region:
+class Region(Closable):
     """Registered memory. The `descriptor` lets a peer read it, and if `writable`, write it."""
 
     def __init__(
@@ -105,12 +106,6 @@ class Region:
             )
         self._local_window = None
         self._on_closed(self)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __reduce__(self) -> Any:
         raise UsageError("a region cannot be pickled; send its descriptor, and call Engine.open")

@@ -225,8 +225,6 @@ def new_cell() -> Block:
 
 def _start_afresh_in_child() -> None:
     global _device, _cells, _device_lock
-    if _device is not None:
-        _device._exporter.disown()
     _device, _cells, _device_lock = None, None, threading.Lock()
 
 

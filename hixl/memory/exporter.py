@@ -71,11 +71,6 @@ class Exporter:
                 ).start()
         return self._address
 
-    def disown(self) -> None:
-        """In a forked child: close the inherited sockets, which would hide the parent's death."""
-        for inherited in filter(None, (self._listener, *self._held)):
-            inherited.close()
-
     def _serve(self, listener: socket.socket, selector: selectors.BaseSelector) -> None:
         while True:
             for key, _ in selector.select():

@@ -7,6 +7,7 @@ import secrets
 import weakref
 
 from hixl import _native
+from hixl.arrays import Array, memory_at
 from hixl.errors import DeviceMemoryError
 
 PAGE = mmap.PAGESIZE
@@ -23,7 +24,7 @@ class Segment:
         """Map `fd`, and take charge of closing it."""
         weakref.finalize(self, os.close, fd).atexit = False
         self.fd = fd
-        self.id = segment_id
+        self.id, self._writable = segment_id, writable
         self.nbytes = os.fstat(fd).st_size
         self.mapping = _native.Mapping(fd, self.nbytes, writable)
 
@@ -39,6 +40,10 @@ class Segment:
             os.close(fd)
             raise
         return cls(fd, secrets.randbits(64) | 1)
+
+    def view(self, nbytes: int) -> Array:
+        """Its first bytes. They stay mapped for as long as they are viewed."""
+        return memory_at(self.mapping.address, nbytes, writable=self._writable, owner=self.mapping)
 
     def reserve(self, offset: int, nbytes: int) -> None:
         """Take the pages now, where a shortage is an exception; at first touch it is SIGBUS."""

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hixl import _native
-from hixl.arrays import Array, DType, as_array, dtype_name
+from hixl.arrays import DType, as_array, dtype_name, memory_at
 from hixl.errors import CompileError, UsageError
 from hixl.streams import compiler
 
@@ -124,14 +124,10 @@ def as_reduction(kernel: AnyKernel, dtype: DType) -> _native.Kernel:
             "a reduction takes (block, num_blocks, total, next, count), unlike a ufunc"
         )
 
-    def view(address: int, count: int) -> Array:
-        memory = (ctypes.c_uint8 * (count * dtype.itemsize)).from_address(address)
-        return np.asarray(memory).view(dtype)
-
     def fold(total: int, other: int, count: int) -> None:
-        lent = view(other, count)
-        lent.flags.writeable = False
-        returned = kernel(0, 1, running := view(total, count), lent, count)
+        running = memory_at(total, count * dtype.itemsize).view(dtype)
+        lent = memory_at(other, count * dtype.itemsize, writable=False).view(dtype)
+        returned = kernel(0, 1, running, lent, count)
         if returned is not None and returned is not running:
             raise UsageError("a reduction must write into `total`, not return a new array")
 

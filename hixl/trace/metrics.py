@@ -1,11 +1,12 @@
 """Serving totals to Prometheus. They are read when it asks, so they cost a job nothing."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hixl import _native
+from hixl.closable import Closable
 from hixl.errors import UsageError
 from hixl.network import LOOPBACK, Address
 from hixl.trace.records import Kind
@@ -16,7 +17,7 @@ class _Source(NamedTuple):
     collect: Callable[[], Iterable[Any]]
 
 
-class MetricsServer:
+class MetricsServer(Closable):
     """Answers at `url` until it is closed. It asks for no secret."""
 
     def __init__(self, where: int | str, collect: Callable[[], Iterable[Any]]) -> None:
@@ -40,12 +41,6 @@ class MetricsServer:
         self._server.shutdown()
         self._server.server_close()
         self._thread.join()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 def family(name: str, meaning: str, *labels: str) -> Any:

@@ -14,7 +14,6 @@ import numpy as np
 
 from hixl import _native
 from hixl.arrays import Array
-from hixl.memory.buffer import Block
 from hixl.memory.segment import Segment
 from hixl.settings import Settings
 from hixl.trace import ring
@@ -37,8 +36,7 @@ class Recorder:
         capacity = 1 << (max(settings.trace_records, 64) - 1).bit_length()
         layout = ring.layout(capacity)
         self._segment = Segment.create(layout.itemsize, ring.LABEL)
-        block = Block(self._segment.mapping, 0, layout.itemsize, writable=True)
-        self._memory = memory = np.asarray(block).view(layout)
+        self._memory = memory = self._segment.view(layout.itemsize).view(layout)
         self._head = head = memory["head"]
         self.ring = _native.Ring.over(
             *(head[name][0] for name in ("counts", "totals")),
@@ -137,12 +135,6 @@ class Recorder:
             with suppress(OSError):
                 self._line.send(b"!", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
-    def disown(self) -> None:
-        """In a forked child."""
-        self.ring.is_on = False
-        if self._line is not None:
-            self._line.close()
-
     def _find_collector(self) -> socket.socket | None:
         """The launcher's, or if dumps are wanted all the same, one in this process."""
         settings, pid = self.settings, os.getpid()
@@ -199,7 +191,7 @@ def current_recorder(settings: Settings | None = None) -> Recorder:
 def _start_afresh_in_child() -> None:
     global _recorder, _lock
     if _recorder is not None:
-        _recorder.disown()
+        _recorder.ring.is_on = False
     _recorder, _lock = None, threading.RLock()
 
 

@@ -15,7 +15,6 @@ import re
 import secrets
 import socket
 import threading
-import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -26,8 +25,6 @@ from hixl.errors import HixlError
 from hixl.weights.manifest import Manifest
 
 _ANSWER_S = 0.5  # after this, the next holder is asked
-
-_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 class Holder(NamedTuple):
@@ -77,7 +74,6 @@ def claim(name: str, role: str) -> socket.socket | None:
         if error.errno == errno.EADDRINUSE:
             return None
         raise
-    _sockets.add(holder)
     return holder
 
 
@@ -149,12 +145,3 @@ def _prefix() -> str:
 
 def _socket_table() -> str:
     return Path("/proc/net/unix").read_text(errors="replace")
-
-
-def _disown_in_child() -> None:
-    """No thread answers here, and the sockets would outlive the parent."""
-    for inherited in _sockets:
-        inherited.close()
-
-
-os.register_at_fork(after_in_child=_disown_in_child)

@@ -3,12 +3,8 @@
 import fcntl
 import os
 
-import numpy as np
-
-from hixl.arrays import Array
 from hixl.errors import DeviceMemoryError
 from hixl.memory import host
-from hixl.memory.buffer import Block
 from hixl.memory.segment import Segment
 from hixl.units import format_bytes
 from hixl.weights.holders import Offer
@@ -22,7 +18,7 @@ class Draft:
             message = f"the weights need {format_bytes(nbytes)}; the host has {format_bytes(free)}"
             raise DeviceMemoryError(message, nbytes, free)
         self._segment = Segment.create(nbytes, "weights")
-        self.bytes: Array = np.asarray(Block(self._segment.mapping, 0, nbytes, writable=True))
+        self.bytes = self._segment.view(nbytes)
 
     def reserve(self, offset: int, nbytes: int) -> None:
         """Before writing there. The offset must begin a page."""

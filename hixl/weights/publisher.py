@@ -7,11 +7,12 @@ import time
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from hixl.arrays import Array, as_array, as_dtype
+from hixl.closable import Closable
 from hixl.engine.engine import Engine
 from hixl.engine.peer import as_name
 from hixl.engine.region import Region
@@ -36,7 +37,7 @@ class _Version:
     retired_at: float = math.inf
 
 
-class Publisher:
+class Publisher(Closable):
     """The one writer of the weights called `name` on this host. Safe from any thread.
 
     With `listen`, a `HOST:PORT`, other hosts can pull them. Fresh memory is slow to fill, so for
@@ -97,12 +98,6 @@ class Publisher:
                 self._engine.close()
             self._current, self._retired = None, []
             self._claim.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _next_version(self, wanted: int | None) -> int:
         if wanted is None:

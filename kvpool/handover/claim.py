@@ -10,7 +10,14 @@ from typing import Any, Self
 import numpy as np
 
 from hixl import RemoteRegion, Transfer
-from hixl.errors import HixlError, MismatchError, PeerLostError, StaleHandleError, UsageError
+from hixl.errors import (
+    HixlError,
+    MismatchError,
+    PeerLostError,
+    StaleHandleError,
+    UsageError,
+    afresh,
+)
 from hixl.trace.recorder import current_recorder
 from hixl.trace.records import Kind, Status
 from hixl.work import Work
@@ -94,7 +101,7 @@ class Claim:
         except HixlError as error:
             self._fail(error)
         if self._failure is not None:
-            raise type(self._failure)(str(self._failure))
+            raise afresh(self._failure)
 
     def finish(self) -> None:
         """`wait`, then tell the holders that this side is done. Twice is harmless."""
@@ -178,7 +185,7 @@ class Claim:
 
     def _check_open(self) -> None:
         if self._failure is not None:
-            raise type(self._failure)(str(self._failure))
+            raise afresh(self._failure)
         if self._is_over:
             raise UsageError("the claim has been finished")
 

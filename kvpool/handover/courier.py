@@ -5,9 +5,10 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 from hixl import Engine, Region, RemoteRegion
+from hixl.closable import Closable
 from hixl.errors import UsageError
 from hixl.settings import parse_seconds
 from hixl.trace.recorder import current_recorder, end_with
@@ -19,7 +20,7 @@ from kvpool.mail import Mailroom, is_lost
 from kvpool.paged.cache import PagedCache
 
 
-class Courier:
+class Courier(Closable):
     """Moves KV between `cache` and other processes' caches. Safe from any thread.
 
     A lease that nobody has renewed for `lease_s` ends. `listen` and `transport` are its engine's.
@@ -80,12 +81,6 @@ class Courier:
             lease.abort()
         self._mail.close()
         self._review()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _lease(self, blocks: Sequence[int], start: int, stop: int, num_readers: int) -> Lease:
         cache, engine, number = self.cache, self._engine, next(self._numbers)

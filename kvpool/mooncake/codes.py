@@ -1,14 +1,10 @@
 """Mooncake's callers expect failures as numbers. The reason goes to the log."""
 
-import ctypes
 import logging
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
-import numpy as np
-
-from hixl.arrays import Array
 from hixl.errors import HixlError
 
 OK, FAILED = 0, -1
@@ -35,8 +31,3 @@ def or_else(code: Any) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
         return call
 
     return decorate
-
-
-def memory_at(address: int, nbytes: int) -> Array:
-    """The caller vouches for it."""
-    return np.frombuffer(memoryview((ctypes.c_uint8 * nbytes).from_address(address)), np.uint8)

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hixl import Engine, Peer, Region, RemoteRegion, Transfer
-from hixl.arrays import Array
+from hixl.arrays import Array, memory_at
 from hixl.errors import HixlError, PeerLostError, StaleHandleError, UsageError
 from hixl.settings import parse_seconds
-from kvpool.mooncake.codes import FAILED, OK, memory_at, or_else
+from kvpool.mooncake.codes import FAILED, OK, or_else
 
 _CATALOGUE = "catalogue"
 _OVERLAPS, _UNREACHABLE = -7, -102

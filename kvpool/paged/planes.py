@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from hixl.arrays import Array, as_array, as_dtype, forbid_resizing
+from hixl.arrays import Array, as_array, as_dtype, forbid_resizing, memory_at
 from hixl.errors import UsageError
 from kvpool.paged.spec import CacheSpec
 
@@ -61,18 +61,6 @@ def _planes(
         yield (chosen["L"] + layer, chosen["K"] + part), whole[layer, part]
 
 
-class _Span:
-    def __init__(self, start: int, stop: int, planes: list[Array]) -> None:
-        self._planes = planes  # which keep the memory alive
-        interface = {
-            "version": 3,
-            "shape": (stop - start,),
-            "typestr": "|u1",
-            "data": (start, False),
-        }
-        self.__array_interface__ = interface
-
-
 def find_spans(planes: list[Array]) -> tuple[list[Array], Array, Array]:
     """The fewest runs of bytes that hold the planes; which one each is in; and where in it."""
     bounds: list[list[int]] = []
@@ -84,7 +72,7 @@ def find_spans(planes: list[Array]) -> tuple[list[Array], Array, Array]:
     starts, addresses = np.array(bounds)[:, 0], np.array([plane.ctypes.data for plane in planes])
     spans = np.searchsorted(starts, addresses, side="right") - 1
     return (
-        [np.asarray(_Span(start, stop, planes)) for start, stop in bounds],
+        [memory_at(start, stop - start, owner=planes) for start, stop in bounds],
         spans,
         addresses - starts[spans],
     )

@@ -6,11 +6,12 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from hixl.arrays import Array
+from hixl.closable import Closable
 from hixl.errors import PeerLostError, UsageError, WaitTimeoutError
 from hixl.settings import Settings, parse_seconds
 from kvpool.errors import PoolFullError
@@ -34,7 +35,7 @@ def connect(address: str, *, timeout_s: float | None = None) -> "Client":
     return Client(address, parse_seconds(limit_s))
 
 
-class Client:
+class Client(Closable):
     """A batch is a chain: its earlier keys outlast its later ones. Safe from any thread.
 
     While the pool is gone, every key misses and nothing is stored. The client takes up with a new
@@ -131,12 +132,6 @@ class Client:
 
     def close(self) -> None:
         self._closed, self._connection = True, None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __reduce__(self) -> Any:
         return Client, (self.address, self._timeout_s)

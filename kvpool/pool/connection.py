@@ -1,26 +1,17 @@
 """A client's line to one run of its pool, and that pool's memory as mapped here."""
 
 import itertools
-import os
-import select
-import socket
 import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
-
 from hixl import unix
-from hixl.arrays import Array
 from hixl.errors import HixlError, PeerLostError, UsageError, WaitTimeoutError
-from hixl.memory.buffer import Block
 from hixl.memory.segment import Segment
 from kvpool.errors import PoolFullError
 from kvpool.pool.messages import CLIENTS, MAX_MESSAGE_BYTES, Hello, Refused, Release, socket_name
-
-_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 class Connection:
@@ -34,7 +25,6 @@ class Connection:
         try:
             self._socket = unix.dial(socket_name(address), timeout_s)
             weakref.finalize(self, self._socket.close).atexit = False
-            _sockets.add(self._socket)
             self._socket.send(CLIENTS.encode(Hello(0)))
             data, fds = unix.receive(self._socket, 100, 2)
         except TimeoutError:
@@ -48,13 +38,11 @@ class Connection:
                 if data
                 else PeerLostError(self._gone)
             )
-        self.writable, self.readable = _view(segments[0], True), _view(segments[1], False)
+        self.writable, self.readable = (each.view(each.nbytes) for each in segments)
 
     @property
     def is_lost(self) -> bool:
-        poller = select.poll()
-        poller.register(self._socket, select.POLLHUP)
-        return bool(poller.poll(0))
+        return unix.has_hung_up(self._socket)
 
     @contextmanager
     def holding(self) -> Iterator[int]:
@@ -89,16 +77,3 @@ class Connection:
 
     def _silence(self) -> WaitTimeoutError:
         return WaitTimeoutError(f"the pool did not answer within {self._timeout_s:g} s")
-
-
-def _view(segment: Segment, writable: bool) -> Array:
-    return np.asarray(Block(segment.mapping, 0, segment.nbytes, writable))
-
-
-def _disown_in_child() -> None:
-    """An inherited socket would keep the parent's holds after its death."""
-    for inherited in _sockets:
-        inherited.close()
-
-
-os.register_at_fork(after_in_child=_disown_in_child)

@@ -8,9 +8,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from hixl import unix
+from hixl.closable import Closable
 from hixl.errors import UsageError
 from hixl.trace.metrics import MetricsServer, family
 from kvpool.pool.federation import Federation
@@ -25,7 +26,7 @@ _MAX_HOLDERS_SHOWN = 100
 _unclosed: set["Pool"] = set()
 
 
-class Pool:
+class Pool(Closable):
     """Holds values for every process of this user on this host, until it is closed.
 
     `address`, by default a random one, is what they pass to `connect`. With `disk`, a folder,
@@ -127,12 +128,6 @@ class Pool:
         self._resources.close()
         self._parts = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def _metrics(self) -> Iterator[Any]:
         for name, value in self.stats().items():
             if isinstance(value, int):
@@ -168,10 +163,8 @@ def _check_size(name: str, nbytes: Any) -> None:
 
 
 def _disown_in_child() -> None:
-    """Inherited sockets would hide the parent's death from its clients."""
+    """An inherited lock would keep the next pool out of the disk's folder."""
     for pool in _unclosed:
-        for inherited in (pool._listener, *pool._sessions):
-            inherited.close()
         if pool._parts and pool._parts[0].disk:
             pool._parts[0].disk.close()
     _unclosed.clear()

@@ -8,12 +8,9 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
-import numpy as np
-
 from hixl.arrays import Array
 from hixl.errors import DeviceMemoryError
 from hixl.memory import host
-from hixl.memory.buffer import Block
 from hixl.memory.segment import Segment, round_up
 from hixl.units import MiB, format_bytes
 from kvpool.pool.disk import Disk
@@ -30,7 +27,7 @@ class Tiers:
     def __init__(self, capacity_bytes: int, policy: str, folder: Path | None, disk_bytes: int):
         self.on_changed: Callable[[bytes], None] = lambda _: None
         self.segment = Segment.create(capacity_bytes, "pool")
-        self.memory: Array = np.asarray(Block(self.segment.mapping, 0, capacity_bytes, True))
+        self.memory = self.segment.view(capacity_bytes)
         self.store = Store(capacity_bytes, policy, self._back, self._note)
         self.disk = None if folder is None else Disk(folder, disk_bytes, self._note)
         self._backed_bytes, self._has_warned = 0, False

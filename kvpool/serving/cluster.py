@@ -7,8 +7,9 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
-from typing import Any, Self
+from typing import Any
 
+from hixl.closable import Closable
 from hixl.errors import HixlError, UsageError, WaitTimeoutError
 from hixl.settings import Settings
 from hixl.units import GiB
@@ -21,7 +22,7 @@ _THREAD_VARIABLES = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"
 _EXIT_S = 3.0
 
 
-class Cluster:
+class Cluster(Closable):
     """Starts so many workers of each role, each a process that calls `load_model(model)`.
 
     Prefixes are shared through a pool of `pool_bytes`, or the running one at `pool`; with 0 bytes,
@@ -68,12 +69,6 @@ class Cluster:
     def close(self) -> None:
         if os.getpid() == self._pid:
             self._resources.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _launch(self, role: str) -> str:
         name = f"{role}{next(self._numbers[role])}"

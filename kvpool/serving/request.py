@@ -3,7 +3,7 @@
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 
-from hixl.errors import HixlError
+from hixl.errors import HixlError, afresh
 from hixl.work import Work
 
 
@@ -58,7 +58,7 @@ class Request:
 
     def _raise_if_failed(self) -> None:
         if self._error is not None:
-            raise type(self._error)(str(self._error))
+            raise afresh(self._error)
 
     def _add(self, token: int) -> None:
         self.times_s.append(time.monotonic() - self._since)

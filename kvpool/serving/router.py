@@ -7,9 +7,10 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import hixl
+from hixl.closable import Closable
 from hixl.errors import (
     AbortedError,
     HixlError,
@@ -41,7 +42,7 @@ class WorkerInfo(NamedTuple):
     used_blocks: int  # as of its last heartbeat
 
 
-class Router:
+class Router(Closable):
     """Takes requests, and has the workers that join it answer them. Safe from any thread.
 
     `hand_over` is "pull", or "push", which moves each layer while the next is computed. With
@@ -173,12 +174,6 @@ class Router:
         for farewell in farewells:
             farewell._join(deadline - time.monotonic())
         self._mail.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _described(self) -> Join:
         if self._model is None:

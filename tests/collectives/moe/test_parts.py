@@ -119,7 +119,7 @@ def test_memory_is_reused_only_once_its_last_view_is_gone():
 
 def test_a_spare_goes_when_batches_stay_smaller():
     recycler, dtype = Recycler(on_device=False), np.dtype(np.uint8)
-    memory = weakref.ref(recycler.empty((1 << 22,), dtype).base.base.memory)
+    memory = weakref.ref(recycler.empty((1 << 22,), dtype).base.base.owner)
     assert memory() is not None
     for _ in range(10):
         recycler.empty((8,), dtype)
