@@ -209,6 +209,8 @@ def parameter(each):
         words.append("|".join(about["type"].get("choices", ())) or f"<{each.type.name}>")
     if each.multiple or each.nargs == -1:
         words.append("...")
+    if each.envvar:
+        words.append(f"or ${each.envvar}")
     if each.required:
         words.append("required")
     elif about["default"] is not None and about["default"] is not False:

@@ -7,8 +7,9 @@ import pytest
 
 import hixl
 from hixl.units import KiB, MiB
-from kvpool import Pool, connect
+from kvpool import HEAD_MAJOR, MLA, TOKEN_MAJOR, CacheSpec, Pool, connect, prefix_keys
 from kvpool.pool.disk import Disk
+from tests.kvpool.kv import load, scattered
 from tests.kvpool.test_pool import get, put
 from tests.support import caught, needs
 
@@ -130,6 +131,19 @@ def test_a_folder_of_format_1_opens_whole(tmp_path):
         client = connect(pool.address)
         assert get(client, ["first", "second", "third"], 100) == [True] * 3
         assert client.invalidate("step 7") == 2 and client.lookup(["third"]) == 1
+
+
+@pytest.mark.parametrize("axes", [TOKEN_MAJOR, HEAD_MAJOR, MLA])
+def test_blocks_that_were_stored_in_format_1_are_found_and_mean_the_same(axes, tmp_path):
+    """The folder holds two blocks of each layout, whose values count up from 0."""
+    shutil.copytree(Path(__file__).with_name("fixtures") / "blocks-1", tmp_path / "d")
+    spec = CacheSpec(2, 1 if axes == MLA else 2, 2, "int16", block_size=3, axes=axes, model="m")
+    cache, blocks = scattered(spec, 6)
+    with Pool(MiB, disk=tmp_path / "d", disk_bytes=MiB) as pool:
+        keys = prefix_keys(range(6), spec, weight_version=7)
+        assert connect(pool.address).get_blocks(keys, cache, blocks) == 2
+    values = load(cache, blocks, 6).ravel().tolist()
+    assert values == list(range(len(values)))
 
 
 def test_a_removal_during_a_read_takes_only_its_own_key(tmp_path, monkeypatch):
