@@ -5,6 +5,7 @@ pending, a background thread does the same.
 """
 
 import math
+import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -61,9 +62,11 @@ class Messenger:
         self._pending: dict[Transfer, _Batch] = {}
         self._doomed: list[_Batch] = []
         self._next_review = 0.0
-        self._helper: threading.Thread | None = None
-        self._wanted = threading.Event()  # the helper has work
         self._closed = False
+        # Ctrl-C can leak the lock of an Event, also of the one that starting a thread waits on.
+        self._nudges: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._helper = threading.Thread(target=self._help, name="hixl-p2p", daemon=True)
+        self._helper.start()
         channels.read_sockets(self._deliver_from_socket)
         # The peer that a collective waits for may itself be waiting for room in a ring.
         group.on_idle = self._empty_rings
@@ -81,12 +84,8 @@ class Messenger:
     def start(self, requests: Sequence[Request], finish: Callable[[], Any]) -> Work:
         work = self._post(requests, finish, is_background=True)
         work._begin_wait = self._journal.recorder.begin_wait
-        with self._lock:
-            if self._pending:
-                self._wanted.set()
-                if self._helper is None:
-                    self._helper = threading.Thread(target=self._help, name="hixl-p2p", daemon=True)
-                    self._helper.start()
+        if self._pending and self._nudges.empty():
+            self._nudges.put(True)
         return work
 
     def await_sender(self, tag: int) -> int:
@@ -116,10 +115,9 @@ class Messenger:
         with self._lock:
             self._closed = True
             self._review()
-            self._wanted.set()
+        self._nudges.put(False)
         self._channels.ring()
-        if self._helper is not None:
-            self._helper.join()
+        self._helper.join()
 
     def _post(
         self, requests: Sequence[Request], finish: Callable[[], Any], is_background: bool
@@ -169,11 +167,8 @@ class Messenger:
             self._progress()
 
     def _help(self) -> None:
-        while self._wanted.wait() and not self._closed:
+        while self._nudges.get():
             self._drive(lambda: not self._pending, eagerly=False)
-            with self._lock:
-                if not self._pending and not self._closed:
-                    self._wanted.clear()
 
     def _drive(self, done: Callable[[], bool], eagerly: bool) -> None:
         try:

@@ -2,8 +2,13 @@
 
 import itertools
 import sys
+from functools import partial
 
+import numpy as np
+
+import collectives
 import hixl
+from launcher import spawn
 
 
 def interrupted(position, action):
@@ -33,3 +38,17 @@ def test_the_engine_serves_on_wherever_closing_a_peer_is_cut_short():
                 break
             peer.close()
         assert position > 3
+
+
+def test_a_communicator_closes_wherever_the_start_of_a_receive_is_cut_short():
+    def rank():
+        world = collectives.init()
+        for position in itertools.count():
+            with world.subgroup([0]) as comm:
+                was_cut = interrupted(position, partial(comm.nonblocking.recv, np.ones(1), 0))
+                comm.abort()
+            if not was_cut:
+                break
+        return position
+
+    assert spawn(rank, 1, timeout_s=60)[0] > 10
