@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,17 @@ class HixlGroup(dist.ProcessGroup):
 
     def abort(self) -> None:
         self._comm.abort("PyTorch aborted its process group")
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._comm.timeout_s = timeout.total_seconds()
+
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Like any wait of ours that times out, it names all who are late, on every rank."""
+        opts = dist.BarrierOptions()
+        opts.timeout = timeout or opts.timeout
+        self.barrier(opts).wait()
 
     def barrier(self, opts: Any = None) -> TorchWork:
         comm, limit_s = self._comm, opts.timeout.total_seconds() if opts else 0

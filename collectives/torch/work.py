@@ -24,7 +24,7 @@ class TorchWork(dist.Work):
         self._work, self._tensors = work, tensors
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if isinstance(self._work, Messages):
+        if isinstance(self._work, Messages) and not timeout:  # which takes the group's place
             self._work.restart_deadline()
         if self._work is not None:
             try:

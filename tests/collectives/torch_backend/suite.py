@@ -170,12 +170,34 @@ def work_is_pending_until_all_have_come(rank):
 @check
 def a_standing_receive_times_out_only_while_it_is_waited_for(rank):
     group = dist.new_group(timeout=timedelta(seconds=30))
-    communicator_of(group).timeout_s = 0.2
+    group.set_timeout(timedelta(seconds=0.2))
     standing, lonely = (dist.irecv(torch.zeros(1), (rank + 1) % 4, group, tag) for tag in (0, 1))
     time.sleep(0.5)
     dist.send(torch.ones(1), (rank - 1) % 4, group)
     dist.barrier()
     assert standing.wait() and isinstance(caught(lonely.wait), TimeoutError)
+
+
+@check
+def a_wait_for_a_message_may_be_given_longer_than_the_groups_timeout(rank):
+    group = dist.new_group()
+    group.set_timeout(timedelta(seconds=0.1))
+    assert communicator_of(group).timeout_s == 0.1
+    if rank == 0:
+        assert dist.irecv(torch.zeros(1), 1, group).wait(timedelta(seconds=60))
+    elif rank == 1:
+        time.sleep(0.4)
+        dist.isend(torch.ones(1), 0, group).wait(timedelta(seconds=60))
+
+
+@check
+def a_monitored_barrier_names_all_who_are_late(rank):
+    group = dist.new_group()
+    group.monitored_barrier()
+    assert "GLOO" in str(caught(dist.monitored_barrier, group))  # PyTorch's own refusal
+    if rank == 1:
+        error = caught(group.monitored_barrier, timedelta(seconds=0.1), wait_all_ranks=True)
+        assert isinstance(error, dist.DistBackendError) and error.ranks == (0, 2, 3)
 
 
 @check
