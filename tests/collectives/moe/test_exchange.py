@@ -71,17 +71,17 @@ def test_survivors_of_a_death_go_on_with_a_new_placement(options):
 def test_a_device_buffer_with_no_rows_may_be_freed_as_soon_as_combine_returns():
     def rank():
         comm, device = collectives.init(), hixl.current_device()
-        moe, comm.timeout_s = ExpertParallel(comm, 2), 5
+        moe, comm.timeout_s = ExpertParallel(comm, 3), 5
         routed = moe.dispatch(np.ones((0, 8), "f4"), np.zeros((0, 1), int))
         borrow = comm._links.within.borrow  # a peer that came for the rows would come late
-        comm._links.within.borrow = lambda *loan: time.sleep(comm.rank) or borrow(*loan)
-        with device.empty((0, 8)) as answers:
-            shape = moe.combine(answers, routed).shape
+        comm._links.within.borrow = lambda *loan: time.sleep(comm.rank / 2) or borrow(*loan)
+        with device.empty((1, 8)) as answers:
+            shape = moe.combine(answers.numpy()[:0], routed).shape
         device.empty(65 << 20, "u1")  # too large for their segment, which is therefore dropped
         comm.barrier()
         return shape
 
-    assert spawn(rank, 2, env={"HIXL_DEVICE_MEMORY": "1G"}) == [(0, 8)] * 2
+    assert spawn(rank, [2, 1], env={"HIXL_DEVICE_MEMORY": "1G"}) == [(0, 8)] * 3
 
 
 @every_path
