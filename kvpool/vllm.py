@@ -56,6 +56,8 @@ class _Progress:
 class HixlConnector(base.KVConnectorBase_V1):
     """vLLM makes one in its scheduler, and one in each worker."""
 
+    requires_kv_delivery = False  # a save that is lost is only a miss
+
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._options = dict(self._kv_transfer_config.kv_connector_extra_config)
@@ -213,8 +215,12 @@ def _check(config: Any, caches: Any, options: dict[str, Any]) -> None:
     if unknown := options.keys() - {"pool", "weight_version", "weight_version_file"}:
         raise UsageError(f"hixl's connector has no option {min(unknown)!r}")
     specs = [group.kv_cache_spec for group in caches.kv_cache_groups]
-    if len(specs) != 1 or not isinstance(specs[0], FullAttentionSpec):
+    is_whole = len(specs) == 1 and isinstance(specs[0], FullAttentionSpec)
+    if not is_whole or hasattr(specs[0], "rswa_window"):
         raise UsageError("hixl's connector needs a model whose layers all keep their whole KV")
+    # vLLM switches its own prefix cache off for these, but would still take a connector's hits.
+    if specs[0].non_causal or not config.model_config.is_prefix_caching_supported:
+        raise UsageError("hixl's connector needs a model that can go on from a prefix's KV")
     parallel = config.parallel_config
     if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
         raise UsageError("hixl's connector does not support context parallelism")
