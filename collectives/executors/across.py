@@ -20,11 +20,12 @@ from collectives.group import Group
 from collectives.plans.model import Move, Place, Ranks, Round, Space
 from hixl._native import NAP_S, Kernel, copy
 from hixl.network import NEVER_RECONNECT_MS, Address, Network, Socket, let_messages_leave
-from hixl.units import MiB
+from hixl.units import KiB, MiB
 from hixl.wire import Protocol
 
 MAX_FRAME_BYTES = 16 * MiB
 _MAX_QUEUED_MESSAGES = 4  # on each side of a link
+_SHARE_FROM_BYTES = 16 * KiB
 
 _STAMP_BYTES = 8
 _MORE = int(zmq.SNDMORE)
@@ -53,7 +54,8 @@ _Span = tuple[int, slice]  # a space, and bytes in it
 class _Window(NamedTuple):
     """One rank's part of one window of a round."""
 
-    sends: list[tuple[int, list[_Span]]]  # by peer
+    outgoing: list[_Span]
+    sends: list[tuple[int, list[int]]]  # a peer, and which of those it gets
     senders: list[int]
     steps: list[tuple[_Span, Kernel | None, Ranks, _Span]]  # target, kernel, sources, own source
 
@@ -112,21 +114,25 @@ class AcrossServers:
             return place.space, slice(at, at + (min(length, stop) - start) * itemsize)
 
         me, steps = self._group.rank, []
-        sends: dict[int, list[_Span]] = {}
+        outgoing: list[_Span] = []
+        sends: dict[int, list[int]] = {}
         senders: set[int] = set()
         for sources, source, targets, target, length, stage in moves:
             if 0 < start >= length:
                 continue  # finished; but the opening's empty moves must be made
             own = span(source, length)
-            for peer in targets if me in sources else ():
-                sends.setdefault(peer, []).append(own)
+            if me in sources and targets != (me,):
+                for peer in targets:
+                    sends.setdefault(peer, []).append(len(outgoing))
+                outgoing.append(own)
             if me in targets:
                 senders.update(sources)
                 kernel = None if stage is None else elements.kernels[stage]
                 steps.append((span(target, length), kernel, sources, own))
         # Each rank begins with its right-hand neighbour, so that they do not all pick the same.
         peers = sorted(sends.keys() - {me}, key=lambda peer: (peer - me) % self._group.size)
-        return _Window([(peer, sends[peer]) for peer in peers], list(senders - {me}), steps)
+        by_peer = [(peer, sends[peer]) for peer in peers]
+        return _Window(outgoing, by_peer, list(senders - {me}), steps)
 
     def _run(
         self,
@@ -138,11 +144,14 @@ class AcrossServers:
         input: memoryview,
         output: memoryview,
     ) -> bool:
-        sends, senders, steps = cut(start, stop)
+        outgoing, sends, senders, steps = cut(start, stop)
         buffers, header = (input, output, scratch), _header(digest)
         self._dial_all(senders)
-        for peer, spans in sends:
-            self._send(peer, header, [buffers[space][part] for space, part in spans])
+        parts: list[Any] = [buffers[space][part] for space, part in outgoing]
+        if len(sends) > len(parts) and len(parts[0]) >= _SHARE_FROM_BYTES:
+            parts = [zmq.Frame(part, copy=True) for part in parts]  # one copy for all peers
+        for peer, indices in sends:
+            self._send(peer, header, [parts[index] for index in indices])
         if sends:
             let_messages_leave()
 

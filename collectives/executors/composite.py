@@ -22,7 +22,7 @@ RunPlan: TypeAlias = Callable[[Array | None, Array | None], bool]
 
 # About what one rank sends, or receives, in one round. More is a little faster, but a rank holds
 # several windows at once.
-_WINDOW_BYTES = 3 * MiB
+_WINDOW_BYTES = 4 * MiB
 _MIN_MESSAGE_BYTES = 32 * KiB
 _POISON = 0  # the digest of a rank that has seen two digests differ; no call has it
 _NOTHING = memoryview(bytearray())
