@@ -72,4 +72,4 @@ def translate(environment: Mapping[str, str]) -> dict[str, str]:
 
 def _first_node(nodes: str) -> str:
     """Of a list such as `rack[1-2]-gpu[007-012,020],login`."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
+    return re.sub(r"\[(\d++)[^][]*\]", r"\1", nodes).partition(",")[0]

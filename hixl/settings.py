@@ -16,8 +16,8 @@ _NO_LIMIT_S = 1e9
 
 
 def _whole_number(text: str) -> int:
-    if not text.strip().isdecimal():
-        raise UsageError(f"{text!r} is not a whole number")
+    if not text.strip().isdecimal() or len(text.strip()) > 20:
+        raise UsageError(f"{text!r:.60} is not a whole number of up to 20 digits")
     return int(text)
 
 
@@ -31,7 +31,7 @@ def parse_seconds(text: str | float) -> float:
     try:
         if float(text) > 0:
             return float(text)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         pass
     raise UsageError(f"{text!r} is not a positive number of seconds")
 

@@ -13,6 +13,8 @@ from hixl.errors import HixlError
 
 VERSION = 1
 
+_SHORT_ARRAY = 256
+
 
 class WireError(HixlError):
     """The bytes are not a message of the protocol that was expected."""
@@ -40,7 +42,7 @@ class Protocol:
 
     def decode(self, data: bytes | memoryview) -> Any:
         try:
-            version, kind, *values = msgpack.unpackb(data, use_list=False)
+            version, kind, *values = _unpack(data)
         except (ValueError, TypeError, msgpack.UnpackException):
             raise WireError("the bytes are not a hixl message") from None
         if version != VERSION:
@@ -53,6 +55,20 @@ class Protocol:
         ):
             raise WireError(f"the fields are not those of a {cls.__name__}")
         return cls._make(values)
+
+
+def _unpack(data: bytes | memoryview) -> Any:
+    """msgpack allocates an array when it reads its length, and arrays nest a thousand deep.
+
+    So a long one is believed only after a pass that allocates nothing has found all its items.
+    """
+    try:
+        return msgpack.unpackb(data, use_list=False, max_array_len=_SHORT_ARRAY)
+    except ValueError:
+        scout = msgpack.Unpacker(max_buffer_size=len(data))
+        scout.feed(data)
+        scout.skip()
+        return msgpack.unpackb(data, use_list=False)
 
 
 def conforms(value: Any, annotation: Any) -> bool:

@@ -7,7 +7,9 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from collectives.ranktable.model import Fault
+from collectives.ranktable.model import MAX_RANKS, Fault
+
+MAX_FAULTS = 1000  # and as many warnings
 
 # Each leads with strings, so that nothing inside one is touched.
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
@@ -15,21 +17,41 @@ _COMMENTS = re.compile(rf"({_STRING})|//[^\n]*|#[^\n]*|/\*.*?(?:\*/|\Z)", re.DOT
 _TRAILING_COMMAS = re.compile(rf"({_STRING})|,(?=\s*+[]}}])")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _MISSING: Any = object()
+_NO_KEYS = frozenset[str]()
+
+
+class TooManyFaults(Exception):
+    """Ends the reading."""
 
 
 class Report:
     def __init__(self, strict: bool) -> None:
         self.faults: list[Fault] = []
         self.warnings: list[Fault] = []
-        self.lapses = self.faults if strict else self.warnings  # HCCL refuses; we understand
+        self.lapse = self.fault if strict else self.warn  # HCCL refuses; we understand
+
+    def fault(self, fault: Fault) -> None:
+        if len(self.faults) == MAX_FAULTS:
+            raise TooManyFaults
+        self.faults.append(fault)
+
+    def warn(self, warning: Fault) -> None:
+        if len(self.warnings) < MAX_FAULTS:
+            self.warnings.append(warning)
+        elif len(self.warnings) == MAX_FAULTS:
+            self.warnings.append(Fault("$", f"only the first {MAX_FAULTS:,} warnings are listed"))
 
 
 class _Object(dict[str, Any]):
     """Notes the keys that were given twice with different values."""
 
+    __slots__ = ("ambiguous",)
+
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__(pairs)
-        self.ambiguous = {key for key, value in pairs if self[key] != value}
+        self.ambiguous = _NO_KEYS
+        if len(self) < len(pairs):
+            self.ambiguous = frozenset(key for key, value in pairs if self[key] != value)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +65,7 @@ class Node:
     def __getitem__(self, key: str) -> "Node":
         child = Node(self.value.get(key, _MISSING), f"{self.path}.{key}", self.report)
         if key in self.value.ambiguous:
-            self.value.ambiguous.remove(key)
+            self.value.ambiguous -= {key}
             child.warn(f"is given twice; the last counts, and is {child}")
         return child
 
@@ -58,13 +80,13 @@ class Node:
         return self.value is not _MISSING
 
     def fault(self, message: str) -> None:
-        self.report.faults.append(Fault(self.path, message))
+        self.report.fault(Fault(self.path, message))
 
     def lapse(self, message: str) -> None:
-        self.report.lapses.append(Fault(self.path, message))
+        self.report.lapse(Fault(self.path, message))
 
     def warn(self, message: str) -> None:
-        self.report.warnings.append(Fault(self.path, message))
+        self.report.warn(Fault(self.path, message))
 
     def complaint(self, expected: str) -> str:
         return f"must be {expected}, not {self}" if self.present else "is missing"
@@ -74,6 +96,9 @@ class Node:
         if not isinstance(self.value, list) or (vital and not self.value):
             message = "is empty" if self.value == [] else self.complaint("a list")
             (self.fault if vital else self.lapse)(message)
+            return
+        if len(self.value) > MAX_RANKS:
+            self.fault(f"has {len(self.value)} entries; at most {MAX_RANKS} are allowed")
             return
         if most is not None and len(self.value) > most:
             self.lapse(f"has {len(self.value)} entries; at most {most} are allowed")

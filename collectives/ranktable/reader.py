@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from collectives.ranktable import dialects
-from collectives.ranktable.document import Node, Report, read_json
+from collectives.ranktable.document import Node, Report, TooManyFaults, read_json
 from collectives.ranktable.model import Fault, RankTable, RankTableError
 from hixl.units import MiB, format_bytes
 
@@ -18,12 +18,13 @@ def load(path: str | os.PathLike[str], *, strict: bool = False) -> RankTable:
     """
     try:
         with open(path, "rb") as file:
+            _check_size(os.fstat(file.fileno()).st_size, str(path))  # a pipe's is 0
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise RankTableError(f"cannot read the rank table {path}: {error.strerror}") from None
     report = Report(strict)
     if strict and Path(path).suffix != ".json" and not str(path).startswith("/dev/"):
-        report.faults.append(Fault("$", "HCCL reads only files whose name ends in .json"))
+        report.fault(Fault("$", "HCCL reads only files whose name ends in .json"))
     return _read(data, report, str(path))
 
 
@@ -33,14 +34,27 @@ def parse(text: str | bytes, *, strict: bool = False) -> RankTable:
     return _read(data, Report(strict), "the rank table")
 
 
-def _read(data: bytes, report: Report, name: str) -> RankTable:
-    if len(data) > MAX_FILE_BYTES:
+def _check_size(nbytes: int, name: str) -> None:
+    if nbytes > MAX_FILE_BYTES:
         raise RankTableError(f"{name} is larger than {format_bytes(MAX_FILE_BYTES)}")
-    root = read_json(data, report)
-    table = _read_dialect(root) if root else None
-    if faults := report.faults:
-        heading = f"{name} has {len(faults)} fault{'s' * (len(faults) > 1)}:"
-        raise RankTableError("\n  ".join([heading, *map(str, faults)]), faults)
+
+
+def _refusal(heading: str, faults: list[Fault]) -> RankTableError:
+    return RankTableError("\n  ".join([heading, *map(str, faults)]), faults)
+
+
+def _read(data: bytes, report: Report, name: str) -> RankTable:
+    _check_size(len(data), name)
+    faults = report.faults
+    try:
+        root = read_json(data, report)
+        table = _read_dialect(root) if root else None
+    except TooManyFaults:
+        raise _refusal(
+            f"{name} was read as far as its first {len(faults):,} faults:", faults
+        ) from None
+    if faults:
+        raise _refusal(f"{name} has {len(faults)} fault{'s' * (len(faults) > 1)}:", faults)
     assert root is not None and table is not None
     for server_id, placements in table.servers.items():
         if placements[-1].rank - placements[0].rank >= len(placements):

@@ -80,7 +80,7 @@ class Buffer(Viewable):
         if writable not in self._exports:
             address = self._exporter.address()
             token = self._exporter.grant(block.grant(writable))
-            handle = PROTOCOL.encode(Handle(address, token, portable_name(self.dtype), self.shape))
+            handle = PROTOCOL.seal(Handle(address, token, portable_name(self.dtype), self.shape))
             self._exports[writable] = handle, weakref.finalize(self, self._exporter.revoke, token)
         return self._exports[writable][0]
 

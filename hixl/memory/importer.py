@@ -140,9 +140,10 @@ def open_buffer(handle: bytes, *, timeout_s: float = _DEFAULT_TIMEOUT_S) -> Buff
     address, token, dtype_name, shape = _parse(handle)
     dtype, timeout_s = as_dtype(dtype_name), parse_seconds(timeout_s)
     block = connect(address, timeout_s).open_block(token, timeout_s)
-    if math.prod(shape) * dtype.itemsize != block.nbytes:
-        raise UsageError("the handle is damaged: its shape does not fit its buffer")
-    return Buffer(block, shape, dtype)
+    if math.prod(shape) * dtype.itemsize == block.nbytes:
+        with suppress(ValueError):  # more axes, or longer ones, than NumPy allows
+            return Buffer(block, shape, dtype)
+    raise UsageError("the handle is damaged: its shape does not fit its buffer")
 
 
 def connect(address: str, timeout_s: float) -> Owner:
@@ -166,7 +167,7 @@ def _parse(handle: bytes) -> Handle:
     if not isinstance(handle, bytes | bytearray | memoryview):
         raise UsageError(f"a handle is the bytes from export(), not {type(handle).__name__}")
     with suppress(WireError):
-        parsed = PROTOCOL.decode(bytes(handle[:MAX_MESSAGE_BYTES]))
+        parsed = PROTOCOL.unseal(bytes(handle[:MAX_MESSAGE_BYTES]))
         if (
             isinstance(parsed, Handle)
             and parsed.address.startswith(ADDRESS_PREFIX)

@@ -18,15 +18,14 @@ from hixl.memory.importer import Owner, open_buffer, owner_of
 from hixl.settings import Settings, parse_seconds
 
 _HANDLE_PREFIX = b"event"
+_CELL_SHAPE = 4, CELL_BYTES // 4  # a row for each counter
 
 
 class Event:
     """Every question is about the latest record at the time of asking. With none, it is done."""
 
     def __init__(self) -> None:
-        self._use(
-            Buffer(new_cell(), (4, CELL_BYTES // 4), np.dtype("u1"), current_exporter()), None
-        )
+        self._use(Buffer(new_cell(), _CELL_SHAPE, np.dtype("u1"), current_exporter()), None)
 
     def done(self) -> bool:
         number = self._latest()
@@ -97,7 +96,10 @@ def open_event(handle: bytes) -> Event:
     handle = handle.removeprefix(_HANDLE_PREFIX)
     event = Event.__new__(Event)
     try:
-        event._use(open_buffer(handle), owner_of(handle))
+        cell = open_buffer(handle)
+        if cell.shape != _CELL_SHAPE or cell.dtype != np.uint8 or not cell.writable:
+            raise UsageError("this is the handle of a buffer, not of an event")
+        event._use(cell, owner_of(handle))
     except StaleHandleError:
         raise StaleHandleError(
             "the event is gone: its owner has dropped it, or has ended"

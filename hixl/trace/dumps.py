@@ -139,8 +139,11 @@ def _checked(cls: type[_Part], values: dict[str, Any]) -> _Part:
     fields = {}
     for name, annotation in cls.__annotations__.items():
         value = fields[name] = tuple(values[name]) if type(values[name]) is list else values[name]
-        if not conforms(value, annotation) or (type(value) is int and abs(value) >= 1 << 63):
+        if not conforms(value, annotation):
             raise TypeError(f"{name} is of the wrong type")
+        items = value if type(value) is tuple else (value,)
+        if items and type(items[0]) is int and max(map(abs, items)) >= 1 << 63:
+            raise ValueError(f"{name} does not fit 64 bits")
     return cls._make(fields.values())
 
 
@@ -171,4 +174,4 @@ def check_references(dump: Dump) -> None:
     ]
     for what, values, low, high in limits:
         if len(values) and not (low <= np.min(values) and np.max(values) < high):
-            raise UsageError(f"it is damaged: {what} is out of range")
+            raise UsageError(f"it is damaged: {what} is out of range, {low} to {high - 1:,}")

@@ -2,6 +2,7 @@
 
 import math
 import re
+from itertools import chain
 from typing import NamedTuple
 
 from hixl.errors import UsageError
@@ -43,7 +44,8 @@ def _parse(text: str, world_size: int) -> Fault:
         raise UsageError(f"{text!r} is no fault: expected one of {', '.join(_FORMS)}")
     who, *parts = rest.split(":")
     try:
-        fault = Fault(text, kind, _link(who) if kind == "slow-link" else _ranks(who))
+        runs = _link(who) if kind == "slow-link" else _runs(who)
+        fault = Fault(text, kind, ())
         for part in parts:
             fault = _with(fault, part)
         if kind.startswith("slow") and fault.delay_s == 0 and fault.bytes_per_s == math.inf:
@@ -52,26 +54,26 @@ def _parse(text: str, world_size: int) -> Fault:
             raise UsageError("it ends before it starts")
     except UsageError as error:
         raise UsageError(f"fault {text!r}: {error}; an example is {_FORMS[kind]}") from None
-    if max(fault.ranks) >= world_size:
-        raise UsageError(f"fault {text!r}: the job has no rank {max(fault.ranks)}")
-    return fault
+    if (highest := max(run[-1] for run in runs)) >= world_size:
+        raise UsageError(f"fault {text!r}: the job has no rank {highest}")
+    return fault._replace(ranks=tuple(dict.fromkeys(chain(*runs))))
 
 
-def _link(text: str) -> tuple[int, ...]:
+def _link(text: str) -> list[range]:
     match = re.fullmatch(f"({_NUMBER})(?:-|->|>)({_NUMBER})", text)
     if not match or int(match[1]) == int(match[2]):
         raise UsageError(f"{text!r} is not a sender and another receiver")
-    return int(match[1]), int(match[2])
+    return [range(rank, rank + 1) for rank in map(int, match.groups())]
 
 
-def _ranks(text: str) -> tuple[int, ...]:
-    ranks: list[int] = []
+def _runs(text: str) -> list[range]:
+    runs = []
     for part in text.split(","):
         match = re.fullmatch(f"({_NUMBER})(?:-({_NUMBER}))?", part)
         if not match or not (run := range(int(match[1]), int(match[2] or match[1]) + 1)):
             raise UsageError(f"{text!r} is not a list of ranks such as 1,4-7")
-        ranks += run
-    return tuple(ranks)
+        runs.append(run)
+    return runs
 
 
 def _with(fault: Fault, part: str) -> Fault:

@@ -17,6 +17,7 @@ from hixl.errors import UsageError
 from hixl.weights.manifest import Source
 
 MAX_JSON_BYTES = 100_000_000  # the format's own limit
+MAX_DIMENSIONS = 64  # NumPy's
 _INDEX_SUFFIX = ".safetensors.index.json"
 _DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -61,23 +62,26 @@ def _in_path(path: Path) -> Iterator[tuple[Path, Source]]:
 
 
 def _in_shards(index: Path) -> Iterator[tuple[Path, Source]]:
-    with index.open("rb") as file:
-        weight_map = _parse_object(file.read(MAX_JSON_BYTES), index).get("weight_map")
+    if index.stat().st_size > MAX_JSON_BYTES:
+        raise UsageError(
+            f"{index} is not a checkpoint's index: it is over {MAX_JSON_BYTES:,} bytes"
+        )
+    weight_map = _parse_object(index.read_bytes(), index).get("weight_map")
     if not isinstance(weight_map, dict):
         raise UsageError(f"{index} is not a checkpoint's index: it has no weight_map")
-    shards: dict[str, dict[str, Source]] = {}
+    shards: dict[Path, dict[str, Source]] = {}
     for name, shard in weight_map.items():
         is_text = isinstance(shard, str) and shard.isprintable()
         if not is_text or shard.startswith("/") or ".." in PurePosixPath(shard).parts:
             raise UsageError(f"{index} puts tensor {name!r} in {shard!r}, not in a file beside it")
         path = index.parent / shard
-        if shard not in shards:
+        if path not in shards:
             if not path.is_file():
                 raise UsageError(f"tensor {name!r} should be in {path}, which is missing")
-            shards[shard] = _in_file(path)
-        if name not in shards[shard]:
+            shards[path] = _in_file(path)
+        if name not in shards[path]:
             raise UsageError(f"tensor {name!r} should be in {path}, but is not")
-        yield path, shards[shard][name]
+        yield path, shards[path][name]
 
 
 def _in_file(path: Path) -> dict[str, Source]:
@@ -85,8 +89,9 @@ def _in_file(path: Path) -> dict[str, Source]:
         status, opening = os.fstat(file.fileno()), file.read(8)
         length = int.from_bytes(opening, "little")
         if len(opening) < 8 or length > MAX_JSON_BYTES:
-            hint = "; it is a Git LFS pointer" if opening == b"version " else ""
-            raise UsageError(f"{path} is not a safetensors file{hint}")
+            why = f"it does not begin with a header of up to {MAX_JSON_BYTES:,} bytes"
+            why = "it is a Git LFS pointer" if opening == b"version " else why
+            raise UsageError(f"{path} is not a safetensors file; {why}")
         if 8 + length > status.st_size:
             raise UsageError(f"{path} is truncated: it ends within its header")
         header = _parse_object(file.read(length), path)
@@ -128,7 +133,9 @@ def _parse_entry(name: str, entry: Any, path: Path) -> tuple[int, int, str, str,
     where = f"in {path}, tensor {name!r}"
     match entry:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]}:
-            if len(shape) > 64 or not all(type(n) is int and n >= 0 for n in (*shape, begin, end)):
+            if len(shape) > MAX_DIMENSIONS:
+                raise UsageError(f"{where} has more than {MAX_DIMENSIONS} dimensions")
+            if not all(type(n) is int and n >= 0 for n in (*shape, begin, end)):
                 raise UsageError(f"{where} has an impossible shape or data_offsets")
         case _:
             raise UsageError(f"{where} lacks a dtype, a shape or two data_offsets")

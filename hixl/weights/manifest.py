@@ -7,6 +7,7 @@ Tied tensors have one offset.
 import math
 import os
 from collections.abc import Callable, Hashable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,13 +80,13 @@ class Manifest(NamedTuple):
         dtypes = {name: as_dtype(name) for name in set(self.dtypes)}
         tensors = zip(self.names, self.dtypes, self.shapes, self.offsets, strict=True)
         try:
-            if min(self.offsets, default=0) < 0:
-                raise WireError("an offset is negative")
+            if min(chain(self.offsets, *self.shapes), default=0) < 0:
+                raise WireError("an offset or a length is negative")
             return {
                 name: np.ndarray(shape, dtypes[dtype], memory, start + offset)
                 for name, dtype, shape, offset in tensors
             }
-        except (TypeError, ValueError, WireError) as error:
+        except (TypeError, ValueError, OverflowError, WireError) as error:
             raise HixlError(f"the manifest of {self.name!r} is damaged: {error}") from None
 
 

@@ -4,6 +4,7 @@ The *holder* puts a *lease* on blocks of its cache, and gives out its *ticket*. 
 tickets into a *claim*, and does all the moving: it pulls from the blocks, or pushes into them.
 """
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -31,11 +32,10 @@ class Ticket(NamedTuple):
 
     @classmethod
     def decode(cls, data: bytes) -> "Ticket":
-        try:
-            if isinstance(data, bytes) and isinstance(ticket := PROTOCOL.unseal(data), cls):
+        with suppress(WireError, OverflowError):
+            ticket = PROTOCOL.unseal(data) if isinstance(data, bytes) else None
+            if isinstance(ticket, cls) and ticket._is_consistent():
                 return ticket
-        except WireError:
-            pass
         raise UsageError("this is not the ticket of a lease, or it is damaged")
 
     def side(self) -> Side:
@@ -43,6 +43,17 @@ class Ticket(NamedTuple):
         planes, spans, blocks = arrays
         spec = CacheSpec._decode(self.spec)
         return Side(spec, planes, spans, blocks, self.token_stride, self.head_stride)
+
+    def _is_consistent(self) -> bool:
+        """Enough to plan by. Whether its offsets lie in their regions is for the engine to say."""
+        spec = self.side().spec
+        return (
+            self.lease_s > 0
+            and 0 <= self.start <= self.stop <= len(self.blocks) * spec.block_size
+            and len(self.planes) == len(self.spans) == spec.num_layers * spec.num_parts
+            and 0 <= min(self.spans) <= max(self.spans) < len(self.regions)
+            and max(abs(self.token_stride), abs(self.head_stride)) < 1 << 63
+        )
 
 
 class Renew(NamedTuple):

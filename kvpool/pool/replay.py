@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hixl.errors import UsageError
-from hixl.units import MiB
+from hixl.units import GiB, MiB, format_bytes
 from kvpool.keys import digest
 from kvpool.pool.store import ALIGNMENT, Store
 
 MAX_LINE_LENGTH = 16 * MiB
+MAX_TRACE_LENGTH = 2 * GiB  # once it is unzipped
 
 
 class Replayed(NamedTuple):
@@ -70,7 +71,7 @@ def replay(
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    number = 0
+    number = length = 0
     try:
         with path.open("rb") as raw:
             data = (
@@ -81,7 +82,9 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
             is_wide = data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
             text = io.TextIOWrapper(data, "utf-16" if is_wide else "utf-8-sig", errors="replace")
             while line := text.readline(MAX_LINE_LENGTH):
-                number += 1
+                number, length = number + 1, length + len(line)
+                if length > MAX_TRACE_LENGTH:
+                    raise UsageError(f"{path} holds more than {format_bytes(MAX_TRACE_LENGTH)}")
                 if len(line) == MAX_LINE_LENGTH:
                     raise UsageError(
                         f"{path}, line {number}: it is longer than {MAX_LINE_LENGTH} characters"

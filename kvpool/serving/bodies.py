@@ -1,6 +1,6 @@
 """The bodies of OpenAI's requests, as far as they are served."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
@@ -19,6 +19,8 @@ _NEUTRAL: dict[str, Any] = {
     "response_format": {"type": "text"},
 }
 
+_T = TypeVar("_T")
+Many = Annotated[list[_T], Field(fail_fast=True)]  # a report on a million items would take seconds
 Stop = Annotated[str, Field(max_length=256)]
 
 
@@ -35,7 +37,7 @@ class _Body(BaseModel):
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
+    stop: Stop | Annotated[Many[Stop], Field(max_length=16)] | None = None
     stream: bool | None = False
     stream_options: StreamOptions | None = None
     cache_salt: str = ""
@@ -60,7 +62,7 @@ class _Body(BaseModel):
 
 
 class Completion(_Body):
-    prompt: str | list[StrictInt] | tuple[str]
+    prompt: str | Many[StrictInt] | tuple[str]
 
     def tokens(self, tokenizer: Tokenizer) -> list[int]:
         prompt = self.prompt[0] if isinstance(self.prompt, tuple) else self.prompt
@@ -74,7 +76,7 @@ class TextPart(BaseModel):
 
 class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    content: str | Many[TextPart]
 
     def plain(self) -> dict[str, str]:
         text = (
@@ -84,7 +86,7 @@ class Message(BaseModel):
 
 
 class Chat(_Body):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[Many[Message], Field(min_length=1)]
 
     def tokens(self, tokenizer: Tokenizer) -> list[int]:
         return tokenizer.encode_chat([message.plain() for message in self.messages])

@@ -88,9 +88,10 @@ def test_a_stopped_owner_times_out_and_is_usable_afterwards(stranger):
 def test_a_damaged_handle_is_refused(device):
     buffer = device.zeros(8)
     good = buffer.export()
-    reshaped = PROTOCOL.encode(PROTOCOL.decode(good)._replace(shape=(1 << 30,)))
-    elsewhere = PROTOCOL.encode(Handle("not-a-device", 1, "f4", ()))
-    for bad in (b"", good[:-3], good + b"x", good.hex(), None, reshaped, elsewhere):
+    reshaped = PROTOCOL.seal(PROTOCOL.unseal(good)._replace(shape=(1 << 30,)))
+    elsewhere = PROTOCOL.seal(Handle("not-a-device", 1, "f4", ()))
+    retyped = good.replace(b"<f4", b"<i4")
+    for bad in (b"", good[:-3], good + b"x", good.hex(), None, reshaped, retyped, elsewhere):
         with pytest.raises(hixl.UsageError):
             hixl.open_buffer(bad)
 
@@ -99,7 +100,7 @@ def test_a_damaged_handle_is_refused(device):
 def test_the_owner_hangs_up_on_nonsense_and_serves_on(device, frame):
     buffer = device.zeros(8)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as client:
-        client.connect("\0" + PROTOCOL.decode(buffer.export()).address)
+        client.connect("\0" + PROTOCOL.unseal(buffer.export()).address)
         client.send(frame)
         assert client.recv(100) == b""
     assert hixl.open_buffer(buffer.export()).nbytes == 32

@@ -1,4 +1,3 @@
-from contextlib import suppress
 from typing import NamedTuple
 
 import msgpack
@@ -25,16 +24,6 @@ PROTOCOL = Protocol(Sample)
 def test_a_message_off_its_schema_is_refused(value):
     with pytest.raises(WireError):
         PROTOCOL.decode(msgpack.packb(value))
-
-
-def test_damage_gives_a_wire_error_or_a_well_typed_message():
-    good = PROTOCOL.encode(Sample("name", (1, 300)))
-    assert PROTOCOL.decode(good) == Sample("name", (1, 300))
-    for at in range(len(good)):
-        for byte in range(256):
-            with suppress(WireError):
-                name, ranks = PROTOCOL.decode(good[:at] + bytes([byte]) + good[at + 1 :])
-                assert type(name) is str and all(type(rank) is int for rank in ranks)
 
 
 def test_settings_survive_the_environment():

@@ -2,12 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from collectives.diagnosis.matrices import Rounds
 from collectives.diagnosis.sources import ascend, flight_recorder, matrices, own, profiler
-from collectives.diagnosis.sources.files import File, Irrelevant, list_files, telling_numbers
+from collectives.diagnosis.sources.files import (
+    File,
+    Irrelevant,
+    find_in,
+    list_files,
+    telling_numbers,
+)
 from collectives.diagnosis.timeline import Timeline
 from collectives.phrases import count, plain
 from hixl.errors import UsageError
@@ -27,10 +34,10 @@ def load(paths: Sequence[Path]) -> tuple[list[Timeline | Rounds], list[str]]:
     parts: dict[_Join, list[Any]] = defaultdict(list)
     refusals, companions = [], []
     files = dict(list_files(paths))
-    numbers = telling_numbers(files)
+    numbers, find_once = telling_numbers(files), cache(find_in)
     for path, is_named in files.items():
         try:
-            join, part = _read(File(path, numbers.get(path)))
+            join, part = _read(File(path, numbers.get(path), find_once))
         except Irrelevant as error:
             companions.append(f"{path}: {error}")
         except UsageError as error:

@@ -14,7 +14,7 @@ from hixl.trace.records import Kind
 SOURCE = "Ascend communication file"
 
 _TIMES = "Communication Time Info"
-_OPERATOR = re.compile(r"(?:hcom_)?(.*?)_+\d+_(\d{1,15})(?:_\d+)?@(.*)")
+_OPERATOR = re.compile(r"(?:hcom_)?([^@]{0,200}?)_++\d++_(\d{1,15})(?:_\d++)?@(.*)")
 _COMPANION_KEYS = {"parallel_group_info", "distributed_args", "ENV_VARIABLES", "rank_id"}
 
 
@@ -64,15 +64,13 @@ def _place(file: File) -> tuple[int, int]:
     """The rank and the world's size, from the files beside it or above it, or from its folder."""
     rank, size = None, 0
     for folder in file.path.absolute().parents[:2]:
-        for path in folder.glob("profiler_metadata.json*"):
+        for path in file.find_in(folder, "profiler_metadata.json*"):
             with suppress(UsageError, KeyError, TypeError):
                 job = File(path).document["distributed_args"]
                 rank, size = job["rank"], job["world_size"]
-        numbers = [
-            re.search(r"_(\d+)\.", path.name) for path in folder.glob("profiler_info_*.json*")
-        ]
-        if len(numbers) == 1 and numbers[0]:
-            rank = int(numbers[0][1])
+        infos = file.find_in(folder, "profiler_info_*.json*")
+        if len(infos) == 1 and (number := re.search(r"_(\d+)\.", infos[0].name)):
+            rank = int(number[1])
         if rank is not None:
             return rank, size
     return file.rank_in_path(), size

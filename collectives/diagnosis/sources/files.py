@@ -7,7 +7,7 @@ import os
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -64,12 +64,30 @@ def _walk(folder: Path) -> Iterator[Path]:
         yield from (path for path in paths if path.is_file())
 
 
+def _check_size(nbytes: int) -> None:
+    if nbytes > MAX_FILE_BYTES:
+        raise UsageError(f"it holds more than {format_bytes(MAX_FILE_BYTES)}")
+
+
+def find_in(folder: Path, pattern: str) -> list[Path]:
+    return [path for path in folder.glob(pattern) if path.is_file()]
+
+
 class File:
-    def __init__(self, path: Path, number: int | None = None) -> None:
-        """`number` is the one in its name that tells it from files that are named like it."""
-        self.path, self._number, self.is_cut_short = path, number, False
+    def __init__(
+        self,
+        path: Path,
+        number: int | None = None,
+        find_in: Callable[[Path, str], list[Path]] = find_in,
+    ) -> None:
+        """`number` is the one in its name that tells it from files that are named like it.
+
+        Files that are read together share a `find_in` that remembers, so a folder is listed once.
+        """
+        self.path, self._number, self.find_in, self.is_cut_short = path, number, find_in, False
         try:
             with path.open("rb") as raw:
+                _check_size(os.fstat(raw.fileno()).st_size)
                 is_zipped = raw.peek(2)[:2] == b"\x1f\x8b"
                 self.data = self._read_all(gzip.GzipFile(fileobj=raw) if is_zipped else raw)
         except (OSError, zlib.error) as error:
@@ -119,8 +137,8 @@ class File:
         data = io.BytesIO()
         try:
             while piece := source.read1(4 * MiB):
-                if data.write(piece) and data.tell() > MAX_FILE_BYTES:
-                    raise UsageError(f"it holds more than {format_bytes(MAX_FILE_BYTES)}")
+                data.write(piece)
+                _check_size(data.tell())
         except EOFError:
             self.is_cut_short = True
         return data.getvalue()

@@ -10,6 +10,8 @@ from hixl.errors import UsageError
 from hixl.trace.dumps import Dump, check_references
 from hixl.trace.records import OPERATION, Group, Kind, Process, Status
 
+MAX_NAMES = 1 << 16  # a record has 16 bits for one
+
 
 class Scribe:
     def __init__(self, rank: int, world_size: int = 0) -> None:
@@ -45,6 +47,8 @@ class Scribe:
     def finish(self, is_cut_short: bool) -> Dump:
         if self._process.rank < 0:
             raise UsageError("its rank is negative")
+        if len(self._names) > MAX_NAMES:
+            raise UsageError(f"it has more than {MAX_NAMES:,} names and shapes of operations")
         operations = np.array(self._records, OPERATION)
         dump = Dump(self._process, operations[np.argsort(operations["arrival"], kind="stable")])
         dump.names, dump.is_cut_short = tuple(self._names), is_cut_short

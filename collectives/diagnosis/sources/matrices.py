@@ -20,10 +20,10 @@ _UNKNOWN = (
     "it is not a hixl dump, a DeepXTrace log, a wait matrix, a Flight Recorder dump, a profiler's "
     "trace or an Ascend communication.json"
 )
-_LOG_ROW = re.compile(r"(?:rank=(\d{1,7})\s*)?\[([\d\s]*\d[\d\s]*)\]\s*$")
+_LOG_ROW = re.compile(r"(?:rank=(\d{1,7})\s*)?\[(\s*+\d[\d\s]*+)\]\s*+$")
 _LOG_PHASE = re.compile(r"(Dispatch|Combine) Wait Recv", re.IGNORECASE)
 _LOG_SIZE = re.compile(r"EPSize: (\d{1,7})")
-_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|-?inf", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?(?:\d++\.?\d*+|\.\d++)(?:e[-+]?\d++)?|nan|-?inf", re.IGNORECASE)
 _GROUPED = re.compile(r"\d{1,3}(?:([,. '\u00a0\u202f])\d{3})(?:\1\d{3})*")
 
 
@@ -42,7 +42,11 @@ def read_document(file: File) -> Rounds:
     for name, value in found.items():
         many = value if value[0] and isinstance(value[0][0], list) else [value]
         phase = name if len(found) > 1 else ""
-        phases[phase] = [_matrix(rows, file.is_cut_short) for rows in many if rows and rows[0]]
+        phases[phase] = [
+            _matrix(rows, file.is_cut_short and rows is many[-1] and name == next(reversed(found)))
+            for rows in many
+            if rows and rows[0]
+        ]
     return _rounds(file, "wait matrix", phases)
 
 
@@ -50,7 +54,7 @@ def read_table(file: File) -> Rounds:
     if file.data.startswith(b"\x93NUMPY"):
         return _read_npy(file)
     lines = file.text.splitlines()
-    if "[Diagnose]" in file.text or any(_LOG_ROW.search(line[:100_000]) for line in lines[:1000]):
+    if "[Diagnose]" in file.text or any(_LOG_ROW.search(line) for line in lines[:1000]):
         return _read_log(file, lines)
     if lines[0].startswith(("Step,", "Device_id,")):
         raise Irrelevant("it is a profiler's table, not a wait matrix")
@@ -81,7 +85,8 @@ def _read_log(file: File, lines: list[str]) -> Rounds:
             values, rows = row[2].split(), blocks[-1][1] if is_open else {}
             size = size or len(values)
             rank = len(rows) % size if row[1] is None else int(row[1])
-            if len(values) != size or rank >= size or size > MAX_SIZE:
+            _check_size(size)
+            if len(values) != size or rank >= size:
                 raise UsageError(
                     f"the row of rank {rank} has {len(values)} numbers, among {size} ranks"
                 )
@@ -92,6 +97,7 @@ def _read_log(file: File, lines: list[str]) -> Rounds:
         raise UsageError("it is a DeepXTrace log with no matrix: set DEEPEP_DIAGNOSE_LOG_DETAILS=1")
     phases: dict[str, list[Array]] = {}
     for phase, rows in blocks:
+        size = len(next(iter(rows.values())))  # a later heading may have given another
         if len(rows) >= size / 16:  # so that a small file cannot claim much memory
             matrix = np.full((size, size), np.nan)
             matrix[list(rows)] = np.array(list(rows.values()), float)
@@ -160,11 +166,15 @@ def _number(text: str, delimiter: str, line: int) -> float | None:
     return float(text) if _NUMBER.fullmatch(text) else None
 
 
+def _check_size(size: int) -> None:
+    if not 2 <= size <= MAX_SIZE:
+        raise UsageError(f"a wait matrix has 2 to {MAX_SIZE:,} columns, not {size}")
+
+
 def _matrix(rows: Any, is_cut_short: bool = False) -> Array:
     """The rows that a file has lost are NaN."""
     size = len(rows[0]) if isinstance(rows[0], list | np.ndarray) else 0
-    if not 2 <= size <= MAX_SIZE:
-        raise UsageError(f"a wait matrix has 2 to {MAX_SIZE:,} columns, not {size}")
+    _check_size(size)
     if is_cut_short and isinstance(rows[-1], list) and len(rows[-1]) < size:
         rows = rows[:-1]
     for number, row in enumerate(rows):

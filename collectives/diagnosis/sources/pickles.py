@@ -5,6 +5,9 @@ from typing import Any
 
 from hixl.errors import UsageError
 
+MAX_DEPTH = 200  # as for JSON
+MAX_VALUES_PER_BYTE = 100
+
 _LITERALS = {
     *("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINBYTES", "SHORT_BINBYTES"),
     *("BINUNICODE", "SHORT_BINUNICODE", "BINSTRING", "SHORT_BINSTRING"),
@@ -16,6 +19,31 @@ _TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
 def load_plain_data(data: bytes) -> tuple[Any, bool]:
     """Tuples become lists, as in JSON. Also says whether the pickle was whole."""
+    document, is_whole = _load(data)
+    # A pickle can refer to one value from many places, and a reader visits it from each.
+    if _measure([document], MAX_DEPTH + 1, {})[0] > MAX_VALUES_PER_BYTE * len(data):
+        raise UsageError(f"this pickle unfolds to more than {MAX_VALUES_PER_BYTE} times its size")
+    return document, is_whole
+
+
+def _measure(container: Any, room: int, known: dict[int, tuple[int, int]]) -> tuple[int, int]:
+    """Its number of values, where 64 characters count as one, and its depth."""
+    if id(container) not in known and room > 0:
+        items = [*container, *container.values()] if type(container) is dict else container
+        count, depth = len(items), 0
+        for item in items:
+            if (kind := type(item)) is str or kind is bytes:
+                count += len(item) >> 6
+            elif kind is list or kind is dict:
+                its_count, its_depth = _measure(item, room - 1, known)
+                count, depth = count + its_count, max(depth, its_depth)
+        known[id(container)] = count, depth + 1
+    if room == 0 or known[id(container)][1] > room:
+        raise UsageError(f"it is a pickle that nests more than {MAX_DEPTH} deep")
+    return known[id(container)]
+
+
+def _load(data: bytes) -> tuple[Any, bool]:
     stacks: list[list[Any]] = [[]]  # one more for each open mark
     memo: dict[int, Any] = {}
     try:

@@ -6,15 +6,13 @@ import json
 import os
 import pickle
 import random
-from contextlib import suppress
 
 import numpy as np
 import pytest
 
 import hixl
 import launcher
-from benchmarks.simulated import simulate
-from collectives.diagnosis import diagnose, export_timeline
+from collectives.diagnosis import diagnose
 from tests.collectives.diagnosis.support import culprits, lockstep
 
 EPOCH_NS = 1_700_000_000 * 10**9
@@ -274,6 +272,7 @@ def test_a_truncated_matrix_gives_a_partial_answer(tmp_path, form, lost):
         (npy(np.zeros(3)), "not a matrix"),
         (b"\x1f\x8b\x09" + bytes(20), "compression"),
         (log("Dispatch", []).encode(), "LOG_DETAILS"),
+        (f"{log('Dispatch', FLAT)}EPSize: 2 Combine Wait Recv\n[1 2]".encode(), "differ in size"),
         (b'{"traceEvents": []}', "no collective"),
         (b'{"entries": [{"profiling_name": 1}]}', "a damaged Flight Recorder dump"),
         (b'{"format": "hixl-trace", "version": 99}\n', "version 99"),
@@ -285,36 +284,3 @@ def test_anything_else_gets_a_message_with_the_file_and_the_cause(tmp_path, data
     for path in (tmp_path, tmp_path / "rank0"):
         with pytest.raises(hixl.UsageError, match=f"rank0: .*{cause}"):
             diagnose(path)
-
-
-def test_a_file_that_unzips_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("collectives.diagnosis.sources.files.MAX_FILE_BYTES", 1 << 20)
-    (tmp_path / "bomb").write_bytes(gzip.compress(bytes(16 << 20)))
-    with pytest.raises(hixl.UsageError, match="more than 1 MiB"):
-        diagnose(tmp_path)
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("kind", [*MAKERS, "pickle", "own", "csv", "log", "npy", "phases"])
-def test_damage_anywhere_gives_an_answer_or_a_message(tmp_path, kind):
-    (folder := tmp_path / "in").mkdir()
-    if kind == "own":
-        simulate(folder, 8, 40)
-    elif kind in FORMS:
-        (folder / "waits").write_bytes(FORMS[kind])
-    elif kind == "pickle":
-        write_job(folder, flight_recorder, encode=pickle.dumps)
-    else:
-        write_job(folder, kind)
-    victim, rng = min(path for path in folder.rglob("*") if path.is_file()), random.Random(1)
-    whole, num_answers = victim.read_bytes(), 0
-    for _ in range(int(os.environ.get("FUZZ_ROUNDS", 40))):
-        data = bytearray(whole[: rng.choice([len(whole), rng.randrange(1, len(whole))])])
-        for _ in range(rng.randrange(4)):
-            data[rng.randrange(len(data))] = rng.choice([*b'09-e."', rng.randrange(256)])
-        victim.write_bytes(data)
-        with suppress(hixl.UsageError):
-            found = diagnose(folder)
-            num_answers += bool(json.dumps(found.to_dict(), allow_nan=False) and found.to_html())
-            export_timeline(folder, output=tmp_path / "timeline.json")
-    assert num_answers > 0

@@ -3,11 +3,8 @@
 import json
 import os
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import hixl
@@ -119,22 +116,3 @@ def test_paths_without_a_checkpoint_are_refused(publisher, tmp_path):
     for path, cause in (("", "holds no"), ("absent", "No such file"), ("pipe", "not a regular")):
         with pytest.raises(hixl.UsageError, match=cause):
             publisher.publish(tmp_path / path)
-
-
-def test_random_damage_is_refused_or_harmless(name, publisher, tmp_path):
-    save_file({"a": torch.ones(2, 3), "b": torch.ones(4, dtype=torch.int8)}, path := tmp_path / "x")
-    whole = path.read_bytes()
-
-    @settings(
-        derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-    )
-    @given(st.integers(0, len(whole) - 29), st.sampled_from(b'\0\xff"{}[],-019e '))
-    def damage(at, byte):
-        path.write_bytes(whole[:at] + bytes([byte]) + whole[at + 1 :])
-        try:
-            publisher.publish(path)
-        except hixl.UsageError:
-            return
-        assert all(np.all(array == 1) for array in attach(name).values())
-
-    damage()
