@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 VLLM ?= .venv-vllm
+FUZZ_EFFORT ?= 100
+FUZZ_SEED ?= $(shell date +%s)
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard hixl/native/*)
 
-.PHONY: demo test installs lint soak bench vllm clean
+.PHONY: demo test fuzz installs lint soak bench vllm clean
 
 demo: .venv/.hixl
 	$(BIN)/python examples/demo.py
@@ -12,6 +14,11 @@ demo: .venv/.hixl
 test: .venv/.hixl .venv/.test
 	$(BIN)/python -m compileall -q hixl collectives kvpool launcher
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+# The parsers and the state machines, at length. A failure repeats with the seed that is printed.
+fuzz: .venv/.hixl .venv/.test
+	FUZZ_EFFORT=$(FUZZ_EFFORT) FUZZ_SEED=$(FUZZ_SEED) \
+		$(BIN)/pytest -n 2 --timeout 0 tests/fuzz/test_parsers.py tests/bookkeeping
 
 lint: .venv/.hixl .venv/.lint
 	$(BIN)/ruff check .

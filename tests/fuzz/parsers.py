@@ -1,0 +1,405 @@
+"""Every parser, with valid samples. To fuzz a new one, add a function here, and a row at the end.
+
+A function is given an empty folder, and yields a `Parser`. Its `read` goes on to use what was
+parsed, since a value is valid only if its users can cope. Descriptors and tickets are decoded and
+no more, so no address that chance has made is ever dialled.
+"""
+
+import asyncio
+import gzip
+import importlib
+import json
+import os
+import re
+import socket
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, get_args
+
+import numpy as np
+import zmq
+
+import hixl
+import kvpool
+from benchmarks.simulated import Trouble, simulate
+from collectives import ranktable
+from collectives.diagnosis import diagnose, export_timeline
+from hixl.engine import messages as engine_messages
+from hixl.engine.messages import Descriptor
+from hixl.settings import Settings
+from hixl.trace import dumps
+from hixl.trace.faults import parse_faults
+from hixl.trace.records import ExpertLoad, NonFinite, Status
+from hixl.units import KiB, parse_bytes
+from hixl.weights.checkpoint import find_tensors
+from hixl.weights.manifest import Manifest, Source
+from hixl.wire import WireError
+from kvpool.handover.messages import Ticket
+from kvpool.paged.reshard import plan
+from kvpool.paged.spec import check_compatible
+from kvpool.pool import messages as pool_messages
+from kvpool.pool.disk import Disk
+from kvpool.pool.index import Entry
+from kvpool.pool.replay import read_trace, replay
+from kvpool.pool.session import Session
+from kvpool.pool.tiers import Tiers
+from kvpool.serving import Cluster
+from kvpool.serving.text import Bytes
+from tests.collectives import test_ranktable as tables
+from tests.collectives.diagnosis import test_sources as sources
+from tests.fuzz import forms
+from tests.kvpool.kv import SPEC, scattered
+from tests.support import ROOT
+
+
+class Parser(NamedTuple):
+    samples: list[bytes]
+    read: Callable[[bytes], object]
+    form: forms.Form | None = None
+    error: type | tuple[type, ...] = hixl.UsageError
+    has_checksum: bool = False  # so damaged bytes give the sample's value, or none
+
+
+def _text(data):
+    return data.decode(errors="surrogateescape")  # as arguments and variables come
+
+
+# Messages.
+
+
+def _protocols():
+    for package in ("hixl", "collectives", "kvpool", "launcher"):
+        for path in sorted((ROOT / package).rglob("*.py")):
+            for name in re.findall(r"^(\w+) = Protocol\(", path.read_text(), re.MULTILINE):
+                yield ".".join(path.relative_to(ROOT).with_suffix("").parts), name
+
+
+def _example(annotation):
+    if parameters := get_args(annotation):
+        return (_example(parameters[0]),) * 2
+    return {bool: True, int: 300, float: 1.5, str: "text", bytes: b"bytes"}[annotation]
+
+
+def wire(module, name, folder):
+    protocol = getattr(importlib.import_module(module), name)
+
+    def has_type(value, annotation):
+        if parameters := get_args(annotation):
+            return type(value) is tuple and all(has_type(each, parameters[0]) for each in value)
+        return type(value) is annotation
+
+    def read(data):
+        message = protocol.decode(data)
+        assert all(map(has_type, message, type(message).__annotations__.values()))
+
+    messages = [cls(*map(_example, schema)) for cls, schema in protocol._schemas]
+    yield Parser(list(map(protocol.encode, messages)), read, forms.MSGPACK, WireError)
+
+
+def engine_requests(folder):
+    """Each is answered, and nothing beside the region is touched."""
+    memory, said, spans = np.zeros(300, "u1"), engine_messages, np.array([10, 4], "<u8").tobytes()
+    with hixl.Engine() as engine, zmq.Context() as context, context.socket(zmq.DEALER) as line:
+        region = engine.register(memory[100:200], name="name")
+        *_, key, token = Descriptor.decode(region.descriptor)
+        line.linger, line.rcvtimeo = 0, 60_000
+        line.connect(f"tcp://{engine.address}")
+
+        def read(data):
+            is_write = data.startswith(samples[0][:3])
+            line.send_multipart([data[: said.MAX_FRAME_BYTES], *[b"\xff" * 4] * is_write])
+            answer = said.PROTOCOL.decode(line.recv_multipart()[0])
+            assert not memory[:100].any() and not memory[200:].any()
+            if isinstance(answer, said.Refused):
+                raise hixl.UsageError(answer.reason)
+
+        requests = [
+            *(said.Write(1, token, spans), said.Read(1, token, spans), said.Hello(1, key)),
+            said.Describe(1, key, 0, "name"),
+            said.Notify(1, key, "sender", engine.descriptor, b"message"),
+        ]
+        samples = list(map(said.PROTOCOL.encode, requests))
+        yield Parser(samples, read, forms.MSGPACK)
+
+
+def pool_requests(folder):
+    """Whatever a client says between a reservation and its commit, it leaves nothing pinned."""
+    tiers, said, keys = Tiers(4 * KiB, "adaptive", None, 0), pool_messages, bytes(range(32))
+    reserve = said.Reserve(1, keys, said.pack([100, 1000]), bytes(8))
+
+    def read(data):
+        client, line = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with client, line:
+            client.send(said.CLIENTS.encode(reserve))
+            client.send(data[: 100 * KiB])
+            client.send(said.CLIENTS.encode(said.Commit(9, 1)))
+            client.shutdown(socket.SHUT_WR)
+            Session(line, tiers, None, dict).serve()
+        sizes = [max(entry.nbytes, 1) for entry in tiers.store.index.entries.values()]
+        assert tiers.store.index.pinned_bytes == 0
+        assert tiers.store.used_bytes == sum(-(-size // 64) * 64 for size in sizes)
+
+    requests = [
+        *(kind(2, keys) for kind in (said.Lookup, said.Contains, said.Pin, said.Remove)),
+        *(reserve._replace(serial=2), said.Commit(2, 1), said.Release(1)),
+        said.Invalidate(2, bytes(8)),
+    ]
+    yield Parser(list(map(said.CLIENTS.encode, requests)), read, forms.MSGPACK)
+
+
+def http_bodies(route, body, folder):
+    from kvpool.serving.api import create_app
+
+    async def post(data):
+        arrivals, sent = asyncio.Queue(), asyncio.Queue()
+        arrivals.put_nowait({"type": "http.request", "body": data})
+        scope = {"type": "http", "method": "POST", "path": route, "headers": []}
+        await asyncio.wait_for(app({**scope, "query_string": b""}, arrivals.get, sent.put), 60)
+        return sent.get_nowait()["status"], sent.get_nowait()["body"]
+
+    def read(data):
+        status, answer = runner.run(post(data))
+        if 400 <= status < 500:
+            raise hixl.UsageError(json.loads(answer)["error"]["message"])
+        assert status == 200
+
+    options = {"model": "toy", "max_tokens": 2, "temperature": 0.5, "top_p": 0.9, "seed": 1}
+    extras = {"stream": True, "stream_options": {"include_usage": True}, "stop": ["x"], "n": 1}
+    samples = [forms.JSON.dump(options | body | more) for more in ({"cache_salt": "s"}, extras)]
+    with Cluster("toy", both=1, cache_bytes=256 * KiB) as cluster, asyncio.Runner() as runner:
+        app = create_app(cluster.router, Bytes(), "toy")
+        yield Parser(samples, read, forms.JSON)
+
+
+# What users carry from one process to another.
+
+_STALE = hixl.UsageError, hixl.StaleHandleError
+
+
+def buffer_handle(folder):
+    def read(data):
+        array = hixl.open_buffer(data).numpy()
+        return array.dtype, array.shape, array.tobytes()
+
+    buffers = [hixl.current_device().zeros(shape, "f4") for shape in ((2, 3), (0, 4), ())]
+    yield Parser([each.export() for each in buffers], read, forms.sealed(), _STALE, True)
+
+
+def event_handle(folder):
+    def read(data):
+        return hixl.open_event(data).done()
+
+    event = hixl.Event()
+    yield Parser([event.export()], read, forms.sealed(b"event"), _STALE, True)
+
+
+def descriptor(folder):
+    def read(data):
+        found = Descriptor.decode(data)
+        return found, str(found.address), found.address.is_loopback
+
+    samples = [Descriptor(ip, 4000, bytes(16), 7).encode() for ip in ("127.0.0.1", "::1")]
+    yield Parser(samples, read, forms.sealed(), has_checksum=True)
+
+
+def ticket(folder):
+    def read(data):
+        found = Ticket.decode(data)
+        check_compatible(SPEC, (there := found.side()).spec)
+        here, tokens = cache._side(blocks, found.stop), range(found.start, found.stop)
+        moves = plan(here, there, tokens, there.spec.heads, range(SPEC.num_layers))
+        return found, [found.regions[move.there_span] for move in moves]
+
+    cache, blocks = scattered(SPEC, 40)
+    with kvpool.Courier(cache) as courier:
+        samples = [courier.lend(blocks, 40).ticket, courier.expect(blocks, 40, start=3).ticket]
+    yield Parser(samples, read, forms.sealed(), has_checksum=True)
+
+
+# Files.
+
+
+def manifest(folder):
+    def read(data):
+        (folder / "version").write_bytes(data)
+        with (folder / "version").open("rb") as file:
+            found, start = Manifest.read(file.fileno())
+        views = found.views(data, start)
+        assert [view.shape for view in views.values()] == [
+            dict(zip(found.names, found.shapes, strict=True))[name] for name in views
+        ]
+
+    shapes = {"a": (2, 3), "b": (), "c": (0, 5)}
+    tensors = [Source(name, np.dtype("f4"), shape, print, name) for name, shape in shapes.items()]
+    laid_out = Manifest.lay_out("weights", 1, 1, tensors)
+    header = laid_out.heading().rstrip(b"\0")
+    sample = header.ljust(2 * len(laid_out.heading()), b"\0")
+    yield Parser([sample], read, forms.with_length(forms.MSGPACK), hixl.HixlError)
+
+
+def checkpoint(name, folder):
+    header = {
+        "__metadata__": {"format": "pt"},
+        "a": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]},
+        "b": {"dtype": "BF16", "shape": [], "data_offsets": [24, 26]},
+        "c": {"dtype": "I8", "shape": [0, 2], "data_offsets": [26, 26]},
+    }
+    form, tree = forms.with_length(forms.JSON), [header, bytes(26)]
+    (folder / "shard.safetensors").write_bytes(form.dump(tree))
+    if name.endswith(".json"):
+        form, tree = forms.JSON, {"weight_map": dict.fromkeys("abc", "shard.safetensors")}
+
+    def read(data):
+        (folder / name).write_bytes(data)
+        tensors = find_tensors([folder / name])
+        Manifest.lay_out("weights", 1, 1, tensors).heading()
+        for tensor in tensors:
+            tensor.fill(np.empty(tensor.shape, tensor.dtype))
+
+    yield Parser([form.dump(tree)], read, form)
+
+
+def disk_block(folder):
+    entry, room = Entry(bytes(16), 100, 0, bytes(8)), np.arange(100, dtype="u1")
+    disk = Disk(folder, 1 << 20, lambda _: None)
+    disk.write(entry, room)
+    disk.close()
+    (path,) = folder.glob("00/*")
+
+    def read(data):
+        path.write_bytes(data)
+        disk = Disk(folder, 1 << 20, lambda _: None)
+        try:
+            stored = disk.index.entries.get(entry.key)
+            if stored and disk.read(stored, room := np.empty(stored.nbytes, "u1")):
+                return room.tobytes()
+        finally:
+            disk.close()
+        raise KeyError("a miss")
+
+    yield Parser([path.read_bytes()], read, error=KeyError, has_checksum=True)
+
+
+def replay_trace(is_zipped, folder):
+    def read(data):
+        (folder / "trace").write_bytes(data)
+        _, hit_blocks, total_blocks = replay(read_trace(folder / "trace"), 3, "lru")
+        assert 0 <= hit_blocks < total_blocks
+
+    sample = forms.JSON_LINES.dump([{"timestamp": n, "hash_ids": [0, 1, n]} for n in range(2, 6)])
+    if is_zipped:
+        yield Parser([gzip.compress(sample, mtime=0)], read)
+    else:
+        yield Parser([sample], read, forms.JSON_LINES)
+
+
+def rank_table(folder):
+    def read(data):
+        ranks = ranktable.parse(data).ranks
+        assert ranks and [each.rank for each in ranks] == list(range(len(ranks)))
+
+    yield Parser([forms.JSON.dump(make()) for make in tables.DIALECTS.values()], read, forms.JSON)
+
+
+def _diagnose_with(victim, folder, data):
+    """The victim is named, so that a fault in it is an error and not a note."""
+    victim.write_bytes(data)
+    found = diagnose(victim, folder)
+    json.dumps(found.to_dict(), allow_nan=False), found.to_html().encode(), found.verdict.encode()
+    if "matrix" not in found.sources[0] and "DeepXTrace" not in found.sources[0]:
+        export_timeline(victim, output=os.devnull)
+
+
+def own_dump(trouble, folder):
+    """Of a job that ends in a hang, with a sample of each optional part."""
+    simulate(folder, 8, 48, trouble)
+    for path in sorted(folder.iterdir())[1:]:
+        dump = dumps.decode(path.read_bytes())
+        dump.operations = dump.operations.copy()
+        dump.operations["status"][-1] = Status.TIMED_OUT
+        dump.operations["sequence"][-1] += 1
+        dump.save(path)
+    dump.expert_loads = (ExpertLoad(0, (0, 1), (10, 900)),)
+    replace(dump, non_finite=NonFinite("all_reduce", 0, 3, 1, 10**18, 1, 8)).save(path)
+    yield Parser([path.read_bytes()], partial(_diagnose_with, path, folder), forms.TRACE)
+
+
+def foreign_dump(make, form, folder):
+    victim = sources.write_job(folder, make, encode=form.dump)[2]
+    yield Parser([victim.read_bytes()], partial(_diagnose_with, victim, folder), form)
+
+
+def wait_matrix(names, form, folder):
+    samples = [sources.FORMS[name] for name in names]
+    yield Parser(samples, partial(_diagnose_with, folder / "waits", folder), form)
+
+
+# What users type.
+
+
+def faults(folder):
+    def read(data):
+        for fault in parse_faults(_text(data), 8):
+            assert set(fault.ranks) <= set(range(8)) and fault.bytes_per_s > 0
+            fault.acts_at(5)
+
+    link = b"slow-link=2-3:5ms:1.5MB/s hang=3:5 kill=0:from=2 nan=1"
+    yield Parser([b"slow-rank=1,4-7:2.5ms:from=3:until=90:every=2", link], read)
+
+
+def size(folder):
+    def read(data):
+        assert parse_bytes(_text(data)) >= 0
+
+    yield Parser([b"4096", b"64K", b"1.5 GiB"], read)
+
+
+def settings(folder):
+    def read(data):
+        found = Settings.from_environment(dict(re.findall(r"(?m)^(\w+)=(.*)", _text(data))))
+        assert Settings.from_environment(found.to_environment()) == found
+
+    samples = [
+        "HIXL_DEVICE_MEMORY=2G HIXL_TIMEOUT=1.5 HIXL_TRACE_RECORDS=64 HIXL_IP=::1 HIXL_ENCRYPT=0",
+        "HCCL_EXEC_TIMEOUT=0 HCCL_DETERMINISTIC=strict HCCL_IF_IP=127.0.0.1 HIXL_TRANSPORT=zmq",
+        "WORLD_SIZE=4 RANK=1 LOCAL_WORLD_SIZE=2 LOCAL_RANK=1 MASTER_ADDR=node1 MASTER_PORT=29500",
+        "SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=1 SLURM_JOB_ID=9 SLURM_STEP_NODELIST=gpu[07-12],login",
+    ]
+    yield Parser([each.replace(" ", "\n").encode() for each in samples], read)
+
+
+_MESSAGES = [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]
+_TABLES = [name for name in sources.FORMS if name not in ("json", "phases", "log")]
+
+# Each with its number of mutants in the tests. Those that cost more get fewer.
+PARSERS = {
+    **{".".join(each): (200, partial(wire, *each)) for each in _protocols()},
+    "engine requests": (300, engine_requests),
+    "pool requests": (300, pool_requests),
+    "completion": (100, partial(http_bodies, "/v1/completions", {"prompt": [1, 2]})),
+    "chat": (100, partial(http_bodies, "/v1/chat/completions", {"messages": _MESSAGES})),
+    "buffer handle": (500, buffer_handle),
+    "event handle": (300, event_handle),
+    "descriptor": (500, descriptor),
+    "ticket": (500, ticket),
+    "manifest": (500, manifest),
+    "checkpoint": (500, partial(checkpoint, "model.safetensors")),
+    "checkpoint index": (200, partial(checkpoint, "index.json")),
+    "disk block": (200, disk_block),
+    "replay trace": (200, partial(replay_trace, False)),
+    "zipped replay trace": (100, partial(replay_trace, True)),
+    "rank table": (500, rank_table),
+    "dump, late rank": (25, partial(own_dump, Trouble(0.5, ranks=(7,)))),
+    "dump, slow link": (25, partial(own_dump, Trouble(0.5, receiver=7))),
+    "flight recorder": (30, partial(foreign_dump, sources.flight_recorder, forms.JSON)),
+    "flight recorder pickle": (30, partial(foreign_dump, sources.flight_recorder, forms.PICKLE)),
+    "profiler": (30, partial(foreign_dump, sources.profiler, forms.JSON)),
+    "ascend": (30, partial(foreign_dump, sources.ascend, forms.JSON)),
+    "matrix table": (200, partial(wait_matrix, _TABLES, None)),
+    "matrix json": (100, partial(wait_matrix, ["json", "phases"], forms.JSON)),
+    "matrix log": (60, partial(wait_matrix, ["log"], None)),
+    "faults": (500, faults),
+    "size": (500, size),
+    "settings": (500, settings),
+}
