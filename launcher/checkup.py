@@ -144,7 +144,7 @@ def _network() -> Check:
 def _compiler() -> Check:
     def compile_one() -> str:
         hixl.Kernel("void nothing(int64_t block, int64_t num_blocks) {}", "nothing")
-        return shutil.which(os.environ.get("CC", "cc").split()[0]) or "from the cache"
+        return shutil.which([*os.environ.get("CC", "").split(), "cc"][0]) or "from the cache"
 
     return _tried("kernels in C", compile_one, "install a C compiler, or name one in CC")
 

@@ -138,7 +138,6 @@ class Session:
         self._closing = True
         self._nudge()
         self._thread.join()
-        self._close_sockets()
         self._wake.close()
 
     def disown(self) -> None:
@@ -189,6 +188,7 @@ class Session:
             pass  # a coordinator that talks nonsense is as good as none
         finally:
             self.severed = True
+            self._close_sockets()  # or ZeroMQ would dial whoever has the port next
 
     def _watch_clock(self) -> int | None:
         """Returns the milliseconds until it is next due."""

@@ -49,6 +49,22 @@ def test_a_signal_does_not_cut_short_the_wait_for_unsent_messages():
     assert waited_s > 0.25
 
 
+def test_whoever_takes_a_lost_coordinators_port_is_not_dialled():
+    settings = Settings(secret="this job's secret")
+    with reserved_port() as successor:
+        address = Address(*successor.getsockname())
+        coordinator = Coordinator(address, settings)
+        with closing(Network(address, settings)) as network:
+            with closing(coordinator):
+                session = Session(network, 0, 10)
+            with closing(session):
+                session._thread.join(20)
+                time.sleep(0.1)  # for ZeroMQ's own thread to hear of it
+                successor.listen()
+                successor.settimeout(0.4)
+                assert session.severed and type(caught(successor.accept)) is TimeoutError
+
+
 def test_only_a_place_that_is_taken_is_worth_another_try():
     settings = Settings(secret="this job's secret")
     with closing(Coordinator(Address(LOOPBACK, 0), settings)) as coordinator:
