@@ -59,11 +59,13 @@ class Coordinator:
             self._network.close()
             kind = TakenError if error.errno == zmq.EADDRINUSE else UsageError
             raise kind(f"cannot listen at {address}: {os.strerror(error.errno or 0)}") from None
-        self._hang_ups = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._events = self._socket.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
 
         self._routes: dict[int, bytes] = {}  # by party
         self._parties: dict[bytes, int] = {}  # by route
         self._by_descriptor: dict[int, bytes] = {}
+        self._closed_descriptors: set[int] = set()
+        self._hung_up: list[bytes] = []  # routes whose last words may be unread
         self._hosted: dict[int, tuple[int, ...]] = {}
         self._serials = itertools.count(1)
         self._attempt = 0
@@ -81,7 +83,7 @@ class Coordinator:
         os.eventfd_write(self._stop, 1)
         self._thread.join()
         self._socket.disable_monitor()
-        self._hang_ups.close(linger=0)
+        self._events.close(linger=0)
         self._socket.close(linger=1000)
         self._network.close()
         os.close(self._stop)
@@ -92,20 +94,33 @@ class Coordinator:
 
     def _serve(self) -> None:
         poller = zmq.Poller()
-        for source in (self._socket, self._hang_ups, self._stop):
+        for source in (self._socket, self._events, self._stop):
             poller.register(source, zmq.POLLIN)
-        hung_up: list[bytes] = []
         while self._stop not in (ready := dict(poller.poll())):
             frames = self._socket.recv_multipart(copy=False) if self._socket in ready else []
             # Between reading a message and handling it: its descriptor may be a reused one.
-            while self._hang_ups.poll(0):
-                _, descriptor = next_event(self._hang_ups)
-                hung_up.append(self._by_descriptor.pop(descriptor, b""))
+            while self._events.poll(0):
+                self._note(*next_event(self._events))
             if len(frames) == 2:
                 with suppress(WireError):
                     self._dispatch(frames[0].bytes, frames[1])
-            while hung_up and not self._socket.poll(0):  # last words come first
-                self._hang_up(hung_up.pop(0))
+            while self._hung_up and not self._socket.poll(0):  # last words come first
+                self._hang_up(self._hung_up.pop(0))
+
+    def _note(self, event: int, descriptor: int) -> None:
+        if event == zmq.EVENT_ACCEPTED:
+            self._closed_descriptors.discard(descriptor)
+        else:
+            self._closed_descriptors.add(descriptor)
+            self._hung_up.append(self._by_descriptor.pop(descriptor, b""))
+
+    def _watch(self, route: bytes, descriptor: int) -> None:
+        """A greeting may be read after its connection's end, or even its descriptor's reuse."""
+        if descriptor in self._closed_descriptors:
+            self._hung_up.append(route)
+        else:
+            self._hung_up.append(self._by_descriptor.get(descriptor, b""))
+            self._by_descriptor[descriptor] = route
 
     def _dispatch(self, route: bytes, frame: zmq.Frame) -> None:
         if route in self._parties:
@@ -115,7 +130,7 @@ class Coordinator:
                 self._socket.send_multipart([route, CONTROL.encode(refusal)])
                 return
             self._routes[hello.party], self._parties[route] = route, hello.party
-            self._by_descriptor[int(frame.get(zmq.SRCFD))] = route
+            self._watch(route, int(frame.get(zmq.SRCFD)))
             self._hosted[hello.party] = hello.hosted
             for message in (Welcome(), *self._lost.values()):
                 self._send([hello.party], message)

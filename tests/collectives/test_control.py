@@ -10,11 +10,12 @@ import zmq
 import collectives
 import hixl
 from collectives.control.coordinator import Coordinator
-from collectives.control.messages import CONTROL, MAX_MESSAGE_BYTES, Meet
+from collectives.control.messages import CONTROL, MAX_MESSAGE_BYTES, Hello, Meet
 from collectives.control.session import Session
 from hixl.network import LOOPBACK, Address, Network
 from hixl.settings import Settings
 from launcher import spawn
+from tests.support import eventually
 
 SETTINGS = Settings(secret="this job's secret")
 
@@ -87,3 +88,22 @@ def test_a_process_keeps_nothing_of_the_jobs_that_it_has_left(stranger):
         gc.collect()
     """)
     assert process("len(lines), len(hooks)") == (0, 1)
+
+
+def test_a_rank_that_goes_before_its_greeting_is_read_counts_as_lost(stranger):
+    host = stranger(HIXL_SECRET=SETTINGS.secret)
+    host.run("""
+        from collectives.control.coordinator import Address, Coordinator, Settings
+        coordinator = Coordinator(Address("127.0.0.1", 0), Settings.from_environment())
+    """)
+    address = Address(*host("tuple(coordinator.address)"))
+    for party in range(8):
+        network = Network(address, SETTINGS)
+        with closing(network), network.socket(zmq.DEALER, MAX_MESSAGE_BYTES, linger=5000) as rank:
+            network.dial(rank, address)
+            rank.send(CONTROL.encode(Hello(b"no token", party, 0, ())))
+            rank.recv()  # a refusal, so the connection stands
+            host.pause()
+            rank.send(CONTROL.encode(Hello(network.token("control"), party, 0, ())))
+        host.resume()
+    eventually(lambda: host("sorted(coordinator._lost)") == list(range(8)))
