@@ -6,13 +6,14 @@ import os
 import re
 import socket
 import threading
+import time
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import zmq
 
-from hixl._native import BATCH_BYTES, copy_one
+from hixl._native import BATCH_BYTES, NAP_S, copy_one
 from hixl.arrays import forbid_resizing
 from hixl.closable import Closable
 from hixl.engine.direct import Copier
@@ -41,6 +42,7 @@ from hixl.settings import Settings, parse_seconds, parse_transport
 from hixl.work import Work
 
 _EXIT_TIMEOUT_S = 1.0
+_REDIALS = 2
 
 _numbers = itertools.count()
 _unclosed: set["Engine"] = set()
@@ -139,29 +141,8 @@ class Engine(Closable):
 
     def start_connect(self, where: bytes | str, *, timeout_s: float | None = None) -> Work:
         """The non-blocking form of `connect`."""
-        timeout_s = self._home.timeout(timeout_s)
-        peer = self._dial(where)
         work = Work()
-
-        def conclude() -> None:
-            if error := greeting.error():
-                if isinstance(error, StaleHandleError):  # which only its answer can be
-                    with suppress(UsageError):
-                        self._home.loop.call(peer._hang_up)
-                work._fail(_explain_refusal(error, where, peer))
-            else:
-                peer._meet(greeting.wait())
-                work._succeed(peer)
-
-        if peer.is_connected:
-            work._succeed(peer)
-            return work
-        try:
-            greeting = peer._greet(timeout_s)
-        except PeerLostError as error:  # the link has failed already
-            work._fail(_explain_refusal(error, where, peer))
-        else:
-            greeting._when_done(conclude)
+        self._greet(where, self._home.timeout(timeout_s), work, _REDIALS)
         return work
 
     def peers(self) -> list[Peer]:
@@ -279,12 +260,42 @@ class Engine(Closable):
             address, key = descriptor.address, descriptor.key
         with self._lock:
             self._check_open()
-            if (peer := self._peers.get((address, key))) is None:
+            if (peer := self._peers.get((address, key))) is None or peer._link.failure:
                 settings = self._settings if key and address.is_loopback else self._with_secret()
                 network = Network(address, settings, self._context)
                 peer = Peer(self._home, network, address, key or network.token("engine", address))
                 self._peers[address, key] = peer
         return peer
+
+    def _greet(self, where: bytes | str, timeout_s: float, work: Work, num_redials: int) -> None:
+        peer, since = self._dial(where), time.monotonic()
+
+        def fail(error: BaseException) -> None:
+            # A stranger hangs up every time. One that was dying is gone by the next, or is back.
+            is_hang_up = isinstance(error, PeerLostError) and not peer._link.found_nobody
+            if is_hang_up and isinstance(where, str) and num_redials:
+                left_s = max(since + timeout_s - time.monotonic(), NAP_S)
+                with suppress(UsageError):  # the engine has closed
+                    return self._greet(peer.address, left_s, work, num_redials - 1)
+            return work._fail(_explain_refusal(error, where, peer))
+
+        def conclude() -> None:
+            if error := greeting.error():
+                if isinstance(error, StaleHandleError):  # which only its answer can be
+                    with suppress(UsageError):
+                        self._home.loop.call(peer._hang_up)
+                fail(error)
+            else:
+                peer._meet(greeting.wait())
+                work._succeed(peer)
+
+        if peer.is_connected:
+            return work._succeed(peer)
+        try:
+            greeting = peer._greet(timeout_s)
+        except PeerLostError as error:  # the link has failed already
+            return fail(error)
+        return greeting._when_done(conclude)
 
     def _forget_peer(self, peer: Peer) -> None:
         with self._lock:

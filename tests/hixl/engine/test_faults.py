@@ -300,3 +300,13 @@ def test_handles_and_their_errors_keep_no_array_alive(engine, target):
     finally:
         gc.enable()
     assert handles[0].error() is None and handles[2].error()
+
+
+def test_an_engine_that_dies_before_it_answers_is_lost_and_not_a_stranger(engine, stranger):
+    process = stranger()
+    address = process("(engine := hixl.Engine(listen='127.0.0.1:0')).address")
+    process.pause()
+    connecting = engine.start_connect(address)
+    time.sleep(0.2)  # the kernel accepts the connection
+    process.kill()
+    assert isinstance(caught(connecting.wait), hixl.PeerLostError)
