@@ -56,19 +56,20 @@ class Disk:
             if not self._make_room(_footprint(stored)):
                 return
         path = self._path(stored)
-        draft = path.with_name(f"draft-{secrets.token_hex(8)}")
+        draft = f"{os.path.dirname(path)}/draft-{secrets.token_hex(8)}"
         try:
-            path.parent.mkdir(0o700, exist_ok=True)
-            with draft.open("wb") as file:
+            with suppress(FileExistsError):
+                os.mkdir(os.path.dirname(path), 0o700)
+            with open(draft, "wb") as file:
                 file.writelines([_checksum(stored, data), data.data])
             with self._lock:
                 if old := self.index.entries.get(stored.key):
                     self._delete(old)
-                draft.replace(path)
+                os.replace(draft, path)
                 self._add(stored)
         except OSError as error:
             with suppress(OSError):
-                draft.unlink()
+                os.unlink(draft)
             with self._lock:
                 self.used_bytes -= _footprint(stored)
             self._warn(f"cannot write to {self._folder}: {error.strerror}")
@@ -76,7 +77,7 @@ class Disk:
     def read(self, stored: Entry, room: Array) -> bool:
         """Fill `room`, and say whether it now holds the value."""
         try:
-            with self._path(stored).open("rb") as file:
+            with open(self._path(stored), "rb") as file:
                 checksum, count = file.read(_CHECKSUM.size), file.readinto(room.data)
             if count == stored.nbytes and checksum == _checksum(stored, room):
                 return True
@@ -153,12 +154,13 @@ class Disk:
     def _unlink(self, stored: Entry) -> None:
         self.used_bytes -= _footprint(stored)
         with suppress(OSError):
-            self._path(stored).unlink()
+            os.unlink(self._path(stored))
         self._on_changed(stored.key)
 
-    def _path(self, stored: Entry) -> Path:
+    def _path(self, stored: Entry) -> str:
+        """Not a `Path`, which interns its parts: Python 3.12 never frees those."""
         name = f"{stored.key.hex()}-{stored.version.hex()}"
-        return self._folder / name[:2] / name
+        return f"{self._folder}/{name[:2]}/{name}"
 
     def _warn(self, message: str) -> None:
         self.num_failures += 1

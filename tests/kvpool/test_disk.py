@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -160,3 +161,13 @@ def test_a_put_restores_what_only_the_disk_has_evicted(tmp_path):
         assert [put(connect(pool.address), [key]) for key in "aba"] == [[True]] * 3
     with Pool(MiB, **options) as pool:
         assert get(connect(pool.address), ["a", "b"]) == [True, False]
+
+
+def test_no_name_of_a_value_is_interned(tmp_path, monkeypatch):
+    """Python 3.12 keeps such a string for ever, and `pathlib` interns every part of a path."""
+    with Pool(4 * KiB, disk=tmp_path / "d", disk_bytes=15 * 4 * KiB) as pool:
+        client, interned = connect(pool.address), []
+        put(client, ["first"])  # for which the pool asks the host for memory
+        monkeypatch.setattr(sys, "intern", lambda text: interned.append(text) or text)
+        assert all(put(client, [key])[0] for key in KEYS) and get(client, KEYS[5:6]) == [True]
+        assert not interned
