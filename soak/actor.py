@@ -23,7 +23,7 @@ import kvpool
 from soak import census, payloads
 
 DEADLINE_S = 0.4  # the timeout of every wait, and the length of every lease
-POLL_S = 0.002
+POLL_S = 0.004
 
 # What a fault may cause. Any other error is a violation, even if it is one of hixl's.
 EXPECTED = (
@@ -101,7 +101,7 @@ class Actor:
                 self.board.post(
                     f"census of {self.role}", [time.monotonic(), census.take() | holdings()]
                 )
-                time.sleep(0.03)
+                time.sleep(0.1)
                 continue
             try:
                 play_round()

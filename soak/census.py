@@ -24,12 +24,13 @@ _libc.mallinfo2.restype = _HeapInfo
 
 
 def take():
-    gc.collect()
+    while gc.collect():  # what a native object held is found only once that has gone
+        pass
     device_bytes = hixl.current_device().usage().used_bytes  # first, since it may make the device
     _libc.malloc_trim(0)
     heap = _libc.mallinfo2()
     status = Path("/proc/self/status").read_text()
-    descriptors, shared_bytes = list(Path("/proc/self/fd").iterdir()), {}
+    descriptors, shared_bytes = list(os.scandir("/proc/self/fd")), {}
     for descriptor in descriptors:
         with suppress(FileNotFoundError):
             if _COUNTED.match(os.readlink(descriptor)):

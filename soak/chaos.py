@@ -34,6 +34,7 @@ def _play_aloud(scene):
     since, outcome = time.monotonic(), play(scene)
     verdict = "FAILED after" if outcome.violation else "passed"
     verdict += f" {len(outcome.faults)} faults in {time.monotonic() - since:.0f} s"
+    verdict += outcome.violation and f"\n{outcome.violation}"
     print(f"{scene.scenario}, scene {scene.number}: {verdict}", file=sys.stderr, flush=True)
     return outcome
 

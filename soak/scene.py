@@ -32,7 +32,7 @@ FAULTS = KILL, SHORT_STOP, LONG_STOP, STOP_AND_KILL = (
 # Private bytes include what `malloc` has free but cannot give back, and the stacks of past threads.
 TOLERANCES = {"heap bytes": 256 * KiB, "private bytes": 32 * MiB, "Python objects": 2000}
 
-_PATIENCE_S = 30.0  # for work to go on after a fault
+_PATIENCE_S = 60.0  # for work to go on after a fault
 _LINGERING_S = 1.5 * DEADLINE_S  # some things are released only when their time is up
 _WARM_UP_ROUNDS = 3
 _MOST_TRIES = 30

@@ -15,7 +15,7 @@ import psutil
 
 from soak.actor import Actor, Cues, Vitals
 
-_POLL_S = 0.005
+_POLL_S = 0.01
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 forking = multiprocessing.get_context("fork")

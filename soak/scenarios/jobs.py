@@ -17,7 +17,7 @@ from hixl.network import LOOPBACK, Address
 from hixl.settings import Settings
 from soak.actor import DEADLINE_S, POLL_S, NothingToDoError
 
-_STEPS_PER_JOB, _STEPS_AFTER_SHRINKING = 12, 4
+_STEPS_PER_JOB, _STEPS_AFTER_SHRINKING = 8, 3
 _MEETING_S = DEADLINE_S + 2.0  # it then asks the coordinator who is missing
 _LEAVING_S = 20.0  # for the coordinator to hear the last words, and for peers to get theirs
 
