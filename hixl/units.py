@@ -5,6 +5,7 @@ import re
 from hixl.errors import UsageError
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+_UNITS = {None: 1, "K": KiB, "M": MiB, "G": GiB, "T": 1024 * GiB}
 
 
 def parse_bytes(text: str) -> int:
@@ -13,7 +14,7 @@ def parse_bytes(text: str) -> int:
     if not match:
         raise UsageError(f"{text!r} is not a size such as 4096, 64K or 2G")
     number, prefix = match.groups()
-    return int(float(number) * (1024 << 10 * "KMGT".index(prefix) if prefix else 1))
+    return int(float(number) * _UNITS[prefix])
 
 
 def format_bytes(nbytes: int) -> str:

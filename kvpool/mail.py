@@ -60,8 +60,7 @@ class Mailroom:
 
         def hang_up_if_failed() -> None:
             if sent.error():
-                with suppress(UsageError):  # the engine has closed
-                    line._home.loop.call(line._hang_up)
+                line._hang_up_soon()
 
         sent._when_done(hang_up_if_failed)
         return sent

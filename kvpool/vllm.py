@@ -84,13 +84,13 @@ class HixlConnector(base.KVConnectorBase_V1):
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int, bool]:
         progress = self._requests.setdefault(request.request_id, _Progress(request))
-        start, stop = (
-            num_computed_tokens // self._block_size,
-            (request.num_tokens - 1) // self._block_size,
-        )
+        start = num_computed_tokens // self._block_size
+        stop = (request.num_tokens - 1) // self._block_size
         keys = [] if progress.has_loaded else self._keys(request, start, stop)
         try:
-            found = min(self._client.lookup(_of(w, keys)) for w in range(self._num_workers))
+            found = min(
+                self._client.lookup(_keys_of_worker(w, keys)) for w in range(self._num_workers)
+            )
         except HixlError as error:
             _log.warning("hixl: a lookup failed, so vLLM computes: %s", error)
             found = 0
@@ -108,10 +108,9 @@ class HixlConnector(base.KVConnectorBase_V1):
 
     def build_connector_meta(self, scheduler_output: Any) -> _Plan:
         plan, self._loads = _Plan(self._version, self._loads), []
-        is_saver = self._kv_transfer_config.kv_role != "kv_consumer"
-        for request_id, num_tokens in (
-            scheduler_output.num_scheduled_tokens.items() if is_saver else ()
-        ):
+        if self._kv_transfer_config.kv_role == "kv_consumer":
+            return plan
+        for request_id, num_tokens in scheduler_output.num_scheduled_tokens.items():
             if progress := self._requests.get(request_id):
                 request = progress.request
                 # Only the prompt's: later tokens may be guesses, or not yet known here.
@@ -171,7 +170,9 @@ class HixlConnector(base.KVConnectorBase_V1):
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         for request_id, keys, blocks in self._get_connector_metadata().loads:
             try:
-                are_there = self._blocks.load(self._client, _of(self._worker, keys), blocks)
+                are_there = self._blocks.load(
+                    self._client, _keys_of_worker(self._worker, keys), blocks
+                )
             except HixlError as error:
                 _log.warning("hixl: a load failed, so vLLM computes: %s", error)
                 are_there = [False] * len(blocks)
@@ -194,7 +195,9 @@ class HixlConnector(base.KVConnectorBase_V1):
         plan = self._get_connector_metadata()
         for _, keys, blocks in plan.saves:
             try:
-                self._blocks.save(self._client, _of(self._worker, keys), blocks, plan.version)
+                self._blocks.save(
+                    self._client, _keys_of_worker(self._worker, keys), blocks, plan.version
+                )
             except HixlError as error:
                 _log.warning("hixl: KV was not saved: %s", error)
 
@@ -207,7 +210,7 @@ class HixlConnector(base.KVConnectorBase_V1):
         return failed
 
 
-def _of(worker: int, keys: list[bytes]) -> list[bytes]:
+def _keys_of_worker(worker: int, keys: list[bytes]) -> list[bytes]:
     return [digest(key + worker.to_bytes(4), b"worker") for key in keys]
 
 

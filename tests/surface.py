@@ -113,7 +113,10 @@ def definition(module, name):
             if name in MADE_BY_THE_LIBRARY:
                 found.pop("__init__", None)
             heading = f"class {name}({', '.join(bases)})" if bases else f"class {name}"
-            return [heading, *(f"    {line}" for line in found.values())]
+            # Fields are positional, so they keep their order. That of the rest means nothing.
+            in_order = [each.target.id for each in node.body if isinstance(each, ast.AnnAssign)]
+            names = [*in_order, *sorted(found.keys() - set(in_order))]
+            return [heading, *(f"    {found[each]}" for each in names if each in found)]
     return [f"{name} = {ast.unparse(node)}"]
 
 

@@ -136,7 +136,7 @@ class Messenger:
                 for transfer in batch.transfers:
                     pair = self._pairs[transfer.peer]
                     (pair.send if transfer.is_send else pair.receive)(transfer)
-                self._bury()
+                self._fail_doomed_batches()
             except BaseException as error:
                 self._abandon(error)
                 raise
@@ -146,10 +146,8 @@ class Messenger:
         journal, (is_send, peer, tag, array) = self._journal, request
         contents = f"{array.size} x {dtype_name(array.dtype)}"
         data = bytes_of(journal.inspect(array, "send") if is_send else array)
-        entry, now_ns = (
-            journal.begin_message(is_send, peer, tag, len(data), is_background),
-            journal.now_ns(),
-        )
+        entry = journal.begin_message(is_send, peer, tag, len(data), is_background)
+        now_ns = journal.now_ns()
         return Transfer(is_send, peer, tag, contents, data, self._end, entry, now_ns, now_ns)
 
     def _objection(self, batch: "_Batch") -> HixlError | None:
@@ -193,7 +191,7 @@ class Messenger:
             for pair in self._pairs:
                 if pair.outbox:
                     pair.flush()
-            self._bury()
+            self._fail_doomed_batches()
 
     def _deliver(self, peer: int, header: memoryview, payload: memoryview) -> None:
         self._pairs[peer].deliver(header, payload)
@@ -204,7 +202,7 @@ class Messenger:
                 return
             try:
                 self._deliver(peer, header, payload)
-                self._bury()
+                self._fail_doomed_batches()
             except Exception as error:
                 self._abandon(error)
 
@@ -226,7 +224,7 @@ class Messenger:
             if error := self._verdict(transfer, transfer.peer in gone, now):
                 self._pairs[transfer.peer].cancel(transfer)
                 self._end(transfer, error)
-        self._bury()
+        self._fail_doomed_batches()
 
     def _verdict(self, transfer: Transfer, peer_is_gone: bool, now: float) -> HixlError | None:
         group, peer = self._group, transfer.peer
@@ -266,12 +264,13 @@ class Messenger:
             time.sleep(self._journal.delay_s(transfer.peer, entry.nbytes, is_first=True))
         entry.sequence, now_ns = transfer.id, self._journal.now_ns()
         if (waited_ns := now_ns - transfer.posted_ns) >= _NOTICEABLE_NS:
-            transit_ns = max(0, now_ns - transfer.matched_ns) * is_timed
+            transit_ns = max(0, now_ns - transfer.matched_ns) if is_timed else 0
+            nbytes = entry.nbytes if is_timed else 0
             peer = self._group.members[transfer.peer]
-            entry.add_wait(peer, waited_ns * 1e-9, transit_ns * 1e-9, entry.nbytes * is_timed)
+            entry.add_wait(peer, waited_ns * 1e-9, transit_ns * 1e-9, nbytes)
         self._journal.end(entry, error)
 
-    def _bury(self) -> None:
+    def _fail_doomed_batches(self) -> None:
         """A batch fails only once none of its transfers can touch the caller's memory."""
         while self._doomed:
             batch = self._doomed.pop()

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from collectives.phrases import count
 from collectives.ranktable import dialects
 from collectives.ranktable.document import Node, Report, TooManyFaults, read_json
 from collectives.ranktable.model import Fault, RankTable, RankTableError
@@ -54,7 +55,7 @@ def _read(data: bytes, report: Report, name: str) -> RankTable:
             f"{name} was read as far as its first {len(faults):,} faults:", faults
         ) from None
     if faults:
-        raise _refusal(f"{name} has {len(faults)} fault{'s' * (len(faults) > 1)}:", faults)
+        raise _refusal(f"{name} has {count(len(faults), 'fault')}:", faults)
     assert root is not None and table is not None
     for server_id, placements in table.servers.items():
         if placements[-1].rank - placements[0].rank >= len(placements):

@@ -47,10 +47,8 @@ class Roster:
         for part in [text] if required else text.split(","):
             if address := check_ip(node, part if required else part.strip(), vital=True):
                 self._addresses.add(node, address)
-                version, first = self._first_address = self._first_address or (
-                    address.version,
-                    node.path,
-                )
+                self._first_address = self._first_address or (address.version, node.path)
+                version, first = self._first_address
                 if address.version != version:
                     node.lapse(f"is IPv{address.version}, but {first} is IPv{version}")
         return text

@@ -277,4 +277,5 @@ def _deal(joined: Array, tensors: Tensors) -> None:
     if sum(each.size for each in targets) != flat.size or targets[0].dtype != flat.dtype:
         raise UsageError(f"the output tensors do not fit the {flat.size} x {flat.dtype} that came")
     for target in targets:
-        target[...] = flat[start : (start := start + target.size)].reshape(target.shape)
+        target[...] = flat[start : start + target.size].reshape(target.shape)
+        start += target.size

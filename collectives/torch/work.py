@@ -56,7 +56,8 @@ class TorchWork(dist.Work):
     def get_future(self) -> Any:
         """DDP crashes on a future that `set_exception` has failed, but not on a failed callback."""
         ended = torch.futures.Future()
-        future, once = ended.then(lambda _: self.wait() and self._tensors), [ended.set_result]
+        future = ended.then(lambda _: self.wait() and self._tensors)
+        once = [ended.set_result]  # `end` may be called twice, and a pop is atomic
 
         def end() -> None:
             try:

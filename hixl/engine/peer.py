@@ -6,9 +6,10 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from hixl._native import Entry, Window
+from hixl.closable import Closable
 from hixl.engine.link import Link, Request
 from hixl.engine.loop import Loop
 from hixl.engine.messages import (
@@ -64,7 +65,7 @@ def as_message(message: bytes | str) -> bytes:
     return data
 
 
-class Peer:
+class Peer(Closable):
     """A link to another engine; get it from `Engine.connect` or `RemoteRegion.peer`."""
 
     def __init__(self, home: Home, network: Network, address: Address, key: bytes) -> None:
@@ -109,12 +110,6 @@ class Peer:
                 self._home.loop.call(lambda: closed._succeed(None))
                 closed.wait()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def _greet(self, timeout_s: float) -> Transfer:
         return self._link.ask(Request(Hello(0, self._key), Welcome), timeout_s)
 
@@ -147,6 +142,11 @@ class Peer:
                     self._neighbour, self._has_looked = found, True
         return self._neighbour
 
+    def _hang_up_soon(self) -> None:
+        """For any thread, where `_hang_up` is for the loop's."""
+        with suppress(UsageError):  # the engine has closed
+            self._home.loop.call(self._hang_up)
+
     def _hang_up(self) -> None:
         self._link.fail(AbortedError(f"the link to {self._link.peer} has been closed"))
 
@@ -167,7 +167,7 @@ class Peer:
             raise UsageError("this engine is the parent process's; make a new one")
 
 
-class RemoteRegion:
+class RemoteRegion(Closable):
     """A peer's region. Its `path` is "mapped", "process_vm" or "zmq"."""
 
     def __init__(self, peer: Peer, described: Described, window: Window | None) -> None:
@@ -189,12 +189,6 @@ class RemoteRegion:
         self._closed = True
         if window := self._shut():
             wait_until(window.gate.is_idle, self.peer._home.settings.timeout_s)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __reduce__(self) -> Any:
         raise UsageError("a remote region cannot be pickled; send the descriptor, and open that")

@@ -2,12 +2,13 @@
 
 import os
 import weakref
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from hixl import _native
-from hixl.arrays import Array, DType, Viewable, portable_name, to_dlpack
+from hixl.arrays import Array, DType, RawMemory, Viewable, portable_name, to_dlpack
+from hixl.closable import Closable
 from hixl.errors import UsageError
 from hixl.memory.exporter import Exporter, Grant
 from hixl.memory.protocol import PROTOCOL, Handle
@@ -16,7 +17,7 @@ from hixl.memory.segment import Segment
 _DLPACK_CPU = 1
 
 
-class Block:
+class Block(RawMemory):
     """A range of a mapping. Every view refers to it, so its death means that nobody is left.
 
     `segment` is set for this process's own memory, which is the only kind it can export.
@@ -31,12 +32,7 @@ class Block:
         segment: Segment | None = None,
     ) -> None:
         self.mapping, self.offset, self.nbytes, self.segment = mapping, offset, nbytes, segment
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": (nbytes,),
-            "typestr": "|u1",
-            "data": (mapping.address + offset, not writable),
-        }
+        super().__init__(mapping.address + offset, nbytes, writable, owner=mapping)
 
     def grant(self, writable: bool) -> Grant:
         """Whoever opens it keeps the block alive."""
@@ -44,7 +40,7 @@ class Block:
         return Grant(self.segment, writable, self.offset, self.nbytes, self)
 
 
-class Buffer(Viewable):
+class Buffer(Viewable, Closable):
     """An array in device memory. NumPy and PyTorch view it without a copy.
 
     The memory is reused once the buffer is closed or unreferenced, no view of it remains, and
@@ -91,12 +87,6 @@ class Buffer(Viewable):
         self._block = self._array = None
 
     free = close
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __reduce__(self) -> Any:
         raise UsageError("a buffer cannot be pickled; send its export() and call open_buffer")

@@ -4,7 +4,6 @@ import itertools
 import math
 import os
 import queue
-import select
 import threading
 import weakref
 from contextlib import suppress
@@ -47,9 +46,7 @@ class Owner:
         self.pid = unix.peer_pid(self.socket)
 
     def is_gone(self) -> bool:
-        poller = select.poll()
-        poller.register(self.socket, select.POLLHUP)
-        return bool(poller.poll(0))
+        return unix.has_hung_up(self.socket)
 
     def open_block(self, token: int, timeout_s: float) -> Block:
         """Map what the token grants, and keep it pinned for as long as the block lives."""
@@ -178,10 +175,7 @@ def _parse(handle: bytes) -> Handle:
 
 
 def _start_afresh_in_child() -> None:
-    """An inherited connection would keep memory pinned after the parent's death."""
     global _releases, _lock
-    for owner in _owners.values():
-        owner.socket.close()
     _owners.clear()
     _releases, _lock = _Releases(), threading.Lock()
 

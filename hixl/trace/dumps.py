@@ -73,15 +73,20 @@ class Dump:
                 draft.unlink()
 
     def _header(self) -> dict[str, Any]:
-        clock, sizes = (
-            (self.taken_ns, self.clock_offset_ns),
-            map(len, (self.operations, self.waits)),
+        summary = _Summary(
+            self.taken_ns,
+            self.clock_offset_ns,
+            self.fate,
+            self.num_dropped,
+            len(self.operations),
+            len(self.waits),
+            self.names,
         )
         return {
             "format": "hixl-trace",
             "version": VERSION,
             "process": self.process._asdict(),
-            **_Summary._make([*clock, self.fate, self.num_dropped, *sizes, self.names])._asdict(),
+            **summary._asdict(),
             "groups": [group._asdict() for group in self.groups],
             "expert_loads": [load._asdict() for load in self.expert_loads],
             "non_finite": self.non_finite and self.non_finite._asdict(),
@@ -91,8 +96,9 @@ class Dump:
 def file_name(process: Process, is_first_of_rank: bool = True) -> str:
     if process.rank < 0:
         return f"pid{process.pid}.trace"
-    attempt = f".attempt{process.attempt}" * (process.attempt > 0)
-    return f"rank{process.rank}{attempt}{f'.pid{process.pid}' * (not is_first_of_rank)}.trace"
+    attempt = f".attempt{process.attempt}" if process.attempt > 0 else ""
+    pid = "" if is_first_of_rank else f".pid{process.pid}"
+    return f"rank{process.rank}{attempt}{pid}.trace"
 
 
 def decode(data: bytes) -> Dump:
@@ -151,7 +157,11 @@ def check_references(dump: Dump) -> None:
     """So that whoever reads a dump can index by its numbers."""
     operations, waits, num_groups = dump.operations, dump.waits, len(dump.groups)
     loads, process = dump.expert_loads, dump.process
-    ranks = [np.array(each, float) for group in dump.groups for each in (group[1], *group[3:5])]
+    ranks = [
+        np.array(each, float)
+        for group in dump.groups
+        for each in (group.members, group.neighbours, group.sharers)
+    ]
     limits: list[tuple[str, Any, int, float]] = [
         ("a name", operations["name"], 0, len(dump.names)),
         ("a detail", operations["detail"], 0, len(dump.names)),

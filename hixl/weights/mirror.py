@@ -86,4 +86,4 @@ class Mirror:
     def _show_progress(self, done: int, total: int) -> None:
         if sys.stderr is not None and sys.stderr.isatty():
             line = f"hixl: pulling {self._name!r}: {done / total:4.0%} of {format_bytes(total)}"
-            print(f"\r{line}", end="\n" * (done == total), file=sys.stderr, flush=True)
+            print(f"\r{line}", end="\n" if done == total else "", file=sys.stderr, flush=True)

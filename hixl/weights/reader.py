@@ -7,9 +7,10 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from hixl.arrays import Array, to_tensor
+from hixl.closable import Closable
 from hixl.engine.peer import as_name
 from hixl.errors import UsageError, WaitTimeoutError
 from hixl.settings import Settings, parse_seconds
@@ -44,7 +45,7 @@ class _Memory(mmap.mmap):
     hold: _Hold
 
 
-class Weights(Mapping[str, Array]):
+class Weights(Mapping[str, Array], Closable):
     """One whole version, as read-only NumPy arrays by name. It never changes.
 
     The version lasts until this is closed or unreferenced, and no array or module uses it.
@@ -97,12 +98,6 @@ class Weights(Mapping[str, Array]):
 
     def close(self) -> None:
         self._held = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __reduce__(self) -> Any:
         raise UsageError("weights cannot be pickled; attach them by name in the other process")
@@ -176,7 +171,7 @@ def _find(
                 return Weights(offer, source, on_progress)
             waited_s = time.monotonic() - since
             if waited_s >= timeout_s:
-                what = f"{'newer version of the ' * bool(after)}weights {name!r}"
+                what = f"newer version of the weights {name!r}" if after else f"weights {name!r}"
                 raise WaitTimeoutError(f"no {what} within {timeout_s:g} s: {finder.obstacle}")
             if waited_s > _MENTION_WAIT_S and not (after or has_mentioned):
                 _log.warning("hixl: waiting for the weights %r: %s", name, finder.obstacle)
@@ -209,4 +204,5 @@ class _Nearby:
         if holders.has_publisher(self._name):
             return "their publisher is running, but has published nothing new"
         others = sorted({listing.name for listing in published()} - {self._name})
-        return "they have no publisher on this host" + f", which has {others}" * bool(others)
+        hint = f", which has {others}" if others else ""
+        return f"they have no publisher on this host{hint}"

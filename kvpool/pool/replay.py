@@ -92,7 +92,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
                 if line.strip():
                     yield number, line
     except (OSError, EOFError, zlib.error) as error:
-        where = f" after line {number}" * bool(number)
+        where = f" after line {number}" if number else ""
         raise UsageError(
             f"cannot read {path}{where}: {getattr(error, 'strerror', None) or error}"
         ) from None

@@ -39,17 +39,18 @@ def read(file: File) -> Dump:
         entries = entries[:-1]
     completed = set()
     for entry in entries:
-        name, group_name = (
-            entry["profiling_name"].rpartition(":")[2],
-            _text(entry["process_group"][0]),
-        )
+        name = entry["profiling_name"].rpartition(":")[2]
+        group_name = _text(entry["process_group"][0])
         ranks, created_ns = members.get(group_name, ()), entry["time_created_ns"]
         end_ns = created_ns + 1e6 * entry["duration_ms"] if entry.get("duration_ms") else 0
         if entry.get("is_p2p"):
             ends = [int(end) for end in re.findall(r"\d+", name)]  # within the group
             peers = [ranks[end] for end in ends if end < len(ranks) and ranks[end] != rank]
             name = name.split()[0]
-            fields: dict[str, Any] = {"kind": kind_of(name) or Kind.SEND, "peer": [*peers, -1][0]}
+            fields: dict[str, Any] = {
+                "kind": kind_of(name) or Kind.SEND,
+                "peer": next(iter(peers), -1),
+            }
         else:
             fields = {"sequence": entry["collective_seq_id"], **_shape(name, entry)}
         scribe.add(name, created_ns, end_ns, group=scribe.group(group_name, ranks), **fields)
@@ -98,7 +99,7 @@ def _shape(name: str, entry: dict[str, Any]) -> dict[str, Any]:
     dtype = _text([*(entry.get("input_dtypes") or ()), ""][0])
     if name not in _SAME_ON_ALL:
         return {}
-    return {"size": math.prod(shape), "detail": f"{math.prod(shape)} x {dtype}" * bool(dtype)}
+    return {"size": math.prod(shape), "detail": f"{math.prod(shape)} x {dtype}" if dtype else ""}
 
 
 def _agree_on_members(timeline: Timeline) -> None:

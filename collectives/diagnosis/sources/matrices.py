@@ -205,4 +205,6 @@ def _rounds(file: File, source: str, phases: dict[str, list[Array]]) -> Rounds:
         rank for matrix in every for rank in np.flatnonzero(np.isnan(matrix).any(axis=1)).tolist()
     }
     notes = [f"{file.path} is truncated or lacks waits of {name_ranks(lacking)}"] if lacking else []
-    return Rounds(source, phases, notes or [f"{file.path} is truncated"] * file.is_cut_short)
+    if file.is_cut_short and not notes:
+        notes.append(f"{file.path} is truncated")
+    return Rounds(source, phases, notes)
