@@ -46,8 +46,13 @@ def against_open_mpi(speed, path):
 
 def transfers(reads, path):
     colours = {
-        "copy": "#555555", "bare": "#aaaaaa", "mapped": "#009e73", "process_vm": "#0072b2",
-        "nixl": "#d55e00", "zmq": "#56b4e9", "mooncake": "#e69f00",
+        "copy": "#555555",
+        "bare": "#aaaaaa",
+        "mapped": "#009e73",
+        "process_vm": "#0072b2",
+        "nixl": "#d55e00",
+        "zmq": "#56b4e9",
+        "mooncake": "#e69f00",
     }
     figure = Figure(figsize=(11, 2.8), layout="constrained")
     panels = figure.subplots(1, len(CASES) - 1, sharex=True, sharey=True)

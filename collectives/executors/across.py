@@ -6,6 +6,7 @@ runs ahead is held back by its own queue. The DEALER's routing id is a token of 
 nothing is ever sent to anyone else. A round puts at most one message on each link.
 """
 
+import select
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
@@ -26,6 +27,9 @@ from hixl.wire import Protocol
 MAX_FRAME_BYTES = 16 * MiB
 _MAX_QUEUED_MESSAGES = 4  # on each side of a link
 _SHARE_FROM_BYTES = 16 * KiB
+
+# pyzmq starts a socket's timeout anew at every signal, so a longer one may never end.
+_BLOCK_MS = 1
 
 _STAMP_BYTES = 8
 _MORE = int(zmq.SNDMORE)
@@ -74,8 +78,7 @@ class AcrossServers:
             router_mandatory=1,
             sndhwm=_MAX_QUEUED_MESSAGES,
             rcvhwm=1,
-            sndtimeo=int(NAP_S * 1000),
-            rcvtimeo=int(NAP_S * 1000),
+            sndtimeo=_BLOCK_MS,
         )
         try:
             self.address = network.listen(self._outlet)
@@ -189,7 +192,7 @@ class AcrossServers:
             routing_id=self._token(peer, self._group.rank),
             probe_router=1,  # an empty message, which wakes a sender that is waiting for us
             rcvhwm=_MAX_QUEUED_MESSAGES,
-            rcvtimeo=int(NAP_S * 1000),
+            rcvtimeo=_BLOCK_MS,
             reconnect_ivl=NEVER_RECONNECT_MS,
         )
         self._network.dial(inlet, self.peers[peer])
@@ -198,26 +201,17 @@ class AcrossServers:
         """The frames are copied, so the caller may overwrite them at once."""
         if peer not in self._routes:
             self._routes[peer] = self._token(self._group.rank, peer)
-        self._patiently(peer, self._address, self._routes[peer])
+        # Only this first frame can find the peer absent or its queue full.
+        self._patiently(peer, _send, self._outlet, self._routes[peer], _MORE)
         _send(self._outlet, header + self._now_ns().to_bytes(_STAMP_BYTES), _MORE)
         for frame in frames[:-1]:
             _send(self._outlet, frame, _MORE)
         _send(self._outlet, frames[-1])
 
-    def _address(self, route: bytes) -> None:
-        """Begin a message. Only this first frame can find the peer absent or its queue full."""
-        try:
-            _send(self._outlet, route, _MORE)
-        except zmq.ZMQError as error:
-            if error.errno != zmq.EHOSTUNREACH:
-                raise
-            self._outlet.recv_multipart()  # until someone dials
-            raise zmq.Again from None
-
     def _receive(self, peer: int) -> list[Any]:
         """The frames of the peer's next message, last first."""
         inlet, asked_ns = self._inlets[peer], self._now_ns()
-        header = self._patiently(peer, inlet.recv)
+        header = self._patiently(peer, zmq.Socket.recv, inlet)
         frames: list[Any] = [header[:-_STAMP_BYTES], frame := inlet.recv(0, False)]
         while frame.more:
             frames.append(frame := inlet.recv(0, False))
@@ -229,11 +223,17 @@ class AcrossServers:
         self._tally.add(peer, max(0, now_ns - asked_ns) * 1e-9, transit_ns * 1e-9, nbytes)
         return frames[::-1]
 
-    def _patiently(self, peer: int, attempt: Callable[..., T], *arguments: Any) -> T:
-        since = time.monotonic()
+    def _patiently(self, peer: int, attempt: Callable[..., T], link: Socket, *arguments: Any) -> T:
+        since = checked = time.monotonic()
         while True:
             try:
-                return attempt(*arguments)
-            except zmq.Again:
-                pass
-            self._group.check(peer, time.monotonic() - since)
+                return attempt(link, *arguments)
+            except zmq.ZMQError as error:
+                if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
+                    raise
+            news = select.poll()  # Python's own wait keeps its deadline through signals
+            news.register(link.fileno(), select.POLLIN)
+            news.poll(NAP_S * 1000)
+            link.get(zmq.EVENTS)  # takes the news in
+            if (now := time.monotonic()) >= checked + NAP_S:
+                self._group.check(peer, (checked := now) - since)

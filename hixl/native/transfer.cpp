@@ -58,7 +58,9 @@ int copy_by_kernel(const Window& local, const Window& remote, bool writes,
   }
   const auto call = writes ? process_vm_writev : process_vm_readv;
   const ssize_t moved = call(remote.pid, here, count, there, count, 0);
-  return moved == wanted ? kDone : moved < 0 ? errno : EFAULT;  // it stops short only at a fault
+  if (moved != wanted) return moved < 0 ? errno : EFAULT;  // it stops short only at a fault
+  // This thread may have stalled since it looked, and then have read the pid's next process.
+  return !writes && poll(&lifeline, 1, 0) > 0 ? ESRCH : kDone;
 }
 
 }  // namespace

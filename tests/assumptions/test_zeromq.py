@@ -6,12 +6,14 @@ from contextlib import closing
 import pytest
 import zmq
 
+import collectives
 from collectives.control.coordinator import Coordinator
 from collectives.control.messages import TakenError
 from collectives.control.session import Session
-from hixl import UsageError
+from hixl import UsageError, WaitTimeoutError
 from hixl.network import LOOPBACK, Address, Network
 from hixl.settings import Settings
+from launcher import spawn
 from tests.support import HOST_IPS, caught, reserved_port
 
 
@@ -76,3 +78,18 @@ def test_only_a_place_that_is_taken_is_worth_another_try():
         ):
             assert type(caught(Session, network, 0, 10, attempt=1)) is TakenError
             assert type(caught(Session, network, 1, 10, attempt=0)) is UsageError
+
+
+def test_a_wait_across_servers_ends_under_a_ticking_timer():
+    def rank():
+        comm = collectives.init()
+        side, comm.timeout_s, error = comm.split(0), 0.3, None
+        if comm.rank == 0:
+            signal.signal(signal.SIGALRM, lambda *_: None)
+            signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
+            error = caught(comm.barrier)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        side.barrier()
+        return error
+
+    assert isinstance(spawn(rank, [1, 1], timeout_s=60)[0], WaitTimeoutError)

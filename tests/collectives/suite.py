@@ -9,6 +9,7 @@ import numpy as np
 
 import hixl
 from collectives import Recv, Send
+from hixl.settings import Settings
 from tests.collectives.checklist import Checklist
 from tests.reference import assert_same, data, reduced, valid_reductions
 from tests.support import caught, eventually
@@ -31,7 +32,7 @@ def total(comm, arrays, op="sum"):
     by_server = {}
     for rank, server in enumerate(comm.all_gather_values(os.environ["HIXL_SERVER_ID"])):
         by_server.setdefault(server, []).append(rank)
-    strict = os.environ["HIXL_STRICT_ORDER"] == "True"
+    strict = Settings.from_environment().strict_order
     return reduced(arrays, op, None if strict else by_server.values())
 
 
