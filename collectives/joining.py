@@ -114,7 +114,7 @@ class Line:
 
 
 def _door_of(settings: Settings) -> str:
-    return f"{settings.job}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    return f"{settings.job}/{settings.torchrun_attempt}"
 
 
 def _rendezvous(settings: Settings) -> Address:

@@ -7,13 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from hixl.errors import UsageError
+from hixl.settings import Settings
 
 MIN_LENGTH = 16
 
 
 def secret_file() -> Path:
     """It begins with a bare `~` for a user with no home, as in many containers."""
-    folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    folder = Settings.from_environment().config_home or os.path.expanduser("~/.config")
     return Path(folder, "hixl", "secret")
 
 

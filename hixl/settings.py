@@ -1,4 +1,7 @@
-"""What a process learns from its environment, and what a launcher tells it there."""
+"""What a process learns from its environment, and what a launcher tells it there.
+
+The rest of the library takes its variables from here.
+"""
 
 import ipaddress
 import os
@@ -11,6 +14,7 @@ from hixl.errors import UsageError
 from hixl.units import parse_bytes
 
 TRANSPORTS = ("auto", "zmq")
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 MAX_TRACE_RECORDS = 1 << 22
 _NO_LIMIT_S = 1e9
 
@@ -86,6 +90,11 @@ def _place(variable: str, parse: Callable[[str], object], default: object) -> An
     return field(default=default, metadata=metadata)
 
 
+def _borrowed(variable: str, default: str = "") -> Any:
+    """Left as text, so that a wrong one troubles only what uses it."""
+    return field(default=default, metadata={"borrowed": variable})
+
+
 @dataclass(frozen=True)
 class Settings:
     # The user's choices.
@@ -126,6 +135,14 @@ class Settings:
     job: str = _place("HIXL_JOB", str, "")
     collector: str = _place("HIXL_COLLECTOR", str, "")
 
+    # Other programs' variables.
+    compiler: str = _borrowed("CC")
+    cache_home: str = _borrowed("XDG_CACHE_HOME")
+    config_home: str = _borrowed("XDG_CONFIG_HOME")
+    master_address: str = _borrowed("MASTER_ADDR")
+    torchrun_attempt: str = _borrowed("TORCHELASTIC_RESTART_COUNT", "0")
+    mooncake_timeout: str = _borrowed("MC_TRANSFER_TIMEOUT", "30")
+
     # For each setting that is not the default, the variable or the launcher that gave it.
     sources: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
@@ -138,16 +155,21 @@ class Settings:
             if alias and not environment.get(alias.rival):
                 offers.append((alias.variable, environment.get(alias.variable), alias.parse))
             offers.append((implied.get("HIXL_LAUNCHER"), implied.get(variable), parse))
-            for source, text, read in [offer for offer in offers if offer[1]][:1]:
+            if given := [(source, text, read) for source, text, read in offers if text]:
+                source, text, read = given[0]
                 try:
                     values[setting.name], sources[setting.name] = read(text), source
                 except UsageError as error:
                     raise UsageError(f"{source}: {error}") from None
+        for setting in fields(cls):
+            if (name := setting.metadata.get("borrowed")) and environment.get(name):
+                values[setting.name] = environment[name]
         return cls(**values, sources=sources)
 
     @classmethod
     def variables(cls) -> list[Field[Any]]:
-        return [setting for setting in fields(cls) if setting.metadata]
+        """Our own: the choices and the place."""
+        return [setting for setting in fields(cls) if "variable" in setting.metadata]
 
     @property
     def joining_timeout_s(self) -> float:

@@ -3,7 +3,6 @@
 import os
 import platform
 import resource
-import shutil
 import subprocess
 import sys
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from hixl.memory import host
 from hixl.network import host_ip
 from hixl.secret import secret_file
 from hixl.settings import Settings
+from hixl.streams.compiler import find_compiler
 from hixl.units import format_bytes
 
 _EXTRAS = {"torch": "models", "ray": "ray", "redis": "redis", "prometheus_client": "metrics"}
@@ -144,7 +144,7 @@ def _network() -> Check:
 def _compiler() -> Check:
     def compile_one() -> str:
         hixl.Kernel("void nothing(int64_t block, int64_t num_blocks) {}", "nothing")
-        return shutil.which([*os.environ.get("CC", "").split(), "cc"][0]) or "from the cache"
+        return find_compiler(Settings.from_environment())[0]
 
     return _tried("kernels in C", compile_one, "install a C compiler, or name one in CC")
 

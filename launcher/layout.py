@@ -12,11 +12,10 @@ from collectives.arguments import as_integer
 from collectives.ranktable import Placement, RankTable
 from hixl.errors import UsageError
 from hixl.network import Address
-from hixl.settings import Settings
+from hixl.settings import THREAD_VARIABLES, Settings
 from launcher.job import Job
 
 MAX_LOCAL_RANKS = 1024
-_THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 def count_ranks(job: Job) -> int:
@@ -101,7 +100,7 @@ class Layout:
         self, placement: Placement, base: Mapping[str, str], settings: Settings, master: Address
     ) -> dict[str, str]:
         server = self.servers[placement.server_id]
-        threads = base.get(_THREAD_COUNTS[0]) or str(len(self.cores(placement) or [0]))
+        threads = base.get("OMP_NUM_THREADS") or str(len(self.cores(placement) or [0]))
         own = replace(
             settings,
             launcher="hixl",
@@ -111,7 +110,7 @@ class Layout:
             device_id=placement.device_id,
         )
         return {
-            **dict.fromkeys(_THREAD_COUNTS, threads),
+            **dict.fromkeys(THREAD_VARIABLES, threads),
             "PYTHONUNBUFFERED": "1",
             "PYTHONFAULTHANDLER": "1",
             **base,

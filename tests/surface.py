@@ -5,11 +5,13 @@ It is read from the source, so it needs neither PyTorch nor vLLM.
 
 import ast
 import copy
+from dataclasses import fields
 from functools import cache
 from pathlib import Path
 
 import click
 
+from hixl.settings import Settings
 from launcher.cli import hixl
 from tests.support import ROOT
 
@@ -222,12 +224,11 @@ def parameter(each):
 
 
 def variable_lines():
-    from hixl.settings import Settings
-
     for setting in Settings.variables():
         alias = setting.metadata["alias"]
         names = setting.metadata["variable"] + (f" or {alias.variable}" if alias else "")
         yield names if setting.default in (None, "") else f"{names} = {setting.default}"
+    yield from filter(None, (setting.metadata.get("borrowed") for setting in fields(Settings)))
 
 
 def route_lines():

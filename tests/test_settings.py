@@ -22,7 +22,7 @@ def variables_in(source):
         return set()
     strings = {node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)}
     named = {each for each in strings if isinstance(each, str) and VARIABLE.fullmatch(each)}
-    asked = re.findall(r'(?:environ\[|environ\.get\(|getenv\(|envvar=)"(\w+)"', source)
+    asked = re.findall(r'(?:environ\[|environ\.get\(|getenv\(|envvar=|_borrowed\()"(\w+)"', source)
     return named | {*asked, *re.findall(r'"(PYTHON[A-Z]+)"', source)}
 
 

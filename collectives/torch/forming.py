@@ -67,7 +67,7 @@ def _meet(options: Any, settings: Settings, members: tuple[int, ...]) -> Line:
     # A store can outlive its ranks, as torchrun's does. So each rank's word is for this time only.
     store, index = options.store, options.group_rank
     turn = store.add(f"hixl/turn/{index}", 1)
-    store = dist.PrefixStore(f"hixl/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{turn}", store)
+    store = dist.PrefixStore(f"hixl/{settings.torchrun_attempt}/{turn}", store)
     store.set(f"place/{index}", _place())
 
     def publish(address: Address) -> None:
@@ -78,7 +78,7 @@ def _meet(options: Any, settings: Settings, members: tuple[int, ...]) -> Line:
     else:
         job, rendezvous = secrets.token_hex(4), ""
         if len({store.get(f"place/{each}") for each in range(len(members))}) > 1:
-            rendezvous = str(Address(host_ip(settings, os.environ.get("MASTER_ADDR")), 0))
+            rendezvous = str(Address(host_ip(settings, settings.master_address), 0))
     current_recorder(replace(settings, job=settings.job or job))  # which so learns its rank
     settings = replace(settings, job=job, rendezvous=rendezvous)
     return (

@@ -282,8 +282,7 @@ class Engine(Closable):
         def conclude() -> None:
             if error := greeting.error():
                 if isinstance(error, StaleHandleError):  # which only its answer can be
-                    with suppress(UsageError):
-                        self._home.loop.call(peer._hang_up)
+                    peer._hang_up_soon()
                 fail(error)
             else:
                 peer._meet(greeting.wait())

@@ -25,10 +25,11 @@ _FLAGS = (
 
 def load(files: Mapping[str, str], main: str, flags: Sequence[str]) -> ctypes.CDLL:
     """Compile the file named `main`, which may include the other `files`."""
-    compiler = _find_compiler()
+    settings = Settings.from_environment()
+    compiler = find_compiler(settings)
     command = [*compiler, *_FLAGS, main, "-o", "out.so", *flags, "-lm", "-Wl,-z,defs"]
     inputs = repr((sorted(files.items()), command, os.stat(compiler[0]).st_mtime, _processor()))
-    cached = _cache_folder() / f"{hashlib.sha256(inputs.encode()).hexdigest()[:32]}.so"
+    cached = _cache_folder(settings) / f"{hashlib.sha256(inputs.encode()).hexdigest()[:32]}.so"
     with suppress(OSError):
         if _is_whole(cached.read_bytes()):
             return ctypes.CDLL(str(cached))
@@ -45,8 +46,8 @@ def load(files: Mapping[str, str], main: str, flags: Sequence[str]) -> ctypes.CD
             return ctypes.CDLL(str(built))
 
 
-def _find_compiler() -> list[str]:
-    program, *arguments = shlex.split(os.environ.get("CC", "")) or ["cc"]
+def find_compiler(settings: Settings) -> list[str]:
+    program, *arguments = shlex.split(settings.compiler) or ["cc"]
     if (found := shutil.which(program)) is None:
         raise CompileError(f"a kernel needs a C compiler, and there is no {program!r}; set CC")
     return [os.path.abspath(found), *arguments]
@@ -69,9 +70,9 @@ def _run(command: list[str], folder: str) -> None:
         raise CompileError(f"the kernel does not compile:\n{done.stdout}")
 
 
-def _cache_folder() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(Settings.from_environment().kernel_cache or Path(caches, "hixl/kernels")).absolute()
+def _cache_folder(settings: Settings) -> Path:
+    caches = settings.cache_home or os.path.expanduser("~/.cache")
+    return Path(settings.kernel_cache or Path(caches, "hixl/kernels")).absolute()
 
 
 def _store(library: bytes, path: Path) -> None:

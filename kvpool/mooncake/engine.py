@@ -4,7 +4,6 @@ Each engine keeps a *catalogue*, a named region that lists where its other regio
 """
 
 import itertools
-import os
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +14,7 @@ import numpy as np
 from hixl import Engine, Peer, Region, RemoteRegion, Transfer
 from hixl.arrays import Array, memory_at
 from hixl.errors import HixlError, PeerLostError, StaleHandleError, UsageError
-from hixl.settings import parse_seconds
+from hixl.settings import Settings, parse_seconds
 from kvpool.mooncake.codes import FAILED, OK, or_else
 
 _CATALOGUE = "catalogue"
@@ -57,7 +56,7 @@ class TransferEngine:
         """Listens on a free port of that host. The protocol and the device make no difference."""
         if metadata_server != "P2PHANDSHAKE":
             raise UsageError(f"peers meet only by P2PHANDSHAKE, not through {metadata_server!r}")
-        timeout_s = max(5, parse_seconds(os.environ.get("MC_TRANSFER_TIMEOUT", 30)))
+        timeout_s = max(5, parse_seconds(Settings.from_environment().mooncake_timeout))
         self._started = Engine(listen=f"{host_of(local_hostname)}:0", timeout_s=timeout_s)
         self._publish()
         return OK

@@ -11,14 +11,13 @@ from typing import Any
 
 from hixl.closable import Closable
 from hixl.errors import HixlError, UsageError, WaitTimeoutError
-from hixl.settings import Settings
+from hixl.settings import THREAD_VARIABLES, Settings
 from hixl.units import GiB
 from kvpool.pool.pool import Pool
 from kvpool.serving.placement import ROLES
 from kvpool.serving.router import Router
 from kvpool.serving.worker import DEFAULT_CACHE_BYTES
 
-_THREAD_VARIABLES = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"
 _EXIT_S = 3.0
 
 
@@ -74,7 +73,7 @@ class Cluster(Closable):
         name = f"{role}{next(self._numbers[role])}"
         process = self._processes[name] = subprocess.Popen(
             [sys.executable, "-P", "-m", "kvpool.serving"],
-            env={**dict.fromkeys(_THREAD_VARIABLES, str(self._num_threads)), **os.environ},
+            env={**dict.fromkeys(THREAD_VARIABLES, str(self._num_threads)), **os.environ},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
