@@ -25,7 +25,7 @@ lint: .venv/.hixl .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror hixl/native/*
+	$(BIN)/clang-format --dry-run --Werror hixl/native/* tests/native/*.cpp
 
 installs: .venv/.hixl .venv/.test
 	$(BIN)/python -m tests.newcomer
@@ -46,6 +46,8 @@ vllm:
 	$(VLLM)/bin/hf download HuggingFaceTB/SmolLM2-135M-Instruct --exclude '*/*'
 	env -u PYTHONDONTWRITEBYTECODE unshare --net --map-root-user sh -c \
 		'ip link set lo up && $(VLLM)/bin/python -P benchmarks/vllm_check.py'
+
+include tests/native/checks.mk
 
 clean:
 	rm -rf .venv .venv-vllm build dist

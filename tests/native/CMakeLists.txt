@@ -1,0 +1,17 @@
+# The core once more, with whatever compiler and flags the Makefile gives, and programs to check it.
+cmake_minimum_required(VERSION 3.18)
+project(checks LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+add_subdirectory(../.. core)
+
+set(without_python "$<FILTER:$<TARGET_OBJECTS:_native>,EXCLUDE,/(bind_[a-z]+|module|repeater)[.]>")
+get_target_property(kernels _native LINK_LIBRARIES)
+list(FILTER kernels INCLUDE REGEX "_kernels$")
+
+foreach(program digests threads)
+  add_executable(${program} ${program}.cpp ${without_python})
+  target_include_directories(${program} PRIVATE ../../hixl/native)
+  target_compile_options(${program} PRIVATE -Wall -Wextra)
+  target_link_libraries(${program} PRIVATE ${kernels})
+endforeach()

@@ -1,0 +1,40 @@
+# The native core under sanitizers and on another processor: see docs/proofs.md. These take too long
+# for CI. Each build has a folder of its own, and leaves the installed core alone.
+.PHONY: sanitize aarch64 core-address core-thread core-aarch64
+
+GATE_TESTS := $(addprefix tests/hixl/engine/test_faults.py::test_, \
+	no_write_lands_once_deregistration_has_returned nothing_lands_once_cancellation_has_returned \
+	closing_either_region_here_ends_a_transfer)
+THREADED_TESTS := tests/hixl/test_streams.py tests/hixl/engine/test_transfers.py $(GATE_TESTS)
+CORE_TESTS := $(THREADED_TESTS) tests/hixl/engine/test_server.py tests/hixl/test_reductions.py \
+	tests/hixl/test_trace.py tests/kvpool/test_paged.py tests/collectives/moe/test_parts.py \
+	tests/collectives/moe/test_exchange.py::test_suite tests/collectives/test_operations.py::test_suite \
+	tests/collectives/test_streams.py
+# A sanitizer's own memory would spoil what these measure, or be too much.
+OPTIONS := -q -n 2 --dist loadgroup -k 'not (bounded_memory or nothing_behind or past_4_gib)'
+
+sanitize: core-address core-thread
+	env -u PYTHONDONTWRITEBYTECODE tests/native/sanitize address $(OPTIONS) $(CORE_TESTS)
+	env -u PYTHONDONTWRITEBYTECODE tests/native/sanitize thread $(OPTIONS) $(THREADED_TESTS)
+
+QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
+
+aarch64: core-aarch64 core-thread
+	$(QEMU) build/aarch64/threads
+	build/thread/digests > build/digests.txt
+	$(QEMU) build/aarch64/digests | diff build/digests.txt -
+
+core-address: FLAGS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+core-thread: FLAGS := -O1 -g1 -fsanitize=thread -Wno-tsan
+core-aarch64: FLAGS := -O3 -Werror
+# This machine's Python headers will do for a module that is never loaded.
+core-aarch64: CROSS = -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+	-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
+	-DPython_INCLUDE_DIR=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
+
+core-address core-thread core-aarch64: core-%: .venv/.hixl .venv/.test
+	$(BIN)/pip install --quiet 'nanobind>=3.1'
+	cmake -S tests/native -B build/$* -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Checked \
+		-DCMAKE_CXX_FLAGS='$(FLAGS)' -DPython_EXECUTABLE=$(abspath $(BIN)/python) \
+		-Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir) $(CROSS)
+	cmake --build build/$* --parallel $$(nproc)
