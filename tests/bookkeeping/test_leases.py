@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import pytest
 from hypothesis import strategies as st
-from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, multiple, rule
+from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, precondition, rule
 
 from kvpool import CacheSpec, Claim, Courier, Lease, LeaseLostError, PagedCache
 from tests.bookkeeping.machines import run
@@ -17,6 +17,9 @@ from tests.support import eventually
 SPEC = CacheSpec(num_layers=2, num_heads=1, head_size=4, block_size=2)
 LAYERS = {0, 1}
 NUM_BLOCKS, NEVER_S, REUSED = 4, 3600, -1
+some_layers = st.sampled_from([{0}, {1}, LAYERS])
+indices = st.integers(0, 3)  # among the claims that are under way
+while_claimed = precondition(lambda self: self.uses)
 
 
 @dataclass(eq=False)
@@ -91,13 +94,9 @@ class Leasing(RuleBasedStateMachine):
             if is_over:
                 self.end_loan(loan, all(loan.endings))
 
-    def pick(self, index):
-        return self.uses[index % len(self.uses)] if self.uses else None
-
-    @rule(target=loans, num_readers=st.integers(0, 2))
-    def lease(self, num_readers):
-        if not self.reused:
-            return multiple()
+    @precondition(lambda self: self.reused)
+    @rule(target=loans, num_readers=st.integers(0, 2), layers=some_layers)
+    def lease_and_claim(self, num_readers, layers):
         block, stamp = self.reused.pop(), len(self.every_loan) + 1
         if num_readers:
             fill(self.holder.cache, block, stamp)
@@ -105,10 +104,11 @@ class Leasing(RuleBasedStateMachine):
         else:
             lease = self.holder.expect([block], SPEC.block_size)
         self.holder.cache.release([block])
-        self.every_loan.append(Loan(lease, block, stamp, num_readers))
-        return self.every_loan[-1]
+        self.every_loan.append(loan := Loan(lease, block, stamp, num_readers))
+        self.claim(loan, layers)
+        return loan
 
-    @rule(loan=loans, layers=st.sampled_from([LAYERS, {0}, {1}]))
+    @rule(loan=loans, layers=some_layers)
     def claim(self, loan, layers):
         """The ticket may be of a lease that has ended."""
         claim, (block,) = self.mover.claim(loan.lease.ticket), self.mover.cache.allocate(1)
@@ -117,10 +117,10 @@ class Leasing(RuleBasedStateMachine):
         self.uses.append(Use(claim, loan, block))
         self.move(-1, layers)
 
-    @rule(index=st.integers(0, 3), layers=st.sampled_from([LAYERS, {0}, {1}]))
+    @while_claimed
+    @rule(index=indices, layers=some_layers)
     def move(self, index, layers):
-        if (use := self.pick(index)) is None:
-            return
+        use = self.uses[index % len(self.uses)]
         if use.loan.num_readers:
             use.claim.pull([use.block], layers)  # and it may be under way when the lease ends
         elif use.loan.has_succeeded is None:
@@ -133,10 +133,10 @@ class Leasing(RuleBasedStateMachine):
             self.end_use(use, went_well=False)
         use.moved |= layers
 
-    @rule(index=st.integers(0, 3))
+    @while_claimed
+    @rule(index=indices)
     def finish(self, index):
-        if (use := self.pick(index)) is None:
-            return
+        use = self.uses[index % len(self.uses)]
         if use.loan.num_readers and use.loan.has_succeeded is not None:
             with pytest.raises(LeaseLostError):
                 use.claim.finish()
@@ -145,11 +145,12 @@ class Leasing(RuleBasedStateMachine):
             assert holds(self.mover.cache, use.block, use.loan.stamp, use.moved)
         self.end_use(use, went_well=True)
 
-    @rule(index=st.integers(0, 3))
+    @while_claimed
+    @rule(index=indices)
     def give_up(self, index):
-        if use := self.pick(index):
-            use.claim.abort()
-            self.end_use(use, went_well=False)
+        use = self.uses[index % len(self.uses)]
+        use.claim.abort()
+        self.end_use(use, went_well=False)
 
     @rule(loan=loans, expires=st.booleans())
     def take_back(self, loan, expires):
@@ -159,15 +160,21 @@ class Leasing(RuleBasedStateMachine):
             loan.lease.abort()
         self.end_loan(loan, has_succeeded=False)
 
+    @while_claimed
+    @rule(index=indices)
+    def take_back_just_before_the_finish(self, index):
+        self.take_back(self.uses[index % len(self.uses)].loan, expires=False)
+        self.finish(index)
+
+    @while_claimed
     @rule()
     def lose_the_mover(self):
         """Its engine goes without a word, as at its process's death."""
-        if self.uses:
-            self.mover._mail.close()
-            for use in list(self.uses):
-                self.end_use(use, went_well=False)
-            self.mover.close()
-            self.mover = self.courier(100)
+        self.mover._mail.close()
+        for use in list(self.uses):
+            self.end_use(use, went_well=False)
+        self.mover.close()
+        self.mover = self.courier(100)
 
     @invariant()
     def each_lease_has_its_outcome(self):
@@ -186,4 +193,4 @@ class Leasing(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("transport", ["auto", "zmq"])
 def test_leases_end_as_the_model_says_and_give_every_block_back(transport):
-    run(type("Leasing", (Leasing,), {"transport": transport}), 8, num_steps=30)
+    run(type("Leasing", (Leasing,), {"transport": transport}), 12, num_steps=25)
