@@ -10,8 +10,8 @@ CORE_TESTS := $(THREADED_TESTS) tests/hixl/engine/test_server.py tests/hixl/test
 	tests/hixl/test_trace.py tests/kvpool/test_paged.py tests/collectives/moe/test_parts.py \
 	tests/collectives/moe/test_exchange.py::test_suite tests/collectives/test_operations.py::test_suite \
 	tests/collectives/test_streams.py
-# A sanitizer's own memory would spoil what these measure, or be too much.
-OPTIONS := -q -n 2 --dist loadgroup -k 'not (bounded_memory or nothing_behind or past_4_gib)'
+# Left out: what measures memory, needs gigabytes, or loads PyTorch.
+OPTIONS := -q -n 2 --dist loadgroup -k 'not (bounded_memory or nothing_behind or past_4_gib or tensor or any_contiguous)'
 
 sanitize: core-address core-thread
 	env -u PYTHONDONTWRITEBYTECODE tests/native/sanitize address $(OPTIONS) $(CORE_TESTS)
