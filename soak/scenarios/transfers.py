@@ -11,7 +11,7 @@ from soak.actor import DEADLINE_S, NothingToDoError
 from soak.payloads import words
 
 _INITIATORS = "initiator 0", "initiator 1"
-_NUM_WORDS, _BLOCK_BYTES = 1 << 19, 1 << 14
+_NUM_WORDS, _BLOCK_BYTES = 5 << 16, 1 << 14
 
 
 def cast(path):
@@ -33,7 +33,8 @@ def _owner(path, actor):
         regions["source"] = engine.register(source, writable=False)
         actor.board.post("offer", [serial, {name: it.descriptor for name, it in regions.items()}])
         # Often too short, so that it closes under the initiators' hands.
-        awaited, until = set(_INITIATORS), time.monotonic() + actor.random.exponential(0.1)
+        patience_s = actor.random.uniform(0, 0.02) if actor.random.random() < 0.3 else DEADLINE_S
+        awaited, until = set(_INITIATORS), time.monotonic() + patience_s
         while awaited and (left_s := until - time.monotonic()) > 0:
             with actor.calling("receive", left_s), suppress(hixl.WaitTimeoutError):
                 writer, message, _ = engine.receive(left_s)
