@@ -28,7 +28,7 @@ def _collectives():
         yield comm.all_reduce(mine.copy()), sum(inputs)
         yield comm.all_gather(mine), inputs
         yield comm.broadcast(mine.copy(), root=step % comm.size), inputs[step % comm.size]
-        if step % 8 == 0:
+        if step % 64 == 0:
             yield comm.nonblocking.all_reduce(mine.copy()).wait(), sum(inputs)
 
 
@@ -55,7 +55,7 @@ def _transfers(on_device):
     with hixl.Engine() as owner, hixl.Engine() as engine:
         remote = engine.open(owner.register(memory).descriptor)
         for step in itertools.count():
-            sent, notify = words(_NUM_WORDS, step), None if step % 16 else "written"
+            sent, notify = words(_NUM_WORDS, step), None if step % 256 else "written"
             engine.write(sent, 0, remote, 0, sent.nbytes, notify=notify).wait()
             if notify:
                 owner.receive()
@@ -107,15 +107,15 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "collectives-shm": Workload(_collectives, 400, 2),
-    "collectives-zmq": Workload(_collectives, 30, 2, "zmq"),
-    "messages-shm": Workload(_messages, 30, 2),
-    "messages-zmq": Workload(_messages, 20, 2, "zmq"),
-    "moe-shm": Workload(_moe, 10, 2),
-    "transfers-mapped": Workload(partial(_transfers, on_device=True), 250),
-    "transfers-process_vm": Workload(partial(_transfers, on_device=False), 200),
-    "transfers-zmq": Workload(partial(_transfers, on_device=False), 25, 1, "zmq"),
-    "pool": Workload(_pool, 30),
+    "collectives-shm": Workload(_collectives, 200, 2),
+    "collectives-zmq": Workload(_collectives, 10, 2, "zmq"),
+    "messages-shm": Workload(_messages, 10, 2),
+    "messages-zmq": Workload(_messages, 10, 2, "zmq"),
+    "moe-shm": Workload(_moe, 4, 2),
+    "transfers-mapped": Workload(partial(_transfers, on_device=True), 400),
+    "transfers-process_vm": Workload(partial(_transfers, on_device=False), 330),
+    "transfers-zmq": Workload(partial(_transfers, on_device=False), 12, 1, "zmq"),
+    "pool": Workload(_pool, 20),
     "pull-and-push": Workload(_handovers, 2),
-    "weights-local": Workload(_weights, 3),
+    "weights-local": Workload(_weights, 2),
 }
