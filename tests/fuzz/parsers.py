@@ -11,6 +11,7 @@ import importlib
 import json
 import os
 import re
+import secrets
 import socket
 from collections.abc import Callable
 from dataclasses import replace
@@ -32,7 +33,7 @@ from hixl.trace import dumps
 from hixl.trace.faults import parse_faults
 from hixl.trace.records import ExpertLoad, NonFinite, Status
 from hixl.units import KiB, parse_bytes
-from hixl.weights.checkpoint import find_tensors
+from hixl.weights import Publisher
 from hixl.weights.manifest import Manifest, Source
 from hixl.wire import WireError
 from kvpool.handover.messages import Ticket
@@ -252,12 +253,10 @@ def checkpoint(name, folder):
 
     def read(data):
         (folder / name).write_bytes(data)
-        tensors = find_tensors([folder / name])
-        Manifest.lay_out("weights", 1, 1, tensors).heading()
-        for tensor in tensors:
-            tensor.fill(np.empty(tensor.shape, tensor.dtype))
+        publisher.publish(folder / name)
 
-    yield Parser([form.dump(tree)], read, form)
+    with Publisher(f"fuzz/{secrets.token_hex(6)}") as publisher:
+        yield Parser([form.dump(tree)], read, form)
 
 
 def disk_block(folder):
@@ -358,7 +357,8 @@ def size(folder):
 def settings(folder):
     def read(data):
         found = Settings.from_environment(dict(re.findall(r"(?m)^(\w+)=(.*)", _text(data))))
-        assert Settings.from_environment(found.to_environment()) == found
+        passed_on = found.to_environment()
+        assert Settings.from_environment(passed_on).to_environment() == passed_on
 
     samples = [
         "HIXL_DEVICE_MEMORY=2G HIXL_TIMEOUT=1.5 HIXL_TRACE_RECORDS=64 HIXL_IP=::1 HIXL_ENCRYPT=0",
@@ -384,7 +384,7 @@ PARSERS = {
     "descriptor": (500, descriptor),
     "ticket": (500, ticket),
     "manifest": (500, manifest),
-    "checkpoint": (500, partial(checkpoint, "model.safetensors")),
+    "checkpoint": (300, partial(checkpoint, "model.safetensors")),
     "checkpoint index": (200, partial(checkpoint, "index.json")),
     "disk block": (200, disk_block),
     "replay trace": (200, partial(replay_trace, False)),

@@ -76,6 +76,8 @@ FILES = {
     "table's size": (ranktable.load, lambda: (b"{", GiB), "larger than 256 MiB"),
     "table's ranks": (ranktable.load, lambda: servers_of([{}] * 65_537), "at most 65536"),
     "table's faults": (ranktable.load, lambda: servers_of([{}] * 65_536), "first 1,000 faults"),
+    "table's device": (ranktable.load, lambda: servers_of([{"device_id": "1024"}]), "0 to 1023"),
+    "table's text": (ranktable.load, lambda: servers_of([{"device_ip": "1" * 1025}]), "than 1024"),
     "table's depth": (ranktable.load, lambda: b"[" * MiB, "nesting"),
     "dump's size": (diagnose, lambda: (b"{", 3 * GiB), "more than 2 GiB"),
     "dump's depth": (diagnose, lambda: b"[" * MiB, "recursion limit"),
@@ -164,6 +166,12 @@ def test_a_request_that_is_all_faults_is_refused_at_the_first(body, field):
     text = json.dumps({"model": "toy", **field})
     error = refused("validation error", body.model_validate_json, text, error=ValueError)
     assert error.error_count() < 10
+
+
+@pytest.mark.parametrize(("stop", "phrase"), [(["x"] * 17, "16 items"), ("x" * 257, "256 char")])
+def test_a_requests_stop_strings_are_bounded(stop, phrase):
+    text = json.dumps({"model": "toy", "prompt": "x", "stop": stop})
+    refused(phrase, Completion.model_validate_json, text, error=ValueError)
 
 
 def test_settings_and_options_past_a_limit_are_refused():

@@ -64,6 +64,10 @@ def _walk(folder: Path) -> Iterator[Path]:
         yield from (path for path in paths if path.is_file())
 
 
+def _decode(data: bytes) -> str:
+    return data.decode(json.detect_encoding(data), "replace")
+
+
 def _check_size(nbytes: int) -> None:
     if nbytes > MAX_FILE_BYTES:
         raise UsageError(f"it holds more than {format_bytes(MAX_FILE_BYTES)}")
@@ -92,12 +96,12 @@ class File:
                 self.data = self._read_all(gzip.GzipFile(fileobj=raw) if is_zipped else raw)
         except (OSError, zlib.error) as error:
             raise UsageError(getattr(error, "strerror", None) or str(error)) from None
-        if not self.data or self.data.isspace():
+        if self.data.isspace() or not _decode(self.data[:8]):  # a byte-order mark is no content
             raise UsageError("it is empty")
 
     @cached_property
     def text(self) -> str:
-        return self.data.decode(json.detect_encoding(self.data), "replace")
+        return _decode(self.data)
 
     @property
     def is_structured(self) -> bool:

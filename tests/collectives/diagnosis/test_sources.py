@@ -257,6 +257,7 @@ def test_a_truncated_matrix_gives_a_partial_answer(tmp_path, form, lost):
     ("data", "cause"),
     [
         (b"", "it is empty"),
+        ("".encode("utf-8-sig"), "it is empty"),
         (b"Dear diary,\nnothing happened.\n", "it is not a hixl dump"),
         (b'{"name": 1}', "it is not a hixl dump"),
         (b"[[1, 2], [3, 4]] x", "not valid JSON"),
