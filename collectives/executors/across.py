@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import zmq
 import zmq.backend
 
@@ -20,7 +19,14 @@ from collectives.executors.elements import Elements, RunRounds
 from collectives.group import Group
 from collectives.plans.model import Move, Place, Ranks, Round, Space
 from hixl._native import NAP_S, Kernel, copy
-from hixl.network import NEVER_RECONNECT_MS, Address, Network, Socket, let_messages_leave
+from hixl.network import (
+    NEVER_RECONNECT_MS,
+    Address,
+    Network,
+    Socket,
+    keep_freed_messages,
+    let_messages_leave,
+)
 from hixl.units import KiB, MiB
 from hixl.wire import Protocol
 
@@ -69,9 +75,7 @@ class AcrossServers:
         self._group, self._network = group, network
         self._journal, self._tally = group.journal, group.steps.tally
         self._now_ns = group.journal.now_ns
-        # libzmq allocates every message anew. Once glibc has seen a block this large freed, it
-        # keeps such memory, rather than faulting in fresh pages for each: about twice as fast.
-        np.empty(8 * MiB, np.uint8)
+        keep_freed_messages()
         self._outlet = network.socket(
             zmq.ROUTER,
             max_frame_bytes=1024,
