@@ -22,6 +22,10 @@ class _HeapInfo(ctypes.Structure):
 _libc = ctypes.CDLL(None)
 _libc.mallinfo2.restype = _HeapInfo
 
+# Python's table of interned strings doubles once when enough have come and gone. Let that be now.
+for _number in range(50_000):
+    sys.intern(f"passing {_number}")
+
 
 def take():
     while gc.collect():  # what a native object held is found only once that has gone

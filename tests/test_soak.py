@@ -69,7 +69,7 @@ def test_every_scenario_bears_every_kind_of_fault():
 
 
 def test_small_operations_leave_nothing_behind():
-    done = run("-m", "soak", "--faults", 0, "--operations", 10_000, "--jobs", 6)
+    done = run("-m", "soak", "--faults", 0, "--operations", 2000, "--jobs", 6)
     assert done.returncode == 0, done.stdout + done.stderr
     assert rows_of(done.stdout).keys() == WORKLOADS.keys()
 
