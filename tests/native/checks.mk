@@ -10,8 +10,10 @@ CORE_TESTS := $(THREADED_TESTS) tests/hixl/engine/test_server.py tests/hixl/test
 	tests/hixl/test_trace.py tests/kvpool/test_paged.py tests/collectives/moe/test_parts.py \
 	tests/collectives/moe/test_exchange.py::test_suite tests/collectives/test_operations.py::test_suite \
 	tests/collectives/test_streams.py
-# Left out: what measures memory, needs gigabytes, or loads PyTorch.
-OPTIONS := -q -n 2 --dist loadgroup -k 'not (bounded_memory or nothing_behind or past_4_gib or tensor or any_contiguous)'
+# Left out: what measures memory, needs gigabytes, or is mostly PyTorch, the compiler or more ranks.
+LEFT_OUT := bounded_memory or nothing_behind or past_4_gib or tensor or any_contiguous or are_cached \
+	or test_suite and (zmq or 3+1+2 or strict or [5 or [7)
+OPTIONS := -q -n 2 --dist loadgroup --timeout 600 -k 'not ($(LEFT_OUT))'
 
 sanitize: core-address core-thread
 	env -u PYTHONDONTWRITEBYTECODE tests/native/sanitize address $(OPTIONS) $(CORE_TESTS)
