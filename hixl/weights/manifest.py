@@ -82,6 +82,8 @@ class Manifest(NamedTuple):
         try:
             if min(chain(self.offsets, *self.shapes), default=0) < 0:
                 raise WireError("an offset or a length is negative")
+            if any(dtype.shape for dtype in dtypes.values()):
+                raise WireError("a dtype has a shape of its own")
             return {
                 name: np.ndarray(shape, dtypes[dtype], memory, start + offset)
                 for name, dtype, shape, offset in tensors
