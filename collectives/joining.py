@@ -19,8 +19,9 @@ from collectives.control.coordinator import Coordinator
 from collectives.control.door import DOOR, Admission, Trouble, knock
 from collectives.control.messages import TakenError
 from collectives.control.session import Session
+from hixl.addresses import LOOPBACK, Address, host_ip
 from hixl.errors import HixlError, UsageError
-from hixl.network import LOOPBACK, Address, Network, host_ip
+from hixl.network import Network
 from hixl.secret import shared_secret
 from hixl.settings import Settings
 from hixl.wire import WireError

@@ -15,12 +15,12 @@ from collectives.p2p.channels import Channels
 from collectives.phrases import name_difference
 from collectives.plans.model import Topology
 from hixl import _native
+from hixl.addresses import Address
 from hixl.errors import MismatchError, StaleHandleError
 from hixl.memory.device import current_exporter
 from hixl.memory.exporter import Grant
 from hixl.memory.importer import open_segment
 from hixl.memory.segment import Segment
-from hixl.network import Address
 from hixl.settings import Settings
 from hixl.wire import Protocol
 

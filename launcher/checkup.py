@@ -16,9 +16,9 @@ import zmq
 import collectives
 import hixl
 from hixl import _native
+from hixl.addresses import host_ip
 from hixl.errors import HixlError
 from hixl.memory import host
-from hixl.network import host_ip
 from hixl.secret import secret_file
 from hixl.settings import Settings
 from hixl.streams.compiler import find_compiler

@@ -10,8 +10,8 @@ from typing import SupportsIndex
 from collectives import ranktable
 from collectives.arguments import as_integer
 from collectives.ranktable import Placement, RankTable
+from hixl.addresses import Address
 from hixl.errors import UsageError
-from hixl.network import Address
 from hixl.settings import THREAD_VARIABLES, Settings
 from launcher.job import Job
 

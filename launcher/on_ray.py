@@ -18,8 +18,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, SupportsIndex
 
+from hixl.addresses import Address
 from hixl.errors import HixlError, PeerLostError, UsageError, WaitTimeoutError
-from hixl.network import Address
 from hixl.settings import Settings
 from hixl.work import Work
 from launcher.inbox import Inbox

@@ -15,8 +15,9 @@ from typing import NamedTuple
 from collectives.control.coordinator import Coordinator
 from collectives.control.messages import Absent, Meet
 from collectives.control.session import Session
+from hixl.addresses import LOOPBACK, Address
 from hixl.errors import PeerLostError, UsageError, WaitTimeoutError
-from hixl.network import LOOPBACK, Address, Network
+from hixl.network import Network
 from hixl.secret import shared_secret
 from hixl.settings import Settings, parse_seconds
 from hixl.trace.faults import parse_faults

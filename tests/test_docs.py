@@ -23,6 +23,7 @@ ELSEWHERE = {
     "source .venv": "whoever runs the tests",
     "pip install": "test_project.py",
     "hixl run -n 16 --ray": "launcher/test_ray.py, with three ranks",
+    ".venv/bin/python -m soak": "test_soak.py",
     "vllm serve": "`make vllm`, since vLLM is no dependency",
 }
 

@@ -14,8 +14,8 @@ from collectives.control.coordinator import Coordinator
 from collectives.control.door import DOOR, Admission, Trouble, door_name
 from collectives.control.messages import TakenError
 from hixl import unix
+from hixl.addresses import Address
 from hixl.errors import UsageError
-from hixl.network import Address
 from hixl.settings import Settings
 
 _POLL_S = 0.02

@@ -30,8 +30,9 @@ from collectives.control.messages import (
     Welcome,
     Withdraw,
 )
+from hixl.addresses import Address
 from hixl.errors import UsageError
-from hixl.network import Address, Network, next_event
+from hixl.network import Network, next_event
 from hixl.settings import Settings
 from hixl.wire import WireError
 

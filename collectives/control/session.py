@@ -161,7 +161,9 @@ class Session:
                 case Refused(reason, is_taken):
                     kind = TakenError if is_taken else UsageError
                     raise kind(f"{where} refused this process: {reason}")
-        raise UsageError(f"{where} hung up: it is not hixl's, or its secret or encryption differs")
+        raise UsageError(
+            f"{where} hung up: it has ended, is not hixl's, or has another secret or encryption"
+        )
 
     def _nudge(self) -> None:
         with suppress(ValueError):  # closed

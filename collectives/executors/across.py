@@ -19,9 +19,9 @@ from collectives.executors.elements import Elements, RunRounds
 from collectives.group import Group
 from collectives.plans.model import Move, Place, Ranks, Round, Space
 from hixl._native import NAP_S, Kernel, copy
+from hixl.addresses import Address
 from hixl.network import (
     NEVER_RECONNECT_MS,
-    Address,
     Network,
     Socket,
     keep_freed_messages,

@@ -11,8 +11,9 @@ import zmq
 from collectives.group import Group
 from collectives.plans.model import Ranks
 from hixl import _native
+from hixl.addresses import Address
 from hixl.memory.segment import PAGE, Segment
-from hixl.network import Address, Socket, let_messages_leave
+from hixl.network import Socket, let_messages_leave
 from hixl.units import KiB, MiB
 
 Deliver: TypeAlias = Callable[[int, memoryview, memoryview], None]

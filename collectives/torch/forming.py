@@ -16,7 +16,7 @@ from collectives import world
 from collectives.communicator import Communicator
 from collectives.control.session import Session
 from collectives.joining import Line
-from hixl.network import Address, host_ip
+from hixl.addresses import Address, host_ip
 from hixl.settings import Settings
 from hixl.trace.recorder import current_recorder
 

@@ -14,6 +14,7 @@ from typing import Any
 import zmq
 
 from hixl._native import BATCH_BYTES, NAP_S, copy_one
+from hixl.addresses import LOOPBACK, Address, own_ip
 from hixl.arrays import forbid_resizing
 from hixl.closable import Closable
 from hixl.engine.direct import Copier
@@ -27,15 +28,12 @@ from hixl.engine.server import Server
 from hixl.engine.transfer import FINISHED, Transfer
 from hixl.errors import PeerLostError, StaleHandleError, UsageError, WaitTimeoutError
 from hixl.network import (
-    LOOPBACK,
-    Address,
     Network,
     Socket,
     disown_listeners,
     end_context,
     keep_freed_messages,
     new_context,
-    own_ip,
 )
 from hixl.secret import shared_secret
 from hixl.settings import Settings, parse_seconds, parse_transport

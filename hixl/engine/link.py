@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import zmq
 
+from hixl.addresses import Address
 from hixl.engine.loop import Loop
 from hixl.engine.messages import MAX_FRAME_BYTES, MAX_UNANSWERED, PROTOCOL, Refused
 from hixl.engine.transfer import Transfer, cancelled
@@ -30,7 +31,6 @@ from hixl.errors import (
 from hixl.network import (
     FAILED_HANDSHAKE,
     NEVER_RECONNECT_MS,
-    Address,
     Network,
     next_event,
     receive_frames,

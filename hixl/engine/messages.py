@@ -11,8 +11,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from hixl._native import BATCH_BYTES
+from hixl.addresses import Address
 from hixl.errors import UsageError
-from hixl.network import Address
 from hixl.units import KiB
 from hixl.wire import Protocol, WireError
 

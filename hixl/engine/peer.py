@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from hixl._native import Entry, Window
+from hixl.addresses import Address
 from hixl.closable import Closable
 from hixl.engine.link import Link, Request
 from hixl.engine.loop import Loop
@@ -26,7 +27,7 @@ from hixl.engine.neighbour import Neighbour
 from hixl.engine.region import wait_until
 from hixl.engine.transfer import Transfer
 from hixl.errors import AbortedError, HixlError, PeerLostError, StaleHandleError, UsageError
-from hixl.network import Address, Network
+from hixl.network import Network
 from hixl.settings import Settings, parse_seconds
 from hixl.trace.drill import current_drill
 from hixl.trace.recorder import current_recorder

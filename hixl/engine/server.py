@@ -8,6 +8,7 @@ from typing import Any
 import zmq
 
 from hixl._native import BATCH_BYTES, Window
+from hixl.addresses import Address
 from hixl.engine.inbox import Inbox, Notification
 from hixl.engine.messages import (
     MAX_FRAME_BYTES,
@@ -30,7 +31,7 @@ from hixl.engine.neighbour import CANARY
 from hixl.engine.region import Region
 from hixl.errors import HixlError, StaleHandleError, UsageError
 from hixl.memory.device import current_exporter
-from hixl.network import Address, Network, receive_frames, send_frames
+from hixl.network import Network, receive_frames, send_frames
 from hixl.settings import Settings
 from hixl.trace.recorder import current_recorder
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hixl import _native
+from hixl.addresses import LOOPBACK, Address
 from hixl.closable import Closable
 from hixl.errors import UsageError
-from hixl.network import LOOPBACK, Address
 from hixl.trace.records import Kind
 from hixl.trace.ring import RingReader
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from hixl.network import Address, own_ip
+from hixl.addresses import Address, own_ip
 from hixl.settings import Settings
 from kvpool.serving import Worker, load_model
 from kvpool.serving.placement import ROLES

@@ -13,7 +13,7 @@ import hixl
 from collectives.communicator import Communicator
 from collectives.control.coordinator import Coordinator
 from collectives.joining import Line
-from hixl.network import LOOPBACK, Address
+from hixl.addresses import LOOPBACK, Address
 from hixl.settings import Settings
 from soak.actor import DEADLINE_S, POLL_S, NothingToDoError
 

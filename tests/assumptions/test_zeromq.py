@@ -11,7 +11,8 @@ from collectives.control.coordinator import Coordinator
 from collectives.control.messages import TakenError
 from collectives.control.session import Session
 from hixl import UsageError, WaitTimeoutError
-from hixl.network import LOOPBACK, Address, Network
+from hixl.addresses import LOOPBACK, Address
+from hixl.network import Network
 from hixl.settings import Settings
 from launcher import spawn
 from tests.support import HOST_IPS, caught, reserved_port

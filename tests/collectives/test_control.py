@@ -12,7 +12,8 @@ import hixl
 from collectives.control.coordinator import Coordinator
 from collectives.control.messages import CONTROL, MAX_MESSAGE_BYTES, Hello, Meet
 from collectives.control.session import Session
-from hixl.network import LOOPBACK, Address, Network
+from hixl.addresses import LOOPBACK, Address
+from hixl.network import Network
 from hixl.settings import Settings
 from launcher import spawn
 from tests.support import eventually

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from hixl import UsageError
-from hixl.network import host_ip
+from hixl.addresses import host_ip
 from hixl.settings import Settings
 from launcher import spawn
 from tests.support import (
