@@ -162,7 +162,7 @@ class Session:
                     kind = TakenError if is_taken else UsageError
                     raise kind(f"{where} refused this process: {reason}")
         raise UsageError(
-            f"{where} hung up: it has ended, is not hixl's, or has another secret or encryption"
+            f"{where} hung up: it has ended or is not hixl's, or its secret or encryption differs"
         )
 
     def _nudge(self) -> None:
