@@ -206,6 +206,8 @@ class _Capsule:
 def _from_tensor(tensor: Any) -> Array:
     """Not `tensor.numpy()`, which would forbid resizing its storage ever after."""
     torch = sys.modules["torch"]
+    if torch.compiler.is_dynamo_compiling():  # asking costs less than shielding every call
+        return _from_traced_tensor(tensor)
     if type(tensor) is not torch.Tensor and hasattr(tensor, "trigger_wait"):
         tensor = tensor.trigger_wait()  # the result of a functional collective
     is_plain = tensor.is_cpu and tensor.layout is torch.strided
@@ -216,6 +218,9 @@ def _from_tensor(tensor: Any) -> Array:
     if export and is_plain and type(tensor) is torch.Tensor:
         return _from_dlpack(_Capsule(export(tensor)))
     return _from_dlpack(tensor.detach() if tensor.requires_grad else tensor)
+
+
+_from_traced_tensor = never_compiled(_from_tensor)
 
 
 def _check_memory(tensor: Any) -> None:

@@ -8,6 +8,9 @@ import pytest
 
 from tests.support import HOST_IPS, Stranger, needs
 
+# Before NumPy loads. Two tests run at once, and their threads would only spin against each other.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
 
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch, tmp_path):

@@ -1,5 +1,6 @@
 """Python may raise KeyboardInterrupt after any call, even one that has just taken a lock."""
 
+import gc
 import itertools
 import sys
 from functools import partial
@@ -16,18 +17,19 @@ def interrupted(position, action):
     returns = itertools.count()
 
     def strike(frame, event, argument):
-        is_heeded = frame.f_code.co_name != "__del__"
-        if event == "c_return" and is_heeded and next(returns) == position:
+        if event == "c_return" and frame.f_code.co_name != "__del__" and next(returns) == position:
             raise KeyboardInterrupt
 
+    gc.disable()  # a finalizer that the collector calls would swallow the interrupt
     try:
         sys.setprofile(strike)
         action()
     except KeyboardInterrupt:
-        return True
+        pass
     finally:
         sys.setprofile(None)
-    return False
+        gc.enable()
+    return next(returns) > position
 
 
 def test_the_engine_serves_on_wherever_closing_a_peer_is_cut_short():

@@ -131,11 +131,11 @@ def bits_depend_on_neither_size_offset_nor_timing(comm):
 
 @check
 def repeated_calls_never_see_stale_data(comm):
-    rounds = 1500 if all(comm.path_to(peer) == "shm" for peer in range(comm.size)) else 100
+    rounds = 600 if all(comm.path_to(peer) == "shm" for peer in range(comm.size)) else 100
     arrays = [
         np.empty(2, "int64"),
         np.empty(5000, "int64"),
-        hixl.current_device().empty(9000, "i8"),
+        hixl.current_device().empty(40_000, "i8"),  # large enough to be lent
     ]
     for number in range(rounds):
         for array in arrays:

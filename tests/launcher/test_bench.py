@@ -11,7 +11,8 @@ from tests.support import hixl
 
 @pytest.mark.parametrize("collective", COLLECTIVES)
 def test_every_collective_is_timed_and_verified(collective):
-    flags = "-p 3 -b 96 -e 96K -f 32 -n 2 -w 1 -r 1 -d bfloat16 -o avg --memory device --json"
+    dtype = "bfloat16" if collective == "all_reduce" else "float16"  # ml_dtypes is slow to load
+    flags = f"-p 3 -b 96 -e 96K -f 32 -n 2 -w 1 -r 1 -d {dtype} -o avg --memory device --json"
     report = json.loads(hixl("bench", collective, *flags.split()).stdout)
     sizes = [0] if collective == "barrier" else [96, 3072, 98_304]
     assert [row["size"] for row in report["rows"]] == sizes and report["wrong"] == 0
