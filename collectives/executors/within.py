@@ -16,8 +16,9 @@ SLOT_BYTES = 1 * MiB
 _MAX_LANE_BYTES = 256 * KiB  # so that a pass stays in a core's own cache
 _LEND_FROM_BYTES = 128 * KiB  # below this, the closing tick costs more than the copy it saves
 # Two ranks trade lanes, which moves a cached line between cores half as often as lending an
-# array that is then overwritten. Only past a core's own cache does the saved copy count for more.
-_PAIR_LENDS_FROM_BYTES = 512 * KiB
+# array that is then overwritten. Below this, lending saves a quarter where the cores share a cache,
+# but takes twice as long where they do not.
+_PAIR_LENDS_FROM_BYTES = 4 * MiB
 _STREAM_FROM_BYTES = 16 * MiB  # written by a whole server in one call
 
 _MAX_BORROWED_SEGMENTS = 1024
