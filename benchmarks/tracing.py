@@ -1,7 +1,7 @@
 """What recording costs a job, and what a diagnosis costs."""
 
 import json
-import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -21,6 +21,13 @@ from hixl.units import KiB
 CALLS = [(1, 8), (2, 8), (2, 64 * KiB)]  # ranks, and bytes of all_reduce
 SCALES = [(256, 2000), (1024, 500), (1024, 2000), (1024, 4000)]  # ranks, and operations of each
 _BATCH = 200
+
+# The command, which then tells its own peak. Its `ru_maxrss` would include this process's.
+_COMMAND = """
+import atexit, sys, launcher.cli
+atexit.register(lambda: sys.stderr.write(open("/proc/self/status").read()))
+launcher.cli.main()
+"""
 
 
 def race(nbytes, rounds):
@@ -43,14 +50,13 @@ def diagnose_at(size, num_operations):
     """The command's seconds and peak bytes."""
     with tempfile.TemporaryDirectory() as folder:
         simulate(Path(folder), size, num_operations, Trouble(0.2, (77,)))
-        command = [sys.executable, "-m", "launcher", "diagnose", "--json", folder]
+        command = [sys.executable, "-c", _COMMAND, "diagnose", "--json", folder]
         since = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-            findings = json.load(process.stdout)["findings"]
-            *_, usage = os.wait4(process.pid, 0)
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        seconds, findings = time.perf_counter() - since, json.loads(done.stdout)["findings"]
         if [each["rank"] for each in findings] != [77]:
             raise SystemExit(f"the diagnosis was wrong: {findings}")
-        return time.perf_counter() - since, usage.ru_maxrss * KiB
+        return seconds, int(re.search(r"VmHWM:\s*(\d+)", done.stderr)[1]) * KiB
 
 
 def measure(repeats):
