@@ -12,6 +12,11 @@ from tests.support import HOST_IPS, Stranger, needs
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go early, or one worker would be left with them at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_project.py", "test_docs.py"))
+
+
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch, tmp_path):
     """No test sees the user's settings or secret, and no wait in one lasts long."""
