@@ -15,10 +15,9 @@ import zmq
 
 import collectives
 import hixl
-from hixl import _native
+from hixl import _native, host
 from hixl.addresses import host_ip
 from hixl.errors import HixlError
-from hixl.memory import host
 from hixl.secret import secret_file
 from hixl.settings import Settings
 from hixl.streams.compiler import find_compiler
@@ -50,7 +49,7 @@ def examine() -> dict[str, Any]:
         },
         "instructions": _native.instruction_sets(),
         "limits": {
-            "cores": len(os.sched_getaffinity(0)),
+            "cores": host.num_cores(),
             "memory": format_bytes(host.total_bytes()),
             "available memory": format_bytes(host.available_bytes()),
             "open files": f"{soft}, at most {hard}",

@@ -10,6 +10,7 @@ from typing import SupportsIndex
 from collectives import ranktable
 from collectives.arguments import as_integer
 from collectives.ranktable import Placement, RankTable
+from hixl import host
 from hixl.addresses import Address
 from hixl.errors import UsageError
 from hixl.settings import THREAD_VARIABLES, Settings
@@ -100,7 +101,7 @@ class Layout:
         self, placement: Placement, base: Mapping[str, str], settings: Settings, master: Address
     ) -> dict[str, str]:
         server = self.servers[placement.server_id]
-        threads = base.get("OMP_NUM_THREADS") or str(len(self.cores(placement) or [0]))
+        threads = base.get("OMP_NUM_THREADS") or str(max(1, host.num_cores() // len(self.local)))
         own = replace(
             settings,
             launcher="hixl",

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from hixl import host
 from hixl.arrays import as_array, as_dtype
 from hixl.errors import DeviceMemoryError, UsageError
-from hixl.memory import host
 from hixl.memory.allocator import Allocator
 from hixl.memory.buffer import Block, Buffer
 from hixl.memory.exporter import Exporter, Grant

@@ -3,8 +3,8 @@
 import fcntl
 import os
 
+from hixl import host
 from hixl.errors import DeviceMemoryError
-from hixl.memory import host
 from hixl.memory.segment import Segment
 from hixl.units import format_bytes
 from hixl.weights.holders import Offer

@@ -8,9 +8,9 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
+from hixl import host
 from hixl.arrays import Array
 from hixl.errors import DeviceMemoryError
-from hixl.memory import host
 from hixl.memory.segment import Segment, round_up
 from hixl.units import MiB, format_bytes
 from kvpool.pool.disk import Disk

@@ -9,6 +9,7 @@ import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from hixl import host
 from hixl.closable import Closable
 from hixl.errors import HixlError, UsageError, WaitTimeoutError
 from hixl.settings import THREAD_VARIABLES, Settings
@@ -48,7 +49,7 @@ class Cluster(Closable):
         self._processes: dict[str, subprocess.Popen[str]] = {}
         self._pid = os.getpid()
         self._numbers = {role: itertools.count() for role in ROLES}
-        self._num_threads = max(1, len(os.sched_getaffinity(0)) // len(roles))
+        self._num_threads = max(1, host.num_cores() // len(roles))
         with ExitStack() as stack:
             if pool is None and pool_bytes:
                 pool = stack.enter_context(Pool(pool_bytes)).address

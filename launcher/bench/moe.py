@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 import collectives
+from hixl import host
 from hixl.arrays import Array, as_dtype
 from hixl.errors import UsageError
-from hixl.memory import host
 from hixl.units import format_bytes
 from launcher.bench.printer import Printer
 

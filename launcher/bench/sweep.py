@@ -10,9 +10,9 @@ import numpy as np
 import hixl
 from collectives import Communicator
 from collectives.arguments import as_rank
+from hixl import host
 from hixl.arrays import Array, DType, as_dtype
 from hixl.errors import UsageError
-from hixl.memory import host
 from hixl.reductions import find_kernel
 from launcher.bench.workloads import REDUCING, ROOTED, Workload, bus_factor, num_pieces
 

@@ -12,9 +12,9 @@ import numpy as np
 
 import collectives
 import hixl
+from hixl import host
 from hixl.arrays import Array
 from hixl.errors import UsageError
-from hixl.memory import host
 from hixl.units import MiB, format_bytes
 from launcher.bench.printer import Printer
 

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 import hixl
-from hixl import unix
-from hixl.memory import host
+from hixl import host, unix
 from hixl.memory.importer import Owner
 from hixl.secret import shared_secret
 from tests.support import eventually
@@ -51,14 +50,36 @@ def test_a_descriptor_arrives_closed_to_new_programs_and_none_beyond_the_room():
         eventually(lambda: pipe.read(1) == b"")  # no copy is left open
 
 
-def test_a_control_groups_cached_files_count_as_room(tmp_path, monkeypatch):
-    memberships = Path("/proc/self/cgroup").read_text().splitlines()
-    files = {line.split(":")[1]: (tmp_path, "limit", "use", "") for line in memberships}
-    monkeypatch.setattr(host, "_CGROUP_FILES", files)
-    (tmp_path / "limit").write_text("1000")
-    (tmp_path / "use").write_text("990")
-    (tmp_path / "memory.stat").write_text("shmem 400\nactive_file 300\ninactive_file 20\n")
+@pytest.fixture
+def limit(tmp_path, monkeypatch):
+    """Writes a file of the topmost control group, in every hierarchy."""
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
+
+    def write(name, text):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            (folder := tmp_path / line.split(":")[1]).mkdir(exist_ok=True)
+            (folder / name).write_text(f"{text}\n")
+
+    return write
+
+
+def test_a_control_groups_cached_files_count_as_room(limit):
+    limit("memory.max", 1000)
+    limit("memory.current", 990)
+    limit("memory.stat", "shmem 400\nactive_file 300\ninactive_file 20")
     assert (host.total_bytes(), host.available_bytes()) == (1000, 330)
+
+
+def test_a_quota_of_processor_time_counts_as_fewer_cores(limit, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    limit("cpu.max", "max 100000")
+    limit("cpu.cfs_quota_us", -1)
+    limit("cpu.cfs_period_us", 100_000)
+    assert host.num_cores() == 64
+    limit("cpu.cfs_quota_us", 800_000)
+    assert host.num_cores() == 8
+    limit("cpu.max", "250000 100000")
+    assert host.num_cores() == 3
 
 
 def test_a_user_with_no_home_is_asked_for_the_secret(monkeypatch):

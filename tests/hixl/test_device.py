@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import hixl
-from hixl.memory import host
+from hixl import host
 from hixl.units import MiB
 from launcher import spawn
 from tests.support import caught, script
