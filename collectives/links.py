@@ -21,10 +21,9 @@ from hixl.memory.device import current_exporter
 from hixl.memory.exporter import Grant
 from hixl.memory.importer import open_segment
 from hixl.memory.segment import Segment
+from hixl.network import parting_s
 from hixl.settings import Settings
 from hixl.wire import Protocol
-
-_FLUSH_S = 10.0  # how long what was sent may take to leave, at exit
 
 _log = logging.getLogger("hixl")
 
@@ -86,11 +85,12 @@ class Links:
 
     def close(self) -> None:
         in_step = self._group.steps.done == self._group.steps.begun
+        linger_s = parting_s(self._group.timeout_s)
         self.within.close()
         self.executor.close()
-        self.channels.close(_FLUSH_S)
+        self.channels.close(linger_s)
         if self.across is not None:
-            self.across.close(_FLUSH_S if in_step else 0)
+            self.across.close(linger_s if in_step else 0)
 
     def _exchange(self, message: _Message) -> list[_Message]:
         values = self._group.exchange(type(message).__name__, _PROTOCOL.encode(message))

@@ -53,6 +53,11 @@ def end_context(context: zmq.Context[Socket]) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, usual)
 
 
+def parting_s(timeout_s: float) -> float:
+    """How long last messages may take to leave. Even the shortest timeout gives them a chance."""
+    return min(timeout_s + 1.0, 10.0)
+
+
 def keep_freed_messages() -> None:
     """glibc would give each message's pages back and fault them in again, at half the speed.
 
@@ -105,14 +110,14 @@ class Network:
         self, rendezvous: Address, settings: Settings, context: zmq.Context[Socket] | None = None
     ) -> None:
         self.rendezvous = rendezvous
-        self._settings = settings
+        self.settings = settings
         self._encrypted = settings.encrypt and not rendezvous.is_loopback
         self._context = context or new_context()
 
     def token(self, *purpose: object) -> bytes:
         """The first byte is not zero, so a token can serve as a routing id."""
         message = "\0".join(map(str, purpose)).encode()
-        return b"t" + hmac.digest(self._settings.secret.encode(), message, hashlib.sha256)[:16]
+        return b"t" + hmac.digest(self.settings.secret.encode(), message, hashlib.sha256)[:16]
 
     def verifies(self, token: bytes, *purpose: object) -> bool:
         return hmac.compare_digest(token, self.token(*purpose))
@@ -132,12 +137,12 @@ class Network:
         """
         if self.rendezvous.is_loopback:
             return {}
-        timeout_ms = int(min(self._settings.heartbeat_timeout_s, 1e6) * 1000)
+        timeout_ms = int(min(self.settings.heartbeat_timeout_s, 1e6) * 1000)
         return {"heartbeat_ivl": max(1, timeout_ms // 10), "heartbeat_timeout": timeout_ms}
 
     def listen(self, listener: Socket, address: Address | None = None) -> Address:
         """Bind, by default to a free port of this host, and say where."""
-        address = address or Address(own_ip(self.rendezvous, self._settings), 0)
+        address = address or Address(own_ip(self.rendezvous, self.settings), 0)
         if self._encrypted:
             listener.curve_server = True
             listener.curve_secretkey = self._listener_key
@@ -157,5 +162,5 @@ class Network:
 
     @property
     def _listener_key(self) -> bytes:
-        key: bytes = z85.encode(hmac.digest(self._settings.secret.encode(), b"curve", "sha256"))
+        key: bytes = z85.encode(hmac.digest(self.settings.secret.encode(), b"curve", "sha256"))
         return key

@@ -32,12 +32,11 @@ from collectives.control.messages import (
 )
 from hixl._native import NAP_S
 from hixl.errors import HixlError, PeerLostError, UsageError, WaitTimeoutError
-from hixl.network import FAILED_HANDSHAKE, Network, next_event
+from hixl.network import FAILED_HANDSHAKE, Network, next_event, parting_s
 from hixl.trace.recorder import current_recorder
 from hixl.wire import WireError
 
 _COURTESY_S = 2.0  # how long an answer from a live coordinator can take
-_FAREWELL_S = 10.0
 
 OnNotice = Callable[[int, Any], None]
 
@@ -134,7 +133,7 @@ class Session:
     def close(self, exception: str = "") -> None:
         """Returns once the coordinator has handled all that was sent, or has had its time."""
         self.send(Bye(exception))
-        self._thread.join(_FAREWELL_S)
+        self._thread.join(parting_s(self.network.settings.timeout_s))
         self._closing = True
         self._nudge()
         self._thread.join()

@@ -14,12 +14,13 @@ from collectives.communicator import Communicator
 from collectives.control.coordinator import Coordinator
 from collectives.joining import Line
 from hixl.addresses import LOOPBACK, Address
+from hixl.network import parting_s
 from hixl.settings import Settings
 from soak.actor import DEADLINE_S, POLL_S, NothingToDoError
 
 _STEPS_PER_JOB, _STEPS_AFTER_SHRINKING = 8, 3
 _MEETING_S = DEADLINE_S + 2.0  # it then asks the coordinator who is missing
-_LEAVING_S = 20.0  # for the coordinator to hear the last words, and for peers to get theirs
+_LEAVING_S = 2 * parting_s(DEADLINE_S)  # for the coordinator's last words, and then the peers'
 
 
 def cast(step, servers, transport="auto"):
