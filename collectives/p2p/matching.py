@@ -16,7 +16,7 @@ from collectives.p2p.channels import Channels
 from hixl._native import Entry, copy
 from hixl.errors import AbortedError, HixlError, MismatchError
 from hixl.units import KiB, MiB
-from hixl.wire import Protocol
+from hixl.wire import Protocol, WireError
 
 EAGER_BYTES = 16 * KiB
 _CREDIT_BYTES = 2 * MiB
@@ -152,6 +152,8 @@ class Pair:
                 waiting.append((message, bytes(payload)))
                 self._match(message.tag)
             case Data() if transfer := self._receiving.get(message.id):
+                if len(payload) > len(transfer.data) - transfer.moved:
+                    raise self._misfit(transfer)
                 copy(transfer.data[transfer.moved : transfer.moved + len(payload)], payload)
                 transfer.moved += len(payload)
                 if transfer.moved == len(transfer.data):
@@ -189,6 +191,8 @@ class Pair:
             transfer.id = envelope.id
             transfer.matched_ns = max(transfer.posted_ns, envelope.sent_ns)
             if envelope.eager:
+                if len(payload) != len(transfer.data):
+                    raise self._misfit(transfer)
                 transfer.data[:] = payload
                 self._refund(len(payload) + _ENVELOPE_COST)
                 transfer.on_end(transfer, None)
@@ -223,6 +227,9 @@ class Pair:
             if sent := next((each for each in waiting if each[0].id == send_id), None):
                 _remove(self._unmatched_sends, tag, sent)
                 return
+
+    def _misfit(self, transfer: Transfer) -> WireError:
+        return WireError(f"{transfer} failed: the bytes that came are not {transfer.contents}")
 
     def _given_up(self, transfer: Transfer) -> AbortedError:
         return AbortedError(f"{transfer} failed: rank {self._peer} gave it up", [self._peer])

@@ -61,7 +61,12 @@ class Lease(Work):
         if isinstance(news, Abandoned):
             error = LeaseLostError(f"the other side aborted the hand-over: {news.reason}")
             return self._end_claim(news.claim, error)
-        self._written[np.ix_(news.layers, news.heads)] = True
+        layers, heads = set(news.layers), set(news.heads)
+        num_layers, num_heads = self._written.shape
+        if not (layers.issubset(range(num_layers)) and heads.issubset(range(num_heads))):
+            error = LeaseLostError("the other side names layers or heads that the cache lacks")
+            return self._end_claim(news.claim, error)
+        self._written[np.ix_(list(layers), list(heads))] = True
         return self._end_claim(news.claim, None)
 
     def _review(self) -> bool:

@@ -14,8 +14,10 @@ import re
 import secrets
 import socket
 from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import NamedTuple, get_args
 
 import numpy as np
@@ -25,9 +27,15 @@ import hixl
 import kvpool
 from benchmarks.simulated import Trouble, simulate
 from collectives import ranktable
+from collectives.control import messages as control
+from collectives.control import session as control_session
+from collectives.control.coordinator import Coordinator
 from collectives.diagnosis import diagnose, export_timeline
+from collectives.p2p import matching
+from hixl.addresses import LOOPBACK, Address
 from hixl.engine import messages as engine_messages
 from hixl.engine.messages import Descriptor
+from hixl.network import Network
 from hixl.settings import Settings
 from hixl.trace import dumps
 from hixl.trace.faults import parse_faults
@@ -36,6 +44,7 @@ from hixl.units import KiB, parse_bytes
 from hixl.weights import Publisher
 from hixl.weights.manifest import Manifest, Source
 from hixl.wire import WireError
+from kvpool.handover import messages as handover
 from kvpool.handover.messages import Ticket
 from kvpool.paged.reshard import plan
 from kvpool.paged.spec import check_compatible
@@ -147,6 +156,77 @@ def pool_requests(folder):
         said.Invalidate(2, bytes(8)),
     ]
     yield Parser(list(map(said.CLIENTS.encode, requests)), read, forms.MSGPACK)
+
+
+def coordinator_requests(folder):
+    """Whatever one party says, the coordinator goes on serving the next."""
+    said, settings = control, Settings(secret="a secret for the fuzzer")
+
+    def read(data):
+        with (
+            closing(Coordinator(Address(LOOPBACK, 0), settings)) as coordinator,
+            closing(Network(coordinator.address, settings)) as network,
+            closing(control_session.Session(network, -1, 60, hosted=[0, 1])) as speaker,
+        ):
+            speaker.send(said.Meet("key", (-1, 0), b""))
+            speaker._outbox.put(data)
+            speaker.close()
+            with closing(control_session.Session(network, -2, 60)) as witness:
+                assert witness.meet(said.Meet("own", (-2,), b"!"), 60).values == (b"!",)
+
+    requests = [
+        *(said.Meet("key", (-1, 0), b"value"), said.Withdraw("key"), said.Victim((0, 1))),
+        *(said.Tell((-1, 0), said.NOTICES.encode(said.Probe(1))), said.Clock(1, 0)),
+        *(said.Exited(0, 1, 3, "exited", "last words", True), said.Bye("OSError")),
+    ]
+    yield Parser(list(map(said.CONTROL.encode, requests)), read, forms.MSGPACK)
+
+
+def frames_of_a_peer(folder):
+    """With a send and two receives under way, nothing beside the receives' arrays is touched."""
+    said, nowhere = matching, SimpleNamespace(put=lambda *_: True, max_payload_bytes=lambda _: 9000)
+
+    def read(data):
+        memory, pair = np.zeros(300, "u1"), matching.Pair(nowhere, 0, 1)
+
+        def transfer(is_send, tag, array):
+            return matching.Transfer(is_send, 1, tag, "bytes", array.data, lambda *_: 0, None, 0, 0)
+
+        pair.send(transfer(True, 0, np.zeros(20_000, "u1")))
+        pair.receive(transfer(False, 1, memory[100:108]))
+        pair.receive(transfer(False, 2, memory[108:120]))
+        pair.deliver(said._PROTOCOL.encode(said.Envelope(7, 2, "bytes", False, 0)), b"")
+        for nbytes in (8, 5):  # together, more than either receive has room for
+            with suppress(WireError):
+                pair.deliver(data, b"\xff" * nbytes)
+        assert not memory[:100].any() and not memory[120:].any()
+
+    frames = [
+        *(said.Envelope(8, 1, "bytes", True, 0), said.Data(7), said.Pull(0, 10_000)),
+        *(said.Refund(100), said.Retract(7), said.Refuse(0, "a mismatch")),
+    ]
+    yield Parser(list(map(said._PROTOCOL.encode, frames)), read, forms.MSGPACK)
+
+
+def news_of_a_lease(folder):
+    """A push counts as done only if the news names every layer and head."""
+    said, (cache, blocks) = handover, scattered(SPEC, 40)
+    whole = said.Finished(0, 1, tuple(SPEC.heads), tuple(range(SPEC.num_layers)))
+
+    def read(data):
+        lease = courier.expect(blocks, 40)
+        try:
+            if not isinstance(news := said.PROTOCOL.decode(data), said.Ticket):
+                news = news._replace(lease=Ticket.decode(lease.ticket).lease)
+            courier._hear(news, courier._engine.descriptor)
+            if lease.done() and lease.error() is None:
+                assert (set(news.heads), set(news.layers)) == (set(whole.heads), set(whole.layers))
+        finally:
+            lease.abort()
+
+    samples = [said.PROTOCOL.encode(each) for each in (whole, said.Abandoned(0, 1, "a reason"))]
+    with kvpool.Courier(cache) as courier:
+        yield Parser(samples, read, forms.MSGPACK, WireError)
 
 
 def http_bodies(route, body, folder):
@@ -377,6 +457,9 @@ PARSERS = {
     **{".".join(each): (200, partial(wire, *each)) for each in _protocols()},
     "engine requests": (300, engine_requests),
     "pool requests": (300, pool_requests),
+    "coordinator requests": (60, coordinator_requests),
+    "frames of a peer": (500, frames_of_a_peer),
+    "news of a lease": (200, news_of_a_lease),
     "completion": (100, partial(http_bodies, "/v1/completions", {"prompt": [1, 2]})),
     "chat": (100, partial(http_bodies, "/v1/chat/completions", {"messages": _MESSAGES})),
     "buffer handle": (500, buffer_handle),
