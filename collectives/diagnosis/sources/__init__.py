@@ -68,6 +68,16 @@ def _read(file: File) -> tuple[_Join | None, Any]:
             except UsageError:
                 raise
             except _MALFORMED as error:
-                cause = f"{type(error).__name__}: {error}"
-                raise UsageError(f"it is a damaged {reader.SOURCE} ({cause})") from None
+                raise UsageError(f"it is a damaged {reader.SOURCE}: {_damage(error)}") from None
     return None, matrices.read_document(file)
+
+
+def _damage(error: Exception) -> str:
+    match error:
+        case KeyError():
+            return f"the field {error} is missing"
+        case IndexError():
+            return "a list is too short"
+        case OverflowError():
+            return "a number is out of range"
+    return f"a field holds the wrong kind of value ({error})"
