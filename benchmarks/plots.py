@@ -36,10 +36,13 @@ def against_open_mpi(speed, path):
         for suite in suites:
             times = speed[suite][ranks]
             panel.loglog(SIZES, np.divide(times["openmpi"], times["hixl"]), ".-", label=suite)
-        panel.axhspan(0.25, 1, color="#d55e00", alpha=0.12)
-        panel.text(8, 0.28, "hixl is slower")
         panel.set_yticks([0.25, 0.5, 1, 2, 4, 8, 16], ["1/4", "1/2", "1", "2", "4", "8", "16"])
         _label_sizes(panel, ranks)
+    bottom, top = panels[0].get_ylim()
+    for panel in panels:
+        panel.axhspan(bottom, 1, color="#d55e00", alpha=0.12)
+        panel.text(0.5, 0.03, "hixl is slower", transform=panel.transAxes, ha="center")
+        panel.set_ylim(bottom, top)
     panels[0].set_ylabel("Times as fast as Open MPI, ordinary arrays")
     _save(figure, panels[0], path)
 

@@ -22,7 +22,7 @@ ELSEWHERE = {
     "make ": "whoever runs the tests",
     "source .venv": "whoever runs the tests",
     "pip install": "test_project.py",
-    "hixl run -n 16 --ray": "launcher/test_ray.py, with three ranks",
+    "hixl run -n 4 --ray": "launcher/test_ray.py",
     ".venv/bin/python -m soak": "test_soak.py",
     "vllm serve": "`make vllm`, since vLLM is no dependency",
 }

@@ -9,10 +9,10 @@ import pytest
 from tests.support import ROOT, isolated, script
 
 DRIVER = """
-    import os, signal, subprocess, sys, ray, hixl, launcher, collectives, numpy as np
+    import os, re, subprocess, sys, ray, hixl, launcher, collectives, numpy as np
     from ray.cluster_utils import Cluster
     from ray.util import placement_group_table
-    from tests.support import HIXL, caught, eventually
+    from tests.support import HIXL, ROOT, caught, eventually
 
     def place(fail=False):
         comm = collectives.init()
@@ -31,11 +31,12 @@ DRIVER = """
         "import collectives, sys; c = collectives.init(); print(c.all_gather_values(c.rank))\\n"
         "c.barrier(); sys.exit(3 * (c.rank == 1))"
     )
-    command = [HIXL, "run", "-n", "3", "--ray", cluster.address, "--trace", "out", "job.py"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=folder)
-    assert sorted(done.stdout.splitlines()) == [f"[{r}] [0, 1, 2]" for r in range(3)], done
+    _, *words = re.search("hixl run .*--ray.*", (ROOT / "docs/clusters.md").read_text())[0].split()
+    env = {**os.environ, "RAY_ADDRESS": cluster.address}
+    done = subprocess.run([HIXL, *words], capture_output=True, text=True, cwd=folder, env=env)
+    assert sorted(done.stdout.splitlines()) == [f"[{r}] [0, 1, 2, 3]" for r in range(4)], done
     assert done.returncode == 3 and done.stderr.count("the first to fail was rank 1") == 1, done
-    assert sorted(os.listdir(f"{folder}/out")) == [f"rank{r}.trace" for r in range(3)]
+    assert sorted(os.listdir(f"{folder}/out")) == [f"rank{r}.trace" for r in range(4)]
 
     ray.init(cluster.address)
     assert launcher.spawn(place, [2, 1], ray="auto") == [(3, "ssz"), (3, "ssz"), (3, "zzs")]
