@@ -64,6 +64,7 @@ void bind_field(nb::class_<Entry>& entry, const char* name) {
 
 void bind_trace(nb::module_& m) {
   m.def("ticks", ticks);
+  m.def("fence", [] { std::atomic_thread_fence(std::memory_order_seq_cst); });
   m.def("seconds_per_tick", seconds_per_tick);
   nb::class_<Ring>(m, "Ring")
       .def_static("over", make_ring, nb::rv_policy::reference)

@@ -1,7 +1,8 @@
 // Appending to a process's trace. `hixl/trace/ring.py` lays out the memory, and reads it.
 //
 // The GIL makes this process one writer. A record is written before it is counted, so that another
-// process can read the ring at any moment, also after this one has been killed.
+// process can read the ring at any moment, also after this one has been killed. A fence keeps each
+// write behind the last count, by which a reader knows that it has been lapped.
 #pragma once
 
 #include <algorithm>
@@ -69,6 +70,7 @@ class Entry {
     operation.step = ring_->step;
     const auto [seconds, queued_s] = lap(operation.arrival);
     operation.queued = seconds > 0 ? 255 * queued_s / seconds : 0;
+    std::atomic_thread_fence(std::memory_order_release);
     slot(index_) = operation;
     ring_->counts.operations.store(index_ + 1, std::memory_order_release);
     __builtin_prefetch(&slot(index_ + 2), 1);
@@ -96,6 +98,7 @@ class Entry {
   void add_wait(int32_t peer, double waited_s, double transit_s, double nbytes) {
     if (!is_open()) return;
     const int64_t count = ring_->counts.waits.load(std::memory_order_relaxed);
+    std::atomic_thread_fence(std::memory_order_release);
     ring_->waits[count & (ring_->waits.size() - 1)] = {index_, peer, float(waited_s),
                                                        float(transit_s), float(nbytes)};
     ring_->counts.waits.store(count + 1, std::memory_order_release);

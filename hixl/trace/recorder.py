@@ -118,6 +118,7 @@ class Recorder:
                 if len(room := self._memory["notes"][0, start : start + len(data)]) < len(data):
                     return False
                 room[:] = data
+                _native.fence()
                 self._head["notes_bytes"] = start + len(data)
                 return True
             finally:

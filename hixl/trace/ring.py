@@ -100,7 +100,7 @@ class RingReader:
         self._file.close()
 
     def head(self) -> Any:
-        return np.frombuffer(os.pread(self._file.fileno(), HEAD.itemsize, 0), HEAD)[0]
+        return np.frombuffer(self._pread(HEAD.itemsize, 0), HEAD)[0]
 
     def waited_s(self) -> Array:
         return self._read("waited_s", 0, min(self.process.world_size, MAX_TOTALLED_PEERS))
@@ -158,7 +158,15 @@ class RingReader:
         start = max(0, stop - min(capacity, most or capacity))
         before_wrap = min(stop - start, capacity - start % capacity)
         parts = (start % capacity, before_wrap), (0, stop - start - before_wrap)
-        records = np.concatenate([self._read(ring, *part) for part in parts])
+
+        def read() -> Array:
+            return np.concatenate([self._read(ring, *part) for part in parts])
+
+        # An operation's status is stored last, so it must be read first.
+        statuses = read()["status"] if ring == "operations" else None
+        records = read()
+        if statuses is not None:
+            records["status"] = statuses
         # The writer may have lapped the oldest meanwhile, and may be in the middle of one more.
         first = min(stop, max(start, int(self.head()["counts"][counter]) + 1 - capacity))
         return records[first - start :], first
@@ -166,10 +174,13 @@ class RingReader:
     def _read(self, name: str, start: int, count: int) -> Array:
         assert self._layout.fields is not None
         dtype, offset = self._layout[name].base, self._layout.fields[name][1]
-        data = os.pread(
-            self._file.fileno(), count * dtype.itemsize, offset + start * dtype.itemsize
-        )
+        data = self._pread(count * dtype.itemsize, offset + start * dtype.itemsize)
         return np.frombuffer(data, dtype)
+
+    def _pread(self, nbytes: int, offset: int) -> bytes:
+        data = os.pread(self._file.fileno(), nbytes, offset)
+        _native.fence()  # a system call is none
+        return data
 
 
 def _now() -> tuple[int, int]:

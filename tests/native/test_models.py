@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from tests.native.models import cancel, futex, gates, leases, mailbox, slots
+from tests.native.models import cancel, futex, gates, leases, mailbox, ring, slots
 from tests.native.quotes import QUOTED, Steps
 from tests.support import ROOT
 
-MODELS = [slots, futex, mailbox, gates, cancel, leases]
+MODELS = [slots, futex, mailbox, gates, cancel, leases, ring]
 SCENES = [(model, scene) for model in MODELS for scene in model.MUTANTS]
 MUTANTS = [(model, scene, *mutant) for model, scene in SCENES for mutant in model.MUTANTS[scene]]
 
@@ -37,5 +37,5 @@ def test_every_explicit_memory_order_is_in_a_model():
     for file in ROOT.glob("hixl/native/*"):
         path = str(file.relative_to(ROOT))
         for line in re.finditer(r"^(.*)memory_order_.*", file.read_text(), re.MULTILINE):
-            is_exempt = file.name == "trace.hpp" or only_for_timing.search(line[0])
+            is_exempt = only_for_timing.search(line[0])
             assert is_exempt or (path, line.end(1)) in QUOTED, f"no model has {path}: {line[0]}"
