@@ -67,7 +67,9 @@ class Call:
         )
         self._signature = _PROTOCOL.encode(signature)
         digest = int.from_bytes(hashlib.blake2b(self._signature, digest_size=8).digest()) | 1
-        self._execute = links.executor.compile(plan, elements, digest)
+        self._execute = run = links.executor.compile(plan, elements, digest)
+        shortcut = (run.program, run.digest, run.length) if isinstance(run, NativePlan) else None
+        self._for_repeating = never_compiled(run), shortcut
 
     def run(self, source: Array | None, target: Array | None, result: Any = None) -> Any:
         """Returns `result`. An array that the plan cannot use in place is copied."""
@@ -90,11 +92,8 @@ class Call:
             self._journal.expect(self._shared_bytes)
         if not self._execute(source, target):
             self.raise_mismatch()
-        plan = self._execute
-        if isinstance(plan, NativePlan) and self._name[0] in _REPEATED and not is_drilled:
-            self._repeater.remember(
-                *self._name, source, target, self, plan.program, plan.digest, plan.length
-            )
+        if self._name[0] in _REPEATED and not is_drilled:
+            self._repeater.remember(*self._name, source, target, self, *self._for_repeating)
         return result
 
     def raise_mismatch(self) -> NoReturn:

@@ -24,7 +24,7 @@ from collectives.p2p.messenger import Messenger, Request
 from collectives.phrases import name_ranks
 from collectives.uneven import pack
 from hixl._native import NAP_S, Repeater
-from hixl.arrays import Array, never_compiled
+from hixl.arrays import Array, as_array, never_compiled
 from hixl.errors import AbortedError, MismatchError, PeerLostError, UsageError, WaitTimeoutError
 from hixl.memory.buffer import Buffer
 from hixl.settings import Settings, parse_seconds
@@ -56,7 +56,7 @@ class Communicator(Operations[Any]):
             session.forget(group.id)
             raise
         self._backlog = Backlog(group.journal)
-        repeater = Repeater(group, group.steps, np.ndarray, Buffer)
+        repeater = Repeater(group, group.steps, np.ndarray, Buffer, as_array)
         self._lineage = group.id  # of the group that this one was shrunk from, if it was
         calls = Calls(group, self._links, repeater, settings.strict_order)
         super().__init__(group.rank, group.size, calls, repeater.repeat)

@@ -44,7 +44,7 @@ class Place:
     def __init__(self, space: int, offset: int, /) -> None: ...
 
 class Offer:
-    def __init__(self, place: Place, count: int, itemsize: int, /) -> None: ...
+    def __init__(self, place: Place, count: int, itemsize: int, lane: int, /) -> None: ...
 
 class Source:
     def __init__(self, rank: int, lane: int, place: Place, /) -> None: ...
@@ -58,7 +58,7 @@ class Step:
     def __init__(self, target: Place, count: int, source: Source, itemsize: int, /) -> None: ...
 
 class Round:
-    def __init__(self, offers: Sequence[Offer], steps: Sequence[Step], /) -> None: ...
+    def __init__(self, offers: Sequence[Offer], steps: Sequence[Step], pairs: bool, /) -> None: ...
 
 class Program:
     def __init__(
@@ -75,6 +75,9 @@ class Program:
     def __call__(
         self, digest: int, start: int, stop: int, scratch: _Bytes, input: _Bytes, output: _Bytes
     ) -> bool: ...
+
+def fence() -> None:
+    """No access to memory passes this, in either direction."""
 
 def ticks() -> int: ...
 def seconds_per_tick() -> float: ...
@@ -142,7 +145,13 @@ class Steps:
 
 class Repeater:
     def __init__(
-        self, group: object, steps: Steps, array_type: type, buffer_type: type, /
+        self,
+        group: object,
+        steps: Steps,
+        array_type: type,
+        buffer_type: type,
+        as_array: Callable[[object], object],
+        /,
     ) -> None: ...
     def remember(
         self,
@@ -151,9 +160,8 @@ class Repeater:
         input: _Bytes,
         output: _Bytes,
         call: object,
-        program: Program,
-        digest: int,
-        length: int,
+        plan: Callable[..., bool],
+        shortcut: tuple[Program, int, int] | None,
     ) -> None: ...
     def repeat(self, operation: str, option: object, input: object, output: object) -> bool: ...
     def forget(self) -> None: ...
@@ -173,6 +181,8 @@ class Executor:
     ) -> None: ...
     @staticmethod
     def shared_bytes(size: int, slot_bytes: int, /) -> int: ...
+    @property
+    def pair_bytes(self) -> int: ...
     def forget_borrowed(self) -> None: ...
 
 class RowKernels: ...

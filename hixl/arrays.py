@@ -3,7 +3,7 @@
 import importlib
 import sys
 from collections.abc import Callable
-from functools import lru_cache, wraps
+from functools import cache, lru_cache, wraps
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
@@ -17,6 +17,7 @@ DType: TypeAlias = np.dtype[Any]
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
+_NOT_ARRAYS = (int, float, list, tuple, np.generic)
 _ML_DTYPES = ("bfloat16", "float8_", "float6_", "float4_", "int4", "uint4", "int2", "uint2")
 
 # NumPy's DLPack code knows none of these, so they cross as unsigned integers of the same width.
@@ -90,7 +91,7 @@ def as_array(value: Any) -> Array:
     """View the memory of an array, a CPU tensor, or anything with DLPack or a buffer."""
     if type(value) is np.ndarray:
         return value
-    if isinstance(value, int | float | list | tuple | np.generic):
+    if isinstance(value, _NOT_ARRAYS):
         raise UsageError(f"this {type(value).__name__} is not an array; wrap it in np.array()")
     try:
         if isinstance(value, Viewable):
@@ -173,33 +174,42 @@ class _Exported:
 
 
 class _Disguised:
-    """Passes a producer's extra dtypes off as unsigned integers, and remembers which it was."""
-
     def __init__(self, producer: Any) -> None:
         self._producer = producer
-        self.dtype: str | None = None
+        self.dtype: DType | None = None
 
     def __dlpack__(self, **options: Any) -> Any:
         if "copy" in options:  # unless forbidden it may lend a copy, where results would be lost
             options["copy"] = False
         capsule = self._producer.__dlpack__(**options)
-        self.dtype = _DLPACK_EXTRAS.get(_native.dlpack_type_code(capsule))
-        if self.dtype is not None:
-            _native.set_dlpack_type_code(capsule, _DLPACK_UNSIGNED)
+        self.dtype = _disguise(capsule)
         return capsule
+
+
+def _disguise(capsule: Any) -> DType | None:
+    """Passes an extra dtype off as unsigned integers, and says which it was."""
+    if (code := _native.dlpack_type_code(capsule)) not in _DLPACK_EXTRAS:
+        return None
+    _native.set_dlpack_type_code(capsule, _DLPACK_UNSIGNED)
+    return _extra_dtype(code)
+
+
+@cache
+def _extra_dtype(code: int) -> DType:
+    return as_dtype(_DLPACK_EXTRAS[code])
 
 
 def _from_dlpack(producer: Any) -> Array:
     disguised = _Disguised(producer)
     array = np.from_dlpack(disguised)
-    return array if disguised.dtype is None else array.view(as_dtype(disguised.dtype))
+    return array if disguised.dtype is None else array.view(disguised.dtype)
 
 
 class _Capsule:
     def __init__(self, capsule: Any) -> None:
         self._capsule = capsule
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **_: Any) -> Any:
         return self._capsule
 
 
@@ -216,7 +226,9 @@ def _from_tensor(tensor: Any) -> Array:
     # Past Python's side of `__dlpack__`, which takes longer than a small collective does.
     export = getattr(torch._C, "_to_dlpack_versioned", None)
     if export and is_plain and type(tensor) is torch.Tensor:
-        return _from_dlpack(_Capsule(export(tensor)))
+        dtype = _disguise(capsule := export(tensor))
+        array = np.from_dlpack(_Capsule(capsule))
+        return array if dtype is None else array.view(dtype)
     return _from_dlpack(tensor.detach() if tensor.requires_grad else tensor)
 
 

@@ -96,10 +96,9 @@ class Composite:
     ) -> bool:
         if len(self._scratch) < scratch_bytes:
             self._scratch = bytes_of(np.empty(scratch_bytes, np.uint8))
-        buffers = [
-            self._scratch,
-            *(_NOTHING if a is None else bytes_of(a) for a in (input, output)),
-        ]
+        read = _NOTHING if input is None else bytes_of(input)
+        written = read if output is input else _NOTHING if output is None else bytes_of(output)
+        buffers = [self._scratch, read, written]
         if opening is Opening.BUILT_IN:
             return self._open(runs, digest, longest, buffers)
         if not self._open(self._bare_opening, digest, 0, buffers):

@@ -2,10 +2,11 @@
 
 from collections import deque
 from collections.abc import Sequence
+from itertools import chain
 
 from collectives.executors.elements import Elements
 from collectives.group import Group
-from collectives.plans.model import Place, Ranks, Round
+from collectives.plans.model import Move, Place, Ranks, Round
 from hixl import _native
 from hixl.memory.importer import open_segment
 from hixl.memory.segment import Segment, round_up
@@ -19,6 +20,7 @@ _LEND_FROM_BYTES = 128 * KiB  # below this, the closing tick costs more than the
 # array that is then overwritten. Below this, lending saves a quarter where the cores share a cache,
 # but takes twice as long where they do not.
 _PAIR_LENDS_FROM_BYTES = 4 * MiB
+_PAIR_LANES_FROM_BYTES = 256
 _STREAM_FROM_BYTES = 16 * MiB  # written by a whole server in one call
 
 _MAX_BORROWED_SEGMENTS = 1024
@@ -47,14 +49,20 @@ class WithinServer:
 
     def compile(self, rounds: Sequence[Round], elements: Elements, window: int) -> _native.Program:
         """All that shapes the slots is derived from the plan, so the server's ranks agree on it."""
-        compiled = [self._translate(each, elements, window) for each in rounds]
-        num_lanes = max(1, *(num_lanes for _, num_lanes in compiled))
+        local = [[move for move in each.moves if move.targets[0] in self._index] for each in rounds]
         wanted = round_up(max(1, window * elements.itemsize), 16)
+        pair_bytes = self.executor.pair_bytes if wanted >= _PAIR_LANES_FROM_BYTES else 0
+        pairs = [pair_bytes > 0 and _is_pairwise(moves) for moves in local]
+        compiled = [
+            self._translate(moves, in_pairs, elements, window)
+            for moves, in_pairs in zip(local, pairs, strict=True)
+        ]
+        num_lanes = max(1, *(num_lanes for _, num_lanes in compiled))
         room = min(_MAX_LANE_BYTES, SLOT_BYTES // num_lanes // 64 * 64)
+        room = min(room, pair_bytes) if any(pairs) else room
         lane_bytes = wanted if wanted < 64 else min(round_up(wanted, 64), room)
 
-        moves = [move for each in rounds for move in each.moves if move.targets[0] in self._index]
-        written = sum(move.length * len(move.targets) for move in moves) * elements.itemsize
+        written = sum(move.length * len(move.targets) for move in chain(*local)) * elements.itemsize
         overwrites = len(rounds) > 1 and len(self._server) == 2
         lend_from = _PAIR_LENDS_FROM_BYTES if overwrites else _LEND_FROM_BYTES
         return _native.Program(
@@ -87,30 +95,37 @@ class WithinServer:
         self._borrowed.clear()
         self._evicted.clear()
 
-    def _translate(self, each: Round, elements: Elements, window: int) -> tuple[_native.Round, int]:
+    def _translate(
+        self, moves: list[Move], in_pairs: bool, elements: Elements, window: int
+    ) -> tuple[_native.Round, int]:
         """This rank's offers and steps, and the most offers that any rank makes."""
 
         def native(place: Place) -> _native.Place:
             return _native.Place(place.space, elements.byte_offset(place, window))
 
         me, lanes = self._group.rank, dict.fromkeys(self._server, 0)
-        offers, steps = [], []
-        for sources, source, targets, target, length, stage in each.moves:
-            if targets[0] not in lanes:
-                continue  # another server's
+        offers, steps, itemsize = [], [], elements.itemsize
+        for sources, source, targets, target, length, stage in moves:
+            lane = dict.fromkeys(sources, self._index[targets[0]]) if in_pairs else lanes
             if me in targets:
                 operands = [
-                    _native.Source(self._index[rank], lanes[rank], native(source))
+                    _native.Source(self._index[rank], lane[rank], native(source))
                     for rank in sources
                 ]
                 if stage is None:
-                    step = _native.Step(native(target), length, operands[0], elements.itemsize)
+                    step = _native.Step(native(target), length, operands[0], itemsize)
                 else:
                     step = _native.Step(native(target), length, operands, elements.kernels[stage])
                 steps.append(step)
             for rank in sources:
                 if targets != (rank,):
-                    lanes[rank] += 1
                     if rank == me:
-                        offers.append(_native.Offer(native(source), length, elements.itemsize))
-        return _native.Round(offers, steps), max(lanes.values())
+                        offers.append(_native.Offer(native(source), length, itemsize, lane[me]))
+                    lanes[rank] += 1
+        return _native.Round(offers, steps, in_pairs), max(lanes.values())
+
+
+def _is_pairwise(moves: list[Move]) -> bool:
+    """Whether each offer has one reader, to whom that rank offers nothing else."""
+    pairs = [(rank, move.targets) for move in moves for rank in move.sources]
+    return all(len(move.targets) == 1 for move in moves) and len(set(pairs)) == len(pairs)

@@ -91,11 +91,12 @@ class HixlGroup(dist.ProcessGroup):
         return self._each(opts, tensors, lambda each: self._comm.broadcast(each, root), tensors)
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> TorchWork:
-        def run(array: Array) -> None:
-            source, op = _reducing(array, opts)
-            self._comm.all_reduce(source, op, out=array)
+        def run() -> None:
+            for tensor in tensors:
+                source, op = _reducing(array := _array(tensor), opts)
+                self._comm.all_reduce(source, op, out=array)
 
-        return self._each(opts, tensors := _listed(tensors), run, tensors)
+        return self._run(opts, tensors := _listed(tensors), run)
 
     allreduce_coalesced = allreduce
 

@@ -10,6 +10,11 @@ namespace {
 constexpr size_t kMaxRanks = 1024;
 constexpr size_t kPage = 4096;          // what each header is given, so that lanes start on a page
 constexpr double kNoticeableS = 50e-6;  // a shorter wait is not worth the cost of recording it
+
+// Two ranks have no pair lanes: they trade those of their slots, at every tick.
+size_t pair_lane_bytes(size_t size, size_t slot_bytes) {
+  return size > 2 ? slot_bytes / size / kCacheLine * kCacheLine : 0;
+}
 }  // namespace
 
 struct Executor::Shared {
@@ -45,7 +50,8 @@ class Executor::Run {
           if (executor_.slot(rank).digest != digest) return false;
           anyone_lent |= executor_.slot(rank).lent != 0;
         }
-        for (const Step& step : round.steps) take(step);
+        for (const Step& step : round.steps) take(round, step);
+        if (round.pairs) executor_.trade();
       }
       position_ += program_.chunk;
     } while (position_ < stop_);
@@ -54,7 +60,8 @@ class Executor::Run {
   }
 
  private:
-  std::byte* lane(size_t rank, size_t index) const {
+  std::byte* lane(const Round& round, size_t rank, size_t index) const {
+    if (round.pairs) return executor_.pair_lane(rank, index);
     std::byte* lanes = executor_.slot(rank).nook;
     if (program_.num_lanes * program_.lane_bytes > sizeof(Slot::nook)) {
       lanes = executor_.lanes(rank);
@@ -105,22 +112,21 @@ class Executor::Run {
     executor_.begin_tick();
     Slot& slot = executor_.slot(executor_.rank_);
     const uint32_t lent = lendable_spaces(round);
-    for (size_t lane = 0; lane < round.offers.size(); ++lane) {
-      const auto& [place, count, itemsize] = round.offers[lane];
+    for (const auto& [place, count, itemsize, lane] : round.offers) {
       if (lent >> place.space & 1) {
         slot.loans[place.space] = buffers_[place.space].loan;
       } else if (const size_t nbytes = in_this_pass(count) * itemsize) {
-        kernels_.copy(this->lane(executor_.rank_, lane), own(place, itemsize), nbytes);
+        kernels_.copy(this->lane(round, executor_.rank_, lane), own(place, itemsize), nbytes);
       }
     }
     slot.lent = lent;
     slot.digest = digest;
   }
 
-  const std::byte* locate(const Source& source, size_t itemsize) {
+  const std::byte* locate(const Round& round, const Source& source, size_t itemsize) {
     if (source.rank == executor_.rank_) return own(source.place, itemsize);
     Slot& slot = executor_.slot(source.rank);
-    if (!(slot.lent >> source.place.space & 1)) return lane(source.rank, source.lane);
+    if (!(slot.lent >> source.place.space & 1)) return lane(round, source.rank, source.lane);
 
     const Loan loan = slot.loans[source.place.space];
     Borrowed& known = executor_.borrowed_[source.rank][source.place.space];
@@ -130,13 +136,13 @@ class Executor::Run {
     return known.base + loan.offset + offset_of(source.place, itemsize);
   }
 
-  void take(const Step& step) {
+  void take(const Round& round, const Step& step) {
     const size_t count = in_this_pass(step.count);
     if (count == 0 || changes_nothing(step)) return;
     auto& operands = executor_.operands_;
     operands.clear();
     for (const Source& source : step.sources) {
-      operands.push_back(locate(source, step.kernel.source_itemsize));
+      operands.push_back(locate(round, source, step.kernel.source_itemsize));
     }
     std::byte* const target = own(step.target, step.kernel.target_itemsize);
     const size_t nbytes = count * step.kernel.target_itemsize;
@@ -157,7 +163,7 @@ class Executor::Run {
 };
 
 size_t Executor::shared_bytes(size_t size, size_t slot_bytes) {
-  return kPage + 2 * size * (kPage + slot_bytes);
+  return kPage + 2 * size * (kPage + slot_bytes) + size * size * pair_lane_bytes(size, slot_bytes);
 }
 
 Executor::Executor(std::byte* shared, size_t rank, std::vector<size_t> server, size_t slot_bytes,
@@ -167,6 +173,7 @@ Executor::Executor(std::byte* shared, size_t rank, std::vector<size_t> server, s
       rank_(rank),
       size_(server_.size()),
       slot_bytes_(slot_bytes),
+      pair_bytes_(pair_lane_bytes(size_, slot_bytes)),
       crowded_(crowded),
       tally_(tally),
       on_idle_(std::move(on_idle)),
@@ -207,11 +214,15 @@ Executor::Slot& Executor::slot(size_t rank) const {
   return *reinterpret_cast<Slot*>(reinterpret_cast<std::byte*>(shared_) + offset);
 }
 
-// Two ranks trade their lanes at every tick. Each then writes to the lines it has just read,
-// which its own cache holds, where otherwise every line would cross between the cores twice.
 std::byte* Executor::lanes(size_t rank) const {
   const size_t index = size_ == 2 ? (rank + tick_) % 2 : 2 * rank + tick_ % 2;
   return reinterpret_cast<std::byte*>(shared_) + 2 * kPage + index * (kPage + slot_bytes_);
+}
+
+std::byte* Executor::pair_lane(size_t writer, size_t reader) const {
+  const size_t index = is_traded_ ? writer * size_ + reader : reader * size_ + writer;
+  const size_t first = kPage + 2 * size_ * (kPage + slot_bytes_);
+  return reinterpret_cast<std::byte*>(shared_) + first + index * pair_bytes_;
 }
 
 void Executor::meet() {

@@ -5,6 +5,10 @@
 // their slots. Each rank alternates between two slots: a peer posts tick t + 1 only after it has
 // read tick t, so once I have seen that, the slot of tick t is free for tick t + 2.
 //
+// What has a single reader goes through *pair lanes* instead. Each pair of ranks has two, and
+// trades them after every use. A rank then writes to the lines that it has just read, which its own
+// cache holds, where otherwise every line would cross between the cores twice.
+//
 // Device memory is *lent* rather than copied: the slot says where it lies, and peers read it
 // there. No rank ever writes to another's memory, so a stalled peer cannot damage anything late.
 #pragma once
@@ -32,11 +36,12 @@ struct Offer {
   Place place;
   size_t count;
   size_t itemsize;
+  size_t lane;  // of the slot; or, with pair lanes, the reader's rank
 };
 
 struct Source {
   size_t rank;
-  size_t lane;  // the position among that rank's offers
+  size_t lane;  // as that rank's offer gives it
   Place place;
 };
 
@@ -50,6 +55,7 @@ struct Step {
 struct Round {
   std::vector<Offer> offers;
   std::vector<Step> steps;
+  bool pairs = false;  // whether it uses pair lanes
 };
 
 struct Program {
@@ -99,6 +105,9 @@ class Executor {
   // write my lanes, meet, read the peers' lanes. My own may be rewritten as soon as we have met.
   void begin_tick() { ++tick_; }
   std::byte* lanes(size_t rank) const;
+  // After a tick that used these, every rank trades, once it has read.
+  std::byte* pair_lane(size_t writer, size_t reader) const;
+  void trade() { is_traded_ = !is_traded_; }
   // Posts the tick, and waits until every peer has done so.
   void meet();
   // A lender may reuse its memory when it returns, so it waits until everyone has read.
@@ -120,6 +129,7 @@ class Executor {
   size_t rank() const { return rank_; }
   size_t size() const { return size_; }
   size_t slot_bytes() const { return slot_bytes_; }
+  size_t pair_bytes() const { return pair_bytes_; }  // of one pair lane; 0 if there are none
   void forget_borrowed() { borrowed_.assign(size_, {}); }
 
  private:
@@ -137,13 +147,14 @@ class Executor {
 
   Shared* const shared_;
   const std::vector<size_t> server_;
-  const size_t rank_, size_, slot_bytes_;
+  const size_t rank_, size_, slot_bytes_, pair_bytes_;
   const bool crowded_;
   const double tick_s_ = seconds_per_tick();
   Tally& tally_;
   const OnIdle on_idle_;
   const Borrow borrow_;
   uint32_t tick_ = 0;
+  bool is_traded_ = false;
 
   struct Borrowed {
     uint64_t segment = 0;

@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "executor.hpp"
@@ -102,14 +103,14 @@ void bind_executor(nb::module_& m) {
     require(space < kNumSpaces, "no such space");
     new (self) Place{Space(space), offset};
   });
-  nb::class_<Offer>(m, "Offer").def(nb::init<Place, size_t, size_t>());
+  nb::class_<Offer>(m, "Offer").def(nb::init<Place, size_t, size_t, size_t>());
   nb::class_<Source>(m, "Source").def(nb::init<size_t, size_t, Place>());
   nb::class_<Step>(m, "Step")
       .def(nb::init<Place, size_t, std::vector<Source>, Kernel>())
       .def("__init__", [](Step* self, Place target, size_t count, Source source, size_t itemsize) {
         new (self) Step{target, count, {source}, {nullptr, itemsize, itemsize}};
       });
-  nb::class_<Round>(m, "Round").def(nb::init<std::vector<Offer>, std::vector<Step>>());
+  nb::class_<Round>(m, "Round").def(nb::init<std::vector<Offer>, std::vector<Step>, bool>());
   nb::class_<BoundProgram>(m, "Program")
       .def(
           "__init__",
@@ -143,9 +144,10 @@ void bind_executor(nb::module_& m) {
       .def("__enter__", &Steps::take_turn)
       .def("__exit__", [](Steps& self, nb::args) { self.holder = 0; });
   nb::class_<Repeater>(m, "Repeater")
-      .def(nb::init<nb::object, Steps&, nb::type_object, nb::type_object>(), nb::keep_alive<1, 3>())
+      .def(nb::init<nb::object, Steps&, nb::type_object, nb::type_object, nb::callable>(),
+           nb::keep_alive<1, 3>())
       .def("remember", &Repeater::remember, "operation"_a, "option"_a, "input"_a.none(),
-           "output"_a.none(), "call"_a, "program"_a, "digest"_a, "length"_a)
+           "output"_a.none(), "call"_a, "plan"_a, "shortcut"_a.none())
       .def("repeat", &Repeater::repeat, "operation"_a, "option"_a.none(), "input"_a.none(),
            "output"_a.none())
       .def("forget", &Repeater::forget);
@@ -166,6 +168,7 @@ void bind_executor(nb::module_& m) {
           },
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 7>())
       .def_static("shared_bytes", Executor::shared_bytes)
+      .def_prop_ro("pair_bytes", &Executor::pair_bytes)
       .def("forget_borrowed", &Executor::forget_borrowed);
 }
 

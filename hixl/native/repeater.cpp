@@ -94,18 +94,25 @@ size_t Repeater::Hash::operator()(const Key& key) const {
 }
 
 Repeater::Repeater(nb::object group, Steps& steps, nb::type_object array_type,
-                   nb::type_object buffer_type)
+                   nb::type_object buffer_type, nb::callable as_array)
     : group_(group),
       array_type_(array_type),
       buffer_type_(buffer_type),
+      as_array_(as_array),
       array_name_(interned("_array")),
       failure_name_(interned("failure")),
       steps_(steps) {}
 
-Repeater::Operand Repeater::inspect(nb::handle value, int flags) const {
-  if (value.is_none()) return {.usable = true};
-  nb::object held =
-      value.type().is(buffer_type_) ? nb::getattr(value, array_name_) : nb::borrow(value);
+nb::object Repeater::view(nb::handle value) const {
+  if (value.is_none() || value.type().is(array_type_)) return nb::borrow(value);
+  if (value.type().is(buffer_type_)) {
+    if (nb::object array = nb::getattr(value, array_name_); !array.is_none()) return array;
+  }
+  return in_python([&] { return as_array_(value); });
+}
+
+Repeater::Operand Repeater::inspect(nb::object held, int flags) const {
+  if (held.is_none()) return {.usable = true, .array = held};
   auto* const array = reinterpret_cast<PyArrayObject*>(held.ptr());
   if (!held.type().is(array_type_) || !PyArray_CHKFLAGS(array, flags)) return {};
   size_t nbytes = PyArray_DESCR(array)->elsize;
@@ -132,22 +139,32 @@ std::optional<Repeater::Key> Repeater::key(nb::handle operation, nb::handle opti
 }
 
 void Repeater::remember(nb::str operation, nb::object option, nb::handle input, nb::handle output,
-                        nb::object call, nb::object program, uint64_t digest, size_t length) {
+                        nb::object call, nb::object plan, std::optional<Shortcut> shortcut) {
   if (!operation.equal(steps_.operation)) return;  // it was only a part of another
-  const Operand source = inspect(input, kReadable), target = inspect(output, kWritable);
+  const Operand source = inspect(view(input), kReadable), target = inspect(view(output), kWritable);
   if (const auto found = key(operation, option, source, target)) {
     if (known_.size() >= kMaxKnown) known_.clear();
-    known_.try_emplace(*found, option, call, program, operation, source.dtype, target.dtype,
-                       nb::cast<const BoundProgram*>(program), digest, length,
+    known_.try_emplace(*found, option, call, plan, operation, source.dtype, target.dtype, shortcut,
                        steps_.entry.operation.name);
   }
 }
 
+bool Repeater::run(const Known& known, const Operand& input, const Operand& output) {
+  if (!known.shortcut) {
+    return nb::cast<bool>(in_python([&] { return known.plan(input.array, output.array); }));
+  }
+  const auto [program, digest, length] = *known.shortcut;
+  return program->run(digest, 0, length, {}, input.bytes, output.bytes);
+}
+
 bool Repeater::repeat(nb::handle operation, nb::handle option, nb::handle input,
                       nb::handle output) {
+  if (known_.empty()) return false;
+  // First, since viewing may run Python, and so let another thread in.
+  const nb::object read = view(input), written = output.is(input) ? read : view(output);
   if (steps_.holder != 0 || steps_.backlogged || !nb::getattr(group_, failure_name_).is_none())
     return false;
-  const Operand source = inspect(input, kReadable), target = inspect(output, kWritable);
+  const Operand source = inspect(read, kReadable), target = inspect(written, kWritable);
   const auto found = key(operation, option, source, target);
   const auto entry = found ? known_.find(*found) : known_.end();
   if (entry == known_.end() || !entry->second.option.equal(option)) return false;
@@ -161,7 +178,7 @@ bool Repeater::repeat(nb::handle operation, nb::handle option, nb::handle input,
   steps_.begin(known.operation, known.name_in_trace,
                std::max(source.bytes.size(), target.bytes.size()), false);
   try {
-    if (!known.bound->run(known.digest, 0, known.length, {}, source.bytes, target.bytes)) {
+    if (!run(known, source, target)) {
       in_python([&] { return known.call.attr("raise_mismatch")(); });
     }
   } catch (const nb::python_error& error) {

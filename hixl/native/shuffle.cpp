@@ -178,8 +178,11 @@ void Combine::run_columns(Executor& executor, Lap lap, size_t offset, size_t nby
   const int32_t me = routes.seating.rank;
   const auto& index = routes.seating.index;
   const size_t size = index.size(), pitch = in_whole_lines(nbytes);
-  const size_t room = std::min(lap.lane_bytes, executor.slot_bytes() - routes.num_slots * pitch);
-  std::vector<size_t> filled(executor.size());
+  const size_t token_bytes = routes.num_slots * pitch;  // the most that one can add to a lane
+  const bool pairs = 2 * token_bytes <= executor.pair_bytes();
+  const size_t capacity = pairs ? executor.pair_bytes() : executor.slot_bytes();
+  const size_t room = std::min(lap.lane_bytes, capacity - token_bytes);
+  std::vector<size_t> filled(executor.size() * (pairs ? executor.size() : 1));
   std::vector<const std::byte*> operands;
   std::vector<float> factors;
   std::vector<Staged> staged;
@@ -207,8 +210,10 @@ void Combine::run_columns(Executor& executor, Lap lap, size_t offset, size_t nby
         } else if (lent[index[rank]]) {
           operand = lent[index[rank]] + place;
         } else {
-          size_t& used = filled[index[rank]];
-          std::byte* const lane = executor.lanes(index[rank]) + used;
+          const size_t writer = index[rank], reader = index[source];
+          size_t& used = filled[pairs ? writer * executor.size() + reader : writer];
+          std::byte* const lane =
+              (pairs ? executor.pair_lane(writer, reader) : executor.lanes(writer)) + used;
           if (rank == me) staged.push_back({lane, rows + place});
           operand = lane;
           is_full |= (used += pitch) > room;
@@ -221,7 +226,7 @@ void Combine::run_columns(Executor& executor, Lap lap, size_t offset, size_t nby
         ++sums.back().second;
       }
     }
-    stage(staged, nbytes, lap.streams_lanes);
+    stage(staged, nbytes, lap.streams_lanes && !pairs);
     executor.meet();
     operands.resize(operands.size() + routes.num_slots, rows);  // for `weigh` to read ahead
     size_t done = 0;
@@ -230,6 +235,7 @@ void Combine::run_columns(Executor& executor, Lap lap, size_t offset, size_t nby
                     factors.data() + done, count, nbytes / kernels.itemsize);
       done += count;
     }
+    if (pairs) executor.trade();
   }
 }
 

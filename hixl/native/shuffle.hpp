@@ -16,7 +16,7 @@ using Parcel = std::span<const std::byte>;
 struct Lap {
   size_t start, stop;
   size_t lane_bytes;            // to aim for in a tick; the same on all ranks of a server
-  bool streams_lanes;           // writes them past the cache
+  bool streams_lanes;           // writes those of slots past the cache
   std::vector<Parcel> parcels;  // by sender
 };
 

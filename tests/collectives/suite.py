@@ -145,6 +145,19 @@ def repeated_calls_never_see_stale_data(comm):
             np.asarray(array).fill(number + comm.rank)
             root = number % comm.size
             assert (np.asarray(comm.broadcast(array, root)) == number + root).all()
+    arrays[-1].close()
+    assert "closed" in str(caught(comm.all_reduce, arrays[-1]))
+
+
+@check
+def pair_lanes_stay_in_step_through_mismatches(comm):
+    rows, out = np.empty((comm.size, 300), "int64"), np.empty((comm.size, 300), "int64")
+    for number in range(12):
+        rows.fill(number + comm.rank)
+        assert (number + np.arange(comm.size) == comm.all_to_all(rows, out=out).T).all()
+        if number % 3 == 0 and comm.size > 1:
+            odd_one_out = comm.all_gather if comm.rank == number % comm.size else comm.all_to_all
+            assert isinstance(caught(odd_one_out, rows), hixl.MismatchError)
 
 
 @check

@@ -1,5 +1,6 @@
 import collectives
 from launcher import spawn
+from tests.support import ZMQ
 
 
 def test_collectives_give_the_same_under_torch_compile():
@@ -28,4 +29,4 @@ def test_collectives_give_the_same_under_torch_compile():
             torch.testing.assert_close(compiled(x), program(x), rtol=0, atol=0)
         return True
 
-    assert spawn(rank, 2) == [True, True]
+    assert spawn(rank, 2, env=ZMQ) == [True, True]  # the path with the most Python

@@ -13,7 +13,7 @@ import collectives
 from hixl.units import GiB, MiB
 from launcher import spawn
 from tests.collectives import suite
-from tests.support import PATHS, ZMQ, needs
+from tests.support import PATHS, ZMQ, caught, needs
 
 LAYOUTS = {
     "1": {"nprocs": 1},
@@ -62,6 +62,10 @@ def test_tensors_go_in_and_come_out(path):
         gathered = comm.all_gather(weights.T)
         assert gathered.dtype == torch.bfloat16 and gathered.shape == (3, 4, 3)
         assert comm.all_reduce(torch.ones(2)).resize_(64)[0] == 3
+        for number in range(3):  # all but the first are repeated natively
+            assert (comm.all_reduce(torch.full((2,), float(number))) == 3 * number).all()
+            assert (comm.all_reduce(torch.full((2, 2), float(number))[:, 0]) == 3 * number).all()
+        assert "sign is yet" in str(caught(comm.all_reduce, torch.ones(2)._neg_view()))
         eights = comm.all_gather(torch.full((2,), comm.rank).to(torch.float8_e4m3fn))
         return eights.float().tolist()
 

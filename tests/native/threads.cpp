@@ -64,12 +64,14 @@ void on_ranks(size_t size, auto body, Executor::OnIdle on_idle = [](size_t, doub
 
 // Every rank sums all inputs, and then takes its neighbour's sum in place of its input.
 bool sum_and_pass(Executor& executor, Floats& input, Floats& output, bool lends, uint64_t digest) {
-  const size_t count = input.size(), chunk = std::min<size_t>(count, 1024);
+  const size_t count = input.size(), chunk = std::min<size_t>(count, 512);
   const Place in = {kInput, 0}, out = {kOutput, 0};
   Step sum = {out, count, {}, kernels_named("").find(Type::float32, Op::sum, Stage::whole)};
   for (size_t rank = 0; rank < executor.size(); ++rank) sum.sources.push_back({rank, 0, in});
-  const Step pass = {in, count, {{(executor.rank() + 1) % executor.size(), 0, out}}, {{}, 4, 4}};
-  const Program program = {.rounds = {{{{in, count, 4}}, {sum}}, {{{out, count, 4}}, {pass}}},
+  const size_t me = executor.rank(), size = executor.size(), pairs = executor.pair_bytes() > 0;
+  const Offer result = {out, count, 4, pairs * ((me + size - 1) % size)};
+  const Step pass = {in, count, {{(me + 1) % size, pairs * me, out}}, {{}, 4, 4}};
+  const Program program = {.rounds = {{{{in, count, 4, 0}}, {sum}}, {{result}, {pass}, pairs != 0}},
                            .chunk = chunk,
                            .lane_bytes = 4 * chunk,
                            .num_lanes = 1,

@@ -32,9 +32,11 @@ def quotes():
             offer="offer(round, digest)",
             meet="executor_.meet()",
             compare="digest != digest) return false",
-            take="take(step)",
+            take="take(round, step)",
+            trade_after="if (round.pairs) executor_.trade()",
             return_loans="if (anyone_lent) executor_.return_loans()",
         ),
+        quote(CPP, "Executor::pair_lane(", swap="is_traded_ ? writer * size_ + reader : reader *"),
         quote(CPP, "std::byte* locate(", read_own_array="executor_.rank_) return own("),
         quote(CPP, "Executor::meet(", post="mine.tick.store(", look="theirs.load("),
         quote(WAIT, "bool spin(", spin="word.load("),
@@ -51,10 +53,12 @@ def slot(code, rank, tick):
     return 2 * rank + (tick % 2 if code.alternate else 0)
 
 
-def place(code, size, kind, rank, tick):
+def places(code, size, kind, writer, readers, tick, is_traded):
+    if kind == "pairs":
+        return [(kind, writer, each) if is_traded else (kind, each, writer) for each in readers]
     if kind == "lanes" and size == 2:
-        return kind, (rank + tick) % 2
-    return kind, rank if kind == "loan" else slot(code, rank, tick)
+        return [(kind, (writer + tick) % 2)]
+    return [(kind, writer if kind == "loan" else slot(code, writer, tick))]
 
 
 def meet(code, size, me, tick, may_give_up=False):
@@ -73,11 +77,12 @@ def meet(code, size, me, tick, may_give_up=False):
 
 def run_calls(code, size, calls, me):
     """A call says where its payload lies. In a "mismatch", the ranks differ in that too."""
-    tick = 0
+    tick, is_traded, peers = 0, False, tuple(set(range(size)) - {me})
     for call in calls:
         tick += 1
-        kind = ("loan", "lanes", "nook")[me] if call == "mismatch" else call
-        yield Write(place(code, size, kind, me, tick), (me, tick))
+        kind = ("loan", "lanes", "pairs")[me] if call == "mismatch" else call
+        for cell in places(code, size, kind, me, peers, tick, is_traded):
+            yield Write(cell, (me, tick))
         yield Write(("digest", slot(code, me, tick)), kind)
         yield from meet(code, size, me, tick)
 
@@ -87,11 +92,10 @@ def run_calls(code, size, calls, me):
         if not agreed:
             assert call == "mismatch", "a mismatch that was none"
             continue
-        for rank in range(size):
-            if rank != me or not code.read_own_array:
-                assert (yield Read(place(code, size, kind, rank, tick))) == (rank, tick), (
-                    "wrong bytes"
-                )
+        for rank in peers if code.read_own_array else range(size):
+            (cell,) = places(code, size, kind, rank, [me], tick, is_traded)
+            assert (yield Read(cell)) == (rank, tick), "wrong bytes"
+        is_traded ^= kind == "pairs" and bool(code.trade_after)
         if kind == "loan" and code.return_loans:
             tick += 1
             yield from meet(code, size, me, tick)
@@ -130,6 +134,12 @@ def three_ranks(code):
     yield check(*ranks(run_calls, code, 3, ("lanes", "mismatch", "lanes", "loan", "loan", "nook")))
 
 
+def pair_lanes(code):
+    yield check(
+        *ranks(run_calls, code, 3, ("pairs", "pairs", "mismatch", "pairs", "lanes", "pairs"))
+    )
+
+
 def desertion(code):
     for size in 2, 3:
         yield (result := check(*ranks(lend_or_desert, code, size)))
@@ -149,6 +159,7 @@ MUTANTS = {
         ({"compare": None}, Wrong),
     ],
     three_ranks: [({"post": RELAXED}, Race), ({"alternate": None}, Race)],
+    pair_lanes: [({"post": RELAXED}, Race), ({"trade_after": None}, Race)],
     desertion: [
         ({"desert": None}, Wrong),
         ({"stay": None}, Wrong),
