@@ -1,29 +1,31 @@
-// Three ways to copy blocks of whole cache lines. Which is fastest depends on the processor.
+// Four ways to copy blocks of whole cache lines. Which is fastest depends on the processor.
 #include <stddef.h>
 #include <string.h>
 
-typedef void Way(char* target, const char* source, size_t nbytes);
+typedef void Way(char* target, const char* source, size_t nbytes, const char* later);
 
 void copy_blocks(Way* way, char** targets, char** sources, size_t count, size_t nbytes) {
   for (size_t index = 0; index < count; ++index) {
     for (size_t line = 0; line < 4 && index + 1 < count; ++line) {
       __builtin_prefetch(sources[index + 1] + 64 * line);
     }
-    way(targets[index], sources[index], nbytes);
+    way(targets[index], sources[index], nbytes, sources[index + 2 < count ? index + 2 : index]);
   }
   __atomic_thread_fence(__ATOMIC_SEQ_CST);
 }
 
-void by_libc(char* target, const char* source, size_t nbytes) { memcpy(target, source, nbytes); }
+void by_libc(char* target, const char* source, size_t nbytes, const char* later) {
+  memcpy(target, source, nbytes);
+}
 
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-void by_microcode(char* target, const char* source, size_t nbytes) {
+void by_microcode(char* target, const char* source, size_t nbytes, const char* later) {
   __asm__ volatile("rep movsb" : "+D"(target), "+S"(source), "+c"(nbytes) : : "memory");
 }
 
-void past_the_cache(char* target, const char* source, size_t nbytes) {
+void past_the_cache(char* target, const char* source, size_t nbytes, const char* later) {
 #if defined(__AVX512F__)
   for (size_t at = 0; at < nbytes; at += 64) {
     _mm512_stream_si512((void*)(target + at), _mm512_load_si512(source + at));
@@ -37,5 +39,12 @@ void past_the_cache(char* target, const char* source, size_t nbytes) {
     _mm_stream_si128((void*)(target + at), _mm_load_si128((const void*)(source + at)));
   }
 #endif
+}
+
+void fetching_ahead(char* target, const char* source, size_t nbytes, const char* later) {
+  for (size_t at = 0; at < nbytes; at += 64) {
+    __builtin_prefetch(later + at, 0, 2);
+    past_the_cache(target + at, source + at, 64, later);
+  }
 }
 #endif

@@ -13,7 +13,7 @@ import numpy as np
 
 from launcher.bench.transfer import REGION_BYTES, contents
 
-_WAYS = ("by_libc", "by_microcode", "past_the_cache")
+_WAYS = ("by_libc", "by_microcode", "past_the_cache", "fetching_ahead")
 _ROUNDS = 6
 
 
@@ -21,7 +21,17 @@ def plain_copies():
     """Each way that this processor has: as one contiguous "copy", and as a "bare" loop."""
     with tempfile.TemporaryDirectory() as folder:
         code, built = Path(__file__).with_suffix(".c"), Path(folder, "copy.so")
-        command = ["cc", "-O2", "-march=native", "-fPIC", "-shared", "-o", built, code]
+        command = [
+            "cc",
+            "-O2",
+            "-march=native",
+            "-fPIC",
+            "-fno-semantic-interposition",
+            "-shared",
+            "-o",
+            built,
+            code,
+        ]
         subprocess.run(command, check=True)
         library = ctypes.CDLL(built)
     library.copy_blocks.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_size_t] * 2

@@ -2,10 +2,15 @@
 
 import json
 import os
+import re
+import shlex
 import statistics
 import subprocess
 import sys
 import time
+import urllib.request
+from contextlib import ExitStack
+from pathlib import Path
 
 import kvpool
 
@@ -106,6 +111,47 @@ def require(condition, what):
         raise SystemExit(1)
 
 
+def complete(server, number):
+    """Over HTTP, as soon as the server listens."""
+    body = {"model": MODEL, "prompt": prompt(number), "max_tokens": 12, "temperature": 0}
+    url, headers = "http://127.0.0.1:8000/v1/completions", {"Content-Type": "application/json"}
+    request = urllib.request.Request(url, json.dumps(body).encode(), headers)
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    deadline = time.monotonic() + 600
+    while server.poll() is None and time.monotonic() < deadline:
+        try:
+            return json.load(direct.open(request, timeout=300))["choices"][0]["text"]
+        except urllib.error.HTTPError:
+            raise
+        except OSError:
+            time.sleep(1)
+    raise SystemExit("vllm serve did not come up")
+
+
+def check_the_manual(wanted):
+    """Its two commands, with the options that a small machine needs."""
+    page = (Path(__file__).parents[1] / "docs/vllm.md").read_text()
+    typed = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].replace("MODEL", MODEL)
+    pool_command, vllm_command = map(shlex.split, typed.split("\n", 1))
+    vllm_command += [
+        *("--host=127.0.0.1", "--dtype=float32", "--max-model-len=1024", "--enforce-eager"),
+        *("--no-enable-prefix-caching", f"--kv-cache-memory-bytes={256 << 20}"),
+    ]
+    env = {**os.environ, **ENV, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    with ExitStack() as stack:
+
+        def start(command, **options):
+            process = stack.enter_context(subprocess.Popen(command, env=env, **options))
+            stack.callback(process.terminate)
+            return process
+
+        start(pool_command, stdout=subprocess.PIPE).stdout.readline()
+        server, client = start(vllm_command), stack.enter_context(kvpool.connect("default"))
+        texts = complete(server, 0), complete(server, 0)
+        is_right = texts == (wanted, wanted) and client.stats()["hits"] > 0
+        require(is_right, "`vllm serve` says the same, the second time from the pool")
+
+
 def main():
     with (
         kvpool.Pool(1 << 30) as pool,
@@ -144,6 +190,7 @@ def main():
             other.communicate(json.dumps([99, 1, "crash"]) + "\n")
             has_saved = pool.stats()["num_values"] > num_values
             require(other.returncode and not has_saved, "a step that fails saves nothing")
+    check_the_manual(wanted)
 
 
 if __name__ == "__main__":

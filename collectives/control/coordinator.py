@@ -173,7 +173,7 @@ class Coordinator:
                 for other in blamed:  # one whose own culprits live on has recovered since
                     if not self._lost.keys() & self._victims.get(other, ()):
                         self._victims.pop(other, None)
-            case Exited() if self._is_current(message.attempt):
+            case Exited() if message.rank >= 0 and self._is_current(message.attempt):
                 self._report(message)
             case Clock(asked_ns):
                 self._send([party], Clock(asked_ns, time.time_ns()))

@@ -1,6 +1,6 @@
 """Rounds within a server: translated once into a native program. See `native/executor.hpp`."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from itertools import chain
 
@@ -19,8 +19,8 @@ _LEND_FROM_BYTES = 128 * KiB  # below this, the closing tick costs more than the
 # Two ranks trade lanes, which moves a cached line between cores half as often as lending an
 # array that is then overwritten. Below this, lending saves a quarter where the cores share a cache,
 # but takes twice as long where they do not.
-_PAIR_LENDS_FROM_BYTES = 4 * MiB
-_PAIR_LANES_FROM_BYTES = 256
+_TWO_LEND_FROM_BYTES = 4 * MiB
+_PAIR_LANES_FROM_BYTES = 256  # smaller offers lie closer together in a slot
 _STREAM_FROM_BYTES = 16 * MiB  # written by a whole server in one call
 
 _MAX_BORROWED_SEGMENTS = 1024
@@ -52,7 +52,7 @@ class WithinServer:
         local = [[move for move in each.moves if move.targets[0] in self._index] for each in rounds]
         wanted = round_up(max(1, window * elements.itemsize), 16)
         pair_bytes = self.executor.pair_bytes if wanted >= _PAIR_LANES_FROM_BYTES else 0
-        pairs = [pair_bytes > 0 and _is_pairwise(moves) for moves in local]
+        pairs = [pair_bytes > 0 and _suits_pair_lanes(moves, len(self._server)) for moves in local]
         compiled = [
             self._translate(moves, in_pairs, elements, window)
             for moves, in_pairs in zip(local, pairs, strict=True)
@@ -64,7 +64,7 @@ class WithinServer:
 
         written = sum(move.length * len(move.targets) for move in chain(*local)) * elements.itemsize
         overwrites = len(rounds) > 1 and len(self._server) == 2
-        lend_from = _PAIR_LENDS_FROM_BYTES if overwrites else _LEND_FROM_BYTES
+        lend_from = _TWO_LEND_FROM_BYTES if overwrites else _LEND_FROM_BYTES
         return _native.Program(
             self.executor,
             rounds=[native for native, _ in compiled],
@@ -125,7 +125,12 @@ class WithinServer:
         return _native.Round(offers, steps, in_pairs), max(lanes.values())
 
 
-def _is_pairwise(moves: list[Move]) -> bool:
-    """Whether each offer has one reader, to whom that rank offers nothing else."""
-    pairs = [(rank, move.targets) for move in moves for rank in move.sources]
-    return all(len(move.targets) == 1 for move in moves) and len(set(pairs)) == len(pairs)
+def _suits_pair_lanes(moves: list[Move], size: int) -> bool:
+    """Each offer must have one reader, who gets nothing else from that rank.
+
+    A pair lane is a rank's share of a slot, so it pays only where a slot would be shared out too.
+    """
+    offers = [(rank, m.targets) for m in moves for rank in m.sources if m.targets != (rank,)]
+    most = max(Counter(rank for rank, _ in offers).values(), default=0)
+    is_pairwise = all(len(to) == 1 for _, to in offers) and len(set(offers)) == len(offers)
+    return is_pairwise and 2 * most >= size

@@ -65,6 +65,9 @@ struct Kernels {
   void (*copy)(std::byte* target, const std::byte* source, size_t nbytes);
   // Copies past the cache, for a target too large to stay in it. Follow with `end_streams`.
   void (*stream)(std::byte* target, const std::byte* source, size_t nbytes);
+  // The same, and line by line it asks for as many bytes at `later`, which is not dereferenced.
+  void (*stream_and_fetch)(std::byte* target, const std::byte* source, size_t nbytes,
+                           const std::byte* later);
 };
 
 // A later release store does not order streamed bytes by itself.

@@ -15,6 +15,8 @@ namespace {
 
 // A larger transfer would only push itself, and everything else, out of the cache.
 constexpr size_t kPastCacheFromBytes = 8 << 20;
+// In a longer block, the processor soon fetches ahead by itself.
+constexpr size_t kFetchWholeUpToBytes = 4 << 10;
 
 void check_block(size_t index, int64_t offset, int64_t length, const char* side, size_t nbytes) {
   if (offset >= 0 && length >= 0 && size_t(offset) + size_t(length) <= nbytes) return;
@@ -33,13 +35,17 @@ void copy_mapped(const Window& local, const Window& remote, bool writes,
     return writes ? std::pair(there, here) : std::pair(here, there);
   };
   for (size_t index = 0; index < blocks.size(); ++index) {
-    if (index + 2 < blocks.size()) {  // the processor cannot guess where the next blocks lie
-      const auto [target, source] = ends(blocks[index + 2]);
-      for (size_t line = 0; line < 4; ++line) __builtin_prefetch(source + line * kCacheLine);
-      __builtin_prefetch(target + blocks[index + 2].nbytes - 1);
+    // The processor cannot guess where the next blocks lie.
+    const Block &block = blocks[index], &later = blocks[std::min(index + 2, blocks.size() - 1)];
+    const auto [target, source] = ends(block);
+    const auto [later_target, later_source] = ends(later);
+    __builtin_prefetch(later_target + later.nbytes - 1);
+    if (past_cache && block.nbytes <= kFetchWholeUpToBytes) {
+      kernels.stream_and_fetch(target, source, block.nbytes, later_source);
+    } else {
+      for (size_t line = 0; line < 4; ++line) __builtin_prefetch(later_source + line * kCacheLine);
+      copy(target, source, block.nbytes);
     }
-    const auto [target, source] = ends(blocks[index]);
-    copy(target, source, blocks[index].nbytes);
   }
   if (past_cache) end_streams();
 }

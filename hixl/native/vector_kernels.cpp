@@ -139,7 +139,9 @@ void copy(std::byte* target, const std::byte* source, size_t nbytes) {
   std::memcpy(target + done, source + done, nbytes - done);
 }
 
-void stream(std::byte* target, const std::byte* source, size_t nbytes) {
+template <class... Later>  // one pointer, or none
+void stream(std::byte* target, const std::byte* source, size_t nbytes,
+            [[maybe_unused]] Later... later) {
   size_t done = 0;
 #if defined(__x86_64__)
   constexpr size_t kLine = 64;
@@ -147,6 +149,7 @@ void stream(std::byte* target, const std::byte* source, size_t nbytes) {
   if (done > nbytes) done = nbytes;
   std::memcpy(target, source, done);
   for (; done + kLine <= nbytes; done += kLine) {
+    (__builtin_prefetch(later + done, 0, 2), ...);
     for (size_t at = done; at < done + kLine; at += kVectorBytes) {
       float* const to = reinterpret_cast<float*>(target + at);
 #if defined(__AVX512F__)
@@ -174,6 +177,6 @@ constexpr char kName[] = "portable";
 
 }  // namespace
 
-constinit const Kernels HIXL_KERNELS = {kName, find, find_for_rows, copy, stream};
+constinit const Kernels HIXL_KERNELS = {kName, find, find_for_rows, copy, stream, stream};
 
 }  // namespace hixl

@@ -20,7 +20,7 @@ from soak.actor import DEADLINE_S, POLL_S, NothingToDoError
 
 _STEPS_PER_JOB, _STEPS_AFTER_SHRINKING = 8, 3
 _MEETING_S = DEADLINE_S + 2.0  # it then asks the coordinator who is missing
-_LEAVING_S = 2 * parting_s(DEADLINE_S)  # for the coordinator's last words, and then the peers'
+_LEAVING_S = 2 * parting_s(DEADLINE_S)  # for last words to the peers, and then to the coordinator
 
 
 def cast(step, servers, transport="auto"):

@@ -16,11 +16,12 @@ _NUM_WORDS = 16, 1000, 20_000, 60_000
 def _pool(actor):
     def serve():
         """A round is clean if the disk has answered in it."""
-        before = pool.stats()["disk_hits"]
-        with actor.calling("serving"):
-            time.sleep(0.02)
-        stats = pool.stats()
-        actor.verify("damaged values on disk", stats["disk_failures"], 0)
+        with actor.calling("stats"):
+            before = pool.stats()["disk_hits"]
+        time.sleep(0.02)
+        with actor.calling("stats"):
+            stats = pool.stats()
+        assert stats["disk_failures"] == 0, "there are damaged values on disk"
         if stats["disk_hits"] == before:
             raise NothingToDoError
 

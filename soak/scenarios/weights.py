@@ -37,10 +37,9 @@ def _publisher(is_remote, actor):
 
 
 def _reader(is_remote, actor):
-    held = held_source = None
+    held = held_source = held_serial = None  # the serial is kept apart, in case it is overwritten
 
-    def verify(what, weights):
-        serial = int(weights["serial"])
+    def verify(what, weights, serial):
         expected = [words(_NUM_WORDS, serial, name) for name in _TENSORS]
         actor.verify(what, [weights[name] for name in _TENSORS], expected)
 
@@ -48,20 +47,20 @@ def _reader(is_remote, actor):
         actor.restart_deadline(_PIECE_S if done_bytes < total_bytes else _LOOK_S)
 
     def follow():
-        nonlocal held, held_source
+        nonlocal held, held_source, held_serial
         source = actor.board.latest("source")
         if is_remote and source is None:
             raise NothingToDoError
         if held is None or source != held_source:
             with actor.calling("attach", _LOOK_S):
                 held = attach(actor.board.folder.name, source=source, on_progress=on_progress)
-            held_source = source
+            held_source, held_serial = source, int(held["serial"])
         with actor.calling("wait_for_newer", _LOOK_S):
             newer = held.wait_for_newer()
-        verify("a version after its successor came", held)
-        verify("a new version", newer)
-        actor.verify("the order of versions", newer["serial"] > held["serial"], True)
-        held = newer
+        verify("a version after its successor came", held, held_serial)
+        verify("a new version", newer, serial := int(newer["serial"]))
+        assert serial > held_serial, "the versions came out of order"
+        held, held_serial = newer, serial
 
     if is_remote:  # as on another host, it sees no offer of the publisher's, and has to pull
         holders._prefix = lambda: "hixl-weights/elsewhere/"

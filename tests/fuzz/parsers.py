@@ -179,7 +179,7 @@ def coordinator_requests(folder):
         *(said.Tell((-1, 0), said.NOTICES.encode(said.Probe(1))), said.Clock(1, 0)),
         *(said.Exited(0, 1, 3, "exited", "last words", True), said.Bye("OSError")),
     ]
-    yield Parser(list(map(said.CONTROL.encode, requests)), read, forms.MSGPACK)
+    yield Parser(list(map(said.CONTROL.encode, requests)), read, forms.MSGPACK, error=())
 
 
 def frames_of_a_peer(folder):
@@ -205,7 +205,7 @@ def frames_of_a_peer(folder):
         *(said.Envelope(8, 1, "bytes", True, 0), said.Data(7), said.Pull(0, 10_000)),
         *(said.Refund(100), said.Retract(7), said.Refuse(0, "a mismatch")),
     ]
-    yield Parser(list(map(said._PROTOCOL.encode, frames)), read, forms.MSGPACK)
+    yield Parser(list(map(said._PROTOCOL.encode, frames)), read, forms.MSGPACK, error=())
 
 
 def news_of_a_lease(folder):

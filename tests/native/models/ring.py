@@ -38,7 +38,9 @@ def quotes():
             "def _latest(",
             first_count='self.head()["counts"]',
             statuses='read()["status"]',
-            count_again='self.head()["counts"]',
+            records="records = read()",
+            first_statuses='records["status"] = statuses',
+            count_again='self.head()["counts"][counter]) + 1 - capacity',
         ),
     ]
 
