@@ -12,7 +12,7 @@ demo: .venv/.hixl
 
 # Tests start thousands of processes. Under PYTHONDONTWRITEBYTECODE, each would compile the sources.
 test: .venv/.hixl .venv/.test
-	$(BIN)/python -m compileall -q hixl collectives kvpool launcher
+	$(BIN)/python -m compileall -q hixl collectives kvpool launcher benchmarks soak tests
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 # The parsers and the state machines, at length. A failure repeats with the seed that is printed.
@@ -61,7 +61,9 @@ $(BIN)/python:
 	@touch $@
 
 # An extra's packages alone: naming the extra to pip would compile the core again.
+# pip would make their bytecode on one core. A few files are for other Pythons, and fail harmlessly.
 .venv/.test .venv/.lint .venv/.bench: .venv/.%: pyproject.toml | .venv/.hixl
 	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("$<", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
-	$(BIN)/pip install --quiet --requirement $@.txt
+	$(BIN)/pip install --quiet --no-compile --requirement $@.txt
+	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 	@mv $@.txt $@
