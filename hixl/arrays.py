@@ -117,7 +117,11 @@ def like(model: Any, array: Array) -> Any:
 
 
 def to_tensor(array: Array) -> Any:
-    return importlib.import_module("torch").from_dlpack(_Exported(array))
+    try:
+        torch = importlib.import_module("torch")
+    except ImportError:
+        raise UsageError("tensors need PyTorch: pip install torch") from None
+    return torch.from_dlpack(_Exported(array))
 
 
 def forbid_resizing(value: Any) -> None:

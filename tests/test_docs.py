@@ -86,6 +86,7 @@ def test_a_pages_commands_run(name, tmp_path, monkeypatch):
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     assert '"error"' not in done.stdout  # curl's status says nothing of the answer
+    assert name != "README.md" or "Rank 5 " in done.stdout  # the slow rank that it promises
 
 
 @pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)

@@ -79,12 +79,15 @@ def examine(inputs: list[Timeline | Rounds], notes: list[str]) -> Diagnosis:
             )
         else:
             charts = Charts(each)
+            hangs = []
             if each.shows_stalls:
-                findings += [*find_non_finite(each), *find_mismatches(each), *find_hangs(each)]
-            findings += [*find_late_ranks(each, charts), *find_slow_links(each, charts)]
-            findings += find_slow_paths(each)
+                hangs = list(find_hangs(each))
+                findings += [*find_non_finite(each), *find_mismatches(each), *hangs]
+            delays = [*find_late_ranks(each, charts), *find_slow_links(each, charts)]
+            findings += [*delays, *find_slow_paths(each)]
             heat_maps, expert_rows = charts.pictures()
-            pictures.heat_maps.extend(heat_maps)
+            # They show only operations that ended, so beside a hang they would point elsewhere.
+            pictures.heat_maps.extend(heat_maps if delays or not hangs else [])
             pictures.expert_rows.update(expert_rows)
             records = sum(len(dump.operations) for dump in each.dumps.values())
             sources.append(

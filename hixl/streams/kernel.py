@@ -7,6 +7,7 @@ code would. So the compiler converts the numbers, and refuses an array of the wr
 
 import ctypes
 import hashlib
+import inspect
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -119,10 +120,13 @@ def as_reduction(kernel: AnyKernel, dtype: DType) -> _native.Kernel:
         entry = kernel._entry((f"{element}*", f"const {element}*", "int64_t"))
         return _native.Fold(dtype.itemsize, entry).kernel()
 
-    if isinstance(kernel, np.ufunc):
+    try:
+        inspect.signature(kernel).bind(*range(5))
+    except (TypeError, ValueError):  # as for a ufunc, `max` or PyTorch's ReduceOp
         raise UsageError(
-            "a reduction takes (block, num_blocks, total, next, count), unlike a ufunc"
-        )
+            'op must be a name, such as "sum", or a kernel that takes '
+            f"(block, num_blocks, total, next, count), not {kernel!r}"
+        ) from None
 
     def fold(total: int, other: int, count: int) -> None:
         running = memory_at(total, count * dtype.itemsize).view(dtype)

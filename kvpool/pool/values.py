@@ -55,6 +55,8 @@ class Arrays(Extents):
             raise UsageError(
                 "the values are a list with an array, or a list of arrays, for each key"
             )
+        if isinstance(values, np.ndarray) and values.ndim < 2 and not values.dtype.hasobject:
+            raise UsageError("give one array for each key; for a single key, [array]")
         self._pieces: list[Array] = []
         counts = []
         for value in values:

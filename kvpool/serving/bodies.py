@@ -1,6 +1,6 @@
 """The bodies of OpenAI's requests, as far as they are served."""
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
@@ -10,11 +10,15 @@ from kvpool.serving.text import Tokenizer
 _NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(["n", "best_of", "repetition_penalty"], 1),
     **dict.fromkeys(["top_k", "min_p", "min_tokens"], 0),
-    **dict.fromkeys(
-        ["frequency_penalty", "presence_penalty", "echo", "logprobs", "top_logprobs"], 0
-    ),
-    **{name: [] for name in ("tools", "functions", "stop_token_ids")},
-    "logit_bias": {},
+    **dict.fromkeys(["frequency_penalty", "presence_penalty", "top_logprobs"], 0),
+    **dict.fromkeys(["echo", "use_beam_search", "include_stop_str_in_output"], False),
+    **dict.fromkeys(["skip_special_tokens", "add_generation_prompt"], True),
+    **dict.fromkeys(["guided_choice", "guided_grammar", "guided_json", "guided_regex"]),
+    **dict.fromkeys(["structured_outputs", "allowed_token_ids", "truncate_prompt_tokens"]),
+    **dict.fromkeys(["prompt_logprobs", "chat_template", "max_new_tokens"]),
+    **{name: [] for name in ("tools", "functions", "stop_token_ids", "bad_words")},
+    **{name: {} for name in ("logit_bias", "chat_template_kwargs")},
+    "continue_final_message": False,
     "suffix": "",
     "response_format": {"type": "text"},
 }
@@ -30,6 +34,7 @@ class StreamOptions(BaseModel):
 
 class _Body(BaseModel):
     model_config = ConfigDict(extra="allow")
+    neutral: ClassVar[dict[str, Any]]
 
     model: str
     max_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -56,12 +61,14 @@ class _Body(BaseModel):
         for name, value in (self.model_extra or {}).items():
             if (name, value) == ("top_k", -1):  # how vLLM's clients switch it off
                 continue
-            if name in _NEUTRAL and value not in (None, _NEUTRAL[name]):
+            if name in self.neutral and value not in (None, self.neutral[name]):
                 raise ValueError(f"{name} is not supported")
         return self
 
 
 class Completion(_Body):
+    neutral = _NEUTRAL | {"logprobs": None, "add_special_tokens": True}  # 0 asks for one logprob
+
     prompt: str | Many[StrictInt] | tuple[str]
 
     def tokens(self, tokenizer: Tokenizer) -> list[int]:
@@ -86,6 +93,8 @@ class Message(BaseModel):
 
 
 class Chat(_Body):
+    neutral = _NEUTRAL | {"logprobs": False, "add_special_tokens": False}
+
     messages: Annotated[Many[Message], Field(min_length=1)]
 
     def tokens(self, tokenizer: Tokenizer) -> list[int]:

@@ -278,7 +278,7 @@ class Router(Closable):
                 pass
 
     def _lose(self, member: Member) -> None:
-        fate = "go to the others" if self._members else "wait for a new one"
+        fate = "go to the others" if self._members else "time out unless another is started"
         _log.warning("hixl: worker %r is lost; its requests %s", member.join.name, fate)
         for request, journey in list(self._journeys.items()):
             if member in (journey.decoder, journey.source):

@@ -62,6 +62,8 @@ def run(
       slow-rank=5:20ms:from=50:every=4  from step 50 on, in every fourth; also until=
       hang=3:5  kill=3:5  nan=3:5       rank 3, at step 5
     """
+    if {"-n", "--nprocs"} & {*args} and not (options["nprocs"] or options["rank_table"]):
+        click.echo(f"hixl: running one rank: what follows {program} is its own", err=True)
     env = settings(
         transport=transport,
         timeout=wait_timeout,

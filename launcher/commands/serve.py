@@ -1,5 +1,6 @@
 """`hixl serve`."""
 
+import os
 import socket
 from typing import Any
 
@@ -46,7 +47,8 @@ def serve(model: str, tokenizer: str | None, host: str, port: int, **options: An
     try:
         listener = socket.create_server(address, family=address.family)
     except OSError as error:
-        raise UsageError(f"cannot listen on {address}: {error.strerror}") from None
+        why = os.strerror(error.errno or 0)
+        raise UsageError(f"cannot listen on {address}: {why}; see --host and --port") from None
     text = load_tokenizer(tokenizer or model)
     with listener, Cluster(model, **options) as cluster:
         router, url = cluster.router, f"http://{Address(*listener.getsockname()[:2])}/v1"

@@ -66,6 +66,9 @@ def test_tensors_go_in_and_come_out(path):
             assert (comm.all_reduce(torch.full((2,), float(number))) == 3 * number).all()
             assert (comm.all_reduce(torch.full((2, 2), float(number))[:, 0]) == 3 * number).all()
         assert "sign is yet" in str(caught(comm.all_reduce, torch.ones(2)._neg_view()))
+        assert 'such as "sum"' in str(
+            caught(comm.all_reduce, weights, torch.distributed.ReduceOp.SUM)
+        )
         eights = comm.all_gather(torch.full((2,), comm.rank).to(torch.float8_e4m3fn))
         return eights.float().tolist()
 

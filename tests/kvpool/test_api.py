@@ -108,12 +108,14 @@ def test_chats_are_the_models_whole_or_streamed(client):
         ({"prompt": ""}, 400, "at least one token"),
         ({"prompt": [999]}, 400, "below 256"),
         ({"model": "other"}, 404, "no model 'other'"),
+        ({"logprobs": 0}, 400, "logprobs is not supported"),
+        ({"extra_body": {"guided_choice": ["a"]}}, 400, "guided_choice is not supported"),
         ({"n": 2}, 400, "n is not supported"),
         ({"extra_body": {"top_k": 5}}, 400, "top_k is not supported"),
         ({"temperature": -1}, 400, "temperature"),
         ({"prompt": [FAULTY] * 9}, 500, "the cause"),
     ],
-    ids=range(9),
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_request_gets_a_proper_error(client, change, status, cause):
     with pytest.raises(openai.APIStatusError) as raised:

@@ -97,6 +97,7 @@ def test_bad_calls_are_refused_and_hold_nothing(client):
         ("cannot fit", client.put, ["c", "d"], [b"", bytes(MiB + 1)]),
         ("already running", lambda: Pool(MiB, address=client.address)),
         ("capacity_bytes", Pool, "1G"),
+        ("for a single key", client.put, ["key"], np.ones(4)),
         ("policy", lambda: Pool(MiB, policy="best")),
     ]
     for cause, call, *arguments in cases:

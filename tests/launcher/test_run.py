@@ -46,6 +46,11 @@ def test_any_program_runs_and_finds_a_table():
     assert done.stdout.count("2 ranks on 1 server") == 2
 
 
+def test_a_count_of_ranks_after_the_program_is_pointed_out():
+    assert "running one rank" in hixl("run", "true", "-n", 2).stderr
+    assert not hixl("run", "-n", 1, "true", "-n", 2).stderr
+
+
 def test_pytorch_can_meet_at_the_master_port(tmp_path):
     job = "import torch.distributed as d; d.init_process_group('gloo'); d.barrier(); print('met')"
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}

@@ -45,6 +45,7 @@ def test_d1_the_rank_that_never_entered_is_named_with_where_all_stood(tmp_path, 
         "ranks 0, 1, 3: timed out in all_reduce number 5 of group 'world'",
         "rank 2: finished all_reduce number 4 of group 'world'",
     )
+    assert "Who waited" not in found.to_html()  # earlier waits would point at another rank
 
 
 def overlapping_groups():
