@@ -7,10 +7,10 @@ other waits until a receive has matched it and asks for the bytes, a few MiB at 
 
 import itertools
 import time
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from collectives.p2p.channels import Channels
 from hixl._native import Entry, copy
@@ -22,6 +22,9 @@ EAGER_BYTES = 16 * KiB
 _CREDIT_BYTES = 2 * MiB
 _ENVELOPE_COST = 128  # so that empty messages use up credit too
 _IN_FLIGHT_BYTES = 4 * MiB
+
+_K = TypeVar("_K")
+_V = TypeVar("_V")
 
 
 class Envelope(NamedTuple):
@@ -49,6 +52,7 @@ class Retract(NamedTuple):
     """From a sender that has given up."""
 
     id: int
+    tag: int
 
 
 class Refuse(NamedTuple):
@@ -77,6 +81,7 @@ class Transfer:
     id: int = -1
     moved: int = 0
     granted: int = 0
+    frames: list[int] = field(default_factory=list)  # the numbers of those that carry its bytes
     last_progress: float = field(default_factory=time.monotonic)
 
     def __str__(self) -> str:
@@ -91,19 +96,44 @@ class _Frame(NamedTuple):
     is_last: bool
 
 
+class _ByTag(Generic[_K, _V]):
+    """A queue for each tag."""
+
+    def __init__(self) -> None:
+        self._queues: dict[int, OrderedDict[_K, _V]] = {}
+
+    def __contains__(self, tag: int) -> bool:
+        return tag in self._queues
+
+    def add(self, tag: int, key: _K, value: _V) -> None:
+        self._queues.setdefault(tag, OrderedDict())[key] = value
+
+    def first(self, tag: int) -> tuple[_K, _V]:
+        return next(iter(self._queues[tag].items()))
+
+    def discard(self, tag: int, key: _K) -> None:
+        if queue := self._queues.get(tag):
+            queue.pop(key, None)
+            if not queue:
+                del self._queues[tag]
+
+
 class Pair:
-    """This rank's dealings with one peer. Not thread-safe."""
+    """This rank's dealings with one peer. Not thread-safe.
+
+    Tens of thousands of transfers may be given up at once, so no queue is searched for one.
+    """
 
     def __init__(self, channels: Channels, rank: int, peer: int) -> None:
         self.frames_received = 0
         self._channels, self._rank, self._peer = channels, rank, peer
-        self._ids = itertools.count()
+        self._ids, self._frame_numbers = itertools.count(), itertools.count()
         self._credit, self._owed = _CREDIT_BYTES, 0
-        self.outbox: deque[_Frame] = deque()  # for which the channel had no room
+        self.outbox: OrderedDict[int, _Frame] = OrderedDict()  # for which the channel had no room
         self._sending: dict[int, Transfer] = {}
         self._receiving: dict[int, Transfer] = {}
-        self._unmatched_receives: dict[int, deque[Transfer]] = {}  # by tag
-        self._unmatched_sends: dict[int, deque[tuple[Envelope, bytes]]] = {}
+        self._unmatched_receives: _ByTag[Transfer, None] = _ByTag()
+        self._unmatched_sends: _ByTag[int, tuple[Envelope, bytes]] = _ByTag()
 
     def send(self, transfer: Transfer) -> None:
         transfer.id, nbytes = next(self._ids), len(transfer.data)
@@ -117,7 +147,7 @@ class Pair:
             self._put(envelope)
 
     def receive(self, transfer: Transfer) -> None:
-        self._unmatched_receives.setdefault(transfer.tag, deque()).append(transfer)
+        self._unmatched_receives.add(transfer.tag, transfer, None)
         self._match(transfer.tag)
 
     def has_offered(self, tag: int) -> bool:
@@ -126,20 +156,22 @@ class Pair:
     def cancel(self, transfer: Transfer) -> None:
         """Afterwards nothing reads or writes the transfer's memory."""
         if transfer.is_send:
-            frames = [frame for frame in self.outbox if frame.transfer is not transfer]
-            was_queued, self.outbox = len(frames) < len(self.outbox), deque(frames)
+            unsent = [self.outbox.pop(each) for each in transfer.frames if each in self.outbox]
             if self._sending.pop(transfer.id, None):
-                self._put(Retract(transfer.id))
-            elif was_queued:
+                self._put(Retract(transfer.id, transfer.tag))
+            elif unsent:
                 self._credit += len(transfer.data) + _ENVELOPE_COST
         elif self._receiving.pop(transfer.id, None):
             self._put(Refuse(transfer.id, ""))
-        elif transfer in self._unmatched_receives.get(transfer.tag, ()):
-            _remove(self._unmatched_receives, transfer.tag, transfer)
+        else:
+            self._unmatched_receives.discard(transfer.tag, transfer)
 
     def flush(self) -> None:
-        while self.outbox and self._channels.put(self._peer, *self.outbox[0][:2]):
-            _, _, transfer, is_last = self.outbox.popleft()
+        while self.outbox:
+            number, (header, payload, transfer, is_last) = next(iter(self.outbox.items()))
+            if not self._channels.put(self._peer, header, payload):
+                return
+            self.outbox.pop(number, None)  # a signal handler may have cancelled it
             if transfer is not None and is_last:
                 self._sending.pop(transfer.id, None)
                 transfer.on_end(transfer, None)
@@ -148,8 +180,7 @@ class Pair:
         self.frames_received += 1
         match message := _PROTOCOL.decode(header):
             case Envelope():
-                waiting = self._unmatched_sends.setdefault(message.tag, deque())
-                waiting.append((message, bytes(payload)))
+                self._unmatched_sends.add(message.tag, message.id, (message, bytes(payload)))
                 self._match(message.tag)
             case Data() if transfer := self._receiving.get(message.id):
                 if len(payload) > len(transfer.data) - transfer.moved:
@@ -164,8 +195,10 @@ class Pair:
                 self._push(transfer, message.up_to)
             case Refund():
                 self._credit += message.nbytes
+            case Retract() if transfer := self._receiving.pop(message.id, None):
+                transfer.on_end(transfer, self._given_up(transfer))
             case Retract():
-                self._forget(message.id)
+                self._unmatched_sends.discard(message.tag, message.id)
             case Refuse() if transfer := self._sending.get(message.id):
                 self.cancel(transfer)
                 mismatch = MismatchError(message.mismatch) if message.mismatch else None
@@ -174,20 +207,20 @@ class Pair:
     def _match(self, tag: int) -> None:
         """Sends and receives of one tag pair up in the order they were made."""
         while tag in self._unmatched_sends and tag in self._unmatched_receives:
-            transfer = self._unmatched_receives[tag][0]
-            sent = envelope, payload = self._unmatched_sends[tag][0]
-            _remove(self._unmatched_receives, tag, transfer)
+            transfer, _ = self._unmatched_receives.first(tag)
+            _, (envelope, payload) = self._unmatched_sends.first(tag)
+            self._unmatched_receives.discard(tag, transfer)
             if envelope.contents != transfer.contents:
                 mismatch = (
                     f"with tag {tag}, rank {self._peer} sends {envelope.contents} "
                     f"but rank {self._rank} expects {transfer.contents}"
                 )
                 if not envelope.eager:  # an eager sender has moved on, so its message must stay
-                    _remove(self._unmatched_sends, tag, sent)
+                    self._unmatched_sends.discard(tag, envelope.id)
                     self._put(Refuse(envelope.id, mismatch))
                 transfer.on_end(transfer, MismatchError(mismatch))
                 continue
-            _remove(self._unmatched_sends, tag, sent)
+            self._unmatched_sends.discard(tag, envelope.id)
             transfer.id = envelope.id
             transfer.matched_ns = max(transfer.posted_ns, envelope.sent_ns)
             if envelope.eager:
@@ -220,14 +253,6 @@ class Pair:
             owed, self._owed = self._owed, 0
             self._put(Refund(owed))
 
-    def _forget(self, send_id: int) -> None:
-        if transfer := self._receiving.pop(send_id, None):
-            transfer.on_end(transfer, self._given_up(transfer))
-        for tag, waiting in self._unmatched_sends.items():
-            if sent := next((each for each in waiting if each[0].id == send_id), None):
-                _remove(self._unmatched_sends, tag, sent)
-                return
-
     def _misfit(self, transfer: Transfer) -> WireError:
         return WireError(f"{transfer} failed: the bytes that came are not {transfer.contents}")
 
@@ -241,11 +266,8 @@ class Pair:
         transfer: Transfer | None = None,
         is_last: bool = False,
     ) -> None:
-        self.outbox.append(_Frame(_PROTOCOL.encode(message), payload, transfer, is_last))
+        number = next(self._frame_numbers)
+        if transfer is not None:
+            transfer.frames.append(number)
+        self.outbox[number] = _Frame(_PROTOCOL.encode(message), payload, transfer, is_last)
         self.flush()
-
-
-def _remove(queues: dict[int, deque[Any]], tag: int, item: Any) -> None:
-    queues[tag].remove(item)
-    if not queues[tag]:
-        del queues[tag]

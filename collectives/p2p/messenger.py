@@ -214,17 +214,19 @@ class Messenger:
 
     def _review(self) -> None:
         """Fail whatever can no longer succeed."""
-        now = time.monotonic()
-        self._next_review = now + NAP_S
-        gone = {peer for peer in range(self._group.size) if self._group.departure(peer)}
+        group, now = self._group, time.monotonic()
+        gone = {peer for peer in range(group.size) if group.departure(peer)}
         if gone:
             self._progress()  # what they sent before they went still counts
+        is_hopeless, stale = group.failure or group.session.severed, now - group.timeout_s
         for transfer in list(self._pending):
-            transfer.entry.still_waiting(self._group.members[transfer.peer])
-            if error := self._verdict(transfer, transfer.peer in gone, now):
+            transfer.entry.still_waiting(group.members[transfer.peer])
+            is_in_doubt = is_hopeless or transfer.peer in gone or transfer.last_progress < stale
+            if is_in_doubt and (error := self._verdict(transfer, transfer.peer in gone, now)):
                 self._pairs[transfer.peer].cancel(transfer)
                 self._end(transfer, error)
         self._fail_doomed_batches()
+        self._next_review = time.monotonic() + NAP_S  # from its end: a long one leaves time to work
 
     def _verdict(self, transfer: Transfer, peer_is_gone: bool, now: float) -> HixlError | None:
         group, peer = self._group, transfer.peer

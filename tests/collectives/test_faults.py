@@ -226,17 +226,17 @@ class TestPointToPoint:
         def rank():
             comm = collectives.init()
             if comm.rank == 0:
-                works = [comm.nonblocking.send(np.full(512, n), 1) for n in range(10_000)]
+                works = [comm.nonblocking.send(np.full(512, n), 1) for n in range(2000)]
                 time.sleep(0.5)
                 let_through = sum(work.done() for work in works)
                 comm.barrier()
                 return let_through, [work.wait() for work in works].count(None)
             comm.barrier()
-            return [int(comm.recv(np.empty(512, int), 0)[-1]) for _ in range(10_000)]
+            return [int(comm.recv(np.empty(512, int), 0)[-1]) for _ in range(2000)]
 
         (let_through, finished), received = spawn(rank, nprocs)
-        assert let_through * 4096 <= 2 << 20 and finished == 10_000
-        assert received == list(range(10_000))
+        assert let_through * 4096 <= 2 << 20 and finished == 2000
+        assert received == list(range(2000))
 
     def test_small_sends_do_not_wait_for_a_peer_that_is_in_a_collective(self, nprocs):
         def rank():

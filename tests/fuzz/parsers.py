@@ -203,7 +203,7 @@ def frames_of_a_peer(folder):
 
     frames = [
         *(said.Envelope(8, 1, "bytes", True, 0), said.Data(7), said.Pull(0, 10_000)),
-        *(said.Refund(100), said.Retract(7), said.Refuse(0, "a mismatch")),
+        *(said.Refund(100), said.Retract(7, 2), said.Refuse(0, "a mismatch")),
     ]
     yield Parser(list(map(said._PROTOCOL.encode, frames)), read, forms.MSGPACK, error=())
 

@@ -9,6 +9,7 @@ import json
 import pickle
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from benchmarks.simulated import simulate
 from collectives import ranktable
 from collectives.diagnosis import diagnose
 from collectives.diagnosis.sources import load
+from collectives.p2p.matching import Pair, Transfer
 from hixl.memory.allocator import Allocator
 from hixl.settings import Settings
 from hixl.trace.faults import parse_faults
@@ -115,6 +117,20 @@ def cycle_blocks(n):
         allocator.change([block], -1)
 
 
+def give_up_sends(n):
+    """Last first, from the sender's outbox and from among the receiver's unmatched sends."""
+    full = SimpleNamespace(put=lambda *_: False)
+    sender, receiver = Pair(full, 0, 1), Pair(full, 1, 0)
+    sends = [Transfer(True, 1, 0, "", bytes(20_000), None, None, 0, 0) for _ in range(n)]
+    for send in sends:
+        sender.send(send)
+    for send in reversed(sends):
+        sender.cancel(send)
+    for frame in sender.outbox.values():
+        receiver.deliver(frame.header, frame.payload)
+    assert not receiver.has_offered(0)
+
+
 def chat(n):
     return json.dumps({"model": "toy", "messages": [{"role": "user", "content": "hi"}] * n})
 
@@ -145,6 +161,7 @@ CASES = {
     "eviction": (60, call(evict, int)),
     "allocator": (1000, call(fragment, int)),
     "blocks": (200, call(cycle_blocks, int)),
+    "sends given up": (400, call(give_up_sends, int)),
     "prefix keys": (20_000, call(partial(prefix_keys, spec=SPEC), np.arange)),
     "chat": (1000, call(Chat.model_validate_json, chat)),
     "faults": (300, call(partial(parse_faults, world_size=8), lambda n: "hang=0-7:1 " * n)),
