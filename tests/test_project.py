@@ -50,8 +50,9 @@ def test_readers_of_a_real_model_say_what_a_plain_load_says_and_follow_an_update
 def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path, monkeypatch):
     monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "Plain")  # unoptimised, so soon compiled
     _, wheel = newcomer.build(tmp_path)
-    output_of(sys.executable, "-m", "venv", tmp_path / "env")
-    output_of(tmp_path / "env/bin/pip", "install", "--no-deps", wheel)
+    output_of(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
+    pip = sys.executable, "-m", "pip", "--python", tmp_path / "env"
+    output_of(*pip, "install", "--no-deps", wheel)
     # Borrows the dependencies. The editable install is not borrowed: its hook is never loaded.
     next(tmp_path.glob("env/lib/*/site-packages")).joinpath("deps.pth").write_text(
         sysconfig.get_path("purelib")

@@ -48,8 +48,10 @@ def every_dtype_and_reduction(comm):
         arrays = everyones(comm, 131, dtype)
         assert_same(comm.all_reduce(arrays[comm.rank].copy(), op), total(comm, arrays, op))
     for dtype, op in (("bfloat16", "avg"), ("float16", "sum"), ("int64", "avg")):
-        arrays = everyones(comm, 2_200_003 // np.dtype(dtype).itemsize, dtype)
-        assert_same(comm.all_reduce(arrays[comm.rank].copy(), op), total(comm, arrays, op))
+        arrays = everyones(comm, 10_007, dtype)  # a prime, so no two windows hold the same
+        count = 2_200_003 // arrays[0].itemsize
+        got = comm.all_reduce(np.resize(arrays[comm.rank], count), op)
+        assert_same(got, np.resize(total(comm, arrays, op), count))
 
 
 @check

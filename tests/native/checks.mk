@@ -16,8 +16,8 @@ LEFT_OUT := bounded_memory or nothing_behind or past_4_gib or tensor or any_cont
 OPTIONS := -q -n 2 --dist loadgroup --timeout 600 -k 'not ($(LEFT_OUT))'
 
 sanitize: core-address core-thread
-	env -u PYTHONDONTWRITEBYTECODE tests/native/sanitize address $(OPTIONS) $(CORE_TESTS)
-	env -u PYTHONDONTWRITEBYTECODE tests/native/sanitize thread $(OPTIONS) $(THREADED_TESTS)
+	tests/native/sanitize address $(OPTIONS) $(CORE_TESTS)
+	tests/native/sanitize thread $(OPTIONS) $(THREADED_TESTS)
 
 QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
 
