@@ -28,7 +28,7 @@ endfunction()
 add_kernels(baseline_kernels)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2_kernels -mavx2 -mf16c)
-  add_kernels(avx512_kernels -mavx512f -mavx512bw -mavx512dq)
+  add_kernels(avx512_kernels -mavx512f -mavx512bw -mavx512dq -mprfchw)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION hixl)

@@ -1,4 +1,4 @@
-// Four ways to copy blocks of whole cache lines. Which is fastest depends on the processor.
+// Five ways to copy blocks of whole cache lines. Which is fastest depends on the processor.
 #include <stddef.h>
 #include <string.h>
 
@@ -16,6 +16,16 @@ void copy_blocks(Way* way, char** targets, char** sources, size_t count, size_t 
 
 void by_libc(char* target, const char* source, size_t nbytes, const char* later) {
   memcpy(target, source, nbytes);
+}
+
+void asking_ahead(char* target, const char* source, size_t nbytes, const char* later) {
+  for (size_t at = 0; at < nbytes; at += 64) {
+    if (at + 2048 < nbytes) {
+      __builtin_prefetch(target + at + 2048, 1);
+      __builtin_prefetch(source + at + 2048);
+    }
+    memcpy(target + at, source + at, 64);
+  }
 }
 
 #if defined(__x86_64__)

@@ -13,7 +13,7 @@ import numpy as np
 
 from launcher.bench.transfer import REGION_BYTES, contents
 
-_WAYS = ("by_libc", "by_microcode", "past_the_cache", "fetching_ahead")
+_WAYS = ("by_libc", "asking_ahead", "by_microcode", "past_the_cache", "fetching_ahead")
 _ROUNDS = 6
 
 

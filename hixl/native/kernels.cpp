@@ -4,6 +4,14 @@
 
 namespace hixl {
 
+#if defined(__x86_64__)
+const bool kCoresLagBehindMemory = __builtin_cpu_is("skylake-avx512") ||
+                                   __builtin_cpu_is("cascadelake") ||
+                                   __builtin_cpu_is("cooperlake");
+#else
+const bool kCoresLagBehindMemory = false;
+#endif
+
 const std::vector<const Kernels*>& usable_kernels() {
   static const auto usable = [] {
     std::vector<const Kernels*> found;

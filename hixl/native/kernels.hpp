@@ -63,7 +63,7 @@ struct Kernels {
   Kernel (*find)(Type, Op, Stage);
   RowKernels (*find_for_rows)(Type);
   void (*copy)(std::byte* target, const std::byte* source, size_t nbytes);
-  // Copies past the cache, for a target too large to stay in it. Follow with `end_streams`.
+  // For a target too large to stay in the cache, which it may bypass. Follow with `end_streams`.
   void (*stream)(std::byte* target, const std::byte* source, size_t nbytes);
   // The same, and line by line it asks for as many bytes at `later`, which is not dereferenced.
   void (*stream_and_fetch)(std::byte* target, const std::byte* source, size_t nbytes,
@@ -76,6 +76,10 @@ inline void end_streams() {
   __builtin_ia32_sfence();
 #endif
 }
+
+// Skylake's server cores fetch too little ahead by themselves, and write past the cache no faster
+// than into it. Asking for lines ahead makes collectives from 4 MiB a quarter quicker there.
+extern const bool kCoresLagBehindMemory;
 
 extern const Kernels baseline_kernels, avx2_kernels, avx512_kernels;
 

@@ -3,10 +3,17 @@
 
 #include "formats.hpp"
 #include "kernels.hpp"
+#include "read_ahead.hpp"
 #include "row_kernels.hpp"
 
 namespace hixl {
 namespace {
+
+// How many of an array's bytes to handle while asking ahead. A short one is likely to be cached.
+size_t asking_part(size_t nbytes) {
+  const bool lags = kVectorBytes == 64 && kCoresLagBehindMemory;
+  return lags && nbytes >= 4 * kAheadBytes ? nbytes - kAheadBytes : 0;
+}
 
 template <Op op, class V>
 V combine(V a, V b) {
@@ -43,8 +50,16 @@ void reduce(std::byte* target, const std::byte* const* sources, size_t num_sourc
     return total;
   };
 
+  const size_t asking = asking_part(count * In::kItemsize) / In::kItemsize;
   size_t done = 0;
   for (; done + In::kTileCount <= count; done += In::kTileCount) {
+    if (done + In::kTileCount <= asking) {
+      const size_t ahead = done + kAheadBytes / In::kItemsize;
+      ask_for<true>(target + ahead * Out::kItemsize, In::kTileCount * Out::kItemsize);
+      for (size_t source = 0; source < num_sources; ++source) {
+        ask_for<false>(sources[source] + ahead * In::kItemsize, In::kTileCount * In::kItemsize);
+      }
+    }
     Out::store(target + done * Out::kItemsize,
                fold([=](const std::byte* from) { return In::load(from + done * In::kItemsize); }));
   }
@@ -129,9 +144,15 @@ void copy(std::byte* target, const std::byte* source, size_t nbytes) {
   using Bytes = Vectors<uint8_t>;
   size_t done = 0;
   if (nbytes >= 2048) {
+    const size_t asking = asking_part(nbytes);
+    if (asking) ask_for<true>(target, kAheadBytes);
     done = -reinterpret_cast<uintptr_t>(target) % kVectorBytes;
     std::memcpy(target, source, kVectorBytes);
     for (; done + Bytes::kTileCount <= nbytes; done += Bytes::kTileCount) {
+      if (done + Bytes::kTileCount <= asking) {
+        ask_for<true>(target + done + kAheadBytes, Bytes::kTileCount);
+        ask_for<false>(source + done + kAheadBytes, Bytes::kTileCount);
+      }
       Bytes::store(target + done, Bytes::load(source + done));
       asm volatile("");  // or the compiler turns this loop back into memcpy
     }
@@ -142,9 +163,9 @@ void copy(std::byte* target, const std::byte* source, size_t nbytes) {
 template <class... Later>  // one pointer, or none
 void stream(std::byte* target, const std::byte* source, size_t nbytes,
             [[maybe_unused]] Later... later) {
+  if (asking_part(nbytes)) return copy(target, source, nbytes);
   size_t done = 0;
 #if defined(__x86_64__)
-  constexpr size_t kLine = 64;
   done = -reinterpret_cast<uintptr_t>(target) % kLine;
   if (done > nbytes) done = nbytes;
   std::memcpy(target, source, done);
