@@ -71,12 +71,13 @@ def collectives(results):
         for size in ranks
         for label, (suite, entry) in columns.items()
     ]
+    paths = [footprint[path] for path in ("shm", "zmq", "both")]
     costs = [
-        [title, target, *(f"{footprint[path][key]:g}" for path in ("shm", "zmq", "both"))]
-        for title, target, key in (
-            ("Library memory of a rank, MiB", "under 32", "memory_mib"),
-            ("CPU of a waiting rank, % of a core", "under 2", "idle_cpu_percent"),
-            ("From SIGKILL until every survivor has raised, s", "under 1", "death_heard_s"),
+        [title, f"under {most}", *(_marked(f"{each[key]:g}", each[key] < most) for each in paths)]
+        for title, most, key in (
+            ("Library memory of a rank, MiB", 32, "memory_mib"),
+            ("CPU of a waiting rank, % of a core", 2, "idle_cpu_percent"),
+            ("From SIGKILL until every survivor has raised, s", 1, "death_heard_s"),
         )
     ]
     ours, theirs = footprint["startup_s"]["hixl"], footprint["startup_s"]["torchrun"]
@@ -85,8 +86,9 @@ def collectives(results):
         "float32 all_reduce, in microseconds:",
         _table(["Ranks", "Library", *map(format_bytes, SIZES)], times),
         _table(["8 ranks", "Target", "Shared memory", "ZeroMQ", "Two servers"], costs),
-        f"From the command to the first all_reduce of 4 ranks: {ours} s, against torchrun's "
-        f"{theirs} s (target: under half).",
+        "From the command to the first all_reduce of 4 ranks: "
+        f"{_marked(f'{ours} s', 2 * ours < theirs)}, against torchrun's {theirs} s "
+        "(target: under half).",
     ])  # fmt: skip
 
 
