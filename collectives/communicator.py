@@ -165,8 +165,8 @@ class Communicator(Operations[Any]):
     def _close(self, grace_s: float) -> None:
         if os.getpid() != self._pid:
             return
-        if self._group.steps.is_mine():  # a signal handler; the rest is done at exit
-            self.abort("it was closed in the middle of a call")
+        if self._group.steps.is_mine() or self._messenger.is_mine():  # a signal handler
+            self.abort("it was closed in the middle of a call")  # the rest is done at exit
             return
         with self._closing:
             if self not in unclosed:

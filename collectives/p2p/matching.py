@@ -171,7 +171,7 @@ class Pair:
             number, (header, payload, transfer, is_last) = next(iter(self.outbox.items()))
             if not self._channels.put(self._peer, header, payload):
                 return
-            self.outbox.pop(number, None)  # a signal handler may have cancelled it
+            del self.outbox[number]
             if transfer is not None and is_last:
                 self._sending.pop(transfer.id, None)
                 transfer.on_end(transfer, None)

@@ -57,7 +57,7 @@ class Messenger:
     def __init__(self, group: Group, channels: Channels) -> None:
         self._group, self._channels = group, channels
         self._journal = group.journal
-        self._lock = threading.RLock()  # a signal handler may close the communicator
+        self._lock = threading.RLock()  # for its knowing its owner
         self._pairs = [Pair(channels, group.rank, peer) for peer in range(group.size)]
         self._pending: dict[Transfer, _Batch] = {}
         self._doomed: list[_Batch] = []
@@ -75,6 +75,10 @@ class Messenger:
     def is_idle(self) -> bool:
         return not self._pending
 
+    def is_mine(self) -> bool:
+        """If so, a signal handler is asking, and the protocol may be in the middle of any step."""
+        return bool(self._lock._is_owned())  # type: ignore[attr-defined]
+
     def run(self, requests: Sequence[Request], finish: Callable[[], Any]) -> Any:
         """`finish` is called when all requests have succeeded, and gives the result."""
         work = self._post(requests, finish, is_background=False)
@@ -90,6 +94,7 @@ class Messenger:
 
     def await_sender(self, tag: int) -> int:
         """A peer that has sent a message with this tag, which no receive has matched yet."""
+        self._refuse_reentry()
         group, deadline = self._group, time.monotonic() + self._group.timeout_s
         peers = [peer for peer in range(group.size) if peer != group.rank]
         found: list[int] = []
@@ -123,6 +128,7 @@ class Messenger:
         self, requests: Sequence[Request], finish: Callable[[], Any], is_background: bool
     ) -> Work:
         self._group.raise_if_failed()  # in a forked child, the lock may be held for ever
+        self._refuse_reentry()
         if self._journal.drill is not None:
             self._journal.drill.arrive(may_be_late=any(each.is_send for each in requests))
         batch = _Batch([self._begin(request, is_background) for request in requests], finish)
@@ -141,6 +147,10 @@ class Messenger:
                 self._abandon(error)
                 raise
         return batch.work
+
+    def _refuse_reentry(self) -> None:
+        if self.is_mine():
+            raise UsageError("a signal handler began a send or receive in the middle of a call")
 
     def _begin(self, request: Request, is_background: bool) -> Transfer:
         journal, (is_send, peer, tag, array) = self._journal, request
@@ -161,8 +171,9 @@ class Messenger:
         return None
 
     def _empty_rings(self) -> None:
-        with self._lock:
-            self._progress()
+        if not self.is_mine():
+            with self._lock:
+                self._progress()
 
     def _help(self) -> None:
         while self._nudges.get():

@@ -1,8 +1,9 @@
-"""Python may raise KeyboardInterrupt after any call, even one that has just taken a lock."""
+"""Python may run a signal handler after any call, even one that has just taken a lock."""
 
 import gc
 import itertools
 import sys
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -12,13 +13,17 @@ import hixl
 from launcher import spawn
 
 
-def interrupted(position, action):
-    """Whether `action` was cut short, as by Ctrl-C after the built-in call at that `position`."""
+def ctrl_c():
+    raise KeyboardInterrupt
+
+
+def interrupted(position, action, handler=ctrl_c):
+    """Whether `action` reached the built-in call at `position`, after which `handler` ran."""
     returns = itertools.count()
 
     def strike(frame, event, argument):
         if event == "c_return" and frame.f_code.co_name != "__del__" and next(returns) == position:
-            raise KeyboardInterrupt
+            handler()
 
     gc.disable()  # a finalizer that the collector calls would swallow the interrupt
     try:
@@ -49,6 +54,53 @@ def test_a_communicator_closes_wherever_the_start_of_a_receive_is_cut_short():
             with world.subgroup([0]) as comm:
                 was_cut = interrupted(position, partial(comm.nonblocking.recv, np.ones(1), 0))
                 comm.abort()
+            if not was_cut:
+                break
+        return position
+
+    assert spawn(rank, 1, timeout_s=60)[0] > 10
+
+
+def test_a_handler_that_sends_never_repeats_or_loses_a_message():
+    def rank():
+        comm, due, refused = collectives.init(), {0: [], 1: []}, []
+
+        def send(tag, value):
+            try:
+                comm.send(np.array(value), 0, tag)
+                due[tag].append(value)
+            except hixl.UsageError:
+                refused.append(tag)
+
+        position = 0
+        while interrupted(position, partial(send, 0, position), partial(send, 1, position)):
+            position += 1
+        for tag, values in due.items():
+            send(tag, -1)
+            assert [comm.recv(np.array(0), 0, tag) for _ in values] == values
+        return set(refused)
+
+    assert spawn(rank, 1, timeout_s=60) == [{1}]
+
+
+def test_a_handler_may_close_a_communicator_at_any_point_of_a_send():
+    def rank():
+        world = collectives.init()
+
+        def send(comm):
+            with suppress(hixl.AbortedError):
+                comm.send(np.ones(1), 0)
+
+        def close(comm):
+            comm.abort()  # or the receive would be given its 5 s
+            comm.close()
+
+        for position in itertools.count():
+            with world.subgroup([0]) as comm:
+                pending = comm.nonblocking.recv(np.ones(1), 0, tag=1)
+                was_cut = interrupted(position, partial(send, comm), partial(close, comm))
+                comm.abort()
+            assert isinstance(pending.error(), hixl.AbortedError)
             if not was_cut:
                 break
         return position
