@@ -110,6 +110,9 @@ def find_hangs(timeline: Timeline) -> Iterator[Finding]:
     }
     if not ring:
         return
+    if len(ring) > 1 and all(x.record["status"] == Status.PEER_LOST for x in ring.values()):
+        yield _cut_off(ring, waits.waiters, standings)
+        return
     for rank in odd_ones({rank: visit.place or rank for rank, visit in ring.items()}):
         other = next((x for x in waits.waiters[rank] if x.rank in ring), waits.waiters[rank][0])
         yield Finding(
@@ -202,6 +205,23 @@ def _missing(
         evidence=standings,
         lost_s=lost_s if timeline.has_ends else None,
         **first.fields(),
+    )
+
+
+def _cut_off(
+    ring: dict[int, Visit], waiters: dict[int, list[Visit]], standings: tuple[str, ...]
+) -> Finding:
+    """Ranks that lost each other were parted. The one that more of them lost is named."""
+    losers = {rank: {visit.rank for visit in waiters[rank]} - {rank} for rank in ring}
+    rank = max(ring, key=lambda each: (len(losers[each]), each))
+    what = f"was cut off from {name_ranks(losers[rank])} in {ring[rank]}: each side lost the other"
+    return Finding(
+        kind="missing_rank",
+        rank=rank,
+        summary=sentence(f"rank {rank} {what}"),
+        evidence=standings,
+        lost_s=ring[rank].waited_s,
+        **ring[rank].fields(),
     )
 
 

@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ import collectives
 import hixl
 import launcher
 from collectives.diagnosis import diagnose
+from hixl.trace.dumps import decode
+from hixl.trace.records import Status
 from tests.collectives.diagnosis.support import culprits
 from tests.support import PATHS, caught
 
@@ -146,6 +149,15 @@ def chain_to_a_deadlock():
 def test_only_the_ranks_in_a_ring_are_blamed_for_it(tmp_path):
     fail(chain_to_a_deadlock, tmp_path)
     assert culprits(tmp_path) == {("mismatch", 0), ("mismatch", 1)}
+
+    # As a cut cable leaves them when both sides are waiting. No real cut can be timed so.
+    for path in tmp_path.glob("*.trace"):
+        dump = decode(path.read_bytes())
+        operations = dump.operations.copy()
+        operations["status"][operations["status"] == Status.TIMED_OUT] = Status.PEER_LOST
+        replace(dump, operations=operations).save(path)
+    assert culprits(tmp_path) == {("missing_rank", 0)}
+    assert diagnose(tmp_path).verdict.startswith("Rank 0 was cut off from ranks 1, 2 in ")
 
 
 def die_waiting():
