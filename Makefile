@@ -8,12 +8,15 @@ NATIVE := pyproject.toml CMakeLists.txt $(wildcard hixl/native/*)
 # Tests start thousands of processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test fuzz installs lint soak bench vllm clean
+.PHONY: demo test test-all fuzz installs lint soak bench vllm clean
 
 demo: .venv/.hixl
 	$(BIN)/python examples/demo.py
 
 test: .venv/.hixl .venv/.test
+	$(BIN)/pytest -n 2 --dist loadgroup -m 'not slow'
+
+test-all: .venv/.hixl .venv/.test
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 # The parsers and the state machines, at length. A failure repeats with the seed that is printed.

@@ -111,6 +111,17 @@ def needs(available, reason):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+def shared_jobs(suite, layouts, slow=()):
+    """Parameters that keep the tests of each layout on one worker, which runs their job once."""
+    import pytest
+
+    def marks(name):
+        group = pytest.mark.xdist_group(f"{suite} {name}")
+        return [group, pytest.mark.slow] if name in slow else [group]
+
+    return [pytest.param(name, marks=marks(name)) for name in layouts]
+
+
 def isolated():
     """A prefix for a command that may look for outside addresses, or leave processes behind."""
     unshare = ["unshare", "--net", "--map-root-user", "--pid", "--kill-child", "--mount-proc"]

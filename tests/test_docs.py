@@ -67,7 +67,14 @@ def lay_out_what_is_assumed(folder, typed):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if commands(page)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] if name == "serving.md" else [])
+        for name, page in PAGES.items()
+        if commands(page)
+    ],
+)
 def test_a_pages_commands_run(name, tmp_path, monkeypatch):
     typed = commands(PAGES[name])
     if name == "README.md":  # a server of a model takes long to start

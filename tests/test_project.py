@@ -37,6 +37,7 @@ def test_overlapping_streams_give_the_result_of_one():
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_readers_of_a_real_model_say_what_a_plain_load_says_and_follow_an_update():
     fetch_model()
     lines = output_of(sys.executable, ROOT / "examples/share_weights.py", "--model", MODEL)
@@ -47,6 +48,7 @@ def test_readers_of_a_real_model_say_what_a_plain_load_says_and_follow_an_update
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path, monkeypatch):
     monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "Plain")  # unoptimised, so soon compiled
     _, wheel = newcomer.build(tmp_path)

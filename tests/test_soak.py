@@ -7,6 +7,8 @@ import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from soak.scenarios import SCENARIOS
 from soak.workloads import WORKLOADS
 from tests.support import ROOT, script
@@ -68,12 +70,14 @@ def test_every_scenario_bears_every_kind_of_fault():
     assert "PeerLostError" in done.stdout and "WaitTimeoutError" in done.stdout
 
 
+@pytest.mark.slow
 def test_small_operations_leave_nothing_behind():
     done = run("-m", "soak", "--faults", 0, "--operations", 2000, "--jobs", 6)
     assert done.returncode == 0, done.stdout + done.stderr
     assert rows_of(done.stdout).keys() == WORKLOADS.keys()
 
 
+@pytest.mark.slow
 def test_planted_defects_are_found():
     def run_with(defect):
         imports = "import hixl, soak.__main__; from kvpool.pool.client import Client"
@@ -87,6 +91,7 @@ def test_planted_defects_are_found():
             assert done.returncode and re.search(complaint, done.stdout), done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_a_planted_growth_is_found(tmp_path):
     script(
         tmp_path,

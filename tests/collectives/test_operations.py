@@ -13,7 +13,7 @@ import collectives
 from hixl.units import GiB, MiB
 from launcher import spawn
 from tests.collectives import suite
-from tests.support import PATHS, ZMQ, caught, needs
+from tests.support import PATHS, ZMQ, caught, needs, shared_jobs
 
 LAYOUTS = {
     "1": {"nprocs": 1},
@@ -34,9 +34,7 @@ def results(layout):
 
 
 @pytest.mark.parametrize("check", suite.CHECKS)
-@pytest.mark.parametrize(
-    "layout", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in LAYOUTS]
-)
+@pytest.mark.parametrize("layout", shared_jobs("operations", LAYOUTS, slow=["7 shm", "3+1+2"]))
 def test_suite(layout, check):
     for rank, outcomes in enumerate(results(layout)):
         assert outcomes.get(check) == "passed", f"rank {rank}: {outcomes.get(check, 'not reached')}"
@@ -51,7 +49,7 @@ def test_paths_follow_the_servers():
     assert spawn(rank, 3, env=ZMQ) == [["zmq", "zmq"]] * 3
 
 
-@pytest.mark.parametrize("path", ["shm", "both"])
+@pytest.mark.parametrize("path", ["shm", pytest.param("both", marks=pytest.mark.slow)])
 def test_tensors_go_in_and_come_out(path):
     def rank():
         import torch
@@ -77,6 +75,7 @@ def test_tensors_go_in_and_come_out(path):
 
 @pytest.mark.xdist_group("heavy")
 @pytest.mark.parametrize("options", [{"nprocs": 64}, {"nprocs": [30, 1, 33]}], ids=["shm", "both"])
+@pytest.mark.slow
 def test_sixty_four_ranks(options):
     def rank():
         comm = collectives.init()
@@ -89,6 +88,7 @@ def test_sixty_four_ranks(options):
 
 @pytest.mark.xdist_group("heavy")
 @pytest.mark.parametrize("env", [{}, ZMQ], ids=["shm", "zmq"])
+@pytest.mark.slow
 def test_beyond_4_gib_in_bounded_memory(env):
     needs(psutil.virtual_memory().available > 10 * GiB, "two arrays of 4 GiB need 10 GiB free")
 

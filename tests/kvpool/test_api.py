@@ -171,6 +171,7 @@ def test_text_never_comes_as_half_a_character_or_the_start_of_a_stop(stops, expe
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_a_real_model_chats():
     fetch_model()
     with serving("--model", MODEL) as client:

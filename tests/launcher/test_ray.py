@@ -51,6 +51,7 @@ DRIVER = """
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_ranks_are_actors_in_a_placement_group(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # its word for: stay on loopback

@@ -55,6 +55,7 @@ def test_a_file_is_served_listed_and_reloaded(start, tmp_path):
     assert server.wait() == 0 and not weights["a"].any() and listed(name) == [(2, False)]
 
 
+@pytest.mark.slow
 def test_a_model_of_the_hub_is_served(start):
     fetch_model()
     name = secrets.token_hex(4)

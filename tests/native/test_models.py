@@ -25,6 +25,7 @@ def test_no_run_races_hangs_or_gives_wrong_bytes(model, scene):
 
 
 @pytest.mark.parametrize(("model", "scene", "change", "violation"), MUTANTS, ids=name)
+@pytest.mark.slow
 def test_a_mutant_is_caught(model, scene, change, violation):
     with pytest.raises(violation):
         list(scene(Steps(*model.quotes(), **change)))

@@ -16,7 +16,7 @@ from collectives import ExpertParallel
 from launcher import JobError, spawn
 from tests.collectives.moe import suite
 from tests.collectives.moe.reference import batches
-from tests.support import PATHS, ZMQ, caught
+from tests.support import PATHS, ZMQ, caught, shared_jobs
 
 LAYOUTS = {
     "1": {"nprocs": 1},
@@ -36,9 +36,7 @@ def results(layout):
 
 
 @pytest.mark.parametrize("check", suite.CHECKS)
-@pytest.mark.parametrize(
-    "layout", [pytest.param(name, marks=pytest.mark.xdist_group(f"moe {name}")) for name in LAYOUTS]
-)
+@pytest.mark.parametrize("layout", shared_jobs("moe", LAYOUTS, slow=["5 shm", "3+1+2"]))
 def test_suite(layout, check):
     outcomes = [each.get(check, "not reached") for each in results(layout)]
     assert set(outcomes) == {"passed"}, "\n".join(outcomes)
@@ -100,6 +98,7 @@ def test_a_rank_that_never_dispatches_is_named(options):
 
 
 @every_path
+@pytest.mark.slow
 def test_working_memory_stays_within_twice_the_inputs_and_outputs(options):
     """All go to rank 0, so the others get back eight times as many rows as they hold."""
 

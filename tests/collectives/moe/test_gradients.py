@@ -118,6 +118,7 @@ def check_a_module_that_holds_a_layer_can_be_copied(comm):
     assert [each.moe.stats().dispatch.calls for each in (module, twin)] == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_compiled_layer_gives_the_same():
     def rank():
         import torch
@@ -139,7 +140,7 @@ def test_a_compiled_layer_gives_the_same():
     assert spawn(rank, 2) == [([[8] * 3, [4] * 3], [[8, 8, 8, 0], [4, 4, 4, 0]])] * 2
 
 
-@pytest.mark.parametrize("nprocs", [4, [2, 2]], ids=str)
+@pytest.mark.parametrize("nprocs", [pytest.param(4, marks=pytest.mark.slow), [2, 2]], ids=str)
 def test_gradients_match_a_dense_layer(nprocs):
     def rank():
         import torch
