@@ -8,13 +8,14 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE
-  hixl/native/bind_shuffle.cpp hixl/native/bind_streams.cpp hixl/native/bind_trace.cpp
-  hixl/native/bind_transfer.cpp hixl/native/executor.cpp hixl/native/kernels.cpp
-  hixl/native/mailbox.cpp hixl/native/module.cpp hixl/native/repeater.cpp hixl/native/routes.cpp
-  hixl/native/shuffle.cpp hixl/native/transfer.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS hixl/native/*.cpp)
+list(FILTER sources EXCLUDE REGEX "vector_kernels")
+nanobind_add_module(_native NOMINSIZE LTO ${sources})
+target_include_directories(_native PRIVATE hixl/native)
 target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
+target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(_native PRIVATE -Wall -Wextra)
 
 # The kernels are compiled once per instruction set; kernels.cpp picks one at run time.

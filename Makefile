@@ -3,7 +3,8 @@ BIN := .venv/bin
 VLLM ?= .venv-vllm
 FUZZ_EFFORT ?= 100
 FUZZ_SEED ?= $(shell date +%s)
-NATIVE := pyproject.toml CMakeLists.txt $(wildcard hixl/native/*)
+CPP := $(wildcard hixl/native/*.?pp hixl/native/*/*.?pp)
+NATIVE := pyproject.toml CMakeLists.txt $(CPP)
 
 # Tests start thousands of processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -29,7 +30,7 @@ lint: .venv/.hixl .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror hixl/native/* tests/native/*.cpp
+	$(BIN)/clang-format --dry-run --Werror $(CPP) tests/native/*.cpp
 
 installs: .venv/.hixl .venv/.test
 	$(BIN)/python -m tests.newcomer

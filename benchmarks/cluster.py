@@ -7,6 +7,7 @@ from collectives.executors.composite import window_bytes
 from collectives.executors.within import SLOT_BYTES
 from collectives.plans import algorithms
 from collectives.plans.model import Link, Opening, Space, Topology
+
 from hixl.units import KiB, MiB
 
 NUM_SERVERS, RANKS_PER_SERVER = 64, 8

@@ -8,35 +8,82 @@ import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks import peers
+
 BIN = Path(sys.executable).parent
 ENV = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+# hixl encrypts at any address but loopback's. The benchmarks' network namespace has this one too.
+OTHER_IP = "192.0.2.1"
+
+_PROGRAM = ["-m", "benchmarks.rank"]
+_OPEN_MPI = {
+    "openmpi": {"btl": "self,sm"},
+    "openmpi-coll-sm": {"btl": "self,sm", "coll_sm_priority": 100},
+    "openmpi-tcp": {"btl": "self,tcp", "btl_tcp_if_include": "lo"},
+}
 
 
 def launch_command(name, ranks):
-    program = ["-m", "benchmarks.rank"]
-    if name == "hixl":
-        return [BIN / "hixl", "run", "-n", str(ranks), *program, "hixl"]
-    if name == "hixl-zmq":
-        return [BIN / "hixl", "run", "-n", str(ranks), "--transport", "zmq", *program, "hixl"]
+    """An MPI is bound to cores where there are enough, and otherwise told to yield, not to spin."""
+    is_crowded = ranks > len(os.sched_getaffinity(0))
     if name == "gloo":
-        return [*torchrun(ranks), *program, "gloo"]
-    # Bound to cores where there are enough, and otherwise told to yield rather than spin.
-    crowded = ranks > len(os.sched_getaffinity(0))
-    options = {"pml": "ob1", "btl": "self,sm", "mpi_yield_when_idle": int(crowded)}
+        return [*torchrun(ranks), *_PROGRAM, "gloo"]
+    if name in _OPEN_MPI:
+        return [*_open_mpi(name, ranks, is_crowded), sys.executable, *_PROGRAM, "mpi"]
+    if name in peers.MPI_PACKAGES:
+        return [*_hydra(name, ranks, is_crowded), sys.executable, *_PROGRAM, "mpi"]
+    if name == "hixl-release":
+        folder = peers.release_folder()
+        command = ["env", "-C", folder, folder / ".venv/bin/hixl"]
+        return [*command, "run", "-n", str(ranks), *_PROGRAM, "hixl"]
+    options = {
+        "hixl": [],
+        "hixl-zmq": ["--transport", "zmq"],
+        "hixl-curve": ["--transport", "zmq", "--rendezvous", f"{OTHER_IP}:{_free_port()}"],
+    }[name]
+    environment = ["env", "HIXL_TUNING=off", f"HIXL_SECRET={secrets.token_hex()}"]
+    return [*environment, BIN / "hixl", "run", "-n", str(ranks), *options, *_PROGRAM, "hixl"]
+
+
+def _open_mpi(name, ranks, is_crowded):
+    options = {"pml": "ob1", "mpi_yield_when_idle": int(is_crowded), **_OPEN_MPI[name]}
     return [
         *(BIN / "mpirun", "-n", str(ranks), "--allow-run-as-root", "--oversubscribe"),
-        *("--bind-to", "none" if crowded else "core", "--prtemca", "if_include", "lo"),
+        *("--bind-to", "none" if is_crowded else "core", "--prtemca", "if_include", "lo"),
         *(word for key, value in options.items() for word in ("--mca", key, str(value))),
-        *(sys.executable, *program, "openmpi"),
     ]
 
 
-def torchrun(ranks):
+def _hydra(name, ranks, is_crowded):
+    """MPICH and Intel MPI have the same launcher, and each ignores the other's variables."""
+    folder = peers.FOLDER / name
+    environment = {
+        "MPI4PY_MPIABI": "mpich",
+        "MPI4PY_LIBMPI": folder / "lib/libmpi.so.12",
+        "LD_LIBRARY_PATH": folder / "lib",
+        "MPIR_CVAR_ENABLE_HEAVY_YIELD": int(is_crowded and name == "mpich"),
+        "I_MPI_ROOT": folder,
+        "I_MPI_FABRICS": "shm",
+        "I_MPI_PIN": int(not is_crowded),
+        **({"I_MPI_THREAD_YIELD": 2, "I_MPI_SPIN_COUNT": 1} if is_crowded else {}),
+    }
+    return [
+        *("env", *(f"{key}={value}" for key, value in environment.items())),
+        *(folder / "bin/mpiexec.hydra", "-launcher", "fork", "-n", str(ranks)),
+        *("-hosts", "127.0.0.1", "-localhost", "127.0.0.1"),
+        *(("-bind-to", "core") if name == "mpich" and not is_crowded else ()),
+    ]
+
+
+def _free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks):
     return [
         *(BIN / "torchrun", f"--nproc-per-node={ranks}"),
-        *("--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"),
+        *("--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={_free_port()}"),
     ]
 
 

@@ -9,10 +9,9 @@ from functools import partial
 
 import numpy as np
 
-import hixl
-from benchmarks import moe_ways
+from benchmarks import call_kinds, moe_ways
 from hixl.arrays import as_dtype
-from launcher.bench.workloads import Workload
+from launcher.bench.workloads import Workload, on_device
 
 
 class Hixl:
@@ -21,17 +20,19 @@ class Hixl:
 
         self.comm = collectives.init()
         self.rank, self.size, self.barrier = self.comm.rank, self.comm.size, self.comm.barrier
+        self.calls = call_kinds.HixlCalls(self.comm)
 
     def call(self, work):
         return work.call(self.comm)
 
 
-class OpenMpi:
+class Mpi:
     def __init__(self):
         from mpi4py import MPI
 
         self.mpi, self.comm = MPI, MPI.COMM_WORLD
         self.rank, self.size, self.barrier = self.comm.rank, self.comm.size, self.comm.Barrier
+        self.calls = call_kinds.MpiCalls(self.comm)
 
     def call(self, work):
         """The datatype is spelled out, which spares mpi4py a look-up in every call."""
@@ -63,10 +64,6 @@ class Gloo:
         return lambda: self.group.allreduce(tensors).wait()
 
 
-def on_device(count, dtype):
-    return hixl.current_device().empty(count, dtype).numpy()
-
-
 def measure(library, collective, piece, dtype, memory, iterations):
     allocate = on_device if memory == "device" else np.empty
     in_place = collective == "all_reduce"
@@ -89,12 +86,15 @@ def measure(library, collective, piece, dtype, memory, iterations):
 
 
 def main(name, driver_address):
-    library = {"hixl": Hixl, "openmpi": OpenMpi, "gloo": Gloo}[name]()
+    library = {"hixl": Hixl, "mpi": Mpi, "gloo": Gloo}[name]()
     with socket.socket(socket.AF_UNIX) as driver:
         driver.connect("\0" + driver_address)
         for line in driver.makefile():
             case = json.loads(line)
-            figures = (moe_ways.measure if "way" in case else measure)(library, **case)
+            if "kind" in case:
+                figures = call_kinds.measure(library.calls, **case)
+            else:
+                figures = (moe_ways.measure if "way" in case else measure)(library, **case)
             driver.sendall(json.dumps(figures).encode() + b"\n")
     if name == "gloo":
         os._exit(0)  # its teardown can abort when peers have already left

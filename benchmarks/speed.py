@@ -2,6 +2,7 @@
 
 import statistics
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import NamedTuple
 
 from benchmarks.contenders import Contender
@@ -26,19 +27,25 @@ _VERSUS_MPI = {
     "device": Entry("hixl", "device"),
     "openmpi": Entry("openmpi"),
 }
+MPIS = ("openmpi", "openmpi-coll-sm", "mpich", "intel")
+_OTHER_ALL_REDUCES = {
+    "release": Entry("hixl-release"),
+    "release-device": Entry("hixl-release", "device"),
+    **{name: Entry(name) for name in MPIS},
+}
 _HALVES = {
     f"{dtype}{suffix}": Entry("hixl", memory, dtype)
     for memory, suffix in (("host", ""), ("device", "-device"))
     for dtype in ("float32", "bfloat16", "float16")
 }
 SUITES = {
-    "all_reduce": ("all_reduce", _VERSUS_MPI),
+    "all_reduce": ("all_reduce", {**_VERSUS_MPI, **_OTHER_ALL_REDUCES}),
     "all_gather": ("all_gather", _VERSUS_MPI),
     "reduce_scatter": ("reduce_scatter", _VERSUS_MPI),
     "broadcast": ("broadcast", _VERSUS_MPI),
     "all_to_all": ("all_to_all", _VERSUS_MPI),
     "halves": ("all_reduce", _HALVES),
-    "zmq": ("all_reduce", {"hixl-zmq": Entry("hixl-zmq"), "gloo": Entry("gloo")}),
+    "zmq": ("all_reduce", {name: Entry(name) for name in ("hixl-zmq", "hixl-curve", "gloo")}),
 }
 
 
@@ -51,24 +58,31 @@ def measure(suite, ranks, repeats, sizes=SIZES):
         jobs = {name: stack.enter_context(closing(Contender(name, ranks))) for name in names}
         print(f"\n{suite}, {ranks} ranks, us\n{'':>9}" + "".join(f"{e:>16}" for e in entries))
         for nbytes in sizes:
-            for label, seconds in _race(collective, entries, jobs, ranks, nbytes, repeats).items():
+            timers = {
+                label: _timer(jobs[entry.contender], collective, entry, ranks, nbytes)
+                for label, entry in entries.items()
+            }
+            for label, seconds in race(timers, nbytes, repeats).items():
                 times[label].append(float(f"{seconds * 1e6:.4g}"))
-            row = "".join(f"{each[-1]:>16.1f}" for each in times.values())
+            row = "".join(f"{each[-1]:>16.2f}" for each in times.values())
             print(f"{format_bytes(nbytes):>9}{row}", flush=True)
     return times
 
 
-def _race(collective, entries, jobs, ranks, nbytes, repeats):
-    def sample(label, iterations):
-        contender, memory, dtype = entries[label]
-        piece = max(1, nbytes // (as_dtype(dtype).itemsize * num_pieces(collective, ranks)))
-        case = {"collective": collective, "piece": piece, "dtype": dtype, "memory": memory}
-        return jobs[contender].time(**case, iterations=iterations)
-
-    labels = list(entries)
+def race(timers, nbytes, repeats):
+    """The median of each timer, which takes `iterations` and gives the seconds for one."""
     pilot = 20 if nbytes <= 64 * KiB else MIN_ITERATIONS
-    iterations = {each: max(MIN_ITERATIONS, int(SAMPLE_S / sample(each, pilot))) for each in labels}
-    samples = {label: [] for label in labels}
-    for label in in_turns(labels, repeats):
-        samples[label].append(sample(label, iterations[label]))
+    iterations = {
+        label: max(MIN_ITERATIONS, int(SAMPLE_S / timer(iterations=pilot)))
+        for label, timer in timers.items()
+    }
+    samples = {label: [] for label in timers}
+    for label in in_turns(list(timers), repeats):
+        samples[label].append(timers[label](iterations=iterations[label]))
     return {label: statistics.median(each) for label, each in samples.items()}
+
+
+def _timer(job, collective, entry, ranks, nbytes):
+    piece = max(1, nbytes // (as_dtype(entry.dtype).itemsize * num_pieces(collective, ranks)))
+    case = {"collective": collective, "piece": piece, "dtype": entry.dtype, "memory": entry.memory}
+    return partial(job.time, **case)

@@ -1,4 +1,6 @@
-"""The order of a communicator's collectives that have been called for, but have yet to run.
+"""The order of a communicator's steps that have been called for, but must wait to run in Python.
+
+Those are steps on streams and of MoE, and any collective that is called while one of them waits.
 
 Each books a *turn* when it is called for. It then runs on the backlog's own thread or on a
 stream's, after the turn before it. So all ranks keep to their program's order.

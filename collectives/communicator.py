@@ -3,33 +3,27 @@
 import os
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-import numpy as np
-
 from collectives.arguments import as_integer, as_rank
-from collectives.backlog import Backlog
-from collectives.calls import Calls
 from collectives.control.messages import Absent, Meet
 from collectives.control.session import Session
-from collectives.deferred import NonBlocking, OnStream
 from collectives.group import Group
 from collectives.journal import SET_UP
 from collectives.links import Links
+from collectives.on_stream import on_stream
 from collectives.operations import Operations
-from collectives.p2p.messenger import Messenger, Request
 from collectives.phrases import name_ranks
-from collectives.uneven import pack
-from hixl._native import NAP_S, Repeater
-from hixl.arrays import Array, as_array, never_compiled
+from collectives.supervisor import Supervisor
+from collectives.values import pack
+from hixl._native import NAP_S
+from hixl.arrays import never_compiled
 from hixl.errors import AbortedError, MismatchError, PeerLostError, UsageError, WaitTimeoutError
-from hixl.memory.buffer import Buffer
+from hixl.network import parting_s
 from hixl.settings import Settings, parse_seconds
 from hixl.streams.stream import Stream
-from hixl.trace.records import Status
 from hixl.work import Work
 
 CLOSE_GRACE_S = 5.0
@@ -47,27 +41,26 @@ class Communicator(Operations[Any]):
     def __init__(self, session: Session, settings: Settings, name: str, members: Sequence[int]):
         self._settings = settings
         self._group = group = Group(session, name, members, settings.joining_timeout_s)
+        self._supervisor = supervisor = Supervisor(group)
         try:
-            self._links = Links(group, settings)
+            self._links = Links(group, settings, supervisor)
         except BaseException as error:
             group.journal.end_step_with(error)
             if not isinstance(error, MismatchError):
                 group.fail(error)
             session.forget(group.id)
             raise
-        self._backlog = Backlog(group.journal)
-        repeater = Repeater(group, group.steps, np.ndarray, Buffer, as_array)
         self._lineage = group.id  # of the group that this one was shrunk from, if it was
-        calls = Calls(group, self._links, repeater, settings.strict_order)
-        super().__init__(group.rank, group.size, calls, repeater.repeat)
-        self.nonblocking: Operations[Work] = NonBlocking(self)
-        self._messenger = Messenger(group, self._links.channels)
+        place = group.rank, group.size, self._links.core
+        super().__init__(*place, None)
+        self.nonblocking: Operations[Work] = Operations(*place, never_compiled(supervisor.start))
+        self._in_step: Operations[Any] = Operations(*place, supervisor.run_in_step)
         self._closing = threading.Lock()
-        self._any_source_turns: dict[int, threading.Lock] = defaultdict(threading.Lock)  # by tag
         self._pid = os.getpid()
         unclosed[self] = None
         try:
-            self._issue(SET_UP, calls.barrier().run, None, None)  # proves the links
+            supervisor.open()
+            supervisor.step(SET_UP, self._in_step.barrier)  # proves the links
         except BaseException:
             self.close()
             raise
@@ -96,19 +89,22 @@ class Communicator(Operations[Any]):
 
     def path_to(self, peer: int) -> str:
         """The link to a peer: "shm" or "zmq"."""
-        return self._links.topology.link(self.rank, as_rank("peer", peer, self.size)).value
+        peer = as_rank("peer", peer, self.size)
+        return "shm" if self._links.topology.shares_memory(self.rank, peer) else "zmq"
 
     def on(self, stream: Stream) -> Operations[Work | None]:
         """The same operations, enqueued on `stream`. Each gives a handle, unless it is captured."""
         if not isinstance(stream, Stream):
             raise UsageError(f"expected a hixl.Stream, not {type(stream).__name__}")
-        return OnStream(self, stream)
+        return on_stream(self, stream)
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """Group the ranks by `color`, in order of `key`, then rank. All call it; None opts out."""
         color = None if color is None else as_integer("color", color)
         choice = pack([color, as_integer("key", key)])
-        choices = self._issue("split", self._uneven.gather_values, "split", choice, None)
+        choices = self._supervisor.step(
+            "split", self._core.all_gather_values, choice, self._supervisor.run_in_step
+        )
         if color is None:
             return None
         ranked = sorted((key, rank) for rank, (its, key) in enumerate(choices) if its == color)
@@ -165,7 +161,7 @@ class Communicator(Operations[Any]):
     def _close(self, grace_s: float) -> None:
         if os.getpid() != self._pid:
             return
-        if self._group.steps.is_mine() or self._messenger.is_mine():  # a signal handler
+        if self._group.steps.is_mine() or self._core.is_inside():  # a signal handler
             self.abort("it was closed in the middle of a call")  # the rest is done at exit
             return
         with self._closing:
@@ -175,20 +171,24 @@ class Communicator(Operations[Any]):
             while self._is_busy() and self._group.failure is None and time.monotonic() < deadline:
                 time.sleep(NAP_S / 10)
             self._group.seal()
-            self._backlog.close()
+            self._supervisor.backlog.close()
             with self._group.steps:
-                self._messenger.close()
-                self._calls.close()
-                self._links.close()
-            self._group.leave(self._links.channels.frames_sent)
+                messages_sent = self._close_core()
+            self._supervisor.close()
+            self._group.leave(messages_sent)
             del unclosed[self]
 
+    def _close_core(self) -> list[int]:
+        """What was sent gets time to leave, unless a collective has failed halfway."""
+        group = self._group
+        is_in_step = group.steps.done == group.steps.begun
+        gone = [rank for rank in range(self.size) if group.departure(rank)]
+        return self._core.close(parting_s(group.timeout_s) if is_in_step else NAP_S, gone)
+
     def _is_busy(self) -> bool:
-        return (
-            self._group.steps.backlogged
-            or self._group.steps.holder != 0
-            or not self._messenger.is_idle
-        )
+        steps, supervisor = self._group.steps, self._supervisor
+        is_unreviewed = any(not work.done() for work in list(supervisor.collectives))
+        return steps.backlogged or steps.holder != 0 or is_unreviewed or self._core.is_busy()
 
     def _derive(self, name: str, ranks: Sequence[int]) -> "Communicator":
         settings = replace(self._settings, timeout_s=self.timeout_s)
@@ -196,44 +196,12 @@ class Communicator(Operations[Any]):
             self._group.session, settings, name, [self.world_ranks[r] for r in ranks]
         )
 
-    @never_compiled
-    def _issue(self, operation: str, action: Callable[..., Any], *arguments: Any) -> Any:
-        group = self._group
-        if group.steps.is_mine():
-            raise UsageError(f"a signal handler called {operation} during {group.steps.operation}")
-        if group.steps.backlogged:
-            self._backlog.drain()
-        with group.steps:
-            if group.failure is not None and (failure := group.error()):
-                group.journal.refuse(operation, failure)
-                raise failure
-            group.journal.begin_step(operation, self._backlog.is_its_thread())
-            try:
-                result = action(*arguments)
-            except BaseException as error:
-                group.end_step_with(error)
-                raise
-            group.steps.end(Status.SUCCEEDED)
-            group.steps.done += 1
-            return result
-
-    def _post(self, begin: Callable[[], list[Request]], finish: Callable[[], Any]) -> Any:
-        return self._messenger.run(begin(), finish)
-
-    def _recv_from_any(self, array: Array, tag: int) -> int:
-        """PyTorch has this. Returns the sender."""
-        with self._any_source_turns[tag]:
-            self.recv(array, peer := self._messenger.await_sender(tag), tag)
-        return peer
-
 
 def _disown_in_child() -> None:
     """A forked child shares its parent's slots and sockets, and must touch neither."""
     for communicator in unclosed:
         communicator._group.seal("belongs to the parent process")
-        communicator._group.steps.holder = 0
-        communicator._group.steps.backlogged = False
-        communicator._backlog = Backlog(communicator._group.journal)
+        communicator._supervisor.disown()
     unclosed.clear()
 
 

@@ -6,8 +6,7 @@ with the first rank's error.
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from collectives.control.messages import Absent, Failed, Left, Meet, Met, Position, Probe, Victim
@@ -20,7 +19,6 @@ from hixl.errors import (
     HixlError,
     MismatchError,
     PeerLostError,
-    StaleHandleError,
     WaitTimeoutError,
 )
 
@@ -41,7 +39,6 @@ class Group:
         self._positions: dict[int, Position] = {}
         self._failed_by: int | None = None  # if it was another rank
         self._blamed: tuple[int, ...] = ()
-        self.on_idle: Callable[[], None] = lambda: None
         self.id = 0
         try:
             self.id = self._meet(f"{name} of {self.members}", b"", self._on_notice).serial
@@ -58,8 +55,7 @@ class Group:
 
     def check(self, peer: int, waited_s: float) -> None:
         """Raise if there is a reason to stop waiting for `peer` in the current step."""
-        self._raise_if_hopeless(peer)
-        self.on_idle()
+        self._raise_if_hopeless()
         if waited_s > self.timeout_s:
             raise self._explain_timeout(peer)
 
@@ -68,20 +64,8 @@ class Group:
         since = time.monotonic()
         while (left_s := since + seconds - time.monotonic()) > 0:
             time.sleep(min(left_s, NAP_S))
+            self.journal.still_waiting(peer)
             self.check(peer, time.monotonic() - since)
-
-    @contextmanager
-    def blaming(self, peer: int) -> Iterator[None]:
-        """Turn a peer's failure to lend memory into the group's account of what became of it."""
-        try:
-            yield
-        except WaitTimeoutError:
-            raise self._explain_timeout(peer) from None
-        except StaleHandleError:
-            since = time.monotonic()
-            while True:
-                time.sleep(NAP_S)
-                self.check(peer, time.monotonic() - since)
 
     def error(self) -> HixlError | None:
         """What the group failed with, if it has. Each call gives a new exception."""
@@ -103,7 +87,7 @@ class Group:
         if not isinstance(cause, AbortedError | PeerLostError | WaitTimeoutError):
             reason = f"{type(cause).__name__}: {cause}".removesuffix(": ")
             cause = AbortedError(f"rank {self.rank} left {self._step()}: {reason}", [self.rank])
-        self.failure = Failed(self.id, type(cause).__name__, str(cause), cause.ranks)
+        self._set_failure(Failed(self.id, type(cause).__name__, str(cause), cause.ranks))
         self._tell_peers(self.failure)
 
     def end_step_with(self, error: BaseException) -> None:
@@ -116,10 +100,10 @@ class Group:
     def seal(self, why: str = "is closed") -> None:
         """Fail the group on this rank alone. Peers may still be finishing the last step."""
         message = f"the communicator of group {self.name!r} {why}"
-        self.failure = self.failure or Failed(self.id, AbortedError.__name__, message, (self.rank,))
+        self._set_failure(Failed(self.id, AbortedError.__name__, message, (self.rank,)))
 
-    def leave(self, frames_sent: Sequence[int]) -> None:
-        self._tell_peers(Left(self.id, self.steps.done, tuple(frames_sent)))
+    def leave(self, messages_sent: Sequence[int]) -> None:
+        self._tell_peers(Left(self.id, self.steps.done, tuple(messages_sent)))
         self.session.forget(self.id)
 
     def departure(self, rank: int) -> str | None:
@@ -140,6 +124,9 @@ class Group:
         member = self.members[rank]
         return f"rank {rank}" + ("" if member == rank else f" (world rank {member})")
 
+    def _set_failure(self, failure: Failed) -> None:
+        self.failure, self.steps.has_failed = self.failure or failure, True
+
     def _blame(self, ranks: Sequence[int]) -> None:
         if (blamed := tuple(self.members[rank] for rank in ranks)) != self._blamed:
             self._blamed = blamed
@@ -150,8 +137,11 @@ class Group:
             return f"the set-up of group {self.name!r}"
         return f"{self.steps.operation} (step {self.steps.begun} of group {self.name!r})"
 
-    def _raise_if_hopeless(self, peer: int | None = None) -> None:
-        self.journal.still_waiting(peer)
+    def _check_meeting(self) -> None:
+        self.journal.still_waiting(None)
+        self._raise_if_hopeless()
+
+    def _raise_if_hopeless(self) -> None:
         # Looks at losses first: the notices that explain them are sent, and so stored, before.
         gone = [rank for rank in range(self.size) if self.departure(rank)]
         self.raise_if_failed()
@@ -167,7 +157,7 @@ class Group:
 
     def _meet(self, key: str, value: bytes, on_notice: OnNotice | None = None) -> Met:
         meeting = Meet(key, self.members, value)
-        answer = self.session.meet(meeting, self.timeout_s, self._raise_if_hopeless, on_notice)
+        answer = self.session.meet(meeting, self.timeout_s, self._check_meeting, on_notice)
         if isinstance(answer, Absent):
             absent = [self.members.index(party) for party in answer.parties]
             message = f"timed out after {self.timeout_s:g} s: {name_ranks(absent)} never came"
@@ -218,7 +208,8 @@ class Group:
         rank = self.members.index(sender)
         match notice:
             case Failed() if self.failure is None:
-                self._failed_by, self.failure = rank, notice
+                self._failed_by = rank
+                self._set_failure(notice)
             case Left():
                 self.left[rank] = notice
             case Probe(group):  # may come before this rank has learnt the id

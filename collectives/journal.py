@@ -1,6 +1,7 @@
 """A group's part of the process's trace, and of any drill. Peers are numbered within the group."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from hixl._native import Entry, Steps
@@ -16,12 +17,12 @@ SET_UP = "set-up"
 class Journal:
     def __init__(self, name: str, members: tuple[int, ...], rank: int) -> None:
         self.recorder, self.drill = current_recorder(), current_drill()
-        self.now_ns = self.recorder.job_time_ns
         self._members, self._rank = members, rank
         self._about = Group(name, members)
         self._index = self.recorder.add_group(self._about)
         self._sharers: Sequence[int] = ()
-        self._heard_from: set[int] = set()  # in this step, over sockets
+        self._heard_from: set[int] = set()  # in this step
+        self._expected: Counter[int] = Counter()  # bytes, by peer
         self._forming = self.recorder.ring.entry(
             Kind.COLLECTIVE, self.recorder.name(SET_UP), self._index
         )
@@ -46,11 +47,10 @@ class Journal:
     def begin_step(self, operation: str, is_background: bool) -> None:
         if self.drill is not None and operation != SET_UP:
             self.drill.arrive()
-        self.steps.begin(operation, self.recorder.name(operation), 0, is_background)
+        self.steps.begin(operation, self.recorder.name(operation), is_background)
         if self.drill is not None:
             self._heard_from.clear()
-            for peer in self._sharers:
-                self.steps.tally.stall(peer, self.delay_s(peer, 0, is_first=True))
+            self.steps.tally.take_counts()
 
     def still_waiting(self, peer: int | None) -> None:
         for entry in (self._forming, self.steps.entry):  # of which one is open
@@ -70,21 +70,10 @@ class Journal:
         if isinstance(error, PeerLostError):
             self.end(self.recorder.begin(Kind.COLLECTIVE, operation), error)
 
-    def begin_message(
-        self, is_send: bool, peer: int, tag: int, nbytes: int, is_background: bool
-    ) -> Entry:
-        entry = self.recorder.ring.entry(
-            Kind.SEND if is_send else Kind.RECV,
-            self.recorder.name("send" if is_send else "recv"),
-            group=self._index,
-            path=PATHS.index("shm" if peer in self._sharers else "zmq"),
-            peer=self._members[peer],
-            nbytes=nbytes,
-            amount=tag,
-            is_background=is_background,
-        )
-        entry.begin()
-        return entry
+    def message_entry(self, is_send: bool) -> Entry:
+        """The core copies it for each send or receive, and fills in the rest."""
+        kind, name = (Kind.SEND, "send") if is_send else (Kind.RECV, "recv")
+        return self.recorder.ring.entry(kind, self.recorder.name(name), self._index)
 
     def end(self, entry: Entry, error: BaseException | None) -> None:
         if isinstance(error, PeerLostError) and error.ranks:
@@ -103,16 +92,19 @@ class Journal:
         return self.drill.inspect(values, operation or self.steps.operation, self._index, sequence)
 
     def expect(self, nbytes_by_peer: Iterable[tuple[int, int]]) -> None:
-        """This much is about to be read through shared memory, where a drill may slow a link."""
+        """This much is about to be read through shared memory, where the core does not count it."""
         for peer, nbytes in nbytes_by_peer if self.drill else ():
             if peer in self._sharers:
-                self.steps.tally.stall(peer, self.delay_s(peer, nbytes, is_first=False))
+                self._expected[peer] += nbytes
 
-    def step_delay_s(self, peer: int, nbytes: int) -> float:
-        """Of a message that has come over a socket in the running step."""
-        is_first = peer not in self._heard_from
-        self._heard_from.add(peer)
-        return self.delay_s(peer, nbytes, is_first)
+    def take_link_delays(self) -> Iterator[tuple[int, float]]:
+        """How long slow links would have delayed what has come from each peer since last asked."""
+        for peer, nbytes in enumerate(self.steps.tally.take_counts() if self.drill else ()):
+            if nbytes >= 0 or peer in self._sharers:
+                nbytes = max(0, nbytes) + self._expected.pop(peer, 0)
+                if delay_s := self.delay_s(peer, nbytes, is_first=peer not in self._heard_from):
+                    yield peer, delay_s
+                self._heard_from.add(peer)
 
     def delay_s(self, peer: int, nbytes: int, is_first: bool) -> float:
         if self.drill is None:

@@ -1,4 +1,4 @@
-"""Connecting a new group: shared memory within each server, sockets between servers."""
+"""Connecting a new group: shared memory within each server, and listeners between servers."""
 
 import logging
 import os
@@ -7,23 +7,27 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from collectives.executors.across import AcrossServers
-from collectives.executors.composite import Composite
-from collectives.executors.within import SLOT_BYTES, WithinServer
+from collectives import tuning
+from collectives.borrowing import Borrowed
 from collectives.group import Group
-from collectives.p2p.channels import Channels
 from collectives.phrases import name_difference
-from collectives.plans.model import Topology
-from hixl import _native
-from hixl.addresses import Address
+from collectives.supervisor import Supervisor
+from collectives.topology import Topology
+from hixl._native import Core, can_read_process
+from hixl.addresses import own_ip
+from hixl.engine.neighbour import CANARY
 from hixl.errors import MismatchError, StaleHandleError
 from hixl.memory.device import current_exporter
 from hixl.memory.exporter import Grant
 from hixl.memory.importer import open_segment
 from hixl.memory.segment import Segment
-from hixl.network import parting_s
 from hixl.settings import Settings
+from hixl.units import MiB
 from hixl.wire import Protocol
+
+SLOT_BYTES = 1 * MiB  # measured with `hixl bench`
+MAX_MESSAGE_BYTES = 16 * MiB
+_ENCRYPTED_WINDOW_BYTES = 4 * MiB  # what a peer may send ahead on one channel
 
 _log = logging.getLogger("hixl")
 
@@ -36,6 +40,7 @@ class Card(NamedTuple):
     cores: tuple[int, ...]
     exporter: str
     choices: str  # the settings that all ranks must share
+    process: tuple[int, ...]  # its id, and the address and value of a word that only it has
 
 
 class Sharing(NamedTuple):
@@ -47,9 +52,10 @@ class Joined(NamedTuple):
 
 
 class Listening(NamedTuple):
-    ip: str
-    collective_port: int
-    p2p_port: int
+    ip: str  # empty on one server
+    port: int
+    can_read_server: bool  # whether the kernel lets it copy from all ranks of its server
+    table: str  # rank 0's from `hixl tune`, if it has one
 
 
 _PROTOCOL = Protocol(Card, Sharing, Joined, Listening)
@@ -57,40 +63,19 @@ _Message = TypeVar("_Message", Card, Sharing, Joined, Listening)
 
 
 class Links:
-    """One rank's ends of them. All ranks of the group build theirs together."""
+    """One rank's ends of them, in its `core`. All ranks of the group build theirs together."""
 
-    def __init__(self, group: Group, settings: Settings) -> None:
+    def __init__(self, group: Group, settings: Settings, supervisor: Supervisor) -> None:
         self._group = group
-        self.across: AcrossServers | None = None
         cards = self._exchange(_own_card(settings))
         if listed := name_difference(dict(enumerate(card.choices for card in cards))):
             raise MismatchError(f"the ranks' settings differ: {listed}")
-
         self.topology, shared = self._share_memory(cards, settings)
         server = self.topology.server_of[group.rank]
-        crowded = _is_crowded(cards, cards[group.rank].host)
-        self.within = WithinServer(group, server, shared, [c.exporter for c in cards], crowded)
-        self.channels = Channels(group, server, shared, _executor_bytes(len(server)), crowded)
-        if not self.topology.is_one_server:
-            self.across = AcrossServers(group, group.session.network)
-        self.executor = Composite(self.topology, group.rank, self.within, self.across)
-        try:
-            if self.across is not None:
-                self._swap_addresses(self.across)
-        except BaseException:
-            self.close()
-            raise
+        is_crowded = _is_crowded(cards, cards[group.rank].host)
+        self.core = self._connect(cards, settings, supervisor, shared, is_crowded)
         mates = _mates(cards, group.rank) if settings.transport == "auto" else server
-        group.journal.link(mates, server, crowded)
-
-    def close(self) -> None:
-        in_step = self._group.steps.done == self._group.steps.begun
-        linger_s = parting_s(self._group.timeout_s)
-        self.within.close()
-        self.executor.close()
-        self.channels.close(linger_s)
-        if self.across is not None:
-            self.across.close(linger_s if in_step else 0)
+        group.journal.link(mates, server, is_crowded)
 
     def _exchange(self, message: _Message) -> list[_Message]:
         values = self._group.exchange(type(message).__name__, _PROTOCOL.encode(message))
@@ -119,16 +104,59 @@ class Links:
             exporter.revoke(token)
         if leader != mates[0] and settings.transport != "zmq":
             _warn_of_fallback(cards[me].server_id)
-        servers = (
-            [rank for rank, its in enumerate(leaders) if its == each] for each in set(leaders)
-        )
-        return Topology(servers), shared
+        return Topology(leaders), shared
 
-    def _swap_addresses(self, across: AcrossServers) -> None:
-        ip, port = across.address
-        everyone = self._exchange(Listening(ip, port, self.channels.listen().port))
-        across.peers = [Address(each.ip, each.collective_port) for each in everyone]
-        self.channels.peers = [Address(each.ip, each.p2p_port) for each in everyone]
+    def _connect(
+        self,
+        cards: list[Card],
+        settings: Settings,
+        supervisor: Supervisor,
+        shared: Segment,
+        is_crowded: bool,
+    ) -> Core:
+        group, topology, network = self._group, self.topology, self._group.session.network
+        server = topology.server_of[group.rank]
+        processes = [cards[rank].process for rank in server]
+        can_read = all(can_read_process(*process) for process in processes)
+        table = "" if group.rank else tuning.stored_table(settings, tuning.shape_of(topology))
+        ip, transport, listener = "", None, None
+        if not topology.is_one_server:
+            ip = own_ip(network.rendezvous, network.settings)
+            transport = network.transport(MAX_MESSAGE_BYTES, _ENCRYPTED_WINDOW_BYTES)
+            listener = transport.listen(ip, 0)
+        try:
+            everyone = self._exchange(
+                Listening(ip, listener.port if listener else 0, can_read, table)
+            )
+            self.addresses = [(each.ip, each.port) for each in everyone if each.ip]
+            table = everyone[0].table
+            self.table = tuning.parse_table(table) if table else tuning.default_table(topology)
+            self.can_lend_ordinary = all(everyone[rank].can_read_server for rank in server)
+            return Core(
+                steps=group.steps,
+                supervisor=supervisor,
+                rank=group.rank,
+                servers=topology.labels,
+                segment=shared,
+                slot_bytes=SLOT_BYTES,
+                is_crowded=is_crowded,
+                is_strict=settings.strict_order,
+                table=tuning.to_native(self.table),
+                map=Borrowed(group, [cards[rank].exporter for rank in server]),
+                processes=processes if self.can_lend_ordinary else [],
+                peers=[
+                    (*address, self._token(group.rank, peer), self._token(peer, group.rank))
+                    for peer, address in enumerate(self.addresses)
+                ],
+                transport=transport,
+                listener=listener,
+            )
+        finally:
+            if listener is not None:
+                listener.close()  # unless the core has taken it over
+
+    def _token(self, sender: int, receiver: int) -> bytes:
+        return self._group.session.network.token("link", self._group.id, sender, receiver)[1:]
 
 
 def _own_card(settings: Settings) -> Card:
@@ -138,6 +166,7 @@ def _own_card(settings: Settings) -> Card:
         tuple(os.sched_getaffinity(0)),
         current_exporter().address(),
         f"transport={settings.transport}, strict_order={settings.strict_order}",
+        (os.getpid(), CANARY.ctypes.data, int(CANARY.view("u8")[0])),
     )
 
 
@@ -150,14 +179,14 @@ def _is_crowded(cards: Sequence[Card], host: str) -> bool:
     return len(here) > len({core for card in here for core in card.cores})
 
 
-def _executor_bytes(size: int) -> int:
-    return _native.Executor.shared_bytes(size, SLOT_BYTES)
-
-
 def _create_segment(size: int) -> Segment:
-    """The executor's slots, then the mailboxes. A ring is reserved by its writer, on first use."""
-    segment = Segment.create(_executor_bytes(size) + Channels.shared_bytes(size), "group")
-    segment.reserve(0, _executor_bytes(size) + _native.Mailbox.control_bytes(size))
+    """A server can end up smaller than it was planned, and then has larger rings.
+
+    A ring is reserved by its writer, on first use.
+    """
+    nbytes = max(Core.shared_bytes(n, SLOT_BYTES) for n in range(1, size + 1))
+    segment = Segment.create(nbytes, "group")
+    segment.reserve(0, Core.reserved_bytes(size, SLOT_BYTES))
     return segment
 
 

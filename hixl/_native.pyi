@@ -1,7 +1,8 @@
 """The native core. The headers in `native/` explain how each part works."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Final, TypeAlias, overload
+from enum import Enum
+from typing import Any, Final, TypeAlias
 
 _Bytes: TypeAlias = Any  # a contiguous object with the buffer protocol; None is empty
 
@@ -22,9 +23,6 @@ class Mapping:
 def locate(address: int, nbytes: int, /) -> tuple[int, int]:
     """The id of the device segment that holds the range, or 0, and the offset in it."""
 
-def overlap(first: _Bytes, second: _Bytes) -> int | None:
-    """How many bytes after `second` does `first` begin? None if they share no memory."""
-
 def dlpack_type_code(capsule: object, /) -> int: ...
 def set_dlpack_type_code(capsule: object, code: int, /) -> None: ...
 
@@ -35,46 +33,9 @@ class Kernel:
     def target_itemsize(self) -> int: ...
     def __call__(self, target: _Bytes, sources: list[_Bytes], num_ranks: int, /) -> None: ...
 
-def copy(target: _Bytes, source: _Bytes, /) -> None: ...
 def instruction_sets() -> list[str]: ...
 def find_kernel(type: int, op: int, stage: int, instructions: str, /) -> Kernel | None:
     """Takes the enums of `kernels.hpp`. Empty `instructions` pick the fastest set."""
-
-class Place:
-    def __init__(self, space: int, offset: int, /) -> None: ...
-
-class Offer:
-    def __init__(self, place: Place, count: int, itemsize: int, lane: int, /) -> None: ...
-
-class Source:
-    def __init__(self, rank: int, lane: int, place: Place, /) -> None: ...
-
-class Step:
-    @overload
-    def __init__(
-        self, target: Place, count: int, sources: Sequence[Source], kernel: Kernel, /
-    ) -> None: ...
-    @overload
-    def __init__(self, target: Place, count: int, source: Source, itemsize: int, /) -> None: ...
-
-class Round:
-    def __init__(self, offers: Sequence[Offer], steps: Sequence[Step], pairs: bool, /) -> None: ...
-
-class Program:
-    def __init__(
-        self,
-        executor: Executor,
-        rounds: Sequence[Round],
-        chunk: int,
-        lane_bytes: int,
-        num_lanes: int,
-        num_ranks: int,
-        lends: bool,
-        streams: bool,
-    ) -> None: ...
-    def __call__(
-        self, digest: int, start: int, stop: int, scratch: _Bytes, input: _Bytes, output: _Bytes
-    ) -> bool: ...
 
 def fence() -> None:
     """No access to memory passes this, in either direction."""
@@ -85,6 +46,7 @@ def seconds_per_tick() -> float: ...
 class Ring:
     step: int
     is_on: bool
+    clock_offset_ns: int
     @staticmethod
     def over(
         counts: _Bytes, totals: _Bytes, operations: _Bytes, waits: _Bytes, waited_s: _Bytes, /
@@ -121,69 +83,243 @@ class Entry:
 class Tally:
     def add(self, peer: int, waited_s: float, transit_s: float, nbytes: float, /) -> None: ...
     def waited_s(self) -> list[float]: ...
-    def stall(self, peer: int, seconds: float, /) -> None: ...
     def flush(self) -> None: ...
+    def take_counts(self) -> list[int]: ...
+
+class Signal:
+    def raise_(self) -> None: ...
+    def wait(self, has_work: bool, /) -> None: ...
+
+class LinkState(Enum):
+    OPEN = 0
+    REFUSED = 1
+    HUNG_UP = 2
+    BROKEN = 3
+
+class Channel:
+    """One with no lock and no progress thread, for tests."""
+
+    state: Final[LinkState]
+    @staticmethod
+    def ring(shared: Mapping, side: int, ring_bytes: int, /) -> Channel: ...
+    def send(self, header: _Bytes, parts: list[_Bytes], /) -> None: ...
+    def flush(self) -> int: ...
+    def has_room(self, nbytes: int, /) -> bool: ...
+    def has_delivered(self) -> bool: ...
+    def peek(self) -> tuple[bytes, int, int] | None:
+        """The header, the payload's size, and how much of that is unread."""
+    def read(self, target: _Bytes, /) -> int: ...
+    def view(self) -> bytes | None: ...
+    def pop(self) -> None: ...
+    def watch(self, reads: bool, /) -> tuple[bool, list[tuple[int, int]]]:
+        """Whether there is something to do already, and the descriptors with their events."""
+    def close(self) -> None: ...
+
+class Listener:
+    port: Final[int]
+    def accept(self) -> Channel | None: ...
+    def close(self) -> None: ...
+
+class Transport:
+    @staticmethod
+    def tcp(max_payload_bytes: int, silence_s: float, /) -> Transport: ...
+    @staticmethod
+    def curve(
+        library: str,
+        context: int,
+        listening: dict[int, bytes],
+        dialling: dict[int, bytes],
+        window_bytes: int,
+        /,
+    ) -> Transport: ...
+    def listen(self, ip: str, port: int, /) -> Listener: ...
+    def dial(self, ip: str, port: int, /) -> Channel: ...
+
+NUM_SIZE_CLASSES: int
+
+class Operation(Enum):
+    all_reduce = 0
+    reduce = 1
+    broadcast = 2
+    all_gather = 3
+    gather = 4
+    scatter = 5
+    reduce_scatter = 6
+    all_to_all = 7
+    send = 8
+
+class Algorithm(Enum):
+    bandwidth = 0
+    latency = 1
+
+class Table:
+    def set(
+        self,
+        operation: Operation,
+        size_class: int,
+        algorithm: Algorithm,
+        lends_device: bool,
+        lends_ordinary: bool,
+        /,
+    ) -> None: ...
+
+class Topology:
+    def __init__(self, rank: int, labels: Sequence[int], /) -> None: ...
+
+def make_plan(
+    topology: Topology, operation: Operation, algorithm: Algorithm, root: int, strict: bool, /
+) -> Any:
+    """For tests and models. It has the fields of `Plan` in `collectives/plan.hpp`."""
+
+def window_bytes(size: int, /) -> int: ...
+def time_planning(
+    topology: Topology, operation: Operation, algorithm: Algorithm, count: int, /
+) -> float: ...
 
 class Steps:
     """Entering it waits for the turn."""
 
-    begun: Final[int]
     operation: Final[str]
     entry: Final[Entry]
     tally: Final[Tally]
+    begun: int
     done: int
+    has_failed: bool
     holder: int
     backlogged: bool
     def __init__(self, like: Entry, members: Sequence[int], /) -> None: ...
-    def begin(
-        self, operation: str, name_in_trace: int, nbytes: int, is_background: bool, /
-    ) -> None: ...
-    def end(self, status: int, /) -> None: ...
+    def begin(self, operation: str, name_in_trace: int, is_background: bool, /) -> None: ...
+    def succeed(self) -> None: ...
     def is_mine(self) -> bool: ...
     def __enter__(self) -> None: ...
     def __exit__(self, *exception: object) -> None: ...
 
-class Repeater:
-    def __init__(
-        self,
-        group: object,
-        steps: Steps,
-        array_type: type,
-        buffer_type: type,
-        as_array: Callable[[object], object],
-        /,
-    ) -> None: ...
-    def remember(
-        self,
-        operation: str,
-        option: str | int,
-        input: _Bytes,
-        output: _Bytes,
-        call: object,
-        plan: Callable[..., bool],
-        shortcut: tuple[Program, int, int] | None,
-    ) -> None: ...
-    def repeat(self, operation: str, option: object, input: object, output: object) -> bool: ...
-    def forget(self) -> None: ...
+class ElementType:
+    def __init__(self, dtype_name: str, digest: int, kernels: tuple[Kernel, ...], /) -> None: ...
 
-class Executor:
+def can_read_process(pid: int, address: int, canary: int, /) -> bool: ...
+
+MAX_PENDING: int
+
+_Issue: TypeAlias = Callable[[Any], Any] | None  # takes the `Call`; with None, it runs at once
+
+class Core:
+    """The operations check their arguments, and return the result or what `issue` does."""
+
     def __init__(
         self,
-        shared: Mapping,
-        rank: int,
-        server: Sequence[int],
-        slot_bytes: int,
-        crowded: bool,
         steps: Steps,
-        on_idle: Callable[[int, float], None],
-        borrow: Callable[[int, int], int],
-        /,
+        supervisor: object,
+        rank: int,
+        servers: Sequence[int],
+        segment: object,
+        slot_bytes: int,
+        is_crowded: bool,
+        is_strict: bool,
+        table: Table,
+        map: Callable[[int, int], tuple[int, int]],
+        processes: Sequence[tuple[int, ...]],
+        peers: Sequence[tuple[str, int, bytes, bytes]],
+        transport: Transport | None,
+        listener: Listener | None,
     ) -> None: ...
     @staticmethod
     def shared_bytes(size: int, slot_bytes: int, /) -> int: ...
-    @property
-    def pair_bytes(self) -> int: ...
-    def forget_borrowed(self) -> None: ...
+    @staticmethod
+    def reserved_bytes(size: int, slot_bytes: int, /) -> int: ...
+    def is_inside(self) -> bool: ...
+    def is_busy(self) -> bool: ...
+    def use_table(self, table: Table, /) -> None:
+        """All ranks must do so between the same two collectives."""
+    def sweep(self) -> None: ...
+    def resume(self) -> None: ...
+    def num_received(self, peer: int, /) -> int: ...
+    def borrow(self, peer: int, segment: int, /) -> int: ...
+    def close(self, linger_s: float, gone: Sequence[int], /) -> list[int]: ...
+    def exchange(
+        self, outgoing: Sequence[tuple[int, _Bytes]], senders: Sequence[int], /
+    ) -> dict[int, memoryview]:
+        """What it returns is valid until the next call."""
+    def barrier(self, issue: _Issue, /) -> Any: ...
+    def all_reduce(self, array: Any, op: Any, out: Any, issue: _Issue, /) -> Any: ...
+    def reduce(self, array: Any, op: Any, root: int, out: Any, issue: _Issue, /) -> Any: ...
+    def broadcast(self, array: Any, root: int, issue: _Issue, /) -> Any: ...
+    def all_gather(self, array: Any, out: Any, issue: _Issue, /) -> Any: ...
+    def gather(self, array: Any, root: int, out: Any, issue: _Issue, /) -> Any: ...
+    def scatter(self, array: Any, root: int, out: Any, issue: _Issue, /) -> Any: ...
+    def reduce_scatter(self, array: Any, op: Any, out: Any, issue: _Issue, /) -> Any: ...
+    def all_to_all(self, array: Any, out: Any, issue: _Issue, /) -> Any: ...
+    def all_gather_v(
+        self, array: Any, counts: Sequence[int] | None, out: Any, issue: _Issue, /
+    ) -> Any: ...
+    def reduce_scatter_v(
+        self, array: Any, counts: Sequence[int], op: Any, out: Any, issue: _Issue, /
+    ) -> Any: ...
+    def all_to_all_v(
+        self, array: Any, counts: Sequence[int], out: Any, issue: _Issue, /
+    ) -> Any: ...
+    def broadcast_value(
+        self, value: Any, pack: Callable[[Any], bytes], root: int, issue: _Issue, /
+    ) -> Any: ...
+    def gather_values(self, packed: bytes, root: int, issue: _Issue, /) -> Any: ...
+    def all_gather_values(self, packed: bytes, issue: _Issue, /) -> Any: ...
+    def send(self, array: Any, peer: int, tag: int, issue: _Issue, /) -> Any: ...
+    def recv(self, array: Any, peer: int, tag: int, issue: _Issue, /) -> Any: ...
+    def recv_any(self, array: Any, tag: int, issue: _Issue, /) -> Any: ...
+    def batch(self, entries: Any, send_type: type, recv_type: type, issue: _Issue, /) -> Any: ...
+
+class _Task:
+    def wait(self, seconds: float, eager: bool, /) -> bool: ...
+    def cancel(self) -> bool: ...
+    def has_ended(self) -> bool: ...
+    def has_succeeded(self) -> bool: ...
+    def signal_success(self) -> None: ...
+    def result(self) -> Any: ...
+
+class Call(_Task):
+    core: Final[Core]
+    def run(self) -> Any:
+        """Runs a copy of it, so this can be repeated."""
+    def start(self, work: object, /) -> bool: ...
+
+class CollectiveCall(Call):
+    name: Final[str]
+    source: Any
+    target: Final[Any]
+    op: Final[Any]
+    root: Final[int]
+    count: Final[int]
+    counts: Final[list[int]]
+    result_bytes: Final[int]
+    has_begun: Final[bool]
+    is_mismatch: Final[bool]
+    def run_in_step(self) -> Any: ...
+    def raise_error(self) -> None:
+        """The core's own, if there was one."""
+    def waiting(self) -> tuple[int, float]:
+        """For which rank, or -1, and for how many seconds nothing has moved."""
+
+class Failure(Enum):
+    CANCELLED = 0
+    MISMATCH = 1
+    GIVEN_UP = 2
+    BROKEN = 3
+    TOO_MANY = 4
+
+class MessagesCall(Call):
+    """An index is that of one send or receive in it."""
+
+    def __len__(self) -> int: ...
+    def describe(self, index: int, /) -> tuple[bool, int, int]:
+        """Whether it is a send, its peer or -1 for any, and its tag."""
+    def array(self, index: int, /) -> Any: ...
+    def replace_array(self, index: int, array: Any, /) -> None: ...
+    def delay(self, index: int, seconds: float, /) -> None: ...
+    def entry(self, index: int, /) -> Entry: ...
+    def failure(self) -> tuple[Failure, int, str]:
+        """With the index of what failed, and the reason if there is one."""
+    def waiting(self) -> list[tuple[int, float]]:
+        """The index of each that is pending, and for how many seconds it has not moved."""
 
 class RowKernels: ...
 
@@ -225,7 +361,7 @@ class _Phase:
     def pack(self, start: int, stop: int, peer: int, parcel: _Bytes, /) -> int: ...
     def run(
         self,
-        executor: Executor,
+        core: Core,
         start: int,
         stop: int,
         lane_bytes: int,
@@ -263,19 +399,6 @@ class Combine(_Phase):
     ) -> None:
         """The caller vouches for the addresses in `lent`; 0 is none."""
 
-class Mailbox:
-    def __init__(
-        self, shared: Mapping, offset: int, rank: int, size: int, ring_bytes: int, crowded: bool, /
-    ) -> None: ...
-    @staticmethod
-    def control_bytes(size: int, /) -> int: ...
-    def ring_offset(self, sender: int, receiver: int, /) -> int: ...
-    def put(self, peer: int, header: _Bytes, payload: _Bytes, /) -> bool: ...
-    def drain(self, deliver: Callable[[int, memoryview, memoryview], None], /) -> None: ...
-    def bell(self) -> int: ...
-    def ring(self, rank: int, /) -> None: ...
-    def wait(self, seen: int, eagerly: bool, /) -> bool: ...
-
 BATCH_BYTES: int
 DONE: int
 RUNNING: int
@@ -289,8 +412,6 @@ class Gate:
     def is_idle(self) -> bool: ...
 
 class Window:
-    """`pack` and `unpack` return the number of bytes that they copied, or -1 at a shut gate."""
-
     def __init__(
         self,
         address: int,
@@ -308,8 +429,6 @@ class Window:
     @property
     def gate(self) -> Gate: ...
     def trace_as(self, read: Entry, write: Entry, /) -> None: ...
-    def pack(self, spans: bytes, packed: _Bytes, /) -> int: ...
-    def unpack(self, spans: bytes, packed: _Bytes, /) -> int: ...
 
 class Blocks:
     def __init__(
@@ -319,8 +438,6 @@ class Blocks:
     def nbytes(self) -> int: ...
     @property
     def num_batches(self) -> int: ...
-    def spans(self, batch: int, /) -> tuple[bytes, bytes, int]:
-        """The local spans, the remote spans, and their length."""
 
 class Copy:
     def __init__(self, blocks: Blocks, local: Window, remote: Window, writes: bool, /) -> None: ...
@@ -341,6 +458,56 @@ def copy_addresses(targets: _Bytes, sources: _Bytes, lengths: _Bytes, /) -> None
 
 def extents(arrays: list[Any], /) -> bytes:
     """The address and the length of each, as pairs of int64."""
+
+MAX_WAITING: int
+MAX_WAITING_BYTES: int
+
+class Verdict(Enum):
+    ACCEPTED = 0
+    STALE = 1
+    READ_ONLY = 2
+    OUTSIDE = 3
+    MISFIT = 4
+    MALFORMED = 5
+
+class ExchangeFailure(Enum):
+    CANCELLED = 0
+    REFUSED = 1
+    LOCAL_CLOSED = 2
+    REMOTE_CLOSED = 3
+    LINK_ENDED = 4
+
+class Exchange(_Task):
+    id: Final[int]
+    failure: Final[ExchangeFailure]
+    verdict: Final[Verdict]
+    def start(self, work: object, registry: dict[Any, None], signal: Signal, /) -> bool:
+        """Puts `work` into `registry`. Returns False if too much is waiting already."""
+
+class EngineLink:
+    state: Final[LinkState]
+    def control(self, message: bytes, /) -> Exchange: ...
+    def transfer(
+        self, writes: bool, blocks: Blocks, local: Window, gate: Gate, token: int, entry: Entry, /
+    ) -> Exchange: ...
+    def num_waiting(self) -> int: ...
+    def is_writing(self, exchange_id: int, /) -> bool: ...
+    def close(self) -> None: ...
+
+class EngineClient:
+    def __init__(self, signal: Signal, /) -> None: ...
+    def dial(self, transport: Transport, ip: str, port: int, /) -> EngineLink: ...
+    def close(self) -> None: ...
+
+class EngineServer:
+    def __init__(self, transport: Transport, listener: Listener, signal: Signal, /) -> None: ...
+    def add(self, token: int, window: Window, writable: bool, /) -> None: ...
+    def remove(self, token: int, /) -> None: ...
+    def last_served(self, token: int, /) -> float: ...
+    def take_controls(self) -> list[tuple[int, int, bytes]]:
+        """The connection, the serial and the message of each."""
+    def answer(self, connection: int, serial: int, message: bytes, /) -> None: ...
+    def close(self, linger_s: float, /) -> None: ...
 
 class Launches:
     @staticmethod

@@ -7,11 +7,12 @@ of the secret can complete a handshake.
 
 import hashlib
 import hmac
+import inspect
 import os
 import signal
 import struct
-from collections.abc import Container
-from typing import Any, TypeAlias
+from collections.abc import Container, Mapping
+from typing import TypeAlias
 
 import numpy as np
 import psutil
@@ -19,11 +20,13 @@ import zmq
 import zmq.backend
 from zmq.utils import z85
 
+from hixl._native import Transport
 from hixl.addresses import Address, own_ip
 from hixl.settings import Settings
-from hixl.units import MiB
+from hixl.units import KiB, MiB
 
 Socket: TypeAlias = zmq.Socket[bytes]
+Options: TypeAlias = Mapping[str, int | bytes]  # by pyzmq's names
 FAILED_HANDSHAKE = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -31,9 +34,6 @@ FAILED_HANDSHAKE = (
 )
 # Dialling again could only reach a stranger; but with -1, libzmq drops what is still unread.
 NEVER_RECONNECT_MS = 1 << 29
-
-_AT_ONCE, _MORE_AT_ONCE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
-_send = zmq.backend.Socket.send
 
 
 def new_context() -> zmq.Context[Socket]:
@@ -64,27 +64,6 @@ def keep_freed_messages() -> None:
     It keeps up to twice the largest block that it has seen freed; see mallopt(3).
     """
     np.empty(8 * MiB, np.uint8)
-
-
-def send_frames(socket: Socket, *frames: Any) -> None:
-    """One message, copied, and never blocking. pyzmq's wrappers cost more than the calls."""
-    for frame in frames[:-1]:
-        _send(socket, frame, _MORE_AT_ONCE)
-    _send(socket, frames[-1], _AT_ONCE)
-
-
-def let_messages_leave() -> None:
-    """ZeroMQ sends from a thread of its own, often on this core. If the caller went straight on
-    to compute, its messages would lie for the rest of its time slice: 2 to 5 ms."""
-    os.sched_yield()
-
-
-def receive_frames(socket: Socket) -> list[memoryview]:
-    """One message, with no copy."""
-    frames = [frame := socket.recv(0, False)]
-    while frame.more:
-        frames.append(frame := socket.recv(0, False))
-    return [frame.buffer for frame in frames]
 
 
 def next_event(monitor: Socket) -> tuple[int, int]:
@@ -126,8 +105,7 @@ class Network:
         """A peer that sends a larger frame is disconnected."""
         created = self._context.socket(kind)
         options = {"linger": 0, "ipv6": self.rendezvous.is_ipv6, **options}
-        for name, value in {**options, "maxmsgsize": max_frame_bytes}.items():
-            setattr(created, name, value)
+        _set_options(created, {**options, "maxmsgsize": max_frame_bytes})
         return created
 
     def heartbeats(self) -> dict[str, int]:
@@ -143,24 +121,63 @@ class Network:
     def listen(self, listener: Socket, address: Address | None = None) -> Address:
         """Bind, by default to a free port of this host, and say where."""
         address = address or Address(own_ip(self.rendezvous, self.settings), 0)
-        if self._encrypted:
-            listener.curve_server = True
-            listener.curve_secretkey = self._listener_key
-        listener.backlog = 1024
+        _set_options(listener, self._listening_options())
         listener.bind(f"tcp://{address}")
         endpoint = listener.getsockopt_string(zmq.LAST_ENDPOINT)
         return Address(address.ip, int(endpoint.rpartition(":")[2]))
 
     def dial(self, dialler: Socket, address: Address) -> None:
-        if self._encrypted:
-            dialler.curve_publickey, dialler.curve_secretkey = zmq.curve_keypair()
-            dialler.curve_serverkey = zmq.curve_public(self._listener_key)
+        _set_options(dialler, self._dialling_options())
         dialler.connect(f"tcp://{address}")
+
+    def transport(
+        self, max_payload_bytes: int, window_bytes: int = 0, *, notices_cuts: bool = False
+    ) -> Transport:
+        """For the native core's channels: encrypted through libzmq, or else plain TCP.
+
+        `window_bytes` is that of `native/transport/curve.hpp`. Only channels that are always read
+        may ask to notice cuts.
+        """
+        heartbeats = self.heartbeats() if notices_cuts else {}
+        if not self._encrypted:
+            return Transport.tcp(max_payload_bytes, heartbeats.get("heartbeat_timeout", 0) / 1000)
+        keep_freed_messages()
+        both = {"sndhwm": 0, "rcvhwm": 0, "ipv6": self.rendezvous.is_ipv6, **heartbeats}
+        limit = struct.pack("q", max_payload_bytes + KiB)  # encryption adds a few bytes
+        listening = {**both, "maxmsgsize": limit, **self._listening_options()}
+        dialling = {**both, "maxmsgsize": limit, **self._dialling_options()}
+        dialling["reconnect_ivl"] = NEVER_RECONNECT_MS
+        library, context = inspect.getfile(zmq.backend.Context), self._context.underlying
+        return Transport.curve(library, context, _raw(listening), _raw(dialling), window_bytes)
 
     def close(self) -> None:
         end_context(self._context)
+
+    def _listening_options(self) -> Options:
+        keys: Options = {"curve_server": 1, "curve_secretkey": self._listener_key}
+        return {"backlog": 1024, **(keys if self._encrypted else {})}
+
+    def _dialling_options(self) -> Options:
+        if not self._encrypted:
+            return {}
+        public, secret = zmq.curve_keypair()
+        server = zmq.curve_public(self._listener_key)
+        return {"curve_publickey": public, "curve_secretkey": secret, "curve_serverkey": server}
 
     @property
     def _listener_key(self) -> bytes:
         key: bytes = z85.encode(hmac.digest(self.settings.secret.encode(), b"curve", "sha256"))
         return key
+
+
+def _set_options(socket: Socket, options: Options) -> None:
+    for name, value in options.items():
+        setattr(socket, name, value)
+
+
+def _raw(options: Options) -> dict[int, bytes]:
+    """As `zmq_setsockopt` takes them."""
+    return {
+        int(zmq.SocketOption[name.upper()]): struct.pack("i", x) if isinstance(x, int) else x
+        for name, x in options.items()
+    }

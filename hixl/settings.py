@@ -116,6 +116,7 @@ class Settings:
     ip: str = _choice("HIXL_IP", _address, "", _Alias("HCCL_IF_IP", _address, "HIXL_INTERFACE"))
     interface: str = _choice("HIXL_INTERFACE", str, "", _Alias("HCCL_SOCKET_IFNAME", str))
     encrypt: bool = _choice("HIXL_ENCRYPT", _switch, True)
+    tuning: str = _choice("HIXL_TUNING", str, "")
     kernel_cache: str = _choice("HIXL_KERNEL_CACHE", str, "")
     secret: str = _choice("HIXL_SECRET", str, "")
     trace: str = _choice("HIXL_TRACE", str, "")

@@ -60,7 +60,7 @@ class Mailroom:
 
         def hang_up_if_failed() -> None:
             if sent.error():
-                line._hang_up_soon()
+                line.close()
 
         sent._when_done(hang_up_if_failed)
         return sent

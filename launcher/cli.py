@@ -15,12 +15,26 @@ from launcher.commands.run import run
 from launcher.commands.serve import serve
 from launcher.commands.smi import smi
 from launcher.commands.trace import trace
+from launcher.commands.tune import tune
 from launcher.commands.weights import weights
 from launcher.commands.worker import worker
 
 
 @click.group(
-    commands=[run, diagnose, trace, smi, ranktable, weights, pool, serve, worker, bench, doctor],
+    commands=[
+        run,
+        diagnose,
+        trace,
+        smi,
+        ranktable,
+        weights,
+        pool,
+        serve,
+        worker,
+        bench,
+        tune,
+        doctor,
+    ],
     context_settings={"max_content_width": 100},
 )
 @click.version_option(package_name="hixl")

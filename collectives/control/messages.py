@@ -129,7 +129,7 @@ class Failed(NamedTuple):
 class Left(NamedTuple):
     group: int
     steps_done: int
-    frames_sent: tuple[int, ...]  # point to point, by peer
+    messages_sent: tuple[int, ...]  # point to point, by peer
 
 
 class Probe(NamedTuple):

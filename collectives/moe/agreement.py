@@ -3,14 +3,13 @@
 import hashlib
 import time
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from collectives.calls import Calls, Signature
 from collectives.journal import Journal
+from collectives.operations import Operations
 from collectives.phrases import name_difference, ranks_by_value
-from collectives.uneven import Uneven, pack
 from hixl.arrays import Array
 from hixl.errors import MismatchError
 
@@ -26,8 +25,8 @@ class Agreement(NamedTuple):
 
 
 class Opening:
-    def __init__(self, calls: Calls, uneven: Uneven, journal: Journal, size: int) -> None:
-        self._calls, self._uneven, self._journal, self._size = calls, uneven, journal, size
+    def __init__(self, in_step: Operations[Any], journal: Journal) -> None:
+        self._in_step, self._journal = in_step, journal
 
     def agree(self, operation: str, terms: Terms, facts: tuple[int, ...]) -> Agreement:
         """Swap `facts`, or raise the same `MismatchError` on every rank.
@@ -35,13 +34,12 @@ class Opening:
         All leave a barrier together. So the times that they spent in it tell how far apart they
         came, whoever relayed the news and whatever their clocks say.
         """
-        signature, began_ns = Signature(operation), time.monotonic_ns()
-        self._calls.preamble(signature, 0).run(None, None)
+        began_ns = time.monotonic_ns()
+        self._in_step.barrier()
         padding = [0] * (_MAX_FACTS - len(facts))  # a rank that refuses has none
         spent_ns = time.monotonic_ns() - began_ns
         mine = np.array([spent_ns, _digest(terms), *facts, *padding], np.uint64)
-        everyone = np.empty((self._size, len(mine)), np.uint64)
-        self._calls.preamble(signature, len(mine)).run(mine, everyone)
+        everyone = self._in_step.all_gather(mine)
         all_spent_ns, digests, *by_rank = zip(*everyone.tolist(), strict=True)
         if isinstance(terms, str) or len(set(digests)) > 1:
             raise self._explain(operation, terms)
@@ -49,7 +47,7 @@ class Opening:
         return Agreement(by_rank, np.array(waited_s))
 
     def _explain(self, operation: str, terms: Terms) -> MismatchError:
-        everyone = dict(enumerate(self._uneven.gather_values(operation, pack(terms), None) or ()))
+        everyone = dict(enumerate(self._in_step.all_gather_values(terms)))
         if faults := {rank: why for rank, why in everyone.items() if isinstance(why, str)}:
             lines = [
                 f"{operation} was refused on {n}: {w}" for w, n in ranks_by_value(faults).items()

@@ -56,7 +56,7 @@ class _Dispatch(torch.autograd.Function):
         name, exchange, batch = "dispatch backward", ctx.exchange, ctx.batch
         _ = ctx.saved_tensors
         ones = np.ones((batch.num_tokens[exchange.comm.rank], batch.num_slots), np.float32)
-        sums, _ = exchange.comm._issue(
+        sums, _ = exchange.comm._supervisor.step(
             name, exchange.combine, name, batch, as_array(gradient), ones
         )
         return None, None, to_tensor(sums)
@@ -93,7 +93,7 @@ class _Combine(torch.autograd.Function):
                 of_rows = spread.mul_(to_tensor(np.where(is_real, table[origins], 0)[:, None]))
             return of_rows, of_weights
 
-        of_rows, of_weights = exchange.comm._issue(name, step)
+        of_rows, of_weights = exchange.comm._supervisor.step(name, step)
         return None, None, of_rows, of_weights, torch.empty(0) if ctx.needs_input_grad[4] else None
 
 

@@ -4,6 +4,7 @@ The ranks gather every token's seats, so each knows all routes and no later mess
 header. `native/routes.hpp` and `native/shuffle.hpp` define the words, and move the rows.
 """
 
+import time
 from enum import IntFlag, auto
 from functools import reduce
 from itertools import accumulate
@@ -29,6 +30,8 @@ _LANE_BYTES = 512 * KiB
 _STREAM_FROM_BYTES = 16 * MiB  # of the rows of a whole server
 _LAP_BYTES = 2 * MiB  # the most that a rank takes in from other servers for its own tokens
 
+_BYTE = np.dtype(np.uint8)
+
 
 class Code(NamedTuple):
     dtype: str
@@ -53,15 +56,16 @@ class Batch(NamedTuple):
     step: int
     num_tokens: tuple[int, ...]  # by rank
     num_slots: int
-    table_sizes: tuple[int, ...]  # by rank, rounded up so that few batches need a new plan
+    table_sizes: tuple[int, ...]  # by rank
 
 
 class Exchange:
     def __init__(self, comm: Communicator, placement: Placement) -> None:
-        self.comm, self._links, self._journal = comm, comm._links, comm._group.journal
+        self.comm, self._core, self._journal = comm, comm._core, comm._group.journal
+        self._supervisor = comm._supervisor
         self._recycler = shared_recycler(on_device=False)
         self.device_recycler = shared_recycler(on_device=True)
-        self._opening = Opening(comm._calls, comm._uneven, self._journal, comm.size)
+        self._opening = Opening(comm._in_step, self._journal)
         rank, topology = comm.rank, comm._links.topology
         self._server = server = topology.server_of[rank]
         self._afar = [peer for peer in topology.ranks if peer not in server]
@@ -87,7 +91,7 @@ class Exchange:
         """Open a dispatch. Also gives all the gradients that any rank `wants`."""
         num_tokens, wishes, *_ = self._agree("dispatch", terms, self.dispatches, len(seats), wants)
         wanted, num_slots = _all_wanted("dispatch", wishes), seats.shape[1]
-        sizes = tuple(max(256, 1 << (n * num_slots - 1).bit_length()) for n in num_tokens)
+        sizes = tuple(n * num_slots for n in num_tokens)
         starts = [0, *accumulate(sizes[:-1])]
         table = self.gather_table(seats, sizes)
         routes = _native.Routes(self._seating, table, starts, num_tokens, num_slots, alignment)
@@ -98,18 +102,14 @@ class Exchange:
         self._agree(operation, _terms_in(batch, tokens), self.dispatches)
 
     def gather_table(self, entries: Array, sizes: tuple[int, ...]) -> Array:
-        mine = np.zeros(sizes[self.comm.rank], entries.dtype)
-        mine[: entries.size] = entries.ravel()
-        table = np.empty(sum(sizes), entries.dtype)
-        self.comm._calls.get("all_gather_v", entries.dtype, sizes).run(mine, table)
+        issue = self._supervisor.run_in_step
+        table: Array = self._core.all_gather_v(entries.ravel(), sizes, None, issue)
         return table
 
     def sum_tables(self, table: Array, batch: Batch) -> Array:
         """Of all ranks' tables, the entries for this rank's tokens."""
-        rank, sizes = self.comm.rank, batch.table_sizes
-        mine = np.empty(sizes[rank], table.dtype)
-        self.comm._calls.get("reduce_scatter_v", table.dtype, sizes, "sum").run(table, mine)
-        return mine[: batch.num_tokens[rank] * batch.num_slots].reshape(-1, batch.num_slots)
+        mine: Array = self.comm._in_step.reduce_scatter_v(table, batch.table_sizes)
+        return mine.reshape(-1, batch.num_slots)
 
     def dispatch(
         self, batch: Batch, tokens: Array, quantize: str | None = None
@@ -141,12 +141,12 @@ class Exchange:
         segments, offsets, wishes = self._agree(operation, terms, stats, *loan, wants)
         wanted = _all_wanted(operation, wishes)
 
-        def find(peer: int) -> int:
+        def find(index: int, peer: int) -> int:
             if peer == self.comm.rank:
                 return address
-            return self._links.within.borrow(peer, segments[peer]) + offsets[peer]
+            return self._borrow(index, segments[peer]) + offsets[peer]
 
-        lent = [find(peer) if segments[peer] else 0 for peer in self._server]
+        lent = [find(*each) if segments[each[1]] else 0 for each in enumerate(self._server)]
         output = self._recycler.empty((len(weights), hidden), rows.dtype)
         kernels = find_row_kernels(rows.dtype)
         phase = _native.Combine(routes, kernels, hidden, rows, weights, output, lent)
@@ -156,6 +156,16 @@ class Exchange:
         )
         self._run(phase, batch, self._afar, self._afar, token_bytes, self._is_large(rows), stats)
         return output, wanted
+
+    def _borrow(self, index: int, segment_id: int) -> int:
+        """If the peer cannot lend it, this ends with the group's account of what became of it."""
+        since = time.monotonic()
+        if address := self._core.borrow(index, segment_id):
+            return address
+        while True:
+            time.sleep(_native.NAP_S)
+            self._journal.still_waiting(self._server[index])
+            self.comm._group.check(self._server[index], time.monotonic() - since)
 
     def _agree(
         self, operation: str, terms: Terms, stats: PhaseStats, *facts: int
@@ -185,23 +195,26 @@ class Exchange:
         stats: PhaseStats,
     ) -> None:
         """`token_bytes` is the most that one token can add to a parcel."""
-        executor, across = self._links.within.executor, self._links.across
         longest, tally = max(batch.num_tokens), self._journal.steps.tally
         before_s = tally.waited_s()
         # Between cores that share no cache, a detour through memory takes half the time. Between
         # those that do it takes a fifth more, and for a pair of ranks it never pays.
         streams_lanes = is_large and len(self._server) > 2
-        if across is None:
-            phase.run(executor, 0, longest, _LANE_BYTES, streams_lanes, {})
+        if not self._afar:
+            phase.run(self._core, 0, longest, _LANE_BYTES, streams_lanes, {})
         else:
             lap = max(1, min(longest, _LAP_BYTES // token_bytes))
-            room = np.empty(lap * token_bytes, np.uint8).data
+            rooms = self._recycler.empty((len(receivers), lap * token_bytes), _BYTE)
             for start in range(0, longest, lap):
                 stop = start + lap
-                outgoing = ((to, room[: phase.pack(start, stop, to, room)]) for to in receivers)
-                parcels = across.swap(outgoing, senders)
-                phase.run(executor, start, stop, _LANE_BYTES, streams_lanes, parcels)
+                outgoing = [
+                    (to, room[: phase.pack(start, stop, to, room)])
+                    for to, room in zip(receivers, rooms, strict=True)
+                ]
+                parcels = self._core.exchange(outgoing, senders)
+                phase.run(self._core, start, stop, _LANE_BYTES, streams_lanes, parcels)
                 stats.zmq_bytes[senders] += np.array([len(parcels[s]) for s in senders], np.int64)
+        self._supervisor.act_out_slow_links()
         stats.waited_s += np.subtract(tally.waited_s(), before_s)
         stats.calls += 1
 

@@ -82,7 +82,7 @@ class ExpertParallel:
         multiple of `alignment`. `quantize` is "int8" or "fp8".
         """
         step = self._prepare_dispatch(tokens, expert_ids, mask, alignment, quantize)
-        routed: Routed = self._comm._issue("dispatch", step)()
+        routed: Routed = self._comm._supervisor.step("dispatch", step)()
         return routed
 
     @never_compiled
@@ -92,7 +92,9 @@ class ExpertParallel:
         `expert_output` has a row for each of `routed.tokens`. `weights` is `[tokens, top_k]`,
         with further columns for the shared experts unless theirs are 1.
         """
-        return self._comm._issue("combine", self._prepare_combine(expert_output, routed, weights))()
+        return self._comm._supervisor.step(
+            "combine", self._prepare_combine(expert_output, routed, weights)
+        )()
 
     @property
     def nonblocking(self) -> "NonBlocking":
@@ -206,12 +208,16 @@ class NonBlocking:
         quantize: str | None = None,
     ) -> Work:
         step = self._moe._prepare_dispatch(tokens, expert_ids, mask, alignment, quantize)
-        return _Finishing(self._moe._comm.nonblocking._issue("dispatch", step))
+        return self._start("dispatch", step)
 
     @never_compiled
     def combine(self, expert_output: Any, routed: Routed, weights: Any = None) -> Work:
         step = self._moe._prepare_combine(expert_output, routed, weights)
-        return _Finishing(self._moe._comm.nonblocking._issue("combine", step))
+        return self._start("combine", step)
+
+    def _start(self, operation: str, step: _Step) -> Work:
+        supervisor = self._moe._comm._supervisor
+        return _Finishing(supervisor.backlog.add(partial(supervisor.step, operation, step)))
 
 
 class _Finishing(Work):

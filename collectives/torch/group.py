@@ -1,7 +1,6 @@
 """PyTorch's process group on a communicator. Each method is one or more of its blocking calls."""
 
 import math
-import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from collectives.communicator import Communicator
-from collectives.p2p.messenger import Messages
+from collectives.supervisor import Messages
 from collectives.torch.forming import WORLD, form, hang_up
 from collectives.torch.work import TorchWork, for_torch
 from hixl.arrays import Array, as_array
@@ -96,7 +95,10 @@ class HixlGroup(dist.ProcessGroup):
                 source, op = _reducing(array := _array(tensor), opts)
                 self._comm.all_reduce(source, op, out=array)
 
-        return self._run(opts, tensors := _listed(tensors), run)
+        if len(tensors := _listed(tensors)) == 1 and _is_plain_and_async(opts):
+            start = self._comm.nonblocking.all_reduce
+            return _started(tensors, lambda array: start(*_reducing(array, opts)))
+        return self._run(opts, tensors, run)
 
     allreduce_coalesced = allreduce
 
@@ -205,12 +207,7 @@ class HixlGroup(dist.ProcessGroup):
         return _started(tensors, lambda array: self._comm.nonblocking.recv(array, peer, tag))
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> TorchWork:
-        def start(array: Array) -> Work:
-            work, receive = Work(), lambda: self._comm._recv_from_any(array, tag)
-            threading.Thread(target=work._run, args=[receive], daemon=True).start()
-            return work
-
-        return _started(tensors, start)
+        return _started(tensors, lambda array: self._comm.nonblocking.recv_any(array, tag))
 
     def _each(
         self, opts: Any, results: Tensors, action: Callable[..., Any], *lists: Tensors
@@ -226,7 +223,7 @@ class HixlGroup(dist.ProcessGroup):
     def _run(self, opts: Any, results: Tensors, action: Callable[[], Any]) -> TorchWork:
         try:
             if getattr(opts, "asyncOp", True):
-                return TorchWork(self._comm._backlog.add(action), list(results))
+                return TorchWork(self._comm._supervisor.backlog.add(action), list(results))
             action()
         except HixlError as error:
             raise for_torch(error) from None
@@ -260,13 +257,23 @@ def _listed(tensors: Tensors | Tensor) -> Tensors:
     return [tensors] if isinstance(tensors, torch.Tensor) else tensors
 
 
-def _reducing(source: Array, opts: Any) -> tuple[Array, str]:
-    """What to reduce, and how. `opts` may also be a bare reduction, or None for a sum."""
+def _is_plain_and_async(opts: Any) -> bool:
+    """A premultiplied sum is not plain: it must read its input only when its turn has come."""
+    return getattr(opts, "asyncOp", True) and _op_of(opts) != "premultiplied sum"
+
+
+def _op_of(opts: Any) -> str:
+    """`opts` may also be a bare reduction, or None for a sum."""
     reduction = getattr(opts, "reduceOp", opts)
-    op = "sum" if reduction is None else _OPS[getattr(reduction, "op", reduction)]
-    if op != "premultiplied sum":
+    return "sum" if reduction is None else _OPS[getattr(reduction, "op", reduction)]
+
+
+def _reducing(source: Array, opts: Any) -> tuple[Array, str]:
+    """What to reduce, and how."""
+    if (op := _op_of(opts)) != "premultiplied sum":
         return source, op
-    return np.asarray(source * float(reduction.factor)).astype(source.dtype), "sum"
+    factor = float(getattr(opts, "reduceOp", opts).factor)
+    return np.asarray(source * factor).astype(source.dtype), "sum"
 
 
 def _joined(tensors: Tensors) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from collectives.p2p.messenger import Messages
+from collectives.supervisor import Messages
 from hixl.errors import HixlError
 from hixl.work import Work
 

@@ -6,8 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from hixl._native import DONE, NAP_S, RUNNING, STOPPED, Copy
-from hixl.engine.link import MAX_WAITING
+from hixl._native import DONE, MAX_WAITING, NAP_S, RUNNING, STOPPED, Copy
 from hixl.engine.transfer import Transfer, cancelled
 from hixl.errors import HixlError, QueueFullError, WaitTimeoutError
 

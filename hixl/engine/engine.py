@@ -13,13 +13,14 @@ from typing import Any
 
 import zmq
 
-from hixl._native import BATCH_BYTES, NAP_S, copy_one
+from hixl._native import NAP_S, EngineClient, copy_one
 from hixl.addresses import LOOPBACK, Address, own_ip
 from hixl.arrays import forbid_resizing
+from hixl.background import Reviewer
 from hixl.closable import Closable
 from hixl.engine.direct import Copier
 from hixl.engine.inbox import Inbox, Notification
-from hixl.engine.loop import Loop
+from hixl.engine.link import Link
 from hixl.engine.messages import Descriptor
 from hixl.engine.peer import Home, Peer, RemoteRegion, as_name
 from hixl.engine.prepared import PreparedTransfer
@@ -32,7 +33,6 @@ from hixl.network import (
     Socket,
     disown_listeners,
     end_context,
-    keep_freed_messages,
     new_context,
 )
 from hixl.secret import shared_secret
@@ -75,19 +75,20 @@ class Engine(Closable):
         self._settings, self._pid = settings, os.getpid()
         self._lock = threading.RLock()
         self._peers: dict[tuple[Address, bytes], Peer] = {}
+        self._links: set[Link] = set()  # until they have failed, and nothing on them is pending
         self._inbox = Inbox()
-        keep_freed_messages()
         self._context: zmq.Context[Socket] = new_context()
 
         keyed = self._with_secret() if listen or not address.is_loopback else settings
         network = Network(address, keyed, self._context)
-        self._server = Server(self.name, address, network, keyed, self._inbox)
+        self._reviewer = Reviewer("hixl-engine", self._review)
+        signal = self._reviewer.signal
+        self._server = Server(self.name, address, network, keyed, self._inbox, signal)
         self.address = str(self._server.descriptor.address)
         self.descriptor = self._server.descriptor.encode()
-        self._copier, loop = Copier(), Loop()
-        loop.call(lambda: loop.watch(self._server.socket, self._server.answer_one))
-        staging = memoryview(bytearray(BATCH_BYTES))
-        self._home = Home(self.name, self.descriptor, settings, loop, staging, self._forget_peer)
+        self._copier, client = Copier(), EngineClient(signal)
+        self._home = Home(self.name, self.descriptor, settings, client, signal, self._forget_peer)
+        self._reviewer.start()
         _unclosed.add(self)
 
     def __repr__(self) -> str:
@@ -109,17 +110,13 @@ class Engine(Closable):
 
         def forget(region: Region) -> None:
             with self._lock:
-                server.regions.pop(region._token, None)
-                if server.named.get(name) is region:
-                    del server.named[name]
+                server.remove(region, name)
 
         self._check_open()
         with self._lock:
             self._check_open()
             region = Region(array, writable, server.descriptor, self._settings.timeout_s, forget)
-            server.regions[region._token] = region
-            if name:
-                server.named[name] = region
+            server.add(region, name)
         return region
 
     def open(self, descriptor: bytes, *, timeout_s: float | None = None) -> RemoteRegion:
@@ -226,7 +223,7 @@ class Engine(Closable):
             _unclosed.discard(self)
             regions = list(self._server.regions.values())
         if was_open:
-            self._home.loop.close(self._close_sockets)
+            self._close_links()
             self._inbox.close()
         for region in regions:
             region._shut()
@@ -263,6 +260,8 @@ class Engine(Closable):
                 network = Network(address, settings, self._context)
                 peer = Peer(self._home, network, address, key or network.token("engine", address))
                 self._peers[address, key] = peer
+                self._links.add(peer._link)
+                self._home.signal.raise_()  # in case it has failed already
         return peer
 
     def _greet(self, where: bytes | str, timeout_s: float, work: Work, num_redials: int) -> None:
@@ -280,7 +279,7 @@ class Engine(Closable):
         def conclude() -> None:
             if error := greeting.error():
                 if isinstance(error, StaleHandleError):  # which only its answer can be
-                    peer._hang_up_soon()
+                    peer.close()
                 fail(error)
             else:
                 peer._meet(greeting.wait())
@@ -298,11 +297,20 @@ class Engine(Closable):
         with self._lock:
             self._peers = {key: known for key, known in self._peers.items() if known is not peer}
 
-    def _close_sockets(self) -> None:
+    def _review(self) -> bool:
+        self._server.answer_controls()
+        for link in list(self._links):
+            link.review()
+            if link.failure is not None and not link.exchanges:
+                self._links.discard(link)
+        return any(link.exchanges for link in list(self._links))
+
+    def _close_links(self) -> None:
         for peer in list(self._peers.values()):
-            peer._hang_up()
-        self._home.loop.unwatch(self._server.socket)
-        self._server.socket.close()
+            peer.close()
+        self._home.client.close()
+        self._reviewer.close()
+        self._server.close()
 
 
 def _where_to_listen(listen: str | None, settings: Settings) -> Address:

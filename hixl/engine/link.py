@@ -1,23 +1,20 @@
-"""A connection to one peer's listener, and the exchanges that take turns on it.
+"""A connection to one peer's listener, and the handles of what is asked over it.
 
-An *exchange* is a series of requests that ends when all are answered. Only a bounded window of
-requests is unanswered at once, so memory is bounded however large a transfer is. An exchange that
-times out or is cancelled just stops sending, and its late answers are dropped: the link goes on.
+The native core sends the requests and takes the answers; see `native/engine/client.hpp`. Here are
+the deadlines, and the errors.
 """
 
-import threading
+import os
 import time
-from collections import OrderedDict, deque
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import zmq
-
+from hixl import _native
+from hixl._native import Blocks, Entry, ExchangeFailure, Gate, LinkState, Verdict, Window
 from hixl.addresses import Address
-from hixl.engine.loop import Loop
-from hixl.engine.messages import MAX_FRAME_BYTES, MAX_UNANSWERED, PROTOCOL, Refused
+from hixl.background import NativeWork, Registry
+from hixl.engine.messages import MAX_PAYLOAD_BYTES, PROTOCOL, Refused
+from hixl.engine.region import DEREGISTERED, LOCAL_CLOSED, REMOTE_CLOSED, wait_until
 from hixl.engine.transfer import Transfer, cancelled
 from hixl.errors import (
     HixlError,
@@ -28,239 +25,199 @@ from hixl.errors import (
     WaitTimeoutError,
     afresh,
 )
-from hixl.network import (
-    FAILED_HANDSHAKE,
-    NEVER_RECONNECT_MS,
-    Network,
-    next_event,
-    receive_frames,
-    send_frames,
-)
-from hixl.units import MiB
+from hixl.network import Network
+from hixl.trace.records import Status
 from hixl.wire import WireError
-from hixl.work import Work
 
-MAX_WAITING = 65_536  # exchanges
-MAX_WAITING_BYTES = 64 * MiB  # of notifications
-_WINDOW_BYTES = 4 * MiB
 _REFUSALS = {error.__name__: error for error in (QueueFullError, StaleHandleError)}
+_VERDICTS = {
+    Verdict.READ_ONLY: "the region is read-only",
+    Verdict.OUTSIDE: "a block lies outside the region",
+    Verdict.MISFIT: "the blocks do not fit the message",
+    Verdict.MALFORMED: "the request is malformed",
+}
 
 
-class Request(NamedTuple):
-    message: Any  # its serial is the link's to fill in
-    answer_type: type
-    nbytes: int = 0  # that it, or its answer, carries
-    data: memoryview | None = None
-    on_data: Callable[[memoryview], None] | None = None
-
-
-class Exchange(Transfer):
-    """Its result is the last answer, if `keeps_answer`. Only the loop's thread changes it."""
+class Exchange(Transfer, NativeWork):
+    """A read or a write. The core ends its `entry` in the trace if it succeeds."""
 
     def __init__(
-        self,
-        link: "Link",
-        count: int,
-        request: Callable[[int], Request],
-        timeout_s: float,
-        keeps_answer: bool,
+        self, link: "Link", task: _native.Exchange, timeout_s: float, entry: Entry | None = None
     ) -> None:
-        super().__init__()
-        self._link, self._count, self._keeps_answer = link, count, keeps_answer
-        self._request: Callable[[int], Request] | None = request
+        NativeWork.__init__(self, task, link.exchanges, None)
+        self._pid, self._link, self._entry = os.getpid(), link, entry
         self._timeout_s, self._deadline = timeout_s, time.monotonic() + timeout_s
-        self._num_sent = self._num_answered = self._num_writing = 0
-        self._quiet = Work()  # it has ended, and none of its writes is under way
+        self._id = 0
+
+    def wait(self, timeout_s: float | None = None) -> Any:
+        """Its result or error. Passing `timeout_s` does not end the transfer."""
+        if not self._done:
+            self._check_process()
+        return NativeWork.wait(self, timeout_s)
+
+    def review(self) -> None:
+        if (task := self._task) is None or self.done():
+            return
+        if task.has_ended():
+            self._stop(self._link.explain(task))
+        elif time.monotonic() > self._deadline:
+            late = f"{self._link.peer} did not answer within {self._timeout_s:g} s"
+            self._stop(WaitTimeoutError(late))
+
+    def _stop(self, why: HixlError) -> None:
+        if (task := self._task) is not None:
+            self._id, self._why_stopped = task.id, getattr(self, "_why_stopped", why)
+            if task.cancel():
+                if self._entry is not None:
+                    self._entry.end(Status.after(self._why_stopped))
+                self._fail(self._why_stopped)
+            self.done()
 
     def _halt(self, timeout_s: float | None) -> None:
-        link = self._link
-        with suppress(UsageError):  # closing the engine has ended it
-            link.loop.call(lambda: link.end(self, cancelled()))
+        link, task = self._link, self._task
+        self._stop(link.explain(task) if task and task.has_ended() else cancelled())
         timeout_s = self._timeout_s if timeout_s is None else timeout_s
         doubt = "some of the transfer's bytes may yet land"
-        if not self._quiet._join(timeout_s):
+        if not wait_until(lambda: link.has_ended or not link.is_writing(self._id), timeout_s):
             self.error()
             raise WaitTimeoutError(f"{link.peer} did not answer within {timeout_s:g} s; {doubt}")
-        if self._num_writing and not link.peer_has_ended:
+        if link.is_writing(self._id) and not link.peer_has_ended():
             raise PeerLostError(f"the link to {link.peer} is down; {doubt}")
 
 
+class Question(Exchange):
+    """A control message. Its result is the answer, unless that says no more than yes."""
+
+    answer_type: type
+    keeps_answer: bool
+
+    def _conclude(self, result: Any, error: BaseException | None) -> None:
+        if error is None:
+            try:
+                result = self._link.read_answer(result, self.answer_type)
+            except HixlError as refusal:
+                error = refusal.with_traceback(None)
+        super()._conclude(result if self.keeps_answer and error is None else None, error)
+
+
 class Link:
-    """`start` and `ask` are for any thread; the rest is for the loop's."""
+    """Safe from any thread."""
 
     def __init__(
-        self, loop: Loop, network: Network, address: Address, on_failed: Callable[[], None]
+        self,
+        client: _native.EngineClient,
+        signal: _native.Signal,
+        network: Network,
+        address: Address,
+        on_failed: Callable[[], None],
     ) -> None:
-        self.loop, self._on_failed = loop, on_failed
         self.peer = f"the engine at {address}"
         self.failure: HixlError | None = None
-        self.peer_has_ended = False  # as opposed to being cut off, or being left by us
-        self.found_nobody = False
-        self._network, self._address = network, address
-        self._serial = self._window_bytes = 0
-        self._unanswered: deque[tuple[int, Exchange, Request]] = deque()
-        self._short: OrderedDict[Exchange, None] = OrderedDict()  # which pass the long ones
-        self._long: OrderedDict[Exchange, None] = OrderedDict()
-        self._waiting: dict[Exchange, int] = {}  # all that have not ended, and the bytes they hold
-        self._waiting_bytes = 0
-        self._lock = threading.Lock()  # of those two
-        self._socket: Any = None
-        loop.call(self._dial)
+        self.exchanges: Registry = {}
+        self._signal, self._address, self._on_failed = signal, address, on_failed
+        self._was_hung_up_on = False
+        try:
+            transport = network.transport(MAX_PAYLOAD_BYTES, notices_cuts=True)
+            self._native = client.dial(transport, *address)
+        except OSError as error:
+            raise HixlError(f"cannot dial {self.peer}: {error.strerror}") from None
+        self.is_writing = self._native.is_writing
 
-    def start(self, count: int, request: Callable[[int], Request], timeout_s: float) -> Exchange:
-        return self._submit(Exchange(self, count, request, timeout_s, False), 0)
+    @property
+    def has_ended(self) -> bool:
+        return self._native.state is not LinkState.OPEN
 
-    def ask(self, request: Request, timeout_s: float, keeps_answer: bool = True) -> Exchange:
-        exchange = Exchange(self, 1, lambda _: request, timeout_s, keeps_answer)
-        return self._submit(exchange, request.nbytes)
+    @property
+    def found_nobody(self) -> bool:
+        return self._native.state is LinkState.REFUSED
+
+    def peer_has_ended(self) -> bool:
+        """As opposed to being left by us. Off loopback, it may only be stalled or cut off."""
+        self.notice_end()
+        return self._was_hung_up_on and self._address.is_loopback
+
+    def transfer(
+        self,
+        writes: bool,
+        blocks: Blocks,
+        local: Window,
+        remote: tuple[Gate, int],
+        entry: Entry,
+        timeout_s: float,
+    ) -> Exchange:
+        """`remote` is this process's gate for the region, and the region's token."""
+        task = self._native.transfer(writes, blocks, local, *remote, entry)
+        return self._start(Exchange(self, task, timeout_s, entry), task)
+
+    def ask(
+        self, message: Any, answer_type: type, timeout_s: float, keeps_answer: bool = True
+    ) -> Exchange:
+        task = self._native.control(PROTOCOL.encode(message))
+        question = Question(self, task, timeout_s)
+        question.answer_type, question.keeps_answer = answer_type, keeps_answer
+        return self._start(question, task)
+
+    def read_answer(self, data: bytes, expected: type) -> Any:
+        try:
+            answer = PROTOCOL.decode(data)
+            if type(answer) not in (Refused, expected):
+                raise WireError("its answer is of the wrong kind")
+        except WireError as error:
+            self._set_failure(PeerLostError(f"{self.peer} does not keep to the protocol: {error}"))
+            raise self.error() from None
+        if isinstance(answer, Refused):
+            raise _REFUSALS.get(answer.error, UsageError)(f"{self.peer} refused: {answer.reason}")
+        return answer
 
     def error(self) -> HixlError:
         assert self.failure is not None
         return afresh(self.failure)
 
-    def end(self, exchange: Exchange, error: HixlError | None, answer: Any = None) -> None:
-        with self._lock:
-            self._waiting_bytes -= self._waiting.pop(exchange, 0)
-        exchange._request = None
-        self._queue_of(exchange).pop(exchange, None)
-        if error is None:
-            exchange._succeed(answer if exchange._keeps_answer else None)
-        else:
-            exchange._fail(error)
-        if not exchange._num_writing or self.failure is not None:
-            exchange._quiet._succeed(None)
+    def explain(self, task: _native.Exchange) -> HixlError:
+        """Why it has failed."""
+        match task.failure:
+            case ExchangeFailure.REFUSED if task.verdict is Verdict.STALE:
+                return StaleHandleError(f"{self.peer} refused: {DEREGISTERED}")
+            case ExchangeFailure.REFUSED:
+                return UsageError(f"{self.peer} refused: {_VERDICTS[task.verdict]}")
+            case ExchangeFailure.LOCAL_CLOSED if self.failure is None:
+                return UsageError(LOCAL_CLOSED)
+            case ExchangeFailure.REMOTE_CLOSED if self.failure is None:
+                return UsageError(REMOTE_CLOSED)
+            case ExchangeFailure.CANCELLED:
+                return cancelled()
+        self.notice_end()
+        return self.error()
 
     def fail(self, failure: HixlError) -> None:
-        if self.failure is not None:
-            return
-        self.failure = failure
-        self.loop.tickers.discard(self._tick)
-        if self._socket is not None:
-            self.loop.unwatch(self._socket)
-            self.loop.unwatch(self._hang_ups)
-            self._socket.disable_monitor()
-            self._hang_ups.close(linger=0)
-            self._socket.close()
+        """End the link and all that is pending on it. Only the first failure counts."""
+        self._set_failure(failure)
+        self.review()
+
+    def review(self) -> None:
+        self.notice_end()
+        for exchange in list(self.exchanges):
+            exchange.review()
+
+    def notice_end(self) -> None:
+        if self.failure is None and self.has_ended:
+            is_broken = self._native.state is LinkState.BROKEN
+            how = (
+                "does not keep to the protocol" if is_broken else "has closed, died or been cut off"
+            )
+            self._was_hung_up_on = self.failure is None and not is_broken
+            self._set_failure(PeerLostError(f"{self.peer} {how}"))
+
+    def _set_failure(self, failure: HixlError) -> None:
+        """Safe to repeat, since Ctrl-C may cut it short."""
+        self.failure = self.failure or failure
+        self._native.close()
         self._on_failed()
-        with self._lock:
-            pending = [*self._waiting, *(exchange for _, exchange, _ in self._unanswered)]
-        self._unanswered.clear()
-        for exchange in pending:
-            self.end(exchange, self.error())
 
-    def _submit(self, exchange: Exchange, nbytes: int) -> Exchange:
-        with self._lock:
-            if self.failure is not None:
-                raise self.error()
-            if (
-                len(self._waiting) >= MAX_WAITING
-                or self._waiting_bytes + nbytes > MAX_WAITING_BYTES
-            ):
-                count = len(self._waiting)
-                raise QueueFullError(f"{count} operations are already waiting for {self.peer}")
-            self._waiting[exchange] = nbytes
-            self._waiting_bytes += nbytes
-        self.loop.call(partial(self._enqueue, exchange))
+    def _start(self, exchange: Exchange, task: _native.Exchange) -> Exchange:
+        if self.failure is not None:
+            raise self.error()
+        if not task.start(exchange, self.exchanges, self._signal):
+            count = self._native.num_waiting()
+            raise QueueFullError(f"{count} operations are already waiting for {self.peer}")
         return exchange
-
-    def _dial(self) -> None:
-        network = self._network
-        options = {"sndhwm": 0, "reconnect_ivl": NEVER_RECONNECT_MS, **network.heartbeats()}
-        try:
-            socket = network.socket(zmq.DEALER, MAX_FRAME_BYTES, **options)
-            events = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED | FAILED_HANDSHAKE
-            self._hang_ups = socket.get_monitor_socket(events)
-            self._socket = socket
-            network.dial(socket, self._address)
-        except zmq.ZMQError as error:
-            return self.fail(HixlError(f"cannot dial {self.peer}: {error}"))
-        self.loop.watch(socket, self._receive)
-        return self.loop.watch(self._hang_ups, self._hear_hang_up)
-
-    def _enqueue(self, exchange: Exchange) -> None:
-        if not exchange.done():
-            self._queue_of(exchange)[exchange] = None
-            self.loop.tickers.add(self._tick)
-            self._send_more()
-
-    def _queue_of(self, exchange: Exchange) -> OrderedDict[Exchange, None]:
-        return self._short if exchange._count == 1 else self._long
-
-    def _send_more(self) -> None:
-        while (queue := self._short or self._long) and self._has_room():
-            exchange = next(iter(queue))
-            if exchange._request is None or exchange._num_sent == exchange._count:
-                del queue[exchange]
-                continue
-            try:
-                request = exchange._request(exchange._num_sent)
-            except HixlError as error:
-                self.end(exchange, error.with_traceback(None))
-            else:
-                self._send(exchange, request)
-
-    def _has_room(self) -> bool:
-        return len(self._unanswered) < MAX_UNANSWERED and self._window_bytes < _WINDOW_BYTES
-
-    def _send(self, exchange: Exchange, request: Request) -> None:
-        self._serial += 1
-        self._window_bytes += request.nbytes
-        self._unanswered.append((self._serial, exchange, request))
-        exchange._num_sent += 1
-        header = PROTOCOL.encode(request.message._replace(serial=self._serial))
-        data = () if request.data is None else (request.data,)
-        exchange._num_writing += len(data)
-        try:
-            send_frames(self._socket, header, *data)
-        except zmq.Again:
-            self.fail(PeerLostError(f"{self.peer} hung up"))
-
-    def _receive(self) -> None:
-        header, *frames = receive_frames(self._socket)
-        try:
-            answer = PROTOCOL.decode(header)
-            serial, exchange, request = self._unanswered[0]
-            if type(answer) not in (Refused, request.answer_type) or answer.serial != serial:
-                raise WireError("its answer is out of turn")
-            self._unanswered.popleft()
-            self._take(exchange, request, answer, frames)
-        except (WireError, IndexError, ValueError) as error:
-            return self.fail(PeerLostError(f"{self.peer} does not keep to the protocol: {error}"))
-        return self._send_more()
-
-    def _take(self, exchange: Exchange, request: Request, answer: Any, frames: list[Any]) -> None:
-        self._window_bytes -= request.nbytes
-        exchange._num_answered += 1
-        exchange._num_writing -= request.data is not None
-        if exchange.done():
-            return self.end(exchange, None)  # changes nothing but its quiet
-        if isinstance(answer, Refused):
-            kind = _REFUSALS.get(answer.error, UsageError)
-            return self.end(exchange, kind(f"{self.peer} refused: {answer.reason}"))
-        try:
-            if request.on_data is not None:
-                request.on_data(frames[0])
-        except HixlError as error:
-            return self.end(exchange, error.with_traceback(None))
-        if exchange._num_answered == exchange._count:
-            self.end(exchange, None, answer)
-        return None
-
-    def _hear_hang_up(self) -> None:
-        event, _ = next_event(self._hang_ups)
-        self.found_nobody = event == zmq.EVENT_CONNECT_RETRIED
-        while self.failure is None and self._socket.poll(0):
-            self._receive()
-        # Off loopback, it may only be stalled or cut off.
-        self.peer_has_ended = self._address.is_loopback
-        self.fail(PeerLostError(f"{self.peer} has closed, died or been cut off"))
-
-    def _tick(self) -> None:
-        now = time.monotonic()
-        with self._lock:
-            late = [exchange for exchange in self._waiting if now > exchange._deadline]
-        for exchange in late:
-            message = f"{self.peer} did not answer within {exchange._timeout_s:g} s"
-            self.end(exchange, WaitTimeoutError(message))
-        if not self._waiting:
-            self.loop.tickers.discard(self._tick)

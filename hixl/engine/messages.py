@@ -1,9 +1,7 @@
-"""What engines say to each other.
+"""The control messages that engines exchange. Reads and writes are in `native/engine/wire.hpp`.
 
-A message is a header, then for `Write` and `Data` a frame of bytes. A listener remembers nothing
-about its callers: each request brings its own proof, and is answered in turn under its `serial`.
-A *key* admits to an engine, and a *token* to one region. *Spans* are pairs of little-endian
-uint64: an offset and a length.
+A listener remembers nothing about its callers: each request brings its own proof. A *key* admits
+to an engine, and a *token* to one region.
 """
 
 import ipaddress
@@ -16,10 +14,9 @@ from hixl.errors import UsageError
 from hixl.units import KiB
 from hixl.wire import Protocol, WireError
 
-MAX_FRAME_BYTES = BATCH_BYTES + KiB  # encryption adds a few bytes
+MAX_PAYLOAD_BYTES = BATCH_BYTES
 MAX_NOTIFICATION_BYTES = 256 * KiB
 MAX_NAME_LENGTH = 256
-MAX_UNANSWERED = 32  # requests of one link
 _MAX_DESCRIPTOR_BYTES = 256
 
 
@@ -50,12 +47,10 @@ class Descriptor(NamedTuple):
 
 
 class Hello(NamedTuple):
-    serial: int
     key: bytes
 
 
 class Welcome(NamedTuple):
-    serial: int
     name: str
     server_id: str
     exporter: str  # empty if the engine wants ZeroMQ alone
@@ -68,14 +63,12 @@ class Welcome(NamedTuple):
 class Describe(NamedTuple):
     """By token, or if that is 0, by name."""
 
-    serial: int
     key: bytes
     token: int
     name: str
 
 
 class Described(NamedTuple):
-    serial: int
     token: int  # at the exporter, it opens a gate
     nbytes: int
     writable: bool
@@ -83,24 +76,7 @@ class Described(NamedTuple):
     memory_token: int  # at the exporter, it maps the region; 0 for ordinary memory
 
 
-class Read(NamedTuple):
-    serial: int
-    token: int
-    spans: bytes
-
-
-class Data(NamedTuple):
-    serial: int
-
-
-class Write(NamedTuple):
-    serial: int
-    token: int
-    spans: bytes
-
-
 class Notify(NamedTuple):
-    serial: int
     key: bytes
     sender: str
     sender_descriptor: bytes
@@ -108,15 +84,12 @@ class Notify(NamedTuple):
 
 
 class Accepted(NamedTuple):
-    serial: int
+    pass
 
 
 class Refused(NamedTuple):
-    serial: int
     error: str  # the name of a class in hixl.errors
     reason: str
 
 
-PROTOCOL = Protocol(
-    Descriptor, Hello, Welcome, Describe, Described, Read, Data, Write, Notify, Accepted, Refused
-)
+PROTOCOL = Protocol(Descriptor, Hello, Welcome, Describe, Described, Notify, Accepted, Refused)

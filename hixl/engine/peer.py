@@ -5,14 +5,12 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
-from hixl._native import Entry, Window
+from hixl._native import EngineClient, Entry, Signal, Window
 from hixl.addresses import Address
 from hixl.closable import Closable
-from hixl.engine.link import Link, Request
-from hixl.engine.loop import Loop
+from hixl.engine.link import Link
 from hixl.engine.messages import (
     MAX_NAME_LENGTH,
     MAX_NOTIFICATION_BYTES,
@@ -24,7 +22,7 @@ from hixl.engine.messages import (
     Welcome,
 )
 from hixl.engine.neighbour import Neighbour
-from hixl.engine.region import wait_until
+from hixl.engine.region import REMOTE_CLOSED, open_gate, wait_until
 from hixl.engine.transfer import Transfer
 from hixl.errors import AbortedError, HixlError, PeerLostError, StaleHandleError, UsageError
 from hixl.network import Network
@@ -32,7 +30,6 @@ from hixl.settings import Settings, parse_seconds
 from hixl.trace.drill import current_drill
 from hixl.trace.recorder import current_recorder
 from hixl.trace.records import MAX_RANKS, PATHS, Kind
-from hixl.work import Work
 
 _log = logging.getLogger("hixl")
 
@@ -43,8 +40,8 @@ class Home(NamedTuple):
     name: str
     descriptor: bytes
     settings: Settings
-    loop: Loop
-    staging: memoryview  # for a batch that the loop's thread is about to send
+    client: EngineClient
+    signal: Signal
     forget: Callable[["Peer"], None]
 
     def timeout(self, timeout_s: float | None) -> float:
@@ -74,12 +71,12 @@ class Peer(Closable):
         self.address = str(address)
         self._rank = -1  # if it is of this process's job
         self._home, self._key, self._pid = home, key, os.getpid()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may close the peer
         self._regions: weakref.WeakSet[RemoteRegion] = weakref.WeakSet()
         self._welcome: Welcome | None = None
         self._neighbour: Neighbour | None = None
         self._has_looked = False  # for the neighbour
-        self._link = Link(home.loop, network, address, self._on_failed)
+        self._link = Link(home.client, home.signal, network, address, self._on_failed)
 
     def __repr__(self) -> str:
         state = "connected" if self.is_connected else "disconnected"
@@ -97,22 +94,16 @@ class Peer(Closable):
         """Put a message in the peer's inbox, after all that were given to this method before."""
         self._check_process()
         home, data = self._home, as_message(message)
-        request = Request(
-            Notify(0, self._key, home.name, home.descriptor, data), Accepted, len(data)
-        )
-        return self._link.ask(request, home.timeout(timeout_s), keeps_answer=False)
+        notify = Notify(self._key, home.name, home.descriptor, data)
+        return self._link.ask(notify, Accepted, home.timeout(timeout_s), keeps_answer=False)
 
     def close(self) -> None:
         """Fail what is pending, and close the regions opened here. Twice is harmless."""
         if os.getpid() == self._pid:
-            closed = Work()
-            with suppress(UsageError):  # the engine has closed it
-                self._home.loop.call(self._hang_up)
-                self._home.loop.call(lambda: closed._succeed(None))
-                closed.wait()
+            self._link.fail(AbortedError(f"the link to {self._link.peer} has been closed"))
 
     def _greet(self, timeout_s: float) -> Transfer:
-        return self._link.ask(Request(Hello(0, self._key), Welcome), timeout_s)
+        return self._link.ask(Hello(self._key), Welcome, timeout_s)
 
     def _meet(self, welcome: Welcome) -> None:
         self.name, self._welcome = welcome.name, welcome
@@ -122,8 +113,8 @@ class Peer(Closable):
 
     def _open(self, token: int, name: str, timeout_s: float) -> "RemoteRegion":
         self._check_process()
-        request = Request(Describe(0, self._key, token, name), Described)
-        described: Described = self._link.ask(request, timeout_s).wait()
+        describe = Describe(self._key, token, name)
+        described: Described = self._link.ask(describe, Described, timeout_s).wait()
         neighbour = self._find_neighbour(timeout_s)
         window = neighbour.window(described, timeout_s) if neighbour else None
         region = RemoteRegion(self, described, window)
@@ -142,14 +133,6 @@ class Peer(Closable):
                 if not self._has_looked:
                     self._neighbour, self._has_looked = found, True
         return self._neighbour
-
-    def _hang_up_soon(self) -> None:
-        """For any thread, where `_hang_up` is for the loop's."""
-        with suppress(UsageError):  # the engine has closed
-            self._home.loop.call(self._hang_up)
-
-    def _hang_up(self) -> None:
-        self._link.fail(AbortedError(f"the link to {self._link.peer} has been closed"))
 
     def _on_failed(self) -> None:
         self._home.forget(self)
@@ -177,6 +160,7 @@ class RemoteRegion(Closable):
         self.writable = window.writable if window else described.writable
         self.path = "zmq" if not window else "mapped" if described.memory_token else "process_vm"
         self._token, self._closed = described.token, False
+        self._gate = open_gate()  # for transfers over the network
         self._remote_window = window  # native/bind_transfer.cpp reads this
         self._recorder, self._drill = current_recorder(), current_drill()
         if window is not None and self._drill is None:
@@ -206,6 +190,7 @@ class RemoteRegion(Closable):
         )
 
     def _shut(self) -> Window | None:
+        self._gate.shut()
         window, self._remote_window = self._remote_window, None
         if window is not None:
             window.gate.shut()
@@ -214,7 +199,7 @@ class RemoteRegion(Closable):
     def _why_unusable(self) -> HixlError:
         link, neighbour = self.peer._link, self.peer._neighbour
         if self._closed:
-            return UsageError("the remote region has been closed")
+            return UsageError(REMOTE_CLOSED)
         if link.failure is not None:
             return link.error()
         if neighbour is not None and neighbour.owner.is_gone():

@@ -11,16 +11,13 @@ import numpy as np
 from hixl._native import Blocks, Copy, Entry, Window
 from hixl.arrays import Array, as_array
 from hixl.engine.direct import Copier, DirectTransfer
-from hixl.engine.link import Request
-from hixl.engine.messages import Accepted, Data, Read, Write
+from hixl.engine.link import Exchange
 from hixl.engine.peer import RemoteRegion, as_message
-from hixl.engine.region import Region, as_memory, window_on
+from hixl.engine.region import LOCAL_CLOSED, Region, as_memory, window_on
 from hixl.engine.transfer import FINISHED, Chained, Transfer
 from hixl.errors import HixlError, PeerLostError, UsageError
 from hixl.trace.recorder import end_with
 from hixl.trace.records import Status
-
-_LOCAL_CLOSED = "the local region has been closed"
 
 
 class PreparedTransfer:
@@ -65,14 +62,15 @@ class PreparedTransfer:
             raise self._remote._why_unusable()
         local, entry = self._local_window(), self._begin_entry()
         try:
-            transfer = self._start(local, timeout_s)
+            transfer = self._start(local, entry, timeout_s)
         except PeerLostError as error:  # like any news of the peer, this belongs to the handle
             transfer = Transfer()
             transfer._fail(error.with_traceback(None))
         except BaseException:
             entry.end(Status.FAILED)
             raise
-        end_with(entry, transfer)
+        if not isinstance(transfer, Exchange):
+            end_with(entry, transfer)
         if message is not None:
             transfer = Chained(transfer, partial(peer.notify, message, timeout_s=timeout_s))
         if not transfer.done():
@@ -92,12 +90,12 @@ class PreparedTransfer:
             time.sleep(drill.link_delay_s(sender, receiver, self.nbytes, is_first=True))
         return entry
 
-    def _start(self, local: Window, timeout_s: float) -> Transfer:
+    def _start(self, local: Window, entry: Entry, timeout_s: float) -> Transfer:
         if self.nbytes == 0:
             return FINISHED
         if self._remote.path == "zmq":
-            request = partial(self._write_batch if self._writes else self._read_batch, local)
-            return self._remote.peer._link.start(self._blocks.num_batches, request, timeout_s)
+            link, region = self._remote.peer._link, (self._remote._gate, self._remote._token)
+            return link.transfer(self._writes, self._blocks, local, region, entry, timeout_s)
         if (remote := self._remote._remote_window) is None:
             raise self._remote._why_unusable()
         copy = Copy(self._blocks, local, remote, self._writes)
@@ -108,36 +106,17 @@ class PreparedTransfer:
             self._copier.add(transfer)
         return transfer
 
-    def _read_batch(self, local: Window, index: int) -> Request:
-        def land(data: memoryview) -> None:
-            self._check_open(0 if self._remote._closed else local.unpack(here, data))
-
-        here, there, nbytes = self._blocks.spans(index)
-        return Request(Read(0, self._remote._token, there), Data, nbytes, on_data=land)
-
-    def _write_batch(self, local: Window, index: int) -> Request:
-        here, there, nbytes = self._blocks.spans(index)
-        data = self._remote.peer._home.staging
-        self._check_open(local.pack(here, data))
-        return Request(Write(0, self._remote._token, there), Accepted, nbytes, data[:nbytes])
-
-    def _check_open(self, num_copied: int) -> None:
-        if num_copied < 0:
-            raise UsageError(_LOCAL_CLOSED)
-        if self._remote._closed:
-            raise self._remote._why_unusable()
-
     def _local_window(self) -> Window:
         window = self._local._local_window if isinstance(self._local, Region) else self._local
         if window is None:
-            raise UsageError(_LOCAL_CLOSED)
+            raise UsageError(LOCAL_CLOSED)
         return window
 
     def _explain(self, outcome: int) -> HixlError:
         link = self._remote.peer._link
         is_closed = isinstance(self._local, Region) and not self._local._gate.is_open()
         if is_closed and link.failure is None:
-            return UsageError(_LOCAL_CLOSED)
+            return UsageError(LOCAL_CLOSED)
         if outcome == errno.ESRCH:
             return PeerLostError(f"{link.peer} has died")
         if outcome > 0:

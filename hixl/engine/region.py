@@ -25,6 +25,10 @@ from hixl.memory.device import current_exporter, new_cell
 from hixl.memory.exporter import Grant
 from hixl.settings import parse_seconds
 
+DEREGISTERED = "the region is stale: it has been deregistered"
+LOCAL_CLOSED = "the local region has been closed"
+REMOTE_CLOSED = "the remote region has been closed"
+
 
 def as_memory(value: Any) -> Array:
     array = as_array(value)
@@ -38,10 +42,15 @@ def as_memory(value: Any) -> Array:
     return array
 
 
-def window_on(array: Array) -> Window:
+def open_gate() -> Gate:
+    """One that only this process uses."""
     gate = Gate(bytearray(4))
     gate.open()
-    return Window(array.ctypes.data, array.nbytes, array.flags.writeable, gate, array)
+    return gate
+
+
+def window_on(array: Array) -> Window:
+    return Window(array.ctypes.data, array.nbytes, array.flags.writeable, open_gate(), array)
 
 
 def wait_until(is_idle: Callable[[], bool], timeout_s: float) -> bool:
@@ -72,7 +81,6 @@ class Region(Closable):
         self._address: int = array.ctypes.data
         self._local_window: Window | None = window_on(array)  # native/bind_transfer.cpp reads this
         self._gate = self._local_window.gate
-        self._served_at = -np.inf  # when ZeroMQ last carried some of it
         self._lock = threading.Lock()
         self._peer_gates: weakref.WeakSet[Block] = weakref.WeakSet()
 
@@ -110,10 +118,8 @@ class Region(Closable):
     def __reduce__(self) -> Any:
         raise UsageError("a region cannot be pickled; send its descriptor, and call Engine.open")
 
-    def _describe(self, serial: int) -> Described:
-        return Described(
-            serial, self._token, self.nbytes, self.writable, self._address, self._memory_token
-        )
+    def _describe(self) -> Described:
+        return Described(self._token, self.nbytes, self.writable, self._address, self._memory_token)
 
     def _shut(self) -> None:
         with self._lock:

@@ -1,125 +1,120 @@
-"""The listening side of an engine: it answers peers, so that the application need not."""
+"""The listening side of an engine: it answers peers, so that the application need not.
+
+The native core serves reads and writes by itself. Control messages are answered here.
+"""
 
 import hmac
 import secrets
-import time
 from typing import Any
 
-import zmq
-
-from hixl._native import BATCH_BYTES, Window
+from hixl._native import EngineServer, Signal, Window
 from hixl.addresses import Address
 from hixl.engine.inbox import Inbox, Notification
 from hixl.engine.messages import (
-    MAX_FRAME_BYTES,
     MAX_NAME_LENGTH,
     MAX_NOTIFICATION_BYTES,
-    MAX_UNANSWERED,
+    MAX_PAYLOAD_BYTES,
     PROTOCOL,
     Accepted,
-    Data,
     Describe,
     Descriptor,
     Hello,
     Notify,
-    Read,
     Refused,
     Welcome,
-    Write,
 )
 from hixl.engine.neighbour import CANARY
-from hixl.engine.region import Region
+from hixl.engine.region import DEREGISTERED, Region
 from hixl.errors import HixlError, StaleHandleError, UsageError
 from hixl.memory.device import current_exporter
-from hixl.network import Network, receive_frames, send_frames
+from hixl.network import Network
 from hixl.settings import Settings
 from hixl.trace.recorder import current_recorder
 
-_LINGER_MS = 1000  # a peer may still be waiting to hear that its last notification arrived
-_DEREGISTERED = "the region is stale: it has been deregistered"
+_LINGER_S = 1.0  # a peer may still be waiting to hear that its last notification arrived
 
 
 class Server:
     def __init__(
-        self, name: str, address: Address, network: Network, settings: Settings, inbox: Inbox
+        self,
+        name: str,
+        address: Address,
+        network: Network,
+        settings: Settings,
+        inbox: Inbox,
+        signal: Signal,
     ) -> None:
+        """`signal` is raised when `answer_controls` has something to do."""
         self.regions: dict[int, Region] = {}
-        self.named: dict[str, Region] = {}
+        self._named: dict[str, Region] = {}
+        self._windows: dict[int, Window] = {}  # kept alive for the core
         self._inbox = inbox
-        self._staging = memoryview(bytearray(BATCH_BYTES))
         exporter = current_exporter().address() if settings.transport == "auto" else ""
         canary, process = (CANARY.ctypes.data, CANARY.tobytes()), current_recorder().process
         self._welcome = Welcome(
-            0, name, settings.server_id, exporter, *canary, process.job, process.rank
+            name, settings.server_id, exporter, *canary, process.job, process.rank
         )
-        # High-water marks are approximate, so leave room. Past one, a ROUTER drops its answers;
-        # past the other, it stops reading heartbeats, and hangs up on a peer that is well.
-        limits = {"sndhwm": 4 * MAX_UNANSWERED, "rcvhwm": 4 * MAX_UNANSWERED, "linger": _LINGER_MS}
-        self.socket = network.socket(zmq.ROUTER, MAX_FRAME_BYTES, **limits, **network.heartbeats())
+        transport = network.transport(MAX_PAYLOAD_BYTES, notices_cuts=True)
         try:
-            address = network.listen(self.socket, address)
-        except zmq.ZMQError as error:
-            self.socket.close()
-            raise UsageError(
-                f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}"
-            ) from None
+            listener = transport.listen(*address)
+        except OSError as error:
+            raise UsageError(f"cannot listen on {address}: {error.strerror}") from None
+        address = Address(address.ip, listener.port)
+        self._native = EngineServer(transport, listener, signal)
         self.descriptor = Descriptor(*address, secrets.token_bytes(16))
         self._keys = [self.descriptor.key]
         if settings.secret:
             self._keys.append(network.token("engine", address))
 
-    def answer_one(self) -> None:
-        route, header, *frames = receive_frames(self.socket)
-        serial = -1
-        try:
-            request = PROTOCOL.decode(header)
-            serial = getattr(request, "serial", -1)
-            answer, *data = self._answer(request, frames)
-        except (HixlError, ValueError) as error:
-            answer, data = Refused(serial, type(error).__name__, str(error)), []
-        send_frames(self.socket, route, PROTOCOL.encode(answer), *data)
+    def add(self, region: Region, name: str) -> None:
+        assert region._local_window is not None
+        self.regions[region._token], self._windows[region._token] = region, region._local_window
+        self._native.add(region._token, region._local_window, region.writable)
+        if name:
+            self._named[name] = region
 
-    def _answer(self, request: Any, frames: list[memoryview]) -> list[Any]:
-        match request, frames:
-            case Read(serial, token, spans), []:
-                nbytes = _unless_shut(self._window(token, False).pack(spans, self._staging))
-                return [Data(serial), self._staging[:nbytes]]
-            case Write(serial, token, spans), [data]:
-                _unless_shut(self._window(token, True).unpack(spans, data))
-                return [Accepted(serial)]
-            case Notify(serial, key, sender, descriptor, message), []:
+    def remove(self, region: Region, name: str) -> None:
+        self._native.remove(region._token)
+        self._windows.pop(region._token, None)
+        self.regions.pop(region._token, None)
+        if self._named.get(name) is region:
+            del self._named[name]
+
+    def last_served(self, region: Region) -> float:
+        """When the network last carried some of it, by `time.monotonic`; 0 if never."""
+        return self._native.last_served(region._token)
+
+    def answer_controls(self) -> None:
+        for connection, serial, data in self._native.take_controls():
+            try:
+                answer = self._answer(PROTOCOL.decode(data))
+            except (HixlError, ValueError) as error:
+                answer = Refused(type(error).__name__, str(error))
+            self._native.answer(connection, serial, PROTOCOL.encode(answer))
+
+    def close(self) -> None:
+        self._native.close(_LINGER_S)
+
+    def _answer(self, request: Any) -> Any:
+        match request:
+            case Notify(key, sender, descriptor, message):
                 self._admit(key)
                 if len(sender) > MAX_NAME_LENGTH or len(message) > MAX_NOTIFICATION_BYTES:
                     raise UsageError("the notification is too long")
                 descriptor = Descriptor.decode(descriptor).encode()
                 self._inbox.put(Notification(sender, message, descriptor))
-                return [Accepted(serial)]
-            case Describe(serial, key, token, name), []:
+                return Accepted()
+            case Describe(key, token, name):
                 self._admit(key)
-                if region := self.regions.get(token) if token else self.named.get(name):
-                    return [region._describe(serial)]
+                if region := self.regions.get(token) if token else self._named.get(name):
+                    return region._describe()
                 unknown = f"it has no region named {name[:MAX_NAME_LENGTH]!r}"
-                raise StaleHandleError(_DEREGISTERED if token else unknown)
-            case Hello(serial, key), []:
+                raise StaleHandleError(DEREGISTERED if token else unknown)
+            case Hello(key):
                 self._admit(key)
-                return [self._welcome._replace(serial=serial)]
+                return self._welcome
         raise UsageError("the message is not a request")
 
     def _admit(self, key: bytes) -> None:
         if not any(hmac.compare_digest(key, known) for known in self._keys):
             raise StaleHandleError("it has restarted since, or has another secret")
-
-    def _window(self, token: int, writes: bool) -> Window:
-        region = self.regions.get(token)
-        if region is None or (window := region._local_window) is None:
-            raise StaleHandleError(_DEREGISTERED)
-        if writes and not region.writable:
-            raise UsageError("the region is read-only")
-        region._served_at = time.monotonic()
-        return window
-
-
-def _unless_shut(nbytes: int) -> int:
-    if nbytes < 0:
-        raise StaleHandleError(_DEREGISTERED)
-    return nbytes

@@ -92,8 +92,11 @@ class Chained(Transfer):
         self._conclude(None, self._second.error())
 
     def _help(self, timeout_s: float | None) -> None:
+        since = time.monotonic()
         if self._first._join(timeout_s):
             self._go_on()
+        if self._second is not None:
+            self._second._join(None if timeout_s is None else timeout_s + since - time.monotonic())
 
     def _halt(self, timeout_s: float | None) -> None:
         with self._lock:

@@ -55,7 +55,7 @@ class Buffer(Viewable, Closable):
         self.nbytes: int = array.nbytes
         self.writable: bool = array.flags.writeable
         self._block: Block | None = block
-        self._array: Array | None = array  # native/repeater.cpp reads this too
+        self._array: Array | None = array  # native/collectives/operand.cpp reads this too
         self._exporter, self._pid = exporter, os.getpid()
         self._exports: dict[bool, tuple[bytes, weakref.finalize[..., Any]]] = {}
 

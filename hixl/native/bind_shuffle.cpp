@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "collectives/call.hpp"
 #include "gil.hpp"
 #include "shuffle.hpp"
 #include "view.hpp"
@@ -76,16 +77,28 @@ size_t pack(const Held<Phase>& self, size_t start, size_t stop, size_t peer, nb:
 }
 
 template <class Phase>
-void run(const Held<Phase>& self, Executor& executor, size_t start, size_t stop, size_t lane_bytes,
+void run(const Held<Phase>& self, Core& core, size_t start, size_t stop, size_t lane_bytes,
          bool streams_lanes, nb::dict parcels) {
-  Lap lap = {start, stop, lane_bytes, streams_lanes,
-             std::vector<Parcel>(self.phase.routes.num_tokens.size())};
+  Lap lap = {start,
+             stop,
+             lane_bytes,
+             streams_lanes,
+             std::vector<Parcel>(self.phase.routes.num_tokens.size()),
+             {}};
   std::vector<View> views;
   for (const auto [sender, parcel] : parcels) {
     lap.parcels.at(nb::cast<size_t>(sender)) = views.emplace_back(parcel).bytes();
   }
-  const Unlocked unlocked;
-  executor.or_desert([&] { self.phase.run(executor, lap); });
+  const auto meeting = std::make_shared<CollectiveCall>(core);
+  lap.meet = [&] { meeting->meet(); };
+  Lockstep& lockstep = core.communicator.lockstep();
+  try {
+    const Unlocked unlocked;
+    self.phase.run(lockstep, lap);
+  } catch (const std::exception&) {
+    lockstep.desert();
+    throw;
+  }
 }
 
 }  // namespace

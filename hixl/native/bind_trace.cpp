@@ -21,13 +21,13 @@ std::span<T> array_of(nb::handle memory) {
 // Neither it nor its memory is ever freed, so no entry can outlive them.
 Ring& make_ring(nb::handle counts, nb::handle totals, nb::handle operations, nb::handle waits,
                 nb::handle waited_s) {
-  const Ring ring = {array_of<Ring::Counts>(counts)[0], array_of<Totals>(totals),
-                     array_of<Operation>(operations), array_of<Wait>(waits),
-                     array_of<double>(waited_s)};
+  Ring& ring =
+      *new Ring{array_of<Ring::Counts>(counts)[0], array_of<Totals>(totals),
+                array_of<Record>(operations), array_of<Wait>(waits), array_of<double>(waited_s)};
   require(std::has_single_bit(ring.operations.size()) && std::has_single_bit(ring.waits.size()),
           "a ring holds a power of two");
   for (nb::handle memory : {counts, totals, operations, waits, waited_s}) memory.inc_ref();
-  return *new Ring(ring);
+  return ring;
 }
 
 Entry make_entry(Ring& ring, uint8_t kind, uint16_t name, int32_t group, uint8_t path, int32_t peer,
@@ -66,10 +66,11 @@ void bind_trace(nb::module_& m) {
   m.def("ticks", ticks);
   m.def("fence", [] { std::atomic_thread_fence(std::memory_order_seq_cst); });
   m.def("seconds_per_tick", seconds_per_tick);
-  nb::class_<Ring>(m, "Ring")
-      .def_static("over", make_ring, nb::rv_policy::reference)
-      .def_rw("step", &Ring::step)
-      .def_rw("is_on", &Ring::is_on)
+  nb::class_<Ring> ring(m, "Ring");
+  bind_atomic<&Ring::step>(ring, "step");
+  bind_atomic<&Ring::is_on>(ring, "is_on");
+  bind_atomic<&Ring::clock_offset_ns>(ring, "clock_offset_ns");
+  ring.def_static("over", make_ring, nb::rv_policy::reference)
       .def("watch_run_queue", [](Ring& self) { self.run_queue.watch_this_thread(); })
       .def("entry", make_entry, "kind"_a, "name"_a, "group"_a = -1, "path"_a = 0, "peer"_a = -1,
            "sequence"_a = -1, "nbytes"_a = 0, "amount"_a = 0, "detail"_a = 0,
@@ -78,12 +79,12 @@ void bind_trace(nb::module_& m) {
   entry.def("begin", [](Entry& self) { self.begin(); })
       .def("still_waiting", &Entry::still_waiting)
       .def("add_wait", &Entry::add_wait)
-      .def("end", &Entry::end);
-  bind_field<&Operation::sequence>(entry, "sequence");
-  bind_field<&Operation::nbytes>(entry, "nbytes");
-  bind_field<&Operation::amount>(entry, "amount");
-  bind_field<&Operation::detail>(entry, "detail");
-  bind_field<&Operation::path>(entry, "path");
+      .def("end", [](Entry& self, uint8_t status) { self.end(status); });
+  bind_field<&Record::sequence>(entry, "sequence");
+  bind_field<&Record::nbytes>(entry, "nbytes");
+  bind_field<&Record::amount>(entry, "amount");
+  bind_field<&Record::detail>(entry, "detail");
+  bind_field<&Record::path>(entry, "path");
   nb::class_<Tally>(m, "Tally")
       .def("add", [](Tally& self, size_t peer, double waited_s, double transit_s,
                      double nbytes) { self.add(peer, {waited_s, transit_s, nbytes}); })
@@ -94,7 +95,7 @@ void bind_trace(nb::module_& m) {
              return seconds;
            })
       .def("flush", &Tally::flush)
-      .def("stall", &Tally::stall);
+      .def("take_counts", &Tally::take_counts);
 }
 
 }  // namespace hixl

@@ -1,73 +1,17 @@
 // The Python face of transfer.hpp.
 #include <nanobind/nanobind.h>
 
-#include <cstring>
-
+#include "engine/held.hpp"
+#include "engine/wire.hpp"
 #include "gil.hpp"
-#include "trace.hpp"
-#include "transfer.hpp"
-#include "view.hpp"
 
 using namespace nanobind::literals;
 
 namespace hixl {
 namespace {
 
-// Keeps alive the memory that its word lies in.
-struct HeldGate : View, Gate {
-  explicit HeldGate(nb::handle cell) : View(cell, PyBUF_WRITABLE), Gate(word<Word>()) {}
-};
-
-struct HeldWindow : Window {
-  nb::object gate_holder, memory_holder;
-  std::vector<Entry> entries = {};  // for a read and a write; without them, all go the long way
-};
-
-// On the wire, one side of a batch is an array of these.
-struct Span {
-  uint64_t offset, nbytes;
-};
-
 Blocks::Column column(const View& view) {
   return {reinterpret_cast<const int64_t*>(view.data()), view.nbytes() / sizeof(int64_t)};
-}
-
-nb::tuple spans_of(const Blocks& blocks, size_t index) {
-  require(index < blocks.num_batches(), "no such batch");
-  Block pieces[Blocks::kMaxPerBatch];
-  Span local[Blocks::kMaxPerBatch], remote[Blocks::kMaxPerBatch];
-  size_t count = 0, nbytes = 0;
-  for (const Block& piece : blocks.batch(index, pieces)) {
-    local[count] = {piece.local, piece.nbytes};
-    remote[count++] = {piece.remote, piece.nbytes};
-    nbytes += piece.nbytes;
-  }
-  const size_t size = count * sizeof(Span);
-  return nb::make_tuple(nb::bytes(local, size), nb::bytes(remote, size), nbytes);
-}
-
-// Copies between a window's `spans`, which may be anyone's words, and the start of `packed`.
-int64_t copy_packed(const Window& window, nb::bytes spans, const View& packed, bool unpacks) {
-  const size_t count = spans.size() / sizeof(Span);
-  require(spans.size() % sizeof(Span) == 0 && count <= Blocks::kMaxPerBatch, "malformed blocks");
-  Block pieces[Blocks::kMaxPerBatch];
-  size_t nbytes = 0;
-  for (size_t index = 0; index < count; ++index) {
-    Span span;
-    std::memcpy(&span, spans.c_str() + index * sizeof span, sizeof span);
-    require(window.holds(span.offset, span.nbytes), "a block lies outside the region");
-    pieces[index] = {nbytes, span.offset, span.nbytes};
-    nbytes += span.nbytes;
-  }
-  require(unpacks ? nbytes == packed.nbytes() : nbytes <= packed.nbytes(),
-          "the blocks do not fit the message");
-  require(window.writable || !unpacks, "the region is read-only");
-  Word word;
-  Gate always(word);
-  always.open();
-  const Window staging = {packed.data(), nbytes, true, &always};
-  const Unlocked unlocked;
-  return copy_blocks(staging, window, unpacks, {pieces, count}, false) == kDone ? nbytes : -1;
 }
 
 // The whole of a small transfer of one block. False, for anything else, sends it the long way.
@@ -125,14 +69,7 @@ void bind_transfer(nb::module_& m) {
       .def_ro("writable", &Window::writable)
       .def_ro("gate", &HeldWindow::gate_holder)
       .def("trace_as",
-           [](HeldWindow& self, Entry read, Entry write) { self.entries = {read, write}; })
-      .def("pack",
-           [](HeldWindow& self, nb::bytes spans, nb::handle packed) {
-             return copy_packed(self, spans, View(packed, PyBUF_WRITABLE), false);
-           })
-      .def("unpack", [](HeldWindow& self, nb::bytes spans, nb::handle packed) {
-        return copy_packed(self, spans, View(packed), true);
-      });
+           [](HeldWindow& self, Entry read, Entry write) { self.entries = {read, write}; });
   nb::class_<Blocks>(m, "Blocks")
       .def("__init__",
            [](Blocks* self, nb::handle local, nb::handle remote, nb::handle lengths,
@@ -141,8 +78,7 @@ void bind_transfer(nb::module_& m) {
                                local_bytes, remote_bytes);
            })
       .def_prop_ro("nbytes", &Blocks::nbytes)
-      .def_prop_ro("num_batches", &Blocks::num_batches)
-      .def("spans", spans_of);
+      .def_prop_ro("num_batches", &Blocks::num_batches);
   nb::class_<Copy>(m, "Copy")
       .def(nb::init<const Blocks&, const HeldWindow&, const HeldWindow&, bool>(),
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
@@ -157,12 +93,12 @@ void bind_transfer(nb::module_& m) {
     copy_addresses(blocks);
   });
   m.def("extents", [](nb::list arrays) {
-    std::vector<Span> spans;
+    std::vector<Extent> spans;
     for (nb::handle array : arrays) {
       const View view(array);
       spans.push_back({reinterpret_cast<uintptr_t>(view.data()), view.nbytes()});
     }
-    return nb::bytes(spans.data(), spans.size() * sizeof(Span));
+    return nb::bytes(spans.data(), spans.size() * sizeof(Extent));
   });
   m.attr("BATCH_BYTES") = Blocks::kBatchBytes;
   m.attr("DONE") = int(kDone);

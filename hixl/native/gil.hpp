@@ -32,6 +32,17 @@ class Unlocked {
   PyThreadState* const state_;
 };
 
+// This thread may run Python for as long as this lives, whether or not it could before.
+class WithGil {
+ public:
+  WithGil() = default;
+  WithGil(const WithGil&) = delete;
+  ~WithGil() { PyGILState_Release(state_); }
+
+ private:
+  const PyGILState_STATE state_ = in_python(PyGILState_Ensure);
+};
+
 // A Python callable that may be called under `Unlocked`.
 template <class Result>
 struct Callback {
@@ -39,10 +50,7 @@ struct Callback {
 
   template <class... Arguments>
   Result operator()(Arguments... arguments) const {
-    const struct Locked {
-      PyGILState_STATE state = in_python(PyGILState_Ensure);
-      ~Locked() { PyGILState_Release(state); }
-    } locked;
+    const WithGil gil;
     [[maybe_unused]] const auto result = in_python([&] { return function(arguments...); });
     if constexpr (!std::is_void_v<Result>) return nanobind::cast<Result>(result);
   }

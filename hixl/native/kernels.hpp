@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstring>
 #include <string_view>
 #include <vector>
 
@@ -86,6 +87,19 @@ extern const Kernels baseline_kernels, avx2_kernels, avx512_kernels;
 // The sets this processor can run, fastest first. All give the same results.
 const std::vector<const Kernels*>& usable_kernels();
 inline const Kernels& fastest_kernels() { return *usable_kernels()[0]; }
+
+// The two do not overlap. Either may be null if `nbytes` is 0.
+inline void copy_bytes(std::byte* target, const std::byte* source, size_t nbytes,
+                       bool past_cache = false) {
+  if (nbytes < 2048) {
+    if (nbytes != 0) std::memcpy(target, source, nbytes);
+  } else if (past_cache) {
+    fastest_kernels().stream(target, source, nbytes);
+    end_streams();
+  } else {
+    fastest_kernels().copy(target, source, nbytes);
+  }
+}
 
 // One of them; for an empty name, the fastest.
 const Kernels& kernels_named(std::string_view name);

@@ -10,7 +10,7 @@
 #include <stdexcept>
 #include <system_error>
 
-#include "executor.hpp"
+#include "span.hpp"
 
 namespace hixl {
 

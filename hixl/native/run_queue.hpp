@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <utility>
@@ -45,7 +46,7 @@ class RunQueue {
   }
 
  private:
-  int fd_ = -1;
+  std::atomic<int> fd_ = -1;
   pthread_t thread_ = {};
   double tick_s_ = 0;
   Ticks lapped_ = 0, read_ = 0;

@@ -103,18 +103,18 @@ size_t Dispatch::pack(size_t start, size_t stop, size_t peer, std::span<std::byt
   return room - parcel.size();
 }
 
-void Dispatch::run(Executor& executor, Lap lap) const {
+void Dispatch::run(Lockstep& lockstep, Lap lap) const {
   const int32_t me = routes.seating.rank;
   const auto &index = routes.seating.index, &proxy = routes.seating.proxy;
   const size_t size = index.size(), wire_bytes = encoding.wire_bytes();
   const size_t pitch = in_whole_lines(wire_bytes), room = std::max(pitch, lap.lane_bytes);
-  if (room > executor.slot_bytes()) throw std::invalid_argument("a token does not fit a slot");
-  std::vector<size_t> filled(executor.size());
+  if (room > lockstep.slot_bytes()) throw std::invalid_argument("a token does not fit a slot");
+  std::vector<size_t> filled(lockstep.size());
   std::vector<std::pair<std::span<const Route>, const std::byte*>> arrivals;
   const auto share = lap.streams_lanes ? fastest_kernels().stream : fastest_kernels().copy;
 
   for (size_t at = lap.start * size; at < lap.stop * size;) {
-    executor.begin_tick();
+    lockstep.begin_tick();
     std::ranges::fill(filled, 0);
     arrivals.clear();
     for (; at < lap.stop * size; ++at) {
@@ -124,7 +124,7 @@ void Dispatch::run(Executor& executor, Lap lap) const {
       const int32_t holder = proxy[source];
       size_t& used = filled[index[holder]];
       if (used + pitch > room) break;
-      std::byte* const lane = executor.lanes(index[holder]) + used;
+      std::byte* const lane = lockstep.lanes(index[holder]) + used;
       const bool is_shared =
           goes_to(slots, [&](int32_t r) { return index[r] >= 0 && r != holder; });
       if (is_shared) used += pitch;
@@ -144,7 +144,7 @@ void Dispatch::run(Executor& executor, Lap lap) const {
       }
     }
     if (lap.streams_lanes) end_streams();
-    executor.meet();
+    lap.meet();
     for (size_t i = 0; i < arrivals.size(); ++i) {
       const auto [slots, wire] = arrivals[i];
       deliver(slots, wire, i + 1 < arrivals.size() ? arrivals[i + 1].second : nullptr);
@@ -165,31 +165,32 @@ size_t Combine::pack(size_t start, size_t stop, size_t peer, std::span<std::byte
 }
 
 // All of a token's rows must fit in one rank's lanes, so very wide ones cross a part at a time.
-void Combine::run(Executor& executor, const Lap& lap) const {
-  const size_t widest = executor.slot_bytes() / routes.num_slots / kCacheLine * kCacheLine;
+void Combine::run(Lockstep& lockstep, const Lap& lap) const {
+  const size_t widest = lockstep.slot_bytes() / routes.num_slots / kCacheLine * kCacheLine;
   if (widest == 0) throw std::invalid_argument("a token has too many slots");
   for (size_t offset = 0; offset < row_bytes(); offset += widest) {
-    run_columns(executor, lap, offset, std::min(widest, row_bytes() - offset));
+    run_columns(lockstep, lap, offset, std::min(widest, row_bytes() - offset));
   }
-  if (std::ranges::count(lent, nullptr) != std::ssize(lent)) executor.return_loans();
+  // A lender may reuse its memory when it returns, so it waits until everyone has read.
+  if (std::ranges::count(lent, nullptr) != std::ssize(lent)) lockstep.begin_tick(), lap.meet();
 }
 
-void Combine::run_columns(Executor& executor, Lap lap, size_t offset, size_t nbytes) const {
+void Combine::run_columns(Lockstep& lockstep, Lap lap, size_t offset, size_t nbytes) const {
   const int32_t me = routes.seating.rank;
   const auto& index = routes.seating.index;
   const size_t size = index.size(), pitch = in_whole_lines(nbytes);
   const size_t token_bytes = routes.num_slots * pitch;  // the most that one can add to a lane
-  const bool pairs = 2 * token_bytes <= executor.pair_bytes();
-  const size_t capacity = pairs ? executor.pair_bytes() : executor.slot_bytes();
+  const bool pairs = 2 * token_bytes <= lockstep.pair_bytes();
+  const size_t capacity = pairs ? lockstep.pair_bytes() : lockstep.slot_bytes();
   const size_t room = std::min(lap.lane_bytes, capacity - token_bytes);
-  std::vector<size_t> filled(executor.size() * (pairs ? executor.size() : 1));
+  std::vector<size_t> filled(lockstep.size() * (pairs ? lockstep.size() : 1));
   std::vector<const std::byte*> operands;
   std::vector<float> factors;
   std::vector<Staged> staged;
   std::vector<std::pair<size_t, size_t>> sums;  // my tokens, with how many operands each has
 
   for (size_t at = lap.start * size; at < lap.stop * size;) {
-    executor.begin_tick();
+    lockstep.begin_tick();
     std::ranges::fill(filled, 0);
     operands.clear(), factors.clear(), sums.clear(), staged.clear();
     for (bool is_full = false; !is_full && at < lap.stop * size; ++at) {
@@ -211,9 +212,9 @@ void Combine::run_columns(Executor& executor, Lap lap, size_t offset, size_t nby
           operand = lent[index[rank]] + place;
         } else {
           const size_t writer = index[rank], reader = index[source];
-          size_t& used = filled[pairs ? writer * executor.size() + reader : writer];
+          size_t& used = filled[pairs ? writer * lockstep.size() + reader : writer];
           std::byte* const lane =
-              (pairs ? executor.pair_lane(writer, reader) : executor.lanes(writer)) + used;
+              (pairs ? lockstep.pair_lane(writer, reader) : lockstep.lanes(writer)) + used;
           if (rank == me) staged.push_back({lane, rows + place});
           operand = lane;
           is_full |= (used += pitch) > room;
@@ -227,7 +228,7 @@ void Combine::run_columns(Executor& executor, Lap lap, size_t offset, size_t nby
       }
     }
     stage(staged, nbytes, lap.streams_lanes && !pairs);
-    executor.meet();
+    lap.meet();
     operands.resize(operands.size() + routes.num_slots, rows);  // for `weigh` to read ahead
     size_t done = 0;
     for (const auto& [token, count] : sums) {
@@ -235,7 +236,7 @@ void Combine::run_columns(Executor& executor, Lap lap, size_t offset, size_t nby
                     factors.data() + done, count, nbytes / kernels.itemsize);
       done += count;
     }
-    if (pairs) executor.trade();
+    if (pairs) lockstep.trade();
   }
 }
 

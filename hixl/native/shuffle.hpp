@@ -1,12 +1,15 @@
 // Moves a batch's rows along its routes: tokens out to the experts, and their answers back.
 //
 // A *lap* is the same range of tokens on every rank. What crosses between servers in a lap is
-// packed into one *parcel* for each pair, which Python carries. Within a server, the ranks walk
+// packed into one *parcel* for each pair, which a channel carries. Within a server, the ranks walk
 // through the lap in one order, and so agree without a word on what lies where in whose lanes:
-// each fills its own, and a tick ends when anyone's are full. See executor.hpp.
+// each fills its own, and a tick ends when anyone's are full. See collectives/lockstep.hpp.
 #pragma once
 
-#include "executor.hpp"
+#include <functional>
+
+#include "collectives/lockstep.hpp"
+#include "kernels.hpp"
 #include "routes.hpp"
 
 namespace hixl {
@@ -18,6 +21,7 @@ struct Lap {
   size_t lane_bytes;            // to aim for in a tick; the same on all ranks of a server
   bool streams_lanes;           // writes those of slots past the cache
   std::vector<Parcel> parcels;  // by sender
+  std::function<void()> meet;   // posts the tick, and waits until every peer has done so
 };
 
 // On the way, a token is its values, then a float32 scale for each group of them if quantised.
@@ -41,7 +45,7 @@ struct Dispatch {
   void clear_padding() const;
   // My tokens for the server of `peer`, once each. Returns their size.
   size_t pack(size_t start, size_t stop, size_t peer, std::span<std::byte> parcel) const;
-  void run(Executor& executor, Lap lap) const;
+  void run(Lockstep& lockstep, Lap lap) const;
 
  private:
   void encode(std::byte* wire, size_t token) const;
@@ -60,11 +64,11 @@ struct Combine {
 
   // My rows for the tokens of `peer`. Returns their size.
   size_t pack(size_t start, size_t stop, size_t peer, std::span<std::byte> parcel) const;
-  void run(Executor& executor, const Lap& lap) const;
+  void run(Lockstep& lockstep, const Lap& lap) const;
 
  private:
   size_t row_bytes() const { return hidden * kernels.itemsize; }
-  void run_columns(Executor& executor, Lap lap, size_t offset, size_t nbytes) const;
+  void run_columns(Lockstep& lockstep, Lap lap, size_t offset, size_t nbytes) const;
 };
 
 }  // namespace hixl

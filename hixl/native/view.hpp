@@ -4,7 +4,6 @@
 #include <nanobind/nanobind.h>
 
 #include <cstddef>
-#include <optional>
 #include <span>
 #include <utility>
 
@@ -40,10 +39,13 @@ class View {
   Py_buffer view_ = {};
 };
 
-// How many bytes after `b` does `a` begin, if the two share any?
-inline std::optional<ptrdiff_t> overlap(std::span<std::byte> a, std::span<std::byte> b) {
-  if (a.data() >= b.data() + b.size() || b.data() >= a.data() + a.size()) return {};
-  return a.data() - b.data();
+// As a plain attribute.
+template <auto kField, class Class>
+void bind_atomic(nb::class_<Class>& bound, const char* name) {
+  using Value = decltype((std::declval<Class>().*kField).load());
+  bound.def_prop_rw(
+      name, [](Class& self) { return (self.*kField).load(); },
+      [](Class& self, Value value) { self.*kField = value; });
 }
 
 inline void require(bool condition, const char* what) {

@@ -1,4 +1,4 @@
-// Waiting for a word in shared memory to change: spin briefly, yield, then sleep on a futex.
+// Sleeping on a futex until a word in shared memory changes.
 #pragma once
 
 #include <linux/futex.h>
@@ -36,36 +36,13 @@ inline bool nap(Word& word, Word& sleepers, uint32_t old) {
   return word.load(std::memory_order_acquire) != old;
 }
 
-// A few microseconds, in which a peer on another core is likely to come. Returns whether it did.
-inline bool spin(const Word& word, uint32_t old) {
-  constexpr int kSpins = 200;
-  for (int spins = 0; spins < kSpins; ++spins) {
-    if (word.load(std::memory_order_acquire) != old) return true;
+// One turn of a loop that polls memory.
+inline void relax() {
 #if defined(__x86_64__)
-    __builtin_ia32_pause();
+  __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    asm volatile("isb");
+  asm volatile("isb");
 #endif
-  }
-  return false;
-}
-
-// Stays awake for as long as a running peer is likely to need, but lets others have the core.
-inline bool yield(const Word& word, uint32_t old) {
-  constexpr auto kYieldFor = std::chrono::microseconds(1000);
-  const auto changed = [&] { return word.load(std::memory_order_acquire) != old; };
-  if (changed()) return true;
-  const auto until = Clock::now() + kYieldFor;
-  do {
-    sched_yield();
-    if (changed()) return true;
-  } while (Clock::now() < until);
-  return false;
-}
-
-// On a `crowded` host, where ranks outnumber cores, the peer may be waiting for this very core.
-inline bool linger(const Word& word, uint32_t old, bool crowded) {
-  return (!crowded && spin(word, old)) || yield(word, old);
 }
 
 }  // namespace hixl

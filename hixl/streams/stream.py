@@ -12,7 +12,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from hixl._native import Launches, overlap
+from hixl._native import Launches
 from hixl.arrays import Array, Viewable, as_array
 from hixl.errors import UsageError, WaitTimeoutError
 from hixl.settings import parse_seconds
@@ -195,7 +195,7 @@ def plan_copy(target: Array, source: Array) -> Callable[[], object]:
         raise UsageError("the target of the copy is read-only")
     if target.flags.c_contiguous and source.flags.c_contiguous and not source.dtype.hasobject:
         into, out_of = (each.reshape(-1).view(np.uint8) for each in (target, source))
-        if overlap(into, out_of) is None:
+        if not np.may_share_memory(into, out_of):
             return Launches.of_copy(into, out_of)
     return partial(np.copyto, target, source)
 

@@ -44,7 +44,6 @@ class Recorder:
         )
         self.ring.is_on = settings.trace_records > 0
         self.device_bytes: Array = head["device_bytes"][0]
-        self.clock_offset_ns = 0
 
         self._lock = threading.RLock()
         self._names: dict[str, int] = {}
@@ -124,12 +123,8 @@ class Recorder:
             finally:
                 self._is_noting = False
 
-    def job_time_ns(self) -> int:
-        """The time on the coordinator's host, as nearly as is known."""
-        return time.time_ns() + self.clock_offset_ns
-
     def set_clock_offset(self, offset_ns: int) -> None:
-        self.clock_offset_ns = self._head["clock_offset_ns"] = offset_ns
+        self.ring.clock_offset_ns = self._head["clock_offset_ns"] = offset_ns
 
     def ask_for_dump(self) -> None:
         if self._line is not None:

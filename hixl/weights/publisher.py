@@ -144,11 +144,15 @@ class Publisher(Closable):
         old.retired_at = time.monotonic()
         self._retired.append(old)
 
+    def _last_pulled(self, region: Region) -> float:
+        assert self._engine is not None
+        return self._engine._server.last_served(region)
+
     def _sweep(self) -> None:
         """Keeps the versions that are being pulled, and recent ones; of the free, only one."""
         now, kept, has_spare = time.monotonic(), [], False
         for old in self._retired:
-            if old.region is not None and now > old.region._served_at + _PULL_GRACE_S:
+            if old.region is not None and now > self._last_pulled(old.region) + _PULL_GRACE_S:
                 old.region.close()
                 old.region = None
             is_free, is_recent = self._is_free(old), now < old.retired_at + self._spare_s

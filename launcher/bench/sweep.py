@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-import hixl
 from collectives import Communicator
 from collectives.arguments import as_rank
 from hixl import host
-from hixl.arrays import Array, DType, as_dtype
+from hixl.arrays import DType, as_dtype
 from hixl.errors import UsageError
 from hixl.reductions import find_kernel
-from launcher.bench.workloads import REDUCING, ROOTED, Workload, bus_factor, num_pieces
+from launcher.bench.workloads import REDUCING, ROOTED, Workload, bus_factor, num_pieces, on_device
 
 _MAX_SIZES = 10_000
 
@@ -77,7 +76,7 @@ class Sweep:
         if in_place and name in ("sendrecv", "barrier"):
             return None
         op = self.op if name in REDUCING else "sum"
-        allocate = _on_device if self.memory == "device" else np.empty
+        allocate = on_device if self.memory == "device" else np.empty
         work = Workload(name, comm.rank, comm.size, piece, dtype, in_place, op, self.root, allocate)
         call = work.call(comm)
         work.reset()
@@ -95,7 +94,3 @@ class Sweep:
         rate = nbytes / seconds / 1e9
         bus_rate = rate * bus_factor(name, comm.size)
         return {"time_us": seconds * 1e6, "algbw": rate, "busbw": bus_rate, "wrong": wrong}
-
-
-def _on_device(count: int, dtype: DType) -> Array:
-    return hixl.current_device().empty(count, dtype).numpy()

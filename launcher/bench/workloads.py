@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+import hixl
 from collectives import Communicator, Recv, Send
 from hixl.arrays import Array, DType
 
@@ -44,6 +45,10 @@ def bus_factor(collective: str, size: int) -> float:
     if collective == "all_reduce":
         return 2 * (size - 1) / size
     return (size - 1) / size if collective in WIDE_INPUT + WIDE_OUTPUT else 1.0
+
+
+def on_device(count: int, dtype: DType) -> Array:
+    return hixl.current_device().empty(count, dtype).numpy()
 
 
 class Workload:

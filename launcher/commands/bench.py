@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -12,7 +12,6 @@ from collectives.moe.exchange import CODES
 from hixl.errors import UsageError
 from hixl.reductions import DTYPES, OPS
 from hixl.units import MiB
-from launcher import Job
 from launcher.bench.moe import MoeSweep, Shape
 from launcher.bench.pool import (
     LOOKUP_KEYS,
@@ -24,7 +23,13 @@ from launcher.bench.pool import (
 from launcher.bench.sweep import Sweep
 from launcher.bench.transfer import TransferSweep
 from launcher.bench.workloads import COLLECTIVES
-from launcher.commands.shared import BYTES, json_option, placement_options, run_and_exit, settings
+from launcher.commands.shared import (
+    BYTES,
+    json_option,
+    measuring_job,
+    placement_options,
+    run_and_exit,
+)
 from launcher.layout import count_ranks
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32", "double": "float64"}
@@ -86,7 +91,7 @@ def _collective(
         dtype=_DTYPE_ALIASES.get(datatype, datatype),
         **options,
     )
-    job = _job("launcher.bench", sweep, nprocs, **placement)
+    job = measuring_job("launcher.bench", sweep, nprocs, **placement)
     sweep.check(count_ranks(job))
     run_and_exit(job)
 
@@ -134,7 +139,7 @@ def moe(nprocs: int | None, **options: Any) -> None:
     """
     placement = {name: options.pop(name) for name in _PLACEMENT}
     sweep = MoeSweep(**options)
-    job = _job("launcher.bench.moe", sweep, nprocs, **placement)
+    job = measuring_job("launcher.bench.moe", sweep, nprocs, **placement)
     sweep.check(count_ranks(job))
     run_and_exit(job)
 
@@ -166,7 +171,7 @@ def transfer(min_bytes: int, max_bytes: int | None, **options: Any) -> None:
         min_bytes, max(min_bytes, MiB) if max_bytes is None else max_bytes, **options
     )
     sweep.check()
-    job = _job("launcher.bench.transfer", sweep, None, **placement)
+    job = measuring_job("launcher.bench.transfer", sweep, None, **placement)
     if (size := count_ranks(job)) != 2:
         raise UsageError(f"the transfer benchmark needs 2 ranks, and the table has {size}")
     run_and_exit(replace(job, pin=False))  # the engine has threads of its own
@@ -203,19 +208,3 @@ def pool(
     if as_json:
         click.echo(json.dumps({"rows": rows, "lookup_us": lookup_us, "wrong": wrong}))
     sys.exit(int(wrong > 0))
-
-
-def _job(
-    module: str,
-    sweep: Sweep | MoeSweep | TransferSweep,
-    nprocs: int | None,
-    transport: str | None,
-    **placement: Any,
-) -> Job:
-    return Job(
-        [sys.executable, "-P", "-m", module, json.dumps(asdict(sweep))],
-        2 if nprocs is None and placement["rank_table"] is None else nprocs,
-        env=settings(transport=transport),
-        prefix=False,
-        **placement,
-    )

@@ -1,8 +1,10 @@
 """What several commands have in common."""
 
+import json
 import signal
 import sys
 from collections.abc import Callable, Iterable
+from dataclasses import asdict
 from typing import Any, NoReturn
 
 import click
@@ -59,6 +61,19 @@ def placement_options(command: Callable[..., None]) -> Callable[..., None]:
 def settings(**values: object) -> dict[str, str]:
     """The environment variables for the options that were given."""
     return {f"HIXL_{name.upper()}": str(value) for name, value in values.items() if value}
+
+
+def measuring_job(
+    module: str, options: Any, nprocs: int | None, transport: str | None, **placement: Any
+) -> Job:
+    """Each rank runs `module`, and is given the dataclass `options` as JSON."""
+    return Job(
+        [sys.executable, "-P", "-m", module, json.dumps(asdict(options))],
+        2 if nprocs is None and placement["rank_table"] is None else nprocs,
+        env=settings(transport=transport),
+        prefix=False,
+        **placement,
+    )
 
 
 def follow(views: Iterable[RenderableType], console: Console, in_place: bool) -> None:

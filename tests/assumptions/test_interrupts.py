@@ -1,5 +1,6 @@
 """Python may run a signal handler after any call, even one that has just taken a lock."""
 
+import array
 import gc
 import itertools
 import sys
@@ -18,11 +19,12 @@ def ctrl_c():
 
 
 def interrupted(position, action, handler=ctrl_c):
-    """Whether `action` reached the built-in call at `position`, after which `handler` ran."""
+    """Whether `action` reached the call or return at `position`, where `handler` ran."""
     returns = itertools.count()
 
     def strike(frame, event, argument):
-        if event == "c_return" and frame.f_code.co_name != "__del__" and next(returns) == position:
+        may_handle = event in ("call", "return", "c_return") and frame.f_code.co_name != "__del__"
+        if may_handle and next(returns) == position:
             handler()
 
     gc.disable()  # a finalizer that the collector calls would swallow the interrupt
@@ -63,14 +65,11 @@ def test_a_communicator_closes_wherever_the_start_of_a_receive_is_cut_short():
 
 def test_a_handler_that_sends_never_repeats_or_loses_a_message():
     def rank():
-        comm, due, refused = collectives.init(), {0: [], 1: []}, []
+        comm, due = collectives.init(), {0: [], 1: []}
 
         def send(tag, value):
-            try:
-                comm.send(np.array(value), 0, tag)
-                due[tag].append(value)
-            except hixl.UsageError:
-                refused.append(tag)
+            comm.send(array.array("q", [value]), 0, tag)  # Python is needed to view it
+            due[tag].append(value)
 
         position = 0
         while interrupted(position, partial(send, 0, position), partial(send, 1, position)):
@@ -78,9 +77,9 @@ def test_a_handler_that_sends_never_repeats_or_loses_a_message():
         for tag, values in due.items():
             send(tag, -1)
             assert [comm.recv(np.array(0), 0, tag) for _ in values] == values
-        return set(refused)
+        return position
 
-    assert spawn(rank, 1, timeout_s=60) == [{1}]
+    assert spawn(rank, 1, timeout_s=60)[0] > 10
 
 
 def test_a_handler_may_close_a_communicator_at_any_point_of_a_send():
@@ -89,7 +88,7 @@ def test_a_handler_may_close_a_communicator_at_any_point_of_a_send():
 
         def send(comm):
             with suppress(hixl.AbortedError):
-                comm.send(np.ones(1), 0)
+                comm.send(bytearray(8), 0)
 
         def close(comm):
             comm.abort()  # or the receive would be given its 5 s

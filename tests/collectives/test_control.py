@@ -62,10 +62,12 @@ def test_data_sockets_ignore_strangers_and_listen_on_loopback_only():
         import psutil
 
         comm = collectives.init()
-        links = comm._links
-        junk = [[b"x"], [b"token", b"\x93\x01\x00\x00", b"data"], [bytes(1 << 20)]]
-        pester(zmq.PUSH, links.channels.peers[comm.rank], junk)
-        pester(zmq.DEALER, links.across.address, junk)
+        address = Address(*comm._links.addresses[comm.rank])
+        hello = bytes(16) + (1 - comm.rank).to_bytes(4, "little") + b"\1\0\0\0"  # with no token
+        junk = [[b"x"], [hello], [b"token", b"\x93\x01\x00\x00", b"data"], [bytes(1 << 20)]]
+        pester(zmq.PUSH, address, junk)
+        pester(zmq.DEALER, address, junk)
+        comm.barrier()
         peer, incoming = 1 - comm.rank, np.zeros(3)
         comm.batch([collectives.Send(np.ones(3), peer), collectives.Recv(incoming, peer)])
         listening = {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}

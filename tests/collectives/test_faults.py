@@ -185,16 +185,15 @@ def test_a_signal_ends_a_wait_and_the_others_hear_of_it(options, tmp_path):
 
 @every_path
 def test_ranks_that_finish_and_exit_do_not_fail_a_slower_one(options):
+    def slowly(block, num_blocks, total, other, count):
+        time.sleep(0.1)
+        total += other
+
     def rank():
         comm = collectives.init()
-        if comm.rank == 0:
-            for executor in filter(None, [comm._links.across]):
-                receive = executor._receive
-                executor._receive = lambda peer, receive=receive: time.sleep(0.15) or receive(peer)
-        gathered = comm.gather(np.full(400_000, comm.rank))
-        return None if gathered is None else gathered.sum(axis=1).tolist()
+        return comm.reduce(np.full(100_000, comm.rank), slowly)
 
-    assert spawn(rank, **options)[0] == [0, 400_000, 800_000, 1_200_000]
+    assert (spawn(rank, **options)[0] == 6).all()
 
 
 @every_path

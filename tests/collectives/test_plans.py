@@ -1,107 +1,206 @@
-"""Plans, run with no process at all."""
+"""The ranks' plans, run together with no process at all."""
 
-from collections import defaultdict
-from itertools import accumulate, pairwise
+from collections import Counter, defaultdict
+from itertools import groupby
 
 import numpy as np
 import pytest
 
-from collectives.plans import algorithms
-from collectives.plans.model import Link, Space, Topology
+from hixl._native import Algorithm, Operation, Topology, make_plan
 
+WHOLE, NOTHING, SCRATCH = -1, -2, 2
 
-def consecutive(*sizes):
-    return [range(*bounds) for bounds in pairwise(accumulate(sizes, initial=0))]
-
-
+# Each rank's server.
 LAYOUTS = {
-    "one": consecutive(1),
-    "seven": consecutive(7),
-    "flat": consecutive(*[1] * 5),
-    "uneven": consecutive(3, 1, 4),
-    "interleaved": [[0, 2, 5], [1, 3], [4, 6]],
-    "256 ranks": consecutive(*[8] * 32),
+    "one": [0],
+    "two": [0, 0],
+    "seven": [0] * 7,
+    "pair": [0, 1],
+    "flat": [0, 1, 2, 3, 4],
+    "two servers": [0, 0, 0, 1],
+    "uneven": [0, 0, 0, 1, 2, 2, 2, 2],
+    "interleaved": [0, 1, 0, 1, 2, 0, 2],
+    "128 ranks": [rank // 8 for rank in range(128)],
 }
+
+every_algorithm = pytest.mark.parametrize("algorithm", Algorithm)
 
 
 @pytest.fixture(params=LAYOUTS.values(), ids=LAYOUTS)
-def topology(request):
-    return Topology(request.param)
+def servers(request):
+    return request.param
 
 
-def inputs_for(topology, count):
-    return np.random.default_rng(0).integers(1 << 40, size=(topology.size, count))
+def plans_of(servers, operation, algorithm=Algorithm.bandwidth, root=0, strict=False):
+    return [
+        make_plan(Topology(rank, servers), Operation[operation], algorithm, root, strict)
+        for rank in range(len(servers))
+    ]
 
 
-def simulate(topology, plan, inputs, output_count):
-    """Sums, one round after another. Returns the outputs and the elements between servers."""
-    outputs, scratch, crossed = np.full((topology.size, output_count), -1), defaultdict(dict), 0
+def rounds_in_step(servers, plans):
+    """Each round, with the ranks that take part in it: a server, or everyone."""
+    left = {rank: list(plan.rounds) for rank, plan in enumerate(plans)}
+    while any(left.values()):
+        for server in set(servers):
+            ranks = [rank for rank in left if servers[rank] == server]
+            while left[ranks[0]] and not left[ranks[0]][0].is_across:
+                yield {rank: left[rank].pop(0) for rank in ranks}
+        if any(left.values()):
+            yield {rank: rounds.pop(0) for rank, rounds in left.items()}
 
-    def span(rank, place, length):
-        if place.space is Space.SCRATCH:
-            return scratch[rank].setdefault(place.offset, np.full(length, -1))
-        return (inputs, outputs)[place.space][rank][place.offset : place.offset + length]
 
-    for link, moves in plan.rounds:
-        values = [sum(span(r, move.source, move.length) for r in move.sources) for move in moves]
-        for move, value in zip(moves, values, strict=True):
-            assert len(value) == move.length and (move.stage is not None or len(move.sources) == 1)
-            for target in move.targets:
-                span(target, move.target, move.length)[:] = value
-                remote = sum(topology.link(s, target) is Link.ZMQ for s in move.sources)
-                assert link is Link.ZMQ or not remote
-                crossed += remote * move.length
+def simulate(servers, plans, inputs, pieces_in, pieces_out):
+    """Sums. The pieces are lengths, by rank. Returns the outputs, and what crossed servers."""
+    outputs = [np.full(sum(lengths), -1) for lengths in pieces_out]
+    scratch, crossed = defaultdict(dict), Counter()
+    if num_pieces := plans[0].num_pieces:
+        pieces_in = pieces_out = [list(map(len, np.array_split(inputs[0], num_pieces)))] * len(
+            plans
+        )
+
+    def part(rank, place):
+        space = plans[rank].scratch_like if place.space == SCRATCH else place.space
+        lengths = (pieces_in, pieces_out)[space][rank]
+        start = sum(lengths[: max(0, place.piece)])
+        length = [*lengths, 0, sum(lengths)][place.piece]  # NOTHING and WHOLE count from the end
+        if place.space == SCRATCH:
+            assert place.slot < plans[rank].num_slots
+            return scratch[rank].setdefault(place.slot, np.full(length, -1))
+        return (inputs, outputs)[space][rank][start : start + length]
+
+    for rounds in rounds_in_step(servers, plans):
+        assert len({each.is_across for each in rounds.values()}) == 1
+        lanes, messages, writes = {}, defaultdict(list), []
+        for rank, each in rounds.items():
+            for offer in each.offers:
+                assert offer.lane < each.num_lanes and (rank, offer.lane) not in lanes
+                lanes[rank, offer.lane] = part(rank, offer.place).copy()
+            for send in each.sends:
+                messages[rank, send.peer].append(value := part(rank, send.place).copy())
+                crossed[rank] += len(value) * (servers[rank] != servers[send.peer])
+        for rank, each in rounds.items():
+            receives, sources = each.receives, each.sources
+            received = [messages[receive.peer, rank].pop(0) for receive in receives]
+            for receive, value in zip(receives, received, strict=True):
+                assert len(value) == len(part(rank, receive.place))
+                writes += [] if each.reduces else [(part(rank, receive.place), value)]
+            for step in each.steps:
+                operands = [
+                    part(rank, step.own) if source.rank == rank
+                    else received[source.lane] if each.is_across
+                    else lanes[source.rank, source.lane]
+                    for source in sources[step.first : step.first + step.count]
+                ]  # fmt: skip
+                assert each.reduces or len(operands) == 1
+                writes.append((part(rank, step.target), sum(operands)))
+        assert not any(messages.values())
+        for target, value in writes:
+            assert len(target) == len(value)
+            target[:] = value
     return outputs, crossed
 
 
+def inputs_for(lengths):
+    rng = np.random.default_rng(0)
+    return [rng.integers(1 << 40, size=length) for length in lengths]
+
+
+def same(got, expected):
+    return all(map(np.array_equal, got, expected)) and len(got) == len(expected)
+
+
+@every_algorithm
+@pytest.mark.parametrize("count", [0, 1, 301])
+def test_all_reduce(servers, algorithm, count):
+    size, whole = len(servers), [[count]] * len(servers)
+    inputs, plans = inputs_for([count] * size), plans_of(servers, "all_reduce", algorithm)
+    outputs, crossed = simulate(servers, plans, inputs, whole, whole)
+    assert same(outputs, [sum(inputs)] * size)
+    assert crossed.total() == 2 * (len(set(servers)) - 1) * count
+
+
 @pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("itemsize", [1, 1 << 20], ids=["small", "large"])
-@pytest.mark.parametrize("count", [0, 1, 20_001])
-def test_all_reduce(topology, count, itemsize, strict):
-    inputs = inputs_for(topology, count)
-    plan = algorithms.all_reduce(topology, count, itemsize, strict)
-    outputs, crossed = simulate(topology, plan, inputs, count)
-    assert (outputs == inputs.sum(axis=0)).all()
-    assert strict or crossed == 2 * (len(topology.servers) - 1) * count
+def test_reduce_and_reduce_scatter(servers, strict):
+    size, counts = len(servers), [rank % 4 for rank in range(len(servers))]
+    inputs, root = inputs_for([sum(counts)] * size), size // 2
+    plans = plans_of(servers, "reduce_scatter", strict=strict)
+    outputs, _ = simulate(servers, plans, inputs, [counts] * size, [[n] for n in counts])
+    assert same(outputs, np.split(sum(inputs), np.cumsum(counts)[:-1]))
+
+    plans, whole = plans_of(servers, "reduce", root=root, strict=strict), [[sum(counts)]] * size
+    outputs, _ = simulate(servers, plans, inputs, whole, whole)
+    assert same([outputs.pop(root)], [sum(inputs)]) and all((each == -1).all() for each in outputs)
+    order = [source.rank for source in plans[root].rounds[-1].sources]
+    assert not strict or order == list(range(size))
 
 
-def test_reduce_scatter_and_all_gather(topology):
-    counts = [rank % 4 for rank in topology.ranks]
-    bounds, inputs = np.cumsum([0, *counts]), inputs_for(topology, sum(counts) + 3)
-    outputs, _ = simulate(topology, algorithms.reduce_scatter(topology, counts, False), inputs, 3)
-    for rank, (start, stop) in enumerate(pairwise(bounds)):
-        assert (outputs[rank, : stop - start] == inputs.sum(axis=0)[start:stop]).all()
-    plan = algorithms.all_gather(topology, counts)
-    outputs, crossed = simulate(topology, plan, inputs, sum(counts))
-    assert (outputs == np.concatenate([inputs[r, :n] for r, n in enumerate(counts)])).all()
-    assert crossed == (len(topology.servers) - 1) * sum(counts)
+@every_algorithm
+def test_all_gather(servers, algorithm):
+    size, counts = len(servers), [rank % 4 for rank in range(len(servers))]
+    inputs, plans = inputs_for(counts), plans_of(servers, "all_gather", algorithm)
+    outputs, crossed = simulate(servers, plans, inputs, [[n] for n in counts], [counts] * size)
+    assert same(outputs, [np.concatenate(inputs)] * size)
+    is_relayed = algorithm is Algorithm.latency
+    assert is_relayed or crossed.total() == (len(set(servers)) - 1) * sum(counts)
 
 
-def test_a_large_broadcast_leaves_the_root_once(topology):
-    root, count = topology.size // 2, 70_000 if topology.size > 8 else 1_100_000
-    inputs, plan = inputs_for(topology, count), algorithms.broadcast(topology, count, root)
-    outputs, _ = simulate(topology, plan, inputs, count)
-    assert (np.delete(outputs, root, axis=0) == inputs[root]).all() and (outputs[root] == -1).all()
-    across = [move for link, moves in plan.rounds if link is Link.ZMQ for move in moves]
-    assert sum(m.length * len(m.targets) for m in across if m.sources == (root,)) <= count
+@every_algorithm
+def test_a_broadcast_from_any_root_leaves_it_once(servers, algorithm):
+    size, whole = len(servers), [[50]] * len(servers)
+    for root in range(0, size, 1 + size // 9 * 3):
+        inputs, plans = inputs_for([50] * size), plans_of(servers, "broadcast", algorithm, root)
+        outputs, crossed = simulate(servers, plans, inputs, whole, whole)
+        assert (outputs.pop(root) == -1).all() and same(outputs, [inputs[root]] * (size - 1))
+        assert algorithm is Algorithm.latency or crossed[root] <= 50
 
 
-def test_all_to_all(topology):
-    counts = np.random.default_rng(1).integers(3, size=(topology.size, topology.size))
-    inputs, starts = inputs_for(topology, 2 * topology.size), counts.cumsum(axis=1) - counts
-    plan = algorithms.all_to_all(topology, counts.tolist())
-    outputs, _ = simulate(topology, plan, inputs, 2 * topology.size)
-    for rank in topology.ranks:
-        parts = [inputs[s, starts[s, rank] :][: counts[s, rank]] for s in topology.ranks]
-        assert (outputs[rank, : counts[:, rank].sum()] == np.concatenate(parts)).all()
+def test_gather_and_scatter(servers):
+    size, root = len(servers), len(servers) // 2
+    inputs, one, each = inputs_for([3] * size), [[3]] * size, [[3] * size] * size
+    gathered, _ = simulate(servers, plans_of(servers, "gather", root=root), inputs, one, each)
+    assert same([gathered[root]], [np.concatenate(inputs)])
+    outputs, _ = simulate(servers, plans_of(servers, "scatter", root=root), gathered, each, one)
+    assert same(outputs, inputs)
 
 
-def test_no_rank_leaves_the_opening_before_it_has_heard_from_all(topology):
-    heard = {rank: {rank} for rank in topology.ranks}
-    for _, moves in algorithms.barrier(topology).rounds:
-        news = [set().union(*(heard[rank] for rank in move.sources)) for move in moves]
-        for move, known in zip(moves, news, strict=True):
-            assert move.target.space is Space.SCRATCH or len(known) == topology.size
-            for target in move.targets:
-                heard[target] = heard[target] | known
-    assert all(len(known) == topology.size for known in heard.values())
+def test_all_to_all(servers):
+    counts = np.random.default_rng(1).integers(3, size=(len(servers), len(servers)))
+    inputs, plans = inputs_for(counts.sum(axis=1)), plans_of(servers, "all_to_all")
+    outputs, _ = simulate(servers, plans, inputs, counts.tolist(), counts.T.tolist())
+    parts = [np.split(each, row.cumsum()[:-1]) for each, row in zip(inputs, counts, strict=True)]
+    assert same(outputs, [np.concatenate(column) for column in zip(*parts, strict=True)])
+
+
+def opening_of(servers, plans):
+    """Who hears from whom in each of its rounds, and who writes an output there."""
+    for rounds in rounds_in_step(servers, plans):
+        heard, writers = {}, set()
+        for rank, each in rounds.items():
+            peers = [peer for peer, _ in groupby(receive.peer for receive in each.receives)]
+            heard[rank] = peers if each.is_across else sorted(rounds)
+            places = [step.target for step in each.steps] + [x.place for x in each.receives]
+            writers |= {rank for place in places if place.space == 1 and place.piece != NOTHING}
+        if any(set(peers) - {rank} for rank, peers in heard.items()) or len(servers) == 1:
+            yield heard, writers
+        if not plans[0].is_relayed:
+            return
+
+
+@pytest.mark.parametrize("operation", [name for name in Operation.__members__ if name != "send"])
+@every_algorithm
+def test_every_opening_is_the_barriers_and_nobody_writes_before_hearing_from_all(
+    servers, operation, algorithm
+):
+    plans, size = plans_of(servers, operation, algorithm, len(servers) - 1), len(servers)
+    assert len({plan.has_opening for plan in plans}) == 1
+    if not plans[0].has_opening:
+        return  # the barrier runs first
+    opening = list(opening_of(servers, plans))
+    barrier = list(opening_of(servers, plans_of(servers, "all_reduce", Algorithm.latency)))
+    assert [heard for heard, _ in opening] == [heard for heard, _ in barrier]
+    known = {rank: {rank} for rank in range(size)}
+    for heard, writers in opening:
+        known |= {r: known[r].union(*(known[peer] for peer in heard[r])) for r in heard}
+        assert all(len(known[rank]) == size for rank in writers)
+    assert all(len(each) == size for each in known.values())

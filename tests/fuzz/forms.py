@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgpack
 import numpy as np
 
+from hixl.errors import UsageError
 from hixl.trace.dumps import decode
 from hixl.trace.records import OPERATION, WAIT
 
@@ -16,6 +17,14 @@ from hixl.trace.records import OPERATION, WAIT
 class Form(NamedTuple):
     load: Callable
     dump: Callable
+
+
+class Parser(NamedTuple):
+    samples: list[bytes]
+    read: Callable[[bytes], object]
+    form: Form | None = None
+    error: type | tuple[type, ...] = UsageError
+    has_checksum: bool = False  # so damaged bytes give the sample's value, or none
 
 
 def with_length(form):

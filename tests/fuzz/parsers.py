@@ -13,27 +13,23 @@ import os
 import re
 import secrets
 import socket
-from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
-from typing import NamedTuple, get_args
+from typing import get_args
 
 import numpy as np
-import zmq
 
 import hixl
 import kvpool
 from benchmarks.simulated import Trouble, simulate
-from collectives import ranktable
+from collectives import ranktable, tuning
 from collectives.control import messages as control
 from collectives.control import session as control_session
 from collectives.control.coordinator import Coordinator
 from collectives.diagnosis import diagnose, export_timeline
-from collectives.p2p import matching
+from collectives.topology import Topology
 from hixl.addresses import LOOPBACK, Address
-from hixl.engine import messages as engine_messages
 from hixl.engine.messages import Descriptor
 from hixl.network import Network
 from hixl.settings import Settings
@@ -58,17 +54,10 @@ from kvpool.serving import Cluster
 from kvpool.serving.text import Bytes
 from tests.collectives import test_ranktable as tables
 from tests.collectives.diagnosis import test_sources as sources
-from tests.fuzz import forms
+from tests.fuzz import forms, links
+from tests.fuzz.forms import Parser
 from tests.kvpool.kv import SPEC, scattered
 from tests.support import ROOT
-
-
-class Parser(NamedTuple):
-    samples: list[bytes]
-    read: Callable[[bytes], object]
-    form: forms.Form | None = None
-    error: type | tuple[type, ...] = hixl.UsageError
-    has_checksum: bool = False  # so damaged bytes give the sample's value, or none
 
 
 def _text(data):
@@ -105,32 +94,6 @@ def wire(module, name, folder):
 
     messages = [cls(*map(_example, schema)) for cls, schema in protocol._schemas]
     yield Parser(list(map(protocol.encode, messages)), read, forms.MSGPACK, WireError)
-
-
-def engine_requests(folder):
-    """Each is answered, and nothing beside the region is touched."""
-    memory, said, spans = np.zeros(300, "u1"), engine_messages, np.array([10, 4], "<u8").tobytes()
-    with hixl.Engine() as engine, zmq.Context() as context, context.socket(zmq.DEALER) as line:
-        region = engine.register(memory[100:200], name="name")
-        *_, key, token = Descriptor.decode(region.descriptor)
-        line.linger, line.rcvtimeo = 0, 60_000
-        line.connect(f"tcp://{engine.address}")
-
-        def read(data):
-            is_write = data.startswith(samples[0][:3])
-            line.send_multipart([data[: said.MAX_FRAME_BYTES], *[b"\xff" * 4] * is_write])
-            answer = said.PROTOCOL.decode(line.recv_multipart()[0])
-            assert not memory[:100].any() and not memory[200:].any()
-            if isinstance(answer, said.Refused):
-                raise hixl.UsageError(answer.reason)
-
-        requests = [
-            *(said.Write(1, token, spans), said.Read(1, token, spans), said.Hello(1, key)),
-            said.Describe(1, key, 0, "name"),
-            said.Notify(1, key, "sender", engine.descriptor, b"message"),
-        ]
-        samples = list(map(said.PROTOCOL.encode, requests))
-        yield Parser(samples, read, forms.MSGPACK)
 
 
 def pool_requests(folder):
@@ -180,32 +143,6 @@ def coordinator_requests(folder):
         *(said.Exited(0, 1, 3, "exited", "last words", True), said.Bye("OSError")),
     ]
     yield Parser(list(map(said.CONTROL.encode, requests)), read, forms.MSGPACK, error=())
-
-
-def frames_of_a_peer(folder):
-    """With a send and two receives under way, nothing beside the receives' arrays is touched."""
-    said, nowhere = matching, SimpleNamespace(put=lambda *_: True, max_payload_bytes=lambda _: 9000)
-
-    def read(data):
-        memory, pair = np.zeros(300, "u1"), matching.Pair(nowhere, 0, 1)
-
-        def transfer(is_send, tag, array):
-            return matching.Transfer(is_send, 1, tag, "bytes", array.data, lambda *_: 0, None, 0, 0)
-
-        pair.send(transfer(True, 0, np.zeros(20_000, "u1")))
-        pair.receive(transfer(False, 1, memory[100:108]))
-        pair.receive(transfer(False, 2, memory[108:120]))
-        pair.deliver(said._PROTOCOL.encode(said.Envelope(7, 2, "bytes", False, 0)), b"")
-        for nbytes in (8, 5):  # together, more than either receive has room for
-            with suppress(WireError):
-                pair.deliver(data, b"\xff" * nbytes)
-        assert not memory[:100].any() and not memory[120:].any()
-
-    frames = [
-        *(said.Envelope(8, 1, "bytes", True, 0), said.Data(7), said.Pull(0, 10_000)),
-        *(said.Refund(100), said.Retract(7, 2), said.Refuse(0, "a mismatch")),
-    ]
-    yield Parser(list(map(said._PROTOCOL.encode, frames)), read, forms.MSGPACK, error=())
 
 
 def news_of_a_lease(folder):
@@ -434,6 +371,18 @@ def size(folder):
     yield Parser([b"4096", b"64K", b"1.5 GiB"], read)
 
 
+def tuning_file(folder):
+    path, chosen = folder / "tuning.json", Settings(tuning=str(folder / "tuning.json"))
+    tuning.store_table(path, "2", tuning.default_table(Topology([0, 0])))
+
+    def read(data):
+        path.write_bytes(data)
+        if text := tuning.stored_table(chosen, "2"):
+            tuning.to_native(tuning.parse_table(text))
+
+    yield Parser([path.read_bytes()], read, forms.JSON)
+
+
 def settings(folder):
     def read(data):
         found = Settings.from_environment(dict(re.findall(r"(?m)^(\w+)=(.*)", _text(data))))
@@ -455,10 +404,13 @@ _TABLES = [name for name in sources.FORMS if name not in ("json", "phases", "log
 # Each with its number of mutants in the tests. Those that cost more get fewer.
 PARSERS = {
     **{".".join(each): (200, partial(wire, *each)) for each in _protocols()},
-    "engine requests": (300, engine_requests),
+    "ZMTP frames": (500, links.zmtp_frames),
+    "engine controls": (300, links.engine_controls),
+    "engine transfers": (300, links.engine_transfers),
     "pool requests": (300, pool_requests),
     "coordinator requests": (60, coordinator_requests),
-    "frames of a peer": (500, frames_of_a_peer),
+    "frames of a peer": (60, links.messages_of_a_peer),
+    "tuning file": (300, tuning_file),
     "news of a lease": (200, news_of_a_lease),
     "completion": (100, partial(http_bodies, "/v1/completions", {"prompt": [1, 2]})),
     "chat": (100, partial(http_bodies, "/v1/chat/completions", {"messages": _MESSAGES})),

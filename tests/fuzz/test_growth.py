@@ -8,18 +8,18 @@ import gc
 import json
 import pickle
 import time
+from contextlib import closing
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import hixl
 from benchmarks.simulated import simulate
-from collectives import ranktable
+from collectives import Communicator, ranktable
 from collectives.diagnosis import diagnose
 from collectives.diagnosis.sources import load
-from collectives.p2p.matching import Pair, Transfer
+from collectives.joining import Line
 from hixl.memory.allocator import Allocator
 from hixl.settings import Settings
 from hixl.trace.faults import parse_faults
@@ -33,6 +33,7 @@ from tests.collectives.diagnosis import test_sources as sources
 from tests.fuzz import forms
 from tests.fuzz.budget import budget
 from tests.kvpool.kv import SPEC
+from tests.support import caught
 
 MAX_RATIO = 30
 NOISE_S = 1e-3
@@ -118,17 +119,15 @@ def cycle_blocks(n):
 
 
 def give_up_sends(n):
-    """Last first, from the sender's outbox and from among the receiver's unmatched sends."""
-    full = SimpleNamespace(put=lambda *_: False)
-    sender, receiver = Pair(full, 0, 1), Pair(full, 1, 0)
-    sends = [Transfer(True, 1, 0, "", bytes(20_000), None, None, 0, 0) for _ in range(n)]
-    for send in sends:
-        sender.send(send)
-    for send in reversed(sends):
-        sender.cancel(send)
-    for frame in sender.outbox.values():
-        receiver.deliver(frame.header, frame.payload)
-    assert not receiver.has_offered(0)
+    """Last first, from the sender's queue and from among the receiver's unmatched sends."""
+    settings = Settings(world_size=1)
+    with closing(line := Line.for_world(settings)):
+        comm, data = Communicator(line.session, settings, "world", [0]), bytes(20_000)
+        sends = [comm.nonblocking.send(data, 0) for _ in range(n)]
+        assert all(send._task.cancel() for send in reversed(sends))
+        assert all(caught(send.wait) for send in sends)
+        comm.send(b"next", 0)
+        assert comm.recv(bytearray(4), 0) == b"next"
 
 
 def chat(n):

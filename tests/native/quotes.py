@@ -34,7 +34,7 @@ def quote(path, heading, **lines):
             raise LookupError(
                 f"in {path}, `{heading}` no longer has `{line}` there: bring its model up to date"
             )
-        stop = _closing(text, at, "()") if line.endswith("(") else at + len(line)
+        stop = _closing(text, at + len(line) - 1, "()") if line.endswith("(") else at + len(line)
         named = re.compile(r"memory_order_(\w+)").search(text, at, stop)
         orders[step] = Order[named[1].upper()] if named else SEQ_CST
         if named:

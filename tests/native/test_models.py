@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from tests.native.models import cancel, futex, gates, leases, mailbox, ring, slots
+from tests.native.models import cancel, gates, leases, ring_channel, slots, trace_ring, wakeups
 from tests.native.quotes import QUOTED, Steps
 from tests.support import ROOT
 
-MODELS = [slots, futex, mailbox, gates, cancel, leases, ring]
+MODELS = [slots, wakeups, ring_channel, gates, cancel, leases, trace_ring]
 SCENES = [(model, scene) for model in MODELS for scene in model.MUTANTS]
 MUTANTS = [(model, scene, *mutant) for model, scene in SCENES for mutant in model.MUTANTS[scene]]
 
@@ -16,6 +16,8 @@ MUTANTS = [(model, scene, *mutant) for model, scene in SCENES for mutant in mode
 def name(value):
     if isinstance(value, dict):
         return "+".join(f"{step}={order and order.name}" for step, order in value.items())
+    if isinstance(value, tuple):
+        return "|".join(map(name, value))
     return value.__name__.rpartition(".")[2]
 
 
@@ -32,11 +34,15 @@ def test_a_mutant_is_caught(model, scene, change, violation):
 
 
 def test_every_explicit_memory_order_is_in_a_model():
-    only_for_timing = re.compile(r"stamp|cores\[|slot\(peer\)\.tick")  # traces, and when to spin
+    # Nothing is read on the strength of these: they are times, hints, and numbers for messages.
+    publishes_nothing = re.compile(
+        r"stamp|cores\[|hint\.|owner_|is_sweep_due_|has_background_work_"
+        r"|(operation|begun|done)\.store"
+    )
     for model in MODELS:
         model.quotes()
-    for file in ROOT.glob("hixl/native/*"):
+    for file in ROOT.glob("hixl/native/**/*.?pp"):
         path = str(file.relative_to(ROOT))
         for line in re.finditer(r"^(.*)memory_order_.*", file.read_text(), re.MULTILINE):
-            is_exempt = only_for_timing.search(line[0])
+            is_exempt = publishes_nothing.search(line[0])
             assert is_exempt or (path, line.end(1)) in QUOTED, f"no model has {path}: {line[0]}"

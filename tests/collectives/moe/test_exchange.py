@@ -13,6 +13,7 @@ import pytest
 import collectives
 import hixl
 from collectives import ExpertParallel
+from collectives.moe.exchange import Exchange
 from launcher import JobError, spawn
 from tests.collectives.moe import suite
 from tests.collectives.moe.reference import batches
@@ -71,8 +72,8 @@ def test_a_device_buffer_with_no_rows_may_be_freed_as_soon_as_combine_returns():
         comm, device = collectives.init(), hixl.current_device()
         moe, comm.timeout_s = ExpertParallel(comm, 3), 5
         routed = moe.dispatch(np.ones((0, 8), "f4"), np.zeros((0, 1), int))
-        borrow = comm._links.within.borrow  # a peer that came for the rows would come late
-        comm._links.within.borrow = lambda *loan: time.sleep(comm.rank / 2) or borrow(*loan)
+        borrow = Exchange._borrow  # a peer that came for the rows would come late
+        Exchange._borrow = lambda *loan: time.sleep(comm.rank / 2) or borrow(*loan)
         with device.empty((1, 8)) as answers:
             shape = moe.combine(answers.numpy()[:0], routed).shape
         device.empty(65 << 20, "u1")  # too large for their segment, which is therefore dropped

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import hixl
-from hixl.engine import inbox, link
+from hixl._native import MAX_WAITING_BYTES
+from hixl.engine import inbox
 from hixl.units import KiB, MiB
 from tests.hixl.engine.conftest import Target
 
@@ -69,7 +70,7 @@ def test_full_queues_refuse_and_recover(engine, target):
         peer.notify(message + b"!")
 
     target.process.pause()
-    sent = [peer.notify(message) for _ in range(link.MAX_WAITING_BYTES // len(message))]
+    sent = [peer.notify(message) for _ in range(MAX_WAITING_BYTES // len(message))]
     with pytest.raises(hixl.QueueFullError, match="already waiting for engine 'target'"):
         peer.notify(message)
     target.process.resume()

@@ -1,6 +1,5 @@
 """A listener and a link, each facing a peer that breaks the rules."""
 
-import struct
 import threading
 
 import numpy as np
@@ -10,8 +9,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import hixl
+from hixl._native import Verdict
 from hixl.engine import messages
 from hixl.engine.messages import PROTOCOL, Descriptor, Refused
+from tests.hixl.engine import wire
+from tests.hixl.engine.wire import READ, WRITE, control, transfer
 from tests.support import reserved_port
 
 
@@ -22,16 +24,14 @@ def memory():
 
 @pytest.fixture
 def ask(engine):
-    """Sends raw frames to the engine, and gives the header of its answer, if there is one."""
+    """Sends raw frames to the engine, and gives those of its answer, if there is one."""
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.linger = 0
         socket.connect(f"tcp://{engine.address}")
 
-        def ask(header, *frames, wait_ms=10_000):
-            socket.send_multipart(
-                [header if type(header) is bytes else PROTOCOL.encode(header), *frames]
-            )
-            return PROTOCOL.decode(socket.recv_multipart()[0]) if socket.poll(wait_ms) else None
+        def ask(*frames, wait_ms=10_000):
+            socket.send_multipart(frames)
+            return socket.recv_multipart() if socket.poll(wait_ms) else None
 
         yield ask
 
@@ -44,42 +44,46 @@ def still_serves(region, memory):
     return not seen.any() and not memory.any()
 
 
-def spans(*pairs):
-    return b"".join(struct.pack("<QQ", *pair) for pair in pairs)
-
-
 def test_bad_requests_are_refused_whole_and_service_goes_on(engine, ask, memory):
     region, frozen = engine.register(memory), engine.register(memory, writable=False)
     token, frozen_token = (Descriptor.decode(each.descriptor).token for each in (region, frozen))
     key, me = Descriptor.decode(engine.descriptor).key, engine.descriptor
-    cases = [
+    controls = [
         ("not a hixl message", b"\xc1"),
-        ("not a request", messages.Accepted(1)),
-        ("not a request", messages.Write(1, token, spans((0, 1)))),
-        ("another secret", messages.Hello(1, bytes(16))),
-        ("another secret", messages.Describe(1, b"", token, "")),
-        ("another secret", messages.Notify(1, bytes(16), "me", me, b"")),
-        ("too long", messages.Notify(1, key, "me" * 200, me, b"")),
-        ("descriptor", messages.Notify(1, key, "me", b"junk", b"")),
-        ("deregistered", messages.Write(1, token ^ 2, spans((0, 1))), b"x"),
-        ("read-only", messages.Write(1, frozen_token, spans((0, 1))), b"x"),
-        ("outside", messages.Write(1, token, spans((0, 1), (memory.nbytes, 1))), b"xx"),
-        ("outside", messages.Write(1, token, spans((0, 1), (2**64 - 1, 2))), b"xxx"),
-        ("do not fit", messages.Write(1, token, spans((0, 2))), b"x"),
-        ("do not fit", messages.Read(1, token, spans((0, memory.nbytes)))),
-        ("malformed", messages.Read(1, token, b"123")),
-        ("malformed", messages.Read(1, token, spans(*[(0, 0)] * 10_000))),
+        ("not a request", messages.Accepted()),
+        ("another secret", messages.Hello(bytes(16))),
+        ("another secret", messages.Describe(b"", token, "")),
+        ("another secret", messages.Notify(bytes(16), "me", me, b"")),
+        ("too long", messages.Notify(key, "me" * 200, me, b"")),
+        ("descriptor", messages.Notify(key, "me", b"junk", b"")),
     ]
-    for cause, *request in cases:
-        answer = ask(*request)
+    for cause, message in controls:
+        answer = PROTOCOL.decode(ask(*control(message))[1])
         assert isinstance(answer, Refused) and cause in answer.reason, (cause, answer)
-    assert ask(messages.Write(1, token, spans((0, 1 << 20))), b"x" * (1 << 20), wait_ms=300) is None
+    transfers = [
+        (Verdict.MALFORMED, b"\xc1"),
+        (Verdict.MALFORMED, transfer(7, token, (0, 1))),
+        (Verdict.MALFORMED, transfer(READ, token) + b"123"),
+        (Verdict.MALFORMED, transfer(READ, token, *[(0, 0)] * 1000)),
+        (Verdict.STALE, transfer(WRITE, token ^ 2, (0, 1)), b"x"),
+        (Verdict.READ_ONLY, transfer(WRITE, frozen_token, (0, 1)), b"x"),
+        (Verdict.OUTSIDE, transfer(WRITE, token, (0, 1), (memory.nbytes, 1)), b"xx"),
+        (Verdict.OUTSIDE, transfer(WRITE, token, (0, 1), (2**64 - 1, 2)), b"xxx"),
+        (Verdict.MISFIT, transfer(WRITE, token, (0, 1))),
+        (Verdict.MISFIT, transfer(WRITE, token, (0, 2)), b"x"),
+        (Verdict.MISFIT, transfer(READ, token, (0, memory.nbytes))),
+    ]
+    for verdict, *frames in transfers:
+        (header,) = ask(*frames)
+        assert wire.verdict_of(header) is verdict, frames
+    assert ask(transfer(READ, token, (5, 2), (0, 1))) == [wire.answer(1), bytes(3)]
+    assert ask(transfer(WRITE, token, (0, 1 << 20)), b"x" * (1 << 20), wait_ms=300) is None
     assert still_serves(region, memory) and engine.notifications() == []
 
 
 def test_damaged_requests_and_descriptors_are_always_refused(engine, ask, memory):
     region = engine.register(memory, writable=False)
-    request = PROTOCOL.encode(messages.Write(1, region._token, spans((0, 1))))
+    request = transfer(WRITE, region._token, (0, 1))
 
     @settings(
         derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -89,7 +93,9 @@ def test_damaged_requests_and_descriptors_are_always_refused(engine, ask, memory
         header, descriptor = (
             x[:at] + junk + x[at + num_dropped :] for x in (request, region.descriptor)
         )
-        assert isinstance(ask(header, b"x"), Refused)
+        verdict, *data = ask(header, b"x")
+        is_refused = data and isinstance(PROTOCOL.decode(data[0]), Refused)
+        assert is_refused or wire.verdict_of(verdict) is not Verdict.ACCEPTED
         if descriptor != region.descriptor:
             with pytest.raises(hixl.UsageError, match="damaged"):
                 engine.open(descriptor)
@@ -101,10 +107,10 @@ def test_damaged_requests_and_descriptors_are_always_refused(engine, ask, memory
 @pytest.mark.parametrize(
     "answer",
     [
-        lambda serial: [PROTOCOL.encode(messages.Data(serial)), b"short"],
-        lambda serial: [PROTOCOL.encode(messages.Data(serial))],
-        lambda serial: [PROTOCOL.encode(messages.Data(serial + 1)), b"12345678"],
-        lambda serial: [PROTOCOL.encode(messages.Accepted(serial))],
+        lambda serial: [wire.answer(serial), b"short"],
+        lambda serial: [wire.answer(serial)],
+        lambda serial: [wire.answer(serial + 1), b"12345678"],
+        lambda serial: [wire.answer(serial, verdict=99)],
         lambda serial: [b"\xc1"],
     ],
 )
@@ -115,12 +121,15 @@ def test_a_wrong_answer_fails_the_read_and_writes_nothing(engine, answer):
 
         def pretend():
             for reply in (
-                lambda n: [PROTOCOL.encode(messages.Welcome(n, "odd", "", "", 0, b""))],
-                lambda n: [PROTOCOL.encode(messages.Described(n, 1, 8, True, 0, 0))],
+                lambda n: [
+                    wire.answer(n),
+                    PROTOCOL.encode(messages.Welcome("odd", "", "", 0, b"")),
+                ],
+                lambda n: [wire.answer(n), PROTOCOL.encode(messages.Described(1, 8, True, 0, 0))],
                 answer,
             ):
-                route, header = socket.recv_multipart()
-                socket.send_multipart([route, *reply(PROTOCOL.decode(header).serial)])
+                route, header, *_ = socket.recv_multipart()
+                socket.send_multipart([route, *reply(wire.serial_of(header))])
 
         (thread := threading.Thread(target=pretend)).start()
         remote, mine = engine.open(Descriptor("127.0.0.1", port, b"k", 1).encode()), bytearray(8)

@@ -1,11 +1,10 @@
-"""Ticks, slots, traded lanes, loans and desertion: hixl/native/executor.hpp."""
+"""Ticks, slots, traded lanes, loans and desertion: hixl/native/collectives/lockstep.hpp."""
 
 from functools import partial
 from itertools import product
 
 from tests.native.checker import (
     RELAXED,
-    Choose,
     Fence,
     Load,
     Race,
@@ -17,43 +16,40 @@ from tests.native.checker import (
 )
 from tests.native.quotes import quote
 
-CPP, HPP, WAIT = (f"hixl/native/{name}" for name in ("executor.cpp", "executor.hpp", "wait.hpp"))
+FOLDER = "hixl/native/collectives"
+LOCKSTEP, WITHIN = f"{FOLDER}/lockstep.cpp", f"{FOLDER}/within.cpp"
 
 
 def quotes():
     return [
-        quote(CPP, "Executor::slot(", alternate="(2 * rank + tick_ % 2)"),
+        quote(LOCKSTEP, "Lockstep::slot(", alternate="(2 * rank + tick_ % 2)"),
+        quote(LOCKSTEP, "Lockstep::lanes(", trade="size_ == 2 ? (rank + tick_) % 2 : 2 * rank +"),
+        quote(LOCKSTEP, "Lockstep::pair_lane(", swap="is_traded_ ? writer * size_ + reader :"),
+        quote(LOCKSTEP, "Lockstep::post(", post="slot(rank_).tick.store("),
+        quote(LOCKSTEP, "Lockstep::have_all_posted(", look="tick.load("),
+        quote(LOCKSTEP, "Lockstep::desert(", tell="deserter.store(", fence_writes="thread_fence("),
+        quote(LOCKSTEP, "Lockstep::deserter(", fence_reads="thread_fence(", ask="deserter.load("),
         quote(
-            CPP, "Executor::lanes(", trade="size_ == 2 ? (rank + tick_) % 2 : 2 * rank + tick_ % 2"
+            WITHIN,
+            "WithinServer::advance(",
+            offer="offer(run, round, range)",
+            meet="lockstep_.have_all_posted()",
+            compare="if (!run.is_agreed_so_far) break",
+            take="take(run, round, step, range)",
+            stay="is_any_lent ? lockstep_.deserter()",
+            trade_after="lockstep_.trade()",
         ),
-        quote(
-            CPP,
-            "bool go(",
-            offer="offer(round, digest)",
-            meet="executor_.meet()",
-            compare="digest != digest) return false",
-            take="take(round, step)",
-            trade_after="if (round.pairs) executor_.trade()",
-            return_loans="if (anyone_lent) executor_.return_loans()",
-        ),
-        quote(CPP, "Executor::pair_lane(", swap="is_traded_ ? writer * size_ + reader : reader *"),
+        quote(WITHIN, "WithinServer::take(", read_own_array="if (rank == topology_.rank)"),
+        quote(f"{FOLDER}/executor.cpp", "Executor::advance(", return_loans="return_loans()"),
+        quote(f"{FOLDER}/communicator.cpp", "Communicator::cancel(", desert="lockstep.desert()"),
         quote(
             "hixl/native/shuffle.cpp",
             "Combine::run_columns(",
             stage_rows="stage(staged,",
-            meet_for_rows="executor.meet()",
+            meet_for_rows="lap.meet()",
             weigh_rows="kernels.weigh(",
-            trade_after_rows="if (pairs) executor.trade()",
+            trade_after_rows="if (pairs) lockstep.trade()",
         ),
-        quote(CPP, "std::byte* locate(", read_own_array="executor_.rank_) return own("),
-        quote(CPP, "Executor::meet(", post="mine.tick.store(", look="theirs.load("),
-        quote(WAIT, "bool spin(", spin="word.load("),
-        quote(WAIT, "bool yield(", linger="word.load("),
-        quote(WAIT, "bool nap(", awake="word.load("),
-        quote(CPP, "Executor::return_loans(", meet_again="meet()", fence_reads="thread_fence("),
-        quote(CPP, "Executor::desert(", tell="deserter.store(", fence_writes="thread_fence("),
-        quote(CPP, "Executor::stay_if_deserted(", ask="deserter.load("),
-        quote(HPP, "void or_desert(", body="body()", stay="stay_if_deserted()", desert="desert()"),
     ]
 
 
@@ -74,12 +70,10 @@ def meet(code, size, me, tick, may_give_up=False):
     yield Store(("tick", slot(code, me, tick)), tick, code.post)
     for peer in set(range(size)) - {me}:
         word = "tick", slot(code, peer, tick)
-        if (seen := (yield Load(word, code.look))) != tick:
-            order = yield Choose({code.spin, code.linger, code.awake})
-            if not may_give_up:
-                yield Load(word, order, until=seen.__ne__)
-            elif (yield Load(word, order)) == seen:
-                return False
+        if not may_give_up:
+            yield Load(word, code.look, until=tick.__eq__)
+        elif (yield Load(word, code.look)) != tick:
+            return False
     return True
 
 
@@ -116,13 +110,12 @@ def lend_or_desert(code, size, me):
         is_intact = True
         for peer in set(range(size)) - {me}:
             is_intact &= (yield Load(("loan", peer), RELAXED)) == 0
-        stays = yield from meet(code, size, me, 2, may_give_up=True)
-    if stays:
         yield Fence(code.fence_reads or RELAXED)
         stays = not (code.stay and (yield Load("deserter", code.ask)))
     if stays:
         assert is_intact, "wrong bytes"
-    elif code.desert:
+        stays = yield from meet(code, size, me, 2, may_give_up=True)
+    if not stays and code.desert:
         yield Store("deserter", 1, code.tell)
         yield Fence(code.fence_writes or RELAXED)
     yield Store(("loan", me), "reused", RELAXED)
@@ -158,9 +151,6 @@ MUTANTS = {
     two_ranks: [
         ({"post": RELAXED}, Race),
         ({"look": RELAXED}, Race),
-        ({"spin": RELAXED}, Race),
-        ({"linger": RELAXED}, Race),
-        ({"awake": RELAXED}, Race),
         ({"alternate": None}, Race),
         ({"read_own_array": None}, Race),
         ({"return_loans": None}, Race),

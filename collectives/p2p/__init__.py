@@ -1,1 +1,0 @@
-"""Tagged messages from one rank to another."""

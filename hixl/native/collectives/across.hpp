@@ -1,0 +1,77 @@
+// Runs the rounds of a plan that cross between servers, with at most one message on each channel
+// for each round and window.
+//
+// Every message has the number of its run. After a mismatch a peer may have sent messages that
+// nobody will ask for, and they are dropped by that number.
+#pragma once
+
+#include "collectives/links.hpp"
+#include "collectives/run.hpp"
+#include "trace.hpp"
+
+namespace hixl {
+
+class AcrossServers {
+ public:
+  // Messages of any size, outside a plan: one from each sender, and one to each receiver.
+  struct Parcels {
+    std::vector<std::pair<int, Bytes>> outgoing;
+    std::vector<int> senders;
+    std::vector<Bytes> incoming = {};  // by sender; valid until the next exchange
+  };
+
+  AcrossServers(const Topology& topology, Links& links, Tally& tally)
+      : topology_(topology), links_(links), tally_(tally) {}
+
+  void begin() { ++serial_; }
+  // These return whether they have finished, and are otherwise called again.
+  bool send(const Run& run, const Round& round, size_t window);
+  bool receive(Run& run, const Round& round, size_t window);
+  bool exchange(Parcels& parcels);
+  // Until all that was sent has left this process.
+  bool flush();
+
+  int awaited() const { return awaited_; }
+  void watch(Watchlist& list) const {
+    if (reading_) reading_->watch(list, true);
+  }
+
+ private:
+  struct Header {
+    uint64_t digest;
+    int64_t sent_ns;  // by the job's clock, so that the receiver can tell transit from lateness
+    uint64_t serial;
+  };
+  using Transfers = std::span<const Round::Transfer>;
+
+  static Transfers message_at(const std::vector<Round::Transfer>& transfers, size_t index);
+  static size_t bytes_in(const Run& run, Transfers message, Run::Range range);
+
+  void send_to(int peer, uint64_t digest, std::span<const Bytes> payload);
+  bool are_open(const Run& run, const Round& round, bool opens);
+  const Message* next_from(int peer, Header& header);
+  bool check_all_digests(Run& run, const Round& round);
+  bool receive_message(Run& run, const Round& round, Transfers message, Run::Range range);
+  bool fill(Channel& channel, const Message& message, MutableBytes target, size_t start);
+  void take_steps(const Run& run, const Round& round, Run::Range range);
+  void record_wait(int peer, const Header& header, size_t nbytes);
+  bool wait_for(int peer, Channel* reading = nullptr);
+
+  const Topology& topology_;
+  Links& links_;
+  Tally& tally_;
+  uint64_t serial_ = 0;
+
+  size_t next_ = 0, num_checked_ = 0;  // in the current list of transfers
+  int awaited_ = -1;
+  Channel* reading_ = nullptr;
+  int64_t asked_ns_ = 0;         // when the wait for the current message began
+  std::vector<int> recipients_;  // since the last flush
+  std::vector<Bytes> parts_;
+  std::vector<const std::byte*> views_, operands_;
+  bool has_sent_parcels_ = false;
+  std::unique_ptr<std::byte[]> parcel_memory_;
+  size_t parcel_capacity_ = 0;
+};
+
+}  // namespace hixl

@@ -1,0 +1,408 @@
+// The operations of a communicator: each checks its arguments and makes a `Call`.
+//
+// The checks are native because a small collective takes less time than Python needs for them. All
+// raise `UsageError` before anything has moved. The last argument of each operation, `issue`, is
+// None to run the call at once, or else a function that takes it. `collectives/operations.py` says
+// what the operations do.
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <numeric>
+
+#include "collectives/call.hpp"
+
+namespace hixl {
+namespace {
+
+using nb::handle;
+using Made = std::shared_ptr<CollectiveCall>;
+
+int64_t as_integer(const char* name, handle value) {
+  const nb::object index = nb::steal(PyNumber_Index(value.ptr()));
+  if (!index.is_valid()) PyErr_Clear(), refuse("{} must be an integer, not {!r}", name, value);
+  int overflow;
+  const int64_t number = PyLong_AsLongLongAndOverflow(index.ptr(), &overflow);
+  if (overflow) refuse("{} {} does not fit in 64 bits", name, index);
+  return number;
+}
+
+int as_rank(Core& core, const char* name, handle value) {
+  const int64_t rank = as_integer(name, value), size = core.communicator.topology.size;
+  if (rank < 0 || rank >= size) refuse("{} is {}, but the ranks are 0 to {}", name, rank, size - 1);
+  return rank;
+}
+
+std::vector<size_t> as_counts(Core& core, handle given, size_t num_rows) {
+  const int size = core.communicator.topology.size;
+  if (PyObject_Length(given.ptr()) != size) {
+    PyErr_Clear(), refuse("counts must have one entry for each of the {} ranks", size);
+  }
+  std::vector<int64_t> counts;
+  if (const auto row = as_int64_row(given)) {
+    counts.assign(row->begin(), row->end());
+  } else {
+    for (handle count : given) counts.push_back(as_integer("a count", count));
+    require(std::ssize(counts) == size, "counts has another length than it says");
+  }
+  int64_t sum = 0;
+  for (int64_t count : counts) {
+    if (count < 0) refuse("counts cannot be negative: {}", counts);
+    if (__builtin_add_overflow(sum, count, &sum)) refuse("counts add up to more than 64 bits hold");
+  }
+  if (size_t(sum) != num_rows)
+    refuse("counts add up to {}, but the array has {} rows", sum, num_rows);
+  return {counts.begin(), counts.end()};
+}
+
+size_t product(Shape shape) {
+  size_t count = 1;
+  for (intptr_t length : shape) count *= length;
+  return count;
+}
+
+Operand as_rows(handle value) {
+  Operand rows = Operand::readable(value);
+  if (rows.shape().empty())
+    refuse("an uneven operation counts rows, so the array needs at least one axis");
+  return rows;
+}
+
+// One rank's share of the first axis. The inverse of stacking drops that axis.
+std::vector<intptr_t> piece_shape(Core& core, const Operand& whole) {
+  const Shape shape = whole.shape();
+  const int size = core.communicator.topology.size;
+  if (shape.empty() || shape[0] % size != 0) {
+    refuse("an array of shape {} does not split by rows among {} ranks",
+           whole.array().attr("shape"), size);
+  }
+  const bool drops_axis = shape[0] == size && shape.size() > 1;
+  std::vector<intptr_t> piece(shape.begin() + drops_axis, shape.end());
+  if (!drops_axis) piece[0] /= size;
+  return piece;
+}
+
+// `out` may have any shape, but must have the input's dtype and hold `count` elements.
+void use_output(CollectiveCall& call, handle out, const Operand& input,
+                std::optional<size_t> count) {
+  call.target = Operand::writable(out);
+  call.returned = nb::borrow(out);
+  if (!call.target.has_dtype_of(input)) {
+    refuse("out has dtype {}, but the input has {}", call.target.dtype(), input.dtype());
+  }
+  if (count && call.target.size() != *count) {
+    refuse("out has {} elements, but the result has {}", call.target.size(), *count);
+  }
+}
+
+// `out`, or a new array of the kind of `model`, which `input` views.
+void set_output(CollectiveCall& call, handle out, handle model, const Operand& input, Shape shape) {
+  if (!out.is_none()) return use_output(call, out, input, product(shape));
+  call.target = Operand::make(input.dtype(), shape);
+  call.returned = call.target.like(model);
+}
+
+void set_output_in_place(CollectiveCall& call, handle out, handle array) {
+  if (!out.is_none() && !out.is(array))
+    return use_output(call, out, call.source, call.source.size());
+  call.target = Operand::writable(call.source.array());
+  call.returned = nb::borrow(array);
+}
+
+void set_stacked_output(CollectiveCall& call, handle out, handle array) {
+  const int size = call.core.communicator.topology.size;
+  if (!out.is_none()) return use_output(call, out, call.source, call.source.size() * size);
+  std::vector<intptr_t> shape = {size};
+  shape.insert(shape.end(), call.source.shape().begin(), call.source.shape().end());
+  set_output(call, out, array, call.source, shape);
+}
+
+Made make_call(Core& core, CallName name, Operation operation, int root = 0) {
+  Made call = std::make_shared<CollectiveCall>(core, name);
+  call->step.request.operation = operation, call->step.request.root = root;
+  call->digest = mix(uint64_t(name), root);
+  return call;
+}
+
+// Returns how many of the executor's elements make one of `operand`: what is only moved is bytes.
+size_t set_type(CollectiveCall& call, const Operand& operand, size_t count, handle op = {}) {
+  if (op.is_valid() && op.is_none()) refuse("op must be a name or a kernel, not None");
+  if (op.is_valid()) call.op = nb::borrow(op);
+  const ElementType* type;
+  call.type = call.core.element_type(operand.dtype(), call.op, type);
+  call.digest = mix(mix(call.digest, type->digest), call.num_elements = count);
+  if (type->reduces) call.step.request.elements = &type->elements;
+  const size_t scale = type->reduces ? 1 : operand.itemsize();
+  call.step.count = count * scale;
+  return scale;
+}
+
+// Counts that all ranks know, in rows.
+void set_counts(CollectiveCall& call, std::vector<size_t> counts, size_t scale) {
+  const size_t row_length = product(call.source.shape().subspan(1));
+  for (size_t& count : counts)
+    call.digest = mix(call.digest, count * row_length), count *= row_length * scale;
+  call.step.counts = std::move(counts);
+}
+
+void set_rows(CollectiveCall& call, handle array, handle out) {
+  const Shape shape = call.source.shape();
+  set_type(call, call.source, 0);
+  for (intptr_t length : shape.subspan(1)) call.digest = mix(call.digest, length);
+  call.step.form = Collective::kRows, call.step.num_rows = shape[0];
+  call.step.row_bytes = product(shape.subspan(1)) * call.source.itemsize();
+  call.step.has_output = !out.is_none();
+  call.returned = nb::borrow(array);
+  if (call.step.has_output) use_output(call, out, call.source, std::nullopt);
+}
+
+void set_value(CollectiveCall& call, Collective::Form form, nb::bytes packed) {
+  call.step.form = form, call.step.row_bytes = 1, call.step.num_rows = packed.size();
+  call.step.request.input = {static_cast<std::byte*>(const_cast<void*>(packed.data())),
+                             packed.size()};
+  call.returned = packed;
+}
+
+nb::object finish(const std::shared_ptr<Call>& call, handle issue) {
+  return issue.is_none() ? call->run() : in_python([&] { return issue(call); });
+}
+
+bool is_me(Core& core, int rank) { return core.communicator.topology.rank == rank; }
+
+nb::object barrier(Core& core, handle issue) {
+  return finish(make_call(core, CallName::barrier, Operation::all_reduce), issue);
+}
+
+nb::object all_reduce(Core& core, handle array, handle op, handle out, handle issue) {
+  const Made call = make_call(core, CallName::all_reduce, Operation::all_reduce);
+  call->source = Operand::readable(array);
+  set_output_in_place(*call, out, array);
+  set_type(*call, call->source, call->source.size(), op);
+  return finish(call, issue);
+}
+
+nb::object reduce(Core& core, handle array, handle op, handle root, handle out, handle issue) {
+  const Made call =
+      make_call(core, CallName::reduce, Operation::reduce, as_rank(core, "root", root));
+  call->source = Operand::readable(array);
+  set_type(*call, call->source, call->source.size(), op);
+  if (is_me(core, call->step.request.root)) set_output_in_place(*call, out, array);
+  return finish(call, issue);
+}
+
+nb::object broadcast(Core& core, handle array, handle root, handle issue) {
+  const Made call =
+      make_call(core, CallName::broadcast, Operation::broadcast, as_rank(core, "root", root));
+  const Operand& operand = is_me(core, call->step.request.root)
+                               ? call->source = Operand::readable(array)
+                               : call->target = Operand::writable(array);
+  set_type(*call, operand, operand.size());
+  call->returned = nb::borrow(array);
+  return finish(call, issue);
+}
+
+nb::object all_gather(Core& core, handle array, handle out, handle issue) {
+  const Made call = make_call(core, CallName::all_gather, Operation::all_gather);
+  call->source = Operand::readable(array);
+  set_type(*call, call->source, call->source.size());
+  set_stacked_output(*call, out, array);
+  return finish(call, issue);
+}
+
+nb::object gather(Core& core, handle array, handle root, handle out, handle issue) {
+  const Made call =
+      make_call(core, CallName::gather, Operation::gather, as_rank(core, "root", root));
+  call->source = Operand::readable(array);
+  set_type(*call, call->source, call->source.size());
+  if (is_me(core, call->step.request.root)) set_stacked_output(*call, out, array);
+  return finish(call, issue);
+}
+
+nb::object scatter(Core& core, handle array, handle root, handle out, handle issue) {
+  const Made call =
+      make_call(core, CallName::scatter, Operation::scatter, as_rank(core, "root", root));
+  const bool is_root = is_me(core, call->step.request.root);
+  if (!is_root && !out.is_none()) {
+    call->target = Operand::writable(out), call->returned = nb::borrow(out);
+  } else if (array.is_none()) {
+    refuse("scatter needs the array on the root, and out= on the other ranks");
+  } else {
+    const Operand whole = Operand::readable(array);
+    set_output(*call, out, array, whole, piece_shape(core, whole));
+    if (is_root) call->source = whole;
+  }
+  set_type(*call, call->target, call->target.size());
+  return finish(call, issue);
+}
+
+nb::object reduce_scatter(Core& core, handle array, handle op, handle out, handle issue) {
+  const Made call = make_call(core, CallName::reduce_scatter, Operation::reduce_scatter);
+  call->source = Operand::readable(array);
+  set_type(*call, call->source, call->source.size() / core.communicator.topology.size, op);
+  set_output(*call, out, array, call->source, piece_shape(core, call->source));
+  return finish(call, issue);
+}
+
+nb::object all_to_all(Core& core, handle array, handle out, handle issue) {
+  const Made call = make_call(core, CallName::all_to_all, Operation::all_to_all);
+  call->source = Operand::readable(array);
+  set_type(*call, call->source, product(piece_shape(core, call->source)));
+  set_output(*call, out, array, call->source, call->source.shape());
+  return finish(call, issue);
+}
+
+// If all ranks know each other's `counts` of rows already, that saves a round.
+nb::object all_gather_v(Core& core, handle array, handle counts, handle out, handle issue) {
+  const Made call = make_call(core, CallName::all_gather_v, Operation::all_gather);
+  call->source = as_rows(array);
+  if (counts.is_none()) return set_rows(*call, array, out), finish(call, issue);
+
+  const Topology& topology = core.communicator.topology;
+  const auto rows = nb::cast<std::vector<size_t>>(counts);
+  std::vector<intptr_t> shape(call->source.shape().begin(), call->source.shape().end());
+  require(std::ssize(rows) == topology.size && rows[topology.rank] == size_t(shape[0]),
+          "the counts are not this group's");
+  shape[0] = std::accumulate(rows.begin(), rows.end(), size_t{0});
+  set_counts(*call, rows, set_type(*call, call->source, 0));
+  set_output(*call, out, array, call->source, shape);
+  return finish(call, issue);
+}
+
+nb::object reduce_scatter_v(Core& core, handle array, handle counts, handle op, handle out,
+                            handle issue) {
+  const Made call = make_call(core, CallName::reduce_scatter_v, Operation::reduce_scatter);
+  call->source = as_rows(array);
+  std::vector<intptr_t> shape(call->source.shape().begin(), call->source.shape().end());
+  std::vector<size_t> rows = as_counts(core, counts, shape[0]);
+  shape[0] = rows[core.communicator.topology.rank];
+  set_counts(*call, std::move(rows), set_type(*call, call->source, 0, op));
+  set_output(*call, out, array, call->source, shape);
+  return finish(call, issue);
+}
+
+nb::object all_to_all_v(Core& core, handle array, handle counts, handle out, handle issue) {
+  const Made call = make_call(core, CallName::all_to_all_v, Operation::all_to_all);
+  call->source = as_rows(array);
+  call->step.counts = as_counts(core, counts, call->source.shape()[0]);
+  set_rows(*call, array, out);
+  return finish(call, issue);
+}
+
+// Only the root calls `pack`.
+nb::object broadcast_value(Core& core, handle value, handle pack, handle root, handle issue) {
+  const int rank = as_rank(core, "root", root);
+  const Made call = make_call(core, CallName::broadcast_value, Operation::broadcast, rank);
+  const auto packed = [&] { return nb::bytes(pack(value)); };
+  set_value(*call, Collective::kValue, is_me(core, rank) ? in_python(packed) : nb::bytes(""));
+  return finish(call, issue);
+}
+
+nb::object gather_values(Core& core, nb::bytes packed, handle root, handle issue) {
+  const Made call =
+      make_call(core, CallName::gather_values, Operation::gather, as_rank(core, "root", root));
+  return set_value(*call, Collective::kRows, packed), finish(call, issue);
+}
+
+nb::object all_gather_values(Core& core, nb::bytes packed, handle issue) {
+  const Made call = make_call(core, CallName::all_gather_values, Operation::all_gather);
+  return set_value(*call, Collective::kRows, packed), finish(call, issue);
+}
+
+nb::object send(Core& core, handle array, handle peer, handle tag, handle issue) {
+  const auto call = std::make_shared<MessagesCall>(core);
+  call->add(true, array, as_rank(core, "peer", peer), as_integer("tag", tag));
+  return finish(call, issue);
+}
+
+nb::object recv(Core& core, handle array, handle peer, handle tag, handle issue) {
+  const auto call = std::make_shared<MessagesCall>(core);
+  call->add(false, array, as_rank(core, "peer", peer), as_integer("tag", tag));
+  call->returned = nb::borrow(array);
+  return finish(call, issue);
+}
+
+nb::object recv_any(Core& core, handle array, handle tag, handle issue) {
+  const auto call = std::make_shared<MessagesCall>(core);
+  call->add(false, array, Transfer::kAnyPeer, as_integer("tag", tag));
+  call->returns_peer = true;
+  return finish(call, issue);
+}
+
+// An entry is a named tuple of the array, the peer and the tag.
+nb::object batch(Core& core, handle entries, handle send_type, handle recv_type, handle issue) {
+  const auto call = std::make_shared<MessagesCall>(core);
+  call->batch.transfers.reserve(2), call->operands.reserve(2);
+  for (handle entry : entries) {
+    const auto is = [&](handle type) {
+      return PyObject_TypeCheck(entry.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
+    };
+    if (!(is(send_type) || is(recv_type)) || PyTuple_GET_SIZE(entry.ptr()) != 3) {
+      refuse("a batch holds Send and Recv, not {}", entry.type().attr("__name__"));
+    }
+    const auto field = [&](int index) { return handle(PyTuple_GET_ITEM(entry.ptr(), index)); };
+    call->add(is(send_type), field(0), as_rank(core, "peer", field(1)),
+              as_integer("tag", field(2)));
+  }
+  return finish(call, issue);
+}
+
+// A part of a step: one parcel to each receiver, and one from each sender.
+nb::dict exchange(Core& core, std::vector<std::pair<int, handle>> outgoing,
+                  std::vector<int> senders) {
+  const auto is_afar = [&](int peer) {
+    const Topology& topology = core.communicator.topology;
+    return peer >= 0 && peer < topology.size && !topology.is_local(peer);
+  };
+  require(std::ranges::all_of(senders, is_afar), "a sender is on no other server");
+  AcrossServers::Parcels parcels = {{}, senders};
+  std::vector<View> views;
+  for (const auto& [peer, parcel] : outgoing) {
+    require(is_afar(peer), "a receiver is on no other server");
+    parcels.outgoing.emplace_back(peer, views.emplace_back(parcel).bytes());
+  }
+  const auto call = std::make_shared<CollectiveCall>(core);
+  call->step.form = Collective::kExchange, call->step.parcels = &parcels;
+  call->run_in_step();
+  nb::dict incoming;
+  for (size_t index = 0; index < senders.size(); ++index) {
+    const Bytes parcel = parcels.incoming[index];
+    auto* const data = parcel.empty() ? "" : reinterpret_cast<const char*>(parcel.data());
+    incoming[nb::int_(senders[index])] =
+        nb::steal(PyMemoryView_FromMemory(const_cast<char*>(data), parcel.size(), PyBUF_READ));
+  }
+  return incoming;
+}
+
+// Any argument may be None.
+template <class... Arguments>
+void def(nb::class_<Core>& core, const char* name, nb::object (*function)(Core&, Arguments...)) {
+  core.def(name, function, (void(sizeof(Arguments)), nb::arg().none())...);
+}
+
+}  // namespace
+
+void bind_calls(nb::module_& m) {
+  auto core = nb::borrow<nb::class_<Core>>(m.attr("Core"));
+  def(core, "barrier", barrier);
+  def(core, "all_reduce", all_reduce);
+  def(core, "reduce", reduce);
+  def(core, "broadcast", broadcast);
+  def(core, "all_gather", all_gather);
+  def(core, "gather", gather);
+  def(core, "scatter", scatter);
+  def(core, "reduce_scatter", reduce_scatter);
+  def(core, "all_to_all", all_to_all);
+  def(core, "all_gather_v", all_gather_v);
+  def(core, "reduce_scatter_v", reduce_scatter_v);
+  def(core, "all_to_all_v", all_to_all_v);
+  def(core, "broadcast_value", broadcast_value);
+  def(core, "gather_values", gather_values);
+  def(core, "all_gather_values", all_gather_values);
+  def(core, "send", send);
+  def(core, "recv", recv);
+  def(core, "recv_any", recv_any);
+  def(core, "batch", batch);
+  core.def("exchange", exchange);
+}
+
+}  // namespace hixl

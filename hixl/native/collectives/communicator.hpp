@@ -1,0 +1,105 @@
+// One rank's end of a group: its collectives, one at a time and in order, and its sends and
+// receives. Except where a call says otherwise, hold the lock of its `progress`.
+#pragma once
+
+#include <deque>
+
+#include "collectives/collective.hpp"
+#include "collectives/messenger.hpp"
+#include "collectives/steps.hpp"
+
+namespace hixl {
+
+// A collective, and its place among the group's steps.
+struct Step : Collective {
+  const Name* name = nullptr;  // null for a part of a step that the caller has begun
+  uint16_t name_in_trace = 0;
+  bool is_background = false;
+  bool has_begun = false;
+};
+
+class Communicator final : Progress::Client {
+ public:
+  struct Options {
+    int rank;
+    std::vector<int> servers;  // see `Topology`
+    // Zeroed, and mapped by all ranks of the server. Its first `reserved_bytes` have their pages.
+    std::byte* shared;
+    RingChannel::Reserve reserve;
+    size_t slot_bytes;
+    bool is_crowded, is_strict;
+    Table table;
+    PeerMemory::Map map;
+    std::vector<PeerMemory::Process> processes;
+    std::vector<Links::Peer> peers;
+    std::shared_ptr<Transport> transport;
+    std::shared_ptr<Listener> listener;
+  };
+  struct Waiting {
+    int peer;  // or -1
+    double idle_s;
+  };
+
+  // For a server of `size` ranks.
+  static size_t shared_bytes(size_t size, size_t slot_bytes);
+  static size_t reserved_bytes(size_t size, size_t slot_bytes);
+
+  Communicator(Options options, Steps& steps);
+  ~Communicator() { progress.stop(); }
+
+  // A step that fails is left open, and no other begins until `resume`.
+  void post(Step& step);
+  void resume() { is_halted_ = false, ++progress.activity; }
+  // If it has begun, no other collective can ever run.
+  void cancel(Step& step);
+  Waiting waiting(const Step& step) const;
+
+  // Fails what is pending, and gives what was sent `linger_s` to reach the peers that are not
+  // `gone`. Returns how many messages each peer has been sent. Call it without the lock.
+  std::vector<uint64_t> close(double linger_s, const std::vector<int>& gone);
+  bool is_closed() const { return !parts_; }
+  bool has_calls() const { return parts_ && (!queue_.empty() || parts_->messenger.has_pending()); }
+
+  void advance(bool sweeps) override;
+  bool is_busy() const override;
+
+  // These throw once it is closed.
+  Messenger& messenger() { return parts().messenger; }
+  Lockstep& lockstep() { return parts().lockstep; }
+  PeerMemory& memory() { return parts().memory; }
+
+  const Topology topology;
+  Table table;
+
+ private:
+  struct Parts {
+    Parts(Communicator& owner, Options& options);
+
+    Lockstep lockstep;
+    PeerMemory memory;
+    Links links;
+    Executor executor;
+    Messenger messenger;
+  };
+
+  Parts& parts();
+  void advance_steps();
+  void end_step(Task::State state);
+  void watch(Watchlist& list) override;
+  bool should_spin() const override;
+  bool is_running() const { return !queue_.empty() && queue_.front()->has_begun; }
+
+  Steps& steps_;
+  std::optional<Doorbell> doorbell_{std::in_place};
+
+ public:
+  Progress progress{*this, doorbell_->fd()};
+
+ private:
+  std::unique_ptr<Parts> parts_;
+  std::deque<Step*> queue_;
+  bool is_halted_ = false, is_out_of_step_ = false;
+  Ticks idle_since_ = 0;  // of the running step; 0 if it has just moved
+};
+
+}  // namespace hixl

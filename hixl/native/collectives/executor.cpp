@@ -1,0 +1,224 @@
+#include "collectives/executor.hpp"
+
+namespace hixl {
+namespace {
+
+// About what one rank sends, or receives, in one round. Measured with `hixl bench`.
+constexpr size_t kRoundBytes = 2 << 20, kMinMessageBytes = 32 << 10, kMaxMessageBytes = 256 << 10;
+// What a hub takes in. It bounds memory whatever a table says.
+constexpr size_t kMaxRelayedBytes = 4 << 20;
+constexpr size_t kMaxPlansByRoot = 64;
+
+bool has_root(Operation operation) {
+  using enum Operation;
+  return operation == reduce || operation == broadcast || operation == gather ||
+         operation == scatter;
+}
+
+std::byte* at_least(std::vector<std::byte>& memory, size_t nbytes) {
+  if (memory.size() < nbytes) memory.resize(nbytes);
+  return memory.data();
+}
+
+}  // namespace
+
+size_t Executor::window_bytes(size_t size) {
+  return std::clamp(kRoundBytes / size / kCacheLine * kCacheLine, kMinMessageBytes,
+                    kMaxMessageBytes);
+}
+
+void Executor::start(const Request& request) {
+  request_ = request, excerpt_.count = 0;
+  choice_ = table_.choose(request.operation, request.nbytes);
+  if (request.input.data != request.output.data || request.operation != Operation::all_reduce) {
+    copy_input_if_overwritten();
+  }
+  const Algorithm algorithm = choose_algorithm();
+  if (algorithm == Algorithm::latency && topology_.num_servers() > 1) widen();
+  plan_ = &plan_for(request_.operation, algorithm, request_.root);
+  if (plan_->has_opening || request.is_agreed) {
+    phase_ = Phase::windows, begin(request_, *plan_);
+  } else {
+    phase_ = Phase::barrier;
+    begin({.digest = request.digest}, plan_for(Operation::all_reduce, Algorithm::latency, 0));
+  }
+}
+
+void Executor::start_meeting() { phase_ = Phase::meeting; }
+
+void Executor::start_exchange(AcrossServers::Parcels& parcels) {
+  phase_ = Phase::exchange, parcels_ = &parcels;
+  across_.begin();
+}
+
+// Each plan allows one kind of overlap: the usual in-place form.
+void Executor::copy_input_if_overwritten() {
+  Span &input = request_.input, &output = request_.output;
+  if (input.data >= output.data + output.nbytes || output.data >= input.data + input.nbytes) return;
+  const size_t itemsize = request_.elements->itemsize;
+  std::optional<ptrdiff_t> allowed = 0;
+  switch (request_.operation) {
+    using enum Operation;
+    case all_gather:
+    case gather: allowed = request_.out.start(topology_.rank) * itemsize; break;
+    case scatter:
+    case reduce_scatter: allowed = -request_.in.start(topology_.rank) * itemsize; break;
+    case all_to_all: allowed = request_.in.starts ? std::nullopt : allowed; break;
+    default: break;
+  }
+  if (allowed == input.data - output.data) return;
+  input_copy_.assign(input.data, input.data + input.nbytes);
+  input = {input_copy_.data(), input.nbytes};
+}
+
+Algorithm Executor::choose_algorithm() const {
+  using enum Operation;
+  const Operation operation = request_.operation;
+  if (choice_.algorithm == Algorithm::bandwidth) return Algorithm::bandwidth;
+  if (topology_.num_servers() == 1) return Algorithm(operation == all_reduce);
+  if (topology_.is_pair() && operation != all_reduce) return Algorithm::bandwidth;
+  const bool reduces =
+      operation == all_reduce || operation == reduce || operation == reduce_scatter;
+  const bool breaks_order = reduces && strict_ && topology_.is_hierarchical() && request_.nbytes;
+  const bool is_uneven_exchange = operation == all_to_all && request_.in.starts;
+  const size_t copies = operation == all_to_all ? topology_.size : topology_.num_servers() - 1;
+  const bool fits = request_.nbytes * copies <= kMaxRelayedBytes;
+  return Algorithm(fits && !breaks_order && !is_uneven_exchange);
+}
+
+// Across servers, a small collective costs its messages and not its bytes. So it runs as the one
+// that gives everything to everyone and rides on the opening, and each rank keeps its part.
+void Executor::widen() {
+  Request& request = request_;
+  const int me = topology_.rank;
+  const size_t itemsize = request.elements->itemsize, has_result = me == request.root;
+  const Excerpt my_piece = {request.in.start(me) * itemsize, request.in.length(me) * itemsize, 0,
+                            1};
+  switch (request.operation) {
+    using enum Operation;
+    case reduce:
+      request.operation = all_reduce, excerpt_ = {0, request.output.nbytes, 0, has_result};
+      break;
+    case reduce_scatter:
+      request.operation = all_reduce, request.out = request.in, excerpt_ = my_piece;
+      break;
+    case gather:
+      request.operation = all_gather, excerpt_ = {0, request.output.nbytes, 0, has_result};
+      break;
+    case scatter:
+      request.operation = broadcast, request.out = request.in, excerpt_ = my_piece;
+      break;
+    case all_to_all:
+      request.operation = all_gather;
+      request.out = {request.in.total * topology_.size, request.in.total};
+      excerpt_ = {my_piece.offset, my_piece.nbytes, request.in.total, size_t(topology_.size)};
+      break;
+    default: return;
+  }
+  const size_t nbytes = request.out.total * itemsize;
+  output_ = std::exchange(request.output, {at_least(wide_output_, nbytes), nbytes});
+}
+
+void Executor::copy_excerpt() const {
+  const bool is_origin =
+      request_.operation == Operation::broadcast && request_.root == topology_.rank;
+  const std::byte* const whole = is_origin ? request_.input.data : request_.output.data;
+  const auto [offset, nbytes, stride, count] = excerpt_;
+  for (size_t index = 0; index < count && nbytes != 0; ++index) {
+    std::memmove(output_.data + index * nbytes, whole + offset + index * stride, nbytes);
+  }
+}
+
+const Plan& Executor::plan_for(Operation operation, Algorithm algorithm, int root) {
+  auto& by_root = plans_[size_t(operation)][size_t(algorithm)];
+  if (!has_root(operation)) root = 0;
+  if (const auto known = by_root.find(root); known != by_root.end()) return known->second;
+  if (by_root.size() >= kMaxPlansByRoot) by_root.clear();
+  return by_root[root] = make_plan(topology_, operation, algorithm, root, strict_);
+}
+
+void Executor::begin(const Request& request, const Plan& plan) {
+  static_cast<Request&>(run_) = request;
+  run_.plan = &plan, run_.choice = choice_, run_.is_agreed_so_far = request.digest != kPoison;
+  if (plan.num_pieces) {
+    run_.in = run_.out = Layout::split(request.in.total, plan.num_pieces);
+    run_.longest = run_.in.length(0);
+  } else if (plan.moves_whole) {
+    run_.longest = request.out.total;
+  }
+  time_ = round_ = lag_ = 0, run_.depth = 1;
+
+  const size_t longest = std::max<size_t>(1, run_.longest);
+  if (topology_.num_servers() == 1) {
+    run_.window_length = within_.begin(run_, longest);
+  } else {
+    const size_t itemsize = request.elements->partial_itemsize;
+    const size_t most = std::max<size_t>(1, window_bytes(topology_.size) / itemsize);
+    run_.window_length = plan.is_relayed ? longest : std::min(longest, most);
+    within_.begin(run_, run_.window_length);
+    across_.begin();
+    for (const Round& round : plan.rounds) run_.depth += round.is_across;
+    run_.slot_bytes = round_up(run_.window_length * itemsize, kCacheLine);
+    const size_t num_copies = longest > run_.window_length ? run_.depth : 1;
+    run_.scratch = at_least(scratch_, num_copies * plan.num_slots * run_.slot_bytes);
+  }
+  num_windows_ = longest <= run_.window_length ? 1 : (longest - 1) / run_.window_length + 1;
+}
+
+Executor::Outcome Executor::advance() {
+  switch (phase_) {
+    case Phase::meeting: return within_.meet() ? kFinished : kRunning;
+    case Phase::exchange: return across_.exchange(*parcels_) ? kFinished : kRunning;
+    case Phase::barrier:
+      if (!run_windows()) return kRunning;
+      if (!run_.is_agreed_so_far) return kMismatch;
+      phase_ = Phase::windows, begin(request_, *plan_);
+      [[fallthrough]];
+    case Phase::windows:
+      if (!run_windows()) return kRunning;
+      if (!run_.is_agreed_so_far) return input_copy_ = std::vector<std::byte>(), kMismatch;
+      phase_ = Phase::ending;
+      [[fallthrough]];
+    case Phase::ending:
+      if (!within_.return_loans() || !across_.flush()) return kRunning;
+  }
+  if (excerpt_.count != 0) copy_excerpt();
+  if (!input_copy_.empty()) input_copy_ = std::vector<std::byte>();
+  return kFinished;
+}
+
+// Returns after each window of a long run, so that other work gets its turn.
+bool Executor::run_windows() {
+  const std::vector<Round>& rounds = run_.plan->rounds;
+  for (;;) {
+    for (; round_ < rounds.size(); lag_ += rounds[round_++].is_across) {
+      if (!advance_round(rounds[round_], lag_)) return false;
+      // All ranks know by now, but for a relay, which goes on empty-handed to carry the news.
+      const bool has_heard = !rounds[round_].is_across || time_ > lag_;
+      if (!run_.is_agreed_so_far && has_heard && !run_.plan->is_relayed) {
+        if (!run_.plan->has_opening) throw std::runtime_error("the ranks fell out of step");
+        return true;
+      }
+    }
+    round_ = lag_ = 0;
+    if (++time_ == num_windows_ + run_.depth - 1) return true;
+    if (time_ < num_windows_) return false;
+  }
+}
+
+bool Executor::advance_round(const Round& round, size_t lag) {
+  const size_t window = time_ - lag;  // it wraps around before the first
+  if (!round.is_across) return window >= num_windows_ || within_.advance(run_, round, window);
+  if (!has_sent_ && window < num_windows_ && !across_.send(run_, round, window)) return false;
+  has_sent_ = true;
+  if (window - 1 < num_windows_ && !across_.receive(run_, round, window - 1)) return false;
+  has_sent_ = false;
+  return true;
+}
+
+int Executor::awaited() const {
+  const int within = within_.awaited();
+  return within >= 0 ? within : across_.awaited();
+}
+
+}  // namespace hixl

@@ -1,0 +1,73 @@
+// Reading what a rank of the same server has lent. Ranks are numbered within the server.
+//
+// Device memory is mapped. Ordinary memory is copied by the kernel, where that is allowed.
+#pragma once
+
+#include <sys/uio.h>
+
+#include <functional>
+#include <unordered_map>
+
+#include "kernels.hpp"
+#include "span.hpp"
+#include "transport/channel.hpp"
+
+namespace hixl {
+
+class PeerMemory {
+ public:
+  // A process's id may pass to another. So every read also fetches a word that only it has.
+  struct Process {
+    pid_t pid;
+    uintptr_t canary_address;
+    uint64_t canary;
+  };
+  struct Mapped {
+    uintptr_t address;  // 0 if the peer cannot give the segment
+    uint64_t evicted;   // a segment that will soon be unmapped to make room, or 0
+  };
+  using Map = std::function<Mapped(size_t peer, uint64_t segment)>;
+
+  static bool read(const Process& process, uintptr_t address, MutableBytes target) {
+    uint64_t canary = ~process.canary;
+    const iovec here[] = {{target.data(), target.size()}, {&canary, sizeof canary}};
+    const iovec there[] = {{reinterpret_cast<void*>(address), target.size()},
+                           {reinterpret_cast<void*>(process.canary_address), sizeof canary}};
+    const ssize_t nbytes = process_vm_readv(process.pid, here, 2, there, 2, 0);
+    return nbytes == ssize_t(target.size() + sizeof canary) && canary == process.canary;
+  }
+
+  // `processes` is empty unless every rank of the server can read every other.
+  PeerMemory(Map map, std::vector<Process> processes)
+      : map_(std::move(map)), processes_(std::move(processes)) {}
+
+  bool can_lend(const Span& span) const { return span.is_on_device() || !processes_.empty(); }
+
+  // Of device memory. Null if it cannot be had.
+  const std::byte* find(size_t peer, Loan loan) {
+    auto known = segments_.find(loan.segment);
+    if (known == segments_.end()) {
+      const auto [address, evicted] = map_(peer, loan.segment);
+      if (address == 0) return nullptr;
+      segments_.erase(evicted);
+      known = segments_.emplace(loan.segment, reinterpret_cast<const std::byte*>(address)).first;
+    }
+    return known->second + loan.offset;
+  }
+
+  // Of either kind. Returns whether it could be had.
+  bool copy(size_t peer, Loan loan, MutableBytes target, bool past_cache) {
+    if (loan.segment == 0)
+      return peer < processes_.size() && read(processes_[peer], loan.offset, target);
+    const std::byte* const source = find(peer, loan);
+    if (source) copy_bytes(target.data(), source, target.size(), past_cache);
+    return source;
+  }
+
+ private:
+  const Map map_;
+  const std::vector<Process> processes_;
+  std::unordered_map<uint64_t, const std::byte*> segments_;
+};
+
+}  // namespace hixl

@@ -1,0 +1,50 @@
+// How far a rank has come in its group. A *step* is one collective call.
+#pragma once
+
+#include <string>
+
+#include "trace.hpp"
+
+namespace hixl {
+
+// Of an operation. It lives as long as the process.
+struct Name {
+  std::string text;
+  uint64_t hash;
+};
+
+inline const Name kSetUp = {"set-up", 0};
+
+// Whoever runs the step writes these; any thread may read the atomic ones.
+struct Steps {
+  Steps(Entry like, std::vector<int32_t> members) : entry(like), tally(entry, std::move(members)) {}
+  Steps(const Steps&) = delete;
+
+  void begin(const Name& name, uint16_t name_in_trace, int64_t nbytes, bool is_background) {
+    operation.store(&name, std::memory_order_relaxed);
+    Record& record = entry.operation;
+    record.sequence = begun + 1, record.name = name_in_trace, record.nbytes = nbytes;
+    record.amount = record.detail = 0, record.peer = -1, record.is_background = is_background;
+    begun.store(record.sequence, std::memory_order_relaxed);
+    entry.begin();
+  }
+
+  void succeed() {
+    tally.flush();
+    if (entry.operation.peer >= 0) entry.operation.peer = -1;
+    entry.end(kSucceeded);
+    done.store(done + 1, std::memory_order_relaxed);
+  }
+
+  Entry entry;  // of the latest step
+  Tally tally;
+  std::atomic<int64_t> begun = -1, done = -1;
+  std::atomic<const Name*> operation = &kSetUp;
+  std::atomic<bool> has_failed = false;  // the group has, so no further step begins
+
+  // The GIL guards these.
+  unsigned long holder = 0;  // the thread whose turn it is to make a blocking call
+  bool backlogged = false;   // calls that wait in Python come first
+};
+
+}  // namespace hixl

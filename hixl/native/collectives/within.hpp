@@ -1,0 +1,49 @@
+// Runs the rounds of a plan that stay within a server. lockstep.hpp defines the words.
+#pragma once
+
+#include "collectives/lockstep.hpp"
+#include "collectives/peer_memory.hpp"
+#include "collectives/run.hpp"
+
+namespace hixl {
+
+class WithinServer {
+ public:
+  WithinServer(const Topology& topology, Lockstep& lockstep, PeerMemory& memory, Tally& tally)
+      : topology_(topology), lockstep_(lockstep), memory_(memory), tally_(tally) {}
+
+  // Returns how many elements of each offer cross in one tick. That follows from the plan and the
+  // counts alone, so the ranks of the server agree on it.
+  size_t begin(const Run& run, size_t window_length);
+  // These return whether they have finished, and are otherwise called again.
+  bool advance(Run& run, const Round& round, size_t window);
+  // A lender may reuse its memory when it returns, so it waits until everyone has read.
+  bool return_loans() { return !has_loans_ || meet_in_new_tick(); }
+  // Finishes a tick that the caller has begun and filled.
+  bool meet();
+
+  int awaited() const;
+  void watch();
+
+ private:
+  bool meet_in_new_tick();
+  void offer(const Run& run, const Round& round, Run::Range range);
+  bool should_lend(const Run& run, const Round& round, Run::Range range) const;
+  bool take(const Run& run, const Round& round, const Round::Step& step, Run::Range range);
+  std::byte* lane(const Round& round, size_t writer, size_t index) const;
+  bool stall_for(int peer) { return lost_ = peer, false; }
+
+  const Topology& topology_;
+  Lockstep& lockstep_;
+  PeerMemory& memory_;
+  Tally& tally_;
+
+  size_t chunk_ = 0, lane_bytes_ = 0;
+  bool uses_pair_lanes_ = false, uses_nook_ = false, past_cache_ = false, has_loans_ = false;
+  size_t num_done_ = 0;  // elements of the current window
+  bool is_posted_ = false;
+  int lost_ = -1;  // a rank whose lent memory cannot be had or trusted; the wait for it never ends
+  std::vector<const std::byte*> operands_;
+};
+
+}  // namespace hixl

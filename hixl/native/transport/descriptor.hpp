@@ -1,0 +1,38 @@
+// A file descriptor with an owner.
+#pragma once
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+namespace hixl {
+
+[[noreturn]] inline void throw_errno(const char* call, int code = errno) {
+  throw std::system_error(code, std::generic_category(), call);
+}
+
+class Descriptor {
+ public:
+  Descriptor() = default;
+  // Takes what `call` returned, and throws if that was a failure.
+  Descriptor(int fd, const char* call) : fd_(fd) {
+    if (fd < 0) throw_errno(call);
+  }
+  Descriptor(Descriptor&& other) : fd_(std::exchange(other.fd_, -1)) {}
+  Descriptor& operator=(Descriptor other) {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Descriptor() {
+    if (fd_ >= 0) close(fd_);
+  }
+
+  operator int() const { return fd_; }
+
+ private:
+  int fd_ = -1;
+};
+
+}  // namespace hixl

@@ -1,0 +1,135 @@
+"""One rank of `hixl tune`: it races each operation's implementations, size class by size class."""
+
+import json
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+import collectives
+from collectives import Communicator, tuning
+from collectives.tuning import Choice
+from hixl.errors import HixlError
+from hixl.units import KiB, format_bytes
+from launcher.bench.printer import Printer
+from launcher.bench.workloads import Workload, num_pieces, on_device
+
+_SMALLEST_CLASS = 10  # below 1 KiB the default is never in doubt
+_SAMPLE_S = 0.002
+_MARGIN = 1.1  # a choice must be this much faster than the default, or it may be noise
+
+
+@dataclass(frozen=True)
+class Tuning:
+    max_bytes: int
+    repeats: int
+    path: str
+
+
+class Tuner:
+    def __init__(self, comm: Communicator, repeats: int) -> None:
+        self._comm, self._links, self._repeats = comm, comm._links, repeats
+        self.table = tuning.default_table(self._links.topology)
+        self._native = tuning.to_native(self.table)
+
+    def tune(self, operation: str, size_class: int) -> float:
+        """Puts the best choice into `table`. Returns how many times as fast as the default it is.
+
+        Ordinary and device memory share the algorithm. It is chosen on ordinary memory.
+        """
+        topology, default = self._links.topology, self.table[operation][size_class]
+        may_lend = len(topology.servers) < topology.size and 1 << size_class > 4 * KiB
+        has_algorithms = operation == "all_reduce" or (
+            not topology.is_one_server and operation != "send"
+        )
+        algorithms = ("bandwidth", "latency") if has_algorithms else (default.algorithm,)
+        loans = (False, True) if may_lend else (False,)
+        choices = [Choice(name, default.lends_device, x) for name, x in product(algorithms, loans)]
+        best, gain = self._race(operation, size_class, default, choices, is_on_device=False)
+        choices = [best._replace(lends_device=lends) for lends in loans]
+        best, more = self._race(operation, size_class, best, choices, is_on_device=True)
+        self.table[operation][size_class] = best
+        self._use(operation, size_class, best)
+        return max(gain, more)
+
+    def _race(
+        self,
+        operation: str,
+        size_class: int,
+        incumbent: Choice,
+        challengers: Sequence[Choice],
+        is_on_device: bool,
+    ) -> tuple[Choice, float]:
+        samples: dict[Choice, list[float]] = {each: [] for each in (incumbent, *challengers)}
+        if len(samples) == 1:
+            return incumbent, 1.0
+        work = self._workload(operation, 3 << size_class - 2, is_on_device)
+        for choice in samples:
+            self._use(operation, size_class, choice)
+            self._verify(work, choice)
+        iterations = max(2, int(_SAMPLE_S / self._time(work, 2)))
+        for _, choice in product(range(self._repeats), samples):
+            self._use(operation, size_class, choice)
+            samples[choice].append(self._time(work, iterations))
+        best = min(samples, key=lambda choice: statistics.median(samples[choice]))
+        gain = statistics.median(samples[incumbent]) / statistics.median(samples[best])
+        return (best, gain) if gain >= _MARGIN else (incumbent, 1.0)
+
+    def _workload(self, operation: str, nbytes: int, is_on_device: bool) -> Workload:
+        comm, dtype = self._comm, np.dtype("float32")
+        name = "sendrecv" if operation == "send" else operation
+        piece = max(1, nbytes // (dtype.itemsize * num_pieces(name, comm.size)))
+        allocate = on_device if is_on_device else np.empty
+        in_place = name == "all_reduce"
+        return Workload(name, comm.rank, comm.size, piece, dtype, in_place, "max", 0, allocate)
+
+    def _use(self, operation: str, size_class: int, choice: Choice) -> None:
+        tuning.set_choice(self._native, operation, size_class, choice)
+        self._links.core.use_table(self._native)
+
+    def _verify(self, work: Workload, choice: Choice) -> None:
+        work.reset()
+        work.call(self._comm)()
+        if self._comm.all_reduce(np.array(work.count_wrong())):
+            raise HixlError(f"{work.collective} gave a wrong result with {choice}")
+
+    def _time(self, work: Workload, iterations: int) -> float:
+        """The slowest rank's, so all ranks come to the same choice."""
+        call = work.call(self._comm)
+        call()
+        self._comm.barrier()
+        start = time.perf_counter()
+        for _ in range(iterations):
+            call()
+        seconds = np.array((time.perf_counter() - start) / iterations)
+        return float(self._comm.all_reduce(seconds, "max"))
+
+
+def _describe(choice: Choice) -> str:
+    kinds = ["device"] * choice.lends_device + ["ordinary"] * choice.lends_ordinary
+    return f"{choice.algorithm}, " + (f"lends {' and '.join(kinds)} memory" if kinds else "copies")
+
+
+def main(options: Tuning) -> None:
+    comm = collectives.init()
+    tuner, printer = Tuner(comm, options.repeats), Printer(comm.rank, as_json=False)
+    shape, num_changes = tuning.shape_of(comm._links.topology), 0
+    classes = range(_SMALLEST_CLASS, (options.max_bytes - 1).bit_length() + 1)
+    printer.line(f"Tuning groups of shape {shape}, up to {format_bytes(1 << classes[-1])}")
+    for operation, size_class in product(tuning.OPERATIONS, classes):
+        if (gain := tuner.tune(operation, size_class)) > 1:
+            size, choice = format_bytes(1 << size_class), tuner.table[operation][size_class]
+            printer.line(f"{operation:>14} up to {size:>7}: {gain:.2f}x with {_describe(choice)}")
+            num_changes += 1
+    if comm.rank == 0:
+        tuning.store_table(Path(options.path), shape, tuner.table)
+    printer.line(f"Stored in {options.path}, with {num_changes} changes to the default table")
+
+
+if __name__ == "__main__":
+    main(Tuning(**json.loads(sys.argv[1])))

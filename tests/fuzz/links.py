@@ -1,0 +1,157 @@
+"""The parsers of the native core, each behind a real socket. See `parsers.py`."""
+
+import socket
+import struct
+from contextlib import ExitStack, closing, contextmanager
+from itertools import count
+
+import numpy as np
+import zmq
+
+import hixl
+from collectives import tuning
+from collectives.group import Group
+from collectives.joining import Line
+from collectives.links import SLOT_BYTES
+from collectives.operations import Operations
+from collectives.supervisor import Supervisor
+from collectives.topology import Topology
+from hixl._native import Core, LinkState, Transport, Verdict
+from hixl.addresses import LOOPBACK
+from hixl.engine import messages
+from hixl.memory.segment import Segment
+from hixl.settings import Settings
+from tests.fuzz import forms
+from tests.fuzz.forms import Parser
+from tests.hixl.engine import wire
+from tests.hixl.transport.channels import GREETING, READY, frame, receive, until
+
+
+def zmtp_frames(folder):
+    """Whatever comes, no message is longer than its limit or than what was sent."""
+    with closing(Transport.tcp(1000, 0).listen(LOOPBACK, 0)) as listener:
+
+        def read(data):
+            with socket.create_connection((LOOPBACK, listener.port)) as peer:
+                peer.sendall(data := data[:30_000])
+                peer.shutdown(socket.SHUT_WR)
+                with closing(until(listener.accept)) as channel:
+                    assert num_bytes_in(channel) <= len(data)
+
+        ping = b"\x04\x0a\x04PING\x00\x01abc"
+        two = frame(b"header", more=True) + frame(b"x" * 300) + frame(b"alone", long=True)
+        yield Parser([GREETING + READY + two + ping + two, GREETING + READY + two], read, error=())
+
+
+def num_bytes_in(channel):
+    total = 0
+    for turn in count():
+        if (message := channel.peek()) is not None:
+            assert message[1] <= 1000
+            total += channel.read(bytearray(turn % 7 * 30))
+            if (rest := channel.view()) is not None:
+                total += len(message[0]) + len(rest)
+                channel.pop()
+                continue
+        if channel.state is not LinkState.OPEN:
+            return total
+    raise AssertionError
+
+
+@contextmanager
+def asking_an_engine():
+    """Each request is answered, and nothing beside the region is touched."""
+    memory = np.zeros(300, "u1")
+    with hixl.Engine() as engine, zmq.Context() as context, context.socket(zmq.DEALER) as line:
+        region = engine.register(memory[100:200], name="name")
+        line.linger, line.rcvtimeo = 0, 60_000
+        line.connect(f"tcp://{engine.address}")
+
+        def ask(*frames):
+            line.send_multipart(frames)
+            answer = line.recv_multipart()
+            assert not memory[:100].any() and not memory[200:].any()
+            return answer
+
+        yield ask, messages.Descriptor.decode(region.descriptor)
+
+
+def engine_controls(folder):
+    with asking_an_engine() as (ask, descriptor):
+
+        def read(data):
+            _, answer = ask(*wire.control(data[: messages.MAX_PAYLOAD_BYTES]))
+            if isinstance(answer := messages.PROTOCOL.decode(answer), messages.Refused):
+                raise hixl.UsageError(answer.reason)
+
+        key = descriptor.key
+        notify = messages.Notify(key, "sender", descriptor.encode(), b"message")
+        requests = [messages.Hello(key), messages.Describe(key, 0, "name"), notify]
+        yield Parser(list(map(messages.PROTOCOL.encode, requests)), read, forms.MSGPACK)
+
+
+def engine_transfers(folder):
+    with asking_an_engine() as (ask, descriptor):
+
+        def read(data):
+            header, *_ = ask(data[:16_000], *[b"\xff" * 7] * data.startswith(b"\2"))
+            if (verdict := wire.verdict_of(header)) is not Verdict.ACCEPTED:
+                raise hixl.UsageError(verdict.name)
+
+        extents = (10, 4), (97, 3)
+        kinds = wire.READ, wire.WRITE
+        yield Parser([wire.transfer(kind, descriptor.token, *extents) for kind in kinds], read)
+
+
+@contextmanager
+def rank_with_a_false_peer(session):
+    """Rank 1's operations, and a bare channel on which the test plays rank 0."""
+    with ExitStack() as stack:
+        group, transport = Group(session, "fuzzed", [0], 60), Transport.tcp(1 << 20, 0)
+        group.size, group.members, group.rank = 2, (0, 0), 1
+        group.steps = group.journal.steps = type(group.steps)(group.steps.entry, [0, 0])
+        supervisor, listener = Supervisor(group), transport.listen(LOOPBACK, 0)
+        peer = stack.enter_context(closing(transport.dial(LOOPBACK, listener.port)))
+        core = Core(
+            *(group.steps, supervisor, 1, [0, 1]),
+            *(Segment.create(Core.shared_bytes(1, SLOT_BYTES), "test"), SLOT_BYTES, False, False),
+            *(tuning.to_native(tuning.default_table(Topology([0, 1]))), print, []),
+            *([(LOOPBACK, 0, bytes(16), bytes(16))] * 2, transport, listener),
+        )
+        stack.callback(core.close, 0, [0])
+        peer.send(bytes(20) + b"\1\0\0\0", [])  # a hello, for sends and receives
+        receive(peer, peer)
+        yield Operations(1, 2, core, supervisor.start), peer
+
+
+def messages_of_a_peer(folder):
+    """With a send and two receives under way, nothing beside the receives' arrays is touched."""
+    eager, envelope, loan, pull, data, refund, retract, refuse = range(8)
+
+    def header(kind, id, tag=0, number=0, dtype=b""):
+        return struct.pack("<QqQq", kind | id << 8, tag, number, 0) + dtype
+
+    def read(mutant):
+        memory = np.zeros(300, "u1")
+        with rank_with_a_false_peer(line.session) as (rank, peer):
+            works = [
+                rank.send(np.zeros(200_000, "u1"), 0),
+                rank.recv(memory[100:108], 0, 1),
+                rank.recv(memory[108:120], 0, 2),
+                last := rank.recv(bytearray(0), 0, 3),
+            ]
+            peer.send(header(envelope, 7, 2, 12, b"uint8"), [])
+            for nbytes in (8, 5, 16):  # together, more than either receive has room for
+                peer.send(mutant[:16_000] or b"?", [b"\xff" * nbytes])
+            peer.send(header(eager, 1 << 50, 3, 0, b"uint8"), [])
+            until(last._task.has_ended, peer)
+        assert all(work._task.has_ended() for work in works)
+        assert not memory[:100].any() and not memory[120:].any()
+
+    samples = [
+        *(header(eager, 8, 1, 8, b"uint8"), header(loan, 9, 1, 8, b"uint8"), header(data, 7)),
+        *(header(pull, 0, 0, 1000), header(refund, 0, 0, 100), header(retract, 7, 2)),
+        header(refuse, 0),
+    ]
+    with closing(Line.for_world(Settings())) as line:
+        yield Parser(samples, read, error=())

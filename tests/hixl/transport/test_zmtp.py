@@ -1,0 +1,108 @@
+"""The native channel against a real libzmq, and against bytes that a test has made."""
+
+import random
+import socket
+import time
+from contextlib import closing
+
+import pytest
+import zmq
+
+from hixl._native import LinkState, Transport
+from hixl.addresses import LOOPBACK
+from tests.hixl.transport.channels import GREETING, READY, frame, receive, until
+
+MAX_BYTES = 1 << 20
+MESSAGES = [
+    (b"h", b""),
+    (b"h" * 255, b"p" * 255),
+    (b"h" * 256, b"p" * 256),
+    (b"h", b"p" * MAX_BYTES),
+]
+
+
+@pytest.fixture
+def listener():
+    with closing(Transport.tcp(MAX_BYTES, 0).listen(LOOPBACK, 0)) as listening:
+        yield listening
+
+
+@pytest.fixture
+def context():
+    with zmq.Context() as made:
+        made.linger = 0
+        yield made
+
+
+def talk(channel, peer, route=()):
+    for header, payload in MESSAGES:
+        frames = [header, payload] if payload else [header]
+        channel.send(header, [payload])
+        until(lambda: peer.poll(0) or None, channel)
+        heard = peer.recv_multipart()
+        route = heard[: len(heard) - len(frames)]
+        assert heard[len(route) :] == frames
+        peer.send_multipart([*route, *frames])
+        assert receive(channel) == (header, payload)
+
+
+def test_a_pyzmq_dealer_can_dial_it(listener, context):
+    with context.socket(zmq.DEALER) as peer:
+        peer.connect(f"tcp://{LOOPBACK}:{listener.port}")
+        with closing(until(listener.accept)) as channel:
+            talk(channel, peer)
+
+
+@pytest.mark.parametrize("kind", [zmq.DEALER, zmq.ROUTER])
+def test_it_can_dial_a_pyzmq_socket(context, kind):
+    with context.socket(kind) as peer:
+        port = peer.bind_to_random_port(f"tcp://{LOOPBACK}")
+        with closing(Transport.tcp(MAX_BYTES, 0).dial(LOOPBACK, port)) as channel:
+            talk(channel, peer)
+
+
+def test_it_answers_heartbeats(listener, context):
+    with context.socket(zmq.DEALER) as peer:
+        peer.heartbeat_ivl, peer.heartbeat_timeout = 20, 500
+        peer.connect(f"tcp://{LOOPBACK}:{listener.port}")
+        with closing(until(listener.accept)) as channel:
+            deadline = time.monotonic() + 1.2
+            until(lambda: channel.peek() or time.monotonic() > deadline)
+            talk(channel, peer)
+
+
+def test_a_stream_may_be_cut_anywhere(listener):
+    stream = GREETING + READY + b"\x04\x06\x05OTHER" + frame(b"one", more=True, long=True)
+    stream += frame(b"x" * 300) + frame(b"two", more=True) + frame(b"") + frame(b"three")
+    for seed in range(30):
+        rng, heard, done = random.Random(seed), [], 0
+        with socket.create_connection((LOOPBACK, listener.port)) as peer:
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            with closing(until(listener.accept)) as channel:
+                while len(heard) < 3:
+                    done += peer.send(stream[done : done + rng.randint(1, 1 + seed)])
+                    if (message := channel.peek()) and (payload := channel.view()) is not None:
+                        heard.append((message[0], payload))
+                        channel.pop()
+                    assert channel.state is LinkState.OPEN
+        assert heard == [(b"one", b"x" * 300), (b"two", b""), (b"three", b"")]
+
+
+@pytest.mark.parametrize(
+    "stream",
+    [
+        b"GET / HTTP/1.1\r\n",
+        GREETING.replace(b"\x03\x01", b"\x02\x00"),
+        GREETING.replace(b"NULL\0", b"PLAIN"),
+        GREETING + frame(b"a message before READY"),
+        GREETING + READY + frame(b"1", more=True) + frame(b"2", more=True) + frame(b"3"),
+        GREETING + READY + b"\x02" + (1 << 63).to_bytes(8),
+        GREETING + READY + frame(b"h", more=True) + b"\x02" + (MAX_BYTES + 1).to_bytes(8),
+    ],
+    ids=range(7),
+)
+def test_a_peer_that_breaks_the_format_is_hung_up_on(listener, stream):
+    with socket.create_connection((LOOPBACK, listener.port)) as peer:
+        peer.sendall(stream)
+        with closing(until(listener.accept)) as channel:
+            until(lambda: channel.peek() is None and channel.state is LinkState.BROKEN)
