@@ -6,9 +6,11 @@ import secrets
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from benchmarks import peers
+from collectives import ranktable
 
 BIN = Path(sys.executable).parent
 ENV = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -36,10 +38,18 @@ def launch_command(name, ranks):
         folder = peers.release_folder()
         command = ["env", "-C", folder, folder / ".venv/bin/hixl"]
         return [*command, "run", "-n", str(ranks), *_PROGRAM, "hixl"]
+    (server,) = ranktable.parse(ranktable.generate([ranks])).servers
     options = {
         "hixl": [],
         "hixl-zmq": ["--transport", "zmq"],
-        "hixl-curve": ["--transport", "zmq", "--rendezvous", f"{OTHER_IP}:{_free_port()}"],
+        "hixl-curve": [
+            "--transport",
+            "zmq",
+            "--rendezvous",
+            f"{OTHER_IP}:{_free_port()}",
+            "--server-id",
+            server,
+        ],
     }[name]
     environment = ["env", "HIXL_TUNING=off", f"HIXL_SECRET={secrets.token_hex()}"]
     return [*environment, BIN / "hixl", "run", "-n", str(ranks), *options, *_PROGRAM, "hixl"]
@@ -93,9 +103,14 @@ class Contender:
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind("\0" + address)
             listener.listen(ranks)
-            listener.settimeout(180)
+            listener.settimeout(1)
             self._job = subprocess.Popen([*launch_command(name, ranks), address], env=ENV)
-            self._ranks = [listener.accept()[0] for _ in range(ranks)]
+            self._ranks = []
+            while len(self._ranks) < ranks:
+                if self._job.poll() is not None:
+                    raise SystemExit(f"{name} did not start")
+                with suppress(TimeoutError):
+                    self._ranks.append(listener.accept()[0])
         self._name = name
 
     def time(self, **case):

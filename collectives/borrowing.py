@@ -3,12 +3,12 @@
 from collections import deque
 from collections.abc import Sequence
 
-from collectives.group import Group
 from hixl._native import Mapping
 from hixl.errors import StaleHandleError, WaitTimeoutError
 from hixl.memory.importer import open_segment
 
 _MAX_SEGMENTS = 1024
+_PATIENCE_S = 0.25  # the communicator stands still meanwhile, so the core asks again instead
 
 
 class Borrowed:
@@ -17,17 +17,17 @@ class Borrowed:
     Keeping an old mapping costs only address space.
     """
 
-    def __init__(self, group: Group, exporters: Sequence[str]) -> None:
+    def __init__(self, exporters: Sequence[str]) -> None:
         """`exporters` gives, for each rank of the server, where it lends its device memory."""
-        self._group, self._exporters = group, exporters
+        self._exporters = exporters
         self._mappings: dict[int, Mapping] = {}
         # One of these may be an operand of the running step, which has one for each peer.
         self._evicted: deque[Mapping] = deque(maxlen=2 * len(exporters))
 
     def __call__(self, peer: int, segment_id: int) -> tuple[int, int]:
-        """Its address, or 0 if the peer cannot give it, and a segment to forget, or 0."""
+        """Its address, or 0 if the peer does not give it, and a segment to forget, or 0."""
         try:
-            segment = open_segment(self._exporters[peer], segment_id, self._group.timeout_s)
+            segment = open_segment(self._exporters[peer], segment_id, _PATIENCE_S)
         except (StaleHandleError, WaitTimeoutError):
             return 0, 0
         evicted_id = next(iter(self._mappings)) if len(self._mappings) >= _MAX_SEGMENTS else 0

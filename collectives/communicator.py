@@ -18,7 +18,7 @@ from collectives.operations import Operations
 from collectives.phrases import name_ranks
 from collectives.supervisor import Supervisor
 from collectives.values import pack
-from hixl._native import NAP_S
+from hixl._native import NAP_S, all_gather_values
 from hixl.arrays import never_compiled
 from hixl.errors import AbortedError, MismatchError, PeerLostError, UsageError, WaitTimeoutError
 from hixl.network import parting_s
@@ -103,7 +103,7 @@ class Communicator(Operations[Any]):
         color = None if color is None else as_integer("color", color)
         choice = pack([color, as_integer("key", key)])
         choices = self._supervisor.step(
-            "split", self._core.all_gather_values, choice, self._supervisor.run_in_step
+            "split", all_gather_values, self._core, choice, self._supervisor.run_in_step
         )
         if color is None:
             return None

@@ -142,7 +142,7 @@ class Links:
                 is_crowded=is_crowded,
                 is_strict=settings.strict_order,
                 table=tuning.to_native(self.table),
-                map=Borrowed(group, [cards[rank].exporter for rank in server]),
+                map=Borrowed([cards[rank].exporter for rank in server]),
                 processes=processes if self.can_lend_ordinary else [],
                 peers=[
                     (*address, self._token(group.rank, peer), self._token(peer, group.rank))

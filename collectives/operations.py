@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from collectives.values import pack
-from hixl._native import Core
+from hixl import _native
 from hixl.reductions import Op
 
 Result = TypeVar("Result")
@@ -43,7 +43,7 @@ class Operations(Generic[Result]):
     """
 
     def __init__(
-        self, rank: int, size: int, core: Core, issue: Callable[[Any], Any] | None
+        self, rank: int, size: int, core: _native.Core, issue: Callable[[Any], Any] | None
     ) -> None:
         """The core checks the arguments. Then it runs the call, or gives it to `issue`."""
         self.rank, self.size = rank, size
@@ -51,76 +51,76 @@ class Operations(Generic[Result]):
 
     def barrier(self) -> Result:
         """Wait until every rank has called it."""
-        return Core.barrier(self._core, self._issue)
+        return _native.barrier(self._core, self._issue)
 
     def all_reduce(self, array: Any, op: Op = "sum", *, out: Any = None) -> Result:
         """Reduce `array` over all ranks with `op`. Returns `out`, or without one, `array`."""
-        return Core.all_reduce(self._core, array, op, out, self._issue)
+        return _native.all_reduce(self._core, array, op, out, self._issue)
 
     def reduce(self, array: Any, op: Op = "sum", *, root: int = 0, out: Any = None) -> Result:
         """Reduce to `root`, in place or into `out`. Other ranks write nothing, and get None."""
-        return Core.reduce(self._core, array, op, root, out, self._issue)
+        return _native.reduce(self._core, array, op, root, out, self._issue)
 
     def broadcast(self, array: Any, root: int = 0) -> Result:
         """Overwrite `array` with the root's, and return it."""
-        return Core.broadcast(self._core, array, root, self._issue)
+        return _native.broadcast(self._core, array, root, self._issue)
 
     def all_gather(self, array: Any, *, out: Any = None) -> Result:
         """Stack all ranks' arrays: the result has shape `(size, *array.shape)`."""
-        return Core.all_gather(self._core, array, out, self._issue)
+        return _native.all_gather(self._core, array, out, self._issue)
 
     def gather(self, array: Any, root: int = 0, *, out: Any = None) -> Result:
         """Stack all ranks' arrays on `root`. Other ranks get None."""
-        return Core.gather(self._core, array, root, out, self._issue)
+        return _native.gather(self._core, array, root, out, self._issue)
 
     def scatter(self, array: Any, root: int = 0, *, out: Any = None) -> Result:
         """Split the root's array along its first axis, and give rank r piece r.
 
         Another rank's array only lends its shape and dtype; with `out`, it may be None.
         """
-        return Core.scatter(self._core, array, root, out, self._issue)
+        return _native.scatter(self._core, array, root, out, self._issue)
 
     def reduce_scatter(self, array: Any, op: Op = "sum", *, out: Any = None) -> Result:
         """Reduce over all ranks, split along the first axis, and give rank r piece r."""
-        return Core.reduce_scatter(self._core, array, op, out, self._issue)
+        return _native.reduce_scatter(self._core, array, op, out, self._issue)
 
     def all_to_all(self, array: Any, *, out: Any = None) -> Result:
         """Split along the first axis and send rank r piece r; piece r of the result is from it."""
-        return Core.all_to_all(self._core, array, out, self._issue)
+        return _native.all_to_all(self._core, array, out, self._issue)
 
     def all_gather_v(self, array: Any, *, out: Any = None) -> Result:
         """Concatenate all ranks' rows. Each rank may have any number of them."""
-        return Core.all_gather_v(self._core, array, None, out, self._issue)
+        return _native.all_gather_v(self._core, array, None, out, self._issue)
 
     def reduce_scatter_v(
         self, array: Any, counts: Sequence[int], op: Op = "sum", *, out: Any = None
     ) -> Result:
         """Reduce over all ranks, and give rank r the next `counts[r]` rows."""
-        return Core.reduce_scatter_v(self._core, array, counts, op, out, self._issue)
+        return _native.reduce_scatter_v(self._core, array, counts, op, out, self._issue)
 
     def all_to_all_v(self, array: Any, counts: Sequence[int], *, out: Any = None) -> Result:
         """Send rank r the next `counts[r]` rows. The result has what arrived, in rank order."""
-        return Core.all_to_all_v(self._core, array, counts, out, self._issue)
+        return _native.all_to_all_v(self._core, array, counts, out, self._issue)
 
     def broadcast_value(self, value: Any = None, root: int = 0) -> Result:
         """The root's value, as msgpack carries it: on every rank, tuples become lists."""
-        return Core.broadcast_value(self._core, value, pack, root, self._issue)
+        return _native.broadcast_value(self._core, value, pack, root, self._issue)
 
     def gather_values(self, value: Any, root: int = 0) -> Result:
         """A list of all ranks' msgpack values on `root`. Other ranks get None."""
-        return Core.gather_values(self._core, pack(value), root, self._issue)
+        return _native.gather_values(self._core, pack(value), root, self._issue)
 
     def all_gather_values(self, value: Any) -> Result:
         """A list of all ranks' msgpack values."""
-        return Core.all_gather_values(self._core, pack(value), self._issue)
+        return _native.all_gather_values(self._core, pack(value), self._issue)
 
     def send(self, array: Any, peer: int, tag: int = 0) -> Result:
         """Ends when `array` may be reused: at once if it is small, else once it is received."""
-        return Core.send(self._core, array, peer, tag, self._issue)
+        return _native.send(self._core, array, peer, tag, self._issue)
 
     def recv(self, array: Any, peer: int, tag: int = 0) -> Result:
         """Fill `array` with the peer's oldest message of that tag, and return it."""
-        return Core.recv(self._core, array, peer, tag, self._issue)
+        return _native.recv(self._core, array, peer, tag, self._issue)
 
     def recv_any(self, array: Any, tag: int = 0) -> Result:
         """Receive from whichever rank sends first.
@@ -137,8 +137,8 @@ class Operations(Generic[Result]):
             PeerLostError: All other ranks have gone.
             WaitTimeoutError: Nothing came within the communicator's `timeout_s`.
         """
-        return Core.recv_any(self._core, array, tag, self._issue)
+        return _native.recv_any(self._core, array, tag, self._issue)
 
     def batch(self, entries: Iterable[Send | Recv]) -> Result:
         """Sends and receives that go on together, so their order cannot deadlock."""
-        return Core.batch(self._core, entries, Send, Recv, self._issue)
+        return _native.batch(self._core, entries, Send, Recv, self._issue)

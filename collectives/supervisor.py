@@ -68,7 +68,11 @@ class Supervisor:
             work: Work = Messages(call, self.messages, self._begin_wait)
         else:
             work = NativeWork(call, self.collectives, self._begin_wait)
-        return work if call.start(work) else self.backlog.add(call.run)
+        if not call.start(work):
+            return self.backlog.add(call.run)
+        if self._reviewer.is_closing:  # its last review may have come too early
+            self._review_all()
+        return work
 
     @never_compiled
     def step(self, operation: str, action: Callable[..., Any], *arguments: Any) -> Any:

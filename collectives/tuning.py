@@ -24,6 +24,15 @@ MAX_FILE_BYTES = 16 * MiB
 OPERATIONS = tuple(Operation.__members__)
 NEVER = 1 << 62
 
+# From which size device memory, and ordinary memory, is lent. An all_reduce gains nothing by it:
+# each rank overwrites the lines that its peers have just read.
+_LENDS_FROM = {
+    "send": (32 * KiB, 64 * KiB),
+    **dict.fromkeys(("broadcast", "scatter"), (32 * KiB, 128 * KiB)),
+    **dict.fromkeys(("reduce", "reduce_scatter"), (64 * KiB, NEVER)),
+    **dict.fromkeys(("gather", "all_gather", "all_to_all"), (64 * KiB, 512 * KiB)),
+}
+
 
 class Choice(NamedTuple):
     """How an operation runs in one size class. See `native/collectives/table.hpp`."""
@@ -47,8 +56,7 @@ def default_table(topology: Topology) -> Table:
         else:
             copies = size * size // 4 if operation == "all_to_all" else num_servers - 1
             latency_up_to = 512 * KiB // copies if operation != "send" else 0
-        device_from = 4 * MiB if operation == "all_reduce" and size == 2 else 128 * KiB
-        ordinary_from = NEVER
+        device_from, ordinary_from = _LENDS_FROM.get(operation, (NEVER, NEVER))
         table[operation] = [
             Choice(
                 "latency" if 1 << n <= latency_up_to else "bandwidth",

@@ -92,7 +92,7 @@ class Reviewer:
 
     def __init__(self, name: str, review: Callable[[], bool]) -> None:
         self.signal = Signal()
-        self._review, self._is_closing = review, False
+        self._review, self.is_closing = review, False
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
 
     def start(self) -> None:
@@ -103,7 +103,7 @@ class Reviewer:
 
     def close(self) -> None:
         """Returns after one last review, unless that very thread is calling."""
-        self._is_closing = True
+        self.is_closing = True
         self.signal.raise_()
         if self._thread.ident is not None and not self.is_its_thread():
             self._thread.join()
@@ -112,7 +112,7 @@ class Reviewer:
         is_last = has_work = False
         while not is_last:
             self.signal.wait(has_work)
-            is_last = self._is_closing
+            is_last = self.is_closing
             try:
                 has_work = self._review()
             except Exception:  # it keeps every deadline, so it must outlive a callback's fault

@@ -34,6 +34,7 @@ FAILED_HANDSHAKE = (
 )
 # Dialling again could only reach a stranger; but with -1, libzmq drops what is still unread.
 NEVER_RECONNECT_MS = 1 << 29
+_MAX_UNSENT_MESSAGES = 128  # on a channel with no window. Past that, libzmq drops them
 
 
 def new_context() -> zmq.Context[Socket]:
@@ -142,7 +143,8 @@ class Network:
         if not self._encrypted:
             return Transport.tcp(max_payload_bytes, heartbeats.get("heartbeat_timeout", 0) / 1000)
         keep_freed_messages()
-        both = {"sndhwm": 0, "rcvhwm": 0, "ipv6": self.rendezvous.is_ipv6, **heartbeats}
+        most_unsent = 0 if window_bytes else _MAX_UNSENT_MESSAGES
+        both = {"sndhwm": most_unsent, "rcvhwm": 0, "ipv6": self.rendezvous.is_ipv6, **heartbeats}
         limit = struct.pack("q", max_payload_bytes + KiB)  # encryption adds a few bytes
         listening = {**both, "maxmsgsize": limit, **self._listening_options()}
         dialling = {**both, "maxmsgsize": limit, **self._dialling_options()}

@@ -103,7 +103,7 @@ class Exchange:
 
     def gather_table(self, entries: Array, sizes: tuple[int, ...]) -> Array:
         issue = self._supervisor.run_in_step
-        table: Array = self._core.all_gather_v(entries.ravel(), sizes, None, issue)
+        table: Array = _native.all_gather_v(self._core, entries.ravel(), sizes, None, issue)
         return table
 
     def sum_tables(self, table: Array, batch: Batch) -> Array:
@@ -160,12 +160,11 @@ class Exchange:
     def _borrow(self, index: int, segment_id: int) -> int:
         """If the peer cannot lend it, this ends with the group's account of what became of it."""
         since = time.monotonic()
-        if address := self._core.borrow(index, segment_id):
-            return address
-        while True:
+        while not (address := self._core.borrow(index, segment_id)):
             time.sleep(_native.NAP_S)
             self._journal.still_waiting(self._server[index])
             self.comm._group.check(self._server[index], time.monotonic() - since)
+        return address
 
     def _agree(
         self, operation: str, terms: Terms, stats: PhaseStats, *facts: int
@@ -211,7 +210,7 @@ class Exchange:
                     (to, room[: phase.pack(start, stop, to, room)])
                     for to, room in zip(receivers, rooms, strict=True)
                 ]
-                parcels = self._core.exchange(outgoing, senders)
+                parcels = _native.exchange(self._core, outgoing, senders)
                 phase.run(self._core, start, stop, _LANE_BYTES, streams_lanes, parcels)
                 stats.zmq_bytes[senders] += np.array([len(parcels[s]) for s in senders], np.int64)
         self._supervisor.act_out_slow_links()

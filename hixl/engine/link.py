@@ -220,4 +220,6 @@ class Link:
         if not task.start(exchange, self.exchanges, self._signal):
             count = self._native.num_waiting()
             raise QueueFullError(f"{count} operations are already waiting for {self.peer}")
+        if self.failure is not None:  # the reviewer may have ended meanwhile
+            exchange.review()
         return exchange

@@ -20,7 +20,8 @@ from launcher.bench.printer import Printer
 from launcher.bench.workloads import Workload, num_pieces, on_device
 
 _SMALLEST_CLASS = 10  # below 1 KiB the default is never in doubt
-_SAMPLE_S = 0.002
+_SAMPLE_S = 0.004
+_LINE_BYTES = 64
 _MARGIN = 1.1  # a choice must be this much faster than the default, or it may be noise
 
 
@@ -43,7 +44,8 @@ class Tuner:
         Ordinary and device memory share the algorithm. It is chosen on ordinary memory.
         """
         topology, default = self._links.topology, self.table[operation][size_class]
-        may_lend = len(topology.servers) < topology.size and 1 << size_class > 4 * KiB
+        copied_up_to = 16 * KiB if operation == "send" else 4 * KiB  # whatever the table says
+        may_lend = len(topology.servers) < topology.size and 1 << size_class > copied_up_to
         has_algorithms = operation == "all_reduce" or (
             not topology.is_one_server and operation != "send"
         )
@@ -99,12 +101,17 @@ class Tuner:
             raise HixlError(f"{work.collective} gave a wrong result with {choice}")
 
     def _time(self, work: Workload, iterations: int) -> float:
-        """The slowest rank's, so all ranks come to the same choice."""
-        call = work.call(self._comm)
+        """The slowest rank's, so all ranks come to the same choice.
+
+        As in a real program, the input is written before each call. Otherwise the peers would find
+        lent memory in their own caches.
+        """
+        call, lines = work.call(self._comm), work.input[:: _LINE_BYTES // work.input.itemsize]
         call()
         self._comm.barrier()
         start = time.perf_counter()
         for _ in range(iterations):
+            lines.fill(1)
             call()
         seconds = np.array((time.perf_counter() - start) / iterations)
         return float(self._comm.all_reduce(seconds, "max"))

@@ -373,36 +373,35 @@ nb::dict exchange(Core& core, std::vector<std::pair<int, handle>> outgoing,
   return incoming;
 }
 
-// Any argument may be None.
+// Any argument may be None. Python calls a function of a module sooner than a method.
 template <class... Arguments>
-void def(nb::class_<Core>& core, const char* name, nb::object (*function)(Core&, Arguments...)) {
-  core.def(name, function, (void(sizeof(Arguments)), nb::arg().none())...);
+void def(nb::module_& m, const char* name, nb::object (*function)(Core&, Arguments...)) {
+  m.def(name, function, nb::arg(), (void(sizeof(Arguments)), nb::arg().none())...);
 }
 
 }  // namespace
 
 void bind_calls(nb::module_& m) {
-  auto core = nb::borrow<nb::class_<Core>>(m.attr("Core"));
-  def(core, "barrier", barrier);
-  def(core, "all_reduce", all_reduce);
-  def(core, "reduce", reduce);
-  def(core, "broadcast", broadcast);
-  def(core, "all_gather", all_gather);
-  def(core, "gather", gather);
-  def(core, "scatter", scatter);
-  def(core, "reduce_scatter", reduce_scatter);
-  def(core, "all_to_all", all_to_all);
-  def(core, "all_gather_v", all_gather_v);
-  def(core, "reduce_scatter_v", reduce_scatter_v);
-  def(core, "all_to_all_v", all_to_all_v);
-  def(core, "broadcast_value", broadcast_value);
-  def(core, "gather_values", gather_values);
-  def(core, "all_gather_values", all_gather_values);
-  def(core, "send", send);
-  def(core, "recv", recv);
-  def(core, "recv_any", recv_any);
-  def(core, "batch", batch);
-  core.def("exchange", exchange);
+  def(m, "barrier", barrier);
+  def(m, "all_reduce", all_reduce);
+  def(m, "reduce", reduce);
+  def(m, "broadcast", broadcast);
+  def(m, "all_gather", all_gather);
+  def(m, "gather", gather);
+  def(m, "scatter", scatter);
+  def(m, "reduce_scatter", reduce_scatter);
+  def(m, "all_to_all", all_to_all);
+  def(m, "all_gather_v", all_gather_v);
+  def(m, "reduce_scatter_v", reduce_scatter_v);
+  def(m, "all_to_all_v", all_to_all_v);
+  def(m, "broadcast_value", broadcast_value);
+  def(m, "gather_values", gather_values);
+  def(m, "all_gather_values", all_gather_values);
+  def(m, "send", send);
+  def(m, "recv", recv);
+  def(m, "recv_any", recv_any);
+  def(m, "batch", batch);
+  m.def("exchange", exchange);
 }
 
 }  // namespace hixl

@@ -161,6 +161,7 @@ void bind_call(nb::module_& m) {
       .def("has_succeeded", [](Call& self) { return self.task().state() == Task::kSucceeded; })
       .def("signal_success",
            [](Call& self) {
+             self.refuse_in_child();
              const Entered entered(self.core.communicator.progress);
              self.task().signal_success();
            })
@@ -249,11 +250,12 @@ void bind_messages_call(nb::module_& m) {
         std::vector<std::pair<size_t, double>> waiting;
         const Entered entered(self.core.communicator.progress);
         const Ticks now = ticks();
+        const double tick_s = seconds_per_tick();
         for (Transfer& transfer : self.batch.transfers) {
           if (!transfer.batch) continue;
           transfer.entry.still_waiting(transfer.entry.operation.peer);
-          waiting.emplace_back(&transfer - self.batch.transfers.data(),
-                               (now - transfer.moved) * seconds_per_tick());
+          const Ticks moved = self.core.communicator.messenger().last_moved(transfer);
+          waiting.emplace_back(&transfer - self.batch.transfers.data(), (now - moved) * tick_s);
         }
         return waiting;
       });

@@ -17,8 +17,14 @@ nb::object hand_over(Call& call, const char* method) {
 Communicator* make_communicator(Communicator::Options options, Steps& steps, nb::handle map) {
   options.map = [map](size_t peer, uint64_t segment) {
     const WithGil gil;
-    const nb::object mapped = in_python([&] { return map(peer, segment); });
-    return PeerMemory::Mapped{nb::cast<uintptr_t>(mapped[0]), nb::cast<uint64_t>(mapped[1])};
+    try {
+      const nb::object mapped = in_python([&] { return map(peer, segment); });
+      return PeerMemory::Mapped{nb::cast<uintptr_t>(mapped[0]), nb::cast<uint64_t>(mapped[1])};
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_KeyboardInterrupt)) throw;
+      PyErr_SetInterrupt();  // for when the call is back in Python
+      return PeerMemory::Mapped{0, 0};
+    }
   };
   return new Communicator(std::move(options), steps);
 }
@@ -101,12 +107,19 @@ void Call::post_in_background(nb::handle work, nb::handle registry, size_t nbyte
   if (nbytes > kKeepGilUpToBytes) entered.caller.will_block();
   is_posted_ = true;
   task().signal_end(core.signal);
-  post();
+  if (task().state() == Task::kRunning) post();  // or the reviewer has just cancelled it
   if (communicator.is_busy()) communicator.progress.continue_in_background();
+}
+
+// A forked child's group has always failed, so the system call is spared in the usual case.
+void Call::refuse_in_child() const {
+  if (core.steps.has_failed && core.owned.is_inherited())
+    refuse("this operation is the parent process's");
 }
 
 bool Call::wait(double seconds, bool eager) {
   if (task().state() != Task::kRunning) return true;
+  refuse_in_child();
   Communicator& communicator = core.communicator;
   Entered entered(communicator.progress);
   if (!eager || seconds > Tally::kNoticeableS) entered.caller.will_block();
@@ -295,9 +308,19 @@ bool MessagesCall::start(nb::handle work) {
   return true;
 }
 
+// Several threads may ask at once, and a copy lets go of the GIL. It must be made only once, since
+// the program may use the array as soon as one of them has returned.
 nb::object MessagesCall::result() {
-  for (size_t index = 0; index < operands.size(); ++index) {
-    if (!batch.transfers[index].is_send) operands[index].first.unstage();
+  while (is_unstaging_) {
+    const Unlocked unlocked;
+    sched_yield();
+  }
+  const struct Unstaging {
+    bool& is_on;
+    ~Unstaging() { is_on = false; }
+  } unstaging = {is_unstaging_ = true};
+  for (; num_unstaged_ < operands.size(); ++num_unstaged_) {
+    if (!batch.transfers[num_unstaged_].is_send) operands[num_unstaged_].first.unstage();
   }
   return returns_peer ? nb::int_(batch.transfers[0].peer) : returned;
 }

@@ -86,6 +86,7 @@ class Call : public std::enable_shared_from_this<Call> {
   bool wait(double seconds, bool eager);
   // Returns false if it has succeeded after all.
   bool cancel();
+  void refuse_in_child() const;
   virtual nb::object result() = 0;
   virtual Task& task() = 0;
 
@@ -157,6 +158,9 @@ class MessagesCall final : public Call {
   size_t prepare(bool is_background);
   void post() override;
   void withdraw() override { core.communicator.messenger().cancel(batch); }
+
+  size_t num_unstaged_ = 0;
+  bool is_unstaging_ = false;
 };
 
 }  // namespace hixl

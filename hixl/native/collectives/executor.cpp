@@ -7,6 +7,7 @@ namespace {
 constexpr size_t kRoundBytes = 2 << 20, kMinMessageBytes = 32 << 10, kMaxMessageBytes = 256 << 10;
 // What a hub takes in. It bounds memory whatever a table says.
 constexpr size_t kMaxRelayedBytes = 4 << 20;
+constexpr size_t kChunksOfOneRound = 16;
 constexpr size_t kMaxPlansByRoot = 64;
 
 bool has_root(Operation operation) {
@@ -150,7 +151,10 @@ void Executor::begin(const Request& request, const Plan& plan) {
 
   const size_t longest = std::max<size_t>(1, run_.longest);
   if (topology_.num_servers() == 1) {
-    run_.window_length = within_.begin(run_, longest);
+    // Several rounds take one chunk through them all, while it lies in the cache.
+    within_.begin(run_, longest);
+    const size_t num_chunks = plan.rounds.size() == 1 ? kChunksOfOneRound : 1;
+    run_.window_length = num_chunks * within_.chunk();
   } else {
     const size_t itemsize = request.elements->partial_itemsize;
     const size_t most = std::max<size_t>(1, window_bytes(topology_.size) / itemsize);

@@ -23,9 +23,10 @@ namespace hixl {
 
 class Lockstep {
  public:
+  enum Contents : uint32_t { kNothing = 0, kCopies = 1, kLoans = 2 };  // of a slot's lanes
   struct Slot {
     Word tick;
-    uint32_t is_lent;  // each of its lanes holds a `Loan`
+    Contents contents;
     uint64_t digest;
     std::byte nook[48];  // a tiny payload shares the cache line that peers are watching
     Word stamped;        // the tick that was posted at `stamp`; written only when somebody sleeps

@@ -134,6 +134,9 @@ bool Messenger::deliver(Pair& pair, Channel& channel, const Message& message) {
           pair, {header, text(message.header.subspan(sizeof header)), {payload, message.nbytes}});
       break;
     case Kind::pull: hear_pull(pair, header); break;
+    case Kind::copying:
+      if (Transfer* const send = find(pair.offered, header.id)) send->moved = ticks();
+      break;
     case Kind::refund: pair.credit += header.number; break;
     case Kind::retract: hear_retract(pair, header); break;
     case Kind::refuse:
@@ -177,6 +180,12 @@ bool Messenger::should_spin() const {
                                        lockstep_.may_need_my_core(topology_.index_of[pair->peer]);
                               }) &&
          num_from_any_ == 0;
+}
+
+Ticks Messenger::last_moved(const Transfer& transfer) const {
+  if (transfer.queue == &posted_) return transfer.moved;
+  const Pair& pair = pairs_[transfer.peer];
+  return transfer.queue == &pair.offered ? transfer.moved : std::max(transfer.moved, pair.moved);
 }
 
 uint64_t Messenger::num_delivered(int peer) {

@@ -88,6 +88,8 @@ class Messenger {
   bool is_busy() const { return !active_.empty() || num_pending_ != 0; }
   bool has_pending() const { return num_pending_ != 0; }
   bool should_spin() const;
+  // Of a pending transfer. Matched ones take turns, so each counts the progress of all.
+  Ticks last_moved(const Transfer& transfer) const;
 
   // So that a rank can tell when all has come from one that has left.
   uint64_t num_received(int peer) const { return pairs_[peer].num_received; }
@@ -95,7 +97,7 @@ class Messenger {
 
  private:
   using Queue = Transfer::Queue;
-  enum class Kind : uint8_t { eager, envelope, loan, pull, data, refund, retract, refuse };
+  enum class Kind : uint8_t { eager, envelope, loan, pull, copying, data, refund, retract, refuse };
   // An envelope's header is followed by the name of its dtype.
   struct Header {
     Kind kind;
@@ -127,6 +129,8 @@ class Messenger {
     uint32_t num_retracts_seen = 0;
     size_t credit = 0, owed = 0;
     int num_sent_ahead = 0;
+    Ticks moved = 0;  // when bytes of a matched transfer last did
+    size_t unreported_bytes = 0;
   };
 
   // messenger.cpp
@@ -159,6 +163,7 @@ class Messenger {
   bool match(Pair& pair, const Envelope& envelope, Transfer& receive);
   bool hear_data(Pair& pair, Channel& channel, const Message& message, uint64_t id);
   void hear_retract(Pair& pair, const Header& header);
+  bool try_copy(Pair& pair, Loan loan, MutableBytes target);
   void copy_loan(Pair& pair);
 
   static constexpr size_t kCreditBytes = 2 << 20;
@@ -168,6 +173,9 @@ class Messenger {
   static constexpr size_t kAheadBytes = 128 << 10;
   static constexpr int kMaxSentAhead = 2;
   static constexpr size_t kBytesPerTurn = 1 << 20;  // so that other work gets its turn
+
+  // A lender sees nothing move, so it is told that the copying goes on, and does not time out.
+  static constexpr size_t kReportEveryBytes = 32 << 20;
 
   const Topology& topology_;
   const Table& table_;

@@ -3,6 +3,7 @@
 // Device memory is mapped. Ordinary memory is copied by the kernel, where that is allowed.
 #pragma once
 
+#include <sys/prctl.h>
 #include <sys/uio.h>
 
 #include <functional>
@@ -28,22 +29,28 @@ class PeerMemory {
   };
   using Map = std::function<Mapped(size_t peer, uint64_t segment)>;
 
+  // After a failure, `errno` says why.
   static bool read(const Process& process, uintptr_t address, MutableBytes target) {
     uint64_t canary = ~process.canary;
     const iovec here[] = {{target.data(), target.size()}, {&canary, sizeof canary}};
     const iovec there[] = {{reinterpret_cast<void*>(address), target.size()},
                            {reinterpret_cast<void*>(process.canary_address), sizeof canary}};
     const ssize_t nbytes = process_vm_readv(process.pid, here, 2, there, 2, 0);
-    return nbytes == ssize_t(target.size() + sizeof canary) && canary == process.canary;
+    const bool is_whole = nbytes == ssize_t(target.size() + sizeof canary);
+    if (nbytes >= 0) errno = is_whole ? ESRCH : EFAULT;
+    return is_whole && canary == process.canary;
   }
 
   // `processes` is empty unless every rank of the server can read every other.
   PeerMemory(Map map, std::vector<Process> processes)
       : map_(std::move(map)), processes_(std::move(processes)) {}
 
-  bool can_lend(const Span& span) const { return span.is_on_device() || !processes_.empty(); }
+  // A process that has changed its user since the group was formed can no longer be read.
+  bool can_lend(const Span& span) const {
+    return span.is_on_device() || (!processes_.empty() && prctl(PR_GET_DUMPABLE) == 1);
+  }
 
-  // Of device memory. Null if it cannot be had.
+  // Of device memory. Null if it cannot be had, at least for now.
   const std::byte* find(size_t peer, Loan loan) {
     auto known = segments_.find(loan.segment);
     if (known == segments_.end()) {
@@ -57,8 +64,7 @@ class PeerMemory {
 
   // Of either kind. Returns whether it could be had.
   bool copy(size_t peer, Loan loan, MutableBytes target, bool past_cache) {
-    if (loan.segment == 0)
-      return peer < processes_.size() && read(processes_[peer], loan.offset, target);
+    if (loan.segment == 0) return read(processes_.at(peer), loan.offset, target);
     const std::byte* const source = find(peer, loan);
     if (source) copy_bytes(target.data(), source, target.size(), past_cache);
     return source;

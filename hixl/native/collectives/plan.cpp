@@ -364,7 +364,10 @@ class Planner {
 
   int after(int rank) const { return rank + 1 == size_ ? 0 : rank + 1; }
   int before(int rank) const { return (rank == 0 ? size_ : rank) - 1; }
-  void add(Round round) { plan_.rounds.push_back(std::move(round)); }
+  void add(Round round) {
+    plan_.num_lanes = std::max(plan_.num_lanes, round.num_lanes);
+    plan_.rounds.push_back(std::move(round));
+  }
 
   const Topology& topology_;
   const bool strict_;

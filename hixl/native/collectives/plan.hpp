@@ -97,6 +97,7 @@ struct Plan {
   bool is_one_way = false;      // no server both sends and receives, or this rank's only sends
   bool moves_whole = false;     // its longest place is a whole array, and not a piece
   int num_pieces = 0;           // if not 0, it cuts both arrays into so many for itself
+  int num_lanes = 1;            // the most that a round has
   int num_slots = 0;            // of scratch
   Space scratch_like = kInput;  // whose layout the pieces in scratch have
 };

@@ -111,7 +111,7 @@ bool Messenger::hear_data(Pair& pair, Channel& channel, const Message& message, 
         MutableBytes(receive->data.data, receive->data.nbytes).subspan(receive->num_moved);
     if (message.unread > rest.size()) throw_misfit(pair.peer);
     if (const size_t nbytes = channel.read(rest))
-      receive->num_moved += nbytes, receive->moved = ticks();
+      receive->num_moved += nbytes, pair.moved = ticks();
     if (message.unread != 0) return false;
   }
   channel.pop(), ++pair.num_received;
@@ -127,19 +127,28 @@ void Messenger::hear_retract(Pair& pair, const Header& header) {
   }
 }
 
+bool Messenger::try_copy(Pair& pair, Loan loan, MutableBytes target) try {
+  return memory_.copy(topology_.index_of[pair.peer], loan, target, false);
+} catch (const std::exception&) {  // such as a shortage of descriptors
+  return false;
+}
+
 // If the memory cannot be had, the sender is asked for the bytes after all.
 void Messenger::copy_loan(Pair& pair) {
   Transfer& receive = *pair.copying.begin()->second;
   const size_t at = receive.num_moved, nbytes = std::min(kBytesPerTurn, receive.data.nbytes - at);
   if (nbytes != 0) {
     const Loan loan = {receive.loan.segment, receive.loan.offset + at};
-    ++activity_, receive.moved = ticks();
-    if (!memory_.copy(topology_.index_of[pair.peer], loan, {receive.data.data + at, nbytes},
-                      false)) {
+    ++activity_, pair.moved = ticks();
+    if (!try_copy(pair, loan, {receive.data.data + at, nbytes})) {
       tell(pair, {Kind::pull, receive.id, 0, receive.num_moved = 0, 0});
       return move_to(receive, pair.receiving);
     }
     receive.num_moved += nbytes;
+    if ((pair.unreported_bytes += nbytes) >= kReportEveryBytes) {
+      pair.unreported_bytes = 0;
+      for (const auto& [key, waiting] : pair.copying) tell(pair, {Kind::copying, key.id, 0, 0, 0});
+    }
   }
   // A retraction that is still on its way may be of this very send.
   const bool is_sound = pair.ring->num_retracted_by_peer() == pair.num_retracts_seen;

@@ -66,7 +66,7 @@ void Messenger::push(Pair& pair, Channel& channel) {
     const size_t nbytes = std::min(most, send.data.nbytes - send.num_moved);
     if (!channel.has_room(nbytes + sizeof(Header))) return;
     tell(pair, {Kind::data, send.id, 0, 0, 0}, {send.data.data + send.num_moved, nbytes});
-    send.num_moved += nbytes, num_pushed += nbytes, send.moved = ticks();
+    send.num_moved += nbytes, num_pushed += nbytes, pair.moved = ticks();
     if (send.num_moved == send.data.nbytes) finish_once_flushed(pair, channel, send);
   }
 }

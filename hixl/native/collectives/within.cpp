@@ -14,53 +14,50 @@ bool overlap(Bytes a, Bytes b) {
 
 }  // namespace
 
-size_t WithinServer::begin(const Run& run, size_t window_length) {
-  const size_t itemsize = run.elements->itemsize;
-  const size_t wanted = round_up(std::max<size_t>(1, window_length * itemsize), sizeof(Loan));
-  size_t num_lanes = 1;
-  bool is_pairwise = false;
-  for (const Round& round : run.plan->rounds) {
-    num_lanes = std::max<size_t>(num_lanes, round.num_lanes), is_pairwise |= round.is_pairwise;
-  }
-  const size_t share = lockstep_.slot_bytes() / num_lanes / kCacheLine * kCacheLine;
-  const size_t room = std::min(kMaxLaneBytes, share);  // no more than a pair lane holds
-  lane_bytes_ = wanted < kCacheLine ? wanted : std::min(round_up(wanted, kCacheLine), room);
-  chunk_ = lane_bytes_ / itemsize;
-  if (chunk_ == 0) throw std::invalid_argument("an element does not fit a lane");
-  uses_pair_lanes_ = is_pairwise && wanted >= kPairLanesFromBytes;
+void WithinServer::begin(const Run& run, size_t window_length) {
+  const size_t itemsize = run.elements->itemsize, num_lanes = run.plan->num_lanes;
+  lane_bytes_ = round_up(window_length * itemsize, sizeof(Loan)), chunk_ = window_length;
+  uses_pair_lanes_ = lane_bytes_ >= kPairLanesFromBytes;
   uses_nook_ = num_lanes * lane_bytes_ <= sizeof(Lockstep::Slot::nook);
-  // A reduction has just read the lines that it writes, so they are in the cache anyway.
-  past_cache_ =
-      run.elements == &kMovedBytes && run.nbytes * lockstep_.size() >= kPastCacheFromBytes;
-  has_loans_ = false;
-  return chunk_;
+  is_large_ = run.nbytes * lockstep_.size() >= kPastCacheFromBytes, has_loans_ = false;
+  if (lane_bytes_ < kCacheLine) return;
+
+  // No more than a pair lane holds.
+  const size_t share = lockstep_.slot_bytes() / num_lanes / kCacheLine * kCacheLine;
+  lane_bytes_ = std::min({round_up(lane_bytes_, kCacheLine), kMaxLaneBytes, share});
+  if (lane_bytes_ < window_length * itemsize) chunk_ = lane_bytes_ / itemsize;
+  if (chunk_ == 0) throw std::invalid_argument("an element does not fit a lane");
 }
 
+// A tick moves one chunk, or if no rank has copied anything into its lanes, the rest of the window.
 bool WithinServer::advance(Run& run, const Round& round, size_t window) {
-  const Run::Range whole = run.whole(window);
+  Run::Range range = run.whole(window);
+  const size_t start = range.start, stop = range.stop;
   do {
-    const size_t start = whole.start + num_done_;
-    const Run::Range range = {window, start, std::min(whole.stop, start + chunk_)};
+    range = {window, start + num_done_, stop};
     if (!is_posted_) offer(run, round, range);
     if (lost_ >= 0 || !lockstep_.have_all_posted()) return false;
     is_posted_ = false;
 
-    bool is_any_lent = false;
+    uint32_t contents = Lockstep::kNothing;
     for (size_t peer = 0; peer < lockstep_.size(); ++peer) {
       run.compare(lockstep_.slot(peer).digest);
-      is_any_lent |= lockstep_.slot(peer).is_lent;
+      contents |= lockstep_.slot(peer).contents;
     }
     if (!run.is_agreed_so_far) break;
-    for (const Round::Step& step : round.steps) {
-      if (!take(run, round, step, range)) return is_posted_ = true, false;
+    if (contents & Lockstep::kCopies) range = first_chunk(range);
+    for (missing_ = -1; num_taken_ < round.steps.size(); ++num_taken_) {
+      if (!take(run, round, round.steps[num_taken_], range)) return is_posted_ = true, false;
     }
+    num_taken_ = 0;
+    const bool is_any_lent = contents & Lockstep::kLoans;
     if (const int deserter = is_any_lent ? lockstep_.deserter() : -1; deserter >= 0) {
       return is_posted_ = true, stall_for(deserter);
     }
     if (round.is_pairwise && uses_pair_lanes_) lockstep_.trade();
     has_loans_ |= is_any_lent;
-    num_done_ += chunk_;
-  } while (whole.start + num_done_ < whole.stop);
+    num_done_ = range.stop - start;
+  } while (range.stop < stop);
   num_done_ = 0;
   return true;
 }
@@ -70,11 +67,12 @@ std::byte* WithinServer::lane(const Round& round, size_t writer, size_t index) c
   return (uses_nook_ ? lockstep_.slot(writer).nook : lockstep_.lanes(writer)) + index * lane_bytes_;
 }
 
-void WithinServer::offer(const Run& run, const Round& round, Run::Range range) {
+void WithinServer::offer(const Run& run, const Round& round, Run::Range rest) {
   lockstep_.begin_tick();
-  const bool lends = run.is_agreed_so_far && should_lend(run, round, range);
+  const bool lends = run.is_agreed_so_far && should_lend(run, round, rest);
+  Lockstep::Contents contents = Lockstep::kNothing;
   for (const auto& [place, index] : round.offers) {
-    const Bytes part = run.is_agreed_so_far ? run.part(place, range) : MutableBytes();
+    const Bytes part = run.is_agreed_so_far ? run.part(place, first_chunk(rest)) : MutableBytes();
     if (part.empty()) continue;
     std::byte* const to = lane(round, lockstep_.rank(), index);
     if (lends) {
@@ -83,9 +81,10 @@ void WithinServer::offer(const Run& run, const Round& round, Run::Range range) {
     } else {
       copy_bytes(to, part.data(), part.size());
     }
+    contents = lends ? Lockstep::kLoans : Lockstep::kCopies;
   }
   Lockstep::Slot& slot = lockstep_.slot(lockstep_.rank());
-  slot.is_lent = lends, slot.digest = run.digest_to_send();
+  slot.contents = contents, slot.digest = run.digest_to_send();
   lockstep_.post();
   is_posted_ = true;
 }
@@ -126,20 +125,33 @@ bool WithinServer::take(const Run& run, const Round& round, const Round::Step& s
     const size_t peer = topology_.index_of[rank];
     const std::byte* operand = lane(round, peer, index);
     tally_.count(rank, count * run.elements->itemsize);
-    if (lockstep_.slot(peer).is_lent) {
+    if (lockstep_.slot(peer).contents == Lockstep::kLoans) {
       Loan loan;
       std::memcpy(&loan, operand, sizeof loan);
-      if (!round.stage) return memory_.copy(peer, loan, target, past_cache_) || stall_for(peer);
-      if (!(operand = memory_.find(peer, loan))) return stall_for(peer);
+      if (!round.stage) return memory_.copy(peer, loan, target, is_large_) || miss(peer, loan);
+      if (!(operand = memory_.find(peer, loan))) return miss(peer, loan);
     }
     operands_.push_back(operand);
   }
   if (round.stage) {
     run.elements->kernel (*round.stage)(target.data(), operands_, count, topology_.size);
   } else if (operands_[0] != target.data()) {
-    copy_bytes(target.data(), operands_[0], target.size(), past_cache_);
+    // A reduction has just copied the lines that it writes, so they are in the cache anyway.
+    const bool past_cache = is_large_ && run.elements == &kMovedBytes;
+    copy_bytes(target.data(), operands_[0], target.size(), past_cache);
   }
   return true;
+}
+
+// A lender that is slow to give its segment is asked again. One that has died or deserted is waited
+// for, so that the group's account of it becomes the error.
+bool WithinServer::miss(size_t peer, Loan loan) {
+  const int code = errno;
+  if (loan.segment == 0 && code != ESRCH && lockstep_.deserter() < 0) {
+    throw std::runtime_error("the kernel cannot copy the array of rank " +
+                             std::to_string(topology_.home()[peer]) + ": " + std::strerror(code));
+  }
+  return missing_ = peer, false;
 }
 
 bool WithinServer::meet_in_new_tick() {
@@ -156,12 +168,12 @@ bool WithinServer::meet() {
 }
 
 int WithinServer::awaited() const {
-  const size_t index = lost_ >= 0 ? lost_ : lockstep_.awaited();
+  const size_t index = lost_ >= 0 ? lost_ : missing_ >= 0 ? missing_ : lockstep_.awaited();
   return is_posted_ && index < lockstep_.size() ? topology_.home()[index] : -1;
 }
 
 void WithinServer::watch() {
-  if (lost_ < 0 && awaited() >= 0) lockstep_.watch();
+  if (lost_ < 0 && missing_ < 0 && awaited() >= 0) lockstep_.watch();
 }
 
 }  // namespace hixl

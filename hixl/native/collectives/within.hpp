@@ -12,9 +12,10 @@ class WithinServer {
   WithinServer(const Topology& topology, Lockstep& lockstep, PeerMemory& memory, Tally& tally)
       : topology_(topology), lockstep_(lockstep), memory_(memory), tally_(tally) {}
 
-  // Returns how many elements of each offer cross in one tick. That follows from the plan and the
-  // counts alone, so the ranks of the server agree on it.
-  size_t begin(const Run& run, size_t window_length);
+  void begin(const Run& run, size_t window_length);
+  // How many elements of each offer a lane holds. That follows from the plan and the counts alone,
+  // so the ranks of the server agree on it.
+  size_t chunk() const { return chunk_; }
   // These return whether they have finished, and are otherwise called again.
   bool advance(Run& run, const Round& round, size_t window);
   // A lender may reuse its memory when it returns, so it waits until everyone has read.
@@ -27,10 +28,14 @@ class WithinServer {
 
  private:
   bool meet_in_new_tick();
-  void offer(const Run& run, const Round& round, Run::Range range);
+  Run::Range first_chunk(Run::Range range) const {
+    return {range.window, range.start, std::min(range.stop, range.start + chunk_)};
+  }
+  void offer(const Run& run, const Round& round, Run::Range rest);
   bool should_lend(const Run& run, const Round& round, Run::Range range) const;
   bool take(const Run& run, const Round& round, const Round::Step& step, Run::Range range);
   std::byte* lane(const Round& round, size_t writer, size_t index) const;
+  bool miss(size_t peer, Loan loan);
   bool stall_for(int peer) { return lost_ = peer, false; }
 
   const Topology& topology_;
@@ -39,10 +44,12 @@ class WithinServer {
   Tally& tally_;
 
   size_t chunk_ = 0, lane_bytes_ = 0;
-  bool uses_pair_lanes_ = false, uses_nook_ = false, past_cache_ = false, has_loans_ = false;
+  bool uses_pair_lanes_ = false, uses_nook_ = false, is_large_ = false, has_loans_ = false;
   size_t num_done_ = 0;  // elements of the current window
   bool is_posted_ = false;
-  int lost_ = -1;  // a rank whose lent memory cannot be had or trusted; the wait for it never ends
+  size_t num_taken_ = 0;  // steps of the current tick
+  int missing_ = -1;      // a rank whose lent memory could not be had
+  int lost_ = -1;         // a rank whose lent memory cannot be trusted; the wait for it never ends
   std::vector<const std::byte*> operands_;
 };
 

@@ -23,7 +23,8 @@ namespace {
 
 using Shared = CurveTransport::Shared;
 
-constexpr size_t kMessageCost = 128;  // in the window, so that empty messages count too
+constexpr size_t kMessageCost = 128;             // in the window, so that empty messages count too
+constexpr size_t kMaxUnreadWithoutWindow = 128;  // messages
 
 std::string endpoint(const std::string& ip, int port) {
   return "tcp://" + (ip.find(':') == ip.npos ? ip : '[' + ip + ']') + ':' + std::to_string(port);
@@ -69,7 +70,7 @@ class Socket {
     zmq.close(handle);
   }
 
-  // There is no high-water mark, so this fails only when the peer has gone.
+  // This fails only when the peer has gone, or asks for more than its protocol allows.
   void send(Frames& frames) {
     for (Frame& frame : frames) {
       const int flags = Libzmq::kDontWait | (&frame == &frames.back() ? 0 : Libzmq::kSendMore);
@@ -189,7 +190,9 @@ class CurveChannel : public Channel {
     ++activity_;
     if (state_ == LinkState::broken) return;
     uint64_t acknowledged;
-    if (frames.empty() || frames.size() > 2 || frames[0].bytes().size() > kMaxHeaderBytes) {
+    const bool is_flooded = window_bytes() == 0 && inbox_.size() >= kMaxUnreadWithoutWindow;
+    if (is_flooded || frames.empty() || frames.size() > 2 ||
+        frames[0].bytes().size() > kMaxHeaderBytes) {
       state_ = LinkState::broken;
     } else if (frames[0].bytes().empty() && parse(frames.back().bytes(), acknowledged)) {
       unacknowledged_bytes_ -= std::min(unacknowledged_bytes_, acknowledged);

@@ -17,7 +17,7 @@ class CurveTransport final : public Transport {
 
   // `library` is the path for `Libzmq`, and `context` one of its contexts, which outlives every
   // channel and listener. The options hold the keys and the limits. Both ends need the same
-  // `window_bytes`; 0 is for a protocol that bounds its own messages.
+  // `window_bytes`; 0 is for a protocol that itself keeps under 128 messages unread.
   CurveTransport(const std::string& library, void* context, Options listening, Options dialling,
                  size_t window_bytes);
 

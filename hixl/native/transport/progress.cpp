@@ -68,7 +68,8 @@ bool Progress::advance(bool sweeps) {
 
 void Progress::wait(Lock& lock, const Task& task, double seconds, bool eager) {
   add_to_hint(num_waits_, 1);
-  if (task.state() == Task::kRunning) advance(false);
+  // The progress thread stands by while calls keep coming, also if each has ended already.
+  if (task.state() == Task::kRunning || is_sweep_due_) advance(false);
   if (task.state() != Task::kRunning) return;
 
   add_to_hint(num_waiters_, 1);

@@ -65,7 +65,7 @@ def quotes():
         quote(
             "hixl/native/collectives/receiving.cpp",
             "Messenger::copy_loan(",
-            copy="memory_.copy(",
+            copy="try_copy(",
             ask="num_retracted_by_peer()",
             accept="finish(receive)",
         ),
