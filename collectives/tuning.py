@@ -24,13 +24,14 @@ MAX_FILE_BYTES = 16 * MiB
 OPERATIONS = tuple(Operation.__members__)
 NEVER = 1 << 62
 
-# From which size device memory, and ordinary memory, is lent. An all_reduce gains nothing by it:
-# each rank overwrites the lines that its peers have just read.
-_LENDS_FROM = {
-    "send": (32 * KiB, 64 * KiB),
-    **dict.fromkeys(("broadcast", "scatter"), (32 * KiB, 128 * KiB)),
-    **dict.fromkeys(("reduce", "reduce_scatter"), (64 * KiB, NEVER)),
-    **dict.fromkeys(("gather", "all_gather", "all_to_all"), (64 * KiB, 512 * KiB)),
+# From which size device memory is lent, ordinary memory is lent, and copies bypass the cache.
+# Lending an array that the program has just written costs more than a copy, until it is large.
+# Where the best choice depends on whether the cores share a cache, this is the one that loses less.
+_THRESHOLDS = {
+    **dict.fromkeys(("send", "broadcast", "scatter"), (16 * MiB, 16 * MiB, 32 * KiB)),
+    **dict.fromkeys(("reduce", "gather"), (32 * MiB, NEVER, 64 * KiB)),
+    **dict.fromkeys(("reduce_scatter", "all_gather", "all_to_all"), (32 * MiB, NEVER, NEVER)),
+    "all_reduce": (NEVER, NEVER, NEVER),
 }
 
 
@@ -40,6 +41,7 @@ class Choice(NamedTuple):
     algorithm: str
     lends_device: bool
     lends_ordinary: bool
+    past_cache: bool
 
 
 # For each operation, a choice for each size class. Class n holds sizes up to 2**n bytes.
@@ -48,24 +50,27 @@ Table: TypeAlias = dict[str, list[Choice]]
 
 def default_table(topology: Topology) -> Table:
     """The limits were measured with `hixl tune`, on 2 to 8 ranks."""
-    size, num_servers = topology.size, len(topology.servers)
     table = {}
     for operation in OPERATIONS:
-        if num_servers == 1:
-            latency_up_to = 64 * KiB // max(1, size - 1) if operation == "all_reduce" else 0
-        else:
-            copies = size * size // 4 if operation == "all_to_all" else num_servers - 1
-            latency_up_to = 512 * KiB // copies if operation != "send" else 0
-        device_from, ordinary_from = _LENDS_FROM.get(operation, (NEVER, NEVER))
+        latency_up_to = _latency_up_to(operation, topology.size, len(topology.servers))
         table[operation] = [
             Choice(
                 "latency" if 1 << n <= latency_up_to else "bandwidth",
-                1 << n >= device_from,
-                1 << n >= ordinary_from,
+                *(1 << n >= threshold for threshold in _THRESHOLDS[operation]),
             )
             for n in range(NUM_SIZE_CLASSES)
         ]
     return table
+
+
+def _latency_up_to(operation: str, size: int, num_servers: int) -> int:
+    """The latency algorithms give everything to one rank, or to all, so the limits are on that."""
+    if num_servers == 1 or operation == "send":
+        return 64 * KiB // max(1, size - 1) if operation == "all_reduce" else 0
+    if operation == "all_to_all":
+        return 8 * KiB
+    all_need_all = operation in ("all_reduce", "all_gather", "broadcast")
+    return (512 * KiB if all_need_all else 192 * KiB) // (num_servers - 1)
 
 
 def to_native(table: Table) -> _native.Table:
@@ -77,10 +82,7 @@ def to_native(table: Table) -> _native.Table:
 
 
 def set_choice(table: _native.Table, operation: str, size_class: int, choice: Choice) -> None:
-    algorithm = Algorithm[choice.algorithm]
-    table.set(
-        Operation[operation], size_class, algorithm, choice.lends_device, choice.lends_ordinary
-    )
+    table.set(Operation[operation], size_class, Algorithm[choice.algorithm], *choice[1:])
 
 
 def shape_of(topology: Topology) -> str:

@@ -160,6 +160,7 @@ class Table:
         algorithm: Algorithm,
         lends_device: bool,
         lends_ordinary: bool,
+        past_cache: bool,
         /,
     ) -> None: ...
 

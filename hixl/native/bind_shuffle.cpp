@@ -89,8 +89,8 @@ void run(const Held<Phase>& self, Core& core, size_t start, size_t stop, size_t 
   for (const auto [sender, parcel] : parcels) {
     lap.parcels.at(nb::cast<size_t>(sender)) = views.emplace_back(parcel).bytes();
   }
-  const auto meeting = std::make_shared<CollectiveCall>(core);
-  lap.meet = [&] { meeting->meet(); };
+  CollectiveCall meeting(core);
+  lap.meet = [&] { meeting.meet(); };
   Lockstep& lockstep = core.communicator.lockstep();
   try {
     const Unlocked unlocked;

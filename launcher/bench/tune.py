@@ -1,12 +1,11 @@
 """One rank of `hixl tune`: it races each operation's implementations, size class by size class."""
 
 import json
-import statistics
 import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import compress, product
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +20,7 @@ from launcher.bench.workloads import Workload, num_pieces, on_device
 
 _SMALLEST_CLASS = 10  # below 1 KiB the default is never in doubt
 _SAMPLE_S = 0.004
-_LINE_BYTES = 64
-_MARGIN = 1.1  # a choice must be this much faster than the default, or it may be noise
+_MARGIN = 1.1  # over the default, in three samples of four; less may be noise
 
 
 @dataclass(frozen=True)
@@ -46,14 +44,21 @@ class Tuner:
         topology, default = self._links.topology, self.table[operation][size_class]
         copied_up_to = 16 * KiB if operation == "send" else 4 * KiB  # whatever the table says
         may_lend = len(topology.servers) < topology.size and 1 << size_class > copied_up_to
-        has_algorithms = operation == "all_reduce" or (
-            not topology.is_one_server and operation != "send"
-        )
+        is_relayable = not topology.is_one_server and topology.size > 2 and operation != "send"
+        has_algorithms = operation == "all_reduce" or is_relayable
         algorithms = ("bandwidth", "latency") if has_algorithms else (default.algorithm,)
-        loans = (False, True) if may_lend else (False,)
-        choices = [Choice(name, default.lends_device, x) for name, x in product(algorithms, loans)]
+        copying = default._replace(lends_ordinary=False)
+        ways = [
+            copying._replace(past_cache=False),
+            copying._replace(past_cache=True),
+            default._replace(lends_ordinary=True),
+        ]
+        choices = [
+            way._replace(algorithm=algorithm)
+            for algorithm, way in product(algorithms, ways if may_lend else [default])
+        ]
         best, gain = self._race(operation, size_class, default, choices, is_on_device=False)
-        choices = [best._replace(lends_device=lends) for lends in loans]
+        choices = [best._replace(lends_device=not best.lends_device)] * may_lend
         best, more = self._race(operation, size_class, best, choices, is_on_device=True)
         self.table[operation][size_class] = best
         self._use(operation, size_class, best)
@@ -78,8 +83,12 @@ class Tuner:
         for _, choice in product(range(self._repeats), samples):
             self._use(operation, size_class, choice)
             samples[choice].append(self._time(work, iterations))
-        best = min(samples, key=lambda choice: statistics.median(samples[choice]))
-        gain = statistics.median(samples[incumbent]) / statistics.median(samples[best])
+        # A machine's speed drifts, so each sample is compared with its neighbour in time.
+        gains = {
+            choice: float(np.quantile(np.divide(samples[incumbent], seconds), 0.25))
+            for choice, seconds in samples.items()
+        }
+        best, gain = max(gains.items(), key=lambda each: each[1])
         return (best, gain) if gain >= _MARGIN else (incumbent, 1.0)
 
     def _workload(self, operation: str, nbytes: int, is_on_device: bool) -> Workload:
@@ -106,20 +115,19 @@ class Tuner:
         As in a real program, the input is written before each call. Otherwise the peers would find
         lent memory in their own caches.
         """
-        call, lines = work.call(self._comm), work.input[:: _LINE_BYTES // work.input.itemsize]
+        call, write = work.call(self._comm), work.input.view(np.uint8).fill
         call()
         self._comm.barrier()
         start = time.perf_counter()
         for _ in range(iterations):
-            lines.fill(1)
+            write(1)
             call()
         seconds = np.array((time.perf_counter() - start) / iterations)
         return float(self._comm.all_reduce(seconds, "max"))
 
 
 def _describe(choice: Choice) -> str:
-    kinds = ["device"] * choice.lends_device + ["ordinary"] * choice.lends_ordinary
-    return f"{choice.algorithm}, " + (f"lends {' and '.join(kinds)} memory" if kinds else "copies")
+    return ", ".join([choice.algorithm, *compress(Choice._fields[1:], choice[1:])])
 
 
 def main(options: Tuning) -> None:

@@ -6,10 +6,11 @@ GATE_TESTS := $(addprefix tests/hixl/engine/test_faults.py::test_, \
 	no_write_lands_once_deregistration_has_returned nothing_lands_once_cancellation_has_returned \
 	closing_either_region_here_ends_a_transfer)
 THREADED_TESTS := tests/hixl/test_streams.py tests/hixl/engine/test_transfers.py $(GATE_TESTS)
+FUZZ_TESTS := tests/fuzz/test_parsers.py
 CORE_TESTS := $(THREADED_TESTS) tests/hixl/engine/test_server.py tests/hixl/test_reductions.py \
 	tests/hixl/test_trace.py tests/kvpool/test_paged.py tests/collectives/moe/test_parts.py \
 	tests/collectives/moe/test_exchange.py::test_suite tests/collectives/test_operations.py::test_suite \
-	tests/collectives/test_streams.py
+	tests/collectives/test_streams.py tests/collectives/test_tuning.py tests/hixl/transport $(FUZZ_TESTS)
 # Left out: what measures memory, needs gigabytes, or is mostly PyTorch, the compiler or more ranks.
 LEFT_OUT := bounded_memory or nothing_behind or past_4_gib or tensor or any_contiguous or are_cached \
 	or test_suite and (zmq or 3+1+2 or strict or [5 or [7)
@@ -32,6 +33,7 @@ core-aarch64: FLAGS := -O3 -Werror
 # This machine's Python headers will do for a module that is never loaded.
 core-aarch64: CROSS = -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
+	-DPython_NumPy_INCLUDE_DIR=$$($(BIN)/python -c 'import numpy; print(numpy.get_include())') \
 	-DPython_INCLUDE_DIR=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
 
 core-address core-thread core-aarch64: core-%: .venv/.hixl .venv/.test

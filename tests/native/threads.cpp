@@ -1,16 +1,17 @@
 // Runs ranks, writers and copiers as threads of one process, where ThreadSanitizer sees them all.
 #include <cstdio>
 #include <cstdlib>
+#include <latch>
 #include <numeric>
 #include <random>
 #include <source_location>
 #include <thread>
 
-#include "executor.hpp"
+#include "collectives/communicator.hpp"
 #include "launch.hpp"
-#include "mailbox.hpp"
 #include "shuffle.hpp"
 #include "transfer.hpp"
+#include "transport/tcp.hpp"
 
 using namespace hixl;
 using namespace std::chrono_literals;
@@ -45,79 +46,121 @@ void dawdle(size_t seed) {
   if (random() % 16 == 0) std::this_thread::sleep_for(3ms);
 }
 
-// Calls `body(executor)` on each rank. A rank lends its memory by giving its address as a segment.
-void on_ranks(size_t size, auto body, Executor::OnIdle on_idle = [](size_t, double) {}) {
-  auto shared = pages(Executor::shared_bytes(size, kSlotBytes));
-  std::vector<size_t> server(size);
-  std::iota(server.begin(), server.end(), 0);
-  in_threads(size, [&](size_t rank) {
+// Calls `body(communicator, ring)` on each rank. Servers are joined by TCP. A rank lends its memory
+// by giving its address as a segment.
+void on_ranks(size_t size, size_t per_server, auto body) {
+  const auto transport = std::make_shared<TcpTransport>(16 << 20, 0);
+  std::vector<int> servers;
+  std::vector<std::vector<Page>> shared;
+  std::vector<std::shared_ptr<Listener>> listeners;
+  std::vector<Links::Peer> peers;
+  for (size_t rank = 0; rank < size; ++rank) {
+    const size_t nbytes = Communicator::shared_bytes(std::min(per_server, size - rank), kSlotBytes);
+    if (rank % per_server == 0) shared.push_back(pages(nbytes));
+    servers.push_back(rank / per_server);
+    listeners.push_back(transport->listen("127.0.0.1", 0));
+    peers.push_back({"127.0.0.1", listeners.back()->port(), {}, {}});
+  }
+  Table table;
+  for (auto& choices : table.choices) {
+    choices.fill({.lends_device = true});
+    choices[4].algorithm = Algorithm::latency;
+  }
+  const auto map = [](size_t, uint64_t segment) { return PeerMemory::Mapped{segment, 0}; };
+  std::latch finished(size);
+  in_threads(size, [&](int rank) {
     Ring::Counts counts;
     Ring ring = {counts, {}, {}, {}, {}, -1, false};
-    Entry entry(ring, {});
-    Tally tally(entry, std::vector<int32_t>(size));
-    Executor executor(
-        bytes(shared), rank, server, kSlotBytes, size > 2, tally, on_idle,
-        [](size_t, uint64_t segment) { return reinterpret_cast<std::byte*>(segment); });
-    body(executor);
+    Steps steps({ring, {}}, std::vector<int32_t>(size));
+    Communicator communicator({rank,
+                               servers,
+                               bytes(shared[servers[rank]]),
+                               [](MutableBytes) {},
+                               kSlotBytes,
+                               size > 2,
+                               false,
+                               table,
+                               map,
+                               {},
+                               peers,
+                               transport,
+                               listeners[rank]},
+                              steps);
+    body(communicator, ring);
+    finished.arrive_and_wait();
+    communicator.close(0, {});
   });
 }
 
-// Every rank sums all inputs, and then takes its neighbour's sum in place of its input.
-bool sum_and_pass(Executor& executor, Floats& input, Floats& output, bool lends, uint64_t digest) {
-  const size_t count = input.size(), chunk = std::min<size_t>(count, 512);
-  const Place in = {kInput, 0}, out = {kOutput, 0};
-  Step sum = {out, count, {}, kernels_named("").find(Type::float32, Op::sum, Stage::whole)};
-  for (size_t rank = 0; rank < executor.size(); ++rank) sum.sources.push_back({rank, 0, in});
-  const size_t me = executor.rank(), size = executor.size(), pairs = executor.pair_bytes() > 0;
-  const Offer result = {out, count, 4, pairs * ((me + size - 1) % size)};
-  const Step pass = {in, count, {{(me + 1) % size, pairs * me, out}}, {{}, 4, 4}};
-  const Program program = {.rounds = {{{{in, count, 4, 0}}, {sum}}, {{result}, {pass}, pairs != 0}},
-                           .chunk = chunk,
-                           .lane_bytes = 4 * chunk,
-                           .num_lanes = 1,
-                           .num_ranks = executor.size(),
-                           .lends = lends,
-                           .streams = false};
-  const auto buffer = [&](Floats& array) {
-    return Buffer{bytes(array), {lends ? reinterpret_cast<uintptr_t>(array.data()) : 0}};
-  };
-  return executor.run(program, digest, {buffer(input), buffer(output)}, 0, count);
+Span span_of(Floats& array, bool lends) {
+  const Loan device = {lends ? reinterpret_cast<uintptr_t>(array.data()) : 0};
+  return {bytes(array), array.size() * sizeof(float), device};
 }
 
-void collectives(size_t size) {
-  on_ranks(size, [&](Executor& executor) {
-    const size_t me = executor.rank();
-    std::mt19937 alike(0);
-    for (size_t call = 0; call < 300; ++call) {
-      const size_t count = std::array{3, 500, 2500}[alike() % 3], lenders = alike();
-      const bool agrees = alike() % 8 != 0;
-      Floats input(count, call + me), output(count, -1);
-      dawdle(me);
-      expect(sum_and_pass(executor, input, output, lenders >> me & 1, agrees ? call : me) ==
-             agrees);
-      const float sum = size * call + size * (size - 1) / 2;
-      expect(output == Floats(count, agrees ? sum : -1));
-      expect(input == Floats(count, agrees ? sum : call + me));
-    }
-  });
+// Posts a task, and either waits for it or leaves it to the progress thread.
+Task::State run(Communicator& communicator, Task& task, auto post, bool waits = true) {
+  Progress& progress = communicator.progress;
+  {
+    Caller plain;
+    Progress::Lock lock(progress, plain);
+    post();
+    if (waits) progress.wait(lock, task, 60, true);
+    if (communicator.is_busy()) progress.continue_in_background();
+  }
+  while (task.state() == Task::kRunning) std::this_thread::sleep_for(50us);
+  return task.state();
 }
 
-void desertion(size_t size) {
-  struct GivenUp {};
-  const auto body = [&](Executor& executor) {
-    try {
-      executor.or_desert([&] {
-        executor.begin_tick();
-        executor.meet();
-        executor.begin_tick();
-        if (executor.rank() == 0) throw GivenUp();
-        executor.meet();
-      });
-      expect(false);
-    } catch (GivenUp) {
+void collectives(Communicator& communicator, Ring&) {
+  const size_t me = communicator.topology.rank, size = communicator.topology.size;
+  Elements sums = {sizeof(float), sizeof(float)};
+  for (Stage stage : {Stage::whole, Stage::to_partial, Stage::from_partials}) {
+    sums.kernels[size_t(stage)] = kernels_named("").find(Type::float32, Op::sum, stage);
+  }
+  std::mt19937 alike(0);
+  for (size_t call = 1; call < 200; ++call) {
+    const size_t count = std::array{3, 500, 20'000}[alike() % 3], lenders = alike();
+    const bool agrees = alike() % 8 != 0, gathers = alike() % 2;
+    Floats input(count, call + me), output(gathers ? size * count : count, -1), expected = output;
+    for (size_t at = 0; at < expected.size() && agrees; ++at) {
+      expected[at] = gathers ? call + at / count : size * call + size * (size - 1) / 2;
     }
-  };
-  on_ranks(size, body, [](size_t, double) { throw GivenUp(); });
+    Step step;
+    step.count = gathers ? count * sizeof(float) : count;
+    step.request = {.operation = gathers ? Operation::all_gather : Operation::all_reduce,
+                    .input = span_of(input, lenders >> me & 1),
+                    .output = span_of(output, lenders >> me & 1),
+                    .elements = gathers ? &kMovedBytes : &sums,
+                    .digest = agrees ? call : call + me};
+    dawdle(me);
+    const auto state =
+        run(communicator, step, [&] { communicator.post(step); }, lenders >> me & 32);
+    expect((state == Task::kSucceeded) == agrees && output == expected);
+  }
+}
+
+// Each rank passes messages to its right, while another of its threads runs collectives.
+void messages(Communicator& communicator, Ring& ring) {
+  const std::jthread other(collectives, std::ref(communicator), std::ref(ring));
+  const int me = communicator.topology.rank, size = communicator.topology.size;
+  const int right = (me + 1) % size, left = (me + size - 1) % size;
+  std::mt19937 alike(1);
+  for (int number = 0; number < 200; ++number) {
+    const size_t count = std::array{0, 3, 4000, 20'000, 200'000}[alike() % 5], choices = alike();
+    const int from = choices & 1 ? left : Transfer::kAnyPeer;
+    Floats sent(count, number + me), received(count, -1);
+    Batch batch;
+    batch.transfers = {{true, right, number, span_of(sent, choices & 2), count, "f", {ring, {}}},
+                       {false, from, number, span_of(received, false), count, "f", {ring, {}}}};
+    dawdle(me);
+    const auto post = [&] { communicator.messenger().post(batch); };
+    expect(run(communicator, batch, post, choices >> me & 4) == Task::kSucceeded);
+    expect(received == Floats(count, number + left));
+  }
+}
+
+void communicators(size_t size) {
+  for (size_t per_server : {size, size_t{2}, size_t{1}}) on_ranks(size, per_server, messages);
 }
 
 // Each rank has one expert, which changes nothing. A token goes to two, with weights of a half.
@@ -130,49 +173,30 @@ void shuffles(size_t size) {
   for (size_t rank : ranks) starts.push_back(rank * kTokens * kSlots);
   std::vector<Floats> rows(size, Floats(table.size() * kHidden));
 
-  on_ranks(size, [&](Executor& executor) {
-    const int32_t me = executor.rank();
+  on_ranks(size, size, [&](Communicator& communicator, Ring&) {
+    const int32_t me = communicator.topology.rank;
+    Lockstep& lockstep = communicator.lockstep();
+    const auto meet = [&] {
+      Step step;
+      step.form = Collective::kMeeting;
+      expect(run(communicator, step, [&] { communicator.post(step); }) == Task::kSucceeded);
+    };
     const Seating seating = {me, ranks, std::vector<int32_t>(size), ranks, ranks};
     const Routes routes(seating, table, starts, std::vector(size, kTokens), kSlots, 1);
-    const Lap lap = {0, kTokens, kSlotBytes / 4, false, std::vector<Parcel>(size)};
+    const Lap lap = {0, kTokens, kSlotBytes / 4, false, std::vector<Parcel>(size), meet};
     Floats tokens(kTokens * kHidden), output(tokens.size()), weights(kTokens * kSlots, 0.5);
     for (size_t batch = 0; batch < 30; ++batch) {
       std::iota(tokens.begin(), tokens.end(), batch * size + me);
       dawdle(me);
       const Encoding plain = {kHidden, sizeof(float), nullptr, kHidden};
-      Dispatch{routes, plain, bytes(tokens), bytes(rows[me]), nullptr, false}.run(executor, lap);
+      Dispatch{routes, plain, bytes(tokens), bytes(rows[me]), nullptr, false}.run(lockstep, lap);
 
       std::vector<const std::byte*> lent(size);
       for (size_t rank : ranks) lent[rank] = batch >> rank & 1 ? bytes(rows[rank]) : nullptr;
       const RowKernels kernels = kernels_named("").find_for_rows(Type::float32);
       Combine{routes, kernels, kHidden, bytes(rows[me]), weights.data(), bytes(output), lent}.run(
-          executor, lap);
+          lockstep, lap);
       expect(output == tokens);
-    }
-  });
-}
-
-void mail(size_t size) {
-  constexpr size_t kRingBytes = 1024, kCount = 1000;
-  auto shared = pages(Mailbox::control_bytes(size) + size * size * kRingBytes);
-  const auto message = [](size_t number) {
-    return std::vector(1 + number * 7 % 250, std::byte(number));
-  };
-  in_threads(size, [&](size_t me) {
-    Mailbox mailbox(bytes(shared), me, size, kRingBytes, size > 2);
-    std::vector<size_t> sent(size), received(size), all(size, kCount);
-    while (sent != all || received != all) {
-      const uint32_t seen = mailbox.bell();
-      for (size_t peer = 0; peer < size; ++peer) {
-        size_t& next = sent[peer];
-        while (next < kCount && mailbox.put(peer, message(next), message(next + 1))) ++next;
-      }
-      mailbox.drain([&](size_t peer, Mailbox::Bytes header, Mailbox::Bytes payload) {
-        expect(std::ranges::equal(header, message(received[peer])));
-        expect(std::ranges::equal(payload, message(++received[peer])));
-      });
-      dawdle(me);
-      mailbox.wait(seen, seen % 2);
     }
   });
 }
@@ -214,6 +238,6 @@ void launches(size_t size) {
 int main() {
   alarm(300);
   for (size_t size : {2, 3, 5}) {
-    for (auto check : {collectives, desertion, shuffles, mail, transfers, launches}) check(size);
+    for (auto check : {communicators, shuffles, transfers, launches}) check(size);
   }
 }

@@ -5,7 +5,6 @@
 // None to run the call at once, or else a function that takes it. `collectives/operations.py` says
 // what the operations do.
 #include <nanobind/stl/pair.h>
-#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include <numeric>
@@ -16,7 +15,6 @@ namespace hixl {
 namespace {
 
 using nb::handle;
-using Made = std::shared_ptr<CollectiveCall>;
 
 int64_t as_integer(const char* name, handle value) {
   const nb::object index = nb::steal(PyNumber_Index(value.ptr()));
@@ -117,10 +115,10 @@ void set_stacked_output(CollectiveCall& call, handle out, handle array) {
   set_output(call, out, array, call.source, shape);
 }
 
-Made make_call(Core& core, CallName name, Operation operation, int root = 0) {
-  Made call = std::make_shared<CollectiveCall>(core, name);
-  call->step.request.operation = operation, call->step.request.root = root;
-  call->digest = mix(uint64_t(name), root);
+CollectiveCall make_call(Core& core, CallName name, Operation operation, int root = 0) {
+  CollectiveCall call(core, name);
+  call.step.request.operation = operation, call.step.request.root = root;
+  call.digest = mix(uint64_t(name), root);
   return call;
 }
 
@@ -163,8 +161,8 @@ void set_value(CollectiveCall& call, Collective::Form form, nb::bytes packed) {
   call.returned = packed;
 }
 
-nb::object finish(const std::shared_ptr<Call>& call, handle issue) {
-  return issue.is_none() ? call->run() : in_python([&] { return issue(call); });
+nb::object finish(auto&& call, handle issue) {
+  return issue.is_none() ? call.run() : in_python([&] { return issue(nb::cast(std::move(call))); });
 }
 
 bool is_me(Core& core, int rank) { return core.communicator.topology.rank == rank; }
@@ -174,164 +172,164 @@ nb::object barrier(Core& core, handle issue) {
 }
 
 nb::object all_reduce(Core& core, handle array, handle op, handle out, handle issue) {
-  const Made call = make_call(core, CallName::all_reduce, Operation::all_reduce);
-  call->source = Operand::readable(array);
-  set_output_in_place(*call, out, array);
-  set_type(*call, call->source, call->source.size(), op);
+  CollectiveCall call = make_call(core, CallName::all_reduce, Operation::all_reduce);
+  call.source = Operand::readable(array);
+  set_output_in_place(call, out, array);
+  set_type(call, call.source, call.source.size(), op);
   return finish(call, issue);
 }
 
 nb::object reduce(Core& core, handle array, handle op, handle root, handle out, handle issue) {
-  const Made call =
+  CollectiveCall call =
       make_call(core, CallName::reduce, Operation::reduce, as_rank(core, "root", root));
-  call->source = Operand::readable(array);
-  set_type(*call, call->source, call->source.size(), op);
-  if (is_me(core, call->step.request.root)) set_output_in_place(*call, out, array);
+  call.source = Operand::readable(array);
+  set_type(call, call.source, call.source.size(), op);
+  if (is_me(core, call.step.request.root)) set_output_in_place(call, out, array);
   return finish(call, issue);
 }
 
 nb::object broadcast(Core& core, handle array, handle root, handle issue) {
-  const Made call =
+  CollectiveCall call =
       make_call(core, CallName::broadcast, Operation::broadcast, as_rank(core, "root", root));
-  const Operand& operand = is_me(core, call->step.request.root)
-                               ? call->source = Operand::readable(array)
-                               : call->target = Operand::writable(array);
-  set_type(*call, operand, operand.size());
-  call->returned = nb::borrow(array);
+  const Operand& operand = is_me(core, call.step.request.root)
+                               ? call.source = Operand::readable(array)
+                               : call.target = Operand::writable(array);
+  set_type(call, operand, operand.size());
+  call.returned = nb::borrow(array);
   return finish(call, issue);
 }
 
 nb::object all_gather(Core& core, handle array, handle out, handle issue) {
-  const Made call = make_call(core, CallName::all_gather, Operation::all_gather);
-  call->source = Operand::readable(array);
-  set_type(*call, call->source, call->source.size());
-  set_stacked_output(*call, out, array);
+  CollectiveCall call = make_call(core, CallName::all_gather, Operation::all_gather);
+  call.source = Operand::readable(array);
+  set_type(call, call.source, call.source.size());
+  set_stacked_output(call, out, array);
   return finish(call, issue);
 }
 
 nb::object gather(Core& core, handle array, handle root, handle out, handle issue) {
-  const Made call =
+  CollectiveCall call =
       make_call(core, CallName::gather, Operation::gather, as_rank(core, "root", root));
-  call->source = Operand::readable(array);
-  set_type(*call, call->source, call->source.size());
-  if (is_me(core, call->step.request.root)) set_stacked_output(*call, out, array);
+  call.source = Operand::readable(array);
+  set_type(call, call.source, call.source.size());
+  if (is_me(core, call.step.request.root)) set_stacked_output(call, out, array);
   return finish(call, issue);
 }
 
 nb::object scatter(Core& core, handle array, handle root, handle out, handle issue) {
-  const Made call =
+  CollectiveCall call =
       make_call(core, CallName::scatter, Operation::scatter, as_rank(core, "root", root));
-  const bool is_root = is_me(core, call->step.request.root);
+  const bool is_root = is_me(core, call.step.request.root);
   if (!is_root && !out.is_none()) {
-    call->target = Operand::writable(out), call->returned = nb::borrow(out);
+    call.target = Operand::writable(out), call.returned = nb::borrow(out);
   } else if (array.is_none()) {
     refuse("scatter needs the array on the root, and out= on the other ranks");
   } else {
     const Operand whole = Operand::readable(array);
-    set_output(*call, out, array, whole, piece_shape(core, whole));
-    if (is_root) call->source = whole;
+    set_output(call, out, array, whole, piece_shape(core, whole));
+    if (is_root) call.source = whole;
   }
-  set_type(*call, call->target, call->target.size());
+  set_type(call, call.target, call.target.size());
   return finish(call, issue);
 }
 
 nb::object reduce_scatter(Core& core, handle array, handle op, handle out, handle issue) {
-  const Made call = make_call(core, CallName::reduce_scatter, Operation::reduce_scatter);
-  call->source = Operand::readable(array);
-  set_type(*call, call->source, call->source.size() / core.communicator.topology.size, op);
-  set_output(*call, out, array, call->source, piece_shape(core, call->source));
+  CollectiveCall call = make_call(core, CallName::reduce_scatter, Operation::reduce_scatter);
+  call.source = Operand::readable(array);
+  set_type(call, call.source, call.source.size() / core.communicator.topology.size, op);
+  set_output(call, out, array, call.source, piece_shape(core, call.source));
   return finish(call, issue);
 }
 
 nb::object all_to_all(Core& core, handle array, handle out, handle issue) {
-  const Made call = make_call(core, CallName::all_to_all, Operation::all_to_all);
-  call->source = Operand::readable(array);
-  set_type(*call, call->source, product(piece_shape(core, call->source)));
-  set_output(*call, out, array, call->source, call->source.shape());
+  CollectiveCall call = make_call(core, CallName::all_to_all, Operation::all_to_all);
+  call.source = Operand::readable(array);
+  set_type(call, call.source, product(piece_shape(core, call.source)));
+  set_output(call, out, array, call.source, call.source.shape());
   return finish(call, issue);
 }
 
 // If all ranks know each other's `counts` of rows already, that saves a round.
 nb::object all_gather_v(Core& core, handle array, handle counts, handle out, handle issue) {
-  const Made call = make_call(core, CallName::all_gather_v, Operation::all_gather);
-  call->source = as_rows(array);
-  if (counts.is_none()) return set_rows(*call, array, out), finish(call, issue);
+  CollectiveCall call = make_call(core, CallName::all_gather_v, Operation::all_gather);
+  call.source = as_rows(array);
+  if (counts.is_none()) return set_rows(call, array, out), finish(call, issue);
 
   const Topology& topology = core.communicator.topology;
   const auto rows = nb::cast<std::vector<size_t>>(counts);
-  std::vector<intptr_t> shape(call->source.shape().begin(), call->source.shape().end());
+  std::vector<intptr_t> shape(call.source.shape().begin(), call.source.shape().end());
   require(std::ssize(rows) == topology.size && rows[topology.rank] == size_t(shape[0]),
           "the counts are not this group's");
   shape[0] = std::accumulate(rows.begin(), rows.end(), size_t{0});
-  set_counts(*call, rows, set_type(*call, call->source, 0));
-  set_output(*call, out, array, call->source, shape);
+  set_counts(call, rows, set_type(call, call.source, 0));
+  set_output(call, out, array, call.source, shape);
   return finish(call, issue);
 }
 
 nb::object reduce_scatter_v(Core& core, handle array, handle counts, handle op, handle out,
                             handle issue) {
-  const Made call = make_call(core, CallName::reduce_scatter_v, Operation::reduce_scatter);
-  call->source = as_rows(array);
-  std::vector<intptr_t> shape(call->source.shape().begin(), call->source.shape().end());
+  CollectiveCall call = make_call(core, CallName::reduce_scatter_v, Operation::reduce_scatter);
+  call.source = as_rows(array);
+  std::vector<intptr_t> shape(call.source.shape().begin(), call.source.shape().end());
   std::vector<size_t> rows = as_counts(core, counts, shape[0]);
   shape[0] = rows[core.communicator.topology.rank];
-  set_counts(*call, std::move(rows), set_type(*call, call->source, 0, op));
-  set_output(*call, out, array, call->source, shape);
+  set_counts(call, std::move(rows), set_type(call, call.source, 0, op));
+  set_output(call, out, array, call.source, shape);
   return finish(call, issue);
 }
 
 nb::object all_to_all_v(Core& core, handle array, handle counts, handle out, handle issue) {
-  const Made call = make_call(core, CallName::all_to_all_v, Operation::all_to_all);
-  call->source = as_rows(array);
-  call->step.counts = as_counts(core, counts, call->source.shape()[0]);
-  set_rows(*call, array, out);
+  CollectiveCall call = make_call(core, CallName::all_to_all_v, Operation::all_to_all);
+  call.source = as_rows(array);
+  call.step.counts = as_counts(core, counts, call.source.shape()[0]);
+  set_rows(call, array, out);
   return finish(call, issue);
 }
 
 // Only the root calls `pack`.
 nb::object broadcast_value(Core& core, handle value, handle pack, handle root, handle issue) {
   const int rank = as_rank(core, "root", root);
-  const Made call = make_call(core, CallName::broadcast_value, Operation::broadcast, rank);
+  CollectiveCall call = make_call(core, CallName::broadcast_value, Operation::broadcast, rank);
   const auto packed = [&] { return nb::bytes(pack(value)); };
-  set_value(*call, Collective::kValue, is_me(core, rank) ? in_python(packed) : nb::bytes(""));
+  set_value(call, Collective::kValue, is_me(core, rank) ? in_python(packed) : nb::bytes(""));
   return finish(call, issue);
 }
 
 nb::object gather_values(Core& core, nb::bytes packed, handle root, handle issue) {
-  const Made call =
+  CollectiveCall call =
       make_call(core, CallName::gather_values, Operation::gather, as_rank(core, "root", root));
-  return set_value(*call, Collective::kRows, packed), finish(call, issue);
+  return set_value(call, Collective::kRows, packed), finish(call, issue);
 }
 
 nb::object all_gather_values(Core& core, nb::bytes packed, handle issue) {
-  const Made call = make_call(core, CallName::all_gather_values, Operation::all_gather);
-  return set_value(*call, Collective::kRows, packed), finish(call, issue);
+  CollectiveCall call = make_call(core, CallName::all_gather_values, Operation::all_gather);
+  return set_value(call, Collective::kRows, packed), finish(call, issue);
 }
 
 nb::object send(Core& core, handle array, handle peer, handle tag, handle issue) {
-  const auto call = std::make_shared<MessagesCall>(core);
-  call->add(true, array, as_rank(core, "peer", peer), as_integer("tag", tag));
+  MessagesCall call(core);
+  call.add(true, array, as_rank(core, "peer", peer), as_integer("tag", tag));
   return finish(call, issue);
 }
 
 nb::object recv(Core& core, handle array, handle peer, handle tag, handle issue) {
-  const auto call = std::make_shared<MessagesCall>(core);
-  call->add(false, array, as_rank(core, "peer", peer), as_integer("tag", tag));
-  call->returned = nb::borrow(array);
+  MessagesCall call(core);
+  call.add(false, array, as_rank(core, "peer", peer), as_integer("tag", tag));
+  call.returned = nb::borrow(array);
   return finish(call, issue);
 }
 
 nb::object recv_any(Core& core, handle array, handle tag, handle issue) {
-  const auto call = std::make_shared<MessagesCall>(core);
-  call->add(false, array, Transfer::kAnyPeer, as_integer("tag", tag));
-  call->returns_peer = true;
+  MessagesCall call(core);
+  call.add(false, array, Transfer::kAnyPeer, as_integer("tag", tag));
+  call.returns_peer = true;
   return finish(call, issue);
 }
 
 // An entry is a named tuple of the array, the peer and the tag.
 nb::object batch(Core& core, handle entries, handle send_type, handle recv_type, handle issue) {
-  const auto call = std::make_shared<MessagesCall>(core);
-  call->batch.transfers.reserve(2), call->operands.reserve(2);
+  MessagesCall call(core);
+  call.batch.transfers.reserve(2), call.operands.reserve(2);
   for (handle entry : entries) {
     const auto is = [&](handle type) {
       return PyObject_TypeCheck(entry.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
@@ -340,8 +338,7 @@ nb::object batch(Core& core, handle entries, handle send_type, handle recv_type,
       refuse("a batch holds Send and Recv, not {}", entry.type().attr("__name__"));
     }
     const auto field = [&](int index) { return handle(PyTuple_GET_ITEM(entry.ptr(), index)); };
-    call->add(is(send_type), field(0), as_rank(core, "peer", field(1)),
-              as_integer("tag", field(2)));
+    call.add(is(send_type), field(0), as_rank(core, "peer", field(1)), as_integer("tag", field(2)));
   }
   return finish(call, issue);
 }
@@ -360,9 +357,9 @@ nb::dict exchange(Core& core, std::vector<std::pair<int, handle>> outgoing,
     require(is_afar(peer), "a receiver is on no other server");
     parcels.outgoing.emplace_back(peer, views.emplace_back(parcel).bytes());
   }
-  const auto call = std::make_shared<CollectiveCall>(core);
-  call->step.form = Collective::kExchange, call->step.parcels = &parcels;
-  call->run_in_step();
+  CollectiveCall call(core);
+  call.step.form = Collective::kExchange, call.step.parcels = &parcels;
+  call.run_in_step();
   nb::dict incoming;
   for (size_t index = 0; index < senders.size(); ++index) {
     const Bytes parcel = parcels.incoming[index];

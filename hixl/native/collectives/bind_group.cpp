@@ -2,7 +2,6 @@
 #include <fcntl.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
-#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -153,7 +152,7 @@ void bind_core(nb::module_& m) {
 void bind_call(nb::module_& m) {
   nb::class_<Call>(m, "Call")
       .def_prop_ro("core", [](Call& self) { return nb::borrow(self.core.self); })
-      .def("run", [](Call& self) { return self.copy()->run(); })
+      .def("run", &Call::run_copy)
       .def("start", &Call::start)
       .def("wait", &Call::wait)
       .def("cancel", &Call::cancel)

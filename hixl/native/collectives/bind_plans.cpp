@@ -44,8 +44,9 @@ void bind_plans(nb::module_& m) {
   nb::class_<Table>(m, "Table")
       .def(nb::init<>())
       .def("set", [](Table& self, Operation operation, size_t size_class, Algorithm algorithm,
-                     bool lends_device, bool lends_ordinary) {
-        self.choices[size_t(operation)].at(size_class) = {algorithm, lends_device, lends_ordinary};
+                     bool lends_device, bool lends_ordinary, bool past_cache) {
+        self.choices[size_t(operation)].at(size_class) = {algorithm, lends_device, lends_ordinary,
+                                                          past_cache};
       });
 
   nb::class_<Topology>(m, "Topology").def(nb::init<int, const std::vector<int>&>());

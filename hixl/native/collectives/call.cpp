@@ -1,18 +1,11 @@
 #include "collectives/call.hpp"
 
-#include <nanobind/stl/shared_ptr.h>
-
 #include <map>
 
 namespace hixl {
 namespace {
 
 constexpr size_t kKeepGilUpToBytes = 64 << 10;
-
-// Gives the call to a method of the supervisor.
-nb::object hand_over(Call& call, const char* method) {
-  return in_python([&] { return call.core.supervisor.attr(method)(call.shared_from_this()); });
-}
 
 Communicator* make_communicator(Communicator::Options options, Steps& steps, nb::handle map) {
   options.map = [map](size_t peer, uint64_t segment) {
@@ -137,10 +130,27 @@ bool Call::cancel() {
   return task().state() != Task::kSucceeded;
 }
 
+// A blocking call lies on the stack, and a traceback may keep its Python object for longer. So that
+// object is usable only meanwhile.
+nb::object Call::hand_over(const char* method) {
+  const nb::object self = nb::cast(this, nb::rv_policy::reference);
+  const bool is_owned = nb::inst_state(self).second;
+  const struct Restore {
+    Call& call;
+    nb::handle borrowed;
+    ~Restore() {
+      if (--call.num_hand_overs_ == 0 && borrowed) nb::inst_set_state(borrowed, false, false);
+    }
+  } restore = {*this, is_owned ? nb::handle() : nb::handle(self)};
+  ++num_hand_overs_;
+  nb::inst_set_state(self, true, is_owned);
+  return in_python([&] { return core.supervisor.attr(method)(self); });
+}
+
 // Ctrl-C can strike anywhere in the supervisor, and the task must not outlive the call.
 void Call::see_through() {
   try {
-    hand_over(*this, "see_through");
+    hand_over("see_through");
   } catch (const nb::python_error&) {
     cancel();
     throw;
@@ -166,7 +176,7 @@ size_t CollectiveCall::prepare(const Name& step_name) {
 nb::object CollectiveCall::run() {
   Steps& steps = core.steps;
   const bool must_wait = steps.holder != 0 || steps.backlogged || core.collectives.size() != 0;
-  if (must_wait || steps.has_failed || core.is_drilled) return hand_over(*this, "run_step");
+  if (must_wait || steps.has_failed || core.is_drilled) return hand_over("run_step");
 
   Entered::unless_inside(core.communicator.progress);
   const struct Turn {
@@ -271,7 +281,7 @@ void MessagesCall::add(bool is_send, nb::handle array, int peer, int64_t tag) {
 size_t MessagesCall::prepare(bool is_background) {
   for (Transfer& transfer : batch.transfers) transfer.entry.operation.is_background = is_background;
   const bool is_anyone_gone = core.lost.size() != 0 || core.left.size() != 0;
-  if (is_anyone_gone || core.steps.has_failed || core.is_drilled) hand_over(*this, "admit");
+  if (is_anyone_gone || core.steps.has_failed || core.is_drilled) hand_over("admit");
   Entered::unless_inside(core.communicator.progress);
   size_t nbytes = 0;
   for (size_t index = 0; index < operands.size(); ++index) {

@@ -70,7 +70,8 @@ struct Core {
   Communicator& communicator = *owned;
 };
 
-class Call : public std::enable_shared_from_this<Call> {
+// It can be copied or moved until it has been run or started.
+class Call {
  public:
   explicit Call(Core& core) : core(core), holder_(nb::borrow(core.self)) {}
   virtual ~Call() = default;
@@ -79,8 +80,8 @@ class Call : public std::enable_shared_from_this<Call> {
   // nothing, if the call has to wait its turn in Python; otherwise it registers `work`.
   virtual nb::object run() = 0;
   virtual bool start(nb::handle work) = 0;
-  // A call that has yet to run, to be run again and again.
-  virtual std::shared_ptr<Call> copy() const = 0;
+  // So that it can be run again and again.
+  virtual nb::object run_copy() const = 0;
 
   // Works on it for up to `seconds`. Returns whether it has ended, well or badly.
   bool wait(double seconds, bool eager);
@@ -99,24 +100,28 @@ class Call : public std::enable_shared_from_this<Call> {
 
   bool post_and_wait(Caller& caller, size_t nbytes);
   void post_in_background(nb::handle work, nb::handle registry, size_t nbytes);
+  nb::object hand_over(const char* method);  // of the supervisor
   void see_through();
   void end_before_destruction();
 
  private:
   nb::object holder_;
   bool is_posted_ = false;
+  int num_hand_overs_ = 0;
 };
 
 class CollectiveCall final : public Call {
  public:
   explicit CollectiveCall(Core& core, CallName name = CallName::barrier) : Call(core), name(name) {}
+  CollectiveCall(const CollectiveCall&) = default;
+  CollectiveCall(CollectiveCall&&) = default;
   ~CollectiveCall() { end_before_destruction(); }
 
   nb::object run() override;
   // As a part of the step that this thread has begun.
   nb::object run_in_step();
   bool start(nb::handle work) override;
-  std::shared_ptr<Call> copy() const override { return std::make_shared<CollectiveCall>(*this); }
+  nb::object run_copy() const override { return CollectiveCall(*this).run(); }
   nb::object result() override;
   Task& task() override { return step; }
 
@@ -140,12 +145,14 @@ class CollectiveCall final : public Call {
 class MessagesCall final : public Call {
  public:
   using Call::Call;
+  MessagesCall(const MessagesCall&) = default;
+  MessagesCall(MessagesCall&&) = default;
   ~MessagesCall() { end_before_destruction(); }
 
   void add(bool is_send, nb::handle array, int peer, int64_t tag);
   nb::object run() override;
   bool start(nb::handle work) override;
-  std::shared_ptr<Call> copy() const override { return std::make_shared<MessagesCall>(*this); }
+  nb::object run_copy() const override { return MessagesCall(*this).run(); }
   nb::object result() override;
   Task& task() override { return batch; }
 

@@ -29,19 +29,20 @@ size_t Executor::window_bytes(size_t size) {
 }
 
 void Executor::start(const Request& request) {
-  request_ = request, excerpt_.count = 0;
+  static_cast<Request&>(run_) = request, excerpt_.count = 0;
   choice_ = table_.choose(request.operation, request.nbytes);
   if (request.input.data != request.output.data || request.operation != Operation::all_reduce) {
     copy_input_if_overwritten();
   }
   const Algorithm algorithm = choose_algorithm();
   if (algorithm == Algorithm::latency && topology_.num_servers() > 1) widen();
-  plan_ = &plan_for(request_.operation, algorithm, request_.root);
+  plan_ = &plan_for(run_.operation, algorithm, run_.root);
   if (plan_->has_opening || request.is_agreed) {
-    phase_ = Phase::windows, begin(request_, *plan_);
+    phase_ = Phase::windows, begin(*plan_);
   } else {
     phase_ = Phase::barrier;
-    begin({.digest = request.digest}, plan_for(Operation::all_reduce, Algorithm::latency, 0));
+    after_barrier_ = std::exchange<Request>(run_, {.digest = request.digest});
+    begin(plan_for(Operation::all_reduce, Algorithm::latency, 0));
   }
 }
 
@@ -54,17 +55,17 @@ void Executor::start_exchange(AcrossServers::Parcels& parcels) {
 
 // Each plan allows one kind of overlap: the usual in-place form.
 void Executor::copy_input_if_overwritten() {
-  Span &input = request_.input, &output = request_.output;
+  Span &input = run_.input, &output = run_.output;
   if (input.data >= output.data + output.nbytes || output.data >= input.data + input.nbytes) return;
-  const size_t itemsize = request_.elements->itemsize;
+  const size_t itemsize = run_.elements->itemsize;
   std::optional<ptrdiff_t> allowed = 0;
-  switch (request_.operation) {
+  switch (run_.operation) {
     using enum Operation;
     case all_gather:
-    case gather: allowed = request_.out.start(topology_.rank) * itemsize; break;
+    case gather: allowed = run_.out.start(topology_.rank) * itemsize; break;
     case scatter:
-    case reduce_scatter: allowed = -request_.in.start(topology_.rank) * itemsize; break;
-    case all_to_all: allowed = request_.in.starts ? std::nullopt : allowed; break;
+    case reduce_scatter: allowed = -run_.in.start(topology_.rank) * itemsize; break;
+    case all_to_all: allowed = run_.in.starts ? std::nullopt : allowed; break;
     default: break;
   }
   if (allowed == input.data - output.data) return;
@@ -74,23 +75,23 @@ void Executor::copy_input_if_overwritten() {
 
 Algorithm Executor::choose_algorithm() const {
   using enum Operation;
-  const Operation operation = request_.operation;
+  const Operation operation = run_.operation;
   if (choice_.algorithm == Algorithm::bandwidth) return Algorithm::bandwidth;
   if (topology_.num_servers() == 1) return Algorithm(operation == all_reduce);
   if (topology_.is_pair() && operation != all_reduce) return Algorithm::bandwidth;
   const bool reduces =
       operation == all_reduce || operation == reduce || operation == reduce_scatter;
-  const bool breaks_order = reduces && strict_ && topology_.is_hierarchical() && request_.nbytes;
-  const bool is_uneven_exchange = operation == all_to_all && request_.in.starts;
+  const bool breaks_order = reduces && strict_ && topology_.is_hierarchical() && run_.nbytes;
+  const bool is_uneven_exchange = operation == all_to_all && run_.in.starts;
   const size_t copies = operation == all_to_all ? topology_.size : topology_.num_servers() - 1;
-  const bool fits = request_.nbytes * copies <= kMaxRelayedBytes;
+  const bool fits = run_.nbytes * copies <= kMaxRelayedBytes;
   return Algorithm(fits && !breaks_order && !is_uneven_exchange);
 }
 
 // Across servers, a small collective costs its messages and not its bytes. So it runs as the one
 // that gives everything to everyone and rides on the opening, and each rank keeps its part.
 void Executor::widen() {
-  Request& request = request_;
+  Request& request = run_;
   const int me = topology_.rank;
   const size_t itemsize = request.elements->itemsize, has_result = me == request.root;
   const Excerpt my_piece = {request.in.start(me) * itemsize, request.in.length(me) * itemsize, 0,
@@ -121,9 +122,8 @@ void Executor::widen() {
 }
 
 void Executor::copy_excerpt() const {
-  const bool is_origin =
-      request_.operation == Operation::broadcast && request_.root == topology_.rank;
-  const std::byte* const whole = is_origin ? request_.input.data : request_.output.data;
+  const bool is_origin = run_.operation == Operation::broadcast && run_.root == topology_.rank;
+  const std::byte* const whole = is_origin ? run_.input.data : run_.output.data;
   const auto [offset, nbytes, stride, count] = excerpt_;
   for (size_t index = 0; index < count && nbytes != 0; ++index) {
     std::memmove(output_.data + index * nbytes, whole + offset + index * stride, nbytes);
@@ -138,14 +138,13 @@ const Plan& Executor::plan_for(Operation operation, Algorithm algorithm, int roo
   return by_root[root] = make_plan(topology_, operation, algorithm, root, strict_);
 }
 
-void Executor::begin(const Request& request, const Plan& plan) {
-  static_cast<Request&>(run_) = request;
-  run_.plan = &plan, run_.choice = choice_, run_.is_agreed_so_far = request.digest != kPoison;
+void Executor::begin(const Plan& plan) {
+  run_.plan = &plan, run_.choice = choice_, run_.is_agreed_so_far = run_.digest != kPoison;
   if (plan.num_pieces) {
-    run_.in = run_.out = Layout::split(request.in.total, plan.num_pieces);
+    run_.in = run_.out = Layout::split(run_.in.total, plan.num_pieces);
     run_.longest = run_.in.length(0);
   } else if (plan.moves_whole) {
-    run_.longest = request.out.total;
+    run_.longest = run_.out.total;
   }
   time_ = round_ = lag_ = 0, run_.depth = 1;
 
@@ -156,7 +155,7 @@ void Executor::begin(const Request& request, const Plan& plan) {
     const size_t num_chunks = plan.rounds.size() == 1 ? kChunksOfOneRound : 1;
     run_.window_length = num_chunks * within_.chunk();
   } else {
-    const size_t itemsize = request.elements->partial_itemsize;
+    const size_t itemsize = run_.elements->partial_itemsize;
     const size_t most = std::max<size_t>(1, window_bytes(topology_.size) / itemsize);
     run_.window_length = plan.is_relayed ? longest : std::min(longest, most);
     within_.begin(run_, run_.window_length);
@@ -176,7 +175,8 @@ Executor::Outcome Executor::advance() {
     case Phase::barrier:
       if (!run_windows()) return kRunning;
       if (!run_.is_agreed_so_far) return kMismatch;
-      phase_ = Phase::windows, begin(request_, *plan_);
+      static_cast<Request&>(run_) = after_barrier_;
+      phase_ = Phase::windows, begin(*plan_);
       [[fallthrough]];
     case Phase::windows:
       if (!run_windows()) return kRunning;

@@ -49,7 +49,7 @@ class Executor {
   Algorithm choose_algorithm() const;
   void widen();
   const Plan& plan_for(Operation operation, Algorithm algorithm, int root);
-  void begin(const Request& request, const Plan& plan);
+  void begin(const Plan& plan);
   bool run_windows();
   bool advance_round(const Round& round, size_t lag);
   void copy_excerpt() const;
@@ -63,7 +63,7 @@ class Executor {
   std::array<std::array<std::map<int, Plan>, 2>, kNumOperations> plans_;
 
   Phase phase_ = Phase::windows;
-  Request request_;
+  Request after_barrier_;
   const Plan* plan_ = nullptr;
   Choice choice_;
   Run run_;
@@ -72,7 +72,7 @@ class Executor {
   size_t round_ = 0, lag_ = 0;
   bool has_sent_ = false;
 
-  Span output_;  // the caller's, where `request_` has been widened
+  Span output_;  // the caller's, where the request has been widened
   Excerpt excerpt_;
   std::vector<std::byte> scratch_, wide_output_, input_copy_;
   AcrossServers::Parcels* parcels_ = nullptr;

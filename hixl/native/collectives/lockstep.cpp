@@ -66,6 +66,7 @@ std::byte* Lockstep::pair_lane(size_t writer, size_t reader) const {
 
 void Lockstep::post() {
   note_core();
+  __builtin_prefetch(&slot(rank_ == 0 && size_ > 1));  // the first that I will look at
   slot(rank_).tick.store(tick_);
   if (shared_->slept_in[tick_ % 2].load() == tick_) wake_sleepers();
   awaited_ = 0, waiting_since_ = 0, ++activity_;
@@ -92,10 +93,20 @@ void Lockstep::watch() {
   if (asleep_since_ == 0) tally_.queued_s(asleep_since_ = ticks());
 }
 
+// The first look lasts a microsecond or two. Ranks that keep step come within that, and this loop
+// sees them sooner than the one in `Progress` would.
+bool Lockstep::has_posted(const Word& theirs) const {
+  constexpr int kNumLooks = 64;
+  for (int count = 0; theirs.load() != tick_; ++count, relax()) {
+    if (count == 0 ? has_missed_ || is_core_wanted() : count == kNumLooks) return false;
+  }
+  return true;
+}
+
 bool Lockstep::have_all_posted() {
   for (; awaited_ < size_; ++awaited_, ++activity_) {
     if (awaited_ == rank_) continue;
-    if (slot(awaited_).tick.load() != tick_) {
+    if (!has_posted(slot(awaited_).tick)) {
       if (waiting_since_ == 0) waiting_since_ = ticks();
       has_missed_ = true;
       return false;

@@ -72,6 +72,7 @@ class Lockstep {
  private:
   struct Shared;
 
+  bool has_posted(const Word& theirs) const;
   void wake_sleepers();
   void record_wait();
 

@@ -28,7 +28,8 @@ class Planner {
         my_server_(topology.server_of[me_]),
         num_servers_(topology.num_servers()) {}
 
-  Plan make(Operation operation, Algorithm algorithm, int root) {
+  // Without inlining, each entry of a round takes three times as long to make.
+  [[gnu::flatten]] Plan make(Operation operation, Algorithm algorithm, int root) {
     const bool is_small = algorithm == Algorithm::latency;
     switch (operation) {
       case Operation::all_reduce: is_small ? small_all_reduce() : all_reduce(); break;
@@ -149,6 +150,9 @@ class Planner {
     const bool is_nested = topology_.is_hierarchical() && !strict_;
     Round near = {.stage = Stage::to_partial, .num_lanes = num_pieces};
     Round far = across(is_nested ? Stage::from_partials : Stage::whole);
+    near.offers.reserve(is_nested ? num_pieces : 0),
+        near.sources.reserve(is_nested ? num_pieces : 0);
+    far.sends.reserve(num_pieces);
     for (int index = 0; index < num_pieces; ++index) {
       const auto [owner, source, target] = piece_at(index);
       Place held = source;
@@ -178,6 +182,7 @@ class Planner {
   void reduce_on_one_server(int num_pieces, auto piece_at) {
     Round round = num_pieces > 1 ? pairwise() : Round();
     round.stage = Stage::whole;
+    round.offers.reserve(num_pieces), round.sources.reserve(size_);
     for (int index = 0; index < num_pieces; ++index) {
       const auto [owner, source, target] = piece_at(index);
       const int lane = num_pieces > 1 ? lane_for(owner) : 0;
@@ -190,6 +195,7 @@ class Planner {
   // To every rank but the owner: first to its proxy on each server, then to the rest there.
   void spread(int num_pieces, auto piece_at) {
     Round far = across();
+    if (num_servers_ > 1) far.sends.reserve(num_servers_), far.receives.reserve(num_pieces);
     for (int index = 0; index < num_pieces && num_servers_ > 1; ++index) {
       const auto [owner, source, target] = piece_at(index);
       for (int distance = 1; distance < num_servers_ && owner == me_; ++distance) {
@@ -355,6 +361,7 @@ class Planner {
 
   void reduce_across(Round& round, Place own, Place target, int count, auto rank_at) const {
     round.steps.push_back({target, own, int(round.sources.size()), count});
+    round.sources.reserve(count), round.receives.reserve(count);
     for (int index = 0; index < count; ++index) {
       const int rank = rank_at(index);
       round.sources.push_back({rank, int(round.receives.size())});

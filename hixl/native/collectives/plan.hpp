@@ -27,7 +27,7 @@
 
 namespace hixl {
 
-enum Space : uint8_t { kInput, kOutput, kScratch };
+enum Space : int { kInput, kOutput, kScratch };
 
 struct Place {
   static constexpr int kWhole = -1, kNothing = -2;

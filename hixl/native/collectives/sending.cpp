@@ -65,7 +65,10 @@ void Messenger::push(Pair& pair, Channel& channel) {
     Transfer& send = *pair.pulled.begin()->second;
     const size_t nbytes = std::min(most, send.data.nbytes - send.num_moved);
     if (!channel.has_room(nbytes + sizeof(Header))) return;
+    if (pair.ring)
+      pair.ring->past_cache = table_.choose(Operation::send, send.data.nbytes).past_cache;
     tell(pair, {Kind::data, send.id, 0, 0, 0}, {send.data.data + send.num_moved, nbytes});
+    if (pair.ring) pair.ring->past_cache = false;
     send.num_moved += nbytes, num_pushed += nbytes, pair.moved = ticks();
     if (send.num_moved == send.data.nbytes) finish_once_flushed(pair, channel, send);
   }

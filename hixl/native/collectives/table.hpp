@@ -24,6 +24,9 @@ struct Choice {
   Algorithm algorithm = Algorithm::bandwidth;
   // Whether peers of the server read such memory in place, so that it is copied only once.
   bool lends_device = false, lends_ordinary = false;
+  // Whether a copy into shared memory bypasses the cache. Between cores that share none, a line
+  // otherwise crosses twice, to be written and to be read, which is up to four times as slow.
+  bool past_cache = false;
 
   bool lends(const Span& span) const { return span.is_on_device() ? lends_device : lends_ordinary; }
 };

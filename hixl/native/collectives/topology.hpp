@@ -32,7 +32,9 @@ struct Topology {
 
   // Who acts for `peer` on `server`. Spreading this duty spreads the network traffic.
   int proxy(int server, int peer) const {
-    return server_of[peer] == server ? peer : servers[server][peer % servers[server].size()];
+    return server_of[peer] == server
+               ? peer
+               : servers[server][unsigned(peer) % unsigned(servers[server].size())];
   }
 
   const int rank, size;

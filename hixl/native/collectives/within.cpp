@@ -79,7 +79,7 @@ void WithinServer::offer(const Run& run, const Round& round, Run::Range rest) {
       const Loan loan = run.span(place).loan_at(part.data());
       std::memcpy(to, &loan, sizeof loan);
     } else {
-      copy_bytes(to, part.data(), part.size());
+      copy_bytes(to, part.data(), part.size(), run.choice.past_cache);
     }
     contents = lends ? Lockstep::kLoans : Lockstep::kCopies;
   }

@@ -74,6 +74,7 @@ void Progress::wait(Lock& lock, const Task& task, double seconds, bool eager) {
 
   add_to_hint(num_waiters_, 1);
   const Ticks began = ticks();
+  bool has_moved = false;
   double moved_s = eager ? 0 : -kYieldS, swept_s = 0;
   for (double now_s = 0; task.state() == Task::kRunning && now_s < seconds;) {
     const double quiet_s = now_s - moved_s;
@@ -85,7 +86,7 @@ void Progress::wait(Lock& lock, const Task& task, double seconds, bool eager) {
       if (activity != before) moved_s = (ticks() - began) * tick_s_;
       sweeps = true;
     } else if (num_contenders_.load() != 0 || (quiet_s >= kSpinS) ||
-               (quiet_s > 0 && !client_.should_spin())) {
+               (!has_moved && !client_.should_spin())) {
       lock.caller_.will_block();
       lock.release();
       sched_yield();
@@ -93,7 +94,7 @@ void Progress::wait(Lock& lock, const Task& task, double seconds, bool eager) {
     } else {
       relax();
     }
-    const bool has_moved = advance(sweeps);
+    has_moved = advance(sweeps);
     if (task.state() != Task::kRunning) break;
     now_s = (ticks() - began) * tick_s_;
     if (has_moved) moved_s = now_s;

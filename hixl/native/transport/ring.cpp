@@ -99,7 +99,7 @@ bool RingChannel::try_write(Bytes header, std::span<const Bytes> payload) {
   record_at(out_, written_).header_bytes.store(0, std::memory_order_relaxed);
   std::byte* to = record.at(Record::payload_offset(header.size(), nbytes));
   for (Bytes part : payload) {
-    copy_bytes(to, part.data(), part.size());
+    copy_bytes(to, part.data(), part.size(), past_cache);
     to += part.size();
   }
   std::memcpy(record.at(sizeof record), header.data(), header.size());

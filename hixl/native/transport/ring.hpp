@@ -49,6 +49,8 @@ class RingChannel final : public Channel {
   void retract();
   uint32_t num_retracted_by_peer() const;
 
+  bool past_cache = false;  // how payloads are written; see `Choice`
+
  private:
   struct Record;
   struct Held {

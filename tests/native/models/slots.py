@@ -26,7 +26,7 @@ def quotes():
         quote(LOCKSTEP, "Lockstep::lanes(", trade="size_ == 2 ? (rank + tick_) % 2 : 2 * rank +"),
         quote(LOCKSTEP, "Lockstep::pair_lane(", swap="is_traded_ ? writer * size_ + reader :"),
         quote(LOCKSTEP, "Lockstep::post(", post="slot(rank_).tick.store("),
-        quote(LOCKSTEP, "Lockstep::have_all_posted(", look="tick.load("),
+        quote(LOCKSTEP, "Lockstep::has_posted(", look="theirs.load("),
         quote(LOCKSTEP, "Lockstep::desert(", tell="deserter.store(", fence_writes="thread_fence("),
         quote(LOCKSTEP, "Lockstep::deserter(", fence_reads="thread_fence(", ask="deserter.load("),
         quote(

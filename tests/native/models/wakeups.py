@@ -54,7 +54,7 @@ def quotes():
             name_awaited="sleeps_for[rank_].store(",
             say_asleep="slept_in[tick_ % 2].store(",
         ),
-        quote(LOCKSTEP, "Lockstep::have_all_posted(", look="tick.load("),
+        quote(LOCKSTEP, "Lockstep::has_posted(", look="theirs.load("),
         quote(PROGRESS, "Progress::sleep(", watch=".watch(", try_again="advance(", sleep="ppoll("),
     ]
 
