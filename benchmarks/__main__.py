@@ -12,10 +12,12 @@ from huggingface_hub import snapshot_download
 
 from benchmarks import (
     accuracy,
+    calls,
     cluster,
     footprint,
     kv,
     moe,
+    peers,
     plots,
     pytorch,
     report,
@@ -26,7 +28,9 @@ from benchmarks import (
     transfers,
     weights,
 )
+from benchmarks.contenders import OTHER_IP
 from hixl._native import instruction_sets
+from launcher import spawn
 
 DOCS = Path(__file__).parents[1] / "docs"
 _ISOLATED = "HIXL_BENCHMARK_ISOLATED"
@@ -40,7 +44,7 @@ def isolate():
         "--map-root-user",
         "sh",
         "-c",
-        'ip link set lo up && exec "$@"',
+        f'ip link set lo up && ip address add {OTHER_IP} dev lo && exec "$@"',
         "sh",
     ]
     try:
@@ -50,14 +54,30 @@ def isolate():
         pass
 
 
-def machine(*peers):
+def machine(*packages, others=()):
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     cores = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else 'unknown model'}"
-    versions = ", ".join(f"{peer} {version(peer)}" for peer in peers)
+    versions = ", ".join([*(f"{name} {version(name)}" for name in packages), *others])
     return f"Measured on {cores} ({instruction_sets()[0]}), with {versions}."
 
 
+def need_isolation():
+    if _ISOLATED not in os.environ:
+        sys.exit("the peers listen on every interface, and `unshare --net` is not allowed here")
+
+
+def run_calls(repeats):
+    need_isolation()
+    results = {path: {n: calls.measure(path, n, repeats) for n in (2, 4)} for path in calls.PATHS}
+    beside_s = {
+        path: None if None in (seconds := spawn(calls.beside_computation, nprocs)) else max(seconds)
+        for path, nprocs in {"on one server": 2, "over TCP": [1, 1]}.items()
+    }
+    return machine("openmpi", "mpi4py"), calls.report(results, calls.planning(repeats), beside_s)
+
+
 def run_collectives(repeats):
+    need_isolation()
     results = {
         "speed": {
             suite: {str(ranks): speed.measure(suite, ranks, repeats) for ranks in (2, 4, 8)}
@@ -67,30 +87,27 @@ def run_collectives(repeats):
     }
     plots.all_reduce(results["speed"], DOCS / "all_reduce.png")
     plots.against_open_mpi(results["speed"], DOCS / "collectives.png")
-    return machine("openmpi", "mpi4py", "torch"), report.collectives(results)
+    return machine("openmpi", "mpi4py", "torch", others=peers.versions()), report.collectives(
+        results
+    )
 
 
 def run_moe(repeats):
     return machine("openmpi", "mpi4py", "numpy", "torch"), report.moe(moe.measure(repeats))
 
 
-def need_isolation():
-    if _ISOLATED not in os.environ:
-        sys.exit("Mooncake listens on every interface, and `unshare --net` is not allowed here")
-
-
 def run_pool(repeats):
     need_isolation()
-    peers = machine("mooncake-transfer-engine-non-cuda", "redis", "hiredis", "transformers")
-    return peers, report.stores(stores.measure(repeats)), report.kv(kv.measure(repeats))
+    where = machine("mooncake-transfer-engine-non-cuda", "redis", "hiredis", "transformers")
+    return where, report.stores(stores.measure(repeats)), report.kv(kv.measure(repeats))
 
 
 def run_transfers(repeats):
     need_isolation()
-    peers = machine("nixl-cu12", "mooncake-transfer-engine-non-cuda")
+    where = machine("nixl-cu12", "mooncake-transfer-engine-non-cuda")
     results = transfers.measure(repeats)
     plots.transfers(results["read"], DOCS / "transfers.png")
-    return peers, report.transfers(results)
+    return where, report.transfers(results)
 
 
 def run_weights(repeats):
@@ -118,6 +135,7 @@ def run_cluster(_):
 
 
 PARTS = {
+    "calls": run_calls,
     "collectives": run_collectives,
     "moe": run_moe,
     "transfers": run_transfers,
@@ -140,7 +158,9 @@ def main():
         if part in options.only and _ISOLATED not in os.environ:
             patterns = ["*.safetensors", "*.json", "*.txt"]
             snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*")
-    os.environ["HF_HUB_OFFLINE"] = "1"
+    if "collectives" in options.only:
+        peers.install()
+    os.environ.update(HF_HUB_OFFLINE="1", HIXL_TUNING="off")
     isolate()
 
     for part in options.only:

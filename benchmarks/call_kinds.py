@@ -139,6 +139,30 @@ def halo(library, count):
     )
 
 
+def round_trip_of_new_data(library, count):
+    """As in a real program, a rank writes its array before it sends it."""
+    rank, send, recv = library.rank, library.send, library.recv
+    mine, theirs = np.zeros((2, 4 * count), "uint8")
+
+    def call(_):
+        if rank == 0:
+            mine.fill(1), send(mine, 1), recv(theirs, 1)
+        elif rank == 1:
+            recv(theirs, 0), mine.fill(2), send(mine, 0)
+
+    return call, lambda: rank > 1 or (theirs == 2 - rank).all()
+
+
+def halo_of_new_data(library, count):
+    right, left = ((library.rank + step) % library.size for step in (1, -1))
+    mine, theirs = np.zeros((2, 4 * count), "uint8")
+
+    def call(_):
+        mine.fill(1 + library.rank), library.swap(mine, right, theirs, left)
+
+    return call, lambda: (theirs == 1 + left).all()
+
+
 def all_reduce(library, count):
     zeros, reduce = np.zeros(count, "float32"), library.all_reduce
     return lambda _: reduce(zeros), lambda: _is_sum(library, reduce, count)

@@ -3,18 +3,20 @@
 from collections import Counter
 from typing import NamedTuple
 
-from collectives.executors.composite import window_bytes
-from collectives.executors.within import SLOT_BYTES
-from collectives.plans import algorithms
-from collectives.plans.model import Link, Opening, Space, Topology
-
+from collectives import tuning
+from collectives.links import SLOT_BYTES
+from collectives.topology import Topology
+from hixl import _native
 from hixl.units import KiB, MiB
 
 NUM_SERVERS, RANKS_PER_SERVER = 64, 8
+SIZE = NUM_SERVERS * RANKS_PER_SERVER
+LABELS = [rank // RANKS_PER_SERVER for rank in range(SIZE)]
 LATENCY_S = 50e-6
-MESSAGE_S = 15e-6  # of a rank's own time, to send one or to receive one
-RANK_BYTES_PER_S, SERVER_BYTES_PER_S, MEMORY_BYTES_PER_S = 1e9, 12.5e9, 5e9
+MESSAGE_S = 5e-6  # of a rank's own time, to send one or to receive one
+RANK_BYTES_PER_S, SERVER_BYTES_PER_S, MEMORY_BYTES_PER_S = 2e9, 12.5e9, 5e9
 TICK_S = 2e-6
+_WHOLE, _NOTHING = -1, -2  # a place's piece; see native/collectives/plan.hpp
 
 
 class Forecast(NamedTuple):
@@ -23,62 +25,55 @@ class Forecast(NamedTuple):
     nbytes: int  # of memory, on the fullest rank
 
 
-def forecast(topology, plan):
-    """Plans here count bytes. Rounds take turns, and each ends with its slowest rank or server."""
-    is_opening = plan.opening is Opening.BUILT_IN
-    window = plan.longest if is_opening else min(plan.longest, window_bytes(topology.size))
-    num_windows = -(-plan.longest // window) if window else 1
-    seconds, links, in_flight = 0, set(), 0
-    for link, moves in plan.rounds:
-        flows, in_window = Counter(), Counter()
-        for move in moves:
-            for pair in ((s, t) for s in move.sources for t in move.targets if s != t):
-                flows[pair] += move.length
-                in_window[pair[1]] += min(move.length, window)
-        received, sent, messages, by_server = Counter(), Counter(), Counter(), Counter()
-        for (source, target), nbytes in flows.items():
-            sent[source] += nbytes
-            received[target] += nbytes
-            messages.update((source, target))
-            for end, rank in enumerate((source, target)):
-                by_server[end, topology.server_of[rank][0]] += nbytes
-        if link is Link.SHM:
-            seconds += num_windows * TICK_S + max(received.values()) / MEMORY_BYTES_PER_S
-            continue
-        most = max(*sent.values(), *received.values())
-        seconds += num_windows * (LATENCY_S + max(messages.values()) * MESSAGE_S)
-        seconds += max(most / RANK_BYTES_PER_S, max(by_server.values()) / SERVER_BYTES_PER_S)
-        links |= flows.keys()
-        in_flight = max(in_flight, 2 * max(in_window.values()))  # a window out, and one in
+def plans_for(operation, nbytes):
+    size_class = max(0, nbytes - 1).bit_length()
+    algorithm = tuning.default_table(Topology(LABELS))[operation][size_class].algorithm
+    arguments = _native.Operation[operation], _native.Algorithm[algorithm], 0, False
+    return [_native.make_plan(_native.Topology(rank, LABELS), *arguments) for rank in range(SIZE)]
 
-    if not is_opening:
-        seconds += forecast(topology, barrier := algorithms.barrier(topology)).seconds
-        links |= {
-            (s, t)
-            for each in barrier.rounds
-            for move in each.moves
-            for s in move.sources
-            for t in move.targets
-            if each.link is Link.ZMQ and s != t
-        }
-    targets = (move.target for each in plan.rounds for move in each.moves)
-    scratch = window * len({t.offset for t in targets if t.space is Space.SCRATCH})
-    # Each rank writes only the scratch of the pieces that it is the proxy for.
-    scratch //= 1 if is_opening else RANKS_PER_SERVER
-    connections = max(Counter(rank for pair in links for rank in pair).values())
-    return Forecast(seconds, connections, 2 * SLOT_BYTES + scratch + in_flight)
+
+def forecast(operation, nbytes):
+    """Rounds take turns, and each ends with its slowest rank or server."""
+    plans = plans_for(operation, nbytes)
+    piece = nbytes // (plans[0].num_pieces or (1 if operation == "all_reduce" else SIZE))
+    window = piece if plans[0].is_relayed else min(piece, _native.window_bytes(SIZE))
+    num_windows = -(-piece // window) if window else 1
+
+    def length(place):
+        whole = piece if operation == "all_gather" else nbytes
+        return {_WHOLE: whole, _NOTHING: 0}.get(place.piece, piece)
+
+    seconds, peers, in_flight = 0, [set() for _ in plans], 0
+    for rounds in zip(*(plan.rounds for plan in plans), strict=True):
+        if not rounds[0].is_across:
+            most = max(sum(length(s.target) * s.count for s in each.steps) for each in rounds)
+            seconds += num_windows * TICK_S + most / MEMORY_BYTES_PER_S
+            continue
+        by_rank, by_server, num_messages = Counter(), Counter(), Counter()
+        for rank, each in enumerate(rounds):
+            for way, transfers in enumerate((each.sends, each.receives)):
+                by_rank[way, rank] = sum(length(transfer.place) for transfer in transfers)
+                by_server[way, LABELS[rank]] += by_rank[way, rank]
+                num_messages[rank] += len(ends := {transfer.peer for transfer in transfers})
+                peers[rank] |= ends
+        most = max(by_rank.values())
+        seconds += LATENCY_S + num_windows * max(num_messages.values()) * MESSAGE_S
+        seconds += max(most / RANK_BYTES_PER_S, max(by_server.values()) / SERVER_BYTES_PER_S)
+        in_flight = max(in_flight, 2 * most // num_windows)  # a window out, and one in
+
+    connections = max(map(len, peers))
+    if not plans[0].has_opening:
+        seconds += forecast("all_reduce", 0).seconds
+    depth = min(num_windows, 1 + sum(each.is_across for each in plans[0].rounds))
+    scratch = depth * window * max(plan.num_slots for plan in plans)
+    return Forecast(seconds, connections, 3 * SLOT_BYTES + scratch + in_flight)
 
 
 def model():
-    size = NUM_SERVERS * RANKS_PER_SERVER
-    topology = Topology(range(at, at + RANKS_PER_SERVER) for at in range(0, size, RANKS_PER_SERVER))
-    plans = {
-        **{
-            ("all_reduce", n): algorithms.all_reduce(topology, n, 1, strict=False)
-            for n in (8, 32 * KiB, 64 * KiB, 16 * MiB, 1024 * MiB)
-        },
-        ("all_gather", 512 * MiB): algorithms.all_gather(topology, [MiB] * size),
-        ("broadcast", 1024 * MiB): algorithms.broadcast(topology, 1024 * MiB, 0),
-        ("all_to_all", 32 * MiB): algorithms.all_to_all(topology, [[64 * KiB] * size] * size),
-    }
-    return {case: forecast(topology, plan) for case, plan in plans.items()}
+    cases = [
+        *(("all_reduce", nbytes) for nbytes in (8, 8 * KiB, 64 * KiB, 16 * MiB, 1024 * MiB)),
+        ("all_gather", 512 * MiB),
+        ("broadcast", 1024 * MiB),
+        ("all_to_all", 32 * MiB),
+    ]
+    return {case: forecast(*case) for case in cases}

@@ -51,7 +51,7 @@ def launch_command(name, ranks):
             server,
         ],
     }[name]
-    environment = ["env", "HIXL_TUNING=off", f"HIXL_SECRET={secrets.token_hex()}"]
+    environment = ["env", f"HIXL_SECRET={secrets.token_hex()}"]
     return [*environment, BIN / "hixl", "run", "-n", str(ranks), *options, *_PROGRAM, "hixl"]
 
 

@@ -11,10 +11,10 @@ from hixl.units import KiB, format_bytes
 def all_reduce(speed, path):
     lines = (
         ("zmq", "gloo", "Gloo (TCP)", "#999999", "--"),
-        ("zmq", "hixl-zmq", "hixl, ZeroMQ (TCP)", "#0072b2", "--"),
+        ("zmq", "hixl-zmq", "hixl (TCP)", "#0072b2", "--"),
         ("all_reduce", "openmpi", "Open MPI", "#d55e00", "-"),
+        ("all_reduce", "intel", "Intel MPI", "#e69f00", "-"),
         ("all_reduce", "hixl", "hixl", "#0072b2", "-"),
-        ("all_reduce", "device", "hixl, device buffers", "#009e73", "-"),
     )
     figure = Figure(figsize=(11, 3.8), layout="constrained")
     panels = figure.subplots(1, len(speed["all_reduce"]), sharey=True, squeeze=False)[0]

@@ -3,10 +3,11 @@
 import math
 from statistics import geometric_mean
 
-from benchmarks.speed import SIZES
+from benchmarks.speed import MPIS, SIZES
 from benchmarks.stores import VALUE_SIZES
+from benchmarks.tables import judged, marked, microseconds, table
 from benchmarks.transfers import CASES, LABELS
-from hixl.units import GiB, KiB, format_bytes
+from hixl.units import GiB, KiB, MiB, format_bytes
 
 _OTHERS = ("all_gather", "reduce_scatter", "broadcast", "all_to_all")
 
@@ -23,29 +24,30 @@ def collectives(results):
         ]
 
     def row(title, target, summary, by_ranks):
-        return [title, f"{target:g}", *(_judged(summary(each), target) for each in by_ranks)]
+        return [title, f"{target:g}", *(judged(summary(each), target) for each in by_ranks)]
 
-    mean, small = geometric_mean, [n for n in SIZES if n <= 64 * KiB]
-    host = gains("all_reduce", "hixl", "openmpi")
+    for times in speed["all_reduce"].values():
+        times["best"] = list(map(min, *(times[name] for name in MPIS)))
+    mean, up_to_1_mib = geometric_mean, [n for n in SIZES if n <= MiB]
+    best, release = (gains("all_reduce", "hixl", peer) for peer in ("best", "release"))
+    devices = gains("all_reduce", "device", "hixl")
     targets = [
-        row("all_reduce / Open MPI, mean", 3, mean, host),
-        row("all_reduce / Open MPI, worst size", 1, min, host),
-        row(
-            "all_reduce on device buffers / Open MPI, mean",
-            5,
-            mean,
-            gains("all_reduce", "device", "openmpi"),
-        ),
+        row("all_reduce / the best MPI at each size, mean", 2, mean, best),
+        row("The same, worst size", 1, min, best),
+        row("all_reduce / the last release, mean", 1, mean, release),
+        row("The same, worst size", 1, min, release),
+        row("all_reduce on device buffers / ordinary arrays, mean", 1, mean, devices),
+        row("The same, worst size", 1, min, devices),
         *(
             row(f"{name} / Open MPI, mean", 2, mean, gains(name, "hixl", "openmpi"))
             for name in _OTHERS
         ),
-        row("ZeroMQ / Gloo, worst size", 1, min, gains("zmq", "hixl-zmq", "gloo")),
+        row("TCP / Gloo, worst size", 1, min, gains("zmq", "hixl-zmq", "gloo")),
         row(
-            "ZeroMQ / Gloo, worst size up to 64 KiB",
-            3,
+            "Encrypted / Gloo, worst size up to 1 MiB",
+            1,
             min,
-            gains("zmq", "hixl-zmq", "gloo", small),
+            gains("zmq", "hixl-curve", "gloo", up_to_1_mib),
         ),
         *(
             row(
@@ -62,18 +64,23 @@ def collectives(results):
     columns = {
         "hixl": ("all_reduce", "hixl"),
         "hixl, device buffers": ("all_reduce", "device"),
+        "hixl, last release": ("all_reduce", "release"),
         "Open MPI": ("all_reduce", "openmpi"),
-        "hixl, ZeroMQ": ("zmq", "hixl-zmq"),
+        "Open MPI, coll sm": ("all_reduce", "openmpi-coll-sm"),
+        "MPICH": ("all_reduce", "mpich"),
+        "Intel MPI": ("all_reduce", "intel"),
+        "hixl, TCP": ("zmq", "hixl-zmq"),
+        "hixl, encrypted": ("zmq", "hixl-curve"),
         "Gloo": ("zmq", "gloo"),
     }
     times = [
-        [size, label, *(f"{t:,.1f}" if t < 100 else f"{t:,.0f}" for t in speed[suite][size][entry])]
+        [size, label, *map(microseconds, speed[suite][size][entry])]
         for size in ranks
         for label, (suite, entry) in columns.items()
     ]
     paths = [footprint[path] for path in ("shm", "zmq", "both")]
     costs = [
-        [title, f"under {most}", *(_marked(f"{each[key]:g}", each[key] < most) for each in paths)]
+        [title, f"under {most}", *(marked(f"{each[key]:g}", each[key] < most) for each in paths)]
         for title, most, key in (
             ("Library memory of a rank, MiB", 32, "memory_mib"),
             ("CPU of a waiting rank, % of a core", 2, "idle_cpu_percent"),
@@ -82,25 +89,25 @@ def collectives(results):
     ]
     ours, theirs = footprint["startup_s"]["hixl"], footprint["startup_s"]["torchrun"]
     return "\n\n".join([
-        _table(["Times faster", "Target", *(f"{n} ranks" for n in ranks)], targets),
+        table(["Times faster", "Target", *(f"{n} ranks" for n in ranks)], targets),
         "float32 all_reduce, in microseconds:",
-        _table(["Ranks", "Library", *map(format_bytes, SIZES)], times),
-        _table(["8 ranks", "Target", "Shared memory", "ZeroMQ", "Two servers"], costs),
+        table(["Ranks", "Library", *map(format_bytes, SIZES)], times),
+        table(["8 ranks", "Target", "Shared memory", "TCP", "Two servers"], costs),
         "From the command to the first all_reduce of 4 ranks: "
-        f"{_marked(f'{ours} s', 2 * ours < theirs)}, against torchrun's {theirs} s "
+        f"{marked(f'{ours} s', 2 * ours < theirs)}, against torchrun's {theirs} s "
         "(target: under half).",
     ])  # fmt: skip
 
 
 def moe(results):
     def at_most_twice(ratio):
-        return _marked(f"{ratio:.2f}", ratio <= 2)
+        return marked(f"{ratio:.2f}", ratio <= 2)
 
     def times(way):
         return [f"{each[way]:.3g}" for each in cases]
 
     def gains(way):
-        return [_judged(min(each["gloo"], each["openmpi"]) / each[way], 3) for each in cases]
+        return [judged(min(each["gloo"], each["openmpi"]) / each[way], 3) for each in cases]
 
     def costs(way):
         return [at_most_twice(each[way] / each["copy"]) for each in cases]
@@ -122,7 +129,7 @@ def moe(results):
         ],
     ]
     heading = [f"{ranks} ranks, {num_tokens:,} tokens" for ranks, num_tokens in results]
-    return _table(["Dispatch and combine, ms", *heading], rows)
+    return table(["Dispatch and combine, ms", *heading], rows)
 
 
 def transfers(results):
@@ -132,15 +139,13 @@ def transfers(results):
         ("Device buffers / the best copy", "mapped", "copy", (None, 0.9, 0.9, 0.9)),
         ("Device buffers / a bare loop", "mapped", "bare", (None,) * 4),
         ("Ordinary arrays / NIXL", "process_vm", "nixl", (1, 1, 1, 1)),
-        ("ZeroMQ / Mooncake", "zmq", "mooncake", (None, 5, None, 1.2)),
+        ("ZeroMQ / Mooncake", "zmq", "mooncake", (1, 5, None, 1.2)),
     )
 
     def gain(ours, theirs, target):
         if math.isnan(theirs):
             return ""
-        return (
-            f"{_judged(theirs / ours, target)} [{target:g}]" if target else f"{theirs / ours:.2f}"
-        )
+        return f"{judged(theirs / ours, target)} [{target:g}]" if target else f"{theirs / ours:.2f}"
 
     def rate(case, us):
         if math.isnan(us):
@@ -153,9 +158,7 @@ def transfers(results):
         for direction, times in results.items()
     ]
     rates = [[label, *map(rate, CASES, results["read"][key])] for key, label in LABELS.items()]
-    return (
-        f"{_table(['Times faster [target]', *cases], gains)}\n\n{_table(['Reads', *cases], rates)}"
-    )
+    return f"{table(['Times faster [target]', *cases], gains)}\n\n{table(['Reads', *cases], rates)}"
 
 
 def weights(results):
@@ -170,7 +173,7 @@ def weights(results):
                 title,
                 ms(ours),
                 ms(plain),
-                _judged(results[plain] / results[ours], goal),
+                judged(results[plain] / results[ours], goal),
                 f"{goal or ''}",
             ]
             for title, ours, plain, goal in (
@@ -181,24 +184,24 @@ def weights(results):
             )
         ),
     ]
-    return _table(["1 GiB in 256 tensors", "hixl", "Plain", "Times faster", "Target"], rows)
+    return table(["1 GiB in 256 tensors", "hixl", "Plain", "Times faster", "Target"], rows)
 
 
 def streams(results):
     rows = [[kind, *(f"{us:.3g}" for us in times)] for kind, times in results.items()]
-    return _table(["Microseconds for a tiny operation", "Enqueued", "Replayed"], rows)
+    return table(["Microseconds for a tiny operation", "Enqueued", "Replayed"], rows)
 
 
 def stores(results):
     cases = [f"{call}, {format_bytes(size)}" for size in VALUE_SIZES for call in ("put", "get")]
-    gains = [_judged(ours / max(peers), 4) for ours, *peers in zip(*results.values(), strict=True)]
+    gains = [judged(ours / max(peers), 4) for ours, *peers in zip(*results.values(), strict=True)]
     rows = [[label, *(f"{rate:.2f}" for rate in rates)] for label, rates in results.items()]
-    return _table(["GB/s", *cases], [*rows, ["Times the faster peer (target: 4)", *gains]])
+    return table(["GB/s", *cases], [*rows, ["Times the faster peer (target: 4)", *gains]])
 
 
 def kv(results):
     def row(title, figure, is_met, target):
-        return [title, _marked(figure, is_met), target]
+        return [title, marked(figure, is_met), target]
 
     share, gain = (
         results["hand-over"] / results["engine"],
@@ -216,7 +219,7 @@ def kv(results):
         row("Index memory for a block", f"{index:.0f} bytes", index < 400, "under 400"),
         row("First token with 1,024 in the pool, against none", waits, gain >= 5, "5x"),
     ]
-    return _table(["", "Measured", "Target"], rows)
+    return table(["", "Measured", "Target"], rows)
 
 
 def tracing(costs, scales):
@@ -224,16 +227,16 @@ def tracing(costs, scales):
         [
             f"{format_bytes(nbytes)}, {ranks} rank{'s' * (ranks > 1)}",
             f"{call_s * 1e6:.2f} us",
-            _marked(f"{cost_s * 1e9:.0f} ns", cost_s < 100e-9),
-            _marked(f"{cost_s / call_s:.2%}", cost_s < call_s / 100) if nbytes > KiB else "",
+            marked(f"{cost_s * 1e9:.0f} ns", cost_s < 100e-9),
+            marked(f"{cost_s / call_s:.2%}", cost_s < call_s / 100) if nbytes > KiB else "",
         ]
         for (ranks, nbytes), (call_s, cost_s) in costs.items()
     ]
     sizes = [
         [
             f"{ranks:,} x {count:,}",
-            _marked(f"{seconds:.1f} s", seconds < 10),
-            _marked(f"{nbytes / GiB:.2f} GiB", nbytes < 2 * GiB),
+            marked(f"{seconds:.1f} s", seconds < 10),
+            marked(f"{nbytes / GiB:.2f} GiB", nbytes < 2 * GiB),
         ]
         for (ranks, count), (seconds, nbytes) in scales.items()
     ]
@@ -243,7 +246,7 @@ def tracing(costs, scales):
         (["all_reduce", "Takes", *added], calls),
         (["Simulated ranks x operations", *spent], sizes),
     )
-    return "\n\n".join(_table(*each) for each in tables)
+    return "\n\n".join(table(*each) for each in tables)
 
 
 def accuracy(results):
@@ -256,14 +259,14 @@ def accuracy(results):
                     f"{num_trials} {suite} runs",
                     method,
                     *(
-                        _marked(f"{score[x]:.3f}", is_peer or score[x] >= 0.97)
+                        marked(f"{score[x]:.3f}", is_peer or score[x] >= 0.97)
                         for x in ("precision", "recall")
                     ),
-                    _marked(f"{alarms} of {healthy}", is_peer or alarms <= healthy / 100),
+                    marked(f"{alarms} of {healthy}", is_peer or alarms <= healthy / 100),
                 ]
             )
     targets = ["Precision (target: 0.97)", "Recall (0.97)", "Healthy runs with an alarm (1%)"]
-    return _table(["", "", *targets], rows)
+    return table(["", "", *targets], rows)
 
 
 def pytorch(results):
@@ -272,7 +275,7 @@ def pytorch(results):
         if isinstance(case, str):
             return [f"{ours * 1e3:,.1f} / {theirs * 1e3:,.1f} ms", f"{theirs / ours:.2f}"]
         target = 20 if case <= 64 * KiB else 3 if case == 16 << 20 else 0
-        return [f"{ours * 1e6:,.1f} / {theirs * 1e6:,.0f} us", _judged(theirs / ours, target)]
+        return [f"{ours * 1e6:,.1f} / {theirs * 1e6:,.0f} us", judged(theirs / ours, target)]
 
     titles = {"decoding": "A token of tensor-parallel decoding", "training": "A step of DDP"}
     heading = ["", *(x for n in results for x in (f"{n} ranks: hixl / Gloo", "Times as fast"))]
@@ -283,7 +286,7 @@ def pytorch(results):
         ]
         for case in results[2]
     ]
-    return _table(heading, rows)
+    return table(heading, rows)
 
 
 def cluster(forecasts):
@@ -296,7 +299,7 @@ def cluster(forecasts):
         ]
         for (name, size), (seconds, links, nbytes) in forecasts.items()
     ]
-    return _table(
+    return table(
         [
             "Modelled, with the larger buffer's size",
             "Time",
@@ -305,15 +308,3 @@ def cluster(forecasts):
         ],
         rows,
     )
-
-
-def _judged(gain, target):
-    return _marked(f"{gain:.2f}", gain >= target)
-
-
-def _marked(figure, is_met):
-    return figure if is_met else f"**{figure}** (missed)"
-
-
-def _table(heading, rows):
-    return "\n".join(f"| {' | '.join(row)} |" for row in [heading, ["---"] * len(heading), *rows])

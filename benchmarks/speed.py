@@ -30,7 +30,6 @@ _VERSUS_MPI = {
 MPIS = ("openmpi", "openmpi-coll-sm", "mpich", "intel")
 _OTHER_ALL_REDUCES = {
     "release": Entry("hixl-release"),
-    "release-device": Entry("hixl-release", "device"),
     **{name: Entry(name) for name in MPIS},
 }
 _HALVES = {

@@ -1,9 +1,12 @@
 """What a job's ranks do in one step. All draw the same from its `seed`, and know all inputs."""
 
+from itertools import product
+
 import numpy as np
 
 import hixl
-from collectives import ExpertParallel, Recv, Send
+from collectives import ExpertParallel, Recv, Send, tuning
+from hixl._native import NUM_SIZE_CLASSES
 from soak.actor import DEADLINE_S
 from soak.payloads import floats, words
 
@@ -11,6 +14,12 @@ _STEP_S = DEADLINE_S + 0.5  # after a timeout, a rank asks the others where they
 _COUNTS = 1, 1, 300, 300, 6000, 6000, 20_000, 100_000  # of a piece; the last takes several passes
 _HIDDEN, _TOP_K, _NUM_EXPERTS = 256, 2, 6
 _NUM_TOKENS = 0, 1, 8, 30, 30, 100, 300, 1100
+
+# Every implementation, also at sizes for which no table would choose it.
+_TABLES = [
+    tuning.to_native(dict.fromkeys(tuning.OPERATIONS, [tuning.Choice(*choice)] * NUM_SIZE_CLASSES))
+    for choice in product(("bandwidth", "latency"), *[(False, True)] * 3)
+]
 
 
 def collective(actor, comm, seed):
@@ -20,6 +29,7 @@ def collective(actor, comm, seed):
     pieces, total = inputs.reshape(size, size, count), inputs.sum(axis=0, dtype=np.uint32)
     right, left = (me + 1) % size, (me - 1) % size
     mine = _in_either_memory(actor, inputs[me])
+    comm._core.use_table(_TABLES[random.integers(len(_TABLES))])
     # The way to call is each rank's own choice.
     calls = comm.nonblocking if actor.random.random() < 0.25 else comm
 

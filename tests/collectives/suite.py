@@ -286,6 +286,20 @@ def tags_match_out_of_order_and_batches_do_not_deadlock(comm):
 
 
 @check
+def receives_from_any_rank_keep_each_senders_order(comm):
+    for count in (1, 30_000):
+        array, senders = np.empty(count, int), []
+        sends = [comm.nonblocking.send(np.full(count, n), 0, tag=5) for n in range(3)]
+        for _ in range(3 * comm.size * (comm.rank == 0)):
+            sender = comm.recv_any(array, tag=5)
+            assert (array == senders.count(sender)).all()
+            senders.append(sender)
+        assert comm.rank != 0 or sorted(senders) == sorted([*range(comm.size)] * 3)
+        assert [each.wait() for each in sends] == [None] * 3
+        comm.barrier()
+
+
+@check
 def sub_groups(comm):
     with comm.split(comm.rank % 2, key=-comm.rank) as half:
         expected = [rank for rank in reversed(range(comm.size)) if rank % 2 == comm.rank % 2]

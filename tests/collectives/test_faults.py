@@ -11,6 +11,7 @@ import collectives
 import hixl
 from collectives import links
 from launcher import JobError, spawn
+from tests.collectives.tables import LENDING, use
 from tests.support import PATHS, caught, eventually, is_gone
 
 every_path = pytest.mark.parametrize("options", PATHS.values(), ids=PATHS)
@@ -124,11 +125,13 @@ def test_only_the_absent_are_blamed_for_a_group_that_never_forms(tmp_path):
     assert spawn(rank, 4) == [(3,), (3,), (3,), None]
 
 
-def test_a_stalled_reader_never_returns_what_its_lender_has_since_overwritten():
+@pytest.mark.parametrize("memory", ["host", "device"])
+def test_a_stalled_reader_never_returns_what_its_lender_has_since_overwritten(memory):
     def rank():
-        comm = collectives.init()
+        comm = use(collectives.init(), LENDING)
         reader = comm.broadcast_value(os.getpid(), root=1)
-        array = hixl.current_device().zeros(50_000).numpy()
+        array = (hixl.current_device() if memory == "device" else np).zeros(50_000)
+        array = np.asarray(array)
         if comm.rank == 1:
             array.fill(1)
             work = comm.nonblocking.broadcast(array)

@@ -1,5 +1,6 @@
 """One suite, on every kind of path. Each job runs all of `suite.py`; each check reports alone."""
 
+import copy
 import functools
 import subprocess
 import sys
@@ -10,9 +11,12 @@ import psutil
 import pytest
 
 import collectives
+from collectives import tuning
+from hixl.network import Network
 from hixl.units import GiB, MiB
 from launcher import spawn
 from tests.collectives import suite
+from tests.collectives.tables import LENDING, RELAYING, always
 from tests.support import PATHS, ZMQ, caught, needs, shared_jobs
 
 LAYOUTS = {
@@ -25,16 +29,38 @@ LAYOUTS = {
     "2+2": {"nprocs": [2, 2]},
     "3+1+2": {"nprocs": [3, 1, 2]},
     "2+3 strict": {"nprocs": [2, 3], "env": {"HIXL_STRICT_ORDER": "1"}},
+    "2 lending": {"nprocs": 2, "choice": LENDING},
+    "3 lending": {"nprocs": 3, "choice": LENDING},
+    "3+2 lending": {"nprocs": [3, 2], "choice": LENDING},
+    "2+1+1 relaying": {"nprocs": [2, 1, 1], "choice": RELAYING},
+    "2+1 encrypted": {"nprocs": [2, 1], "encrypts": True},
 }
+SLOW = ["7 shm", "3+1+2", "2+3 strict", "2 lending", "3+2 lending", "2+1+1 relaying", "3 zmq"]
+
+
+def run_checks(choice, encrypts):
+    if choice:
+        tuning.default_table = lambda _: always(choice)
+    if encrypts:  # as off loopback; only the control messages stay plain
+        plain = Network.transport
+
+        def transport(network, *arguments):
+            (network := copy.copy(network))._encrypted = True
+            return plain(network, *arguments)
+
+        Network.transport = transport
+    return suite.CHECKS.run()
 
 
 @functools.cache
 def results(layout):
-    return spawn(suite.CHECKS.run, **LAYOUTS[layout])
+    options = dict(LAYOUTS[layout])
+    job = functools.partial(run_checks, options.pop("choice", None), options.pop("encrypts", False))
+    return spawn(job, **options)
 
 
 @pytest.mark.parametrize("check", suite.CHECKS)
-@pytest.mark.parametrize("layout", shared_jobs("operations", LAYOUTS, slow=["7 shm", "3+1+2"]))
+@pytest.mark.parametrize("layout", shared_jobs("operations", LAYOUTS, slow=SLOW))
 def test_suite(layout, check):
     for rank, outcomes in enumerate(results(layout)):
         assert outcomes.get(check) == "passed", f"rank {rank}: {outcomes.get(check, 'not reached')}"
@@ -60,7 +86,7 @@ def test_tensors_go_in_and_come_out(path):
         gathered = comm.all_gather(weights.T)
         assert gathered.dtype == torch.bfloat16 and gathered.shape == (3, 4, 3)
         assert comm.all_reduce(torch.ones(2)).resize_(64)[0] == 3
-        for number in range(3):  # all but the first are repeated natively
+        for number in range(3):
             assert (comm.all_reduce(torch.full((2,), float(number))) == 3 * number).all()
             assert (comm.all_reduce(torch.full((2, 2), float(number))[:, 0]) == 3 * number).all()
         assert "sign is yet" in str(caught(comm.all_reduce, torch.ones(2)._neg_view()))

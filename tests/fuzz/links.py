@@ -126,7 +126,7 @@ def rank_with_a_false_peer(session):
 
 def messages_of_a_peer(folder):
     """With a send and two receives under way, nothing beside the receives' arrays is touched."""
-    eager, envelope, loan, pull, data, refund, retract, refuse = range(8)
+    eager, envelope, loan, pull, copying, data, refund, retract, refuse = range(9)
 
     def header(kind, id, tag=0, number=0, dtype=b""):
         return struct.pack("<QqQq", kind | id << 8, tag, number, 0) + dtype
@@ -151,7 +151,7 @@ def messages_of_a_peer(folder):
     samples = [
         *(header(eager, 8, 1, 8, b"uint8"), header(loan, 9, 1, 8, b"uint8"), header(data, 7)),
         *(header(pull, 0, 0, 1000), header(refund, 0, 0, 100), header(retract, 7, 2)),
-        header(refuse, 0),
+        *(header(refuse, 0), header(copying, 0)),
     ]
     with closing(Line.for_world(Settings())) as line:
         yield Parser(samples, read, error=())

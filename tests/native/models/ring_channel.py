@@ -139,7 +139,7 @@ class _Attempt(tuple):
 
 
 def messages(code):
-    sizes = 2, 2, 2  # the last wraps, and must wait for room
+    sizes = 2, 1, 2, 1  # the last begins a lap, and ends where an old payload lies
     ends = (partial(each_message, code, who, sizes) for who in ("writer", "reader"))
     yield check(*ends, total_order=True)
 
