@@ -16,6 +16,7 @@ from safetensors.numpy import save_file
 from tests.support import HIXL, MODEL, ROOT, fetch_model, hixl, isolated, needs, script
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+SLOW_PAGES = ("serving.md", "performance.md", "pool.md", "weights.md")
 
 # How these begin, and what runs them instead.
 ELSEWHERE = {
@@ -24,6 +25,7 @@ ELSEWHERE = {
     "pip install": "test_project.py",
     "hixl run -n 4 --ray": "launcher/test_ray.py",
     ".venv/bin/python -m soak": "test_soak.py",
+    "hixl tune": "collectives/test_tuning.py",
     "vllm serve": "`make vllm`, since vLLM is no dependency",
 }
 
@@ -70,7 +72,7 @@ def lay_out_what_is_assumed(folder, typed):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.slow] if name == "serving.md" else [])
+        pytest.param(name, marks=[pytest.mark.slow] if name in SLOW_PAGES else [])
         for name, page in PAGES.items()
         if commands(page)
     ],

@@ -1,8 +1,11 @@
+import pytest
+
 import collectives
 from launcher import spawn
 from tests.support import ZMQ
 
 
+@pytest.mark.slow
 def test_collectives_give_the_same_under_torch_compile():
     def rank():
         import torch

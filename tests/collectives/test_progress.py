@@ -57,6 +57,7 @@ def test_a_rank_whose_calls_all_end_at_once_still_answers_a_new_peer():
 
 
 @each_path
+@pytest.mark.slow
 def test_transfers_that_wait_their_turn_do_not_time_out(nprocs):
     def rank():
         comm, array = use(collectives.init(), LENDING), np.ones(32 * MiB, "u1")

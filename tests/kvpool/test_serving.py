@@ -158,6 +158,7 @@ def test_workers_join_switch_role_and_leave_while_requests_move_with_their_kv():
         assert_no_block_is_held(router)
 
 
+@pytest.mark.slow
 def test_the_rebalancer_evens_out_a_long_tail():
     with Cluster(SLOW, both=3, rebalance=True) as cluster:
         requests = [
@@ -290,6 +291,7 @@ def test_other_families_of_model_run_on_a_paged_cache(family):
     assert np.allclose(model.forward(cache, steps, print), expected, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_two_full_workers_that_wait_for_each_other_get_free():
     with Cluster(SLOW, prefill=1, decode=1, hand_over="push", cache_bytes=5 * 32 * KiB) as cluster:
         router = cluster.router
@@ -302,6 +304,7 @@ def test_two_full_workers_that_wait_for_each_other_get_free():
         assert_no_block_is_held(router)
 
 
+@pytest.mark.slow
 def test_a_stopped_pool_delays_one_request_and_fails_none(stranger):
     server = stranger()
     with Cluster("toy", both=1, pool=server("kvpool.Pool(1 << 24).address")) as cluster:

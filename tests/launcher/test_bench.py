@@ -9,7 +9,10 @@ from launcher.bench.workloads import COLLECTIVES, Workload
 from tests.support import hixl
 
 
-@pytest.mark.parametrize("collective", COLLECTIVES)
+@pytest.mark.parametrize(
+    "collective",
+    [*COLLECTIVES[:2], *(pytest.param(name, marks=pytest.mark.slow) for name in COLLECTIVES[2:])],
+)
 def test_every_collective_is_timed_and_verified(collective):
     dtype = "bfloat16" if collective == "all_reduce" else "float16"  # ml_dtypes is slow to load
     flags = f"-p 3 -b 96 -e 96K -f 32 -n 2 -w 1 -r 1 -d {dtype} -o avg --memory device --json"
@@ -57,6 +60,7 @@ def test_the_transfer_benchmark_notices_a_wrong_byte():
 
 
 @pytest.mark.parametrize("options", ["--memory device", "--quantize fp8 --transport zmq"])
+@pytest.mark.slow
 def test_dispatch_and_combine_are_timed_and_verified(options):
     done = hixl(
         *f"bench moe -p 3 --tokens 1 --tokens 40 --hidden 900 -n 2 --json {options}".split()

@@ -104,6 +104,7 @@ def test_the_cause_comes_last_even_if_it_exits_last(tmp_path):
     assert "Traceback" in report and report.endswith("KeyError: 'the real cause'\n")
 
 
+@pytest.mark.slow
 def test_a_rank_that_raises_but_cannot_exit_is_still_the_cause(tmp_path):
     job = """
         import collectives, sys, threading, time
@@ -151,6 +152,7 @@ def test_a_restart_begins_afresh(tmp_path):
     assert hixl("run", "-n", 2, "--max-restarts", 1, tmp_path / "job.py").returncode == 3
 
 
+@pytest.mark.slow
 def test_the_time_limit_holds_even_if_nobody_reads_the_output():
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with running("-n", 2, "--timeout", 1, "yes", "x" * 1000, **pipes) as launcher:

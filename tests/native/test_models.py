@@ -21,7 +21,14 @@ def name(value):
     return value.__name__.rpartition(".")[2]
 
 
-@pytest.mark.parametrize(("model", "scene"), SCENES, ids=name)
+@pytest.mark.parametrize(
+    ("model", "scene"),
+    [
+        pytest.param(*each, marks=[pytest.mark.slow] * (each[1] is ring_channel.messages))
+        for each in SCENES
+    ],
+    ids=name,
+)
 def test_no_run_races_hangs_or_gives_wrong_bytes(model, scene):
     print(sum(result.num_states for result in scene(Steps(*model.quotes()))), "states")
 

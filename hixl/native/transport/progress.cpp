@@ -21,6 +21,8 @@ constexpr double kIdleSleepS = 1;
 constexpr timespec kShortPeriod = {0, 500'000}, kLongPeriod = {0, 10'000'000};
 constexpr int kNumShortPeriods = 20;
 
+int new_eventfd() { return eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); }
+
 // Only the lock's holder writes these, so no atomic read-modify-write is needed.
 template <class T>
 void add_to_hint(std::atomic<T>& hint, int amount) {
@@ -116,7 +118,7 @@ void Progress::sleep(Lock& lock, double seconds) {
   if (!spare_eventfds_.empty()) {
     eventfd = std::move(spare_eventfds_.back());
     spare_eventfds_.pop_back();
-  } else if (const int fd = ::eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); fd >= 0) {
+  } else if (const int fd = new_eventfd(); fd >= 0) {
     eventfd = Descriptor(fd, "eventfd");
   } else {
     seconds = std::min(seconds, kYieldS);  // out of descriptors: no thread can wake this one
@@ -149,6 +151,8 @@ void Progress::continue_in_background() {
 
 // The thread takes no signals, so that they interrupt the threads that can handle them.
 void Progress::start() {
+  // For this thread and one that waits, so that a process at rest always has the same descriptors.
+  while (spare_eventfds_.size() < 2) spare_eventfds_.emplace_back(new_eventfd(), "eventfd");
   sigset_t all, usual;
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, &usual);

@@ -33,6 +33,7 @@ def test_d2_the_late_rank_is_blamed_and_waiting_is_told_from_transit(tmp_path, p
 
 
 @pytest.mark.parametrize("shape", ["data_parallel", "pipeline"])
+@pytest.mark.slow
 def test_d2_no_delay_no_blame(tmp_path, shape):
     assert culprits(run(tmp_path, shape, nprocs=[2, 2])) == set()
 
@@ -46,6 +47,7 @@ def test_an_intermittent_fault_has_its_onset_at_two_ranks(tmp_path):
     assert "in 10 of 28 steps since step 12" in found.verdict
 
 
+@pytest.mark.slow
 def test_a_whole_server_can_be_slow(tmp_path):
     found = diagnose(run(tmp_path, "data_parallel", "slow-rank=2-3:40ms", nprocs=[2, 2]))
     assert {each.rank for each in found.findings} == {
@@ -55,6 +57,7 @@ def test_a_whole_server_can_be_slow(tmp_path):
 
 
 @pytest.mark.parametrize("shape", ["tensor_by_data", "pipeline"])
+@pytest.mark.slow
 def test_ranks_that_pass_a_delay_on_are_not_blamed(tmp_path, shape):
     assert culprits(run(tmp_path, shape, "slow-rank=1:20ms", marks=False)) == {("slow_rank", 1)}
 
@@ -72,11 +75,13 @@ def test_a_slow_link_is_told_from_a_slow_rank(tmp_path, shape, fault, options):
     assert culprits(run(tmp_path, shape, fault, **options)) == {("slow_link", 1, 0)}
 
 
+@pytest.mark.slow
 def test_a_slow_link_in_a_pipeline(tmp_path):
     assert culprits(run(tmp_path, "pipeline", "slow-link=1-2:15ms")) == {("slow_link", 1, 2)}
 
 
 @pytest.mark.parametrize(("link", "kind"), [("{}-2", "slow_receiver"), ("2-{}", "slow_rank")])
+@pytest.mark.slow
 def test_when_all_links_of_a_rank_are_slow_it_is_the_rank(tmp_path, link, kind):
     faults = [f"slow-link={link.format(peer)}:20ms" for peer in (0, 1, 3, 4, 5)]
     assert culprits(run(tmp_path, "data_parallel", *faults, nprocs=6)) == {(kind, 2)}

@@ -47,6 +47,7 @@ def train_with_gloo(folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_what_pytorch_really_writes(tmp_path):
     for name in ("profiler", "json", "pickle", "hung"):
         (tmp_path / name).mkdir()

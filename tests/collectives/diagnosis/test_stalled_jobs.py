@@ -64,6 +64,7 @@ def overlapping_groups():
 
 
 @pytest.mark.parametrize(("fault", "fate"), [("kill", "killed by SIGKILL"), ("hang", "stopped")])
+@pytest.mark.slow
 def test_those_who_wait_in_turn_are_not_blamed(tmp_path, fault, fate):
     found = fail(overlapping_groups, tmp_path, 5, inject=[f"{fault}=3:9"])
     assert [(each.kind, each.rank) for each in found.findings] == [("missing_rank", 3)]
@@ -110,6 +111,7 @@ def relay():
         comm.barrier()
 
 
+@pytest.mark.slow
 def test_a_hang_in_a_pipeline(tmp_path):
     fail(relay, tmp_path, inject=["hang=1:5"])
     assert culprits(tmp_path) == {("missing_rank", 1)}

@@ -139,7 +139,7 @@ class _Attempt(tuple):
 
 
 def messages(code):
-    sizes = 2, 1, 2, 1  # the last begins a lap, and ends where an old payload lies
+    sizes = 2, 2, 2, 1  # the third wraps and must wait for room; the last lies on an old header
     ends = (partial(each_message, code, who, sizes) for who in ("writer", "reader"))
     yield check(*ends, total_order=True)
 

@@ -35,7 +35,7 @@ def quotes():
             offer="offer(run, round, range)",
             meet="lockstep_.have_all_posted()",
             compare="if (!run.is_agreed_so_far) break",
-            take="take(run, round, step, range)",
+            take="!take(run, round, ",
             stay="is_any_lent ? lockstep_.deserter()",
             trade_after="lockstep_.trade()",
         ),
