@@ -40,7 +40,7 @@ from hixl.settings import Settings, parse_seconds, parse_transport
 from hixl.work import Work
 
 _EXIT_TIMEOUT_S = 1.0
-_REDIALS = 2
+_REDIALS = 4  # a process that dies can hang up twice: on a connection, and on its listener's queue
 
 _numbers = itertools.count()
 _unclosed: set["Engine"] = set()

@@ -124,3 +124,16 @@ def test_a_staged_receive_is_copied_out_only_once():
         return task.result().tolist()  # as a second thread would, that had seen it end
 
     assert spawn(rank, 1) == [[2] * 10]
+
+
+def test_a_kept_traceback_of_a_failed_call_disturbs_no_later_one():
+    def rank():
+        comm, kept = collectives.init(), []
+        for calls, count in [(comm, 1 + comm.rank), (comm.nonblocking, 1)] * 2:
+            try:  # both from one line, so that both calls lie at one place on the stack
+                assert calls.all_reduce(np.ones(count)).wait() == 2
+            except hixl.HixlError as error:
+                kept.append(error)
+        return {type(error) for error in kept}
+
+    assert spawn(rank, 2) == [{hixl.MismatchError}] * 2

@@ -161,14 +161,21 @@ void set_value(CollectiveCall& call, Collective::Form form, nb::bytes packed) {
   call.returned = packed;
 }
 
-nb::object finish(auto&& call, handle issue) {
-  return issue.is_none() ? call.run() : in_python([&] { return issue(nb::cast(std::move(call))); });
+// `nb::cast` would not do: it may find the object of an earlier call at this place on the stack.
+template <class Kind>
+nb::object finish(Kind& call, handle issue) {
+  if (issue.is_none()) return call.run();
+  const nb::object held = nb::inst_alloc(nb::type<Kind>());
+  new (nb::inst_ptr<Kind>(held)) Kind(std::move(call));
+  nb::inst_mark_ready(held);
+  return in_python([&] { return issue(held); });
 }
 
 bool is_me(Core& core, int rank) { return core.communicator.topology.rank == rank; }
 
 nb::object barrier(Core& core, handle issue) {
-  return finish(make_call(core, CallName::barrier, Operation::all_reduce), issue);
+  CollectiveCall call = make_call(core, CallName::barrier, Operation::all_reduce);
+  return finish(call, issue);
 }
 
 nb::object all_reduce(Core& core, handle array, handle op, handle out, handle issue) {
