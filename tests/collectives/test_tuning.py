@@ -68,6 +68,14 @@ def test_a_damaged_file_is_named(tmp_path, change, cause):
         tuning.stored_table(Settings(tuning=str(path)), "2")
 
 
+def test_an_edited_file_may_have_another_letter_case_and_encoding(tmp_path):
+    tuning.store_table(path := tmp_path / "tuning.json", "2", always(LENDING))
+    path.write_text(path.read_text().replace("bandwidth", "Bandwidth "), "utf-8-sig")
+    assert tuning.parse_table(tuning.stored_table(Settings(tuning=str(path)), "2")) == always(
+        LENDING
+    )
+
+
 def test_a_file_that_is_not_ours_is_never_overwritten(tmp_path):
     (path := tmp_path / "notes.json").write_text("[1]")
     done = hixl("tune", "-o", path)
