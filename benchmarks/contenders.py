@@ -35,7 +35,7 @@ def launch_command(name, ranks):
     if name in peers.MPI_PACKAGES:
         return [*_hydra(name, ranks, is_crowded), sys.executable, *_PROGRAM, "mpi"]
     if name == "hixl-release":
-        folder = peers.release_folder()
+        folder = peers.RELEASE_FOLDER
         command = ["env", "-C", folder, folder / ".venv/bin/hixl"]
         return [*command, "run", "-n", str(ranks), *_PROGRAM, "hixl"]
     (server,) = ranktable.parse(ranktable.generate([ranks])).servers

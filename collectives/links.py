@@ -131,7 +131,7 @@ class Links:
             self.addresses = [(each.ip, each.port) for each in everyone if each.ip]
             table = everyone[0].table
             self.table = tuning.parse_table(table) if table else tuning.default_table(topology)
-            self.can_lend_ordinary = all(everyone[rank].can_read_server for rank in server)
+            can_lend_ordinary = all(everyone[rank].can_read_server for rank in server)
             return Core(
                 steps=group.steps,
                 supervisor=supervisor,
@@ -143,7 +143,7 @@ class Links:
                 is_strict=settings.strict_order,
                 table=tuning.to_native(self.table),
                 map=Borrowed([cards[rank].exporter for rank in server]),
-                processes=processes if self.can_lend_ordinary else [],
+                processes=processes if can_lend_ordinary else [],
                 peers=[
                     (*address, self._token(group.rank, peer), self._token(peer, group.rank))
                     for peer, address in enumerate(self.addresses)
