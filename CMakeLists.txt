@@ -20,7 +20,8 @@ target_compile_options(_native PRIVATE -Wall -Wextra)
 
 # The kernels are compiled once per instruction set; kernels.cpp picks one at run time.
 function(add_kernels name)
-  add_library(${name} OBJECT hixl/native/vector_kernels.cpp)
+  add_library(${name} OBJECT hixl/native/kernels/vector_kernels.cpp)
+  target_include_directories(${name} PRIVATE hixl/native)
   target_compile_definitions(${name} PRIVATE HIXL_KERNELS=${name})
   target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=off ${ARGN})
   target_link_libraries(_native PRIVATE ${name})

@@ -4,6 +4,8 @@ VLLM ?= .venv-vllm
 FUZZ_EFFORT ?= 100
 FUZZ_SEED ?= $(shell date +%s)
 CPP := $(wildcard hixl/native/*.?pp hixl/native/*/*.?pp)
+# A public name has a docstring, which gives its result and each error that it raises.
+DOCSTRING_RULES := D101,D102,D103,DOC201,DOC402,DOC501
 NATIVE := pyproject.toml CMakeLists.txt $(CPP)
 
 # Tests start thousands of processes, and each would compile all that it imports.
@@ -27,6 +29,7 @@ fuzz: .venv/.hixl .venv/.test
 
 lint: .venv/.hixl .venv/.lint
 	$(BIN)/ruff check .
+	$(BIN)/ruff check --select $(DOCSTRING_RULES) $$($(BIN)/python -m tests.surface --files)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
@@ -52,7 +55,7 @@ vllm:
 	unshare --net --map-root-user sh -c \
 		'ip link set lo up && $(VLLM)/bin/python -P benchmarks/vllm_check.py'
 
-include tests/native/checks.mk
+include docs/docs.mk packaging/wheel.mk tests/native/checks.mk
 
 clean:
 	rm -rf .venv .venv-vllm build dist
@@ -67,7 +70,7 @@ $(BIN)/python:
 
 # An extra's packages alone: naming the extra to pip would compile the core again.
 # Most of their files are never imported, so none is compiled ahead.
-.venv/.test .venv/.lint .venv/.bench: .venv/.%: pyproject.toml | .venv/.hixl
+.venv/.test .venv/.lint .venv/.bench .venv/.docs: .venv/.%: pyproject.toml | .venv/.hixl
 	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("$<", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
 	$(BIN)/pip install --quiet --no-compile --requirement $@.txt
 	@mv $@.txt $@

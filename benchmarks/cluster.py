@@ -3,11 +3,11 @@
 from collections import Counter
 from typing import NamedTuple
 
-from collectives import tuning
-from collectives.links import SLOT_BYTES
-from collectives.topology import Topology
+from collectives.runtime import tuning
+from collectives.runtime.links import SLOT_BYTES
+from collectives.runtime.topology import Topology
 from hixl import _native
-from hixl.units import KiB, MiB
+from hixl.base.units import KiB, MiB
 
 NUM_SERVERS, RANKS_PER_SERVER = 64, 8
 SIZE = NUM_SERVERS * RANKS_PER_SERVER

@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 import hixl
-from hixl.units import MiB
+from hixl.base.units import MiB
 from launcher.bench.transfer import REGION_BYTES, Scatter, contents
 
 

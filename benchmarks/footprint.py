@@ -7,7 +7,7 @@ import time
 
 from benchmarks.contenders import BIN, ENV, torchrun
 from benchmarks.probes import memory_and_idle_cpu, time_to_hear_of_a_death
-from hixl.units import MiB
+from hixl.base.units import MiB
 from launcher import spawn
 
 _PATHS = {

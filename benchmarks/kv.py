@@ -10,7 +10,7 @@ import psutil
 import hixl
 import kvpool
 from benchmarks.weights import race
-from hixl.units import MiB
+from hixl.base.units import MiB
 from kvpool.serving import Cluster
 from launcher.bench.pool import fill_with_chains, lookup_seconds, pool_elsewhere
 

@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.speed import SIZES
 from benchmarks.transfers import CASES, LABELS
-from hixl.units import KiB, format_bytes
+from hixl.base.units import KiB, format_bytes
 
 
 def all_reduce(speed, path):

@@ -6,7 +6,7 @@ import time
 
 import launcher
 from benchmarks.turns import in_turns
-from hixl.units import KiB, MiB
+from hixl.base.units import KiB, MiB
 
 MODEL = "openai-community/gpt2"
 SIZES = (8, 512, 4 * KiB, 16 * KiB, 64 * KiB, MiB, 16 * MiB)

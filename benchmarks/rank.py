@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks import call_kinds, moe_ways
-from hixl.arrays import as_dtype
+from hixl.base.arrays import as_dtype
 from launcher.bench.workloads import Workload, on_device
 
 

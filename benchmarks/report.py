@@ -7,7 +7,7 @@ from benchmarks.speed import MPIS, SIZES
 from benchmarks.stores import VALUE_SIZES
 from benchmarks.tables import judged, marked, microseconds, table
 from benchmarks.transfers import CASES, LABELS
-from hixl.units import GiB, KiB, MiB, format_bytes
+from hixl.base.units import GiB, KiB, MiB, format_bytes
 
 _OTHERS = ("all_gather", "reduce_scatter", "broadcast", "all_to_all")
 

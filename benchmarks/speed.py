@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from benchmarks.contenders import Contender
 from benchmarks.turns import in_turns
-from hixl.arrays import as_dtype
-from hixl.units import KiB, MiB, format_bytes
+from hixl.base.arrays import as_dtype
+from hixl.base.units import KiB, MiB, format_bytes
 from launcher.bench.workloads import num_pieces
 
 SIZES = (8, 64, 512, 4 * KiB, 16 * KiB, 64 * KiB, 256 * KiB, MiB, 4 * MiB, 16 * MiB, 64 * MiB)

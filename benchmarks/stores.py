@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from benchmarks.turns import in_turns
-from hixl.units import GiB, KiB, MiB
+from hixl.base.units import GiB, KiB, MiB
 from launcher.bench.pool import fresh_keys, pool_elsewhere, timed
 from launcher.bench.transfer import contents
 

@@ -15,8 +15,8 @@ import collectives
 import launcher
 from benchmarks.simulated import Trouble, simulate
 from benchmarks.turns import in_turns
+from hixl.base.units import KiB
 from hixl.trace.recorder import current_recorder
-from hixl.units import KiB
 
 CALLS = [(1, 8), (2, 8), (2, 64 * KiB)]  # ranks, and bytes of all_reduce
 SCALES = [(256, 2000), (1024, 500), (1024, 2000), (1024, 4000)]  # ranks, and operations of each

@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing
 
 from benchmarks.best_copy import plain_copies
 from benchmarks.turns import in_turns
-from hixl.units import KiB, MiB, format_bytes
+from hixl.base.units import KiB, MiB, format_bytes
 from launcher.bench.transfer import Scatter
 
 CASES = ((4 * KiB, 1), (4 * KiB, 4096), (32 * KiB, 2048), (MiB, 128))  # a block's size, and number

@@ -14,7 +14,7 @@ import psutil
 from safetensors.numpy import load_file, save_file
 
 import hixl
-from hixl.units import GiB
+from hixl.base.units import GiB
 
 NUM_TENSORS, NUM_READERS = 256, 4
 _READER = """

@@ -1,6 +1,7 @@
 """A simulated NPU: one device per process, with memory that other processes can map and reach."""
 
 from hixl import trace, weights
+from hixl.base.work import Work
 from hixl.engine.engine import Engine
 from hixl.engine.inbox import Notification
 from hixl.engine.peer import Peer, RemoteRegion
@@ -25,7 +26,6 @@ from hixl.memory.importer import open_buffer
 from hixl.streams.event import Event, open_event
 from hixl.streams.kernel import Kernel
 from hixl.streams.stream import Graph, Stream
-from hixl.work import Work
 
 __all__ = [
     "AbortedError",

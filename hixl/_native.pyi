@@ -7,7 +7,7 @@ from typing import Any, Final, TypeAlias
 _Bytes: TypeAlias = Any  # a contiguous object with the buffer protocol; None is empty
 
 HUGE_PAGE: int
-NAP_S: float
+CHECK_INTERVAL_S: float
 
 class Mapping:
     def __init__(self, fd: int, nbytes: int, writable: bool) -> None: ...
@@ -80,7 +80,7 @@ class Entry:
     def add_wait(self, peer: int, waited_s: float, transit_s: float, nbytes: float, /) -> None: ...
     def end(self, status: int, /) -> None: ...
 
-class Tally:
+class WaitTimes:
     def add(self, peer: int, waited_s: float, transit_s: float, nbytes: float, /) -> None: ...
     def waited_s(self) -> list[float]: ...
     def flush(self) -> None: ...
@@ -182,7 +182,7 @@ class Steps:
 
     operation: Final[str]
     entry: Final[Entry]
-    tally: Final[Tally]
+    wait_times: Final[WaitTimes]
     begun: int
     done: int
     has_failed: bool
@@ -326,7 +326,7 @@ class RowKernels: ...
 
 def row_kernels(type: int, instructions: str, /) -> RowKernels: ...
 
-class Seating:
+class ExpertMap:
     def __init__(
         self,
         rank: int,
@@ -342,7 +342,7 @@ class Routes:
 
     def __init__(
         self,
-        seating: Seating,
+        seating: ExpertMap,
         table: _Bytes,
         starts: Sequence[int],
         num_tokens: Sequence[int],
@@ -421,7 +421,7 @@ class Window:
         gate: Gate,
         holder: object,
         pid: int = 0,
-        lifeline: int = -1,
+        liveness_fd: int = -1,
     ) -> None: ...
     @property
     def nbytes(self) -> int: ...
@@ -463,12 +463,12 @@ def extents(arrays: list[Any], /) -> bytes:
 MAX_WAITING: int
 MAX_WAITING_BYTES: int
 
-class Verdict(Enum):
+class AnswerCode(Enum):
     ACCEPTED = 0
     STALE = 1
     READ_ONLY = 2
     OUTSIDE = 3
-    MISFIT = 4
+    SIZE_MISMATCH = 4
     MALFORMED = 5
 
 class ExchangeFailure(Enum):
@@ -481,7 +481,7 @@ class ExchangeFailure(Enum):
 class Exchange(_Task):
     id: Final[int]
     failure: Final[ExchangeFailure]
-    verdict: Final[Verdict]
+    code: Final[AnswerCode]
     def start(self, work: object, registry: dict[Any, None], signal: Signal, /) -> bool:
         """Puts `work` into `registry`. Returns False if too much is waiting already."""
 

@@ -60,10 +60,10 @@ class AbortedError(_RanksError):
     """The `ranks` aborted or closed the communicator, or this process ended the operation."""
 
 
-def afresh(error: _Error) -> _Error:
-    """A stored error of ours, to raise once more.
+def copy_error(error: _Error) -> _Error:
+    """Return a copy of a stored error, to raise it again.
 
-    Raised itself, it would gather the frames of every caller, and keep their arrays alive.
+    Raising the stored one would add each caller's frames to it, which keeps their arrays alive.
     """
     if not isinstance(error, HixlError):
         return error

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hixl.arrays import Array
+from hixl.base.arrays import Array
 from hixl.errors import UsageError
 from kvpool.paged.spec import CacheSpec
 

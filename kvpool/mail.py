@@ -12,9 +12,9 @@ from contextlib import suppress
 from typing import Any
 
 from hixl import Engine, Notification, Peer
+from hixl.base.codec import Codec, DecodeError
+from hixl.base.work import Promise, Work, join, when_done
 from hixl.errors import AbortedError, HixlError, PeerLostError, UsageError, WaitTimeoutError
-from hixl.wire import Protocol, WireError
-from hixl.work import Work
 
 TICK_S = 0.05
 _MAX_CATCH_UP = 1000
@@ -31,13 +31,13 @@ class Mailroom:
     def __init__(
         self,
         engine: Engine,
-        protocol: Protocol,
+        protocol: Codec,
         handle: Callable[[Any, bytes], Any],
         tick: Callable[[], None] = lambda: None,
     ) -> None:
         self.engine, self._protocol, self._handle, self._tick = engine, protocol, handle, tick
         self._serials = itertools.count(1)
-        self._asked: dict[int, Work] = {}
+        self._asked: dict[int, Promise] = {}
         self._thread = threading.Thread(target=self._serve, name="hixl-mail", daemon=True)
 
     def start(self) -> None:
@@ -55,22 +55,22 @@ class Mailroom:
         except HixlError as error:
             if isinstance(error, UsageError) and not is_lost(line):
                 raise
-            sent = Work()
-            sent._fail(error.with_traceback(None))
+            sent = Promise()
+            sent.fail(error.with_traceback(None))
 
         def hang_up_if_failed() -> None:
             if sent.error():
                 line.close()
 
-        sent._when_done(hang_up_if_failed)
+        when_done(sent, hang_up_if_failed)
         return sent
 
     def ask(self, line: Peer, question: Any, timeout_s: float) -> Any:
         serial, deadline = next(self._serials), time.monotonic() + timeout_s
-        answer = self._asked[serial] = Work()
+        answer = self._asked[serial] = Promise()
         try:
             sent = self.send(line, question, serial)
-            while not answer._join(TICK_S / 5):
+            while not join(answer, TICK_S / 5):
                 if is_lost(line):
                     raise PeerLostError(str(sent.error() or line._link.failure))
                 if time.monotonic() > deadline:
@@ -96,7 +96,7 @@ class Mailroom:
                     self._tick()
             except AbortedError:
                 return
-            except WireError:
+            except DecodeError:
                 pass  # a stranger's words, and no reason to stop
             except Exception:
                 if self.engine._is_closed():
@@ -116,7 +116,7 @@ class Mailroom:
         message = self._protocol.decode(data[8:])
         if serial < 0:
             if asked := self._asked.get(-serial):
-                asked._succeed(message)
+                asked.succeed(message)
         elif (answer := self._handle(message, sender)) is not None and serial:
             self.send(self.line(sender), answer, -serial)
 

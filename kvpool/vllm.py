@@ -19,7 +19,7 @@ from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 
-from hixl.arrays import as_array
+from hixl.base.arrays import as_array
 from hixl.errors import HixlError, UsageError
 from kvpool.keys import digest
 from kvpool.pool.client import connect

@@ -14,15 +14,15 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from collectives.control.messages import Exited
-from collectives.control.session import Session
+from collectives.bootstrap.messages import Exited
+from collectives.bootstrap.session import Session
 from collectives.ranktable import Placement
 from launcher.inbox import Inbox
 from launcher.job import Job
 from launcher.layout import Layout
 from launcher.outcome import Outcome, judge, status_of
 from launcher.output import Console, Relay, open_log
-from launcher.processes import Flock
+from launcher.processes import ChildProcesses
 
 _SURVIVOR_GRACE_S = 2.0  # to raise, print and exit by themselves
 _CAUSE_GRACE_S = 10.0  # when only follow-on failures are in, and the cause may be slow to exit
@@ -46,7 +46,7 @@ class Attempt:
         self._resources = ExitStack()
         self._selector = self._resources.enter_context(selectors.DefaultSelector())
         self._console = Console(on_broken_pipe=lambda: inbox.put(signal.SIGPIPE))
-        self._flock = Flock()
+        self._flock = ChildProcesses()
         self._resources.callback(self._flock.close)
         self._running: set[int] = set()
         self._exits: dict[int, Exited] = {}  # in the coordinator's order
@@ -86,7 +86,7 @@ class Attempt:
             for key, _ in self._selector.select(_POLL_S):
                 key.data()
             now = time.monotonic()
-            if self._session.severed and self._inbox.items.empty() and not self._is_over():
+            if self._session.is_disconnected and self._inbox.items.empty() and not self._is_over():
                 where = self._session.network.rendezvous
                 report = f"hixl: lost the job's coordinator at {where}"
                 self._cut_short(Outcome(1, None, report), signal.SIGTERM)
@@ -106,7 +106,7 @@ class Attempt:
         return len(self._exits) == self._layout.size
 
     def _has_cause(self) -> bool:
-        return any(each.status and not each.follow_on for each in self._exits.values())
+        return any(each.status and not each.is_secondary for each in self._exits.values())
 
     def _grace_s(self) -> float:
         return _SURVIVOR_GRACE_S if self._has_cause() else _CAUSE_GRACE_S
@@ -128,11 +128,11 @@ class Attempt:
         status, how = status_of(self._flock.reap(process))
         for relay in relays:
             relay.drain()
-        last_words = relays[1].last_words() if status else ""
+        last_output = relays[1].last_output() if status else ""
         if self.cut_short:  # even a clean exit: other hosts must not take the job for finished
             status, how = self.cut_short.status, "was stopped by its launcher"
         self._fates[rank] = "was stopped by its launcher" if self._stopping else how
-        self._session.send(Exited(self._number, rank, status, how, last_words, self._stopping))
+        self._session.send(Exited(self._number, rank, status, how, last_output, self._stopping))
 
     def _read_inbox(self) -> None:
         os.eventfd_read(self._inbox.fd)

@@ -15,13 +15,14 @@ import zmq
 
 import collectives
 import hixl
-from hixl import _native, host
-from hixl.addresses import host_ip
+from hixl import _native
+from hixl.base import host
+from hixl.base.settings import Settings
+from hixl.base.units import format_bytes
 from hixl.errors import HixlError
-from hixl.secret import secret_file
-from hixl.settings import Settings
 from hixl.streams.compiler import find_compiler
-from hixl.units import format_bytes
+from hixl.transport.addresses import host_ip
+from hixl.transport.secret import secret_file
 
 _EXTRAS = {"torch": "models", "ray": "ray", "redis": "redis", "prometheus_client": "metrics"}
 _TRIAL_TIMEOUT_S = 60

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from collectives.control.messages import Exited
+from collectives.bootstrap.messages import Exited
 
 
 class Inbox:

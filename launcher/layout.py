@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import SupportsIndex
 
 from collectives import ranktable
-from collectives.arguments import as_integer
+from collectives.api.arguments import as_integer
 from collectives.ranktable import Placement, RankTable
-from hixl import host
-from hixl.addresses import Address
+from hixl.base import host
+from hixl.base.settings import THREAD_VARIABLES, Settings
 from hixl.errors import UsageError
-from hixl.settings import THREAD_VARIABLES, Settings
+from hixl.transport.addresses import Address
 from launcher.job import Job
 
 MAX_LOCAL_RANKS = 1024

@@ -10,7 +10,6 @@ import secrets
 import signal
 import socket
 import sys
-import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -18,10 +17,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, SupportsIndex
 
-from hixl.addresses import Address
+from hixl.base.settings import Settings
+from hixl.base.work import Promise
 from hixl.errors import HixlError, PeerLostError, UsageError, WaitTimeoutError
-from hixl.settings import Settings
-from hixl.work import Work
+from hixl.transport.addresses import Address
 from launcher.inbox import Inbox
 from launcher.job import Job
 from launcher.outcome import Outcome
@@ -39,7 +38,7 @@ class _Rank:
 
     def __init__(self) -> None:
         self._output: queue.Queue[tuple[str, bytes]] = queue.Queue(_MAX_QUEUED_WRITES)
-        self._inbox, self._work = Inbox(), Work()
+        self._inbox, self._work = Inbox(), Promise()
 
     def node(self) -> Any:
         return _ray().get_runtime_context().get_node_id()
@@ -58,7 +57,7 @@ class _Rank:
         job = replace(job, command=[sys.executable if x == python else x for x in job.command])
         redirect(lambda *written: self._output.put(written), speaks=rank == 0)
         action = partial(supervise, job, rank, self._inbox)
-        threading.Thread(target=self._work._run, args=[action], daemon=True).start()
+        self._work.run_in_thread(action, "hixl-rank")
 
     def stop(self, number: int) -> None:
         self._inbox.put(signal.Signals(number))
@@ -92,7 +91,7 @@ def run_on_ray(job: Job, supervise: Supervise, inbox: Inbox) -> tuple[Outcome, l
             except (ConnectionError, ValueError) as error:
                 raise UsageError(f"cannot reach Ray at {job.ray}: {error}") from None
             stack.callback(ray.shutdown)
-        actors = _place(job, Settings.from_environment(env).joining_timeout_s, stack)
+        actors = _place(job, Settings.from_environment(env).join_timeout_s, stack)
         nodes = ray.get([actor.node.remote() for actor in actors])
         order = sorted(range(len(actors)), key=lambda index: nodes.index(nodes[index]))
         actors, rendezvous = [actors[i] for i in order], ray.get(actors[0].reserve_port.remote())

@@ -4,8 +4,8 @@ import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from collectives.control.messages import Exited
-from collectives.phrases import name_ranks
+from collectives.bootstrap.messages import Exited
+from hixl.base.phrases import name_ranks
 from hixl.errors import HixlError
 
 TIMEOUT_STATUS = 124
@@ -45,15 +45,15 @@ def judge(exits: Sequence[Exited], servers: Sequence[str]) -> Outcome:
     failures = [each for each in exits if each.status]
     if not failures:
         return Outcome(0)
-    cause = min(failures, key=lambda each: each.follow_on)
+    cause = min(failures, key=lambda each: each.is_secondary)
     where = f" (server {servers[cause.rank]})" if len(set(servers)) > 1 else ""
     lines = ["", "=" * 72]
     if others := [each.rank for each in failures if each is not cause]:
         lines.append(f"hixl: {name_ranks(others)} failed or had to be stopped afterwards")
     lines.append(f"hixl: the first to fail was rank {cause.rank}{where}, which {cause.how}")
     # Before a signal, ordinary output would only look like the cause.
-    if cause.last_words and (cause.status < 128 or "Fatal Python error" in cause.last_words):
-        lines += ["-" * 72, cause.last_words]
+    if cause.last_output and (cause.status < 128 or "Fatal Python error" in cause.last_output):
+        lines += ["-" * 72, cause.last_output]
     return Outcome(
         cause.status, cause.rank, "\n".join(lines), {each.rank: each.how for each in failures}
     )

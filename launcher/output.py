@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from hixl.units import KiB, MiB
+from hixl.base.units import KiB, MiB
 
 MAX_LINE_BYTES = 1 * MiB
 _MAX_QUEUED_BYTES = 8 * MiB
@@ -125,7 +125,7 @@ class Relay:
                 break
         self._finish_line()
 
-    def last_words(self) -> str:
+    def last_output(self) -> str:
         """The last traceback, with those it is chained to; failing that, the last few lines."""
         lines = list(self._recent)
         starts = [n for n, line in enumerate(lines) if any(m in line for m in _CRASH_MARKS)]

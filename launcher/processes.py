@@ -16,7 +16,7 @@ _GUARD = (
 )
 
 
-class Flock:
+class ChildProcesses:
     """A process group of ranks, led by a guard. A rank is in it before it runs."""
 
     def __init__(self) -> None:

@@ -12,16 +12,16 @@ from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
-from collectives.control.coordinator import Coordinator
-from collectives.control.messages import Absent, Meet
-from collectives.control.session import Session
-from hixl.addresses import LOOPBACK, Address
+from collectives.bootstrap.coordinator import Coordinator
+from collectives.bootstrap.messages import Absent, Meet
+from collectives.bootstrap.session import Session
+from hixl.base.codec import Codec
+from hixl.base.settings import Settings, parse_seconds
 from hixl.errors import PeerLostError, UsageError, WaitTimeoutError
-from hixl.network import Network
-from hixl.secret import shared_secret
-from hixl.settings import Settings, parse_seconds
 from hixl.trace.faults import parse_faults
-from hixl.wire import Protocol
+from hixl.transport.addresses import LOOPBACK, Address
+from hixl.transport.network import Network
+from hixl.transport.secret import shared_secret
 from launcher.attempt import Attempt
 from launcher.inbox import Inbox
 from launcher.job import Job
@@ -42,7 +42,7 @@ class Terms(NamedTuple):
     name: str
 
 
-_PROTOCOL = Protocol(Terms)
+_CODEC = Codec(Terms)
 
 
 def run(job: Job) -> Outcome:
@@ -79,7 +79,7 @@ def supervise(job: Job, only_rank: int | None, inbox: Inbox, pass_fds: Sequence[
         settings, session = _join(job, layout, settings, inbox, limit_s, stack)
         for number in count():
             with ExitStack() as held:
-                wait_s = min(settings.joining_timeout_s, max(deadline - time.monotonic(), 1))
+                wait_s = min(settings.join_timeout_s, max(deadline - time.monotonic(), 1))
                 master, name = _meet_launchers(job, layout, session, wait_s, held)
                 held.enter_context(inbox.taking_signals())
                 fates: dict[int, str] = {}
@@ -141,7 +141,7 @@ def _join(
     network = stack.enter_context(closing(Network(address, settings)))
     hosted = [placement.rank for placement in layout.local]
     session = Session(
-        network, layout.party, min(settings.joining_timeout_s, limit_s), 0, hosted, inbox.put
+        network, layout.party, min(settings.join_timeout_s, limit_s), 0, hosted, inbox.put
     )
     stack.callback(session.close)
     return replace(settings, rendezvous=str(address)), session
@@ -162,7 +162,7 @@ def _meet_launchers(
         f"table {layout.fingerprint()}, {job.max_restarts} restarts, keep going {job.keep_going}"
     )
     own = Terms(shared, port, secrets.token_hex(4))
-    meeting = Meet("launchers", layout.launchers, _PROTOCOL.encode(own))
+    meeting = Meet("launchers", layout.launchers, _CODEC.encode(own))
     answer = session.meet(meeting, timeout_s)
 
     def servers(parties: Sequence[int]) -> str:
@@ -171,7 +171,7 @@ def _meet_launchers(
     if isinstance(answer, Absent):
         absent = servers(answer.parties)
         raise WaitTimeoutError(f"no launcher came for server {absent} within {timeout_s:.0f} s")
-    terms = dict(zip(answer.parties, map(_PROTOCOL.decode, answer.values), strict=True))
+    terms = dict(zip(answer.parties, map(_CODEC.decode, answer.values), strict=True))
     if other := next((each.shared for each in terms.values() if each.shared != shared), None):
         raise UsageError(f"the hosts' jobs differ: this has {shared}; another has {other}")
     if gone := [party for party in layout.launchers if party not in terms]:

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from collectives.diagnosis import Diagnosis
 from collectives.diagnosis.charts import TRANSIT, HeatMap, shade
-from collectives.phrases import count, plain
+from hixl.base.phrases import count, plain
 
 _MAX_FINDINGS = 10
 _GLYPHS = "·░▒▓█"

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from hixl.settings import Settings
+from hixl.base.settings import Settings
 from hixl.trace.collector import Collector, make_folder
 from hixl.trace.metrics import MetricsServer, ring_metrics
 from hixl.trace.records import Process

@@ -7,7 +7,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import launcher
-from hixl.units import KiB
+from hixl.base.units import KiB
 from soak import census, payloads
 from soak.tables import table
 from soak.workloads import WORKLOADS

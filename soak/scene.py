@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hixl.units import KiB, MiB
+from hixl.base.units import KiB, MiB
 from soak import census
 from soak.actor import DEADLINE_S, POLL_S
 from soak.board import Board

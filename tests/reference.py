@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from hixl.arrays import as_dtype
-from hixl.reductions import DTYPES, OPS
+from hixl.base.arrays import as_dtype
+from hixl.streams.reductions import DTYPES, OPS
 
 _UFUNCS = {
     "sum": np.add,

@@ -1,17 +1,19 @@
 """The public surface, as text. After a deliberate change: `python -m tests.surface`.
 
-It is read from the source, so it needs neither PyTorch nor vLLM.
+With `--files`, it prints the files that define public names. It is read from the source, so
+it needs neither PyTorch nor vLLM.
 """
 
 import ast
 import copy
+import sys
 from dataclasses import fields
 from functools import cache
 from pathlib import Path
 
 import click
 
-from hixl.settings import Settings
+from hixl.base.settings import Settings
 from launcher.cli import hixl
 from tests.support import ROOT
 
@@ -21,7 +23,7 @@ PACKAGES = ("hixl", "collectives", "kvpool", "launcher")
 # No `__all__` has these, but public calls return them.
 RETURNED = (
     ("hixl.trace.metrics", "MetricsServer"),
-    ("collectives.operations", "Operations"),
+    ("collectives.api.operations", "Operations"),
     ("collectives.moe.parallel", "NonBlocking"),
     ("collectives.moe.stats", "PhaseStats"),
 )
@@ -66,6 +68,15 @@ def public_modules():
         paths = (path.relative_to(ROOT) for path in (ROOT / package).rglob("*.py"))
         names = (".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in paths)
         yield from (name for name in sorted(names) if exported(name))
+
+
+def public_definitions():
+    """The module and the syntax tree of each public function and class."""
+    places = [(module, name) for module in public_modules() for name in exported(module)]
+    found = [find(*place) for place in (*places, *RETURNED)]
+    return [
+        (home, node) for home, node in found if isinstance(node, ast.FunctionDef | ast.ClassDef)
+    ]
 
 
 @cache
@@ -242,4 +253,7 @@ def route_lines():
 
 
 if __name__ == "__main__":
-    KEPT.write_text(describe())
+    if sys.argv[1:] == ["--files"]:
+        print(*sorted({path_of(home).relative_to(ROOT) for home, _ in public_definitions()}))
+    else:
+        KEPT.write_text(describe())

@@ -3,7 +3,7 @@
 import ast
 import re
 
-from hixl.settings import Settings
+from hixl.base.settings import Settings
 from tests.support import ROOT
 
 PACKAGES = "hixl", "collectives", "kvpool", "launcher"

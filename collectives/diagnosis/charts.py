@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from collectives.diagnosis.timeline import Lane, Timeline
-from collectives.phrases import seconds
-from hixl.arrays import Array
+from hixl.base.arrays import Array
+from hixl.base.phrases import seconds
 
 MAX_CELLS = 64  # along a side
 TRANSIT = "Waits for data that was on its way"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hixl.arrays import Array
+from hixl.base.arrays import Array
 
 _MIN_SHARE_OF_STEP = 0.1
 _MIN_DELAY_S = 200e-6

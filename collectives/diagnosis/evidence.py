@@ -7,8 +7,8 @@ from collectives.diagnosis.findings import Finding
 from collectives.diagnosis.grid import Grid
 from collectives.diagnosis.onsets import course_of
 from collectives.diagnosis.timeline import Lane, describe, quartile, runs
-from collectives.phrases import plain, seconds, sentence
-from hixl.arrays import Array
+from hixl.base.arrays import Array
+from hixl.base.phrases import plain, seconds, sentence
 from hixl.trace.records import Kind
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from collectives.diagnosis.timeline import Circle, quartile
-from hixl.arrays import Array
+from hixl.base.arrays import Array
 
 _AFTER_EXPERTS = ("combine", "dispatch backward")
 

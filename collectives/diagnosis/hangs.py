@@ -12,8 +12,8 @@ import numpy as np
 from collectives.diagnosis.findings import Finding
 from collectives.diagnosis.timeline import Timeline, key_of
 from collectives.diagnosis.visits import MAX_LINES, Visit, odd_ones
-from collectives.journal import SET_UP
-from collectives.phrases import count, name_ranks, plain, ranks_by_value, seconds, sentence
+from collectives.runtime.journal import SET_UP
+from hixl.base.phrases import count, name_ranks, plain, ranks_by_value, seconds, sentence
 from hixl.trace.dumps import Dump
 from hixl.trace.records import Kind, Status
 

@@ -16,8 +16,8 @@ from collectives.diagnosis.evidence import describe_lateness
 from collectives.diagnosis.findings import Finding, worst_first
 from collectives.diagnosis.grid import Grid
 from collectives.diagnosis.timeline import Timeline, quartile
-from collectives.phrases import seconds, sentence
-from hixl.arrays import Array
+from hixl.base.arrays import Array
+from hixl.base.phrases import seconds, sentence
 from hixl.trace.records import Kind, Status
 
 _MIN_OPERATIONS = 4

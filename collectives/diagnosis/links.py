@@ -18,10 +18,10 @@ from collectives.diagnosis.episodes import Background, Episode, find_episode
 from collectives.diagnosis.findings import Finding
 from collectives.diagnosis.onsets import course_of
 from collectives.diagnosis.timeline import Lane, Timeline, quartile, runs
-from collectives.phrases import name_ranks, seconds, sentence
-from hixl.arrays import Array
+from hixl.base.arrays import Array
+from hixl.base.phrases import name_ranks, seconds, sentence
+from hixl.base.units import KiB, format_bytes
 from hixl.trace.records import PATHS, Kind
-from hixl.units import KiB, format_bytes
 
 _SLOWER = 2.0  # times what is expected
 _FASTEST_BYTES_PER_S = 2e9  # no link is expected to do better

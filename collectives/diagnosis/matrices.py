@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from collectives.diagnosis.findings import Finding
-from collectives.phrases import count, sentence
-from hixl.arrays import Array
+from hixl.base.arrays import Array
+from hixl.base.phrases import count, sentence
 
 _LINE_RATIO, _CELL_RATIO = 2.5, 4.0  # a whole row or column is evidence enough at less
 _LEAST_LEVEL = 5  # of whole numbers, which cannot show small ones

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from collectives.diagnosis.findings import Finding
 from collectives.diagnosis.timeline import Timeline
 from collectives.diagnosis.visits import MAX_LINES, Visit, odd_ones
-from collectives.phrases import plain, ranks_by_value, sentence
+from hixl.base.phrases import plain, ranks_by_value, sentence
 from hixl.trace.records import Kind, Status
 
 _MAX_MISMATCHES = 64  # of one rank

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from collectives.diagnosis.findings import Finding
 from collectives.diagnosis.timeline import Timeline, describe, key_of
-from collectives.phrases import count, name_ranks, plain, sentence
+from hixl.base.phrases import count, name_ranks, plain, sentence
 
 
 def find_non_finite(timeline: Timeline) -> Iterator[Finding]:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from collectives.diagnosis.episodes import Episode
 from collectives.diagnosis.timeline import Lane
-from collectives.phrases import plain, seconds
+from hixl.base.phrases import plain, seconds
 
 
 class Course(NamedTuple):

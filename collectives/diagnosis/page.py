@@ -7,7 +7,7 @@ import numpy as np
 
 from collectives.diagnosis.charts import HeatMap, Pictures, shade
 from collectives.diagnosis.findings import Finding
-from collectives.phrases import count, plain
+from hixl.base.phrases import count, plain
 
 _MAX_FINDINGS = 100
 _MAX_BARS = 512

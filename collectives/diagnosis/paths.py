@@ -6,7 +6,7 @@ import numpy as np
 
 from collectives.diagnosis.findings import Finding
 from collectives.diagnosis.timeline import Lane, Timeline
-from collectives.phrases import name_ranks, seconds, sentence
+from hixl.base.phrases import name_ranks, seconds, sentence
 from hixl.trace.records import PATHS, Kind
 
 _ZMQ = PATHS.index("zmq")

@@ -13,8 +13,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from collectives.phrases import name_ranks
-from hixl.arrays import Array
+from hixl.base.arrays import Array
+from hixl.base.phrases import name_ranks
 from hixl.trace.dumps import Dump
 from hixl.trace.records import Group, Kind, Status
 

@@ -18,7 +18,7 @@ from collectives.diagnosis.paths import find_slow_paths
 from collectives.diagnosis.sources import load
 from collectives.diagnosis.sources.own import timeline_of
 from collectives.diagnosis.timeline import Timeline
-from collectives.phrases import count, name_ranks
+from hixl.base.phrases import count, name_ranks
 from hixl.trace.live import running_dumps
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from collectives.diagnosis.timeline import GroupKey, describe, key_of
-from collectives.phrases import plain
+from hixl.base.phrases import plain
 from hixl.trace.dumps import Dump
 from hixl.trace.records import Kind
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from collectives.journal import Journal
-from collectives.operations import Operations
-from collectives.phrases import name_difference, ranks_by_value
-from hixl.arrays import Array
+from collectives.api.operations import Operations
+from collectives.runtime.journal import Journal
+from hixl.base.arrays import Array
+from hixl.base.phrases import name_difference, ranks_by_value
 from hixl.errors import MismatchError
 
 # Names and values that all ranks must have in common, or why this rank cannot take part.

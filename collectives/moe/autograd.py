@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 
 from collectives.moe.exchange import Batch, Exchange, Gradient
 from collectives.moe.routed import Routed
-from hixl.arrays import Array, as_array, to_tensor
+from hixl.base.arrays import Array, as_array, to_tensor
 
 _ROWS_AT_ONCE = 256  # that are widened to float32
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from collectives.arguments import as_integer
+from collectives.api.arguments import as_integer
 from collectives.moe.exchange import CODES
-from hixl.arrays import Array, as_array, dtype_name
+from hixl.base.arrays import Array, as_array, dtype_name
 from hixl.errors import UsageError
 
 DTYPES = ("float32", "float16", "bfloat16")

@@ -1,7 +1,7 @@
 """Dispatch and combine on checked arrays, each within one step of a group.
 
 The ranks gather every token's seats, so each knows all routes and no later message needs a
-header. `native/routes.hpp` and `native/shuffle.hpp` define the words, and move the rows.
+header. `native/moe/routes.hpp` and `native/moe/shuffle.hpp` define the words, and move the rows.
 """
 
 import time
@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collectives.communicator import Communicator
+from collectives.api.communicator import Communicator
 from collectives.moe.agreement import Opening, Terms
 from collectives.moe.placement import Placement
 from collectives.moe.recycler import shared_recycler
 from collectives.moe.stats import PhaseStats
-from collectives.phrases import name_ranks
 from hixl import _native
-from hixl.arrays import Array, DType, as_dtype, dtype_name
+from hixl.base.arrays import Array, DType, as_dtype, dtype_name
+from hixl.base.phrases import name_ranks
+from hixl.base.units import KiB, MiB
 from hixl.errors import MismatchError
-from hixl.reductions import find_row_kernels
-from hixl.units import KiB, MiB
+from hixl.streams.reductions import find_row_kernels
 
 # Measured with `hixl bench moe`.
 _LANE_BYTES = 512 * KiB
@@ -72,7 +72,7 @@ class Exchange:
         self._proxies = [topology.proxy(each, rank) for each in topology.servers if each != server]
         self._clients = [peer for peer in self._afar if topology.proxy(server, peer) == rank]
         index = {peer: index for index, peer in enumerate(server)}
-        self._seating = _native.Seating(
+        self._seating = _native.ExpertMap(
             rank,
             placement.rank_of_seat,
             [topology.server_of[peer][0] for peer in topology.ranks],
@@ -161,7 +161,7 @@ class Exchange:
         """If the peer cannot lend it, this ends with the group's account of what became of it."""
         since = time.monotonic()
         while not (address := self._core.borrow(index, segment_id)):
-            time.sleep(_native.NAP_S)
+            time.sleep(_native.CHECK_INTERVAL_S)
             self._journal.still_waiting(self._server[index])
             self.comm._group.check(self._server[index], time.monotonic() - since)
         return address
@@ -194,8 +194,8 @@ class Exchange:
         stats: PhaseStats,
     ) -> None:
         """`token_bytes` is the most that one token can add to a parcel."""
-        longest, tally = max(batch.num_tokens), self._journal.steps.tally
-        before_s = tally.waited_s()
+        longest, wait_times = max(batch.num_tokens), self._journal.steps.wait_times
+        before_s = wait_times.waited_s()
         # Between cores that share no cache, a detour through memory takes half the time. Between
         # those that do it takes a fifth more, and for a pair of ranks it never pays.
         streams_lanes = is_large and len(self._server) > 2
@@ -214,7 +214,7 @@ class Exchange:
                 phase.run(self._core, start, stop, _LANE_BYTES, streams_lanes, parcels)
                 stats.zmq_bytes[senders] += np.array([len(parcels[s]) for s in senders], np.int64)
         self._supervisor.act_out_slow_links()
-        stats.waited_s += np.subtract(tally.waited_s(), before_s)
+        stats.waited_s += np.subtract(wait_times.waited_s(), before_s)
         stats.calls += 1
 
 

@@ -8,15 +8,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from collectives.communicator import Communicator
+from collectives.api.communicator import Communicator
 from collectives.moe import checks
 from collectives.moe.exchange import Exchange, Gradient, terms_of
 from collectives.moe.placement import MAX_SEATS, Placement
 from collectives.moe.routed import Routed
 from collectives.moe.stats import ExpertStats
-from hixl.arrays import is_tensor, like, needs_gradient, never_compiled
+from hixl.base.arrays import is_tensor, like, needs_gradient, never_compiled
+from hixl.base.work import Promise, Work, when_done
 from hixl.errors import UsageError
-from hixl.work import Work
 
 # A step returns one of these, for the caller's thread: autograd orders its nodes by thread.
 _Finish: TypeAlias = Callable[[], Any]
@@ -220,15 +220,15 @@ class NonBlocking:
         return _Finishing(supervisor.backlog.add(partial(supervisor.step, operation, step)))
 
 
-class _Finishing(Work):
+class _Finishing(Promise):
     """A step's handle. Whoever waits first finishes it."""
 
     __slots__ = ("_finishing",)
 
     def __init__(self, step: Work) -> None:
-        super().__init__()
-        self._finishing, self._begin_wait = threading.Lock(), step._begin_wait
-        step._when_done(partial(self._run, lambda: cache(step.wait())))
+        super().__init__(step._context)
+        self._finishing = threading.Lock()
+        when_done(step, partial(self.run, lambda: cache(step.wait())))
 
     @never_compiled
     def wait(self, timeout_s: float | None = None) -> Any:

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from collectives.arguments import as_integer
-from hixl.arrays import Array
+from collectives.api.arguments import as_integer
+from hixl.base.arrays import Array
 from hixl.errors import UsageError
 
 MAX_SEATS = 1 << 20

@@ -7,9 +7,9 @@ from collections import deque
 
 import numpy as np
 
-from hixl.arrays import Array, DType, RawMemory
+from hixl.base.arrays import Array, DType, RawMemory
+from hixl.base.units import KiB
 from hixl.memory.device import current_device
-from hixl.units import KiB
 
 _FROM_BYTES = 256 * KiB
 _MAX_SPARES = 4

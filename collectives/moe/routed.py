@@ -6,7 +6,7 @@ import numpy as np
 
 from collectives.moe.checks import MAX_HIDDEN, as_count
 from collectives.moe.exchange import CODES, Batch, Exchange
-from hixl.arrays import DType, as_array, as_dtype, like, never_compiled
+from hixl.base.arrays import DType, as_array, as_dtype, like, never_compiled
 
 
 class Routed:

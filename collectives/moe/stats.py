@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from hixl.arrays import Array
+from hixl.base.arrays import Array
 
 
 @dataclass

@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from collectives.phrases import count
 from collectives.ranktable import dialects
 from collectives.ranktable.document import Node, Report, TooManyFaults, read_json
 from collectives.ranktable.model import Fault, RankTable, RankTableError
-from hixl.units import MiB, format_bytes
+from hixl.base.phrases import count
+from hixl.base.units import MiB, format_bytes
 
 MAX_FILE_BYTES = 256 * MiB
 

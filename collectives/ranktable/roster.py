@@ -3,9 +3,9 @@
 import ipaddress
 from itertools import islice
 
-from collectives.phrases import name_ranks
 from collectives.ranktable.document import Distinct, Node
 from collectives.ranktable.model import MAX_RANKS, Placement
+from hixl.base.phrases import name_ranks
 
 MAX_DEVICE_ID = 1023
 _MAX_HCCL_DEVICE_ID = 64

@@ -12,13 +12,14 @@ from typing import Any
 
 import torch.distributed as dist
 
-from collectives import world
-from collectives.communicator import Communicator
-from collectives.control.session import Session
-from collectives.joining import Line
-from hixl.addresses import Address, host_ip
-from hixl.settings import Settings
+from collectives.api import world
+from collectives.api.communicator import Communicator
+from collectives.api.joining import Line
+from collectives.bootstrap.session import Session
+from hixl.base.fork import after_fork
+from hixl.base.settings import Settings
 from hixl.trace.recorder import current_recorder
+from hixl.transport.addresses import Address, host_ip
 
 WORLD = "torch"  # the name of its communicator
 
@@ -92,4 +93,4 @@ def _place() -> str:
     return f"{boot} {os.readlink('/proc/self/ns/net')} {os.geteuid()}"
 
 
-os.register_at_fork(after_in_child=_lines.clear)
+after_fork(_lines.clear)

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from collectives.communicator import Communicator
-from collectives.supervisor import Messages
+from collectives.api.communicator import Communicator
+from collectives.runtime.supervisor import Messages
 from collectives.torch.forming import WORLD, form, hang_up
 from collectives.torch.work import TorchWork, for_torch
-from hixl.arrays import Array, as_array
+from hixl.base.arrays import Array, as_array
+from hixl.base.work import Work
 from hixl.errors import HixlError, UsageError
-from hixl.work import Work
 
 Tensor = Any
 Tensors = Sequence[Tensor]

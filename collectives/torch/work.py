@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from collectives.supervisor import Messages
+from collectives.runtime.supervisor import Messages
+from hixl.base.work import Work, when_done
 from hixl.errors import HixlError
-from hixl.work import Work
 
 # A future's callbacks may wait for further collectives, so they cannot run on the thread that runs
 # those.
@@ -72,8 +72,7 @@ class TorchWork(dist.Work):
         if self._work is None or self._work.done():
             ended.set_result(None)
         else:
-            self._work._count_as_awaited()
-            self._work._when_done(end)
+            when_done(self._work, end, counts_as_wait=True)
         return future
 
 

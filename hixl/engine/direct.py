@@ -6,7 +6,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from hixl._native import DONE, MAX_WAITING, NAP_S, RUNNING, STOPPED, Copy
+from hixl._native import CHECK_INTERVAL_S, DONE, MAX_WAITING, RUNNING, STOPPED, Copy
+from hixl.base.work import join
 from hixl.engine.transfer import Transfer, cancelled
 from hixl.errors import HixlError, QueueFullError, WaitTimeoutError
 
@@ -25,7 +26,7 @@ class DirectTransfer(Transfer):
     def _help(self, timeout_s: float | None) -> None:
         until = math.inf if timeout_s is None else time.monotonic() + timeout_s
         while (job := self._job) is not None and (now := time.monotonic()) < until:
-            self._settle(job[0].run(min(NAP_S, until - now, self._deadline - now)))
+            self._settle(job[0].run(min(CHECK_INTERVAL_S, until - now, self._deadline - now)))
             self._stop_if_late()
 
     def _halt(self, timeout_s: float | None) -> None:
@@ -44,9 +45,9 @@ class DirectTransfer(Transfer):
         if outcome != RUNNING and (job := self._job) is not None:
             _, explain = job
             if outcome == DONE:
-                self._conclude(None, None)
+                self._complete(None, None)
             else:
-                self._conclude(None, self._why_stopped if outcome == STOPPED else explain(outcome))
+                self._complete(None, self._why_stopped if outcome == STOPPED else explain(outcome))
             self._job = None  # which holds the memory
 
 
@@ -69,7 +70,7 @@ class Copier:
             self._queue.append(transfer)
             self._changed.notify()
         if self._closed:  # the thread may have missed it
-            transfer._join()
+            join(transfer)
 
     def close(self) -> None:
         """Shut the gates first, so that what is left fails at once."""
@@ -84,7 +85,7 @@ class Copier:
                 self._changed.wait_for(lambda: self._queue or self._closed)
                 if not self._queue:
                     return
-            self._queue[0]._help(NAP_S)
+            self._queue[0]._help(CHECK_INTERVAL_S)
             if self._queue[0]._job is None:
                 self._queue.popleft()
             if time.monotonic() > self._next_review:
@@ -96,4 +97,4 @@ class Copier:
             transfer._stop_if_late()
         with self._lock:
             self._queue = deque(each for each in self._queue if each._job is not None)
-        self._next_review = time.monotonic() + 2 * NAP_S
+        self._next_review = time.monotonic() + 2 * CHECK_INTERVAL_S

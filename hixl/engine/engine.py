@@ -13,11 +13,13 @@ from typing import Any
 
 import zmq
 
-from hixl._native import NAP_S, EngineClient, copy_one
-from hixl.addresses import LOOPBACK, Address, own_ip
-from hixl.arrays import forbid_resizing
-from hixl.background import Reviewer
-from hixl.closable import Closable
+from hixl._native import CHECK_INTERVAL_S, EngineClient, copy_one
+from hixl.base.arrays import forbid_resizing
+from hixl.base.closable import Closable
+from hixl.base.fork import after_fork
+from hixl.base.native_work import Watchdog
+from hixl.base.settings import Settings, parse_seconds, parse_transport
+from hixl.base.work import Promise, Work, when_done
 from hixl.engine.direct import Copier
 from hixl.engine.inbox import Inbox, Notification
 from hixl.engine.link import Link
@@ -28,16 +30,15 @@ from hixl.engine.region import Region, as_memory
 from hixl.engine.server import Server
 from hixl.engine.transfer import FINISHED, Transfer
 from hixl.errors import PeerLostError, StaleHandleError, UsageError, WaitTimeoutError
-from hixl.network import (
+from hixl.transport.addresses import LOOPBACK, Address, own_ip
+from hixl.transport.network import (
     Network,
     Socket,
     disown_listeners,
     end_context,
     new_context,
 )
-from hixl.secret import shared_secret
-from hixl.settings import Settings, parse_seconds, parse_transport
-from hixl.work import Work
+from hixl.transport.secret import shared_secret
 
 _EXIT_TIMEOUT_S = 1.0
 _REDIALS = 4  # a process that dies can hang up twice: on a connection, and on its listener's queue
@@ -81,14 +82,14 @@ class Engine(Closable):
 
         keyed = self._with_secret() if listen or not address.is_loopback else settings
         network = Network(address, keyed, self._context)
-        self._reviewer = Reviewer("hixl-engine", self._review)
-        signal = self._reviewer.signal
+        self._watchdog = Watchdog("hixl-engine", self._review)
+        signal = self._watchdog.signal
         self._server = Server(self.name, address, network, keyed, self._inbox, signal)
         self.address = str(self._server.descriptor.address)
         self.descriptor = self._server.descriptor.encode()
         self._copier, client = Copier(), EngineClient(signal)
         self._home = Home(self.name, self.descriptor, settings, client, signal, self._forget_peer)
-        self._reviewer.start()
+        self._watchdog.start()
         _unclosed.add(self)
 
     def __repr__(self) -> str:
@@ -136,7 +137,7 @@ class Engine(Closable):
 
     def start_connect(self, where: bytes | str, *, timeout_s: float | None = None) -> Work:
         """The non-blocking form of `connect`."""
-        work = Work()
+        work = Promise()
         self._greet(where, self._home.timeout(timeout_s), work, _REDIALS)
         return work
 
@@ -264,17 +265,17 @@ class Engine(Closable):
                 self._home.signal.raise_()  # in case it has failed already
         return peer
 
-    def _greet(self, where: bytes | str, timeout_s: float, work: Work, num_redials: int) -> None:
+    def _greet(self, where: bytes | str, timeout_s: float, work: Promise, num_redials: int) -> None:
         peer, since = self._dial(where), time.monotonic()
 
         def fail(error: BaseException) -> None:
             # A stranger hangs up every time. One that was dying is gone by the next, or is back.
             is_hang_up = isinstance(error, PeerLostError) and not peer._link.found_nobody
             if is_hang_up and isinstance(where, str) and num_redials:
-                left_s = max(since + timeout_s - time.monotonic(), NAP_S)
+                left_s = max(since + timeout_s - time.monotonic(), CHECK_INTERVAL_S)
                 with suppress(UsageError):  # the engine has closed
                     return self._greet(peer.address, left_s, work, num_redials - 1)
-            return work._fail(_explain_refusal(error, where, peer))
+            return work.fail(_explain_refusal(error, where, peer))
 
         def conclude() -> None:
             if error := greeting.error():
@@ -283,15 +284,15 @@ class Engine(Closable):
                 fail(error)
             else:
                 peer._meet(greeting.wait())
-                work._succeed(peer)
+                work.succeed(peer)
 
         if peer.is_connected:
-            return work._succeed(peer)
+            return work.succeed(peer)
         try:
             greeting = peer._greet(timeout_s)
         except PeerLostError as error:  # the link has failed already
             return fail(error)
-        return greeting._when_done(conclude)
+        return when_done(greeting, conclude)
 
     def _forget_peer(self, peer: Peer) -> None:
         with self._lock:
@@ -309,7 +310,7 @@ class Engine(Closable):
         for peer in list(self._peers.values()):
             peer.close()
         self._home.client.close()
-        self._reviewer.close()
+        self._watchdog.close()
         self._server.close()
 
 
@@ -345,13 +346,11 @@ def _close_all() -> None:
             engine.close(_EXIT_TIMEOUT_S)
 
 
-def _disown_in_child() -> None:
+@after_fork
+def _reset_after_fork() -> None:
     if _unclosed:
         disown_listeners([engine._server.descriptor.address for engine in _unclosed])
     for engine in _unclosed:
         for peer in engine._peers.values():
             peer._disown()
     _unclosed.clear()
-
-
-os.register_at_fork(after_in_child=_disown_in_child)

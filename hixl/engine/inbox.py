@@ -4,9 +4,9 @@ import threading
 from collections import deque
 from typing import NamedTuple
 
+from hixl.base.units import MiB, format_bytes
+from hixl.base.work import Promise, Work
 from hixl.errors import AbortedError, QueueFullError, WaitTimeoutError
-from hixl.units import MiB, format_bytes
-from hixl.work import Work
 
 MAX_NOTIFICATIONS = 65_536
 MAX_BYTES = 64 * MiB
@@ -25,7 +25,7 @@ class Inbox:
         self._closed = False
         self._lock = threading.RLock()  # taken directly: through a Condition, Ctrl-C can leak it
         self._changed = threading.Condition(self._lock)
-        self._arrival: Work | None = None
+        self._arrival: Promise | None = None
 
     def put(self, notification: Notification) -> None:
         with self._lock:
@@ -60,7 +60,7 @@ class Inbox:
     def arrival(self) -> Work:
         """Done once there is something to take, or the inbox is closed."""
         with self._lock:
-            self._arrival = arrival = self._arrival or Work()
+            self._arrival = arrival = self._arrival or Promise()
             if self._unread or self._closed:
                 self._wake()
         return arrival
@@ -68,5 +68,5 @@ class Inbox:
     def _wake(self) -> None:
         self._changed.notify_all()
         if self._arrival is not None:
-            self._arrival._succeed(None)
+            self._arrival.succeed(None)
             self._arrival = None

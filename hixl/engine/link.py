@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from hixl import _native
-from hixl._native import Blocks, Entry, ExchangeFailure, Gate, LinkState, Verdict, Window
-from hixl.addresses import Address
-from hixl.background import NativeWork, Registry
-from hixl.engine.messages import MAX_PAYLOAD_BYTES, PROTOCOL, Refused
+from hixl._native import AnswerCode, Blocks, Entry, ExchangeFailure, Gate, LinkState, Window
+from hixl.base.codec import DecodeError
+from hixl.base.native_work import NativeWork, Registry
+from hixl.engine.messages import CODEC, MAX_PAYLOAD_BYTES, Refused
 from hixl.engine.region import DEREGISTERED, LOCAL_CLOSED, REMOTE_CLOSED, wait_until
 from hixl.engine.transfer import Transfer, cancelled
 from hixl.errors import (
@@ -23,18 +23,18 @@ from hixl.errors import (
     StaleHandleError,
     UsageError,
     WaitTimeoutError,
-    afresh,
+    copy_error,
 )
-from hixl.network import Network
 from hixl.trace.records import Status
-from hixl.wire import WireError
+from hixl.transport.addresses import Address
+from hixl.transport.network import Network
 
 _REFUSALS = {error.__name__: error for error in (QueueFullError, StaleHandleError)}
-_VERDICTS = {
-    Verdict.READ_ONLY: "the region is read-only",
-    Verdict.OUTSIDE: "a block lies outside the region",
-    Verdict.MISFIT: "the blocks do not fit the message",
-    Verdict.MALFORMED: "the request is malformed",
+_REASONS = {
+    AnswerCode.READ_ONLY: "the region is read-only",
+    AnswerCode.OUTSIDE: "a block lies outside the region",
+    AnswerCode.SIZE_MISMATCH: "the blocks do not fit the message",
+    AnswerCode.MALFORMED: "the request is malformed",
 }
 
 
@@ -70,7 +70,7 @@ class Exchange(Transfer, NativeWork):
             if task.cancel():
                 if self._entry is not None:
                     self._entry.end(Status.after(self._why_stopped))
-                self._fail(self._why_stopped)
+                self.fail(self._why_stopped)
             self.done()
 
     def _halt(self, timeout_s: float | None) -> None:
@@ -91,13 +91,13 @@ class Question(Exchange):
     answer_type: type
     keeps_answer: bool
 
-    def _conclude(self, result: Any, error: BaseException | None) -> None:
+    def _complete(self, result: Any, error: BaseException | None) -> None:
         if error is None:
             try:
                 result = self._link.read_answer(result, self.answer_type)
             except HixlError as refusal:
                 error = refusal.with_traceback(None)
-        super()._conclude(result if self.keeps_answer and error is None else None, error)
+        super()._complete(result if self.keeps_answer and error is None else None, error)
 
 
 class Link:
@@ -152,17 +152,17 @@ class Link:
     def ask(
         self, message: Any, answer_type: type, timeout_s: float, keeps_answer: bool = True
     ) -> Exchange:
-        task = self._native.control(PROTOCOL.encode(message))
+        task = self._native.control(CODEC.encode(message))
         question = Question(self, task, timeout_s)
         question.answer_type, question.keeps_answer = answer_type, keeps_answer
         return self._start(question, task)
 
     def read_answer(self, data: bytes, expected: type) -> Any:
         try:
-            answer = PROTOCOL.decode(data)
+            answer = CODEC.decode(data)
             if type(answer) not in (Refused, expected):
-                raise WireError("its answer is of the wrong kind")
-        except WireError as error:
+                raise DecodeError("its answer is of the wrong kind")
+        except DecodeError as error:
             self._set_failure(PeerLostError(f"{self.peer} does not keep to the protocol: {error}"))
             raise self.error() from None
         if isinstance(answer, Refused):
@@ -171,15 +171,15 @@ class Link:
 
     def error(self) -> HixlError:
         assert self.failure is not None
-        return afresh(self.failure)
+        return copy_error(self.failure)
 
     def explain(self, task: _native.Exchange) -> HixlError:
         """Why it has failed."""
         match task.failure:
-            case ExchangeFailure.REFUSED if task.verdict is Verdict.STALE:
+            case ExchangeFailure.REFUSED if task.code is AnswerCode.STALE:
                 return StaleHandleError(f"{self.peer} refused: {DEREGISTERED}")
             case ExchangeFailure.REFUSED:
-                return UsageError(f"{self.peer} refused: {_VERDICTS[task.verdict]}")
+                return UsageError(f"{self.peer} refused: {_REASONS[task.code]}")
             case ExchangeFailure.LOCAL_CLOSED if self.failure is None:
                 return UsageError(LOCAL_CLOSED)
             case ExchangeFailure.REMOTE_CLOSED if self.failure is None:
@@ -220,6 +220,6 @@ class Link:
         if not task.start(exchange, self.exchanges, self._signal):
             count = self._native.num_waiting()
             raise QueueFullError(f"{count} operations are already waiting for {self.peer}")
-        if self.failure is not None:  # the reviewer may have ended meanwhile
+        if self.failure is not None:  # the watchdog may have ended meanwhile
             exchange.review()
         return exchange

@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from hixl._native import BATCH_BYTES
-from hixl.addresses import Address
+from hixl.base.codec import Codec, DecodeError
+from hixl.base.units import KiB
 from hixl.errors import UsageError
-from hixl.units import KiB
-from hixl.wire import Protocol, WireError
+from hixl.transport.addresses import Address
 
 MAX_PAYLOAD_BYTES = BATCH_BYTES
 MAX_NOTIFICATION_BYTES = 256 * KiB
@@ -32,14 +32,14 @@ class Descriptor(NamedTuple):
 
     def encode(self) -> bytes:
         """With a checksum, so that damage cannot send a peer to another address."""
-        return PROTOCOL.seal(self)
+        return CODEC.encode_with_checksum(self)
 
     @classmethod
     def decode(cls, data: bytes) -> "Descriptor":
         if not isinstance(data, bytes | bytearray | memoryview):
             raise UsageError(f"a descriptor is bytes, not {type(data).__name__}")
-        with suppress(WireError, ValueError):
-            found = PROTOCOL.unseal(bytes(data[:_MAX_DESCRIPTOR_BYTES]))
+        with suppress(DecodeError, ValueError):
+            found = CODEC.decode_with_checksum(bytes(data[:_MAX_DESCRIPTOR_BYTES]))
             if isinstance(found, cls) and 0 < found.port < 65536:
                 ipaddress.ip_address(found.ip)
                 return found
@@ -92,4 +92,4 @@ class Refused(NamedTuple):
     reason: str
 
 
-PROTOCOL = Protocol(Descriptor, Hello, Welcome, Describe, Described, Notify, Accepted, Refused)
+CODEC = Codec(Descriptor, Hello, Welcome, Describe, Described, Notify, Accepted, Refused)

@@ -9,11 +9,11 @@ import numpy as np
 
 from hixl import _native
 from hixl._native import Blocks, Copy, Gate, Window
+from hixl.base.settings import Settings
 from hixl.engine.messages import Described, Welcome
 from hixl.engine.region import window_on
 from hixl.errors import StaleHandleError
 from hixl.memory.importer import Owner, connect
-from hixl.settings import Settings
 
 _log = logging.getLogger("hixl")
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from hixl._native import EngineClient, Entry, Signal, Window
-from hixl.addresses import Address
-from hixl.closable import Closable
+from hixl.base.closable import Closable
+from hixl.base.settings import Settings, parse_seconds
 from hixl.engine.link import Link
 from hixl.engine.messages import (
     MAX_NAME_LENGTH,
@@ -25,11 +25,11 @@ from hixl.engine.neighbour import Neighbour
 from hixl.engine.region import REMOTE_CLOSED, open_gate, wait_until
 from hixl.engine.transfer import Transfer
 from hixl.errors import AbortedError, HixlError, PeerLostError, StaleHandleError, UsageError
-from hixl.network import Network
-from hixl.settings import Settings, parse_seconds
-from hixl.trace.drill import current_drill
+from hixl.trace.injector import current_injector
 from hixl.trace.recorder import current_recorder
 from hixl.trace.records import MAX_RANKS, PATHS, Kind
+from hixl.transport.addresses import Address
+from hixl.transport.network import Network
 
 _log = logging.getLogger("hixl")
 
@@ -161,9 +161,9 @@ class RemoteRegion(Closable):
         self.path = "zmq" if not window else "mapped" if described.memory_token else "process_vm"
         self._token, self._closed = described.token, False
         self._gate = open_gate()  # for transfers over the network
-        self._remote_window = window  # native/bind_transfer.cpp reads this
-        self._recorder, self._drill = current_recorder(), current_drill()
-        if window is not None and self._drill is None:
+        self._remote_window = window  # native/engine/bind_transfer.cpp reads this
+        self._recorder, self._injector = current_recorder(), current_injector()
+        if window is not None and self._injector is None:
             window.trace_as(self._entry(False, 0), self._entry(True, 0))
 
     def __repr__(self) -> str:

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from hixl._native import Blocks, Copy, Entry, Window
-from hixl.arrays import Array, as_array
+from hixl.base.arrays import Array, as_array
+from hixl.base.work import DEFAULT_CALLBACKS, WorkContext, join, set_context
 from hixl.engine.direct import Copier, DirectTransfer
 from hixl.engine.link import Exchange
 from hixl.engine.peer import RemoteRegion, as_message
 from hixl.engine.region import LOCAL_CLOSED, Region, as_memory, window_on
-from hixl.engine.transfer import FINISHED, Chained, Transfer
+from hixl.engine.transfer import FINISHED, Chained, Transfer, TransferPromise
 from hixl.errors import HixlError, PeerLostError, UsageError
 from hixl.trace.recorder import end_with
 from hixl.trace.records import Status
@@ -64,8 +65,8 @@ class PreparedTransfer:
         try:
             transfer = self._start(local, entry, timeout_s)
         except PeerLostError as error:  # like any news of the peer, this belongs to the handle
-            transfer = Transfer()
-            transfer._fail(error.with_traceback(None))
+            transfer = TransferPromise()
+            transfer.fail(error.with_traceback(None))
         except BaseException:
             entry.end(Status.FAILED)
             raise
@@ -74,20 +75,20 @@ class PreparedTransfer:
         if message is not None:
             transfer = Chained(transfer, partial(peer.notify, message, timeout_s=timeout_s))
         if not transfer.done():
-            transfer._begin_wait = self._remote._recorder.begin_wait
+            set_context(transfer, WorkContext(DEFAULT_CALLBACKS, self._remote._recorder.trace_wait))
         return transfer
 
     def _begin_entry(self) -> Entry:
-        remote, drill = self._remote, self._remote._drill
-        if drill is not None:
-            drill.arrive()
+        remote, injector = self._remote, self._remote._injector
+        if injector is not None:
+            injector.before_operation()
         is_at_once = remote.path != "zmq" and self._blocks.num_batches == 1
-        entry = remote._entry(self._writes, self.nbytes, is_background=not (is_at_once or drill))
+        entry = remote._entry(self._writes, self.nbytes, is_background=not (is_at_once or injector))
         entry.begin()
-        if drill is not None:
+        if injector is not None:
             ends = remote._recorder.process.rank, remote.peer._rank
             sender, receiver = ends if self._writes else ends[::-1]
-            time.sleep(drill.link_delay_s(sender, receiver, self.nbytes, is_first=True))
+            time.sleep(injector.link_delay_s(sender, receiver, self.nbytes, is_first=True))
         return entry
 
     def _start(self, local: Window, entry: Entry, timeout_s: float) -> Transfer:
@@ -101,7 +102,7 @@ class PreparedTransfer:
         copy = Copy(self._blocks, local, remote, self._writes)
         transfer = DirectTransfer(copy, timeout_s, self._explain)
         if self._blocks.num_batches == 1:  # sooner done than handed over
-            transfer._join()
+            join(transfer)
         else:
             self._copier.add(transfer)
         return transfer

@@ -1,6 +1,6 @@
 """A region: memory of this process that peers may use until it is closed.
 
-Every way to the memory leads through a gate (`native/transfer.hpp`). This process has one. A peer
+Every way to the memory leads through a gate (`native/engine/transfer.hpp`). This process has one. A peer
 that copies for itself gets its own, which lasts until it lets go or dies, so that a writer killed
 in mid-copy leaves no count behind.
 """
@@ -16,14 +16,14 @@ from typing import Any
 import numpy as np
 
 from hixl._native import Gate, Window, locate
-from hixl.arrays import Array, as_array
-from hixl.closable import Closable
+from hixl.base.arrays import Array, as_array
+from hixl.base.closable import Closable
+from hixl.base.settings import parse_seconds
 from hixl.engine.messages import Described, Descriptor
 from hixl.errors import DeviceMemoryError, UsageError, WaitTimeoutError
 from hixl.memory.buffer import Block
 from hixl.memory.device import current_exporter, new_cell
 from hixl.memory.exporter import Grant
-from hixl.settings import parse_seconds
 
 DEREGISTERED = "the region is stale: it has been deregistered"
 LOCAL_CLOSED = "the local region has been closed"
@@ -79,7 +79,9 @@ class Region(Closable):
         self.writable = writable
         self._timeout_s, self._on_closed, self._pid = timeout_s, on_closed, os.getpid()
         self._address: int = array.ctypes.data
-        self._local_window: Window | None = window_on(array)  # native/bind_transfer.cpp reads this
+        self._local_window: Window | None = window_on(
+            array
+        )  # native/engine/bind_transfer.cpp reads this
         self._gate = self._local_window.gate
         self._lock = threading.Lock()
         self._peer_gates: weakref.WeakSet[Block] = weakref.WeakSet()

@@ -8,13 +8,13 @@ import secrets
 from typing import Any
 
 from hixl._native import EngineServer, Signal, Window
-from hixl.addresses import Address
+from hixl.base.settings import Settings
 from hixl.engine.inbox import Inbox, Notification
 from hixl.engine.messages import (
+    CODEC,
     MAX_NAME_LENGTH,
     MAX_NOTIFICATION_BYTES,
     MAX_PAYLOAD_BYTES,
-    PROTOCOL,
     Accepted,
     Describe,
     Descriptor,
@@ -27,9 +27,9 @@ from hixl.engine.neighbour import CANARY
 from hixl.engine.region import DEREGISTERED, Region
 from hixl.errors import HixlError, StaleHandleError, UsageError
 from hixl.memory.device import current_exporter
-from hixl.network import Network
-from hixl.settings import Settings
 from hixl.trace.recorder import current_recorder
+from hixl.transport.addresses import Address
+from hixl.transport.network import Network
 
 _LINGER_S = 1.0  # a peer may still be waiting to hear that its last notification arrived
 
@@ -87,10 +87,10 @@ class Server:
     def answer_controls(self) -> None:
         for connection, serial, data in self._native.take_controls():
             try:
-                answer = self._answer(PROTOCOL.decode(data))
+                answer = self._answer(CODEC.decode(data))
             except (HixlError, ValueError) as error:
                 answer = Refused(type(error).__name__, str(error))
-            self._native.answer(connection, serial, PROTOCOL.encode(answer))
+            self._native.answer(connection, serial, CODEC.encode(answer))
 
     def close(self) -> None:
         self._native.close(_LINGER_S)

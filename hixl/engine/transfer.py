@@ -5,8 +5,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from hixl.base.work import Promise, Work, join, when_done
 from hixl.errors import AbortedError, HixlError, UsageError
-from hixl.work import Work
 
 
 class Transfer(Work):
@@ -56,11 +56,17 @@ def cancelled() -> AbortedError:
     return AbortedError("the transfer was cancelled")
 
 
-FINISHED = Transfer()
-FINISHED._succeed(None)
+class TransferPromise(Transfer, Promise):
+    """A `Transfer` as the engine sees it."""
+
+    __slots__ = ()
 
 
-class Chained(Transfer):
+FINISHED = TransferPromise()
+FINISHED.succeed(None)
+
+
+class Chained(TransferPromise):
     """One transfer, and if that succeeds, another."""
 
     __slots__ = ("_first", "_lock", "_second", "_start_second")
@@ -71,7 +77,7 @@ class Chained(Transfer):
         self._second: Transfer | None = None
         self._start_second: Callable[[], Transfer] | None = start_second
         self._lock = threading.RLock()
-        first._when_done(self._go_on)
+        when_done(first, self._go_on)
 
     def _go_on(self) -> None:
         """Safe to repeat, since Ctrl-C may strike on the waiting thread that ended the first."""
@@ -81,22 +87,22 @@ class Chained(Transfer):
                 if start and not self._first.error():
                     self._second = start()
             except HixlError as error:
-                self._fail(error.with_traceback(None))
+                self.fail(error.with_traceback(None))
         if self._second is None:
-            self._fail(self._first.error() or cancelled())
+            self.fail(self._first.error() or cancelled())
         else:
-            self._second._when_done(self._end)
+            when_done(self._second, self._end)
 
     def _end(self) -> None:
         assert self._second is not None
-        self._conclude(None, self._second.error())
+        self._complete(None, self._second.error())
 
     def _help(self, timeout_s: float | None) -> None:
         since = time.monotonic()
-        if self._first._join(timeout_s):
+        if join(self._first, timeout_s):
             self._go_on()
         if self._second is not None:
-            self._second._join(None if timeout_s is None else timeout_s + since - time.monotonic())
+            join(self._second, None if timeout_s is None else timeout_s + since - time.monotonic())
 
     def _halt(self, timeout_s: float | None) -> None:
         with self._lock:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from hixl import _native
-from hixl.arrays import Array, DType, RawMemory, Viewable, portable_name, to_dlpack
-from hixl.closable import Closable
+from hixl.base.arrays import Array, DType, RawMemory, Viewable, portable_name, to_dlpack
+from hixl.base.closable import Closable
+from hixl.base.segment import Segment
 from hixl.errors import UsageError
 from hixl.memory.exporter import Exporter, Grant
-from hixl.memory.protocol import PROTOCOL, Handle
-from hixl.memory.segment import Segment
+from hixl.memory.protocol import CODEC, Handle
 
 _DLPACK_CPU = 1
 
@@ -76,7 +76,9 @@ class Buffer(Viewable, Closable):
         if writable not in self._exports:
             address = self._exporter.address()
             token = self._exporter.grant(block.grant(writable))
-            handle = PROTOCOL.seal(Handle(address, token, portable_name(self.dtype), self.shape))
+            handle = CODEC.encode_with_checksum(
+                Handle(address, token, portable_name(self.dtype), self.shape)
+            )
             self._exports[writable] = handle, weakref.finalize(self, self._exporter.revoke, token)
         return self._exports[writable][0]
 

@@ -11,16 +11,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from hixl import host
-from hixl.arrays import as_array, as_dtype
+from hixl.base import host
+from hixl.base.arrays import as_array, as_dtype
+from hixl.base.fork import after_fork
+from hixl.base.segment import PAGE, Segment, round_up
+from hixl.base.settings import Settings
+from hixl.base.units import MiB, format_bytes
 from hixl.errors import DeviceMemoryError, UsageError
 from hixl.memory.allocator import Allocator
 from hixl.memory.buffer import Block, Buffer
 from hixl.memory.exporter import Exporter, Grant
-from hixl.memory.segment import PAGE, Segment, round_up
-from hixl.settings import Settings
 from hixl.trace.recorder import current_recorder
-from hixl.units import MiB, format_bytes
 
 CELL_BYTES = 64
 
@@ -223,9 +224,7 @@ def new_cell() -> Block:
     return cells.zeros(CELL_BYTES, "uint8")._contents()[0]
 
 
-def _start_afresh_in_child() -> None:
+@after_fork
+def _reset_after_fork() -> None:
     global _device, _cells, _device_lock
     _device, _cells, _device_lock = None, None, threading.Lock()
-
-
-os.register_at_fork(after_in_child=_start_afresh_in_child)

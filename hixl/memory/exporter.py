@@ -9,19 +9,19 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hixl import unix
+from hixl.base.codec import DecodeError
+from hixl.base.segment import Segment
 from hixl.errors import UsageError
 from hixl.memory.protocol import (
     ADDRESS_PREFIX,
+    CODEC,
     MAX_MESSAGE_BYTES,
-    PROTOCOL,
     Close,
     Open,
     Opened,
     Stale,
 )
-from hixl.memory.segment import Segment
-from hixl.wire import WireError
+from hixl.transport import unix
 
 
 class Grant(NamedTuple):
@@ -96,19 +96,19 @@ class Exporter:
         """Returns whether the connection goes on."""
         held = self._held[importer]
         try:
-            match PROTOCOL.decode(importer.recv(MAX_MESSAGE_BYTES)):
+            match CODEC.decode(importer.recv(MAX_MESSAGE_BYTES)):
                 case Open(token, hold):
                     known = self._grants.get(token)
                     if grant := known() if callable(known) else known:
                         held[hold] = grant.pin
                         _send_grant(importer, grant, hold)
                     else:
-                        importer.send(PROTOCOL.encode(Stale(hold)))
+                        importer.send(CODEC.encode(Stale(hold)))
                 case Close(hold):
                     held.pop(hold, None)
                 case _:
                     return False
-        except (OSError, WireError):
+        except (OSError, DecodeError):
             return False
         return True
 
@@ -121,7 +121,7 @@ def _send_grant(importer: socket.socket, grant: Grant, hold: int) -> None:
         fd = None
     reply = Opened(grant.segment.id, grant.offset, grant.nbytes, grant.writable, hold)
     try:
-        socket.send_fds(importer, [PROTOCOL.encode(reply)], [] if fd is None else [fd])
+        socket.send_fds(importer, [CODEC.encode(reply)], [] if fd is None else [fd])
     finally:
         if fd is not None:
             os.close(fd)

@@ -8,23 +8,25 @@ import threading
 import weakref
 from contextlib import suppress
 
-from hixl import _native, unix
-from hixl.arrays import as_dtype
+from hixl import _native
+from hixl.base.arrays import as_dtype
+from hixl.base.codec import DecodeError
+from hixl.base.fork import after_fork
+from hixl.base.segment import Segment
+from hixl.base.settings import parse_seconds
 from hixl.errors import HixlError, StaleHandleError, UsageError, WaitTimeoutError
 from hixl.memory.buffer import Block, Buffer
 from hixl.memory.protocol import (
     ADDRESS_PREFIX,
+    CODEC,
     MAX_MESSAGE_BYTES,
-    PROTOCOL,
     Close,
     Handle,
     Open,
     Opened,
     Stale,
 )
-from hixl.memory.segment import Segment
-from hixl.settings import parse_seconds
-from hixl.wire import WireError
+from hixl.transport import unix
 
 _DEFAULT_TIMEOUT_S = 30.0
 _OWNER_GONE = "the handle is stale: its owner has exited, is on another host or is another user"
@@ -66,14 +68,14 @@ class Owner:
         with self._lock:
             try:
                 self.socket.settimeout(min(timeout_s, unix.LONGEST_S))
-                self.socket.send(PROTOCOL.encode(Open(token, hold := next(self._holds))))
+                self.socket.send(CODEC.encode(Open(token, hold := next(self._holds))))
                 answer, fds = self._receive()
                 while answer.hold != hold:  # for a caller that timed out or was interrupted
                     self._discard(answer, fds)
                     answer, fds = self._receive()
             except TimeoutError:
                 raise _silence(timeout_s) from None
-            except (OSError, WireError):
+            except (OSError, DecodeError):
                 raise StaleHandleError(_OWNER_GONE) from None
         if not isinstance(answer, Opened):
             raise StaleHandleError("the handle is stale: its buffer has been freed")
@@ -87,11 +89,11 @@ class Owner:
 
     def release(self, hold: int) -> None:
         with suppress(OSError):  # the owner is gone, or stalled: hanging up releases it later
-            self.socket.send(PROTOCOL.encode(Close(hold)))
+            self.socket.send(CODEC.encode(Close(hold)))
 
     def _receive(self) -> tuple[Opened | Stale, list[int]]:
         data, fds = unix.receive(self.socket, MAX_MESSAGE_BYTES, 1)
-        return PROTOCOL.decode(data), fds
+        return CODEC.decode(data), fds
 
     def _discard(self, answer: object, fds: list[int]) -> None:
         for fd in fds:
@@ -163,8 +165,8 @@ def open_segment(address: str, token: int, timeout_s: float) -> Segment:
 def _parse(handle: bytes) -> Handle:
     if not isinstance(handle, bytes | bytearray | memoryview):
         raise UsageError(f"a handle is the bytes from export(), not {type(handle).__name__}")
-    with suppress(WireError):
-        parsed = PROTOCOL.unseal(bytes(handle[:MAX_MESSAGE_BYTES]))
+    with suppress(DecodeError):
+        parsed = CODEC.decode_with_checksum(bytes(handle[:MAX_MESSAGE_BYTES]))
         if (
             isinstance(parsed, Handle)
             and parsed.address.startswith(ADDRESS_PREFIX)
@@ -174,10 +176,8 @@ def _parse(handle: bytes) -> Handle:
     raise UsageError("these bytes are not a buffer's handle, or are damaged")
 
 
-def _start_afresh_in_child() -> None:
+@after_fork
+def _reset_after_fork() -> None:
     global _releases, _lock
     _owners.clear()
     _releases, _lock = _Releases(), threading.Lock()
-
-
-os.register_at_fork(after_in_child=_start_afresh_in_child)

@@ -6,7 +6,7 @@ by `Stale`. It holds the memory until it sends `Close` or its connection ends.
 
 from typing import NamedTuple
 
-from hixl.wire import Protocol
+from hixl.base.codec import Codec
 
 MAX_MESSAGE_BYTES = 1024
 ADDRESS_PREFIX = "hixl-device-"
@@ -40,4 +40,4 @@ class Close(NamedTuple):
     hold: int
 
 
-PROTOCOL = Protocol(Handle, Open, Opened, Stale, Close)
+CODEC = Codec(Handle, Open, Opened, Stale, Close)

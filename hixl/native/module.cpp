@@ -4,11 +4,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "gil.hpp"
-#include "kernels.hpp"
-#include "memory.hpp"
-#include "view.hpp"
-#include "wait.hpp"
+#include "base/gil.hpp"
+#include "base/memory.hpp"
+#include "base/view.hpp"
+#include "base/wait.hpp"
+#include "kernels/kernels.hpp"
 
 using namespace nanobind::literals;
 
@@ -104,7 +104,7 @@ NB_MODULE(_native, m) {
       PyErr_SetFromErrno(PyExc_OSError);
     }
   });
-  m.attr("NAP_S") = std::chrono::duration<double>(hixl::kNap).count();
+  m.attr("CHECK_INTERVAL_S") = std::chrono::duration<double>(hixl::kCheckInterval).count();
   hixl::bind_memory(m);
   hixl::bind_kernels(m);
   hixl::bind_trace(m);

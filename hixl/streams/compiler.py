@@ -13,8 +13,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from hixl.base.settings import Settings
 from hixl.errors import CompileError
-from hixl.settings import Settings
 
 _TIMEOUT_S = 120
 _FLAGS = (

@@ -11,11 +11,11 @@ import time
 import numpy as np
 
 from hixl._native import Counter
+from hixl.base.settings import Settings, parse_seconds
 from hixl.errors import AbortedError, PeerLostError, StaleHandleError, UsageError, WaitTimeoutError
 from hixl.memory.buffer import Buffer
 from hixl.memory.device import CELL_BYTES, current_exporter, new_cell
 from hixl.memory.importer import Owner, open_buffer, owner_of
-from hixl.settings import Settings, parse_seconds
 
 _HANDLE_PREFIX = b"event"
 _CELL_SHAPE = 4, CELL_BYTES // 4  # a row for each counter

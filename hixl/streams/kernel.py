@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hixl import _native
-from hixl.arrays import DType, as_array, dtype_name, memory_at
+from hixl.base.arrays import DType, as_array, dtype_name, memory_at
 from hixl.errors import CompileError, UsageError
 from hixl.streams import compiler
 

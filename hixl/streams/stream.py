@@ -13,9 +13,10 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from hixl._native import Launches
-from hixl.arrays import Array, Viewable, as_array
+from hixl.base.arrays import Array, Viewable, as_array
+from hixl.base.settings import parse_seconds
+from hixl.base.work import join
 from hixl.errors import UsageError, WaitTimeoutError
-from hixl.settings import parse_seconds
 from hixl.streams.event import Event
 from hixl.streams.kernel import AnyKernel, Kernel
 from hixl.streams.worker import Task, Worker
@@ -140,7 +141,7 @@ class Stream:
             if threading.current_thread() is self._worker.thread:
                 raise UsageError("a stream's own work cannot wait for the stream")
             reached = self._worker.mark()
-        if not reached._join(timeout_s):
+        if not join(reached, timeout_s):
             raise WaitTimeoutError(f"the stream is still running after {timeout_s:g} s")
         taken = reached.wait()
         if taken[0] is not None:
@@ -185,6 +186,11 @@ class Stream:
             raise UsageError("the stream is closed")
         if self._captured is not None:
             raise UsageError(f"a stream cannot {action} while it is capturing")
+
+
+def enqueue(stream: Stream, step: Step) -> None:
+    """Add a step of the library's own, such as a collective, to a stream or to its capture."""
+    stream._enqueue([step])
 
 
 def plan_copy(target: Array, source: Array) -> Callable[[], object]:

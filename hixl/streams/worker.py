@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from hixl.work import Work
+from hixl.base.work import Promise, Work
 
 _log = logging.getLogger("hixl")
 
@@ -22,7 +22,7 @@ class Worker:
     def __init__(self) -> None:
         self.failure: BaseException | None = None  # until someone takes it
         self.num_submitted = self.num_finished = 0
-        self._queue: queue.SimpleQueue[Sequence[Task] | Work | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[Sequence[Task] | Promise | None] = queue.SimpleQueue()
         self.thread = threading.Thread(target=self._serve, name="hixl-stream", daemon=True)
         self.thread.start()
 
@@ -32,7 +32,7 @@ class Worker:
 
     def mark(self) -> Work:
         """Done once all that came before it has run or been skipped. It gives `[failure]`."""
-        reached = Work()
+        reached = Promise()
         self._queue.put(reached)
         return reached
 
@@ -41,8 +41,8 @@ class Worker:
 
     def _serve(self) -> None:
         while (item := self._queue.get()) is not None:
-            if isinstance(item, Work):
-                item._succeed([self.failure])
+            if isinstance(item, Promise):
+                item.succeed([self.failure])
             else:
                 self._run(item)
                 self.num_finished += 1

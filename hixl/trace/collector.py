@@ -14,11 +14,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from hixl import unix
 from hixl.errors import UsageError
 from hixl.trace.dumps import Dump, file_name
 from hixl.trace.records import Process
 from hixl.trace.ring import RingReader
+from hixl.transport import unix
 
 _HAND_OVER_TIMEOUT_S = 10.0
 _SETTLE_S = 0.3  # a failure reaches all ranks within this, and they then share one round of dumps

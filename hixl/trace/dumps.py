@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import msgspec
 import numpy as np
 
-from hixl.arrays import Array
+from hixl.base.arrays import Array
 from hixl.errors import UsageError
 from hixl.trace.records import (
     MAX_RANKS,
@@ -23,7 +24,6 @@ from hixl.trace.records import (
     Process,
     Status,
 )
-from hixl.wire import conforms
 
 VERSION = 1
 MAGIC = b'{"format": "hixl-trace"'
@@ -144,9 +144,10 @@ def _records(data: bytes, start: int, dtype: np.dtype[Any], count: int) -> Array
 def _checked(cls: type[_Part], values: dict[str, Any]) -> _Part:
     fields = {}
     for name, annotation in cls.__annotations__.items():
-        value = fields[name] = tuple(values[name]) if type(values[name]) is list else values[name]
-        if not conforms(value, annotation):
-            raise TypeError(f"{name} is of the wrong type")
+        try:
+            value = fields[name] = msgspec.convert(values[name], annotation)
+        except msgspec.ValidationError:
+            raise TypeError(f"{name} is of the wrong type") from None
         items = value if type(value) is tuple else (value,)
         if items and type(items[0]) is int and max(map(abs, items)) >= 1 << 63:
             raise ValueError(f"{name} does not fit 64 bits")

@@ -5,8 +5,8 @@ import re
 from itertools import chain
 from typing import NamedTuple
 
+from hixl.base.units import parse_bytes
 from hixl.errors import UsageError
-from hixl.units import parse_bytes
 
 _FORMS = {
     "slow-rank": "slow-rank=5:20ms",

@@ -5,7 +5,7 @@ import os
 from contextlib import ContextDecorator, closing
 from typing import Any, Self
 
-from hixl.arrays import never_compiled
+from hixl.base.arrays import never_compiled
 from hixl.errors import UsageError
 from hixl.trace.metrics import MetricsServer, ring_metrics
 from hixl.trace.recorder import current_recorder

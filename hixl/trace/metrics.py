@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hixl import _native
-from hixl.addresses import LOOPBACK, Address
-from hixl.closable import Closable
+from hixl.base.closable import Closable
 from hixl.errors import UsageError
 from hixl.trace.records import Kind
 from hixl.trace.ring import RingReader
+from hixl.transport.addresses import LOOPBACK, Address
 
 
 class _Source(NamedTuple):

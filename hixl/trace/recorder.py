@@ -7,21 +7,22 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from hixl import _native
-from hixl.arrays import Array
-from hixl.memory.segment import Segment
-from hixl.settings import Settings
+from hixl.base.arrays import Array
+from hixl.base.fork import after_fork
+from hixl.base.segment import Segment
+from hixl.base.settings import Settings
+from hixl.base.work import Work, peek_error, when_done
 from hixl.trace import ring
 from hixl.trace.collector import Collector, hand_over
 from hixl.trace.records import Group, Kind, Process, Status
-
-if TYPE_CHECKING:
-    from hixl.work import Work
 
 MAX_NAME_LENGTH = 500
 MAX_NAMES = 16_384
@@ -79,8 +80,9 @@ class Recorder:
         entry.begin()
         return entry
 
-    def begin_wait(self) -> _native.Entry:
-        return self.begin(Kind.WAIT, "wait")
+    def trace_wait(self) -> Callable[[], None]:
+        """Record that the program waits for a `Work`, until the returned function is called."""
+        return partial(self.begin(Kind.WAIT, "wait").end, Status.SUCCEEDED)
 
     def add_group(self, group: Group) -> int:
         number = next(self._group_numbers)
@@ -148,11 +150,11 @@ class Recorder:
         return hand_over(self._segment.fd, collector.address)
 
 
-def end_with(entry: _native.Entry, work: "Work") -> None:
+def end_with(entry: _native.Entry, work: Work) -> None:
     if work.done():
-        entry.end(Status.after(work._error))
+        entry.end(Status.after(peek_error(work)))
     else:
-        work._when_done(lambda: entry.end(Status.after(work._error)))
+        when_done(work, lambda: entry.end(Status.after(peek_error(work))))
 
 
 def _describe(settings: Settings) -> Process:
@@ -184,11 +186,9 @@ def current_recorder(settings: Settings | None = None) -> Recorder:
     return _recorder
 
 
-def _start_afresh_in_child() -> None:
+@after_fork
+def _reset_after_fork() -> None:
     global _recorder, _lock
     if _recorder is not None:
         _recorder.ring.is_on = False
     _recorder, _lock = None, threading.RLock()
-
-
-os.register_at_fork(after_in_child=_start_afresh_in_child)

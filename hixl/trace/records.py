@@ -47,7 +47,7 @@ class Status(IntEnum):
         return cls.FAILED
 
 
-# These two mirror `native/trace.hpp`, and docs/traces.md explains each field.
+# These two mirror `native/trace/trace.hpp`, and docs/traces.md explains each field.
 OPERATION = np.dtype(
     [
         *((name, "<i8") for name in ("arrival", "end", "sequence", "nbytes", "amount")),

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hixl import _native
-from hixl.arrays import Array
+from hixl.base.arrays import Array
+from hixl.base.codec import Codec
+from hixl.base.units import MiB
 from hixl.trace.dumps import Dump
 from hixl.trace.records import OPERATION, WAIT, ExpertLoad, Group, Kind, NonFinite, Process
-from hixl.units import MiB
-from hixl.wire import Protocol
 
 LABEL = "trace"
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 MAX_TOTALLED_PEERS = 4096
 
 HEAD = np.dtype(
@@ -62,7 +62,7 @@ class Experts(NamedTuple):
     start: int  # of their totals, in `expert_rows`
 
 
-NOTES = Protocol(Process, Folder, Name, About, Experts, NonFinite)
+NOTES = Codec(Process, Folder, Name, About, Experts, NonFinite)
 
 
 def layout(capacity: int) -> np.dtype[Any]:

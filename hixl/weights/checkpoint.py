@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from hixl.arrays import Array, as_dtype, bytes_of
+from hixl.base.arrays import Array, as_dtype, bytes_of
 from hixl.errors import UsageError
 from hixl.weights.manifest import Source
 

@@ -20,8 +20,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from hixl import unix
 from hixl.errors import HixlError
+from hixl.transport import unix
 from hixl.weights.manifest import Manifest
 
 _ANSWER_S = 0.5  # after this, the next holder is asked

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hixl.arrays import Array, DType, as_dtype, portable_name
+from hixl.base.arrays import Array, DType, as_dtype, portable_name
+from hixl.base.codec import Codec, DecodeError
+from hixl.base.segment import PAGE, round_up
+from hixl.base.units import MiB
 from hixl.errors import HixlError, UsageError
-from hixl.memory.segment import PAGE, round_up
-from hixl.units import MiB
-from hixl.wire import Protocol, WireError
 
 _ALIGNMENT = 256
 _MAX_MANIFEST_BYTES = 256 * MiB
@@ -65,12 +65,12 @@ class Manifest(NamedTuple):
     def read(cls, fd: int) -> "tuple[Manifest, int]":
         """Also returns where the tensors begin."""
         length = int.from_bytes(os.pread(fd, 8, 0), "little")
-        found = _PROTOCOL.decode(os.pread(fd, min(length, _MAX_MANIFEST_BYTES), 8))
+        found = _CODEC.decode(os.pread(fd, min(length, _MAX_MANIFEST_BYTES), 8))
         return found, round_up(8 + length, PAGE)
 
     def heading(self) -> bytes:
         """All that comes before the tensors."""
-        encoded = _PROTOCOL.encode(self)
+        encoded = _CODEC.encode(self)
         if len(encoded) > _MAX_MANIFEST_BYTES:
             raise UsageError(f"the names and shapes take more than {_MAX_MANIFEST_BYTES} bytes")
         heading = len(encoded).to_bytes(8, "little") + encoded
@@ -81,14 +81,14 @@ class Manifest(NamedTuple):
         tensors = zip(self.names, self.dtypes, self.shapes, self.offsets, strict=True)
         try:
             if min(chain(self.offsets, *self.shapes), default=0) < 0:
-                raise WireError("an offset or a length is negative")
+                raise DecodeError("an offset or a length is negative")
             if any(dtype.shape for dtype in dtypes.values()):
-                raise WireError("a dtype has a shape of its own")
+                raise DecodeError("a dtype has a shape of its own")
             return {
                 name: np.ndarray(shape, dtypes[dtype], memory, start + offset)
                 for name, dtype, shape, offset in tensors
             }
-        except (TypeError, ValueError, OverflowError, WireError) as error:
+        except (TypeError, ValueError, OverflowError, DecodeError) as error:
             raise HixlError(f"the manifest of {self.name!r} is damaged: {error}") from None
 
 
@@ -99,5 +99,5 @@ class Pointer(NamedTuple):
     descriptor: bytes  # of the region that holds the version
 
 
-_PROTOCOL = Protocol(Manifest)
-POINTERS = Protocol(Pointer)
+_CODEC = Codec(Manifest)
+POINTERS = Codec(Pointer)

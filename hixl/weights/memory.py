@@ -3,10 +3,10 @@
 import fcntl
 import os
 
-from hixl import host
+from hixl.base import host
+from hixl.base.segment import Segment
+from hixl.base.units import format_bytes
 from hixl.errors import DeviceMemoryError
-from hixl.memory.segment import Segment
-from hixl.units import format_bytes
 from hixl.weights.holders import Offer
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeAlias
 
+from hixl.base.units import KiB, MiB, format_bytes
 from hixl.engine.engine import Engine
 from hixl.engine.peer import RemoteRegion
 from hixl.errors import HixlError, PeerLostError, StaleHandleError, WaitTimeoutError
-from hixl.units import KiB, MiB, format_bytes
 from hixl.weights import holders
 from hixl.weights.manifest import POINTERS, Pointer
 from hixl.weights.memory import Draft

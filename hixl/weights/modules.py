@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from hixl.arrays import Array, to_tensor
+from hixl.base.arrays import Array, to_tensor
 from hixl.errors import UsageError
 
 _MAX_FAULTS_SHOWN = 10

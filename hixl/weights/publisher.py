@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from hixl.arrays import Array, as_array, as_dtype
-from hixl.closable import Closable
+from hixl.base.arrays import Array, as_array, as_dtype
+from hixl.base.closable import Closable
+from hixl.base.segment import PAGE, round_up
 from hixl.engine.engine import Engine
 from hixl.engine.peer import as_name
 from hixl.engine.region import Region
 from hixl.errors import UsageError
-from hixl.memory.segment import PAGE, round_up
 from hixl.streams.stream import plan_copy
 from hixl.weights import holders
 from hixl.weights.checkpoint import find_tensors

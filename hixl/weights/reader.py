@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple, TypeVar
 
-from hixl.arrays import Array, to_tensor
-from hixl.closable import Closable
+from hixl.base.arrays import Array, to_tensor
+from hixl.base.closable import Closable
+from hixl.base.settings import Settings, parse_seconds
 from hixl.engine.peer import as_name
 from hixl.errors import UsageError, WaitTimeoutError
-from hixl.settings import Settings, parse_seconds
 from hixl.weights import holders, modules
 from hixl.weights.mirror import Mirror, OnProgress
 

@@ -10,17 +10,17 @@ from typing import Any, Self
 import numpy as np
 
 from hixl import RemoteRegion, Transfer
+from hixl.base.work import Work, join
 from hixl.errors import (
     HixlError,
     MismatchError,
     PeerLostError,
     StaleHandleError,
     UsageError,
-    afresh,
+    copy_error,
 )
 from hixl.trace.recorder import current_recorder
 from hixl.trace.records import Kind, Status
-from hixl.work import Work
 from kvpool.errors import LeaseLostError
 from kvpool.handover.messages import Abandoned, Finished, Renew, Ticket
 from kvpool.mail import Mailroom, is_lost
@@ -101,7 +101,7 @@ class Claim:
         except HixlError as error:
             self._fail(error)
         if self._failure is not None:
-            raise afresh(self._failure)
+            raise copy_error(self._failure)
 
     def finish(self) -> None:
         """`wait`, then tell the holders that this side is done. Twice is harmless."""
@@ -117,7 +117,7 @@ class Claim:
                 for share in self._shares
             ]
             for message, share in zip(sent, self._shares, strict=True):
-                message._join(share.ticket.lease_s)  # this process may be about to exit
+                join(message, share.ticket.lease_s)  # this process may be about to exit
 
     def abort(self, reason: str = "no reason given") -> None:
         """Give up, and tell the holders. Once this returns, nothing more lands in this cache."""
@@ -185,7 +185,7 @@ class Claim:
 
     def _check_open(self) -> None:
         if self._failure is not None:
-            raise afresh(self._failure)
+            raise copy_error(self._failure)
         if self._is_over:
             raise UsageError("the claim has been finished")
 

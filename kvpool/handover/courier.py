@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from hixl import Engine, Region, RemoteRegion
-from hixl.closable import Closable
+from hixl.base.closable import Closable
+from hixl.base.settings import parse_seconds
 from hixl.errors import UsageError
-from hixl.settings import parse_seconds
 from hixl.trace.recorder import current_recorder, end_with
 from hixl.trace.records import Kind
 from kvpool.handover.claim import Claim
 from kvpool.handover.lease import Lease
-from kvpool.handover.messages import PROTOCOL, Abandoned, Finished, Renew, Ticket
+from kvpool.handover.messages import CODEC, Abandoned, Finished, Renew, Ticket
 from kvpool.mail import Mailroom, is_lost
 from kvpool.paged.cache import PagedCache
 
@@ -45,7 +45,7 @@ class Courier(Closable):
         self._dropped: deque[Claim] = deque()
         self._lasting: dict[bytes, RemoteRegion] = {}
         self._lock = threading.Lock()
-        self._mail = Mailroom(self._engine, PROTOCOL, self._hear, self._review)
+        self._mail = Mailroom(self._engine, CODEC, self._hear, self._review)
         self._mail.start()
 
     def lend(self, blocks: Sequence[int], num_tokens: int, *, num_readers: int = 1) -> Lease:
@@ -108,7 +108,9 @@ class Courier(Closable):
             side.token_stride,
             side.head_stride,
         )
-        lease = Lease(cache, blocks, own, PROTOCOL.seal(ticket), self._lease_s, num_readers)
+        lease = Lease(
+            cache, blocks, own, CODEC.encode_with_checksum(ticket), self._lease_s, num_readers
+        )
         entry = current_recorder().begin(Kind.HANDOVER, "lend" if num_readers else "expect")
         entry.sequence, entry.amount = number, int(stop - start)
         end_with(entry, lease)

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from hixl import Peer, Region
+from hixl.base.work import Work
 from hixl.errors import HixlError, PeerLostError, WaitTimeoutError
-from hixl.work import Work
 from kvpool.errors import LeaseLostError
 from kvpool.handover.messages import Abandoned, Finished
 from kvpool.mail import is_lost
@@ -97,7 +97,7 @@ class Lease(Work):
             self._is_over = True
             if not self._release() and error is None:  # so a success would not be final
                 error = LeaseLostError("another writer is stalled in the blocks")
-            self._conclude(None, error)
+            self._complete(None, error)
 
     def _release(self) -> bool:
         with self._lock:

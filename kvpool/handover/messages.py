@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hixl.base.codec import Codec, DecodeError
 from hixl.errors import UsageError
-from hixl.wire import Protocol, WireError
 from kvpool.paged.reshard import Side
 from kvpool.paged.spec import CacheSpec
 
@@ -32,8 +32,8 @@ class Ticket(NamedTuple):
 
     @classmethod
     def decode(cls, data: bytes) -> "Ticket":
-        with suppress(WireError, OverflowError):
-            ticket = PROTOCOL.unseal(data) if isinstance(data, bytes) else None
+        with suppress(DecodeError, OverflowError):
+            ticket = CODEC.decode_with_checksum(data) if isinstance(data, bytes) else None
             if isinstance(ticket, cls) and ticket._is_consistent():
                 return ticket
         raise UsageError("this is not the ticket of a lease, or it is damaged")
@@ -76,4 +76,4 @@ class Abandoned(NamedTuple):
     reason: str
 
 
-PROTOCOL = Protocol(Ticket, Renew, Finished, Abandoned)
+CODEC = Codec(Ticket, Renew, Finished, Abandoned)

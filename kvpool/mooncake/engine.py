@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hixl import Engine, Peer, Region, RemoteRegion, Transfer
-from hixl.arrays import Array, memory_at
+from hixl.base.arrays import Array, memory_at
+from hixl.base.settings import Settings, parse_seconds
+from hixl.base.work import join
 from hixl.errors import HixlError, PeerLostError, StaleHandleError, UsageError
-from hixl.settings import Settings, parse_seconds
 from kvpool.mooncake.codes import FAILED, OK, or_else
 
 _CATALOGUE = "catalogue"
@@ -273,6 +274,6 @@ def _places(remote: _Remote, starts: Array, sizes: Array) -> Array | None:
 def _wait(transfers: list[Transfer]) -> None:
     """For all, even if one fails: the caller will reuse the memory."""
     for transfer in transfers:
-        transfer._join()
+        join(transfer)
     if errors := [error for transfer in transfers if (error := transfer.error())]:
         raise errors[0]

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from hixl.arrays import Array
+from hixl.base.arrays import Array
+from hixl.base.units import MiB, parse_bytes
 from hixl.errors import HixlError, PeerLostError, UsageError
-from hixl.units import MiB, parse_bytes
 from kvpool.errors import PoolFullError
 from kvpool.keys import as_keys
 from kvpool.mooncake.codes import (

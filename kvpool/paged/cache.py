@@ -7,7 +7,7 @@ import numpy as np
 
 import hixl
 from hixl._native import copy_addresses
-from hixl.arrays import Array, as_array
+from hixl.base.arrays import Array, as_array
 from hixl.errors import MismatchError, UsageError
 from kvpool.paged.blocks import BlockAllocator
 from kvpool.paged.planes import axis_lengths, find_planes, find_spans

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from hixl.arrays import Array, as_array, as_dtype, forbid_resizing, memory_at
+from hixl.base.arrays import Array, as_array, as_dtype, forbid_resizing, memory_at
 from hixl.errors import UsageError
 from kvpool.paged.spec import CacheSpec
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hixl.arrays import Array
+from hixl.base.arrays import Array
 from kvpool.paged.spec import CacheSpec
 
 _MAX_PIECES = 1 << 17  # at once, which bounds the memory that a plan takes

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hixl.arrays import as_dtype, dtype_name
+from hixl.base.arrays import as_dtype, dtype_name
 from hixl.errors import MismatchError, UsageError
 
 TOKEN_MAJOR, HEAD_MAJOR, MLA = "LKBTHD", "LKBHTD", "LBTD"

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from hixl.arrays import Array
-from hixl.closable import Closable
+from hixl.base.arrays import Array
+from hixl.base.closable import Closable
+from hixl.base.settings import Settings, parse_seconds
 from hixl.errors import PeerLostError, UsageError, WaitTimeoutError
-from hixl.settings import Settings, parse_seconds
 from kvpool.errors import PoolFullError
 from kvpool.keys import as_keys, as_version
 from kvpool.paged.cache import PagedCache

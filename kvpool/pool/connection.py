@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from hixl import unix
+from hixl.base.segment import Segment
 from hixl.errors import HixlError, PeerLostError, UsageError, WaitTimeoutError
-from hixl.memory.segment import Segment
+from hixl.transport import unix
 from kvpool.errors import PoolFullError
 from kvpool.pool.messages import CLIENTS, MAX_MESSAGE_BYTES, Hello, Refused, Release, socket_name
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hixl.arrays import Array
+from hixl.base.arrays import Array
 from hixl.errors import HixlError, UsageError
 from kvpool.keys import split
 from kvpool.mail import Mailroom

@@ -18,9 +18,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from hixl.arrays import Array
+from hixl.base.arrays import Array
+from hixl.base.segment import round_up
 from hixl.errors import UsageError
-from hixl.memory.segment import round_up
 from kvpool.pool.index import Entry, Index
 
 FORMAT_VERSION = 1

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from hixl import Engine, Peer, RemoteRegion
-from hixl.addresses import Address
-from hixl.arrays import Array
+from hixl.base.arrays import Array
 from hixl.errors import HixlError, UsageError
+from hixl.transport.addresses import Address
 from kvpool.keys import VERSION_BYTES, split
 from kvpool.mail import Mailroom, is_lost
 from kvpool.pool.announcer import Announcer

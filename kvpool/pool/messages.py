@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hixl.arrays import Array
+from hixl.base.arrays import Array
+from hixl.base.codec import Codec
+from hixl.base.units import KiB
 from hixl.errors import UsageError
-from hixl.units import KiB
-from hixl.wire import Protocol
 
 MAX_KEYS = 4096  # in one message; clients split longer batches
 MAX_MESSAGE_BYTES = 192 * KiB
@@ -113,7 +113,7 @@ class Refused(NamedTuple):
     reason: str
 
 
-CLIENTS = Protocol(
+CLIENTS = Codec(
     Hello,
     Lookup,
     Pin,
@@ -178,4 +178,4 @@ class Verdict(NamedTuple):
     yes: bool
 
 
-POOLS = Protocol(Update, Locate, Located, Lend, Lent, Return, Forget, Verdict)
+POOLS = Codec(Update, Locate, Located, Lend, Lent, Return, Forget, Verdict)

@@ -10,10 +10,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from hixl import unix
-from hixl.closable import Closable
+from hixl.base.closable import Closable
+from hixl.base.fork import after_fork
 from hixl.errors import UsageError
 from hixl.trace.metrics import MetricsServer, family
+from hixl.transport import unix
 from kvpool.pool.federation import Federation
 from kvpool.pool.messages import socket_name
 from kvpool.pool.session import Session
@@ -162,12 +163,10 @@ def _check_size(name: str, nbytes: Any) -> None:
         raise UsageError(f"{name} must be an integer from {ALIGNMENT} to 2^46, not {nbytes!r}")
 
 
-def _disown_in_child() -> None:
+@after_fork
+def _reset_after_fork() -> None:
     """An inherited lock would keep the next pool out of the disk's folder."""
     for pool in _unclosed:
         if pool._parts and pool._parts[0].disk:
             pool._parts[0].disk.close()
     _unclosed.clear()
-
-
-os.register_at_fork(after_in_child=_disown_in_child)

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from hixl.base.units import GiB, MiB, format_bytes
 from hixl.errors import UsageError
-from hixl.units import GiB, MiB, format_bytes
 from kvpool.keys import digest
 from kvpool.pool.store import ALIGNMENT, Store
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import psutil
 
-from hixl import unix
-from hixl.arrays import Array
+from hixl.base.arrays import Array
+from hixl.base.codec import DecodeError
+from hixl.base.units import format_bytes
 from hixl.errors import UsageError
-from hixl.units import format_bytes
-from hixl.wire import WireError
+from hixl.transport import unix
 from kvpool.errors import PoolFullError
 from kvpool.keys import VERSION_BYTES, split
 from kvpool.pool import messages
@@ -47,7 +47,7 @@ class Session:
         try:
             while count := self._line.recv_into(room):
                 self._answer(CLIENTS.decode(room[:count]))
-        except (OSError, WireError, ValueError, KeyError):
+        except (OSError, DecodeError, ValueError, KeyError):
             pass
         finally:
             for hold in self._holds.values():
@@ -69,7 +69,7 @@ class Session:
     def _carry_out(self, request: Any) -> Any:
         tiers, keys = self._tiers, split(getattr(request, "keys", b""))
         if len(keys) > MAX_KEYS or getattr(request, "serial", None) in self._holds:
-            raise WireError("too many keys, or a serial in use")
+            raise DecodeError("too many keys, or a serial in use")
         match request:
             case messages.Lookup(serial):
                 return Numbers(serial, pack([self._lookup(keys)]))
@@ -90,7 +90,7 @@ class Session:
                 return Numbers(serial, pack([len(self._remove([], version))]))
             case messages.Describe(serial):
                 return messages.Described(serial, json.dumps(self._describe()))
-        raise WireError("the message is not a request")
+        raise DecodeError("the message is not a request")
 
     def _welcome(self, serial: int) -> None:
         with ExitStack() as stack:
@@ -128,7 +128,7 @@ class Session:
             or min(sizes, default=0) < 0
             or len(request.version) != VERSION_BYTES
         ):
-            raise WireError("the sizes or the version do not fit")
+            raise DecodeError("the sizes or the version do not fit")
         if (largest := max(sizes, default=0)) > store.capacity_bytes:
             raise UsageError(
                 f"a value of {largest} bytes cannot fit a pool of {store.capacity_bytes}"

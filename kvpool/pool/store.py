@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+from hixl.base.segment import round_up
 from hixl.memory.allocator import Allocator
-from hixl.memory.segment import round_up
 from kvpool.pool.index import Entry, Index
 
 ALIGNMENT = 64

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hixl.arrays import Array
+from hixl.base.arrays import Array
 from hixl.errors import UsageError
 from kvpool.keys import KEY_BYTES, digest
 from kvpool.pool.client import Client

@@ -8,11 +8,11 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
-from hixl import host
-from hixl.arrays import Array
+from hixl.base import host
+from hixl.base.arrays import Array
+from hixl.base.segment import Segment, round_up
+from hixl.base.units import MiB, format_bytes
 from hixl.errors import DeviceMemoryError
-from hixl.memory.segment import Segment, round_up
-from hixl.units import MiB, format_bytes
 from kvpool.pool.disk import Disk
 from kvpool.pool.index import Entry
 from kvpool.pool.store import Hold, Store

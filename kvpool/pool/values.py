@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from hixl._native import copy_addresses, extents
-from hixl.arrays import Array, as_array
+from hixl.base.arrays import Array, as_array
 from hixl.errors import UsageError
 from kvpool.paged import cache as paged
 from kvpool.paged.reshard import packed

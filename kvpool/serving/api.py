@@ -14,8 +14,8 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from hixl.base.units import MiB
 from hixl.errors import HixlError, QueueFullError, UsageError
-from hixl.units import MiB
 from kvpool.serving.bodies import Chat, Completion
 from kvpool.serving.request import Request
 from kvpool.serving.router import Router

@@ -9,11 +9,11 @@ import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from hixl import host
-from hixl.closable import Closable
+from hixl.base import host
+from hixl.base.closable import Closable
+from hixl.base.settings import THREAD_VARIABLES, Settings
+from hixl.base.units import GiB
 from hixl.errors import HixlError, UsageError, WaitTimeoutError
-from hixl.settings import THREAD_VARIABLES, Settings
-from hixl.units import GiB
 from kvpool.pool.pool import Pool
 from kvpool.serving.placement import ROLES
 from kvpool.serving.router import Router

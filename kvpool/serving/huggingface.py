@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from hixl.arrays import Array, as_array, to_tensor
+from hixl.base.arrays import Array, as_array, to_tensor
 from hixl.errors import UsageError
 from kvpool.paged.cache import PagedCache
 from kvpool.paged.spec import HEAD_MAJOR, CacheSpec

@@ -7,7 +7,7 @@ first hand-over, a move and a recovery are one and the same, and any worker can 
 
 from typing import NamedTuple
 
-from hixl.wire import Protocol
+from hixl.base.codec import Codec
 
 MAX_TOKENS = 32_768  # of a job, so that it and a ticket fit one notification
 
@@ -100,7 +100,7 @@ class Failed(NamedTuple):
     reason: str
 
 
-PROTOCOL = Protocol(
+CODEC = Codec(
     Job,
     Join,
     Joined,

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from hixl.arrays import Array
+from hixl.base.arrays import Array
 from hixl.errors import UsageError
 from kvpool.paged.cache import PagedCache
 from kvpool.paged.spec import CacheSpec

@@ -3,8 +3,8 @@
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 
-from hixl.errors import HixlError, afresh
-from hixl.work import Work
+from hixl.base.work import Promise
+from hixl.errors import HixlError, copy_error
 
 
 class Request:
@@ -19,7 +19,7 @@ class Request:
         self.cached_tokens = self.moved_bytes = self.num_moves = self.num_recomputations = 0
         self._cancel, self._since = cancel, time.monotonic()
         self._error: HixlError | None = None
-        self._changed = Work()
+        self._changed = Promise()
 
     def __repr__(self) -> str:
         state = self.finish_reason or "running"
@@ -58,7 +58,7 @@ class Request:
 
     def _raise_if_failed(self) -> None:
         if self._error is not None:
-            raise afresh(self._error)
+            raise copy_error(self._error)
 
     def _add(self, token: int) -> None:
         self.times_s.append(time.monotonic() - self._since)
@@ -70,5 +70,5 @@ class Request:
         self._announce()
 
     def _announce(self) -> None:
-        changed, self._changed = self._changed, Work()
-        changed._succeed(None)
+        changed, self._changed = self._changed, Promise()
+        changed.succeed(None)

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import hixl
-from hixl.closable import Closable
+from hixl.base.closable import Closable
+from hixl.base.settings import Settings
+from hixl.base.work import join
 from hixl.errors import (
     AbortedError,
     HixlError,
@@ -19,15 +21,14 @@ from hixl.errors import (
     UsageError,
     WaitTimeoutError,
 )
-from hixl.settings import Settings
 from kvpool.keys import as_tokens, prefix_keys
 from kvpool.mail import Mailroom, is_lost
 from kvpool.paged.spec import CacheSpec, check_compatible
 from kvpool.serving import messages, placement
-from kvpool.serving.journey import Journey
-from kvpool.serving.messages import PROTOCOL, Job, Join
+from kvpool.serving.messages import CODEC, Job, Join
 from kvpool.serving.placement import LEAVING, ROLES, Member
 from kvpool.serving.request import Request
+from kvpool.serving.request_state import RequestState
 
 _MAX_RESTARTS = 5  # a request that outlives so many workers may be what kills them
 
@@ -60,11 +61,11 @@ class Router(Closable):
         self.hand_over, self.rebalance, self.max_requests = hand_over, rebalance, max_requests
         self._settings = Settings.from_environment()
         self._members: dict[bytes, Member] = {}  # by their engines' descriptors
-        self._journeys: dict[Request, Journey] = {}
+        self._journeys: dict[Request, RequestState] = {}
         self._model: Join | None = None  # as the first worker described it
         self._lock, self._closed = threading.RLock(), False
         self._ticked_at = time.monotonic()
-        self._mail = Mailroom(hixl.Engine(listen=listen), PROTOCOL, self._hear, self._review)
+        self._mail = Mailroom(hixl.Engine(listen=listen), CODEC, self._hear, self._review)
         self.descriptor, self.address = self._mail.engine.descriptor, self._mail.engine.address
         self._mail.start()
 
@@ -127,7 +128,7 @@ class Router(Closable):
                 raise QueueFullError(f"{len(self._journeys)} requests are already under way")
             decoder = None if worker is None else self._member(worker)
             request = Request(tokens, lambda it: self._end(it, "cancelled"))
-            self._journeys[request] = journey = Journey(request, job, keys, self._send)
+            self._journeys[request] = journey = RequestState(request, job, keys, self._send)
             self._start(journey, decoder)
         return request
 
@@ -172,7 +173,7 @@ class Router(Closable):
             self._members.clear()
         deadline = time.monotonic() + 2
         for farewell in farewells:
-            farewell._join(deadline - time.monotonic())
+            join(farewell, deadline - time.monotonic())
         self._mail.close()
 
     def _described(self) -> Join:
@@ -192,7 +193,7 @@ class Router(Closable):
     def _loads(self) -> Counter[Member | None]:
         return Counter(journey.decoder for journey in self._journeys.values())
 
-    def _start(self, journey: Journey, decoder: Member | None = None) -> None:
+    def _start(self, journey: RequestState, decoder: Member | None = None) -> None:
         if not (decoders := placement.decoders(self._members.values())):
             return
         loads, queued = self._loads(), Counter[Member | None]()

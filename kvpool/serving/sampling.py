@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hixl.arrays import Array
+from hixl.base.arrays import Array
 from kvpool.serving.messages import Job
 
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from hixl.base.work import when_done
 from hixl.errors import HixlError
 from kvpool.handover.claim import Claim
 from kvpool.handover.courier import Courier
@@ -207,7 +208,7 @@ class Scheduler:
 
     def _offer(self, task: Task, lease: Lease) -> None:
         self._leases[task.job.id] = lease
-        lease._when_done(self._wake)
+        when_done(lease, self._wake)
         self._tell(Offered(task.job.id, lease.ticket))
 
     def _drop(self, task: Task) -> None:

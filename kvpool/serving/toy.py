@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hixl.arrays import Array
+from hixl.base.arrays import Array
 from kvpool.paged.cache import PagedCache
 from kvpool.paged.spec import CacheSpec
 from kvpool.serving.model import Step

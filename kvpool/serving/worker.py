@@ -11,15 +11,15 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import hixl
+from hixl.base.units import MiB
 from hixl.errors import HixlError, PeerLostError, UsageError
-from hixl.units import MiB
 from kvpool.handover.claim import Claim
 from kvpool.handover.courier import Courier
 from kvpool.mail import Mailroom, is_lost
 from kvpool.paged.cache import PagedCache
 from kvpool.pool.client import connect
 from kvpool.serving import messages
-from kvpool.serving.messages import PROTOCOL, Abort, Decode, Expect, Leave, Prefill, Yield
+from kvpool.serving.messages import CODEC, Abort, Decode, Expect, Leave, Prefill, Yield
 from kvpool.serving.model import Model
 from kvpool.serving.prefixes import Prefixes
 from kvpool.serving.scheduler import Scheduler, Task
@@ -76,7 +76,7 @@ class Worker:
             )
             engine = hixl.Engine(self.name, listen=self._listen)
             self._mail = stack.enter_context(
-                closing(Mailroom(engine, PROTOCOL, self._hear, self._beat))
+                closing(Mailroom(engine, CODEC, self._hear, self._beat))
             )
             self._router = engine.connect(router, timeout_s=_JOIN_TIMEOUT_S)
             self._mail.start()
@@ -137,7 +137,7 @@ class Worker:
         """A ticket is claimed here and now, so that it is renewed however busy the model is."""
         if isinstance(order, Prefill | Decode | Expect):
             ticket = b"" if isinstance(order, Expect) else order.ticket
-            order = Task(PROTOCOL.decode(order.job), type(order))
+            order = Task(CODEC.decode(order.job), type(order))
             try:
                 if ticket:
                     order.claim = self._claims[order.job.id] = self._courier.claim(ticket)

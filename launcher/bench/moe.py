@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 import collectives
-from hixl import host
-from hixl.arrays import Array, as_dtype
+from hixl.base import host
+from hixl.base.arrays import Array, as_dtype
+from hixl.base.units import format_bytes
 from hixl.errors import UsageError
-from hixl.units import format_bytes
 from launcher.bench.printer import Printer
 
 _COLUMNS = "{:>8} {:>14} {:>13} {:>10} {:>8} {:>7}"

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 import kvpool
+from hixl.base.segment import round_up
 from hixl.errors import HixlError
-from hixl.memory.segment import round_up
 from kvpool.pool.store import ALIGNMENT
 from launcher.bench.transfer import contents
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from collectives import Communicator
-from collectives.arguments import as_rank
-from hixl import host
-from hixl.arrays import DType, as_dtype
+from collectives.api.arguments import as_rank
+from hixl.base import host
+from hixl.base.arrays import DType, as_dtype
 from hixl.errors import UsageError
-from hixl.reductions import find_kernel
+from hixl.streams.reductions import find_kernel
 from launcher.bench.workloads import REDUCING, ROOTED, Workload, bus_factor, num_pieces, on_device
 
 _MAX_SIZES = 10_000

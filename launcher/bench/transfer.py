@@ -12,10 +12,10 @@ import numpy as np
 
 import collectives
 import hixl
-from hixl import host
-from hixl.arrays import Array
+from hixl.base import host
+from hixl.base.arrays import Array
+from hixl.base.units import MiB, format_bytes
 from hixl.errors import UsageError
-from hixl.units import MiB, format_bytes
 from launcher.bench.printer import Printer
 
 REGION_BYTES = 256 * MiB  # several times any cache

@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 
 import collectives
-from collectives import Communicator, tuning
-from collectives.tuning import Choice
+from collectives import Communicator
+from collectives.runtime import tuning
+from collectives.runtime.tuning import Choice
+from hixl.base.units import KiB, format_bytes
 from hixl.errors import HixlError
-from hixl.units import KiB, format_bytes
 from launcher.bench.printer import Printer
 from launcher.bench.workloads import Workload, num_pieces, on_device
 

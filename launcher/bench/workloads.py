@@ -12,7 +12,7 @@ import numpy as np
 
 import hixl
 from collectives import Communicator, Recv, Send
-from hixl.arrays import Array, DType
+from hixl.base.arrays import Array, DType
 
 WIDE_INPUT = ("reduce_scatter", "scatter", "all_to_all")
 WIDE_OUTPUT = ("all_gather", "gather", "all_to_all")

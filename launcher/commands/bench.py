@@ -9,9 +9,9 @@ import click
 
 from collectives.moe import checks
 from collectives.moe.exchange import CODES
+from hixl.base.units import MiB
 from hixl.errors import UsageError
-from hixl.reductions import DTYPES, OPS
-from hixl.units import MiB
+from hixl.streams.reductions import DTYPES, OPS
 from launcher.bench.moe import MoeSweep, Shape
 from launcher.bench.pool import (
     LOOKUP_KEYS,

@@ -12,8 +12,8 @@ from rich.progress import Progress
 from rich.table import Table
 
 import kvpool
+from hixl.base.units import format_bytes
 from hixl.errors import UsageError
-from hixl.units import format_bytes
 from kvpool.pool.policy import POLICIES
 from kvpool.pool.replay import Replayed, read_trace, replay
 from launcher.commands.shared import BYTES, exit_cleanly_on_sigterm, json_option

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import click
 
-from collectives.phrases import count, name_ranks
 from collectives.ranktable import Fault, RankTable, RankTableError, generate, load
+from hixl.base.phrases import count, name_ranks
 from hixl.errors import UsageError
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from hixl.addresses import Address
 from hixl.errors import UsageError
+from hixl.transport.addresses import Address
 from kvpool.serving import Cluster
 from kvpool.serving.text import load_tokenizer
 from launcher.commands.shared import BYTES, cache_option, exit_cleanly_on_sigterm, model_option

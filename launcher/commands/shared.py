@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 import click
 from rich.console import Console, RenderableType
 
+from hixl.base.settings import TRANSPORTS, parse_seconds
+from hixl.base.units import parse_bytes
 from hixl.errors import UsageError
-from hixl.settings import TRANSPORTS, parse_seconds
-from hixl.units import parse_bytes
 from launcher import Job, run
 
 

@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from collectives.phrases import plain, seconds
+from hixl.base.phrases import plain, seconds
+from hixl.base.units import format_bytes
 from hixl.trace import DeviceStatus, devices
-from hixl.units import format_bytes
 from launcher.commands.shared import SECONDS, follow, json_option
 
 _FIRST_INTERVAL_S = 0.25

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from collectives import diagnosis
-from collectives.phrases import count, plain
+from hixl.base.phrases import count, plain
 from hixl.trace import dump_job
 from launcher.commands.shared import job_option
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
-from collectives import tuning
+from collectives.runtime import tuning
+from hixl.base.settings import Settings
+from hixl.base.units import GiB, KiB
 from hixl.errors import UsageError
-from hixl.settings import Settings
-from hixl.units import GiB, KiB
 from launcher.bench.tune import Tuning
 from launcher.commands.shared import BYTES, measuring_job, placement_options, run_and_exit
 from launcher.layout import count_ranks

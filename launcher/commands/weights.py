@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from hixl.base.units import format_bytes
 from hixl.errors import HixlError
-from hixl.units import format_bytes
 from hixl.weights import Publisher, Weights, attach, published
 from hixl.weights.hub import locate_checkpoint
 from launcher.commands.shared import exit_cleanly_on_sigterm, json_option

@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from hixl.addresses import Address, own_ip
-from hixl.settings import Settings
+from hixl.base.settings import Settings
+from hixl.transport.addresses import Address, own_ip
 from kvpool.serving import Worker, load_model
 from kvpool.serving.placement import ROLES
 from launcher.commands.shared import cache_option, model_option

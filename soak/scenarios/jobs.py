@@ -10,17 +10,19 @@ from dataclasses import replace
 from functools import partial
 
 import hixl
-from collectives.communicator import Communicator
-from collectives.control.coordinator import Coordinator
-from collectives.joining import Line
-from hixl.addresses import LOOPBACK, Address
-from hixl.network import parting_s
-from hixl.settings import Settings
+from collectives.api.communicator import Communicator
+from collectives.api.joining import Line
+from collectives.bootstrap.coordinator import Coordinator
+from hixl.base.settings import Settings
+from hixl.transport.addresses import LOOPBACK, Address
+from hixl.transport.network import linger_s_for
 from soak.actor import DEADLINE_S, POLL_S, NothingToDoError
 
 _STEPS_PER_JOB, _STEPS_AFTER_SHRINKING = 8, 3
 _MEETING_S = DEADLINE_S + 2.0  # it then asks the coordinator who is missing
-_LEAVING_S = 2 * parting_s(DEADLINE_S)  # for last words to the peers, and then to the coordinator
+_LEAVING_S = 2 * linger_s_for(
+    DEADLINE_S
+)  # for last words to the peers, and then to the coordinator
 
 
 def cast(step, servers, transport="auto"):
@@ -39,7 +41,7 @@ def _coordinator(size, actor):
             # It needs nothing of its ranks, so it goes on only once all that came have left.
             deadline = time.monotonic() + DEADLINE_S
             with actor.calling("hosting", deadline_s=float("inf")):
-                while not coordinator.is_deserted() or (
+                while not coordinator.all_have_left() or (
                     len(coordinator._routes) < size and time.monotonic() < deadline
                 ):
                     time.sleep(POLL_S)

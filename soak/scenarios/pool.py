@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 import kvpool
-from hixl.units import MiB
+from hixl.base.units import MiB
 from soak.actor import DEADLINE_S, NothingToDoError
 from soak.payloads import words
 

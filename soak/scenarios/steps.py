@@ -5,7 +5,8 @@ from itertools import product
 import numpy as np
 
 import hixl
-from collectives import ExpertParallel, Recv, Send, tuning
+from collectives import ExpertParallel, Recv, Send
+from collectives.runtime import tuning
 from hixl._native import NUM_SIZE_CLASSES
 from soak.actor import DEADLINE_S
 from soak.payloads import floats, words

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hixl
-from hixl.arrays import as_array, to_tensor
+from hixl.base.arrays import as_array, to_tensor
 
 
 def test_a_producer_may_not_lend_a_copy():

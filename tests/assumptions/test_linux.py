@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 import hixl
-from hixl import host, unix
+from hixl.base import host
 from hixl.memory.importer import Owner
-from hixl.secret import shared_secret
+from hixl.transport import unix
+from hixl.transport.secret import shared_secret
 from tests.support import eventually
 
 

@@ -7,13 +7,13 @@ import pytest
 import zmq
 
 import collectives
-from collectives.control.coordinator import Coordinator
-from collectives.control.messages import TakenError
-from collectives.control.session import Session
+from collectives.bootstrap.coordinator import Coordinator
+from collectives.bootstrap.messages import InUseError
+from collectives.bootstrap.session import Session
 from hixl import UsageError, WaitTimeoutError
-from hixl.addresses import LOOPBACK, Address
-from hixl.network import Network
-from hixl.settings import Settings
+from hixl.base.settings import Settings
+from hixl.transport.addresses import LOOPBACK, Address
+from hixl.transport.network import Network
 from launcher import spawn
 from tests.support import HOST_IPS, caught, reserved_port
 
@@ -65,19 +65,19 @@ def test_whoever_takes_a_lost_coordinators_port_is_not_dialled():
                 time.sleep(0.1)  # for ZeroMQ's own thread to hear of it
                 successor.listen()
                 successor.settimeout(0.4)
-                assert session.severed and type(caught(successor.accept)) is TimeoutError
+                assert session.is_disconnected and type(caught(successor.accept)) is TimeoutError
 
 
 def test_only_a_place_that_is_taken_is_worth_another_try():
     settings = Settings(secret="this job's secret")
     with closing(Coordinator(Address(LOOPBACK, 0), settings)) as coordinator:
-        with pytest.raises(TakenError):
+        with pytest.raises(InUseError):
             Coordinator(coordinator.address, settings)
         with (
             closing(Network(coordinator.address, settings)) as network,
             closing(Session(network, 0, 10, attempt=1)),
         ):
-            assert type(caught(Session, network, 0, 10, attempt=1)) is TakenError
+            assert type(caught(Session, network, 0, 10, attempt=1)) is InUseError
             assert type(caught(Session, network, 1, 10, attempt=0)) is UsageError
 
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, invariant, multiple, rule
 
 import hixl
+from hixl.base.units import MiB
 from hixl.memory.allocator import Allocator
-from hixl.units import MiB
 from kvpool import OutOfBlocksError
 from kvpool.paged.blocks import BlockAllocator
 from tests.bookkeeping.machines import run

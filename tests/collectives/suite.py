@@ -9,7 +9,7 @@ import numpy as np
 
 import hixl
 from collectives import Recv, Send
-from hixl.settings import Settings
+from hixl.base.settings import Settings
 from tests.collectives.checklist import Checklist
 from tests.reference import assert_same, data, reduced, valid_reductions
 from tests.support import caught, eventually

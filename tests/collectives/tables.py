@@ -1,7 +1,7 @@
 """Tables that make one choice at every size, so that small tests reach every implementation."""
 
-from collectives import tuning
-from collectives.tuning import Choice
+from collectives.runtime import tuning
+from collectives.runtime.tuning import Choice
 from hixl._native import NUM_SIZE_CLASSES
 
 LENDING = Choice("bandwidth", lends_device=True, lends_ordinary=True, past_cache=False)

@@ -9,7 +9,7 @@ import pytest
 
 import collectives
 import hixl
-from collectives import links
+from collectives.runtime import links
 from launcher import JobError, spawn
 from tests.collectives.tables import LENDING, use
 from tests.support import PATHS, caught, eventually, is_gone

@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 import collectives
-from collectives import tuning
-from hixl.network import Network
-from hixl.units import GiB, MiB
+from collectives.runtime import tuning
+from hixl.base.units import GiB, MiB
+from hixl.transport.network import Network
 from launcher import spawn
 from tests.collectives import suite
 from tests.collectives.tables import LENDING, RELAYING, always

@@ -13,7 +13,7 @@ import pytest
 import collectives
 import hixl
 from collectives import Recv, Send
-from hixl.units import MiB
+from hixl.base.units import MiB
 from launcher import spawn
 from tests.collectives.tables import LENDING, use
 from tests.support import caught, eventually

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import collectives
-from collectives import tuning
+from collectives.runtime import tuning
 from hixl import UsageError
-from hixl.settings import Settings
+from hixl.base.settings import Settings
 from launcher import spawn
 from tests.collectives.tables import LENDING, RELAYING, always
 from tests.support import hixl

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import psutil
 
-from hixl.units import MiB
+from hixl.base.units import MiB
 
 
 class OverBudget(BaseException):

@@ -9,18 +9,18 @@ import numpy as np
 import zmq
 
 import hixl
-from collectives import tuning
-from collectives.group import Group
-from collectives.joining import Line
-from collectives.links import SLOT_BYTES
-from collectives.operations import Operations
-from collectives.supervisor import Supervisor
-from collectives.topology import Topology
-from hixl._native import Core, LinkState, Transport, Verdict
-from hixl.addresses import LOOPBACK
+from collectives.api.joining import Line
+from collectives.api.operations import Operations
+from collectives.runtime import tuning
+from collectives.runtime.group import Group
+from collectives.runtime.links import SLOT_BYTES
+from collectives.runtime.supervisor import Supervisor
+from collectives.runtime.topology import Topology
+from hixl._native import AnswerCode, Core, LinkState, Transport
+from hixl.base.segment import Segment
+from hixl.base.settings import Settings
 from hixl.engine import messages
-from hixl.memory.segment import Segment
-from hixl.settings import Settings
+from hixl.transport.addresses import LOOPBACK
 from tests.fuzz import forms
 from tests.fuzz.forms import Parser
 from tests.hixl.engine import wire
@@ -81,13 +81,13 @@ def engine_controls(folder):
 
         def read(data):
             _, answer = ask(*wire.control(data[: messages.MAX_PAYLOAD_BYTES]))
-            if isinstance(answer := messages.PROTOCOL.decode(answer), messages.Refused):
+            if isinstance(answer := messages.CODEC.decode(answer), messages.Refused):
                 raise hixl.UsageError(answer.reason)
 
         key = descriptor.key
         notify = messages.Notify(key, "sender", descriptor.encode(), b"message")
         requests = [messages.Hello(key), messages.Describe(key, 0, "name"), notify]
-        yield Parser(list(map(messages.PROTOCOL.encode, requests)), read, forms.MSGPACK)
+        yield Parser(list(map(messages.CODEC.encode, requests)), read, forms.MSGPACK)
 
 
 def engine_transfers(folder):
@@ -95,8 +95,8 @@ def engine_transfers(folder):
 
         def read(data):
             header, *_ = ask(data[:16_000], *[b"\xff" * 7] * data.startswith(b"\2"))
-            if (verdict := wire.verdict_of(header)) is not Verdict.ACCEPTED:
-                raise hixl.UsageError(verdict.name)
+            if (code := wire.verdict_of(header)) is not AnswerCode.ACCEPTED:
+                raise hixl.UsageError(code.name)
 
         extents = (10, 4), (97, 3)
         kinds = wire.READ, wire.WRITE

@@ -23,23 +23,24 @@ import numpy as np
 import hixl
 import kvpool
 from benchmarks.simulated import Trouble, simulate
-from collectives import ranktable, tuning
-from collectives.control import messages as control
-from collectives.control import session as control_session
-from collectives.control.coordinator import Coordinator
+from collectives import ranktable
+from collectives.bootstrap import messages as control
+from collectives.bootstrap import session as control_session
+from collectives.bootstrap.coordinator import Coordinator
 from collectives.diagnosis import diagnose, export_timeline
-from collectives.topology import Topology
-from hixl.addresses import LOOPBACK, Address
+from collectives.runtime import tuning
+from collectives.runtime.topology import Topology
+from hixl.base.codec import DecodeError
+from hixl.base.settings import Settings
+from hixl.base.units import KiB, parse_bytes
 from hixl.engine.messages import Descriptor
-from hixl.network import Network
-from hixl.settings import Settings
 from hixl.trace import dumps
 from hixl.trace.faults import parse_faults
 from hixl.trace.records import ExpertLoad, NonFinite, Status
-from hixl.units import KiB, parse_bytes
+from hixl.transport.addresses import LOOPBACK, Address
+from hixl.transport.network import Network
 from hixl.weights import Publisher
 from hixl.weights.manifest import Manifest, Source
-from hixl.wire import WireError
 from kvpool.handover import messages as handover
 from kvpool.handover.messages import Ticket
 from kvpool.paged.reshard import plan
@@ -93,7 +94,7 @@ def wire(module, name, folder):
         assert all(map(has_type, message, type(message).__annotations__.values()))
 
     messages = [cls(*map(_example, schema)) for cls, schema in protocol._schemas]
-    yield Parser(list(map(protocol.encode, messages)), read, forms.MSGPACK, WireError)
+    yield Parser(list(map(protocol.encode, messages)), read, forms.MSGPACK, DecodeError)
 
 
 def pool_requests(folder):
@@ -153,7 +154,7 @@ def news_of_a_lease(folder):
     def read(data):
         lease = courier.expect(blocks, 40)
         try:
-            if not isinstance(news := said.PROTOCOL.decode(data), said.Ticket):
+            if not isinstance(news := said.CODEC.decode(data), said.Ticket):
                 news = news._replace(lease=Ticket.decode(lease.ticket).lease)
             courier._hear(news, courier._engine.descriptor)
             if lease.done() and lease.error() is None:
@@ -161,9 +162,9 @@ def news_of_a_lease(folder):
         finally:
             lease.abort()
 
-    samples = [said.PROTOCOL.encode(each) for each in (whole, said.Abandoned(0, 1, "a reason"))]
+    samples = [said.CODEC.encode(each) for each in (whole, said.Abandoned(0, 1, "a reason"))]
     with kvpool.Courier(cache) as courier:
-        yield Parser(samples, read, forms.MSGPACK, WireError)
+        yield Parser(samples, read, forms.MSGPACK, DecodeError)
 
 
 def http_bodies(route, body, folder):

@@ -17,14 +17,14 @@ import pytest
 import hixl
 from benchmarks.simulated import simulate
 from collectives import Communicator, ranktable
+from collectives.api.joining import Line
 from collectives.diagnosis import diagnose
 from collectives.diagnosis.sources import load
-from collectives.joining import Line
+from hixl.base.settings import Settings
 from hixl.memory.allocator import Allocator
-from hixl.settings import Settings
 from hixl.trace.faults import parse_faults
 from hixl.weights.checkpoint import find_tensors
-from hixl.weights.manifest import _PROTOCOL, Manifest
+from hixl.weights.manifest import _CODEC, Manifest
 from kvpool import prefix_keys
 from kvpool.paged.blocks import BlockAllocator
 from kvpool.pool.replay import read_trace, replay
@@ -94,7 +94,7 @@ def index_of_one_shard(n, folder):
 
 
 def manifest(n):
-    return _PROTOCOL.encode(Manifest("", 1, 1, 1, ("a",) * n, ("f4",) * n, ((1,),) * n, (0,) * n))
+    return _CODEC.encode(Manifest("", 1, 1, 1, ("a",) * n, ("f4",) * n, ((1,),) * n, (0,) * n))
 
 
 def requests(n):
@@ -155,7 +155,7 @@ CASES = {
     "matrix cell of digits": (1000, file(refusal(diagnose), lambda n: "1" * n + "x,1\n")),
     "checkpoint": (300, file(lambda path: find_tensors([path]), tensors)),
     "checkpoint index": (30, index_of_one_shard),
-    "manifest": (1000, call(_PROTOCOL.decode, manifest)),
+    "manifest": (1000, call(_CODEC.decode, manifest)),
     "trace": (500, file(read_trace, requests)),
     "eviction": (60, call(evict, int)),
     "allocator": (1000, call(fragment, int)),

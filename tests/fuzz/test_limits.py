@@ -16,13 +16,13 @@ import launcher
 from collectives import ranktable
 from collectives.diagnosis import diagnose
 from collectives.diagnosis.sources.foreign import Scribe
+from hixl.base.codec import DecodeError
+from hixl.base.settings import Settings
+from hixl.base.units import GiB, KiB, MiB
 from hixl.engine.inbox import Inbox, Notification
-from hixl.engine.messages import PROTOCOL
-from hixl.settings import Settings
+from hixl.engine.messages import CODEC
 from hixl.trace.faults import parse_faults
-from hixl.units import GiB, KiB, MiB
 from hixl.weights.checkpoint import find_tensors
-from hixl.wire import WireError
 from kvpool.pool.replay import read_trace
 from kvpool.serving.bodies import Chat, Completion
 from tests.collectives.diagnosis.test_sources import flight_recorder
@@ -152,7 +152,7 @@ def test_a_message_cannot_claim_more_memory_than_its_bytes_could_fill():
     frame = ((b"\xdd" + (500_000).to_bytes(4)) * 1000).ljust(512 * KiB, b"\0")
     tracemalloc.start()
     try:
-        refused("not a hixl message", PROTOCOL.decode, frame, error=WireError)
+        refused("not a hixl message", CODEC.decode, frame, error=DecodeError)
         assert tracemalloc.get_traced_memory()[1] < 4 * MiB
     finally:
         tracemalloc.stop()

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import hixl
-from hixl import host
-from hixl.units import MiB
+from hixl.base import host
+from hixl.base.units import MiB
 from launcher import spawn
 from tests.support import caught, script
 
@@ -123,7 +123,7 @@ def test_a_daemon_thread_in_native_code_does_not_spoil_the_exit(tmp_path):
         tmp_path,
         """
         import threading, time, numpy as np
-        from hixl.reductions import find_kernel
+        from hixl.streams.reductions import find_kernel
 
         def work(array=np.zeros(1 << 16, "float32")):
             kernel = find_kernel(array.dtype, "sum")

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from hixl import UsageError, _native
-from hixl.arrays import as_dtype, bytes_of
-from hixl.reductions import Stage, find_kernel
+from hixl.base.arrays import as_dtype, bytes_of
+from hixl.streams.reductions import Stage, find_kernel
 from tests.reference import assert_same, data, reduced, valid_reductions
 
 pytestmark = pytest.mark.parametrize("instructions", _native.instruction_sets())

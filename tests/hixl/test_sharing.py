@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import hixl
-from hixl.memory.protocol import PROTOCOL, Handle, Stale
-from hixl.units import MiB
+from hixl.base.units import MiB
+from hixl.memory.protocol import CODEC, Handle, Stale
 from tests.support import eventually, needs
 
 
@@ -88,19 +88,21 @@ def test_a_stopped_owner_times_out_and_is_usable_afterwards(stranger):
 def test_a_damaged_handle_is_refused(device):
     buffer = device.zeros(8)
     good = buffer.export()
-    reshaped = PROTOCOL.seal(PROTOCOL.unseal(good)._replace(shape=(1 << 30,)))
-    elsewhere = PROTOCOL.seal(Handle("not-a-device", 1, "f4", ()))
+    reshaped = CODEC.encode_with_checksum(
+        CODEC.decode_with_checksum(good)._replace(shape=(1 << 30,))
+    )
+    elsewhere = CODEC.encode_with_checksum(Handle("not-a-device", 1, "f4", ()))
     retyped = good.replace(b"<f4", b"<i4")
     for bad in (b"", good[:-3], good + b"x", good.hex(), None, reshaped, retyped, elsewhere):
         with pytest.raises(hixl.UsageError):
             hixl.open_buffer(bad)
 
 
-@pytest.mark.parametrize("frame", [b"\xc1", b"x" * 50_000, PROTOCOL.encode(Stale(1))], ids=len)
+@pytest.mark.parametrize("frame", [b"\xc1", b"x" * 50_000, CODEC.encode(Stale(1))], ids=len)
 def test_the_owner_hangs_up_on_nonsense_and_serves_on(device, frame):
     buffer = device.zeros(8)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as client:
-        client.connect("\0" + PROTOCOL.unseal(buffer.export()).address)
+        client.connect("\0" + CODEC.decode_with_checksum(buffer.export()).address)
         client.send(frame)
         assert client.recv(100) == b""
     assert hixl.open_buffer(buffer.export()).nbytes == 32

@@ -11,7 +11,7 @@ import hixl
 import kvpool
 import launcher
 from collectives.diagnosis import diagnose
-from hixl.settings import Settings
+from hixl.base.settings import Settings
 from hixl.trace.faults import parse_faults
 from hixl.trace.recorder import Recorder
 from hixl.trace.records import PATHS, Kind, Status

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hixl.arrays import as_dtype
+from hixl.base.arrays import as_dtype
 from kvpool import CacheSpec, PagedCache
 
 SPEC = CacheSpec(num_layers=3, num_heads=4, head_size=8, model="m")

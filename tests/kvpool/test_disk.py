@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import hixl
-from hixl.units import KiB, MiB
+from hixl.base.units import KiB, MiB
 from kvpool import HEAD_MAJOR, MLA, TOKEN_MAJOR, CacheSpec, Pool, connect, prefix_keys
 from kvpool.pool.disk import Disk
 from tests.kvpool.kv import load, scattered

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from hixl.units import MiB
+from hixl.base.units import MiB
 from kvpool import Pool, connect
 from tests.kvpool.test_pool import get, put
 from tests.support import HOST_IPS, eventually, needs, reserved_port

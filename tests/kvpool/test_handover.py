@@ -9,6 +9,7 @@ import pytest
 
 import hixl
 import kvpool
+from hixl.base.work import join
 from kvpool import Courier, LeaseLostError, PagedCache
 from tests.kvpool.kv import SPEC, load, scattered, share, store, truth
 from tests.support import caught, eventually
@@ -109,7 +110,7 @@ def test_only_the_tokens_and_layers_that_are_asked_for_move(side):
 
     lease = receiver.expect(blocks, 20, start=3)
     for layers in ([0, 2], [1]):  # as two stages of a pipeline would
-        assert not lease._join(0.1)
+        assert not join(lease, 0.1)
         with sender.claim(lease.ticket) as claim:
             claim.push(its, layers)
     lease.wait(20)
@@ -281,7 +282,7 @@ def test_late_and_repeated_notices_do_no_harm(side):
     for notice in [Renew(0, 5), Abandoned(0, 5, "late"), Finished(1, 5, (), ()), Renew(1, 5)] * 2:
         reader._mail.send(line, notice).wait()
     line.notify(b"nonsense").wait()
-    assert not lease._join(0.2) and holder.cache.references(blocks[0]) == 2
+    assert not join(lease, 0.2) and holder.cache.references(blocks[0]) == 2
     reader.claim(lease.ticket).finish()
     lease.wait(20)
     assert holder.cache.references(blocks[0]) == 1

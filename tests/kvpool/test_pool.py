@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import hixl
 import kvpool
-from hixl.units import KiB, MiB
+from hixl.base.units import KiB, MiB
 from kvpool import Pool, connect, prefix_keys
 from kvpool.pool import messages
 from tests.kvpool.kv import SPEC, load, scattered, store, truth

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import hixl
-from hixl.units import KiB
+from hixl.base.units import KiB
 from kvpool import CacheSpec, PagedCache, connect, prefix_keys
 from kvpool.serving import Cluster, Router, Step, Worker
 from kvpool.serving.toy import Toy

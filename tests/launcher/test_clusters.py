@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from hixl import UsageError
-from hixl.addresses import host_ip
-from hixl.settings import Settings
+from hixl.base.settings import Settings
+from hixl.transport.addresses import host_ip
 from launcher import spawn
 from tests.support import (
     HIXL,
@@ -205,7 +205,7 @@ def test_hccls_variables_lie_beneath_ours():
         (hccl | ours, (3, 3, False, "127.0.0.1")),
     ):
         s = Settings.from_environment(environment)
-        assert (s.timeout_s, s.joining_timeout_s, s.strict_order, host_ip(s, None)) == wanted
+        assert (s.timeout_s, s.join_timeout_s, s.strict_order, host_ip(s, None)) == wanted
     assert Settings.from_environment({"HCCL_EXEC_TIMEOUT": "0"}).timeout_s > 1e8
     with pytest.raises(UsageError, match="HCCL_DETERMINISTIC: 'yes'"):
         Settings.from_environment({"HCCL_DETERMINISTIC": "yes"})

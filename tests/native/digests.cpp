@@ -3,7 +3,7 @@
 #include <cstring>
 #include <random>
 
-#include "kernels.hpp"
+#include "kernels/kernels.hpp"
 
 using namespace hixl;
 

@@ -8,9 +8,9 @@
 #include <thread>
 
 #include "collectives/communicator.hpp"
-#include "launch.hpp"
-#include "shuffle.hpp"
-#include "transfer.hpp"
+#include "engine/transfer.hpp"
+#include "moe/shuffle.hpp"
+#include "streams/launch.hpp"
 #include "transport/tcp.hpp"
 
 using namespace hixl;
@@ -181,7 +181,7 @@ void shuffles(size_t size) {
       step.form = Collective::kMeeting;
       expect(run(communicator, step, [&] { communicator.post(step); }) == Task::kSucceeded);
     };
-    const Seating seating = {me, ranks, std::vector<int32_t>(size), ranks, ranks};
+    const ExpertMap seating = {me, ranks, std::vector<int32_t>(size), ranks, ranks};
     const Routes routes(seating, table, starts, std::vector(size, kTokens), kSlots, 1);
     const Lap lap = {0, kTokens, kSlotBytes / 4, false, std::vector<Parcel>(size), meet};
     Floats tokens(kTokens * kHidden), output(tokens.size()), weights(kTokens * kSlots, 0.5);

@@ -16,7 +16,7 @@ from collectives.diagnosis.sources.files import (
     telling_numbers,
 )
 from collectives.diagnosis.timeline import Timeline
-from collectives.phrases import count, plain
+from hixl.base.phrases import count, plain
 from hixl.errors import UsageError
 from hixl.trace.dumps import MAGIC, decode
 

@@ -15,9 +15,9 @@ from typing import Any
 import jiter
 
 from collectives.diagnosis.sources.pickles import load_plain_data
+from hixl.base.units import GiB, MiB, format_bytes
 from hixl.errors import UsageError
 from hixl.trace.records import MAX_RANKS
-from hixl.units import GiB, MiB, format_bytes
 
 MAX_FILE_BYTES = 2 * GiB  # once it is unzipped
 MAX_FILES = 100_000

@@ -14,8 +14,8 @@ import numpy as np
 from collectives.diagnosis.sources.files import File
 from collectives.diagnosis.sources.foreign import Scribe, kind_of, timeline_of
 from collectives.diagnosis.timeline import Timeline, runs
-from collectives.phrases import name_ranks
-from hixl.arrays import Array
+from hixl.base.arrays import Array
+from hixl.base.phrases import name_ranks
 from hixl.trace.dumps import Dump
 from hixl.trace.records import Kind, Status
 

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from collectives.diagnosis.timeline import Timeline
-from collectives.phrases import name_ranks
+from hixl.base.phrases import name_ranks
 from hixl.errors import UsageError
 from hixl.trace.dumps import Dump, check_references
 from hixl.trace.records import OPERATION, Group, Kind, Process, Status

@@ -10,8 +10,8 @@ import numpy as np
 
 from collectives.diagnosis.matrices import Rounds
 from collectives.diagnosis.sources.files import File, Irrelevant
-from collectives.phrases import name_ranks
-from hixl.arrays import Array
+from hixl.base.arrays import Array
+from hixl.base.phrases import name_ranks
 from hixl.errors import UsageError
 
 MAX_SIZE = 4096

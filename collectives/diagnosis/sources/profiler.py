@@ -10,7 +10,7 @@ import numpy as np
 from collectives.diagnosis.sources.files import File
 from collectives.diagnosis.sources.foreign import Scribe, kind_of, timeline_of
 from collectives.diagnosis.timeline import Timeline, runs
-from hixl.arrays import Array
+from hixl.base.arrays import Array
 from hixl.errors import UsageError
 from hixl.trace.dumps import Dump
 from hixl.trace.records import Kind

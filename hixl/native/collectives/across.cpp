@@ -1,6 +1,6 @@
 #include "collectives/across.hpp"
 
-#include "wait.hpp"
+#include "base/wait.hpp"
 
 namespace hixl {
 namespace {
@@ -46,7 +46,7 @@ bool AcrossServers::are_open(const Run& run, const Round& round, bool opens) {
 }
 
 void AcrossServers::send_to(int peer, uint64_t digest, std::span<const Bytes> payload) {
-  const Header header = {digest, tally_.job_time_ns(), serial_};
+  const Header header = {digest, wait_times_.job_time_ns(), serial_};
   Channel& channel = *links_.find(peer, Links::kCollectives);
   links_.send(channel, bytes_of(header), payload);
   if (!links_.is_flushed() && std::ranges::count(recipients_, peer) == 0)
@@ -92,7 +92,7 @@ bool AcrossServers::flush() {
 }
 
 const Message* AcrossServers::next_from(int peer, Header& header) {
-  if (asked_ns_ == 0) asked_ns_ = tally_.job_time_ns();
+  if (asked_ns_ == 0) asked_ns_ = wait_times_.job_time_ns();
   Channel* const channel = links_.open(peer, Links::kCollectives);
   while (const Message* const message = channel ? channel->peek() : nullptr) {
     if (!parse(message->header, header) || header.serial > serial_) throw_out_of_step(peer);
@@ -103,10 +103,10 @@ const Message* AcrossServers::next_from(int peer, Header& header) {
 }
 
 void AcrossServers::record_wait(int peer, const Header& header, size_t nbytes) {
-  const int64_t now_ns = tally_.job_time_ns(), asked_ns = std::exchange(asked_ns_, 0);
+  const int64_t now_ns = wait_times_.job_time_ns(), asked_ns = std::exchange(asked_ns_, 0);
   const int64_t transit_ns = now_ns - std::max(asked_ns, header.sent_ns);
-  tally_.add(peer, {std::max<int64_t>(0, now_ns - asked_ns) * 1e-9,
-                    std::max<int64_t>(0, transit_ns) * 1e-9, double(nbytes)});
+  wait_times_.add(peer, {std::max<int64_t>(0, now_ns - asked_ns) * 1e-9,
+                         std::max<int64_t>(0, transit_ns) * 1e-9, double(nbytes)});
 }
 
 // A hub writes nothing until it has heard from everyone.
@@ -166,7 +166,7 @@ bool AcrossServers::receive_message(Run& run, const Round& round, Transfers plac
   }
   if (!stays) channel.pop();
   record_wait(peer, header, nbytes);
-  tally_.count(peer, nbytes);
+  wait_times_.count(peer, nbytes);
   return true;
 }
 
@@ -227,7 +227,7 @@ bool AcrossServers::exchange(Parcels& parcels) {
     if (!fill(channel, message, target, 0)) return wait_for(peer, &channel);
     channel.pop();
     record_wait(peer, header, target.size());
-    tally_.count(peer, target.size());
+    wait_times_.count(peer, target.size());
     parcels.incoming[next_++] = target;
   }
   if (!flush()) return false;

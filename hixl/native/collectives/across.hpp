@@ -7,7 +7,7 @@
 
 #include "collectives/links.hpp"
 #include "collectives/run.hpp"
-#include "trace.hpp"
+#include "trace/trace.hpp"
 
 namespace hixl {
 
@@ -20,8 +20,8 @@ class AcrossServers {
     std::vector<Bytes> incoming = {};  // by sender; valid until the next exchange
   };
 
-  AcrossServers(const Topology& topology, Links& links, Tally& tally)
-      : topology_(topology), links_(links), tally_(tally) {}
+  AcrossServers(const Topology& topology, Links& links, WaitTimes& wait_times)
+      : topology_(topology), links_(links), wait_times_(wait_times) {}
 
   void begin() { ++serial_; }
   // These return whether they have finished, and are otherwise called again.
@@ -59,7 +59,7 @@ class AcrossServers {
 
   const Topology& topology_;
   Links& links_;
-  Tally& tally_;
+  WaitTimes& wait_times_;
   uint64_t serial_ = 0;
 
   size_t next_ = 0, num_checked_ = 0;  // in the current list of transfers

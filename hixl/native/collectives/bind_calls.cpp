@@ -2,8 +2,8 @@
 //
 // The checks are native because a small collective takes less time than Python needs for them. All
 // raise `UsageError` before anything has moved. The last argument of each operation, `issue`, is
-// None to run the call at once, or else a function that takes it. `collectives/operations.py` says
-// what the operations do.
+// None to run the call at once, or else a function that takes it. `collectives/api/operations.py`
+// says what the operations do.
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 

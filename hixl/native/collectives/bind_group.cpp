@@ -6,8 +6,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/memory.hpp"
 #include "collectives/call.hpp"
-#include "memory.hpp"
 
 using namespace nanobind::literals;
 
@@ -34,7 +34,7 @@ void bind_steps(nb::module_& m) {
   bind_atomic<&Steps::has_failed>(steps, "has_failed");
   steps.def(nb::init<Entry, std::vector<int32_t>>())
       .def_ro("entry", &Steps::entry)
-      .def_ro("tally", &Steps::tally)
+      .def_ro("wait_times", &Steps::wait_times)
       .def("begin",
            [](Steps& self, const std::string& name, uint16_t name_in_trace, bool is_background) {
              self.begin(intern(name), name_in_trace, 0, is_background);
@@ -207,7 +207,7 @@ void bind_collective_call(nb::module_& m) {
         const Entered entered(self.core.communicator.progress);
         const auto [peer, idle_s] = self.core.communicator.waiting(self.step);
         Steps& steps = self.core.steps;
-        if (peer >= 0) steps.entry.still_waiting(steps.tally.member(peer));
+        if (peer >= 0) steps.entry.still_waiting(steps.wait_times.member(peer));
         return std::pair(peer, idle_s);
       });
 }

@@ -4,8 +4,8 @@
 
 #include <numeric>
 
+#include "base/view.hpp"
 #include "collectives/executor.hpp"
-#include "view.hpp"
 
 namespace hixl {
 namespace {

@@ -45,7 +45,7 @@ Core::Core(nb::handle self, Communicator::Options options, Steps& steps, nb::obj
       lost(supervisor.attr("lost")),
       left(supervisor.attr("left")),
       signal(nb::cast<Signal&>(supervisor.attr("signal"))),
-      is_drilled(nb::cast<bool>(supervisor.attr("is_drilled"))),
+      has_injector(nb::cast<bool>(supervisor.attr("has_injector"))),
       send_entry(nb::cast<Entry>(supervisor.attr("message_entry")(true))),
       recv_entry(nb::cast<Entry>(supervisor.attr("message_entry")(false))),
       owned(make_communicator(std::move(options), steps, map)) {
@@ -86,7 +86,7 @@ bool Call::post_and_wait(Caller& caller, size_t nbytes) {
   if (nbytes > kKeepGilUpToBytes || communicator.is_busy()) caller.will_block();
   is_posted_ = true;
   post();
-  communicator.progress.wait(lock, task(), kNapS, true);
+  communicator.progress.wait(lock, task(), kCheckIntervalS, true);
   if (communicator.is_busy()) communicator.progress.continue_in_background();
   return task().state() == Task::kSucceeded;
 }
@@ -100,7 +100,7 @@ void Call::post_in_background(nb::handle work, nb::handle registry, size_t nbyte
   if (nbytes > kKeepGilUpToBytes) entered.caller.will_block();
   is_posted_ = true;
   task().signal_end(core.signal);
-  if (task().state() == Task::kRunning) post();  // or the reviewer has just cancelled it
+  if (task().state() == Task::kRunning) post();  // or the watchdog has just cancelled it
   if (communicator.is_busy()) communicator.progress.continue_in_background();
 }
 
@@ -115,7 +115,7 @@ bool Call::wait(double seconds, bool eager) {
   refuse_in_child();
   Communicator& communicator = core.communicator;
   Entered entered(communicator.progress);
-  if (!eager || seconds > Tally::kNoticeableS) entered.caller.will_block();
+  if (!eager || seconds > WaitTimes::kNoticeableS) entered.caller.will_block();
   communicator.progress.wait(entered.lock, task(), seconds, eager);
   if (communicator.is_busy()) communicator.progress.continue_in_background();
   return task().state() != Task::kRunning;
@@ -148,9 +148,9 @@ nb::object Call::hand_over(const char* method) {
 }
 
 // Ctrl-C can strike anywhere in the supervisor, and the task must not outlive the call.
-void Call::see_through() {
+void Call::wait_for_slow_call() {
   try {
-    hand_over("see_through");
+    hand_over("wait_for_slow_call");
   } catch (const nb::python_error&) {
     cancel();
     throw;
@@ -176,7 +176,7 @@ size_t CollectiveCall::prepare(const Name& step_name) {
 nb::object CollectiveCall::run() {
   Steps& steps = core.steps;
   const bool must_wait = steps.holder != 0 || steps.backlogged || core.collectives.size() != 0;
-  if (must_wait || steps.has_failed || core.is_drilled) return hand_over("run_step");
+  if (must_wait || steps.has_failed || core.has_injector) return hand_over("run_step");
 
   Entered::unless_inside(core.communicator.progress);
   const struct Turn {
@@ -191,7 +191,7 @@ nb::object CollectiveCall::run() {
     has_succeeded = post_and_wait(caller, nbytes);
   }
   try {
-    if (!has_succeeded) see_through();
+    if (!has_succeeded) wait_for_slow_call();
   } catch (const nb::python_error& error) {
     in_python([&] { return core.supervisor.attr("end_step_with")(error.value()); });
     throw;
@@ -207,7 +207,7 @@ nb::object CollectiveCall::run_in_step() {
     PythonCaller caller;
     has_succeeded = post_and_wait(caller, nbytes);
   }
-  if (!has_succeeded) see_through();
+  if (!has_succeeded) wait_for_slow_call();
   if (step.form != Collective::kExchange) {
     core.steps.entry.operation.nbytes = std::max(nbytes, step.result_bytes);
   }
@@ -219,13 +219,13 @@ void CollectiveCall::meet() {
   step.form = Collective::kMeeting;
   if (Caller plain; post_and_wait(plain, 0)) return;
   const WithGil gil;
-  see_through();
+  wait_for_slow_call();
 }
 
 // Staging has to wait until the calls before this one have ended.
 bool CollectiveCall::start(nb::handle work) {
   const Steps& steps = core.steps;
-  if (steps.holder != 0 || steps.backlogged || steps.has_failed || core.is_drilled ||
+  if (steps.holder != 0 || steps.backlogged || steps.has_failed || core.has_injector ||
       source.needs_staging() || target.needs_staging()) {
     return false;
   }
@@ -271,7 +271,7 @@ void MessagesCall::add(bool is_send, nb::handle array, int peer, int64_t tag) {
   Record& record = transfer.entry.operation;
   record.nbytes = operand.size() * operand.itemsize(), record.amount = tag;
   if (peer != Transfer::kAnyPeer) {
-    record.peer = core.steps.tally.member(peer);
+    record.peer = core.steps.wait_times.member(peer);
     record.path = core.communicator.topology.is_local(peer) ? kShm : kZmq;
   }
   operands.emplace_back(std::move(operand), std::move(held));
@@ -281,7 +281,7 @@ void MessagesCall::add(bool is_send, nb::handle array, int peer, int64_t tag) {
 size_t MessagesCall::prepare(bool is_background) {
   for (Transfer& transfer : batch.transfers) transfer.entry.operation.is_background = is_background;
   const bool is_anyone_gone = core.lost.size() != 0 || core.left.size() != 0;
-  if (is_anyone_gone || core.steps.has_failed || core.is_drilled) hand_over("admit");
+  if (is_anyone_gone || core.steps.has_failed || core.has_injector) hand_over("check_messages");
   Entered::unless_inside(core.communicator.progress);
   size_t nbytes = 0;
   for (size_t index = 0; index < operands.size(); ++index) {
@@ -305,7 +305,7 @@ nb::object MessagesCall::run() {
     PythonCaller caller;
     has_succeeded = post_and_wait(caller, nbytes);
   }
-  if (!has_succeeded) see_through();
+  if (!has_succeeded) wait_for_slow_call();
   return result();
 }
 
@@ -313,7 +313,7 @@ bool MessagesCall::start(nb::handle work) {
   post_in_background(work, core.messages, prepare(true));
   if (batch.state() == Task::kFailed && batch.failure == Batch::kTooMany) {
     core.messages.attr("pop")(work, nb::none());
-    see_through();
+    wait_for_slow_call();
   }
   return true;
 }

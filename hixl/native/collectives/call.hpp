@@ -1,8 +1,8 @@
 // A communicator as Python holds it, and its calls: checked arguments, and the task that runs them.
 //
 // A call that goes well needs no Python. Whatever takes longer than a nap, or fails, is given to
-// the *supervisor* (collectives/supervisor.py), which knows deadlines, lost ranks and the words for
-// errors. Everything here needs the GIL, unless it says otherwise.
+// the *supervisor* (collectives/runtime/supervisor.py), which knows deadlines, lost ranks and the
+// words for errors. Everything here needs the GIL, unless it says otherwise.
 #pragma once
 
 #include "collectives/communicator.hpp"
@@ -55,7 +55,7 @@ struct Core {
   // The supervisor's: the handles of what runs in the background, and who has gone.
   const nb::dict collectives, messages, lost, left;
   Signal& signal;
-  const bool is_drilled;
+  const bool has_injector;
   const Entry send_entry, recv_entry;
   std::vector<std::pair<const Name*, uint16_t>> names;  // by `CallName`, with its number in traces
 
@@ -101,7 +101,7 @@ class Call {
   bool post_and_wait(Caller& caller, size_t nbytes);
   void post_in_background(nb::handle work, nb::handle registry, size_t nbytes);
   nb::object hand_over(const char* method);  // of the supervisor
-  void see_through();
+  void wait_for_slow_call();
   void end_before_destruction();
 
  private:

@@ -46,16 +46,16 @@ size_t Communicator::shared_bytes(size_t size, size_t slot_bytes) {
 
 Communicator::Parts::Parts(Communicator& owner, Options& options)
     : lockstep(options.shared, owner.topology.index_of[options.rank], owner.topology.home(),
-               options.slot_bytes, options.is_crowded, owner.steps_.tally, *owner.doorbell_,
+               options.slot_bytes, options.is_crowded, owner.steps_.wait_times, *owner.doorbell_,
                owner.progress.activity),
       memory(std::move(options.map), std::move(options.processes)),
       links(options.rank, std::move(options.peers), options.transport, options.listener,
             owner.progress.activity),
       executor(owner.topology, owner.table, options.is_strict, lockstep, memory, links,
-               owner.steps_.tally),
+               owner.steps_.wait_times),
       messenger(owner.topology, owner.table,
                 make_rings(owner.topology, options, *owner.doorbell_, owner.progress.activity),
-                links, lockstep, memory, owner.steps_.tally, owner.progress.activity) {}
+                links, lockstep, memory, owner.steps_.wait_times, owner.progress.activity) {}
 
 Communicator::Communicator(Options options, Steps& steps)
     : topology(options.rank, options.servers),

@@ -19,12 +19,12 @@ class Executor {
   static size_t window_bytes(size_t size);
 
   Executor(const Topology& topology, const Table& table, bool strict, Lockstep& lockstep,
-           PeerMemory& memory, Links& links, Tally& tally)
+           PeerMemory& memory, Links& links, WaitTimes& wait_times)
       : topology_(topology),
         table_(table),
         strict_(strict),
-        within_(topology, lockstep, memory, tally),
-        across_(topology, links, tally) {}
+        within_(topology, lockstep, memory, wait_times),
+        across_(topology, links, wait_times) {}
 
   // One of these, and then `advance` until the outcome is no longer `kRunning`. After an exception,
   // or if that is given up, the ranks are out of step and the executor must not be used again.

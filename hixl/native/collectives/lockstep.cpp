@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "span.hpp"
+#include "base/span.hpp"
 
 namespace hixl {
 
@@ -32,7 +32,8 @@ size_t Lockstep::shared_bytes(size_t size, size_t slot_bytes) {
 }
 
 Lockstep::Lockstep(std::byte* shared, size_t rank, std::vector<int> server, size_t slot_bytes,
-                   bool crowded, Tally& tally, const Doorbell& doorbell, Activity& activity)
+                   bool crowded, WaitTimes& wait_times, const Doorbell& doorbell,
+                   Activity& activity)
     : shared_(reinterpret_cast<Shared*>(shared)),
       server_(std::move(server)),
       rank_(rank),
@@ -40,7 +41,7 @@ Lockstep::Lockstep(std::byte* shared, size_t rank, std::vector<int> server, size
       slot_bytes_(slot_bytes),
       pair_bytes_(pair_lane_bytes(size_, slot_bytes)),
       crowded_(crowded),
-      tally_(tally),
+      wait_times_(wait_times),
       doorbell_(doorbell),
       activity_(activity) {
   static_assert(sizeof(Shared) <= kHeadBytes && sizeof(Slot) <= kPage);
@@ -90,7 +91,7 @@ void Lockstep::wake_sleepers() {
 void Lockstep::watch() {
   shared_->sleeps_for[rank_].store(awaited_ + 1);
   shared_->slept_in[tick_ % 2].store(tick_);
-  if (asleep_since_ == 0) tally_.queued_s(asleep_since_ = ticks());
+  if (asleep_since_ == 0) wait_times_.queued_s(asleep_since_ = ticks());
 }
 
 // The first look lasts a microsecond or two. Ranks that keep step come within that, and this loop
@@ -125,11 +126,11 @@ void Lockstep::record_wait() {
   const bool is_stamped = may_be_stamped && theirs.stamped.load(std::memory_order_acquire) == tick_;
   const Ticks posted = is_stamped ? theirs.stamp.load(std::memory_order_relaxed) : now;
   const double late_s = (posted - waiting_since_) * tick_s_;
-  if (late_s >= Tally::kNoticeableS) tally_.add(server_[awaited_], {late_s});
+  if (late_s >= WaitTimes::kNoticeableS) wait_times_.add(server_[awaited_], {late_s});
   if (const Ticks asleep = std::exchange(asleep_since_, 0)) {
     const double waking_s = (now - std::max(asleep, posted)) * tick_s_;
-    const double transit_s = std::max(0.0, waking_s - tally_.queued_s(now));
-    tally_.add(server_[awaited_], {transit_s, transit_s});
+    const double transit_s = std::max(0.0, waking_s - wait_times_.queued_s(now));
+    wait_times_.add(server_[awaited_], {transit_s, transit_s});
   }
 }
 

@@ -14,10 +14,10 @@
 // Ranks are numbered within the server.
 #pragma once
 
-#include "trace.hpp"
+#include "base/wait.hpp"
+#include "trace/trace.hpp"
 #include "transport/channel.hpp"
 #include "transport/doorbell.hpp"
-#include "wait.hpp"
 
 namespace hixl {
 
@@ -36,9 +36,9 @@ class Lockstep {
   static size_t shared_bytes(size_t size, size_t slot_bytes);
 
   // `shared` holds `shared_bytes` zeroed bytes that all ranks of the server have mapped.
-  // `server` gives their ranks in the group, by which waits are added to the `tally`.
+  // `server` gives their ranks in the group, by which waits are added to the `wait_times`.
   Lockstep(std::byte* shared, size_t rank, std::vector<int> server, size_t slot_bytes, bool crowded,
-           Tally& tally, const Doorbell& doorbell, Activity& activity);
+           WaitTimes& wait_times, const Doorbell& doorbell, Activity& activity);
 
   // A tick is: begin it, write my slot and lanes, post, wait until all have posted, read theirs.
   void begin_tick() { ++tick_; }
@@ -81,7 +81,7 @@ class Lockstep {
   const size_t rank_, size_, slot_bytes_, pair_bytes_;
   const bool crowded_;
   const double tick_s_ = seconds_per_tick();
-  Tally& tally_;
+  WaitTimes& wait_times_;
   const Doorbell& doorbell_;
   Activity& activity_;
   uint32_t tick_ = 0;

@@ -5,14 +5,15 @@
 namespace hixl {
 
 Messenger::Messenger(const Topology& topology, const Table& table, Rings rings, Links& links,
-                     Lockstep& lockstep, PeerMemory& memory, const Tally& tally, Activity& activity)
+                     Lockstep& lockstep, PeerMemory& memory, const WaitTimes& wait_times,
+                     Activity& activity)
     : topology_(topology),
       table_(table),
       rings_(std::move(rings)),
       links_(links),
       lockstep_(lockstep),
       memory_(memory),
-      tally_(tally),
+      wait_times_(wait_times),
       activity_(activity),
       pairs_(topology.size) {
   for (int peer = 0; peer < topology.size; ++peer) {
@@ -260,11 +261,11 @@ void Messenger::record(Transfer& transfer, bool has_succeeded) {
   const double waited_s = (now - transfer.posted) * tick_s_;
   const bool is_timed = has_succeeded && !transfer.is_send;
   if (transfer.is_send || transfer.sent != 0) entry.operation.sequence = transfer.id;
-  if (waited_s >= Tally::kNoticeableS) {
+  if (waited_s >= WaitTimes::kNoticeableS) {
     double transit_s = 0;
     if (is_timed) {
       transit_s = pairs_[transfer.peer].ring ? (now - transfer.sent) * tick_s_
-                                             : (tally_.job_time_ns() - transfer.sent) * 1e-9;
+                                             : (wait_times_.job_time_ns() - transfer.sent) * 1e-9;
     }
     entry.add_wait(entry.operation.peer, waited_s, std::clamp(transit_s, 0.0, waited_s),
                    is_timed ? transfer.data.nbytes : 0);

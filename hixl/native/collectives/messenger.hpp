@@ -77,7 +77,8 @@ class Messenger {
   };
 
   Messenger(const Topology& topology, const Table& table, Rings rings, Links& links,
-            Lockstep& lockstep, PeerMemory& memory, const Tally& tally, Activity& activity);
+            Lockstep& lockstep, PeerMemory& memory, const WaitTimes& wait_times,
+            Activity& activity);
 
   void post(Batch& batch);
   void cancel(Batch& batch);
@@ -183,7 +184,7 @@ class Messenger {
   Links& links_;
   Lockstep& lockstep_;
   PeerMemory& memory_;
-  const Tally& tally_;
+  const WaitTimes& wait_times_;
   Activity& activity_;
   const double tick_s_ = seconds_per_tick();
 

@@ -4,7 +4,7 @@
 #define NPY_TARGET_VERSION NPY_2_0_API_VERSION
 #include <numpy/arrayobject.h>
 
-#include "memory.hpp"
+#include "base/memory.hpp"
 #include "transport/from_python.hpp"
 
 namespace hixl {
@@ -26,7 +26,7 @@ struct Library {
     if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
   }
 
-  const nb::object arrays = nb::module_::import_("hixl.arrays");
+  const nb::object arrays = nb::module_::import_("hixl.base.arrays");
   const nb::object as_array = arrays.attr("as_array"), like = arrays.attr("like");
   const nb::object buffer_type = nb::module_::import_("hixl.memory.buffer").attr("Buffer");
   const nb::object array_of_buffer = nb::steal(PyUnicode_InternFromString("_array"));

@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "span.hpp"
-#include "view.hpp"
+#include "base/span.hpp"
+#include "base/view.hpp"
 
 namespace hixl {
 
@@ -17,7 +17,7 @@ class Operand {
  public:
   Operand() = default;  // none
 
-  // Both take whatever `hixl.arrays.as_array` does, and raise `UsageError`.
+  // Both take whatever `hixl.base.arrays.as_array` does, and raise `UsageError`.
   static Operand readable(nb::handle value);
   static Operand writable(nb::handle value);
   // A new array. With `memory`, it views that.

@@ -9,8 +9,8 @@
 #include <functional>
 #include <unordered_map>
 
-#include "kernels.hpp"
-#include "span.hpp"
+#include "base/span.hpp"
+#include "kernels/kernels.hpp"
 #include "transport/channel.hpp"
 
 namespace hixl {

@@ -23,7 +23,7 @@
 
 #include "collectives/table.hpp"
 #include "collectives/topology.hpp"
-#include "kernels.hpp"
+#include "kernels/kernels.hpp"
 
 namespace hixl {
 

@@ -65,7 +65,7 @@ bool Messenger::match(Pair& pair, const Envelope& envelope, Transfer& receive) {
   if (receive.peer == Transfer::kAnyPeer) {
     --num_from_any_, ++pair.num_pending;
     receive.peer = pair.peer;
-    receive.entry.operation.peer = tally_.member(pair.peer);
+    receive.entry.operation.peer = wait_times_.member(pair.peer);
     receive.entry.operation.path = pair.ring ? kShm : kZmq;
     receive.entry.begin(receive.posted);
   }

@@ -1,8 +1,8 @@
 // A run is a plan together with the arrays and the counts of one call.
 #pragma once
 
+#include "base/span.hpp"
 #include "collectives/plan.hpp"
-#include "span.hpp"
 #include "transport/channel.hpp"
 
 namespace hixl {

@@ -35,7 +35,7 @@ bool Messenger::offer(Pair& pair, Channel& channel, Transfer& send, bool may_ski
   }
   if (!channel.has_room(payload.size() + sizeof(Header) + send.dtype.size())) return false;
 
-  const int64_t sent = pair.ring ? send.posted : tally_.job_time_ns();
+  const int64_t sent = pair.ring ? send.posted : wait_times_.job_time_ns();
   tell(pair, {kind, send.id, send.tag, send.count, sent}, payload, send.dtype);
   if (is_eager) {
     pair.credit -= data.nbytes + kEnvelopeCost;

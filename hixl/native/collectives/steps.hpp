@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "trace.hpp"
+#include "trace/trace.hpp"
 
 namespace hixl {
 
@@ -17,7 +17,8 @@ inline const Name kSetUp = {"set-up", 0};
 
 // Whoever runs the step writes these; any thread may read the atomic ones.
 struct Steps {
-  Steps(Entry like, std::vector<int32_t> members) : entry(like), tally(entry, std::move(members)) {}
+  Steps(Entry like, std::vector<int32_t> members)
+      : entry(like), wait_times(entry, std::move(members)) {}
   Steps(const Steps&) = delete;
 
   void begin(const Name& name, uint16_t name_in_trace, int64_t nbytes, bool is_background) {
@@ -30,14 +31,14 @@ struct Steps {
   }
 
   void succeed() {
-    tally.flush();
+    wait_times.flush();
     if (entry.operation.peer >= 0) entry.operation.peer = -1;
     entry.end(kSucceeded);
     done.store(done + 1, std::memory_order_relaxed);
   }
 
   Entry entry;  // of the latest step
-  Tally tally;
+  WaitTimes wait_times;
   std::atomic<int64_t> begun = -1, done = -1;
   std::atomic<const Name*> operation = &kSetUp;
   std::atomic<bool> has_failed = false;  // the group has, so no further step begins

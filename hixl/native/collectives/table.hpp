@@ -1,10 +1,11 @@
-// The one place that chooses how an operation runs, by its size. `collectives/tuning.py` fills it.
+// The one place that chooses how an operation runs, by its size. `collectives/runtime/tuning.py`
+// fills it.
 #pragma once
 
 #include <array>
 #include <bit>
 
-#include "span.hpp"
+#include "base/span.hpp"
 
 namespace hixl {
 

@@ -124,7 +124,7 @@ bool WithinServer::take(const Run& run, const Round& round, const Round::Step& s
     }
     const size_t peer = topology_.index_of[rank];
     const std::byte* operand = lane(round, peer, index);
-    tally_.count(rank, count * run.elements->itemsize);
+    wait_times_.count(rank, count * run.elements->itemsize);
     if (lockstep_.slot(peer).contents == Lockstep::kLoans) {
       Loan loan;
       std::memcpy(&loan, operand, sizeof loan);

@@ -9,8 +9,9 @@ namespace hixl {
 
 class WithinServer {
  public:
-  WithinServer(const Topology& topology, Lockstep& lockstep, PeerMemory& memory, Tally& tally)
-      : topology_(topology), lockstep_(lockstep), memory_(memory), tally_(tally) {}
+  WithinServer(const Topology& topology, Lockstep& lockstep, PeerMemory& memory,
+               WaitTimes& wait_times)
+      : topology_(topology), lockstep_(lockstep), memory_(memory), wait_times_(wait_times) {}
 
   void begin(const Run& run, size_t window_length);
   // How many elements of each offer a lane holds. That follows from the plan and the counts alone,
@@ -41,7 +42,7 @@ class WithinServer {
   const Topology& topology_;
   Lockstep& lockstep_;
   PeerMemory& memory_;
-  Tally& tally_;
+  WaitTimes& wait_times_;
 
   size_t chunk_ = 0, lane_bytes_ = 0;
   bool uses_pair_lanes_ = false, uses_nook_ = false, is_large_ = false, has_loans_ = false;

@@ -63,13 +63,13 @@ bool wait(HeldExchange& self, double seconds, bool eager) {
 }
 
 void bind_exchange(nb::module_& m) {
-  nb::enum_<Verdict>(m, "Verdict")
-      .value("ACCEPTED", Verdict::accepted)
-      .value("STALE", Verdict::stale)
-      .value("READ_ONLY", Verdict::read_only)
-      .value("OUTSIDE", Verdict::outside)
-      .value("MISFIT", Verdict::misfit)
-      .value("MALFORMED", Verdict::malformed);
+  nb::enum_<AnswerCode>(m, "AnswerCode")
+      .value("ACCEPTED", AnswerCode::accepted)
+      .value("STALE", AnswerCode::stale)
+      .value("READ_ONLY", AnswerCode::read_only)
+      .value("OUTSIDE", AnswerCode::outside)
+      .value("SIZE_MISMATCH", AnswerCode::size_mismatch)
+      .value("MALFORMED", AnswerCode::malformed);
   nb::enum_<Exchange::Failure>(m, "ExchangeFailure")
       .value("CANCELLED", Exchange::kCancelled)
       .value("REFUSED", Exchange::kRefused)
@@ -94,7 +94,7 @@ void bind_exchange(nb::module_& m) {
            })
       .def_ro("id", &HeldExchange::id)
       .def_ro("failure", &HeldExchange::failure)
-      .def_ro("verdict", &HeldExchange::verdict);
+      .def_ro("code", &HeldExchange::code);
 }
 
 void bind_client(nb::module_& m) {

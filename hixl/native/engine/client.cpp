@@ -130,10 +130,10 @@ bool EngineLink::take_answer(const Message& message) {
   auto request = unanswered_.end();
   if (parse(message.header, header))
     request = std::ranges::find(unanswered_, header.serial, &Unanswered::serial);
-  if (request == unanswered_.end() || header.verdict > Verdict::malformed)
+  if (request == unanswered_.end() || header.code > AnswerCode::malformed)
     return end(LinkState::broken), false;
 
-  if (header.verdict == Verdict::accepted) {
+  if (header.code == AnswerCode::accepted) {
     const size_t expected = request->kind == RequestKind::read ? request->nbytes : 0;
     if (request->kind != RequestKind::control && message.nbytes != expected)
       return end(LinkState::broken), false;
@@ -144,8 +144,8 @@ bool EngineLink::take_answer(const Message& message) {
   window_bytes_ -= request->nbytes;
   unanswered_.erase(request);
   if (!exchange) return true;
-  exchange->verdict = header.verdict;
-  if (header.verdict != Verdict::accepted) {
+  exchange->code = header.code;
+  if (header.code != AnswerCode::accepted) {
     finish(*exchange, Task::kFailed, Exchange::kRefused);
   } else if (++exchange->num_answered == exchange->count) {
     finish(*exchange, Task::kSucceeded);

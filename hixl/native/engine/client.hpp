@@ -11,7 +11,7 @@
 #include <list>
 
 #include "engine/wire.hpp"
-#include "trace.hpp"
+#include "trace/trace.hpp"
 #include "transport/progress.hpp"
 
 namespace hixl {
@@ -31,7 +31,7 @@ struct Exchange : Task {
   // The outcome.
   std::vector<std::byte> answer;
   Failure failure = kCancelled;
-  Verdict verdict = Verdict::accepted;
+  AnswerCode code = AnswerCode::accepted;
 
   uint64_t id = 0;
   size_t count = 1, num_sent = 0, num_answered = 0;

@@ -1,9 +1,9 @@
 // Gates and windows as Python holds them.
 #pragma once
 
-#include "trace.hpp"
-#include "transfer.hpp"
-#include "view.hpp"
+#include "base/view.hpp"
+#include "engine/transfer.hpp"
+#include "trace/trace.hpp"
 
 namespace hixl {
 

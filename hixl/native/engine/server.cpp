@@ -54,7 +54,7 @@ bool EngineServer::serve(uint64_t id, Connection& connection) {
   if (!message) return false;
   RequestHeader header = {};
   if (!parse(message->header, header) || header.kind > RequestKind::write) {
-    channel.send(bytes_of(AnswerHeader{Verdict::malformed, header.serial}));
+    channel.send(bytes_of(AnswerHeader{AnswerCode::malformed, header.serial}));
   } else if (header.kind != RequestKind::control) {
     if (!serve_transfer(connection, *message, header)) return false;
   } else {
@@ -69,28 +69,28 @@ bool EngineServer::serve(uint64_t id, Connection& connection) {
 }
 
 // Fills `extents_`.
-Verdict EngineServer::check(const Message& message, const RequestHeader& header) {
+AnswerCode EngineServer::check(const Message& message, const RequestHeader& header) {
   const Bytes extents = message.header.subspan(sizeof header);
   const size_t count = extents.size() / sizeof(Extent);
   if (extents.size() % sizeof(Extent) != 0 || count > Blocks::kMaxPerBatch)
-    return Verdict::malformed;
+    return AnswerCode::malformed;
   const auto region = regions_.find(header.token);
-  if (region == regions_.end()) return Verdict::stale;
+  if (region == regions_.end()) return AnswerCode::stale;
   const Window& window = *region->second.window;
   const bool writes = header.kind == RequestKind::write;
-  if (writes && !region->second.writable) return Verdict::read_only;
+  if (writes && !region->second.writable) return AnswerCode::read_only;
 
   extents_.resize(count);
   size_t nbytes = 0;
   for (size_t index = 0; index < count; ++index) {
     parse(extents.subspan(index * sizeof(Extent)), extents_[index]);
-    if (!window.holds(extents_[index].offset, extents_[index].nbytes)) return Verdict::outside;
+    if (!window.holds(extents_[index].offset, extents_[index].nbytes)) return AnswerCode::outside;
     nbytes += extents_[index].nbytes;
   }
   if (nbytes > Blocks::kBatchBytes || message.nbytes != (writes ? nbytes : 0))
-    return Verdict::misfit;
+    return AnswerCode::size_mismatch;
   region->second.served = Clock::now();
-  return Verdict::accepted;
+  return AnswerCode::accepted;
 }
 
 // A write that has come only in part is checked again when more has.
@@ -102,13 +102,13 @@ bool EngineServer::serve_transfer(Connection& connection, const Message& message
     return !(connection.is_held_back = true);
   }
   AnswerHeader answer = {check(message, header), header.serial};
-  if (answer.verdict != Verdict::accepted) return channel.send(bytes_of(answer)), true;
+  if (answer.code != AnswerCode::accepted) return channel.send(bytes_of(answer)), true;
 
   const Window& window = *regions_.at(header.token).window;
   const Inside inside(*window.gate);
   parts_.clear();
   if (!inside) {
-    answer.verdict = Verdict::stale;
+    answer.code = AnswerCode::stale;
   } else if (reads) {
     for (const auto [offset, nbytes] : extents_) parts_.emplace_back(window.data + offset, nbytes);
   } else if (!land(channel, message, window, extents_)) {
@@ -122,7 +122,7 @@ void EngineServer::answer(uint64_t id, uint64_t serial, Bytes message) {
   const auto found = connections_.find(id);
   if (found == connections_.end()) return;
   Connection& connection = found->second;
-  connection.channel->send(bytes_of(AnswerHeader{Verdict::accepted, serial}), message);
+  connection.channel->send(bytes_of(AnswerHeader{AnswerCode::accepted, serial}), message);
   --connection.num_controls, ++progress.activity;
 }
 

@@ -4,7 +4,7 @@
 // messages, but neither waits for the other. Numbers are little-endian.
 #pragma once
 
-#include "transfer.hpp"
+#include "engine/transfer.hpp"
 #include "transport/channel.hpp"
 
 namespace hixl {
@@ -22,11 +22,11 @@ struct Extent {
   uint64_t offset, nbytes;
 };
 
-enum class Verdict : uint64_t { accepted, stale, read_only, outside, misfit, malformed };
+enum class AnswerCode : uint64_t { accepted, stale, read_only, outside, size_mismatch, malformed };
 
 // The payload is a read's bytes, or a control message.
 struct AnswerHeader {
-  Verdict verdict;
+  AnswerCode code;
   uint64_t serial;
 };
 

@@ -5,7 +5,7 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include "memory.hpp"
+#include "base/memory.hpp"
 #include "transport/curve.hpp"
 #include "transport/from_python.hpp"
 #include "transport/ring.hpp"

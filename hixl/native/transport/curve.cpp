@@ -6,7 +6,7 @@
 #include <map>
 #include <optional>
 
-#include "kernels.hpp"
+#include "kernels/kernels.hpp"
 #include "transport/descriptor.hpp"
 #include "transport/libzmq.hpp"
 

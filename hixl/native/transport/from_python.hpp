@@ -3,13 +3,13 @@
 
 #include <memory>
 
-#include "gil.hpp"
+#include "base/gil.hpp"
+#include "base/view.hpp"
 #include "transport/progress.hpp"
-#include "view.hpp"
 
 namespace hixl {
 
-constexpr double kNapS = std::chrono::duration<double>(kNap).count();
+constexpr double kCheckIntervalS = std::chrono::duration<double>(kCheckInterval).count();
 
 // Raises `hixl.UsageError`. The message is formatted as by `str.format`.
 template <class... Values>

@@ -10,10 +10,10 @@
 #include <mutex>
 #include <thread>
 
-#include "ticks.hpp"
+#include "base/wait.hpp"
+#include "trace/ticks.hpp"
 #include "transport/channel.hpp"
 #include "transport/descriptor.hpp"
-#include "wait.hpp"
 
 namespace hixl {
 

@@ -4,8 +4,8 @@
 
 #include <stdexcept>
 
-#include "kernels.hpp"
-#include "span.hpp"
+#include "base/span.hpp"
+#include "kernels/kernels.hpp"
 
 namespace hixl {
 

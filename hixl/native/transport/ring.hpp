@@ -7,9 +7,9 @@
 #include <deque>
 #include <functional>
 
+#include "base/wait.hpp"
 #include "transport/channel.hpp"
 #include "transport/doorbell.hpp"
-#include "wait.hpp"
 
 namespace hixl {
 

@@ -9,7 +9,7 @@
 #include <stdexcept>
 #include <string_view>
 
-#include "kernels.hpp"
+#include "kernels/kernels.hpp"
 
 namespace hixl {
 namespace {

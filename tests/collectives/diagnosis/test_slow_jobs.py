@@ -155,7 +155,7 @@ def lose_shared_memory():
         raise hixl.StaleHandleError("as in another container")
 
     if hixl.current_device().id == 2:
-        collectives.links.open_segment = refuse
+        collectives.runtime.links.open_segment = refuse
     collectives.init().barrier()
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hixl.arrays import as_dtype
+from hixl.base.arrays import as_dtype
 
 
 class Batch(NamedTuple):

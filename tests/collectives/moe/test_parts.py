@@ -11,8 +11,8 @@ from collectives import ExpertParallel
 from collectives.moe import exchange
 from collectives.moe.recycler import Recycler
 from hixl._native import instruction_sets
-from hixl.arrays import as_dtype
-from hixl.reductions import find_row_kernels
+from hixl.base.arrays import as_dtype
+from hixl.streams.reductions import find_row_kernels
 from launcher import spawn
 from tests.collectives.moe import reference, suite
 from tests.collectives.moe.reference import assert_same, batches

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import hixl
-from hixl.units import MiB
+from hixl.base.units import MiB
 from tests.hixl.engine.conftest import PATHS, Target, noise
 from tests.support import HOST_IPS, caught, eventually, needs, reserved_port
 

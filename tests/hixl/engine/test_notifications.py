@@ -5,8 +5,8 @@ import pytest
 
 import hixl
 from hixl._native import MAX_WAITING_BYTES
+from hixl.base.units import KiB, MiB
 from hixl.engine import inbox
-from hixl.units import KiB, MiB
 from tests.hixl.engine.conftest import Target
 
 

@@ -9,9 +9,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import hixl
-from hixl._native import Verdict
+from hixl._native import AnswerCode
 from hixl.engine import messages
-from hixl.engine.messages import PROTOCOL, Descriptor, Refused
+from hixl.engine.messages import CODEC, Descriptor, Refused
 from tests.hixl.engine import wire
 from tests.hixl.engine.wire import READ, WRITE, control, transfer
 from tests.support import reserved_port
@@ -58,24 +58,24 @@ def test_bad_requests_are_refused_whole_and_service_goes_on(engine, ask, memory)
         ("descriptor", messages.Notify(key, "me", b"junk", b"")),
     ]
     for cause, message in controls:
-        answer = PROTOCOL.decode(ask(*control(message))[1])
+        answer = CODEC.decode(ask(*control(message))[1])
         assert isinstance(answer, Refused) and cause in answer.reason, (cause, answer)
     transfers = [
-        (Verdict.MALFORMED, b"\xc1"),
-        (Verdict.MALFORMED, transfer(7, token, (0, 1))),
-        (Verdict.MALFORMED, transfer(READ, token) + b"123"),
-        (Verdict.MALFORMED, transfer(READ, token, *[(0, 0)] * 1000)),
-        (Verdict.STALE, transfer(WRITE, token ^ 2, (0, 1)), b"x"),
-        (Verdict.READ_ONLY, transfer(WRITE, frozen_token, (0, 1)), b"x"),
-        (Verdict.OUTSIDE, transfer(WRITE, token, (0, 1), (memory.nbytes, 1)), b"xx"),
-        (Verdict.OUTSIDE, transfer(WRITE, token, (0, 1), (2**64 - 1, 2)), b"xxx"),
-        (Verdict.MISFIT, transfer(WRITE, token, (0, 1))),
-        (Verdict.MISFIT, transfer(WRITE, token, (0, 2)), b"x"),
-        (Verdict.MISFIT, transfer(READ, token, (0, memory.nbytes))),
+        (AnswerCode.MALFORMED, b"\xc1"),
+        (AnswerCode.MALFORMED, transfer(7, token, (0, 1))),
+        (AnswerCode.MALFORMED, transfer(READ, token) + b"123"),
+        (AnswerCode.MALFORMED, transfer(READ, token, *[(0, 0)] * 1000)),
+        (AnswerCode.STALE, transfer(WRITE, token ^ 2, (0, 1)), b"x"),
+        (AnswerCode.READ_ONLY, transfer(WRITE, frozen_token, (0, 1)), b"x"),
+        (AnswerCode.OUTSIDE, transfer(WRITE, token, (0, 1), (memory.nbytes, 1)), b"xx"),
+        (AnswerCode.OUTSIDE, transfer(WRITE, token, (0, 1), (2**64 - 1, 2)), b"xxx"),
+        (AnswerCode.SIZE_MISMATCH, transfer(WRITE, token, (0, 1))),
+        (AnswerCode.SIZE_MISMATCH, transfer(WRITE, token, (0, 2)), b"x"),
+        (AnswerCode.SIZE_MISMATCH, transfer(READ, token, (0, memory.nbytes))),
     ]
-    for verdict, *frames in transfers:
+    for code, *frames in transfers:
         (header,) = ask(*frames)
-        assert wire.verdict_of(header) is verdict, frames
+        assert wire.verdict_of(header) is code, frames
     assert ask(transfer(READ, token, (5, 2), (0, 1))) == [wire.answer(1), bytes(3)]
     assert ask(transfer(WRITE, token, (0, 1 << 20)), b"x" * (1 << 20), wait_ms=300) is None
     assert still_serves(region, memory) and engine.notifications() == []
@@ -93,9 +93,9 @@ def test_damaged_requests_and_descriptors_are_always_refused(engine, ask, memory
         header, descriptor = (
             x[:at] + junk + x[at + num_dropped :] for x in (request, region.descriptor)
         )
-        verdict, *data = ask(header, b"x")
-        is_refused = data and isinstance(PROTOCOL.decode(data[0]), Refused)
-        assert is_refused or wire.verdict_of(verdict) is not Verdict.ACCEPTED
+        code, *data = ask(header, b"x")
+        is_refused = data and isinstance(CODEC.decode(data[0]), Refused)
+        assert is_refused or wire.verdict_of(code) is not AnswerCode.ACCEPTED
         if descriptor != region.descriptor:
             with pytest.raises(hixl.UsageError, match="damaged"):
                 engine.open(descriptor)
@@ -110,7 +110,7 @@ def test_damaged_requests_and_descriptors_are_always_refused(engine, ask, memory
         lambda serial: [wire.answer(serial), b"short"],
         lambda serial: [wire.answer(serial)],
         lambda serial: [wire.answer(serial + 1), b"12345678"],
-        lambda serial: [wire.answer(serial, verdict=99)],
+        lambda serial: [wire.answer(serial, code=99)],
         lambda serial: [b"\xc1"],
     ],
 )
@@ -123,9 +123,9 @@ def test_a_wrong_answer_fails_the_read_and_writes_nothing(engine, answer):
             for reply in (
                 lambda n: [
                     wire.answer(n),
-                    PROTOCOL.encode(messages.Welcome("odd", "", "", 0, b"")),
+                    CODEC.encode(messages.Welcome("odd", "", "", 0, b"")),
                 ],
-                lambda n: [wire.answer(n), PROTOCOL.encode(messages.Described(1, 8, True, 0, 0))],
+                lambda n: [wire.answer(n), CODEC.encode(messages.Described(1, 8, True, 0, 0))],
                 answer,
             ):
                 route, header, *_ = socket.recv_multipart()

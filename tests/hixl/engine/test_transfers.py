@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import hixl
-from hixl.units import KiB, MiB
+from hixl.base.units import KiB, MiB
 from tests.hixl.engine.conftest import Target, noise
 from tests.support import eventually
 

@@ -2,14 +2,14 @@
 
 import struct
 
-from hixl._native import Verdict
-from hixl.engine.messages import PROTOCOL
+from hixl._native import AnswerCode
+from hixl.engine.messages import CODEC
 
 CONTROL, READ, WRITE = range(3)
 
 
 def control(message):
-    data = message if type(message) is bytes else PROTOCOL.encode(message)
+    data = message if type(message) is bytes else CODEC.encode(message)
     return [struct.pack("<3Q", CONTROL, 1, 0), data]
 
 
@@ -21,9 +21,9 @@ def serial_of(request):
     return struct.unpack_from("<3Q", request)[1]
 
 
-def answer(serial, verdict=0):
-    return struct.pack("<2Q", verdict, serial)
+def answer(serial, code=0):
+    return struct.pack("<2Q", code, serial)
 
 
 def verdict_of(header):
-    return Verdict(struct.unpack("<2Q", header)[0])
+    return AnswerCode(struct.unpack("<2Q", header)[0])

@@ -5,11 +5,11 @@ import time
 from contextlib import ExitStack, closing, contextmanager
 
 from hixl._native import Channel, Transport
-from hixl.addresses import LOOPBACK, Address
-from hixl.memory.segment import Segment
-from hixl.network import Network
-from hixl.settings import Settings
-from hixl.units import KiB
+from hixl.base.segment import Segment
+from hixl.base.settings import Settings
+from hixl.base.units import KiB
+from hixl.transport.addresses import LOOPBACK, Address
+from hixl.transport.network import Network
 
 KINDS = ("ring", "tcp", "curve")
 RING_BYTES = 512 * KiB

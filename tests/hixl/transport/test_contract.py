@@ -7,7 +7,7 @@ from collections import deque
 import pytest
 
 from hixl._native import LinkState
-from hixl.addresses import LOOPBACK
+from hixl.transport.addresses import LOOPBACK
 from tests.hixl.transport.channels import (
     KINDS,
     MAX_PAYLOAD_BYTES,

@@ -9,7 +9,7 @@ import pytest
 import zmq
 
 from hixl._native import LinkState, Transport
-from hixl.addresses import LOOPBACK
+from hixl.transport.addresses import LOOPBACK
 from tests.hixl.transport.channels import GREETING, READY, frame, receive, until
 
 MAX_BYTES = 1 << 20

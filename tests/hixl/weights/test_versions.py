@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 import hixl
-from hixl.arrays import as_dtype
-from hixl.units import MiB
+from hixl.base.arrays import as_dtype
+from hixl.base.units import MiB
 from hixl.weights import Publisher, attach, published
 from tests.support import HOST_IPS, caught, eventually, needs
 

@@ -1,6 +1,6 @@
 """Threads share a transfer's batches, and none writes once any has learnt the outcome.
 
-See `Copy` in hixl/native/transfer.cpp. An aborted claim rests on this when it frees its blocks.
+See `Copy` in hixl/native/engine/transfer.cpp. An aborted claim rests on this when it frees its blocks.
 """
 
 from functools import partial
@@ -18,7 +18,7 @@ from tests.native.checker import (
 )
 from tests.native.quotes import quote
 
-CPP = "hixl/native/transfer.cpp"
+CPP = "hixl/native/engine/transfer.cpp"
 NUM_BATCHES = 2
 
 

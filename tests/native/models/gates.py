@@ -1,6 +1,6 @@
 """Once a region has closed, no write lands and no read succeeds.
 
-See hixl/native/transfer.hpp and hixl/engine/region.py. Memory starts as 0 here, so a gate's word
+See hixl/native/engine/transfer.hpp and hixl/engine/region.py. Memory starts as 0 here, so a gate's word
 has a bit for being shut where the code has one for being open.
 """
 
@@ -25,7 +25,7 @@ from tests.native.checker import (
 )
 from tests.native.quotes import quote
 
-HPP, REGION = "hixl/native/transfer.hpp", "hixl/engine/region.py"
+HPP, REGION = "hixl/native/engine/transfer.hpp", "hixl/engine/region.py"
 SHUT = 16
 
 
@@ -37,7 +37,7 @@ def quotes():
         quote(HPP, "bool enter(", peek="word_.load(", enter="compare_exchange_weak("),
         quote(HPP, "void leave(", leave="fetch_sub("),
         quote(
-            "hixl/native/transfer.cpp",
+            "hixl/native/engine/transfer.cpp",
             "int copy_blocks(",
             look_first="!source.is_open() || !target.enter()",
             copy="copy_mapped(",

@@ -43,7 +43,7 @@ def quotes():
         quote(f"{FOLDER}/executor.cpp", "Executor::advance(", return_loans="return_loans()"),
         quote(f"{FOLDER}/communicator.cpp", "Communicator::cancel(", desert="lockstep.desert()"),
         quote(
-            "hixl/native/shuffle.cpp",
+            "hixl/native/moe/shuffle.cpp",
             "Combine::run_columns(",
             stage_rows="stage(staged,",
             meet_for_rows="lap.meet()",

@@ -1,4 +1,4 @@
-"""A reader of the trace ring gets no torn record: hixl/native/trace.hpp and hixl/trace/ring.py.
+"""A reader of the trace ring gets no torn record: hixl/native/trace/trace.hpp and hixl/trace/ring.py.
 
 The writer never waits for it, so a record's fields are modelled as relaxed words.
 """
@@ -8,7 +8,7 @@ from functools import partial
 from tests.native.checker import RELAXED, Fence, Load, Store, Wrong, check
 from tests.native.quotes import quote
 
-HPP, READER = "hixl/native/trace.hpp", "hixl/trace/ring.py"
+HPP, READER = "hixl/native/trace/trace.hpp", "hixl/trace/ring.py"
 CAPACITY = 2
 
 
@@ -32,7 +32,7 @@ def quotes():
         ),
         quote(HPP, "void rewrite(", age="operations.load(", end="record.end =", status=".store("),
         quote(READER, "def _pread(", read="os.pread(", call_fence="_native.fence("),
-        quote("hixl/native/bind_trace.cpp", '"fence"', fence="thread_fence("),
+        quote("hixl/native/trace/bind_trace.cpp", '"fence"', fence="thread_fence("),
         quote(
             READER,
             "def _latest(",

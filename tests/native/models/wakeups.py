@@ -1,4 +1,4 @@
-"""No sleeper misses its wake-up: hixl/native/wait.hpp and collectives/lockstep.hpp.
+"""No sleeper misses its wake-up: hixl/native/base/wait.hpp and collectives/lockstep.hpp.
 
 Here a sleep has no end, so a lost wake-up is a hang. In the code it would cost up to a second.
 """
@@ -19,7 +19,7 @@ from tests.native.checker import (
 )
 from tests.native.quotes import quote
 
-WAIT, LOCKSTEP = "hixl/native/wait.hpp", "hixl/native/collectives/lockstep.cpp"
+WAIT, LOCKSTEP = "hixl/native/base/wait.hpp", "hixl/native/collectives/lockstep.cpp"
 PROGRESS = "hixl/native/transport/progress.cpp"
 
 

@@ -1,0 +1,1 @@
+"""The communicator and its operations, as programs call them."""

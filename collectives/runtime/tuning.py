@@ -1,0 +1,184 @@
+"""The table that chooses how each operation runs at each size: its defaults, and what is stored.
+
+`hixl tune` measures a table for one *shape* of group, such as 4 ranks on one server or 8+8, and
+stores it. Rank 0 of a group reads the file and gives its table to the others, so all agree.
+"""
+
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from collectives.runtime.topology import Topology
+from hixl import _native
+from hixl._native import NUM_SIZE_CLASSES, Algorithm, Operation
+from hixl.base.settings import Settings
+from hixl.base.units import KiB, MiB
+from hixl.errors import UsageError
+
+FORMAT = 1
+MAX_FILE_BYTES = 16 * MiB
+OPERATIONS = tuple(Operation.__members__)
+NEVER = 1 << 62
+
+# From which size device memory is lent, ordinary memory is lent, and copies bypass the cache.
+# Lending an array that the program has just written costs more than a copy, until it is large.
+# Where the best choice depends on whether the cores share a cache, this is the one that loses less.
+_THRESHOLDS = {
+    **dict.fromkeys(("send", "broadcast", "scatter"), (16 * MiB, 16 * MiB, 32 * KiB)),
+    **dict.fromkeys(("reduce", "gather"), (32 * MiB, NEVER, 64 * KiB)),
+    **dict.fromkeys(("reduce_scatter", "all_gather", "all_to_all"), (32 * MiB, NEVER, NEVER)),
+    "all_reduce": (NEVER, NEVER, NEVER),
+}
+
+
+class Choice(NamedTuple):
+    """How an operation runs in one size class. See `native/collectives/table.hpp`."""
+
+    algorithm: str
+    lends_device: bool
+    lends_ordinary: bool
+    past_cache: bool
+
+
+# For each operation, a choice for each size class. Class n holds sizes up to 2**n bytes.
+Table: TypeAlias = dict[str, list[Choice]]
+
+
+def default_table(topology: Topology) -> Table:
+    """The limits were measured with `hixl tune`, on 2 to 8 ranks."""
+    table = {}
+    for operation in OPERATIONS:
+        latency_up_to = _latency_up_to(operation, topology.size, len(topology.servers))
+        table[operation] = [
+            Choice(
+                "latency" if 1 << n <= latency_up_to else "bandwidth",
+                *(1 << n >= threshold for threshold in _THRESHOLDS[operation]),
+            )
+            for n in range(NUM_SIZE_CLASSES)
+        ]
+    return table
+
+
+def _latency_up_to(operation: str, size: int, num_servers: int) -> int:
+    """The latency algorithms give everything to one rank, or to all, so the limits are on that."""
+    if num_servers == 1 or operation == "send":
+        return 64 * KiB // max(1, size - 1) if operation == "all_reduce" else 0
+    if operation == "all_to_all":
+        return 8 * KiB
+    all_need_all = operation in ("all_reduce", "all_gather", "broadcast")
+    return (512 * KiB if all_need_all else 192 * KiB) // (num_servers - 1)
+
+
+def to_native(table: Table) -> _native.Table:
+    native = _native.Table()
+    for name, choices in table.items():
+        for size_class, choice in enumerate(choices):
+            set_choice(native, name, size_class, choice)
+    return native
+
+
+def set_choice(table: _native.Table, operation: str, size_class: int, choice: Choice) -> None:
+    table.set(Operation[operation], size_class, Algorithm[choice.algorithm], *choice[1:])
+
+
+def shape_of(topology: Topology) -> str:
+    """Such as "4", "8+8", or for 64 servers of 8, "64x8"."""
+    runs = [(len(list(run)), size) for size, run in groupby(map(len, topology.servers))]
+    return "+".join(f"{n}x{size}" if n > 2 else "+".join([str(size)] * n) for n, size in runs)
+
+
+def is_off(settings: Settings) -> bool:
+    return settings.tuning.lower() == "off"
+
+
+def table_path(settings: Settings) -> Path:
+    caches = settings.cache_home or os.path.expanduser("~/.cache")
+    return Path(settings.tuning or Path(caches, "hixl", "tuning.json"))
+
+
+def stored_table(settings: Settings, shape: str) -> str:
+    """As JSON, for `parse_table`; empty if there is none for this shape."""
+    if is_off(settings):
+        return ""
+    path = table_path(settings)
+    if settings.tuning and not path.exists():
+        raise UsageError(f"HIXL_TUNING: there is no file {path}")
+    if (stored := _read_tables(path).get(shape)) is None:
+        return ""
+    try:
+        parse_table(text := json.dumps(stored))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise _damaged(path, f"its table for {shape} has a wrong entry: {error}") from None
+    return text
+
+
+def parse_table(text: str) -> Table:
+    table = {}
+    stored = json.loads(text)
+    for name in OPERATIONS:
+        rows = stored[name]
+        table[name] = [_choice_for(1 << n, rows) for n in range(NUM_SIZE_CLASSES)]
+    return table
+
+
+def check_storable(path: Path) -> None:
+    """So that a measurement is not wasted. Raises `UsageError`."""
+    _read_tables(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise UsageError(f"cannot write the tuning file {path}: {error.strerror}") from None
+
+
+def store_table(path: Path, shape: str, table: Table) -> None:
+    """Keeps the file's tables for other shapes. The file is replaced whole."""
+    tables = {**_read_tables(path), shape: {name: _rows(table[name]) for name in OPERATIONS}}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_text(json.dumps({"format": FORMAT, "tables": tables}, indent=1) + "\n")
+        draft.replace(path)
+
+
+def _rows(choices: Sequence[Choice]) -> list[dict[str, Any]]:
+    """A row for each change. It holds for sizes above `above_bytes`."""
+    return [
+        {"above_bytes": (1 << n) // 2, **choice._asdict()}
+        for n, choice in enumerate(choices)
+        if n == 0 or choice != choices[n - 1]
+    ]
+
+
+def _choice_for(nbytes: int, rows: list[dict[str, Any]]) -> Choice:
+    row = max((row for row in rows if row["above_bytes"] < nbytes), key=lambda r: r["above_bytes"])
+    choice = Choice(row["algorithm"].strip().lower(), *(row[name] for name in Choice._fields[1:]))
+    if choice.algorithm not in Algorithm.__members__ or set(map(type, choice[1:])) != {bool}:
+        raise ValueError(row)
+    return choice
+
+
+def _read_tables(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            document = json.loads(file.read(MAX_FILE_BYTES))
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise _damaged(path, str(error)) from None
+    if not isinstance(document, dict) or not isinstance(document.get("tables"), dict):
+        raise _damaged(path, "it has no tables")
+    if document.get("format") != FORMAT:
+        raise _damaged(path, f"its format is {document.get('format')!r:.20}, not {FORMAT}")
+    tables: dict[str, Any] = document["tables"]
+    return tables
+
+
+def _damaged(path: Path, why: str) -> UsageError:
+    return UsageError(
+        f"cannot use the tuning file {path}: {why:.200}. Delete it, or set HIXL_TUNING=off"
+    )

@@ -1,0 +1,1 @@
+"""The lowest layer: settings, arrays, shared-memory segments, message encoding and `Work`."""

@@ -1,0 +1,97 @@
+// Mappings of shared memory, and finding the device segment that an address lies in.
+#pragma once
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstddef>
+#include <map>
+#include <stdexcept>
+#include <system_error>
+
+#include "base/span.hpp"
+
+namespace hixl {
+
+// What one page of a page table covers.
+inline size_t huge_page_bytes() { return size_t(getpagesize()) * getpagesize() / sizeof(uint64_t); }
+
+// Unlike Python's mmap, this keeps no file descriptor open. The GIL guards the registry.
+class Mapping {
+ public:
+  // A huge page is mapped as one only at an address that it divides, so there is room to choose.
+  Mapping(int fd, size_t nbytes, bool writable)
+      : nbytes_(nbytes), slack_(nbytes < huge_page_bytes() ? 0 : huge_page_bytes()) {
+    room_ = map(nullptr, nbytes_ + slack_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+    const size_t skipped = slack_ ? -reinterpret_cast<uintptr_t>(room_) % slack_ : 0;
+    try {
+      const int protection = PROT_READ | (writable ? PROT_WRITE : 0);
+      data_ = map(room_ + skipped, nbytes_, protection, MAP_SHARED | MAP_FIXED, fd);
+    } catch (...) {
+      munmap(room_, nbytes_ + slack_);
+      throw;
+    }
+  }
+  Mapping(const Mapping&) = delete;
+  ~Mapping() {
+    lendable().erase(data_);
+    munmap(room_, nbytes_ + slack_);
+  }
+
+  std::byte* data() const { return data_; }
+  size_t nbytes() const { return nbytes_; }
+
+  // Frees whole pages of the file beneath, for every process. They read as zeros afterwards.
+  void discard(size_t offset, size_t nbytes) {
+    if (offset + nbytes > nbytes_) throw std::out_of_range("the range lies outside the mapping");
+    if (madvise(data_ + offset, nbytes, MADV_REMOVE) != 0) {
+      throw std::system_error(errno, std::generic_category(), "madvise");
+    }
+  }
+
+  // Maps many pages at once, which is cheaper than a fault for each. Before Linux 5.14, a no-op.
+  void populate(size_t offset, size_t nbytes) {
+    constexpr int kPopulateWrite = 23;
+    madvise(data_ + offset, nbytes, kPopulateWrite);
+  }
+
+  // Asks for huge pages, each of which must hold a small one already. Linux grants them from 6.1,
+  // if it has any, even where shared memory does not get them by default.
+  void collapse(size_t offset, size_t nbytes) {
+    constexpr int kCollapse = 25;
+    madvise(data_ + offset, nbytes, kCollapse);
+  }
+
+  // From now on, collectives let peers read this memory in place.
+  void lend_as(uint64_t segment) {
+    segment_ = segment;
+    lendable()[data_] = this;
+  }
+
+  static Loan find(const std::byte* data, size_t nbytes) {
+    auto after = lendable().upper_bound(data);
+    if (after == lendable().begin()) return {};
+    const Mapping& mapping = *(--after)->second;
+    if (data + nbytes > mapping.data_ + mapping.nbytes_) return {};
+    return {mapping.segment_, static_cast<uint64_t>(data - mapping.data_)};
+  }
+
+ private:
+  static std::byte* map(void* at, size_t nbytes, int protection, int flags, int fd) {
+    at = mmap(at, nbytes, protection, flags, fd, 0);
+    if (at == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
+    return static_cast<std::byte*>(at);
+  }
+
+  static std::map<const std::byte*, const Mapping*>& lendable() {
+    static auto& registry = *new std::map<const std::byte*, const Mapping*>;  // outlives them all
+    return registry;
+  }
+
+  std::byte *room_, *data_;
+  const size_t nbytes_, slack_;
+  uint64_t segment_ = 0;
+};
+
+}  // namespace hixl

@@ -1,0 +1,101 @@
+// The Python face of trace.hpp.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/vector.h>
+
+#include <bit>
+
+#include "base/view.hpp"
+#include "trace/trace.hpp"
+
+using namespace nanobind::literals;
+
+namespace hixl {
+namespace {
+
+template <class T>
+std::span<T> array_of(nb::handle memory) {
+  const View view(memory, PyBUF_WRITABLE);
+  return {&view.word<T>(), view.nbytes() / sizeof(T)};
+}
+
+// Neither it nor its memory is ever freed, so no entry can outlive them.
+Ring& make_ring(nb::handle counts, nb::handle totals, nb::handle operations, nb::handle waits,
+                nb::handle waited_s) {
+  Ring& ring =
+      *new Ring{array_of<Ring::Counts>(counts)[0], array_of<Totals>(totals),
+                array_of<Record>(operations), array_of<Wait>(waits), array_of<double>(waited_s)};
+  require(std::has_single_bit(ring.operations.size()) && std::has_single_bit(ring.waits.size()),
+          "a ring holds a power of two");
+  for (nb::handle memory : {counts, totals, operations, waits, waited_s}) memory.inc_ref();
+  return ring;
+}
+
+Entry make_entry(Ring& ring, uint8_t kind, uint16_t name, int32_t group, uint8_t path, int32_t peer,
+                 int64_t sequence, int64_t nbytes, int64_t amount, uint16_t detail,
+                 bool is_background) {
+  require(kind < ring.totals.size(), "no such kind");
+  return {ring,
+          {0,
+           0,
+           sequence,
+           nbytes,
+           amount,
+           0,
+           group,
+           peer,
+           name,
+           detail,
+           kind,
+           path,
+           0,
+           0,
+           is_background,
+           {}}};
+}
+
+template <auto kField>
+void bind_field(nb::class_<Entry>& entry, const char* name) {
+  entry.def_prop_rw(
+      name, [](Entry& self) { return self.operation.*kField; },
+      [](Entry& self, int64_t value) { self.operation.*kField = value; });
+}
+
+}  // namespace
+
+void bind_trace(nb::module_& m) {
+  m.def("ticks", ticks);
+  m.def("fence", [] { std::atomic_thread_fence(std::memory_order_seq_cst); });
+  m.def("seconds_per_tick", seconds_per_tick);
+  nb::class_<Ring> ring(m, "Ring");
+  bind_atomic<&Ring::step>(ring, "step");
+  bind_atomic<&Ring::is_on>(ring, "is_on");
+  bind_atomic<&Ring::clock_offset_ns>(ring, "clock_offset_ns");
+  ring.def_static("over", make_ring, nb::rv_policy::reference)
+      .def("watch_run_queue", [](Ring& self) { self.run_queue.watch_this_thread(); })
+      .def("entry", make_entry, "kind"_a, "name"_a, "group"_a = -1, "path"_a = 0, "peer"_a = -1,
+           "sequence"_a = -1, "nbytes"_a = 0, "amount"_a = 0, "detail"_a = 0,
+           "is_background"_a = false);
+  nb::class_<Entry> entry(m, "Entry");
+  entry.def("begin", [](Entry& self) { self.begin(); })
+      .def("still_waiting", &Entry::still_waiting)
+      .def("add_wait", &Entry::add_wait)
+      .def("end", [](Entry& self, uint8_t status) { self.end(status); });
+  bind_field<&Record::sequence>(entry, "sequence");
+  bind_field<&Record::nbytes>(entry, "nbytes");
+  bind_field<&Record::amount>(entry, "amount");
+  bind_field<&Record::detail>(entry, "detail");
+  bind_field<&Record::path>(entry, "path");
+  nb::class_<WaitTimes>(m, "WaitTimes")
+      .def("add", [](WaitTimes& self, size_t peer, double waited_s, double transit_s,
+                     double nbytes) { self.add(peer, {waited_s, transit_s, nbytes}); })
+      .def("waited_s",
+           [](WaitTimes& self) {
+             std::vector<double> seconds;
+             for (const WaitTimes::Line& line : self.lines()) seconds.push_back(line.waited_s);
+             return seconds;
+           })
+      .def("flush", &WaitTimes::flush)
+      .def("take_counts", &WaitTimes::take_counts);
+}
+
+}  // namespace hixl

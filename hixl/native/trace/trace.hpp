@@ -1,0 +1,206 @@
+// Appending to a process's trace. `hixl/trace/ring.py` lays out the memory, and reads it.
+//
+// A lock makes this process one writer. A record is written before it is counted, so that another
+// process can read the ring at any moment, also after this one has been killed. A fence keeps each
+// write behind the last count, by which a reader knows that it has been lapped.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "trace/run_queue.hpp"
+#include "trace/ticks.hpp"
+
+namespace hixl {
+
+enum Status : uint8_t { kOpen, kSucceeded };  // and the failures, which only Python names
+
+enum Path : uint8_t { kShm = 1, kZmq };  // and those that only Python names
+
+constexpr uint8_t kFirstMark = 6;  // the kinds from here on never hold a rank up
+
+struct Record {
+  Ticks arrival, end;  // while it is open, `end` is when it was last seen waiting, or 0
+  int64_t sequence, nbytes, amount;
+  int32_t step, group, peer;
+  uint16_t name, detail;
+  uint8_t kind, path, status;
+  uint8_t queued;  // in 255ths of the time since the last operation; see run_queue.hpp
+  bool is_background;
+  uint8_t unused[3];
+};
+static_assert(sizeof(Record) == 64);
+
+struct Wait {
+  int64_t operation;  // how many were begun before it
+  int32_t peer;
+  float waited_s, transit_s, nbytes;
+};
+
+struct Totals {
+  int64_t count, nbytes;
+  Ticks ticks;
+};
+
+struct Ring {
+  struct Counts {
+    std::atomic<int64_t> operations, waits;
+  };
+
+  Counts& counts;
+  std::span<Totals> totals;      // by kind
+  std::span<Record> operations;  // both rings hold a power of two
+  std::span<Wait> waits;
+  std::span<double> waited_s;  // in all, by peer
+  std::atomic<int32_t> step = -1;
+  std::atomic<bool> is_on = true;
+  std::atomic<int64_t> clock_offset_ns = 0;
+  RunQueue run_queue = {};
+  std::mutex mutex = {};
+
+  // The time on the coordinator's host, as nearly as is known.
+  int64_t job_time_ns() const {
+    const auto now = std::chrono::system_clock::now().time_since_epoch();
+    return std::chrono::nanoseconds(now).count() + clock_offset_ns;
+  }
+};
+
+// An operation and its place in the ring. It can be begun again, for another one like it.
+class Entry {
+ public:
+  Entry(Ring& ring, Record like) : operation(like), ring_(&ring) {}
+
+  void begin(Ticks arrival = 0) {
+    if (!ring_->is_on) return;
+    operation.arrival = arrival ? arrival : ticks();
+    operation.step = ring_->step;
+    const auto [seconds, queued_s] = lap(operation.arrival);
+    operation.queued = seconds > 0 ? 255 * queued_s / seconds : 0;
+    const std::lock_guard lock(ring_->mutex);
+    index_ = ring_->counts.operations.load(std::memory_order_relaxed);
+    std::atomic_thread_fence(std::memory_order_release);
+    slot(index_) = operation;
+    ring_->counts.operations.store(index_ + 1, std::memory_order_release);
+    __builtin_prefetch(&slot(index_ + 2), 1);
+  }
+
+  // A long operation says now and then that it is alive, and whom it waits for.
+  void still_waiting(int32_t peer) {
+    if (!is_open()) return;
+    operation.peer = peer;
+    const std::lock_guard lock(ring_->mutex);
+    rewrite(ticks(), kOpen);
+  }
+
+  // Only the first call counts.
+  void end(uint8_t status, Ticks now = 0) {
+    if (!is_open()) return;
+    now = now ? now : ticks();
+    lap(now);
+    const std::lock_guard lock(ring_->mutex);
+    rewrite(now, status);
+    Totals& totals = ring_->totals[operation.kind];
+    ++totals.count, totals.ticks += now - operation.arrival;
+    if (status == kSucceeded) totals.nbytes += operation.nbytes;
+    index_ = -1;
+  }
+
+  void add_wait(int32_t peer, double waited_s, double transit_s, double nbytes) {
+    if (!is_open()) return;
+    const std::lock_guard lock(ring_->mutex);
+    const int64_t count = ring_->counts.waits.load(std::memory_order_relaxed);
+    std::atomic_thread_fence(std::memory_order_release);
+    ring_->waits[count & (ring_->waits.size() - 1)] = {index_, peer, float(waited_s),
+                                                       float(transit_s), float(nbytes)};
+    ring_->counts.waits.store(count + 1, std::memory_order_release);
+    if (size_t(peer) < ring_->waited_s.size()) ring_->waited_s[peer] += waited_s;
+  }
+
+  RunQueue::Lap lap(Ticks now) {
+    const bool holds_up = operation.kind < kFirstMark && !operation.is_background;
+    return holds_up ? ring_->run_queue.lap(now) : RunQueue::Lap{};
+  }
+
+  const Ring& ring() const { return *ring_; }
+
+  Record operation;
+
+ private:
+  bool is_open() const { return index_ >= 0 && ring_->is_on; }
+
+  Record& slot(int64_t index) const {
+    return ring_->operations[index & (ring_->operations.size() - 1)];
+  }
+
+  // Unless other threads have lapped the ring meanwhile. To copy fields that had only just been
+  // stored would wait for all earlier stores, which are those of the operation's last copy.
+  void rewrite(Ticks end, uint8_t status) {
+    const size_t age = ring_->counts.operations.load(std::memory_order_relaxed) - index_;
+    if (age > ring_->operations.size()) return;
+    Record& record = slot(index_) = operation;
+    record.end = end;
+    std::atomic_ref(record.status).store(status, std::memory_order_release);
+  }
+
+  Ring* ring_;
+  int64_t index_ = -1;
+};
+
+// What the running step of a group has waited for each member. Only that step's thread uses it.
+class WaitTimes {
+ public:
+  struct Line {
+    double waited_s = 0;
+    double transit_s = 0;  // the part of the wait that came after the peer had sent
+    double nbytes = 0;
+  };
+
+  static constexpr double kNoticeableS = 50e-6;  // a shorter wait is not worth recording
+
+  WaitTimes(Entry& entry, std::vector<int32_t> members)
+      : entry_(entry), members_(std::move(members)), lines_(members_.size()) {}
+
+  int32_t member(size_t peer) const { return members_[peer]; }  // its rank in the job
+  int64_t job_time_ns() const { return entry_.ring().job_time_ns(); }
+  double queued_s(Ticks now) { return entry_.lap(now).queued_s; }  // since the last call
+
+  void add(size_t peer, Line more) {
+    Line& line = lines_.at(peer);
+    line = {line.waited_s + more.waited_s, line.transit_s + more.transit_s,
+            line.nbytes + more.nbytes};
+    is_blank_ = false;
+  }
+
+  const std::vector<Line>& lines() const { return lines_; }
+
+  void flush() {
+    if (is_blank_) return;
+    for (size_t peer = 0; peer < lines_.size(); ++peer) {
+      const auto [waited_s, transit_s, nbytes] = std::exchange(lines_[peer], {});
+      if (waited_s > 0) entry_.add_wait(members_[peer], waited_s, transit_s, nbytes);
+    }
+    is_blank_ = true;
+  }
+
+  // For injected faults only: the bytes that have come from each peer, or -1 if nothing has.
+  void count(size_t peer, size_t nbytes) {
+    if (!received_.empty()) received_[peer] = std::max<int64_t>(0, received_[peer]) + nbytes;
+  }
+  // Since the last call. The first one starts the counting.
+  std::vector<int64_t> take_counts() {
+    return std::exchange(received_, std::vector<int64_t>(members_.size(), -1));
+  }
+
+ private:
+  Entry& entry_;
+  std::vector<int32_t> members_;
+  std::vector<Line> lines_;
+  std::vector<int64_t> received_;
+  bool is_blank_ = true;
+};
+
+}  // namespace hixl

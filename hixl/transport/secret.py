@@ -1,0 +1,44 @@
+"""The secret that launchers, ranks and engines prove to each other."""
+
+import os
+import secrets
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from hixl.base.settings import Settings
+from hixl.errors import UsageError
+
+MIN_LENGTH = 16
+
+
+def secret_file() -> Path:
+    """It begins with a bare `~` for a user with no home, as in many containers."""
+    folder = Settings.from_environment().config_home or os.path.expanduser("~/.config")
+    return Path(folder, "hixl", "secret")
+
+
+def shared_secret(given: str) -> str:
+    """For those who meet at an address: HIXL_SECRET, or else the user's file, made at need."""
+    secret, source = given, "HIXL_SECRET"
+    if not secret:
+        path = secret_file()
+        if path.parts[0] == "~":
+            raise UsageError("this user has no home to keep a secret in; set HIXL_SECRET instead")
+        try:
+            if not path.exists():
+                _create(path)
+            secret, source = path.read_text().strip(), str(path)
+        except (OSError, UnicodeError) as error:
+            raise UsageError(f"cannot use {path} ({error}); set HIXL_SECRET instead") from None
+    if len(secret) < MIN_LENGTH:
+        raise UsageError(f"the secret in {source} must have at least {MIN_LENGTH} characters")
+    return secret
+
+
+def _create(path: Path) -> None:
+    """Launchers may race to do this: the first link wins, and is never seen half written."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
+        print(secrets.token_hex(32), file=draft, flush=True)
+        os.link(draft.name, path)

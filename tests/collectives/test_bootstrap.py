@@ -1,0 +1,112 @@
+"""Strangers at a job's sockets, and a rank's line to its coordinator."""
+
+import pickle
+from contextlib import closing
+
+import numpy as np
+import pytest
+import zmq
+
+import collectives
+import hixl
+from collectives.bootstrap.coordinator import Coordinator
+from collectives.bootstrap.messages import CONTROL, MAX_MESSAGE_BYTES, Hello, Meet
+from collectives.bootstrap.session import Session
+from hixl.base.settings import Settings
+from hixl.transport.addresses import LOOPBACK, Address
+from hixl.transport.network import Network
+from launcher import spawn
+from tests.support import eventually
+
+SETTINGS = Settings(secret="this job's secret")
+
+
+def pester(kind, address, messages):
+    with zmq.Context() as context:
+        for frames in messages:
+            with context.socket(kind) as stranger:
+                stranger.linger = 200
+                stranger.connect(f"tcp://{address}")
+                stranger.send_multipart(frames)
+                assert kind == zmq.PUSH or not stranger.poll(50), "a stranger was answered"
+
+
+def test_the_coordinator_refuses_strangers_and_serves_on():
+    with closing(Coordinator(Address(LOOPBACK, 0), SETTINGS)) as coordinator:
+        address, meeting = coordinator.address, Meet("key", (0,), b"value")
+        forged = CONTROL.encode(meeting._replace(value=b"forged"))
+        junk = [
+            [b""],
+            [pickle.dumps(print)],
+            [forged],
+            [b"a", b"b"],
+            [bytes(MAX_MESSAGE_BYTES + 1)],
+        ]
+        pester(zmq.DEALER, address, junk)
+        with (
+            closing(Network(address, Settings(secret="another"))) as network,
+            pytest.raises(hixl.UsageError, match="secret is not this job's"),
+        ):
+            Session(network, 0, 10)
+        with (
+            closing(Network(address, SETTINGS)) as network,
+            closing(Session(network, 0, 10)) as own,
+        ):
+            with pytest.raises(hixl.UsageError, match="rank 0 has already joined"):
+                Session(network, 0, 10)
+            assert own.meet(meeting, 10).values == (b"value",)
+
+
+def test_data_sockets_ignore_strangers_and_listen_on_loopback_only():
+    def rank():
+        import psutil
+
+        comm = collectives.init()
+        address = Address(*comm._links.addresses[comm.rank])
+        hello = bytes(16) + (1 - comm.rank).to_bytes(4, "little") + b"\1\0\0\0"  # with no token
+        junk = [[b"x"], [hello], [b"token", b"\x93\x01\x00\x00", b"data"], [bytes(1 << 20)]]
+        pester(zmq.PUSH, address, junk)
+        pester(zmq.DEALER, address, junk)
+        comm.barrier()
+        peer, incoming = 1 - comm.rank, np.zeros(3)
+        comm.batch([collectives.Send(np.ones(3), peer), collectives.Recv(incoming, peer)])
+        listening = {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+        return comm.all_reduce(incoming).tolist(), listening
+
+    assert spawn(rank, [1, 1]) == [([2, 2, 2], {LOOPBACK})] * 2
+
+
+def test_a_process_keeps_nothing_of_the_jobs_that_it_has_left(stranger):
+    process = stranger()
+    process.run("""
+        import gc, weakref
+        from collectives.api.joining import Line
+        from hixl.base.settings import Settings
+        lines, hooks = weakref.WeakSet(), set()
+        for _ in range(3):
+            lines.add(line := Line.for_world(Settings()))
+            line.close()
+            hooks.add(sys.excepthook)
+        del line
+        gc.collect()
+    """)
+    assert process("len(lines), len(hooks)") == (0, 1)
+
+
+def test_a_rank_that_goes_before_its_greeting_is_read_counts_as_lost(stranger):
+    host = stranger(HIXL_SECRET=SETTINGS.secret)
+    host.run("""
+        from collectives.bootstrap.coordinator import Address, Coordinator, Settings
+        coordinator = Coordinator(Address("127.0.0.1", 0), Settings.from_environment())
+    """)
+    address = Address(*host("tuple(coordinator.address)"))
+    for party in range(8):
+        network = Network(address, SETTINGS)
+        with closing(network), network.socket(zmq.DEALER, MAX_MESSAGE_BYTES, linger=5000) as rank:
+            network.dial(rank, address)
+            rank.send(CONTROL.encode(Hello(b"no token", party, 0, ())))
+            rank.recv()  # a refusal, so the connection stands
+            host.pause()
+            rank.send(CONTROL.encode(Hello(network.token("control"), party, 0, ())))
+        host.resume()
+    eventually(lambda: host("sorted(coordinator._lost)") == list(range(8)))
