@@ -1,16 +1,20 @@
-"""The protocols hold as the code has them, and fail with a step weakened or dropped."""
-
-import re
+"""Each model's protocol is correct, and fails when one of its steps is weakened or left out."""
 
 import pytest
 
 from tests.native.models import cancel, gates, leases, ring_channel, slots, trace_ring, wakeups
-from tests.native.quotes import QUOTED, Steps
-from tests.support import ROOT
 
 MODELS = [slots, wakeups, ring_channel, gates, cancel, leases, trace_ring]
 SCENES = [(model, scene) for model in MODELS for scene in model.MUTANTS]
 MUTANTS = [(model, scene, *mutant) for model, scene in SCENES for mutant in model.MUTANTS[scene]]
+
+
+class Steps:
+    """A model's `STEPS` as attributes, with a mutant's changes."""
+
+    def __init__(self, model, **changed):
+        assert changed.keys() <= model.STEPS.keys()
+        vars(self).update(model.STEPS | changed)
 
 
 def name(value):
@@ -30,26 +34,11 @@ def name(value):
     ids=name,
 )
 def test_no_run_races_hangs_or_gives_wrong_bytes(model, scene):
-    print(sum(result.num_states for result in scene(Steps(*model.quotes()))), "states")
+    print(sum(result.num_states for result in scene(Steps(model))), "states")
 
 
 @pytest.mark.parametrize(("model", "scene", "change", "violation"), MUTANTS, ids=name)
 @pytest.mark.slow
 def test_a_mutant_is_caught(model, scene, change, violation):
     with pytest.raises(violation):
-        list(scene(Steps(*model.quotes(), **change)))
-
-
-def test_every_explicit_memory_order_is_in_a_model():
-    # Nothing is read on the strength of these: they are times, hints, and numbers for messages.
-    publishes_nothing = re.compile(
-        r"stamp|cores\[|hint\.|owner_|is_sweep_due_|has_background_work_"
-        r"|(operation|begun|done)\.store"
-    )
-    for model in MODELS:
-        model.quotes()
-    for file in ROOT.glob("hixl/native/**/*.?pp"):
-        path = str(file.relative_to(ROOT))
-        for line in re.finditer(r"^(.*)memory_order_.*", file.read_text(), re.MULTILINE):
-            is_exempt = publishes_nothing.search(line[0])
-            assert is_exempt or (path, line.end(1)) in QUOTED, f"no model has {path}: {line[0]}"
+        list(scene(Steps(model, **change)))

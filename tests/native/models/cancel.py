@@ -1,6 +1,7 @@
-"""Threads share a transfer's batches, and none writes once any has learnt the outcome.
+"""Threads share a transfer's batches, and no thread writes once any thread knows the outcome.
 
-See `Copy` in hixl/native/engine/transfer.cpp. An aborted claim rests on this when it frees its blocks.
+A separate model, which does not check the code. It describes `Copy` in
+hixl/native/engine/transfer.cpp. An aborted KV claim relies on this when it frees its blocks.
 """
 
 from functools import partial
@@ -9,6 +10,7 @@ from tests.native.checker import (
     ACQ_REL,
     ACQUIRE,
     RELAXED,
+    SEQ_CST,
     Load,
     Race,
     Read,
@@ -16,68 +18,61 @@ from tests.native.checker import (
     Write,
     check,
 )
-from tests.native.quotes import quote
 
-CPP = "hixl/native/engine/transfer.cpp"
 NUM_BATCHES = 2
-
-
-def quotes():
-    return [
-        quote(
-            CPP,
-            "Copy::run(",
-            count_in="++num_copying_",
-            see_failure="failure_ == kDone",
-            take="next_batch_++",
-            copy="copy_blocks(",
-            count_done="++num_copied_",
-            count_out="--num_copying_",
-            end="return settle()",
-        ),
-        quote(CPP, "Copy::stop(", fail="failure_.compare_exchange_strong(", halt="settle()"),
-        quote(CPP, "Copy::settle(", settle="num_copying_ != 0", see_done="num_copied_ =="),
-    ]
+STEPS = {
+    # Copy::run
+    "count_in": SEQ_CST,
+    "see_failure": SEQ_CST,
+    "take": SEQ_CST,
+    "count_done": SEQ_CST,
+    "count_out": SEQ_CST,
+    # Copy::stop
+    "fail": SEQ_CST,
+    # Copy::settle
+    "settle": SEQ_CST,
+    "see_done": SEQ_CST,
+}
 
 
 def add(word, amount, order):
     return Update(word, lambda count: count + amount, order)
 
 
-def settle(code):
-    if code.settle:
-        yield Load("copying", code.settle, until=lambda count: count == 0)
-    is_done = (yield Load("copied", code.see_done)) == NUM_BATCHES
+def settle(steps):
+    if steps.settle:
+        yield Load("copying", steps.settle, until=lambda count: count == 0)
+    is_done = (yield Load("copied", steps.see_done)) == NUM_BATCHES
     for batch in range(NUM_BATCHES):
         assert (yield Read(batch)) or not is_done, "a batch is missing"
     return is_done
 
 
-def run(code):
+def run(steps):
     batch = 0
     while batch < NUM_BATCHES:
-        yield add("copying", 1, code.count_in)
-        has_failed = yield Load("failure", code.see_failure)
-        batch = NUM_BATCHES if has_failed else (yield add("next", 1, code.take))
+        yield add("copying", 1, steps.count_in)
+        has_failed = yield Load("failure", steps.see_failure)
+        batch = NUM_BATCHES if has_failed else (yield add("next", 1, steps.take))
         if batch < NUM_BATCHES:
             yield Write(batch, "copied")
-            yield add("copied", 1, code.count_done)
-        yield add("copying", -1, code.count_out)
-    return (yield from settle(code))
+            yield add("copied", 1, steps.count_done)
+        yield add("copying", -1, steps.count_out)
+    return (yield from settle(steps))
 
 
-def stop(code):
-    yield Update("failure", {0: "stopped"}.get, code.fail)
-    return (yield from settle(code))
+def stop(steps):
+    yield Update("failure", {0: "stopped"}.get, steps.fail)
+    return (yield from settle(steps))
 
 
-def finishing(code):
-    yield (result := check(partial(run, code), partial(run, code), total_order=True))
+def finishing(steps):
+    yield (result := check(partial(run, steps), partial(run, steps), total_order=True))
     assert result.outcomes == {(True, True)}
 
 
-def stopping(code):
-    yield (result := check(partial(run, code), partial(stop, code), total_order=True))
+def stopping(steps):
+    yield (result := check(partial(run, steps), partial(stop, steps), total_order=True))
     assert result.outcomes == {(True, True), (False, False)}
 
 

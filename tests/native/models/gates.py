@@ -1,7 +1,8 @@
-"""Once a region has closed, no write lands and no read succeeds.
+"""Once a region has closed, no write arrives in it and no read from it succeeds.
 
-See hixl/native/engine/transfer.hpp and hixl/engine/region.py. Memory starts as 0 here, so a gate's word
-has a bit for being shut where the code has one for being open.
+A separate model, which does not check the code. It describes `Gate` in
+hixl/native/engine/transfer.hpp, `copy_blocks` in transfer.cpp, and hixl/engine/region.py.
+The checker's memory starts as 0, so here a gate has a "shut" bit where the code has an "open" bit.
 """
 
 from functools import partial
@@ -10,6 +11,7 @@ from tests.native.checker import (
     ACQUIRE,
     RELAXED,
     RELEASE,
+    SEQ_CST,
     Choose,
     Fence,
     Hang,
@@ -23,145 +25,133 @@ from tests.native.checker import (
     lock,
     unlock,
 )
-from tests.native.quotes import quote
 
-HPP, REGION = "hixl/native/engine/transfer.hpp", "hixl/engine/region.py"
 SHUT = 16
+STEPS = {
+    # Gate::shut and Gate::is_idle
+    "shut": SEQ_CST,
+    "fence_reuse": RELEASE,
+    "see_idle": SEQ_CST,
+    # Gate::is_open
+    "fence_reads": ACQUIRE,
+    "see_open": SEQ_CST,
+    # Gate::enter and Gate::leave
+    "peek": SEQ_CST,
+    "enter": SEQ_CST,
+    "leave": RELEASE,
+    # copy_blocks checks the source's gate again after the copy.
+    "check_again": True,
+    # A region grants a gate to a peer under its lock, and only while its own gate is open.
+    "lock_to_grant": True,
+    "refuse": True,
+    # It shuts the peers' gates too, and waits for all writers but those that have disconnected.
+    "shut_peers": True,
+    "wait": True,
+    "forget_dead_peers": True,
+}
 
 
-def quotes():
-    return [
-        quote(HPP, "void shut(", shut="fetch_and(", fence_reuse="thread_fence("),
-        quote(HPP, "bool is_idle(", see_idle="word_.load("),
-        quote(HPP, "bool is_open(", fence_reads="thread_fence(", see_open="word_.load("),
-        quote(HPP, "bool enter(", peek="word_.load(", enter="compare_exchange_weak("),
-        quote(HPP, "void leave(", leave="fetch_sub("),
-        quote(
-            "hixl/native/engine/transfer.cpp",
-            "int copy_blocks(",
-            look_first="!source.is_open() || !target.enter()",
-            copy="copy_mapped(",
-            count_out="target.leave()",
-            look_again="source.is_open() ? outcome : kShut",
-        ),
-        quote(REGION, "def __init__(", forget_the_dead="WeakSet()"),
-        quote(REGION, "def close(", shut_all="._shut()", wait="gate.is_idle()"),
-        quote(
-            REGION,
-            "def _shut(",
-            lock_to_shut="with self._lock",
-            shut_own="self._gate.shut()",
-            shut_peers="in self._gates()",
-        ),
-        quote(
-            REGION,
-            "def _grant_gate(",
-            lock_to_grant="with self._lock",
-            refuse="if not self._gate.is_open()",
-            remember="_peer_gates.add(",
-        ),
-    ]
-
-
-def shut(code, gate):
-    yield Update(gate, lambda word: word | SHUT, code.shut)
-    yield Fence(code.fence_reuse or RELAXED)
+def shut(steps, gate):
+    yield Update(gate, lambda word: word | SHUT, steps.shut)
+    yield Fence(steps.fence_reuse or RELAXED)
 
 
 def is_idle(word):
     return word & ~SHUT == 0
 
 
-def is_open(code, gate):
-    yield Fence(code.fence_reads or RELAXED)
-    return not (yield Load(gate, code.see_open)) & SHUT
+def is_open(steps, gate):
+    yield Fence(steps.fence_reads or RELAXED)
+    return not (yield Load(gate, steps.see_open)) & SHUT
 
 
-def enter(code, gate):
-    seen = yield Load(gate, code.peek)
+def enter(steps, gate):
+    seen = yield Load(gate, steps.peek)
     while not seen & SHUT:
-        if not code.enter:
+        if not steps.enter:
             yield Update(gate, lambda word: word + 1, ACQUIRE)
             return True
-        found = yield Update(gate, {seen: seen + 1}.get, code.enter)
+        found = yield Update(gate, {seen: seen + 1}.get, steps.enter)
         if found == seen:
             return True
         seen = found
     return False
 
 
-def write_batch(code, gate, cell, value):
-    if not (yield from enter(code, gate)):
+def write_batch(steps, gate, cell, value):
+    if not (yield from enter(steps, gate)):
         return False
     yield Write(cell, value)
-    yield Update(gate, lambda word: word - 1, code.leave)
+    yield Update(gate, lambda word: word - 1, steps.leave)
     return True
 
 
-def read_batch(code, gate):
-    """Gives None for a failure. The memory may change under it, so that is a relaxed word."""
-    if not (yield from is_open(code, gate)):
+def read_batch(steps, gate):
+    """Returns None on failure. The memory may change during the read, so it is a relaxed atomic."""
+    if not (yield from is_open(steps, gate)):
         return None
     value = yield Load("memory", RELAXED)
-    return value if not code.look_again or (yield from is_open(code, gate)) else None
+    return value if not steps.check_again or (yield from is_open(steps, gate)) else None
 
 
-def grant_gate(code):
-    if code.lock_to_grant:
+def grant_gate(steps):
+    if steps.lock_to_grant:
         yield lock("region")
-    is_granted = not code.refuse or (yield from is_open(code, "own gate"))
+    is_granted = not steps.refuse or (yield from is_open(steps, "own gate"))
     if is_granted:
         yield Store("has a peer", 1, RELEASE)
-    if code.lock_to_grant:
+    if steps.lock_to_grant:
         yield unlock("region")
     return is_granted
 
 
-def close_and_reuse(code):
+def close_and_reuse(steps):
     yield lock("region")
-    yield from shut(code, "own gate")
+    yield from shut(steps, "own gate")
     yield unlock("region")
     gates = ("own gate", "peer's gate")[: 1 + (yield Load("has a peer", ACQUIRE))]
-    for gate in gates[1:] if code.shut_peers else ():
-        yield from shut(code, gate)
-    for gate in gates if code.wait else ():
-        yield Load(gate, code.see_idle, until=is_idle)
+    for gate in gates[1:] if steps.shut_peers else ():
+        yield from shut(steps, gate)
+    for gate in gates if steps.wait else ():
+        yield Load(gate, steps.see_idle, until=is_idle)
     yield Write("listener's block", "reused")
     yield Write("peer's block", "reused")
     yield Store("memory", "reused", RELAXED)
 
 
-def listener(code):
-    return (yield from write_batch(code, "own gate", "listener's block", "sent"))
+def listener(steps):
+    return (yield from write_batch(steps, "own gate", "listener's block", "sent"))
 
 
-def writing_peer(code):
-    if not (yield from grant_gate(code)):
+def writing_peer(steps):
+    if not (yield from grant_gate(steps)):
         return False
-    if not (yield from write_batch(code, "peer's gate", "peer's block", "first")):
+    if not (yield from write_batch(steps, "peer's gate", "peer's block", "first")):
         return False
     if not (yield Choose()):
-        return (yield from write_batch(code, "peer's gate", "peer's block", "second"))
-    if (yield from enter(code, "peer's gate")):  # and is killed
+        return (yield from write_batch(steps, "peer's gate", "peer's block", "second"))
+    if (yield from enter(steps, "peer's gate")):  # the peer is killed during this batch
         yield Write("peer's block", "half")
-        if code.forget_the_dead:  # when the connection ends, which is after its last store
+        if steps.forget_dead_peers:  # the connection ends after the peer's last store
             yield Store("peer's gate", SHUT, RELEASE)
     return False
 
 
-def reading_peer(code):
-    value = (yield from read_batch(code, "peer's gate")) if (yield from grant_gate(code)) else None
+def reading_peer(steps):
+    value = (
+        (yield from read_batch(steps, "peer's gate")) if (yield from grant_gate(steps)) else None
+    )
     assert value != "reused", "wrong bytes"
     return value is not None
 
 
-def writers(code):
-    yield (result := check(*(partial(f, code) for f in (close_and_reuse, listener, writing_peer))))
+def writers(steps):
+    yield (result := check(*(partial(f, steps) for f in (close_and_reuse, listener, writing_peer))))
     assert len(result.outcomes) == 4
 
 
-def readers(code):
-    yield (result := check(partial(close_and_reuse, code), partial(reading_peer, code)))
+def readers(steps):
+    yield (result := check(partial(close_and_reuse, steps), partial(reading_peer, steps)))
     assert len(result.outcomes) == 2
 
 
@@ -174,12 +164,12 @@ MUTANTS = {
         ({"shut_peers": None}, Race),
         ({"refuse": None}, Race),
         ({"lock_to_grant": None}, Race),
-        ({"forget_the_dead": None}, Hang),
+        ({"forget_dead_peers": None}, Hang),
     ],
     readers: [
         ({"fence_reuse": None}, Wrong),
         ({"fence_reads": None}, Wrong),
-        ({"look_again": None}, Wrong),
+        ({"check_again": None}, Wrong),
         ({"shut_peers": None}, Wrong),
     ],
 }

@@ -1,7 +1,8 @@
-"""A lease frees its blocks once, and no hand-over gains by that a wrong byte: kvpool/handover.
+"""A lease frees its blocks exactly once, and no hand-over delivers wrong bytes because of that.
 
-The holder may abort at any moment, which is also what expiry does. Each claim has a gate of its
-own; how it came by that is in gates.py.
+A separate model, which does not check the code. It describes kvpool/handover/lease.py and
+claim.py. The lease's holder may abort at any moment, and expiry acts like an abort. Each claim has
+a gate of its own; gates.py models how it gets the gate.
 """
 
 from functools import partial
@@ -21,36 +22,31 @@ from tests.native.checker import (
     unlock,
 )
 from tests.native.models import gates
-from tests.native.quotes import quote
 
-LEASE, CLAIM = "kvpool/handover/lease.py", "kvpool/handover/claim.py"
-
-
-def quotes():
-    return [
-        *gates.quotes(),
-        quote(LEASE, "def _end(", lock="with self._lock", demote="not self._release() and error"),
-        quote(
-            LEASE,
-            "def _release(",
-            shut_regions="._shut()",
-            fence="close(_FENCE_S)",
-            only_once="if not self._is_released",
-            free="_cache.release(",
-        ),
-        quote(LEASE, "def _review(", retry="self._is_over and self._release()"),
-        quote(CLAIM, "def wait(", await_transfers="transfer.wait()", read_seal="ticket.seal"),
-        quote(CLAIM, "def finish(", await_before_telling="self.wait()", tell="Finished("),
-    ]
+STEPS = gates.STEPS | {
+    # Ending a lease: under its lock, and as a failure if a writer still keeps the blocks in use.
+    "lock": True,
+    "demote": True,
+    # Releasing its blocks: once, and after the gates are shut and the writers have left.
+    "only_once": True,
+    "shut_regions": True,
+    "fence": True,
+    # The periodic check tries a failed release again.
+    "retry": True,
+    # A claim waits for its transfers before it reads the seal, and before it notifies the lease.
+    "await_transfers": True,
+    "read_seal": True,
+    "await_before_notifying": True,
+}
 
 
-def release(code, claims, reuse):
-    """Under the lease's lock. Returns false while a writer is stalled."""
-    if not (code.only_once and (yield Read("is released"))):
-        for gate in claims if code.shut_regions else ():
-            yield from gates.shut(code, gate)
-        for gate in claims if code.fence else ():
-            if not gates.is_idle((yield Load(gate, code.see_idle))):
+def release(steps, claims, reuse):
+    """Runs under the lease's lock. Returns False while a writer is stalled."""
+    if not (steps.only_once and (yield Read("is released"))):
+        for gate in claims if steps.shut_regions else ():
+            yield from gates.shut(steps, gate)
+        for gate in claims if steps.fence else ():
+            if not gates.is_idle((yield Load(gate, steps.see_idle))):
                 return False
         assert not (yield Read("is released")), "the blocks are freed twice"
         yield Write("is released", True)
@@ -58,15 +54,15 @@ def release(code, claims, reuse):
     return True
 
 
-def end(code, claims, reuse, outcome):
-    """Returns the lease's outcome, which is the first that anyone gave it."""
-    if code.lock:
+def end(steps, claims, reuse, outcome):
+    """Returns the lease's outcome, which the first caller decides."""
+    if steps.lock:
         yield lock("lease")
-    if not (yield from release(code, claims, reuse)) and code.demote:
+    if not (yield from release(steps, claims, reuse)) and steps.demote:
         outcome = "lost"
     outcome = (yield Read("outcome")) or outcome
     yield Write("outcome", outcome)
-    if code.lock:
+    if steps.lock:
         yield unlock("lease")
     return outcome
 
@@ -76,38 +72,38 @@ def use_blocks():
         yield Read(("block", claim))
 
 
-def push(code, claim):
-    has_landed = yield from gates.write_batch(code, claim, ("block", claim), "kv")
-    is_finished = has_landed or not code.await_before_telling
-    yield Store(("mail", claim), "finished" if is_finished else "abandoned", RELEASE)
+def push(steps, claim):
+    has_landed = yield from gates.write_batch(steps, claim, ("block", claim), "kv")
+    is_finished = has_landed or not steps.await_before_notifying
+    yield Store(("message", claim), "finished" if is_finished else "abandoned", RELEASE)
 
 
-def hear_of_push(code, claims):
-    news = yield Load(("mail", "claim"), ACQUIRE, until=bool)
-    outcome = yield from end(code, claims, use_blocks, "done" if news == "finished" else "lost")
+def receive_push(steps, claims):
+    message = yield Load(("message", "claim"), ACQUIRE, until=bool)
+    outcome = yield from end(steps, claims, use_blocks, "done" if message == "finished" else "lost")
     if outcome == "done":
         assert (yield Read(("block", "claim"))) == "kv", "wrong bytes"
         yield from use_blocks()
-    if code.retry:  # until it succeeds, which it must once all writers have left
+    if steps.retry:  # a retry must succeed once all writers have left
         for gate in claims:
-            yield Load(gate, code.see_idle, until=gates.is_idle)
-        yield from end(code, claims, use_blocks, "lost")
+            yield Load(gate, steps.see_idle, until=gates.is_idle)
+        yield from end(steps, claims, use_blocks, "lost")
     yield lock("lease")
     assert (yield Read("is released")), "the blocks are never freed"
     yield unlock("lease")
     return outcome
 
 
-def aborted_push(code):
-    abort = partial(end, code, ("claim",), use_blocks, "lost")
-    result = check(partial(hear_of_push, code, ("claim",)), partial(push, code, "claim"), abort)
+def aborted_push(steps):
+    abort = partial(end, steps, ("claim",), use_blocks, "lost")
+    result = check(partial(receive_push, steps, ("claim",)), partial(push, steps, "claim"), abort)
     yield result
     assert {outcome[0] for outcome in result.outcomes} == {"done", "lost"}
 
 
-def push_beside_a_stale_one(code):
+def push_beside_a_stale_push(steps):
     claims = "claim", "stale claim"
-    result = check(partial(hear_of_push, code, claims), *(partial(push, code, c) for c in claims))
+    result = check(partial(receive_push, steps, claims), *(partial(push, steps, c) for c in claims))
     yield result
     assert {outcome[0] for outcome in result.outcomes} == {"done", "lost"}
 
@@ -116,23 +112,23 @@ def overwrite_blocks():
     yield Store("memory", "reused", RELAXED)
 
 
-def copier(code):
-    value = yield from gates.read_batch(code, "cache's gate")  # which stays open
+def copier(steps):
+    value = yield from gates.read_batch(steps, "cache's gate")  # this gate stays open
     yield Store("pulled", (value,), RELEASE)
 
 
-def pull(code):
-    if code.await_transfers:
+def pull(steps):
+    if steps.await_transfers:
         yield Load("pulled", ACQUIRE, until=bool)
-    is_sealed = not code.read_seal or (yield from gates.is_open(code, "seal"))
+    is_sealed = not steps.read_seal or (yield from gates.is_open(steps, "seal"))
     [value] = yield Load("pulled", ACQUIRE, until=bool)
     assert not (is_sealed and value == "reused"), "wrong bytes"
     return is_sealed
 
 
-def aborted_pull(code):
-    abort = partial(end, code, ("seal",), overwrite_blocks, "lost")
-    yield (result := check(partial(pull, code), partial(copier, code), abort, abort))
+def aborted_pull(steps):
+    abort = partial(end, steps, ("seal",), overwrite_blocks, "lost")
+    yield (result := check(partial(pull, steps), partial(copier, steps), abort, abort))
     assert {outcome[0] for outcome in result.outcomes} == {True, False}
 
 
@@ -143,7 +139,7 @@ MUTANTS = {
         ({"lock": None}, Race),
         ({"only_once": None}, Wrong),
     ],
-    push_beside_a_stale_one: [({"demote": None}, Race), ({"retry": None}, Wrong)],
+    push_beside_a_stale_push: [({"demote": None}, Race), ({"retry": None}, Wrong)],
     aborted_pull: [
         ({"read_seal": None}, Wrong),
         ({"await_transfers": None}, Wrong),

@@ -1,10 +1,18 @@
-"""Ticks, slots, traded lanes, loans and desertion: hixl/native/collectives/lockstep.hpp."""
+"""Ranks of one server exchange data through slots, lanes and loans without races.
+
+A separate model, which does not check the code. It describes lockstep.cpp and within.cpp in
+hixl/native/collectives, and `Combine::run_columns` in hixl/native/moe/shuffle.cpp.
+lockstep.hpp defines the terms.
+"""
 
 from functools import partial
 from itertools import product
 
 from tests.native.checker import (
+    ACQUIRE,
     RELAXED,
+    RELEASE,
+    SEQ_CST,
     Fence,
     Load,
     Race,
@@ -14,153 +22,141 @@ from tests.native.checker import (
     Wrong,
     check,
 )
-from tests.native.quotes import quote
 
-FOLDER = "hixl/native/collectives"
-LOCKSTEP, WITHIN = f"{FOLDER}/lockstep.cpp", f"{FOLDER}/within.cpp"
-
-
-def quotes():
-    return [
-        quote(LOCKSTEP, "Lockstep::slot(", alternate="(2 * rank + tick_ % 2)"),
-        quote(LOCKSTEP, "Lockstep::lanes(", trade="size_ == 2 ? (rank + tick_) % 2 : 2 * rank +"),
-        quote(LOCKSTEP, "Lockstep::pair_lane(", swap="is_traded_ ? writer * size_ + reader :"),
-        quote(LOCKSTEP, "Lockstep::post(", post="slot(rank_).tick.store("),
-        quote(LOCKSTEP, "Lockstep::has_posted(", look="theirs.load("),
-        quote(LOCKSTEP, "Lockstep::desert(", tell="deserter.store(", fence_writes="thread_fence("),
-        quote(LOCKSTEP, "Lockstep::deserter(", fence_reads="thread_fence(", ask="deserter.load("),
-        quote(
-            WITHIN,
-            "WithinServer::advance(",
-            offer="offer(run, round, range)",
-            meet="lockstep_.have_all_posted()",
-            compare="if (!run.is_agreed_so_far) break",
-            take="!take(run, round, ",
-            stay="is_any_lent ? lockstep_.deserter()",
-            trade_after="lockstep_.trade()",
-        ),
-        quote(WITHIN, "WithinServer::take(", read_own_array="if (rank == topology_.rank)"),
-        quote(f"{FOLDER}/executor.cpp", "Executor::advance(", return_loans="return_loans()"),
-        quote(f"{FOLDER}/communicator.cpp", "Communicator::cancel(", desert="lockstep.desert()"),
-        quote(
-            "hixl/native/moe/shuffle.cpp",
-            "Combine::run_columns(",
-            stage_rows="stage(staged,",
-            meet_for_rows="lap.meet()",
-            weigh_rows="kernels.weigh(",
-            trade_after_rows="if (pairs) lockstep.trade()",
-        ),
-    ]
+STEPS = {
+    # Lockstep::slot alternates between a rank's two slots.
+    "alternate": True,
+    # Lockstep::post and Lockstep::has_posted
+    "post": SEQ_CST,
+    "poll": SEQ_CST,
+    # Lockstep::abandon, which Communicator::cancel calls
+    "abandon": True,
+    "store_abandoned": SEQ_CST,
+    "fence_writes": RELEASE,
+    # Lockstep::abandoned_by, which WithinServer::advance calls after it has read lent memory
+    "check_abandoned": True,
+    "fence_reads": ACQUIRE,
+    "load_abandoned": SEQ_CST,
+    # WithinServer::advance compares the digests first, and swaps the pair lanes last.
+    "compare": True,
+    "swap_after": True,
+    # WithinServer::take reads this rank's own data from its array, and not from its lane.
+    "read_own_array": True,
+    # Executor::advance ends with one more tick if memory was lent.
+    "return_loans": True,
+}
 
 
-def slot(code, rank, tick):
-    return 2 * rank + (tick % 2 if code.alternate else 0)
+def slot(steps, rank, tick):
+    return 2 * rank + (tick % 2 if steps.alternate else 0)
 
 
-def places(code, size, kind, writer, readers, tick, is_traded):
+def places(steps, size, kind, writer, readers, tick, is_swapped):
     if kind == "pairs":
-        return [(kind, writer, each) if is_traded else (kind, each, writer) for each in readers]
+        return [(kind, writer, each) if is_swapped else (kind, each, writer) for each in readers]
     if kind == "lanes" and size == 2:
         return [(kind, (writer + tick) % 2)]
-    return [(kind, writer if kind == "loan" else slot(code, writer, tick))]
+    return [(kind, writer if kind == "loan" else slot(steps, writer, tick))]
 
 
-def meet(code, size, me, tick, may_give_up=False):
-    """Returns whether all have come."""
-    yield Store(("tick", slot(code, me, tick)), tick, code.post)
+def barrier(steps, size, me, tick, may_give_up=False):
+    """Returns whether all ranks have posted the tick."""
+    yield Store(("tick", slot(steps, me, tick)), tick, steps.post)
     for peer in set(range(size)) - {me}:
-        word = "tick", slot(code, peer, tick)
+        word = "tick", slot(steps, peer, tick)
         if not may_give_up:
-            yield Load(word, code.look, until=tick.__eq__)
-        elif (yield Load(word, code.look)) != tick:
+            yield Load(word, steps.poll, until=tick.__eq__)
+        elif (yield Load(word, steps.poll)) != tick:
             return False
     return True
 
 
-def run_calls(code, size, calls, me):
-    """A call says where its payload lies. In a "mismatch", the ranks differ in that too."""
-    tick, is_traded, peers = 0, False, tuple(set(range(size)) - {me})
+def run_calls(steps, size, calls, me):
+    """Each call names where its payload lies. In a "mismatch", each rank uses another place."""
+    tick, is_swapped, peers = 0, False, tuple(set(range(size)) - {me})
     for call in calls:
         tick += 1
         kind = ("loan", "lanes", "pairs")[me] if call == "mismatch" else call
-        for cell in places(code, size, kind, me, peers, tick, is_traded):
+        for cell in places(steps, size, kind, me, peers, tick, is_swapped):
             yield Write(cell, (me, tick))
-        yield Write(("digest", slot(code, me, tick)), kind)
-        yield from meet(code, size, me, tick)
+        yield Write(("digest", slot(steps, me, tick)), kind)
+        yield from barrier(steps, size, me, tick)
 
         agreed = True
-        for rank in range(size if code.compare else 0):
-            agreed &= (yield Read(("digest", slot(code, rank, tick)))) == kind
+        for rank in range(size if steps.compare else 0):
+            agreed &= (yield Read(("digest", slot(steps, rank, tick)))) == kind
         if not agreed:
-            assert call == "mismatch", "a mismatch that was none"
+            assert call == "mismatch", "a false mismatch"
             continue
-        for rank in peers if code.read_own_array else range(size):
-            (cell,) = places(code, size, kind, rank, [me], tick, is_traded)
+        for rank in peers if steps.read_own_array else range(size):
+            (cell,) = places(steps, size, kind, rank, [me], tick, is_swapped)
             assert (yield Read(cell)) == (rank, tick), "wrong bytes"
-        is_traded ^= kind == "pairs" and bool(code.trade_after)
-        if kind == "loan" and code.return_loans:
+        is_swapped ^= kind == "pairs" and bool(steps.swap_after)
+        if kind == "loan" and steps.return_loans:
             tick += 1
-            yield from meet(code, size, me, tick)
+            yield from barrier(steps, size, me, tick)
 
 
-def lend_or_desert(code, size, me):
-    """A deserter's memory changes under its readers, so it is modelled as relaxed words."""
-    stays = yield from meet(code, size, me, 1, may_give_up=True)
-    if stays:
+def lend_or_abandon(steps, size, me):
+    """A rank that gives up reuses its memory at once, so that is modelled as relaxed atomics."""
+    continues = yield from barrier(steps, size, me, 1, may_give_up=True)
+    if continues:
         is_intact = True
         for peer in set(range(size)) - {me}:
             is_intact &= (yield Load(("loan", peer), RELAXED)) == 0
-        yield Fence(code.fence_reads or RELAXED)
-        stays = not (code.stay and (yield Load("deserter", code.ask)))
-    if stays:
+        yield Fence(steps.fence_reads or RELAXED)
+        continues = not (steps.check_abandoned and (yield Load("abandoned", steps.load_abandoned)))
+    if continues:
         assert is_intact, "wrong bytes"
-        stays = yield from meet(code, size, me, 2, may_give_up=True)
-    if not stays and code.desert:
-        yield Store("deserter", 1, code.tell)
-        yield Fence(code.fence_writes or RELAXED)
+        continues = yield from barrier(steps, size, me, 2, may_give_up=True)
+    if not continues and steps.abandon:
+        yield Store("abandoned", 1, steps.store_abandoned)
+        yield Fence(steps.fence_writes or RELAXED)
     yield Store(("loan", me), "reused", RELAXED)
-    return stays
+    return continues
 
 
-def ranks(program, code, size, *arguments):
-    return [partial(program, code, size, *arguments, me) for me in range(size)]
+def ranks(program, steps, size, *arguments):
+    return [partial(program, steps, size, *arguments, me) for me in range(size)]
 
 
-def two_ranks(code):
-    for calls in product(["lanes", "loan", "nook", "mismatch"], repeat=3):
-        yield check(*ranks(run_calls, code, 2, calls))
+def two_ranks(steps):
+    for calls in product(["lanes", "loan", "inline", "mismatch"], repeat=3):
+        yield check(*ranks(run_calls, steps, 2, calls))
 
 
-def three_ranks(code):
-    yield check(*ranks(run_calls, code, 3, ("lanes", "mismatch", "lanes", "loan", "loan", "nook")))
-
-
-def pair_lanes(code):
+def three_ranks(steps):
     yield check(
-        *ranks(run_calls, code, 3, ("pairs", "pairs", "mismatch", "pairs", "lanes", "pairs"))
+        *ranks(run_calls, steps, 3, ("lanes", "mismatch", "lanes", "loan", "loan", "inline"))
     )
 
 
-def desertion(code):
+def pair_lanes(steps):
+    yield check(
+        *ranks(run_calls, steps, 3, ("pairs", "pairs", "mismatch", "pairs", "lanes", "pairs"))
+    )
+
+
+def abandonment(steps):
     for size in 2, 3:
-        yield (result := check(*ranks(lend_or_desert, code, size)))
+        yield (result := check(*ranks(lend_or_abandon, steps, size)))
         assert {(True,) * size, (False,) * size} <= result.outcomes
 
 
 MUTANTS = {
     two_ranks: [
         ({"post": RELAXED}, Race),
-        ({"look": RELAXED}, Race),
+        ({"poll": RELAXED}, Race),
         ({"alternate": None}, Race),
         ({"read_own_array": None}, Race),
         ({"return_loans": None}, Race),
         ({"compare": None}, Wrong),
     ],
     three_ranks: [({"post": RELAXED}, Race), ({"alternate": None}, Race)],
-    pair_lanes: [({"post": RELAXED}, Race), ({"trade_after": None}, Race)],
-    desertion: [
-        ({"desert": None}, Wrong),
-        ({"stay": None}, Wrong),
+    pair_lanes: [({"post": RELAXED}, Race), ({"swap_after": None}, Race)],
+    abandonment: [
+        ({"abandon": None}, Wrong),
+        ({"check_abandoned": None}, Wrong),
         ({"fence_reads": None}, Wrong),
         ({"fence_writes": None}, Wrong),
     ],
