@@ -200,6 +200,17 @@ class Communicator(Operations[Any]):
         )
 
 
+def close_communicators(session: Session, grace_s: float) -> bool:
+    """Close all open communicators on `session`, newest first. Returns whether none is left open.
+
+    One stays open if this thread is in the middle of a call on it, as in a signal handler.
+    """
+    for communicator in reversed(list(unclosed)):
+        if communicator._group.session is session:
+            communicator._close(grace_s)
+    return all(each._group.session is not session for each in list(unclosed))
+
+
 @after_fork
 def _reset_after_fork() -> None:
     """A forked child shares its parent's slots and sockets, and must touch neither."""
