@@ -13,53 +13,57 @@ from hixl.errors import HixlError, QueueFullError, WaitTimeoutError
 
 
 class DirectTransfer(Transfer):
-    """The engine's copier works on it, and so does every thread that waits for it."""
+    """A copy that the engine's `Copier` performs, together with every thread that waits for it."""
 
-    __slots__ = ("_deadline", "_job", "_timeout_s", "_why_stopped")
+    __slots__ = ("_deadline", "_timeout_s", "_why_stopped", "job")
 
     def __init__(self, copy: Copy, timeout_s: float, explain: Callable[[int], HixlError]) -> None:
         super().__init__()
-        self._job: tuple[Copy, Callable[[int], HixlError]] | None = copy, explain
+        self.job: tuple[Copy, Callable[[int], HixlError]] | None = copy, explain
         self._timeout_s, self._deadline = timeout_s, time.monotonic() + timeout_s
         self._why_stopped: HixlError | None = None
 
-    def _help(self, timeout_s: float | None) -> None:
+    def make_progress(self, timeout_s: float | None) -> None:
         until = math.inf if timeout_s is None else time.monotonic() + timeout_s
-        while (job := self._job) is not None and (now := time.monotonic()) < until:
+        while (job := self.job) is not None and (now := time.monotonic()) < until:
             self._settle(job[0].run(min(CHECK_INTERVAL_S, until - now, self._deadline - now)))
-            self._stop_if_late()
+            self.check_deadline()
+
+    _help = make_progress
 
     def _halt(self, timeout_s: float | None) -> None:
         self._stop(cancelled())
 
-    def _stop_if_late(self) -> None:
+    def check_deadline(self) -> None:
         if time.monotonic() > self._deadline:
             self._stop(WaitTimeoutError(f"the transfer timed out after {self._timeout_s:g} s"))
 
     def _stop(self, why: HixlError) -> None:
-        if (job := self._job) is not None:
-            self._why_stopped = self._why_stopped or why  # first: any thread may be the one to tell
+        if (job := self.job) is not None:
+            # Store the reason first, because any thread may see the stop and report it.
+            self._why_stopped = self._why_stopped or why
             self._settle(job[0].stop())
 
     def _settle(self, outcome: int) -> None:
-        if outcome != RUNNING and (job := self._job) is not None:
+        if outcome != RUNNING and (job := self.job) is not None:
             _, explain = job
             if outcome == DONE:
                 self._complete(None, None)
             else:
                 self._complete(None, self._why_stopped if outcome == STOPPED else explain(outcome))
-            self._job = None  # which holds the memory
+            self.job = None  # releases the memory
 
 
 class Copier:
-    """Sees direct transfers through in order, on a thread of its own."""
+    """A thread that performs direct transfers in order."""
 
     def __init__(self) -> None:
         self._queue: deque[DirectTransfer] = deque()
-        self._lock = threading.RLock()  # taken directly: through a Condition, Ctrl-C can leak it
+        # Use `with self._lock`: Ctrl-C inside `with self._changed` can leave the lock held.
+        self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._closed = False
-        self._next_review = 0.0
+        self._next_check = 0.0
         self._thread = threading.Thread(target=self._serve, name="hixl-copier", daemon=True)
         self._thread.start()
 
@@ -69,11 +73,11 @@ class Copier:
                 raise QueueFullError(f"{len(self._queue)} transfers are already waiting")
             self._queue.append(transfer)
             self._changed.notify()
-        if self._closed:  # the thread may have missed it
+        if self._closed:  # the thread may have ended without seeing the transfer
             join(transfer)
 
     def close(self) -> None:
-        """Shut the gates first, so that what is left fails at once."""
+        """The caller must shut the gates first, so that the queued transfers fail at once."""
         with self._lock:
             self._closed = True
             self._changed.notify()
@@ -85,16 +89,16 @@ class Copier:
                 self._changed.wait_for(lambda: self._queue or self._closed)
                 if not self._queue:
                     return
-            self._queue[0]._help(CHECK_INTERVAL_S)
-            if self._queue[0]._job is None:
+            self._queue[0].make_progress(CHECK_INTERVAL_S)
+            if self._queue[0].job is None:
                 self._queue.popleft()
-            if time.monotonic() > self._next_review:
-                self._review()
+            if time.monotonic() > self._next_check:
+                self._check_deadlines()
 
-    def _review(self) -> None:
-        """Those behind a long transfer have deadlines too."""
+    def _check_deadlines(self) -> None:
+        """Transfers that are queued behind a long one must time out too."""
         for transfer in self._queue.copy():
-            transfer._stop_if_late()
+            transfer.check_deadline()
         with self._lock:
-            self._queue = deque(each for each in self._queue if each._job is not None)
-        self._next_review = time.monotonic() + 2 * CHECK_INTERVAL_S
+            self._queue = deque(each for each in self._queue if each.job is not None)
+        self._next_check = time.monotonic() + 2 * CHECK_INTERVAL_S

@@ -1,4 +1,4 @@
-"""The engine: registered regions, links to peers, and an inbox."""
+"""`Engine`: registered regions, connections to peers, and an inbox of notifications."""
 
 import atexit
 import itertools
@@ -6,53 +6,61 @@ import os
 import re
 import socket
 import threading
-import time
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import zmq
-
-from hixl._native import CHECK_INTERVAL_S, EngineClient, copy_one
+from hixl._native import EngineClient, copy_one
 from hixl.base.arrays import forbid_resizing
 from hixl.base.closable import Closable
 from hixl.base.fork import after_fork
 from hixl.base.native_work import Watchdog
 from hixl.base.settings import Settings, parse_seconds, parse_transport
-from hixl.base.work import Promise, Work, when_done
+from hixl.base.work import Work
+from hixl.engine.connection import INHERITED, EngineContext
+from hixl.engine.connector import CLOSED, Connector, with_secret
 from hixl.engine.direct import Copier
 from hixl.engine.inbox import Inbox, Notification
-from hixl.engine.link import Link
-from hixl.engine.messages import Descriptor
-from hixl.engine.peer import Home, Peer, RemoteRegion, as_name
+from hixl.engine.messages import Descriptor, as_name
+from hixl.engine.peer import Peer, RemoteRegion, connection_of
 from hixl.engine.prepared import PreparedTransfer
-from hixl.engine.region import Region, as_memory
+from hixl.engine.region import Region, registration_of, stop_access
+from hixl.engine.registration import Registration
 from hixl.engine.server import Server
 from hixl.engine.transfer import FINISHED, Transfer
+from hixl.engine.windows import as_memory
 from hixl.errors import PeerLostError, StaleHandleError, UsageError, WaitTimeoutError
 from hixl.transport.addresses import LOOPBACK, Address, own_ip
-from hixl.transport.network import (
-    Network,
-    Socket,
-    disown_listeners,
-    end_context,
-    new_context,
-)
-from hixl.transport.secret import shared_secret
+from hixl.transport.network import Network, disown_listeners, end_context, new_context
 
 _EXIT_TIMEOUT_S = 1.0
-_REDIALS = 4  # a process that dies can hang up twice: on a connection, and on its listener's queue
 
 _numbers = itertools.count()
-_unclosed: set["Engine"] = set()
+_open_engines: dict["Engine", tuple[Address, Connector]] = {}  # with what a forked child resets
 
 
 class Engine(Closable):
-    """Reads and writes peers' memory, and lets peers use its own. Safe from any thread.
+    """Reads and writes the memory of peers, and lets peers read and write registered memory.
 
-    It listens on loopback, or in a job of several hosts on the job's network, unless `listen`
-    gives a `HOST:PORT`, where port 0 is any. It serves until it is closed or the process ends.
-    `transport` and `timeout_s` default to the environment's settings.
+    An engine serves its peers in the background until it is closed or the process ends. All
+    methods are thread-safe. A forked child must create its own engine.
+
+    Args:
+        name: What peers call this engine: 1 to 256 printable characters. The default is made of
+            the host name and the process id.
+        listen: The `HOST:PORT` to listen on, where port 0 means any free port. The default is
+            loopback, or in a job of several hosts, this host's address on the job's network.
+        transport: `"auto"`, or `"zmq"` to use sockets even on one host. The default is
+            `HIXL_TRANSPORT`.
+        timeout_s: The default timeout of all calls, in seconds. The default is `HIXL_TIMEOUT`.
+
+    Attributes:
+        name: The engine's name.
+        address: The `HOST:PORT` on which the engine listens.
+        descriptor: Bytes that another engine passes to `connect`.
+
+    Raises:
+        UsageError: An argument is invalid, or the engine cannot listen on the address.
     """
 
     def __init__(
@@ -73,77 +81,127 @@ class Engine(Closable):
         if timeout_s is not None:
             settings = replace(settings, timeout_s=parse_seconds(timeout_s))
         address = _where_to_listen(listen, settings)
-        self._settings, self._pid = settings, os.getpid()
-        self._lock = threading.RLock()
-        self._peers: dict[tuple[Address, bytes], Peer] = {}
-        self._links: set[Link] = set()  # until they have failed, and nothing on them is pending
-        self._inbox = Inbox()
-        self._context: zmq.Context[Socket] = new_context()
+        self._pid, self._lock = os.getpid(), threading.RLock()
+        self._regions: set[Region] = set()
+        self._inbox, self._zmq_context = Inbox(), new_context()
 
-        keyed = self._with_secret() if listen or not address.is_loopback else settings
-        network = Network(address, keyed, self._context)
-        self._watchdog = Watchdog("hixl-engine", self._review)
+        keyed = with_secret(settings) if listen or not address.is_loopback else settings
+        network = Network(address, keyed, self._zmq_context)
+        self._watchdog = Watchdog("hixl-engine", self._check)
         signal = self._watchdog.signal
         self._server = Server(self.name, address, network, keyed, self._inbox, signal)
         self.address = str(self._server.descriptor.address)
         self.descriptor = self._server.descriptor.encode()
         self._copier, client = Copier(), EngineClient(signal)
-        self._home = Home(self.name, self.descriptor, settings, client, signal, self._forget_peer)
+        self._context = EngineContext(self.name, self.descriptor, settings, client, signal)
+        self._connector = Connector(self._context, self._zmq_context)
         self._watchdog.start()
-        _unclosed.add(self)
+        _open_engines[self] = self._server.descriptor.address, self._connector
 
     def __repr__(self) -> str:
         return f"<hixl.Engine {self.name!r} at {self.address}>"
 
     def register(self, memory: Any, *, writable: bool | None = None, name: str = "") -> Region:
-        """Offer a device buffer or any contiguous array to peers, until the region is closed.
+        """Let peers use some memory. The engine keeps it alive until the region is closed.
 
-        Peers may write it if this process may, unless `writable` is False. Regions may overlap.
-        With a `name`, a connected peer needs no descriptor to open it.
+        Args:
+            memory: A device buffer, or any contiguous array or CPU tensor. Regions may overlap.
+                A registered tensor can never be resized again.
+            writable: Whether peers may write it. By default they may, unless it is read-only.
+            name: Lets any connected peer open the region with `Peer.open`. A later region with
+                the same name replaces this one under that name.
+
+        Returns:
+            The region. Send its `descriptor` to the peers.
+
+        Raises:
+            UsageError: `memory` is not a contiguous array, it is read-only although `writable` is
+                True, or the engine is closed.
         """
         array = as_memory(memory)
         forbid_resizing(memory)
         if writable and not array.flags.writeable:
             raise UsageError("a read-only array cannot be registered as writable")
         writable = array.flags.writeable if writable is None else bool(writable)
-        name = name and as_name(name)
-        server = self._server
-
-        def forget(region: Region) -> None:
-            with self._lock:
-                server.remove(region, name)
-
-        self._check_open()
+        name, timeout_s = name and as_name(name), self._context.settings.timeout_s
+        self._check_open()  # also before the lock, which a forked child may have inherited locked
         with self._lock:
             self._check_open()
-            region = Region(array, writable, server.descriptor, self._settings.timeout_s, forget)
-            server.add(region, name)
+            registration = Registration(array, writable, name)
+            region = Region(registration, self._server.descriptor, timeout_s, self._forget_region)
+            self._regions.add(region)
+            self._server.add(registration)
         return region
 
     def open(self, descriptor: bytes, *, timeout_s: float | None = None) -> RemoteRegion:
-        """Reach a peer's region by the fastest path that works, connecting if need be."""
+        """Open a peer's region by the fastest path that works. Connects first if necessary.
+
+        Args:
+            descriptor: The `Region.descriptor` of the peer's region.
+            timeout_s: How long to wait for each reply, in seconds. The default is the engine's
+                timeout.
+
+        Returns:
+            The region, to pass to `read` and `write`.
+
+        Raises:
+            StaleHandleError: The region is closed, or its engine has ended or is unreachable.
+            WaitTimeoutError: The peer did not reply in time.
+            UsageError: The bytes are not a region's descriptor, or this engine is closed.
+        """
         if not (token := Descriptor.decode(descriptor).token):
             raise UsageError("this is an engine's descriptor; open() needs a region's")
         peer = self.connect(descriptor, timeout_s=timeout_s)
         try:
-            return peer._open(token, "", self._home.timeout(timeout_s))
+            return RemoteRegion(peer, connection_of(peer).open(token, "", timeout_s))
         except PeerLostError as error:
             raise StaleHandleError(f"the descriptor is stale: {error}") from None
 
     def connect(self, where: bytes | str, *, timeout_s: float | None = None) -> Peer:
-        """The engine behind any descriptor of its, or at a `HOST:PORT` with the same secret."""
+        """Connect to another engine, or reuse the existing connection.
+
+        Args:
+            where: The descriptor of the other engine or of one of its regions, or its
+                `HOST:PORT`. For an address, both engines must have the same shared secret.
+            timeout_s: How long to wait, in seconds. The default is the engine's timeout.
+
+        Returns:
+            The connected peer.
+
+        Raises:
+            StaleHandleError: The descriptor's engine has ended, restarted or is unreachable.
+            PeerLostError: Nothing listens at the address.
+            WaitTimeoutError: The peer did not reply in time.
+            UsageError: `where` is malformed, the program at the address is not an engine with
+                the same secret, or this engine is closed.
+        """
         peer: Peer = self.start_connect(where, timeout_s=timeout_s).wait()
         return peer
 
     def start_connect(self, where: bytes | str, *, timeout_s: float | None = None) -> Work:
-        """The non-blocking form of `connect`."""
-        work = Promise()
-        self._greet(where, self._home.timeout(timeout_s), work, _REDIALS)
-        return work
+        """Start `connect` in the background.
+
+        Args:
+            where: As for `connect`.
+            timeout_s: As for `connect`.
+
+        Returns:
+            A handle whose `wait` returns the `Peer`, or raises what `connect` raises. Cancelling
+            it ends only the wait, because other calls may share the connection.
+
+        Raises:
+            UsageError: `where` is malformed, or this engine is closed.
+        """
+        self._check_open()
+        return self._connector.start_connect(where, timeout_s)
 
     def peers(self) -> list[Peer]:
-        """Those that this engine has connected to, and not lost."""
-        return [peer for peer in list(self._peers.values()) if peer.is_connected]
+        """List the engine's outgoing connections.
+
+        Returns:
+            The peers that this engine has connected to, and that are still connected.
+        """
+        return [peer for peer in self._connector.peers() if peer.is_connected]
 
     def read(
         self,
@@ -156,11 +214,30 @@ class Engine(Closable):
         notify: bytes | str | None = None,
         timeout_s: float | None = None,
     ) -> Transfer:
-        """Copy blocks of `remote` into `local`, which is a region or any contiguous array.
+        """Start copying blocks from a peer's region into local memory.
 
-        The offsets and lengths are in bytes. Each is an integer or an array of them, and they
-        broadcast against each other. The peer gets `notify` only after all bytes have moved. The
-        transfer fails if it has not ended after `timeout_s`.
+        The offsets and `nbytes` are integers or arrays of integers, and broadcast against each
+        other. Blocks move in any order, so their targets must not overlap.
+
+        Args:
+            local: A `Region`, or any contiguous array, tensor or device buffer.
+            local_offsets: Where each block starts in `local`, in bytes.
+            remote: The peer's region, from `open` or `Peer.open`.
+            remote_offsets: Where each block starts in `remote`, in bytes.
+            nbytes: The length of each block, in bytes.
+            notify: A message for the peer's inbox, of at most 256 KiB. It is sent after all the
+                bytes have moved, and never if the transfer fails.
+            timeout_s: The transfer fails after this many seconds. The default is the engine's
+                timeout.
+
+        Returns:
+            The handle of the transfer. Errors that come from the peer are raised by its `wait`.
+
+        Raises:
+            UsageError: A block lies outside its region, the target is read-only, or a region is
+                closed. No byte has moved.
+            QueueFullError: Too many transfers are already waiting.
+            AbortedError: This process has closed the connection.
         """
         is_plain = notify is None and timeout_s is None
         if is_plain and copy_one(local, local_offsets, remote, remote_offsets, nbytes, False):
@@ -179,7 +256,31 @@ class Engine(Closable):
         notify: bytes | str | None = None,
         timeout_s: float | None = None,
     ) -> Transfer:
-        """Copy blocks of `local` into `remote`. See `read`."""
+        """Start copying blocks from local memory into a peer's region.
+
+        The offsets and `nbytes` are integers or arrays of integers, and broadcast against each
+        other. Blocks move in any order, so their targets must not overlap.
+
+        Args:
+            local: A `Region`, or any contiguous array, tensor or device buffer.
+            local_offsets: Where each block starts in `local`, in bytes.
+            remote: The peer's region, from `open` or `Peer.open`.
+            remote_offsets: Where each block starts in `remote`, in bytes.
+            nbytes: The length of each block, in bytes.
+            notify: A message for the peer's inbox, of at most 256 KiB. It is sent after all the
+                bytes have moved, and never if the transfer fails.
+            timeout_s: The transfer fails after this many seconds. The default is the engine's
+                timeout.
+
+        Returns:
+            The handle of the transfer. Errors that come from the peer are raised by its `wait`.
+
+        Raises:
+            UsageError: A block lies outside its region, the target is read-only, or a region is
+                closed. No byte has moved.
+            QueueFullError: Too many transfers are already waiting.
+            AbortedError: This process has closed the connection.
+        """
         is_plain = notify is None and timeout_s is None
         if is_plain and copy_one(local, local_offsets, remote, remote_offsets, nbytes, True):
             return FINISHED
@@ -189,129 +290,131 @@ class Engine(Closable):
     def prepare_read(
         self, local: Any, local_offsets: Any, remote: RemoteRegion, remote_offsets: Any, nbytes: Any
     ) -> PreparedTransfer:
-        """Check a `read` now, to post it later, as often as needed."""
+        """Check the blocks of a `read` once, to start it later.
+
+        Args:
+            local: A `Region`, or any contiguous array, tensor or device buffer.
+            local_offsets: Where each block starts in `local`, in bytes.
+            remote: The peer's region, from `open` or `Peer.open`.
+            remote_offsets: Where each block starts in `remote`, in bytes.
+            nbytes: The length of each block, in bytes.
+
+        Returns:
+            An object whose `post` starts the transfer, any number of times.
+
+        Raises:
+            UsageError: A block lies outside its region, the target is read-only, or `local` is a
+                closed region.
+        """
         blocks = local, local_offsets, remote, remote_offsets, nbytes
         return PreparedTransfer(self._copier, False, *blocks)
 
     def prepare_write(
         self, local: Any, local_offsets: Any, remote: RemoteRegion, remote_offsets: Any, nbytes: Any
     ) -> PreparedTransfer:
+        """Check the blocks of a `write` once, to start it later.
+
+        Args:
+            local: A `Region`, or any contiguous array, tensor or device buffer.
+            local_offsets: Where each block starts in `local`, in bytes.
+            remote: The peer's region, from `open` or `Peer.open`.
+            remote_offsets: Where each block starts in `remote`, in bytes.
+            nbytes: The length of each block, in bytes.
+
+        Returns:
+            An object whose `post` starts the transfer, any number of times.
+
+        Raises:
+            UsageError: A block lies outside its region, the target is read-only, or `local` is a
+                closed region.
+        """
         blocks = local, local_offsets, remote, remote_offsets, nbytes
         return PreparedTransfer(self._copier, True, *blocks)
 
     def receive(self, timeout_s: float | None = None) -> Notification:
-        """Wait for the oldest unread notification."""
-        return self._inbox.take(0 if timeout_s == 0 else self._home.timeout(timeout_s))
+        """Take a notification from the inbox, and wait for one if it is empty.
+
+        Args:
+            timeout_s: How long to wait, in seconds; 0 does not wait. The default is the engine's
+                timeout.
+
+        Returns:
+            The oldest unread notification.
+
+        Raises:
+            WaitTimeoutError: No notification arrived in time.
+            AbortedError: The engine is closed, and its inbox is empty.
+        """
+        return self._inbox.take(0 if timeout_s == 0 else self._context.timeout(timeout_s))
 
     async def receive_async(self) -> Notification:
-        """The same for a coroutine, with no time limit. Cancelling it loses no notification."""
+        """Like `receive`, in a coroutine and with no timeout. Cancelling loses no notification.
+
+        Returns:
+            The oldest unread notification.
+
+        Raises:
+            AbortedError: The engine is closed, and its inbox is empty.
+        """
         while True:
             await self._inbox.arrival()
-            with suppress(WaitTimeoutError):  # another took it
+            with suppress(WaitTimeoutError):  # another receiver was faster
                 return self._inbox.take(0)
 
     def notifications(self) -> list[Notification]:
-        """Take all unread notifications, oldest first. Never blocks."""
+        """Empty the inbox. Never blocks.
+
+        Returns:
+            All unread notifications, oldest first.
+        """
         return self._inbox.take_all()
 
     def close(self, timeout_s: float | None = None) -> None:
-        """Fail what is pending, and close every link and region. Twice is harmless."""
-        timeout_s = self._home.timeout(timeout_s)
+        """Fail all pending operations, and close every connection and region. Idempotent.
+
+        Args:
+            timeout_s: How long to wait for each region's writers, in seconds. The default is the
+                engine's timeout.
+
+        Raises:
+            WaitTimeoutError: A peer is stalled in a write to a region. Call `close` again.
+        """
+        timeout_s = self._context.timeout(timeout_s)
         if os.getpid() != self._pid:
             return
         with self._lock:
-            was_open = self in _unclosed
-            _unclosed.discard(self)
-            regions = list(self._server.regions.values())
+            was_open = _open_engines.pop(self, None) is not None
+            regions = list(self._regions)
         if was_open:
-            self._close_links()
+            self._connector.close()
+            self._watchdog.close()
+            self._server.close()
             self._inbox.close()
         for region in regions:
-            region._shut()
+            stop_access(region)
         if was_open:
             self._copier.close()
-            end_context(self._context)
+            end_context(self._zmq_context)
         for region in regions:
             region.close(timeout_s)
 
     def _check_open(self) -> None:
-        if os.getpid() != self._pid:
-            raise UsageError("this engine is the parent process's; make a new one")
-        if self._is_closed():
-            raise UsageError("the engine is closed")
+        if self not in _open_engines:
+            raise UsageError(CLOSED if os.getpid() == self._pid else INHERITED)
 
-    def _is_closed(self) -> bool:
-        return self not in _unclosed
-
-    def _with_secret(self) -> Settings:
-        return replace(self._settings, secret=shared_secret(self._settings.secret))
-
-    def _dial(self, where: bytes | str) -> Peer:
-        """It can be notified at once, before it has been greeted."""
-        self._check_open()
-        if isinstance(where, str):
-            address, key = Address.resolve(where), b""
-        else:
-            descriptor = Descriptor.decode(where)
-            address, key = descriptor.address, descriptor.key
+    def _forget_region(self, region: Region) -> None:
         with self._lock:
-            self._check_open()
-            if (peer := self._peers.get((address, key))) is None or peer._link.failure:
-                settings = self._settings if key and address.is_loopback else self._with_secret()
-                network = Network(address, settings, self._context)
-                peer = Peer(self._home, network, address, key or network.token("engine", address))
-                self._peers[address, key] = peer
-                self._links.add(peer._link)
-                self._home.signal.raise_()  # in case it has failed already
-        return peer
+            self._server.remove(registration_of(region))
+            self._regions.discard(region)
 
-    def _greet(self, where: bytes | str, timeout_s: float, work: Promise, num_redials: int) -> None:
-        peer, since = self._dial(where), time.monotonic()
+    def _check(self) -> bool:
+        self._server.handle_requests()
+        return self._connector.check()
 
-        def fail(error: BaseException) -> None:
-            # A stranger hangs up every time. One that was dying is gone by the next, or is back.
-            is_hang_up = isinstance(error, PeerLostError) and not peer._link.found_nobody
-            if is_hang_up and isinstance(where, str) and num_redials:
-                left_s = max(since + timeout_s - time.monotonic(), CHECK_INTERVAL_S)
-                with suppress(UsageError):  # the engine has closed
-                    return self._greet(peer.address, left_s, work, num_redials - 1)
-            return work.fail(_explain_refusal(error, where, peer))
 
-        def conclude() -> None:
-            if error := greeting.error():
-                if isinstance(error, StaleHandleError):  # which only its answer can be
-                    peer.close()
-                fail(error)
-            else:
-                peer._meet(greeting.wait())
-                work.succeed(peer)
-
-        if peer.is_connected:
-            return work.succeed(peer)
-        try:
-            greeting = peer._greet(timeout_s)
-        except PeerLostError as error:  # the link has failed already
-            return fail(error)
-        return when_done(greeting, conclude)
-
-    def _forget_peer(self, peer: Peer) -> None:
-        with self._lock:
-            self._peers = {key: known for key, known in self._peers.items() if known is not peer}
-
-    def _review(self) -> bool:
-        self._server.answer_controls()
-        for link in list(self._links):
-            link.review()
-            if link.failure is not None and not link.exchanges:
-                self._links.discard(link)
-        return any(link.exchanges for link in list(self._links))
-
-    def _close_links(self) -> None:
-        for peer in list(self._peers.values()):
-            peer.close()
-        self._home.client.close()
-        self._watchdog.close()
-        self._server.close()
+def last_served(engine: Engine, region: Region) -> float:
+    """The `time.monotonic` at which the region was last used over a socket, or 0 if never."""
+    return engine._server.last_served(registration_of(region))  # noqa: SLF001
 
 
 def _where_to_listen(listen: str | None, settings: Settings) -> Address:
@@ -319,38 +422,22 @@ def _where_to_listen(listen: str | None, settings: Settings) -> Address:
         job = Address.resolve(settings.rendezvous) if settings.rendezvous else Address(LOOPBACK, 0)
         return Address(own_ip(job, settings), 0)
     if (address := Address.resolve(str(listen))).ip in ("0.0.0.0", "::"):
-        raise UsageError(f"listen must be an address that peers can dial, not {address}")
+        raise UsageError(f"listen must be an address that peers can connect to, not {address}")
     return address
-
-
-def _explain_refusal(error: BaseException, where: bytes | str, peer: Peer) -> BaseException:
-    address = peer.address
-    if not isinstance(error, PeerLostError | StaleHandleError):
-        return error
-    if isinstance(where, str):
-        if peer._link.found_nobody:
-            return PeerLostError(f"nothing listens at {address}")
-        return UsageError(
-            f"{address} hung up: it is no engine, or its secret or encryption differs"
-        )
-    return StaleHandleError(
-        f"the descriptor is stale: its engine, at {address}, has closed or restarted, "
-        "cannot be reached from here, or has another secret"
-    )
 
 
 @atexit.register
 def _close_all() -> None:
-    for engine in list(_unclosed):
+    for engine in list(_open_engines):
         with suppress(WaitTimeoutError):
             engine.close(_EXIT_TIMEOUT_S)
 
 
 @after_fork
 def _reset_after_fork() -> None:
-    if _unclosed:
-        disown_listeners([engine._server.descriptor.address for engine in _unclosed])
-    for engine in _unclosed:
-        for peer in engine._peers.values():
-            peer._disown()
-    _unclosed.clear()
+    if _open_engines:
+        disown_listeners([address for address, _ in _open_engines.values()])
+    for _, connector in _open_engines.values():
+        for peer in connector.peers():
+            connection_of(peer).reset_after_fork()
+    _open_engines.clear()

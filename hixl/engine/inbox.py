@@ -1,4 +1,4 @@
-"""Where notifications wait to be read."""
+"""The bounded queue of an engine's unread notifications."""
 
 import threading
 from collections import deque
@@ -13,21 +13,33 @@ MAX_BYTES = 64 * MiB
 
 
 class Notification(NamedTuple):
-    sender: str  # the name of its engine
+    """A message from another engine.
+
+    Attributes:
+        sender: The name that the sending engine gave itself.
+        message: The content. Text arrives as UTF-8.
+        sender_descriptor: Pass it to `Engine.connect` to reply.
+    """
+
+    sender: str
     message: bytes
-    sender_descriptor: bytes  # for `Engine.connect`, to answer
+    sender_descriptor: bytes
 
 
 class Inbox:
+    """A thread-safe queue, limited to `MAX_NOTIFICATIONS` messages and `MAX_BYTES`."""
+
     def __init__(self) -> None:
         self._unread: deque[Notification] = deque()
         self._nbytes = 0
         self._closed = False
-        self._lock = threading.RLock()  # taken directly: through a Condition, Ctrl-C can leak it
+        # Use `with self._lock`: Ctrl-C inside `with self._changed` can leave the lock held.
+        self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._arrival: Promise | None = None
 
     def put(self, notification: Notification) -> None:
+        """Append a notification, or raise `QueueFullError`."""
         with self._lock:
             nbytes = self._nbytes + len(notification.message)
             if len(self._unread) >= MAX_NOTIFICATIONS or nbytes > MAX_BYTES:
@@ -38,27 +50,30 @@ class Inbox:
             self._wake()
 
     def take(self, timeout_s: float) -> Notification:
+        """See `Engine.receive`."""
         with self._lock:
             limit_s = min(timeout_s, threading.TIMEOUT_MAX)
             if not self._changed.wait_for(lambda: self._unread or self._closed, limit_s):
-                raise WaitTimeoutError(f"no notification came within {timeout_s:g} s")
+                raise WaitTimeoutError(f"no notification arrived within {timeout_s:g} s")
             if not self._unread:
                 raise AbortedError("the engine was closed")
             self._nbytes -= len(self._unread[0].message)
             return self._unread.popleft()
 
     def take_all(self) -> list[Notification]:
+        """See `Engine.notifications`."""
         with self._lock:
             unread, self._unread, self._nbytes = self._unread, deque(), 0
             return list(unread)
 
     def close(self) -> None:
+        """Wake all waiting threads. Unread notifications can still be taken."""
         with self._lock:
             self._closed = True
             self._wake()
 
     def arrival(self) -> Work:
-        """Done once there is something to take, or the inbox is closed."""
+        """Return a `Work` that is done when the inbox has a notification or is closed."""
         with self._lock:
             self._arrival = arrival = self._arrival or Promise()
             if self._unread or self._closed:

@@ -1,7 +1,7 @@
-"""A connection to one peer's listener, and the handles of what is asked over it.
+"""`Link`, the socket of one outgoing connection, and the handles of the requests sent over it.
 
-The native core sends the requests and takes the answers; see `native/engine/client.hpp`. Here are
-the deadlines, and the errors.
+The native core sends the requests and receives the replies; see `native/engine/client.hpp`. This
+module checks the deadlines and creates the errors.
 """
 
 import os
@@ -14,8 +14,8 @@ from hixl._native import AnswerCode, Blocks, Entry, ExchangeFailure, Gate, LinkS
 from hixl.base.codec import DecodeError
 from hixl.base.native_work import NativeWork, Registry
 from hixl.engine.messages import CODEC, MAX_PAYLOAD_BYTES, Refused
-from hixl.engine.region import DEREGISTERED, LOCAL_CLOSED, REMOTE_CLOSED, wait_until
 from hixl.engine.transfer import Transfer, cancelled
+from hixl.engine.windows import DEREGISTERED, LOCAL_CLOSED, REMOTE_CLOSED, wait_until
 from hixl.errors import (
     HixlError,
     PeerLostError,
@@ -39,7 +39,7 @@ _REASONS = {
 
 
 class Exchange(Transfer, NativeWork):
-    """A read or a write. The core ends its `entry` in the trace if it succeeds."""
+    """A read or a write over a socket. On success, the native core ends its trace `entry`."""
 
     def __init__(
         self, link: "Link", task: _native.Exchange, timeout_s: float, entry: Entry | None = None
@@ -50,18 +50,17 @@ class Exchange(Transfer, NativeWork):
         self._id = 0
 
     def wait(self, timeout_s: float | None = None) -> Any:
-        """Its result or error. Passing `timeout_s` does not end the transfer."""
         if not self._done:
             self._check_process()
         return NativeWork.wait(self, timeout_s)
 
-    def review(self) -> None:
+    def check(self) -> None:
         if (task := self._task) is None or self.done():
             return
         if task.has_ended():
             self._stop(self._link.explain(task))
         elif time.monotonic() > self._deadline:
-            late = f"{self._link.peer} did not answer within {self._timeout_s:g} s"
+            late = f"{self._link.peer} did not reply within {self._timeout_s:g} s"
             self._stop(WaitTimeoutError(late))
 
     def _stop(self, why: HixlError) -> None:
@@ -77,31 +76,31 @@ class Exchange(Transfer, NativeWork):
         link, task = self._link, self._task
         self._stop(link.explain(task) if task and task.has_ended() else cancelled())
         timeout_s = self._timeout_s if timeout_s is None else timeout_s
-        doubt = "some of the transfer's bytes may yet land"
+        doubt = "some of the transfer's bytes may still be written"
         if not wait_until(lambda: link.has_ended or not link.is_writing(self._id), timeout_s):
             self.error()
-            raise WaitTimeoutError(f"{link.peer} did not answer within {timeout_s:g} s; {doubt}")
+            raise WaitTimeoutError(f"{link.peer} did not reply within {timeout_s:g} s; {doubt}")
         if link.is_writing(self._id) and not link.peer_has_ended():
-            raise PeerLostError(f"the link to {link.peer} is down; {doubt}")
+            raise PeerLostError(f"the connection to {link.peer} is down; {doubt}")
 
 
-class Question(Exchange):
-    """A control message. Its result is the answer, unless that says no more than yes."""
+class ControlRequest(Exchange):
+    """A control message. Its result is the decoded reply if `keeps_reply`, and otherwise None."""
 
-    answer_type: type
-    keeps_answer: bool
+    reply_type: type
+    keeps_reply: bool
 
     def _complete(self, result: Any, error: BaseException | None) -> None:
         if error is None:
             try:
-                result = self._link.read_answer(result, self.answer_type)
+                result = self._link.decode_reply(result, self.reply_type)
             except HixlError as refusal:
                 error = refusal.with_traceback(None)
-        super()._complete(result if self.keeps_answer and error is None else None, error)
+        super()._complete(result if self.keeps_reply and error is None else None, error)
 
 
 class Link:
-    """Safe from any thread."""
+    """Thread-safe. Once `failure` is set, the link stays failed."""
 
     def __init__(
         self,
@@ -115,12 +114,12 @@ class Link:
         self.failure: HixlError | None = None
         self.exchanges: Registry = {}
         self._signal, self._address, self._on_failed = signal, address, on_failed
-        self._was_hung_up_on = False
+        self._was_closed_by_peer = False
         try:
             transport = network.transport(MAX_PAYLOAD_BYTES, notices_cuts=True)
             self._native = client.dial(transport, *address)
         except OSError as error:
-            raise HixlError(f"cannot dial {self.peer}: {error.strerror}") from None
+            raise HixlError(f"cannot connect to {self.peer}: {error.strerror}") from None
         self.is_writing = self._native.is_writing
 
     @property
@@ -128,13 +127,13 @@ class Link:
         return self._native.state is not LinkState.OPEN
 
     @property
-    def found_nobody(self) -> bool:
+    def was_refused(self) -> bool:
         return self._native.state is LinkState.REFUSED
 
     def peer_has_ended(self) -> bool:
-        """As opposed to being left by us. Off loopback, it may only be stalled or cut off."""
-        self.notice_end()
-        return self._was_hung_up_on and self._address.is_loopback
+        """Whether the peer is surely gone. On another host, it could just be unreachable."""
+        self._detect_end()
+        return self._was_closed_by_peer and self._address.is_loopback
 
     def transfer(
         self,
@@ -149,32 +148,32 @@ class Link:
         task = self._native.transfer(writes, blocks, local, *remote, entry)
         return self._start(Exchange(self, task, timeout_s, entry), task)
 
-    def ask(
-        self, message: Any, answer_type: type, timeout_s: float, keeps_answer: bool = True
+    def request(
+        self, message: Any, reply_type: type, timeout_s: float, keeps_reply: bool = True
     ) -> Exchange:
         task = self._native.control(CODEC.encode(message))
-        question = Question(self, task, timeout_s)
-        question.answer_type, question.keeps_answer = answer_type, keeps_answer
-        return self._start(question, task)
+        request = ControlRequest(self, task, timeout_s)
+        request.reply_type, request.keeps_reply = reply_type, keeps_reply
+        return self._start(request, task)
 
-    def read_answer(self, data: bytes, expected: type) -> Any:
+    def decode_reply(self, data: bytes, expected: type) -> Any:
         try:
-            answer = CODEC.decode(data)
-            if type(answer) not in (Refused, expected):
-                raise DecodeError("its answer is of the wrong kind")
+            reply = CODEC.decode(data)
+            if type(reply) not in (Refused, expected):
+                raise DecodeError("its reply has the wrong type")
         except DecodeError as error:
-            self._set_failure(PeerLostError(f"{self.peer} does not keep to the protocol: {error}"))
+            self._set_failure(PeerLostError(f"{self.peer} violates the protocol: {error}"))
             raise self.error() from None
-        if isinstance(answer, Refused):
-            raise _REFUSALS.get(answer.error, UsageError)(f"{self.peer} refused: {answer.reason}")
-        return answer
+        if isinstance(reply, Refused):
+            raise _REFUSALS.get(reply.error, UsageError)(f"{self.peer} refused: {reply.reason}")
+        return reply
 
     def error(self) -> HixlError:
         assert self.failure is not None
         return copy_error(self.failure)
 
     def explain(self, task: _native.Exchange) -> HixlError:
-        """Why it has failed."""
+        """Create the error of a task that has failed."""
         match task.failure:
             case ExchangeFailure.REFUSED if task.code is AnswerCode.STALE:
                 return StaleHandleError(f"{self.peer} refused: {DEREGISTERED}")
@@ -186,30 +185,28 @@ class Link:
                 return UsageError(REMOTE_CLOSED)
             case ExchangeFailure.CANCELLED:
                 return cancelled()
-        self.notice_end()
+        self._detect_end()
         return self.error()
 
     def fail(self, failure: HixlError) -> None:
-        """End the link and all that is pending on it. Only the first failure counts."""
+        """Close the link and fail its pending requests. Only the first failure counts."""
         self._set_failure(failure)
-        self.review()
+        self.check()
 
-    def review(self) -> None:
-        self.notice_end()
+    def check(self) -> None:
+        self._detect_end()
         for exchange in list(self.exchanges):
-            exchange.review()
+            exchange.check()
 
-    def notice_end(self) -> None:
+    def _detect_end(self) -> None:
         if self.failure is None and self.has_ended:
             is_broken = self._native.state is LinkState.BROKEN
-            how = (
-                "does not keep to the protocol" if is_broken else "has closed, died or been cut off"
-            )
-            self._was_hung_up_on = self.failure is None and not is_broken
+            how = "violates the protocol" if is_broken else "has closed, died or become unreachable"
+            self._was_closed_by_peer = self.failure is None and not is_broken
             self._set_failure(PeerLostError(f"{self.peer} {how}"))
 
     def _set_failure(self, failure: HixlError) -> None:
-        """Safe to repeat, since Ctrl-C may cut it short."""
+        """Idempotent, because Ctrl-C may interrupt it."""
         self.failure = self.failure or failure
         self._native.close()
         self._on_failed()
@@ -221,5 +218,5 @@ class Link:
             count = self._native.num_waiting()
             raise QueueFullError(f"{count} operations are already waiting for {self.peer}")
         if self.failure is not None:  # the watchdog may have ended meanwhile
-            exchange.review()
+            exchange.check()
         return exchange

@@ -1,7 +1,7 @@
 """The control messages that engines exchange. Reads and writes are in `native/engine/wire.hpp`.
 
-A listener remembers nothing about its callers: each request brings its own proof. A *key* admits
-to an engine, and a *token* to one region.
+The server keeps no state about its clients, so each request carries its own credential. A *key*
+gives access to an engine, and a *token* gives access to one region.
 """
 
 import ipaddress
@@ -23,7 +23,7 @@ _MAX_DESCRIPTOR_BYTES = 256
 class Descriptor(NamedTuple):
     ip: str
     port: int
-    key: bytes  # random, so it is also the engine's incarnation
+    key: bytes  # random, so a restarted engine has another
     token: int = 0  # 0 stands for the engine itself
 
     @property
@@ -31,7 +31,7 @@ class Descriptor(NamedTuple):
         return Address(self.ip, self.port)
 
     def encode(self) -> bytes:
-        """With a checksum, so that damage cannot send a peer to another address."""
+        """Includes a checksum, so that a damaged copy cannot lead to another address."""
         return CODEC.encode_with_checksum(self)
 
     @classmethod
@@ -51,9 +51,11 @@ class Hello(NamedTuple):
 
 
 class Welcome(NamedTuple):
+    """The reply to `Hello`. A local peer uses the canary to test `process_vm_readv`."""
+
     name: str
     server_id: str
-    exporter: str  # empty if the engine wants ZeroMQ alone
+    exporter: str  # its address; empty if the engine uses only ZeroMQ
     canary_address: int
     canary: bytes
     job: str = ""
@@ -61,7 +63,7 @@ class Welcome(NamedTuple):
 
 
 class Describe(NamedTuple):
-    """By token, or if that is 0, by name."""
+    """Asks for a region by its token, or if that is 0, by its name."""
 
     key: bytes
     token: int
@@ -69,11 +71,11 @@ class Describe(NamedTuple):
 
 
 class Described(NamedTuple):
-    token: int  # at the exporter, it opens a gate
+    token: int  # the exporter gives a gate for this token
     nbytes: int
     writable: bool
     address: int
-    memory_token: int  # at the exporter, it maps the region; 0 for ordinary memory
+    memory_token: int  # the exporter gives the memory for this token; 0 if not device memory
 
 
 class Notify(NamedTuple):
@@ -93,3 +95,18 @@ class Refused(NamedTuple):
 
 
 CODEC = Codec(Descriptor, Hello, Welcome, Describe, Described, Notify, Accepted, Refused)
+
+
+def as_name(name: str) -> str:
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+        raise UsageError(f"a name has 1 to {MAX_NAME_LENGTH} printable characters, unlike {name!r}")
+    return name
+
+
+def as_message(message: bytes | str) -> bytes:
+    if not isinstance(message, str | bytes | bytearray | memoryview):
+        raise UsageError(f"a notification is bytes or text, not {type(message).__name__}")
+    data = message.encode(errors="replace") if isinstance(message, str) else bytes(message)
+    if len(data) > MAX_NOTIFICATION_BYTES:
+        raise UsageError(f"a notification holds {MAX_NOTIFICATION_BYTES} bytes, not {len(data)}")
+    return data

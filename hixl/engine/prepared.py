@@ -1,4 +1,4 @@
-"""A transfer's blocks, checked once, and the start of their journey by whichever path."""
+"""`PreparedTransfer`: checks the blocks of a transfer once, and starts it on the right path."""
 
 import errno
 import os
@@ -13,16 +13,25 @@ from hixl.base.arrays import Array, as_array
 from hixl.base.work import DEFAULT_CALLBACKS, WorkContext, join, set_context
 from hixl.engine.direct import Copier, DirectTransfer
 from hixl.engine.link import Exchange
-from hixl.engine.peer import RemoteRegion, as_message
-from hixl.engine.region import LOCAL_CLOSED, Region, as_memory, window_on
+from hixl.engine.messages import as_message
+from hixl.engine.peer import RemoteRegion, opened_region_of
+from hixl.engine.region import Region, registration_of
+from hixl.engine.registration import Registration
 from hixl.engine.transfer import FINISHED, Chained, Transfer, TransferPromise
+from hixl.engine.windows import LOCAL_CLOSED, as_memory, window_on
 from hixl.errors import HixlError, PeerLostError, UsageError
 from hixl.trace.recorder import end_with
 from hixl.trace.records import Status
 
 
 class PreparedTransfer:
-    """A read or a write that can be posted any number of times, also while it is under way."""
+    """A read or a write that can be started any number of times, even while it is running.
+
+    Get one from `Engine.prepare_read` or `Engine.prepare_write`.
+
+    Attributes:
+        nbytes: The total length of its blocks, in bytes.
+    """
 
     def __init__(
         self,
@@ -38,15 +47,23 @@ class PreparedTransfer:
             kind = type(remote).__name__
             hint = "; the local side always comes first" if isinstance(local, RemoteRegion) else ""
             raise UsageError(f"remote must be what Engine.open returned, not {kind}{hint}")
-        self._copier, self._writes, self._remote = copier, writes, remote
-        self._local = local if isinstance(local, Region) else window_on(as_memory(local))
+        self._copier, self._writes, self._remote = copier, writes, opened_region_of(remote)
+        # Keep a region's registration, and not its window, so that closing it frees the memory.
+        self._local: Registration | Window
+        if isinstance(local, Region):
+            self._local = registration_of(local)
+            window = self._local.window
+        else:
+            self._local = window = window_on(as_memory(local))
         if writes and not remote.writable:
             raise UsageError(f"engine {remote.peer.name!r} registered the region read-only")
-        if not writes and not self._local_window().writable:
+        if window is None:
+            raise UsageError(LOCAL_CLOSED)
+        if not writes and not window.writable:
             raise UsageError("the local array is read-only, so nothing can be read into it")
         here, there, lengths = _columns(local_offsets, remote_offsets, nbytes)
         try:
-            self._blocks = Blocks(here, there, lengths, self._local.nbytes, remote.nbytes)
+            self._blocks = Blocks(here, there, lengths, window.nbytes, remote.nbytes)
         except ValueError as error:
             raise UsageError(str(error)) from None
         self.nbytes = self._blocks.nbytes
@@ -54,17 +71,35 @@ class PreparedTransfer:
     def post(
         self, *, notify: bytes | str | None = None, timeout_s: float | None = None
     ) -> Transfer:
-        """Start it. The peer gets `notify` only after all the bytes have arrived."""
-        peer = self._remote.peer
-        peer._check_process()
+        """Start the transfer, with the current contents of its source.
+
+        Args:
+            notify: A message for the peer's inbox, of at most 256 KiB. It is sent after all the
+                bytes have moved, and never if the transfer fails.
+            timeout_s: The transfer fails after this many seconds. The default is the engine's
+                timeout.
+
+        Returns:
+            The handle of the transfer. Errors that come from the peer are raised by its `wait`.
+
+        Raises:
+            UsageError: One of the regions is closed, or an argument is invalid.
+            QueueFullError: Too many transfers are already waiting.
+            AbortedError: This process has closed the connection.
+        """
+        remote, connection = self._remote, self._remote.connection
+        connection.check_process()
         message = None if notify is None else as_message(notify)
-        timeout_s = peer._home.timeout(timeout_s)
-        if self._remote._closed:
-            raise self._remote._why_unusable()
-        local, entry = self._local_window(), self._begin_entry()
+        timeout_s = connection.engine.timeout(timeout_s)
+        if remote.is_closed:
+            raise remote.why_unusable()
+        local = self._local.window if isinstance(self._local, Registration) else self._local
+        if local is None:
+            raise UsageError(LOCAL_CLOSED)
+        entry = self._begin_entry()
         try:
             transfer = self._start(local, entry, timeout_s)
-        except PeerLostError as error:  # like any news of the peer, this belongs to the handle
+        except PeerLostError as error:  # the handle reports every error that comes from the peer
             transfer = TransferPromise()
             transfer.fail(error.with_traceback(None))
         except BaseException:
@@ -73,60 +108,55 @@ class PreparedTransfer:
         if not isinstance(transfer, Exchange):
             end_with(entry, transfer)
         if message is not None:
-            transfer = Chained(transfer, partial(peer.notify, message, timeout_s=timeout_s))
+            transfer = Chained(transfer, partial(connection.notify, message, timeout_s))
         if not transfer.done():
-            set_context(transfer, WorkContext(DEFAULT_CALLBACKS, self._remote._recorder.trace_wait))
+            set_context(transfer, WorkContext(DEFAULT_CALLBACKS, remote.recorder.trace_wait))
         return transfer
 
     def _begin_entry(self) -> Entry:
-        remote, injector = self._remote, self._remote._injector
+        remote, injector = self._remote, self._remote.injector
         if injector is not None:
             injector.before_operation()
-        is_at_once = remote.path != "zmq" and self._blocks.num_batches == 1
-        entry = remote._entry(self._writes, self.nbytes, is_background=not (is_at_once or injector))
+        is_blocking = injector or (remote.path != "zmq" and self._blocks.num_batches == 1)
+        entry = remote.trace_entry(self._writes, self.nbytes, is_background=not is_blocking)
         entry.begin()
         if injector is not None:
-            ends = remote._recorder.process.rank, remote.peer._rank
-            sender, receiver = ends if self._writes else ends[::-1]
+            ranks = remote.recorder.process.rank, remote.connection.rank
+            sender, receiver = ranks if self._writes else ranks[::-1]
             time.sleep(injector.link_delay_s(sender, receiver, self.nbytes, is_first=True))
         return entry
 
     def _start(self, local: Window, entry: Entry, timeout_s: float) -> Transfer:
+        remote = self._remote
         if self.nbytes == 0:
             return FINISHED
-        if self._remote.path == "zmq":
-            link, region = self._remote.peer._link, (self._remote._gate, self._remote._token)
+        if remote.path == "zmq":
+            link, region = remote.connection.link, (remote.gate, remote.token)
             return link.transfer(self._writes, self._blocks, local, region, entry, timeout_s)
-        if (remote := self._remote._remote_window) is None:
-            raise self._remote._why_unusable()
-        copy = Copy(self._blocks, local, remote, self._writes)
+        if (window := remote.window) is None:
+            raise remote.why_unusable()
+        copy = Copy(self._blocks, local, window, self._writes)
         transfer = DirectTransfer(copy, timeout_s, self._explain)
-        if self._blocks.num_batches == 1:  # sooner done than handed over
+        if self._blocks.num_batches == 1:  # copying it here is faster than waking the copier
             join(transfer)
         else:
             self._copier.add(transfer)
         return transfer
 
-    def _local_window(self) -> Window:
-        window = self._local._local_window if isinstance(self._local, Region) else self._local
-        if window is None:
-            raise UsageError(LOCAL_CLOSED)
-        return window
-
     def _explain(self, outcome: int) -> HixlError:
-        link = self._remote.peer._link
-        is_closed = isinstance(self._local, Region) and not self._local._gate.is_open()
-        if is_closed and link.failure is None:
+        """Create the error of a direct copy. A positive outcome is an errno."""
+        link = self._remote.connection.link
+        if not self._local.gate.is_open() and link.failure is None:
             return UsageError(LOCAL_CLOSED)
         if outcome == errno.ESRCH:
             return PeerLostError(f"{link.peer} has died")
         if outcome > 0:
             return HixlError(f"cannot reach the memory of {link.peer}: {os.strerror(outcome)}")
-        return self._remote._why_unusable()
+        return self._remote.why_unusable()
 
 
 def _columns(local_offsets: Any, remote_offsets: Any, nbytes: Any) -> list[Array]:
-    """As contiguous int64, each of one value or of as many as the others."""
+    """Convert to contiguous int64 arrays. Each has one value, or one value for each block."""
     columns = [
         _integers("local_offsets", local_offsets),
         _integers("remote_offsets", remote_offsets),

@@ -1,15 +1,16 @@
-"""The listening side of an engine: it answers peers, so that the application need not.
+"""The listening side of an engine: it serves peers without any call by the application.
 
-The native core serves reads and writes by itself. Control messages are answered here.
+The native core serves reads and writes by itself. This module handles the control messages.
 """
 
 import hmac
 import secrets
 from typing import Any
 
-from hixl._native import EngineServer, Signal, Window
+from hixl._native import EngineServer, Signal
 from hixl.base.settings import Settings
 from hixl.engine.inbox import Inbox, Notification
+from hixl.engine.local_peer import CANARY
 from hixl.engine.messages import (
     CODEC,
     MAX_NAME_LENGTH,
@@ -23,15 +24,15 @@ from hixl.engine.messages import (
     Refused,
     Welcome,
 )
-from hixl.engine.neighbour import CANARY
-from hixl.engine.region import DEREGISTERED, Region
+from hixl.engine.registration import Registration
+from hixl.engine.windows import DEREGISTERED
 from hixl.errors import HixlError, StaleHandleError, UsageError
 from hixl.memory.device import current_exporter
 from hixl.trace.recorder import current_recorder
 from hixl.transport.addresses import Address
 from hixl.transport.network import Network
 
-_LINGER_S = 1.0  # a peer may still be waiting to hear that its last notification arrived
+_LINGER_S = 1.0  # time to send the acknowledgement of a peer's last notification
 
 
 class Server:
@@ -44,10 +45,9 @@ class Server:
         inbox: Inbox,
         signal: Signal,
     ) -> None:
-        """`signal` is raised when `answer_controls` has something to do."""
-        self.regions: dict[int, Region] = {}
-        self._named: dict[str, Region] = {}
-        self._windows: dict[int, Window] = {}  # kept alive for the core
+        """`signal` is raised when `handle_requests` has a request to handle."""
+        self._regions: dict[int, Registration] = {}
+        self._named: dict[str, Registration] = {}
         self._inbox = inbox
         exporter = current_exporter().address() if settings.transport == "auto" else ""
         canary, process = (CANARY.ctypes.data, CANARY.tobytes()), current_recorder().process
@@ -66,55 +66,54 @@ class Server:
         if settings.secret:
             self._keys.append(network.token("engine", address))
 
-    def add(self, region: Region, name: str) -> None:
-        assert region._local_window is not None
-        self.regions[region._token], self._windows[region._token] = region, region._local_window
-        self._native.add(region._token, region._local_window, region.writable)
-        if name:
-            self._named[name] = region
+    def add(self, region: Registration) -> None:
+        assert region.window is not None
+        self._regions[region.token] = region
+        self._native.add(region.token, region.window, region.description.writable)
+        if region.name:
+            self._named[region.name] = region
 
-    def remove(self, region: Region, name: str) -> None:
-        self._native.remove(region._token)
-        self._windows.pop(region._token, None)
-        self.regions.pop(region._token, None)
-        if self._named.get(name) is region:
-            del self._named[name]
+    def remove(self, region: Registration) -> None:
+        self._native.remove(region.token)
+        region.window = None  # only now, because the native server does not keep it alive
+        self._regions.pop(region.token, None)
+        if self._named.get(region.name) is region:
+            del self._named[region.name]
 
-    def last_served(self, region: Region) -> float:
-        """When the network last carried some of it, by `time.monotonic`; 0 if never."""
-        return self._native.last_served(region._token)
+    def last_served(self, region: Registration) -> float:
+        return self._native.last_served(region.token)
 
-    def answer_controls(self) -> None:
+    def handle_requests(self) -> None:
         for connection, serial, data in self._native.take_controls():
             try:
-                answer = self._answer(CODEC.decode(data))
+                reply = self._handle(CODEC.decode(data))
             except (HixlError, ValueError) as error:
-                answer = Refused(type(error).__name__, str(error))
-            self._native.answer(connection, serial, CODEC.encode(answer))
+                reply = Refused(type(error).__name__, str(error))
+            self._native.answer(connection, serial, CODEC.encode(reply))
 
     def close(self) -> None:
         self._native.close(_LINGER_S)
 
-    def _answer(self, request: Any) -> Any:
+    def _handle(self, request: Any) -> Any:
         match request:
             case Notify(key, sender, descriptor, message):
-                self._admit(key)
+                self._check_key(key)
                 if len(sender) > MAX_NAME_LENGTH or len(message) > MAX_NOTIFICATION_BYTES:
                     raise UsageError("the notification is too long")
                 descriptor = Descriptor.decode(descriptor).encode()
                 self._inbox.put(Notification(sender, message, descriptor))
                 return Accepted()
             case Describe(key, token, name):
-                self._admit(key)
-                if region := self.regions.get(token) if token else self._named.get(name):
-                    return region._describe()
+                self._check_key(key)
+                if region := self._regions.get(token) if token else self._named.get(name):
+                    return region.description
                 unknown = f"it has no region named {name[:MAX_NAME_LENGTH]!r}"
                 raise StaleHandleError(DEREGISTERED if token else unknown)
             case Hello(key):
-                self._admit(key)
+                self._check_key(key)
                 return self._welcome
         raise UsageError("the message is not a request")
 
-    def _admit(self, key: bytes) -> None:
+    def _check_key(self, key: bytes) -> None:
         if not any(hmac.compare_digest(key, known) for known in self._keys):
             raise StaleHandleError("it has restarted since, or has another secret")

@@ -1,4 +1,4 @@
-"""The handle of a transfer, whichever path it takes."""
+"""`Transfer`, the handle of a read, a write or a notification on any path."""
 
 import os
 import threading
@@ -10,9 +10,13 @@ from hixl.errors import AbortedError, HixlError, UsageError
 
 
 class Transfer(Work):
-    """A transfer that completes whether or not it is waited on.
+    """A read, a write or a notification. It completes whether or not the program waits for it.
 
-    After a failure, any of its target blocks may or may not have been written.
+    `wait` returns None. It raises `StaleHandleError` if the peer has deregistered the region,
+    `PeerLostError` if the peer is gone, `WaitTimeoutError` if the transfer has timed out,
+    `UsageError` if this process has closed one of the regions, and `AbortedError` after `cancel`
+    or after this process has closed the connection. After a failure, each target block may or may
+    not have been written.
     """
 
     __slots__ = ("_pid",)
@@ -22,10 +26,22 @@ class Transfer(Work):
         self._pid = os.getpid()
 
     def cancel(self, timeout_s: float | None = None) -> bool:
-        """Stop it, and say whether that cut it short. Once this returns, it writes no more.
+        """Stop the transfer. After this returns, the transfer writes no more bytes.
 
-        Bytes that are already on their way to a peer cannot be recalled, so this waits until the
-        peer has had them. If it cannot be sure within `timeout_s`, it raises.
+        Bytes that have been sent over a socket cannot be recalled, so this waits until the peer
+        has acknowledged them. It does so for a write that has timed out, too.
+
+        Args:
+            timeout_s: How long to wait for that acknowledgement, in seconds. The default is the
+                transfer's own timeout.
+
+        Returns:
+            True if the transfer has ended with `AbortedError`, through this call or earlier.
+            False if it has succeeded or failed in another way.
+
+        Raises:
+            WaitTimeoutError: The peer did not reply, so bytes may still arrive. Call again.
+            PeerLostError: The connection is down, but the peer may be alive and get more bytes.
         """
         if not self._done:
             self._check_process()
@@ -34,7 +50,7 @@ class Transfer(Work):
         return isinstance(self.error(), AbortedError)
 
     def _halt(self, timeout_s: float | None) -> None:
-        pass
+        """Make the transfer end, and wait until it writes no more."""
 
     def _join(self, timeout_s: float | None = None) -> bool:
         if not self._done:
@@ -45,19 +61,20 @@ class Transfer(Work):
         return self._done
 
     def _help(self, timeout_s: float | None) -> None:
-        """What a waiting thread can do to bring the end nearer."""
+        """Do some of the transfer's work on the waiting thread."""
 
     def _check_process(self) -> None:
         if os.getpid() != self._pid:
-            raise UsageError("this transfer is the parent process's")
+            raise UsageError("this transfer belongs to the parent process")
 
 
 def cancelled() -> AbortedError:
+    """Create the error of a cancelled transfer."""
     return AbortedError("the transfer was cancelled")
 
 
 class TransferPromise(Transfer, Promise):
-    """A `Transfer` as the engine sees it."""
+    """A `Transfer` that the engine can complete."""
 
     __slots__ = ()
 
@@ -67,7 +84,7 @@ FINISHED.succeed(None)
 
 
 class Chained(TransferPromise):
-    """One transfer, and if that succeeds, another."""
+    """Two transfers, of which the second starts only when the first has succeeded."""
 
     __slots__ = ("_first", "_lock", "_second", "_start_second")
 
@@ -77,10 +94,10 @@ class Chained(TransferPromise):
         self._second: Transfer | None = None
         self._start_second: Callable[[], Transfer] | None = start_second
         self._lock = threading.RLock()
-        when_done(first, self._go_on)
+        when_done(first, self._after_first)
 
-    def _go_on(self) -> None:
-        """Safe to repeat, since Ctrl-C may strike on the waiting thread that ended the first."""
+    def _after_first(self) -> None:
+        """Idempotent, because Ctrl-C may interrupt the thread that completed the first transfer."""
         with self._lock:
             start, self._start_second = self._start_second, None
             try:
@@ -91,22 +108,22 @@ class Chained(TransferPromise):
         if self._second is None:
             self.fail(self._first.error() or cancelled())
         else:
-            when_done(self._second, self._end)
+            when_done(self._second, self._after_second)
 
-    def _end(self) -> None:
+    def _after_second(self) -> None:
         assert self._second is not None
         self._complete(None, self._second.error())
 
     def _help(self, timeout_s: float | None) -> None:
         since = time.monotonic()
         if join(self._first, timeout_s):
-            self._go_on()
+            self._after_first()
         if self._second is not None:
             join(self._second, None if timeout_s is None else timeout_s + since - time.monotonic())
 
     def _halt(self, timeout_s: float | None) -> None:
         with self._lock:
             self._start_second = None
-        self._first._halt(timeout_s)
+        self._first.cancel(timeout_s)
         if self._second is not None:
-            self._second._halt(timeout_s)
+            self._second.cancel(timeout_s)

@@ -14,8 +14,8 @@ import numpy as np
 from hixl.base.arrays import Array, as_array, as_dtype
 from hixl.base.closable import Closable
 from hixl.base.segment import PAGE, round_up
-from hixl.engine.engine import Engine
-from hixl.engine.peer import as_name
+from hixl.engine.engine import Engine, last_served
+from hixl.engine.messages import as_name
 from hixl.engine.region import Region
 from hixl.errors import UsageError
 from hixl.streams.stream import plan_copy
@@ -146,7 +146,7 @@ class Publisher(Closable):
 
     def _last_pulled(self, region: Region) -> float:
         assert self._engine is not None
-        return self._engine._server.last_served(region)
+        return last_served(self._engine, region)
 
     def _sweep(self) -> None:
         """Keeps the versions that are being pulled, and recent ones; of the free, only one."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from hixl.base.arrays import Array, to_tensor
 from hixl.base.closable import Closable
 from hixl.base.settings import Settings, parse_seconds
-from hixl.engine.peer import as_name
+from hixl.engine.messages import as_name
 from hixl.errors import UsageError, WaitTimeoutError
 from hixl.weights import holders, modules
 from hixl.weights.mirror import Mirror, OnProgress

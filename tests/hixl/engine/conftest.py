@@ -35,7 +35,7 @@ class Target:
 
 @pytest.fixture(scope="module", params=PATHS)
 def shared_target(request):
-    """For tests that do it no harm."""
+    """For tests that neither kill nor pause the target."""
     with Stranger() as process:
         yield Target(process, request.param)
         process.kill()

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import socket
 import subprocess
 import threading
 import time
@@ -12,6 +13,9 @@ import pytest
 
 import hixl
 from hixl.base.units import MiB
+from hixl.engine.connector import Connector
+from hixl.engine.peer import is_known_stale
+from hixl.engine.region import registration_of, stop_access
 from tests.hixl.engine.conftest import PATHS, Target, noise
 from tests.support import HOST_IPS, caught, eventually, needs, reserved_port
 
@@ -32,8 +36,8 @@ WRITER = """
 """
 
 
-def written_by_a_stranger(stranger, path):
-    """An engine of this process, its memory and region, and a process that keeps writing there."""
+def written_by_another_process(stranger, path):
+    """Returns an engine, its memory, its region, and a process that keeps writing there."""
     engine = hixl.Engine(transport="zmq" if path == "zmq" else "auto")
     memory = np.zeros(8 * MiB, "u1")
     memory = hixl.current_device().array(memory).numpy() if path == "mapped" else memory
@@ -45,8 +49,8 @@ def written_by_a_stranger(stranger, path):
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_no_write_lands_once_deregistration_has_returned(stranger, path):
-    engine, memory, region, writer = written_by_a_stranger(stranger, path)
+def test_no_write_arrives_once_deregistration_has_returned(stranger, path):
+    engine, memory, region, writer = written_by_another_process(stranger, path)
     with engine:
         region.close()
         memory[::-1] = 0
@@ -55,22 +59,22 @@ def test_no_write_lands_once_deregistration_has_returned(stranger, path):
         assert writer(f"engine.open({region.descriptor})") == "StaleHandleError"
 
 
-@pytest.mark.parametrize("fate", ["resume", "kill"])
+@pytest.mark.parametrize("action", ["resume", "kill"])
 @pytest.mark.parametrize("path", PATHS[:2])
-def test_deregistration_waits_for_a_stalled_writer_but_not_a_dead_one(stranger, path, fate):
-    engine, memory, region, writer = written_by_a_stranger(stranger, path)
+def test_deregistration_waits_for_a_stalled_writer_but_not_a_dead_one(stranger, path, action):
+    engine, memory, region, writer = written_by_another_process(stranger, path)
     with engine:
 
         def is_stalled_in_a_write():
             writer.resume()
             time.sleep(0.003)
             writer.pause()
-            return not all(gate.is_idle() for gate in region._gates())
+            return not all(gate.is_idle() for gate in registration_of(region).gates())
 
         eventually(is_stalled_in_a_write)
         with pytest.raises(hixl.WaitTimeoutError, match="not safe to reuse"):
             region.close(timeout_s=0.2)
-        getattr(writer, fate)()
+        getattr(writer, action)()
         region.close()
         memory[::-1] = 0
         time.sleep(0.1)
@@ -96,7 +100,7 @@ def endless(move, local, remote, **options):
 
 
 @pytest.mark.parametrize("notify", [None, "done"])
-def test_nothing_lands_once_cancellation_has_returned(engine, target, notify):
+def test_nothing_is_written_once_cancellation_has_returned(engine, target, notify):
     remote, mine = engine.open(target.register(4 * MiB)), np.zeros(4 * MiB, "u1")
     reading = endless(engine.read, mine, remote, notify=notify)
     eventually(mine.any)
@@ -125,7 +129,7 @@ def test_closing_either_region_here_ends_a_transfer(engine, target):
         mine[:] = 0
 
 
-def test_a_timeout_ends_the_transfer_and_spares_the_link(engine, target):
+def test_a_timeout_ends_the_transfer_and_keeps_the_connection(engine, target):
     remote, mine = engine.open(target.register(4 * MiB)), np.zeros(4 * MiB, "u1")
     transfer = endless(engine.read, mine, remote, timeout_s=0.5)
     assert "still running" in str(caught(transfer.wait, 0.01))
@@ -135,14 +139,14 @@ def test_a_timeout_ends_the_transfer_and_spares_the_link(engine, target):
     assert np.array_equal(mine, noise(0, mine.nbytes))
 
 
-def test_a_paused_peer_costs_a_timeout_and_its_late_answers_are_dropped(engine, stranger):
+def test_a_paused_peer_costs_a_timeout_and_its_late_replies_are_dropped(engine, stranger):
     target = Target(stranger(), "zmq")
     remote, mine = engine.open(target.register(100)), np.zeros(100, "u1")
     target.process.pause()
     error = caught(engine.read(mine, 0, remote, 0, 100, timeout_s=0.2).wait)
     assert isinstance(error, hixl.WaitTimeoutError) and "engine 'target'" in str(error)
     writing = engine.write(bytes(100), 0, remote, 0, 100)
-    with pytest.raises(hixl.WaitTimeoutError, match="may yet land"):
+    with pytest.raises(hixl.WaitTimeoutError, match="may still be written"):
         writing.cancel(timeout_s=0.2)
     target.process.resume()
     assert writing.cancel() and target.holds(bytes(100)) and not mine.any()
@@ -152,7 +156,7 @@ def test_a_paused_peer_costs_a_timeout_and_its_late_answers_are_dropped(engine, 
 def test_a_peers_death_is_an_error_of_its_own(engine, target, has_child):
     descriptor, mine = target.register(4 * MiB), np.zeros(4 * MiB, "u1")
     remote = engine.open(descriptor)
-    if has_child:  # which inherits the sockets, and ends when the test closes its input
+    if has_child:  # the child inherits the sockets, and ends when the test closes its input
         target.process("os.fork() or os._exit(len(os.read(0, 1)))")
     transfer = endless(engine.read, mine, remote)
     target.process.kill()
@@ -180,7 +184,7 @@ def test_a_restarted_peer_makes_old_descriptors_stale_and_new_ones_work(engine, 
     assert np.array_equal(mine, noise(2, 8))
 
 
-def test_closing_fails_what_a_silent_peer_has_not_had(stranger):
+def test_closing_fails_what_a_silent_peer_has_not_received(stranger):
     target, engine = Target(stranger(), "zmq"), hixl.Engine()
     remote = engine.open(target.register(64 * MiB))
     target.process.pause()
@@ -249,10 +253,12 @@ def test_between_hosts_the_secret_is_needed_and_a_cut_is_noticed(hosts, stranger
     assert other("remote.path, int(mine.sum())") == ("zmq", noise(0, 4 * MiB).sum())
     subprocess.run([*hosts[1], "ip", "link", "set", "cable", "down"], check=True)
     assert other("(late := engine.write(mine, 0, remote, 0, 8)).wait(30)") == "PeerLostError"
-    assert other("late.cancel()") == "PeerLostError" and "may yet land" in other("last_error")
+    assert other("late.cancel()") == "PeerLostError" and "may still be written" in other(
+        "last_error"
+    )
 
 
-def test_ctrl_c_at_any_moment_leaves_nothing_stuck_or_crossed(stranger):
+def test_ctrl_c_at_any_moment_leaves_nothing_stuck_and_mixes_up_no_replies(stranger):
     target, process = Target(stranger(), "mapped"), stranger()
     descriptors = [target.register(2 * MiB + seed, seed) for seed in range(3)]
     process.run(f"""
@@ -302,7 +308,7 @@ def test_handles_and_their_errors_keep_no_array_alive(engine, target):
     assert handles[0].error() is None and handles[2].error()
 
 
-def test_an_engine_that_dies_before_it_answers_is_lost_and_not_a_stranger(engine, stranger):
+def test_an_engine_that_dies_before_it_replies_is_reported_as_lost(engine, stranger):
     process = stranger()
     address = process("(engine := hixl.Engine(listen='127.0.0.1:0')).address")
     process.pause()
@@ -310,3 +316,27 @@ def test_an_engine_that_dies_before_it_answers_is_lost_and_not_a_stranger(engine
     time.sleep(0.2)  # the kernel accepts the connection
     process.kill()
     assert isinstance(caught(connecting.wait), hixl.PeerLostError)
+
+
+def test_a_retry_that_cannot_get_a_socket_fails_the_connect(engine, monkeypatch):
+    def no_socket(*_):
+        raise hixl.HixlError("too many open files")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        connecting = engine.start_connect(f"127.0.0.1:{listener.getsockname()[1]}")
+        monkeypatch.setattr(Connector, "_get_or_create", no_socket)
+        listener.accept()[0].close()
+        assert "too many open files" in str(caught(connecting.wait, 10))
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_stop_access_refuses_transfers_before_the_region_is_closed(engine, path):
+    memory = hixl.current_device().zeros(8, "u1").numpy() if path == "mapped" else np.zeros(8, "u1")
+    with hixl.Engine(transport="zmq" if path == "zmq" else "auto") as owner:
+        region = owner.register(memory)
+        remote = engine.open(region.descriptor)
+        assert not is_known_stale(remote)
+        stop_access(region)
+        assert is_known_stale(remote) == (path != "zmq")
+        error = caught(engine.write(b"x", 0, remote, 0, 1).wait)
+        assert isinstance(error, hixl.StaleHandleError) and not memory.any()

@@ -36,7 +36,7 @@ def test_a_failed_transfer_notifies_nobody(engine, shared_target):
     assert shared_target.process("[n.message for n in engine.notifications()]") == [b"only this"]
 
 
-def test_the_receiver_can_answer(engine, target):
+def test_the_receiver_can_reply(engine, target):
     engine.connect(target.process("engine.descriptor")).notify(b"ping")
     target.process("engine.connect(engine.receive().sender_descriptor).notify(b'pong').wait()")
     assert engine.receive()[:2] == ("target", b"pong")
@@ -45,7 +45,7 @@ def test_the_receiver_can_answer(engine, target):
         engine.receive(0.05)
 
 
-def test_the_sender_hears_of_a_delivery_even_if_the_receiver_exits_at_once(engine, stranger):
+def test_the_sender_gets_its_acknowledgement_even_if_the_receiver_exits_at_once(engine, stranger):
     for path in ("mapped", "zmq") * 2:
         target = Target(stranger(), path)
         remote = engine.open(target.register(8))

@@ -1,4 +1,4 @@
-"""A listener and a link, each facing a peer that breaks the rules."""
+"""An engine's server and client, each facing a peer that violates the protocol."""
 
 import threading
 
@@ -24,7 +24,7 @@ def memory():
 
 @pytest.fixture
 def ask(engine):
-    """Sends raw frames to the engine, and gives those of its answer, if there is one."""
+    """Sends raw frames to the engine, and returns the frames of its reply, or None."""
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.linger = 0
         socket.connect(f"tcp://{engine.address}")
@@ -83,7 +83,7 @@ def test_bad_requests_are_refused_whole_and_service_goes_on(engine, ask, memory)
 
 def test_damaged_requests_and_descriptors_are_always_refused(engine, ask, memory):
     region = engine.register(memory, writable=False)
-    request = transfer(WRITE, region._token, (0, 1))
+    request = transfer(WRITE, Descriptor.decode(region.descriptor).token, (0, 1))
 
     @settings(
         derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -114,7 +114,7 @@ def test_damaged_requests_and_descriptors_are_always_refused(engine, ask, memory
         lambda serial: [b"\xc1"],
     ],
 )
-def test_a_wrong_answer_fails_the_read_and_writes_nothing(engine, answer):
+def test_a_wrong_reply_fails_the_read_and_writes_nothing(engine, answer):
     with zmq.Context() as context, context.socket(zmq.ROUTER) as socket:
         socket.rcvtimeo = 10_000
         port = socket.bind_to_random_port("tcp://127.0.0.1")
@@ -133,7 +133,7 @@ def test_a_wrong_answer_fails_the_read_and_writes_nothing(engine, answer):
 
         (thread := threading.Thread(target=pretend)).start()
         remote, mine = engine.open(Descriptor("127.0.0.1", port, b"k", 1).encode()), bytearray(8)
-        with pytest.raises(hixl.PeerLostError, match="'odd' does not keep to the protocol"):
+        with pytest.raises(hixl.PeerLostError, match="'odd' violates the protocol"):
             engine.read(mine, 0, remote, 0, 8).wait(10)
         thread.join()
     assert not any(mine)
@@ -146,7 +146,11 @@ def test_addresses_that_cannot_work_are_explained(engine, stranger):
     other = stranger(HIXL_SECRET="not the secret of this user")
     with pytest.raises(hixl.UsageError, match="secret"):
         engine.connect(other("hixl.Engine(listen='127.0.0.1:0').address"))
-    for listen, cause in ((engine.address, "already in use"), ("0.0.0.0:0", "dial"), ("x", "PORT")):
+    for listen, cause in (
+        (engine.address, "already in use"),
+        ("0.0.0.0:0", "connect to"),
+        ("x", "PORT"),
+    ):
         with pytest.raises(hixl.UsageError, match=cause):
             hixl.Engine(listen=listen)
     with pytest.raises(hixl.UsageError, match="needs a region's"):

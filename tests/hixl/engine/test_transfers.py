@@ -212,7 +212,7 @@ def test_offsets_reach_past_4_gib(engine, stranger):
 def test_a_region_can_be_opened_by_address_and_name(engine, stranger):
     target = Target(stranger(), "mapped", listen="127.0.0.1:0")
     peer, mine = engine.connect(target.process("engine.address")), np.zeros(9, "u1")
-    for seed in (1, 2):  # registered after the link was made, and the name moves on
+    for seed in (1, 2):  # registered after connecting; the second region takes over the name
         target.register(9, seed, name="kv")
         engine.read(mine, 0, peer.open("kv"), 0, 9).wait()
         assert np.array_equal(mine, noise(seed, 9))
