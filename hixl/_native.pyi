@@ -1,4 +1,4 @@
-"""The native core. The headers in `native/` explain how each part works."""
+"""The native core, an internal module. The headers in `native/` explain how each part works."""
 
 from collections.abc import Callable, Sequence
 from enum import Enum
@@ -6,44 +6,58 @@ from typing import Any, Final, TypeAlias
 
 _Bytes: TypeAlias = Any  # a contiguous object with the buffer protocol; None is empty
 
-HUGE_PAGE: int
-CHECK_INTERVAL_S: float
+HUGE_PAGE: int  # in bytes
+CHECK_INTERVAL_S: float  # the longest that a wait sleeps before it returns to Python
 
 class Mapping:
+    """A shared mapping of a file. Unlike `mmap.mmap`, it keeps no descriptor open."""
+
     def __init__(self, fd: int, nbytes: int, writable: bool) -> None: ...
     @property
     def address(self) -> int: ...
     @property
     def nbytes(self) -> int: ...
-    def discard(self, offset: int, nbytes: int, /) -> None: ...
-    def populate(self, offset: int, nbytes: int, /) -> None: ...
-    def collapse(self, offset: int, nbytes: int, /) -> None: ...
-    def lend_as(self, segment: int, /) -> None: ...
+    def discard(self, offset: int, nbytes: int, /) -> None:
+        """Free whole pages of the file, for every process. They read as zeros afterwards."""
+    def populate(self, offset: int, nbytes: int, /) -> None:
+        """Map the pages now, instead of one page fault each."""
+    def collapse(self, offset: int, nbytes: int, /) -> None:
+        """Ask Linux for huge pages."""
+    def lend_as(self, segment: int, /) -> None:
+        """Register this as a device segment, so that local peers can read it in place."""
 
 def locate(address: int, nbytes: int, /) -> tuple[int, int]:
-    """The id of the device segment that holds the range, or 0, and the offset in it."""
+    """Return the id of the device segment that holds the range (or 0), and the offset in it."""
 
 def dlpack_type_code(capsule: object, /) -> int: ...
 def set_dlpack_type_code(capsule: object, code: int, /) -> None: ...
 
 class Kernel:
+    """A reduction. Calling it combines `sources`, first to last, into `target`."""
+
     @property
     def source_itemsize(self) -> int: ...
     @property
     def target_itemsize(self) -> int: ...
     def __call__(self, target: _Bytes, sources: list[_Bytes], num_ranks: int, /) -> None: ...
 
-def instruction_sets() -> list[str]: ...
+def instruction_sets() -> list[str]:
+    """List the instruction sets that this processor can run, fastest first."""
+
 def find_kernel(type: int, op: int, stage: int, instructions: str, /) -> Kernel | None:
-    """Takes the enums of `kernels.hpp`. Empty `instructions` pick the fastest set."""
+    """Look up a kernel by the enums of `kernels.hpp`. Empty `instructions` pick the fastest."""
 
 def fence() -> None:
-    """No access to memory passes this, in either direction."""
+    """A sequentially consistent memory fence."""
 
-def ticks() -> int: ...
+def ticks() -> int:
+    """Read a cheap clock that all processes of the host share."""
+
 def seconds_per_tick() -> float: ...
 
 class Ring:
+    """The writing side of a process's trace. See `trace/trace.hpp`."""
+
     step: int
     is_on: bool
     clock_offset_ns: int
@@ -51,8 +65,9 @@ class Ring:
     def over(
         counts: _Bytes, totals: _Bytes, operations: _Bytes, waits: _Bytes, waited_s: _Bytes, /
     ) -> Ring:
-        """It lasts as long as the process, and so does the memory."""
-    def watch_run_queue(self) -> None: ...
+        """Make a ring in this memory. Both last as long as the process."""
+    def watch_run_queue(self) -> None:
+        """Start to measure how long the calling thread waits for a core."""
     def entry(
         self,
         kind: int,
@@ -68,7 +83,7 @@ class Ring:
     ) -> Entry: ...
 
 class Entry:
-    """A change to a field reaches the ring with the next call."""
+    """One traced operation. A changed field is written to the ring by `begin` or `end`."""
 
     sequence: int
     nbytes: int
@@ -76,28 +91,36 @@ class Entry:
     detail: int
     path: int
     def begin(self) -> None: ...
-    def still_waiting(self, peer: int, /) -> None: ...
+    def still_waiting(self, peer: int, /) -> None:
+        """Record that the operation is alive, and which peer it waits for."""
     def add_wait(self, peer: int, waited_s: float, transit_s: float, nbytes: float, /) -> None: ...
     def end(self, status: int, /) -> None: ...
 
 class WaitTimes:
+    """How long the running step of a group has waited for each member."""
+
     def add(self, peer: int, waited_s: float, transit_s: float, nbytes: float, /) -> None: ...
     def waited_s(self) -> list[float]: ...
-    def flush(self) -> None: ...
-    def take_counts(self) -> list[int]: ...
+    def flush(self) -> None:
+        """Move the waits into the trace."""
+    def take_counts(self) -> list[int]:
+        """Return the bytes received from each member since the last call, or -1 for no message."""
 
 class Signal:
+    """Wakes the one thread that checks background operations."""
+
     def raise_(self) -> None: ...
-    def wait(self, has_work: bool, /) -> None: ...
+    def wait(self, has_work: bool, /) -> None:
+        """Sleep until the signal is raised, or for one check interval if there is work."""
 
 class LinkState(Enum):
     OPEN = 0
-    REFUSED = 1
-    HUNG_UP = 2
-    BROKEN = 3
+    REFUSED = 1  # nothing listens at the address
+    HUNG_UP = 2  # disconnected
+    BROKEN = 3  # the peer violated the wire format
 
 class Channel:
-    """One with no lock and no progress thread, for tests."""
+    """A channel with no lock and no progress thread, for tests. See `transport/channel.hpp`."""
 
     state: Final[LinkState]
     @staticmethod
@@ -107,12 +130,12 @@ class Channel:
     def has_room(self, nbytes: int, /) -> bool: ...
     def has_delivered(self) -> bool: ...
     def peek(self) -> tuple[bytes, int, int] | None:
-        """The header, the payload's size, and how much of that is unread."""
+        """Return the next message's header, its payload's size, and its unread bytes."""
     def read(self, target: _Bytes, /) -> int: ...
     def view(self) -> bytes | None: ...
     def pop(self) -> None: ...
     def watch(self, reads: bool, /) -> tuple[bool, list[tuple[int, int]]]:
-        """Whether there is something to do already, and the descriptors with their events."""
+        """Return whether there is work already, and the descriptors to poll with their events."""
     def close(self) -> None: ...
 
 class Listener:
@@ -121,6 +144,8 @@ class Listener:
     def close(self) -> None: ...
 
 class Transport:
+    """Makes channels to other servers: plain TCP, or encrypted by libzmq's CURVE."""
+
     @staticmethod
     def tcp(max_payload_bytes: int, silence_s: float, /) -> Transport: ...
     @staticmethod
@@ -133,7 +158,8 @@ class Transport:
         /,
     ) -> Transport: ...
     def listen(self, ip: str, port: int, /) -> Listener: ...
-    def dial(self, ip: str, port: int, /) -> Channel: ...
+    def dial(self, ip: str, port: int, /) -> Channel:
+        """Start to connect. This does not block."""
 
 NUM_SIZE_CLASSES: int
 
@@ -153,6 +179,8 @@ class Algorithm(Enum):
     latency = 1
 
 class Table:
+    """How each operation runs, by size class. See `collectives/table.hpp`."""
+
     def set(
         self,
         operation: Operation,
@@ -165,20 +193,25 @@ class Table:
     ) -> None: ...
 
 class Topology:
+    """Which ranks share memory: those with the same label."""
+
     def __init__(self, rank: int, labels: Sequence[int], /) -> None: ...
 
 def make_plan(
     topology: Topology, operation: Operation, algorithm: Algorithm, root: int, strict: bool, /
 ) -> Any:
-    """For tests and models. It has the fields of `Plan` in `collectives/plan.hpp`."""
+    """Make a plan for a test or a simulation. See `Plan` in `collectives/plan.hpp`."""
 
-def window_bytes(size: int, /) -> int: ...
+def window_bytes(size: int, /) -> int:
+    """Return the most bytes of each piece that cross servers at once, for `size` ranks."""
+
 def time_planning(
     topology: Topology, operation: Operation, algorithm: Algorithm, count: int, /
-) -> float: ...
+) -> float:
+    """Make a plan `count` times, and return the mean time in seconds."""
 
 class Steps:
-    """Entering it waits for the turn."""
+    """Counts and traces a rank's collective calls. `with` waits for other threads' calls."""
 
     operation: Final[str]
     entry: Final[Entry]
@@ -191,20 +224,26 @@ class Steps:
     def __init__(self, like: Entry, members: Sequence[int], /) -> None: ...
     def begin(self, operation: str, name_in_trace: int, is_background: bool, /) -> None: ...
     def succeed(self) -> None: ...
-    def is_mine(self) -> bool: ...
+    def is_mine(self) -> bool:
+        """Whether the calling thread is the one that is making a blocking call."""
     def __enter__(self) -> None: ...
     def __exit__(self, *exception: object) -> None: ...
 
 class ElementType:
+    """A dtype, with one kernel for each stage of a reduction, or none if it is not reduced."""
+
     def __init__(self, dtype_name: str, digest: int, kernels: tuple[Kernel, ...], /) -> None: ...
 
-def can_read_process(pid: int, address: int, canary: int, /) -> bool: ...
+def can_read_process(pid: int, address: int, canary: int, /) -> bool:
+    """Whether `process_vm_readv` finds the value `canary` at `address` in that process."""
 
-MAX_PENDING: int
+MAX_PENDING: int  # sends and receives of one communicator
 
-_Issue: TypeAlias = Callable[[Any], Any] | None  # takes the `Call`; with None, it runs at once
+_Issue: TypeAlias = Callable[[Any], Any] | None  # receives the `Call`; None runs it at once
 
 class Core:
+    """The native part of a communicator. See `collectives/call.hpp`."""
+
     def __init__(
         self,
         steps: Steps,
@@ -226,17 +265,22 @@ class Core:
     def shared_bytes(size: int, slot_bytes: int, /) -> int: ...
     @staticmethod
     def reserved_bytes(size: int, slot_bytes: int, /) -> int: ...
-    def is_inside(self) -> bool: ...
+    def is_inside(self) -> bool:
+        """Whether the calling thread holds the core's lock, as a user's kernel does."""
     def is_busy(self) -> bool: ...
     def use_table(self, table: Table, /) -> None:
-        """All ranks must do so between the same two collectives."""
-    def sweep(self) -> None: ...
-    def resume(self) -> None: ...
+        """Replace the table. All ranks must do so between the same two collectives."""
+    def sweep(self) -> None:
+        """Accept new connections, and read the messages that no receive has asked for."""
+    def resume(self) -> None:
+        """Let queued collectives begin again, after one has failed in the background."""
     def num_received(self, peer: int, /) -> int: ...
-    def borrow(self, peer: int, segment: int, /) -> int: ...
-    def close(self, linger_s: float, gone: Sequence[int], /) -> list[int]: ...
+    def borrow(self, peer: int, segment: int, /) -> int:
+        """Map a local peer's device segment. Return its address, or 0. `peer` is a local index."""
+    def close(self, linger_s: float, gone: Sequence[int], /) -> list[int]:
+        """Close the core. Return the number of messages that were delivered to each peer."""
 
-# These check their arguments, and return the result or what `issue` does.
+# These check their arguments. They return the operation's result, or else what `issue` returns.
 def barrier(core: Core, issue: _Issue, /) -> Any: ...
 def all_reduce(core: Core, array: Any, op: Any, out: Any, issue: _Issue, /) -> Any: ...
 def reduce(core: Core, array: Any, op: Any, root: int, out: Any, issue: _Issue, /) -> Any: ...
@@ -267,21 +311,25 @@ def batch(core: Core, entries: Any, send_type: type, recv_type: type, issue: _Is
 def exchange(
     core: Core, outgoing: Sequence[tuple[int, _Bytes]], senders: Sequence[int], /
 ) -> dict[int, memoryview]:
-    """What it returns is valid until the next call."""
+    """Exchange packets with ranks on other servers. The result is valid until the next call."""
 
 class _Task:
-    def wait(self, seconds: float, eager: bool, /) -> bool: ...
-    def cancel(self) -> bool: ...
+    def wait(self, seconds: float, eager: bool, /) -> bool:
+        """Make progress for up to `seconds`, and return whether the task has ended."""
+    def cancel(self) -> bool:
+        """Cancel the task. Return False if it has already succeeded."""
     def has_ended(self) -> bool: ...
     def has_succeeded(self) -> bool: ...
-    def signal_success(self) -> None: ...
+    def signal_success(self) -> None:
+        """Raise the signal on success too, and not only on failure."""
     def result(self) -> Any: ...
 
 class Call(_Task):
     core: Final[Core]
     def run(self) -> Any:
-        """Runs a copy of it, so this can be repeated."""
-    def start(self, work: object, /) -> bool: ...
+        """Run a copy of the call and return its result. This can be repeated."""
+    def start(self, work: object, /) -> bool:
+        """Start in the background. Return False if the call must first wait in Python's queue."""
 
 class CollectiveCall(Call):
     name: Final[str]
@@ -294,43 +342,46 @@ class CollectiveCall(Call):
     result_bytes: Final[int]
     has_begun: Final[bool]
     is_mismatch: Final[bool]
-    def run_in_step(self) -> Any: ...
+    def run_in_step(self) -> Any:
+        """Run the call as a part of the step that this thread has begun."""
     def raise_error(self) -> None:
-        """The core's own, if there was one."""
+        """Raise the exception that the native code threw, if there was one."""
     def waiting(self) -> tuple[int, float]:
-        """For which rank, or -1, and for how many seconds nothing has moved."""
+        """Return the awaited rank (or -1), and the seconds since the last progress."""
 
 class Failure(Enum):
     CANCELLED = 0
     MISMATCH = 1
-    GIVEN_UP = 2
+    GIVEN_UP = 2  # the peer cancelled its side
     BROKEN = 3
     TOO_MANY = 4
 
 class MessagesCall(Call):
-    """An index is that of one send or receive in it."""
+    """Sends and receives that run together. An `index` selects one of them."""
 
     def __len__(self) -> int: ...
     def describe(self, index: int, /) -> tuple[bool, int, int]:
-        """Whether it is a send, its peer or -1 for any, and its tag."""
+        """Return whether it is a send, its peer (-1 for any), and its tag."""
     def array(self, index: int, /) -> Any: ...
     def replace_array(self, index: int, array: Any, /) -> None: ...
     def delay(self, index: int, seconds: float, /) -> None: ...
     def entry(self, index: int, /) -> Entry: ...
     def failure(self) -> tuple[Failure, int, str]:
-        """With the index of what failed, and the reason if there is one."""
+        """Return the kind of failure, the index that failed, and the reason if there is one."""
     def waiting(self) -> list[tuple[int, float]]:
-        """The index of each that is pending, and for how many seconds it has not moved."""
+        """List each pending index, with the seconds since its last progress."""
 
 class RowKernels: ...
 
 def row_kernels(type: int, instructions: str, /) -> RowKernels: ...
 
 class ExpertMap:
+    """The placement of physical experts and ranks. See `moe/routes.hpp`."""
+
     def __init__(
         self,
         rank: int,
-        rank_of_seat: Sequence[int],
+        rank_of_physical_expert: Sequence[int],
         server: Sequence[int],
         index: Sequence[int],
         proxy: Sequence[int],
@@ -338,11 +389,11 @@ class ExpertMap:
     ) -> None: ...
 
 class Routes:
-    """The table is int32, and what the methods give is int64."""
+    """Where each token of a batch goes. `table` holds int32, and the methods return int64."""
 
     def __init__(
         self,
-        seating: ExpertMap,
+        expert_map: ExpertMap,
         table: _Bytes,
         starts: Sequence[int],
         num_tokens: Sequence[int],
@@ -359,7 +410,8 @@ class Routes:
     def origins(self) -> bytes: ...
 
 class _Phase:
-    def pack(self, start: int, stop: int, peer: int, parcel: _Bytes, /) -> int: ...
+    def pack(self, start: int, stop: int, peer: int, packet: _Bytes, /) -> int:
+        """Write what tokens `start` to `stop` send to `peer`. Return the number of bytes."""
     def run(
         self,
         core: Core,
@@ -367,9 +419,10 @@ class _Phase:
         stop: int,
         lane_bytes: int,
         streams_lanes: bool,
-        parcels: dict[int, _Bytes],
+        packets: dict[int, _Bytes],
         /,
-    ) -> None: ...
+    ) -> None:
+        """Move the rows of those tokens. `packets` holds what other servers sent, by sender."""
 
 class Dispatch(_Phase):
     def __init__(
@@ -398,21 +451,27 @@ class Combine(_Phase):
         lent: Sequence[int],
         /,
     ) -> None:
-        """The caller vouches for the addresses in `lent`; 0 is none."""
+        """`lent` has the address of each local rank's rows, or 0. The addresses are not checked."""
 
 BATCH_BYTES: int
+# Outcomes of a `Copy`. A positive outcome is an errno, and -2 means that a gate was shut.
 DONE: int
 RUNNING: int
 STOPPED: int
 
 class Gate:
+    """A word with an open bit and a count of writers. See `engine/transfer.hpp`."""
+
     def __init__(self, cell: _Bytes, /) -> None: ...
     def open(self) -> None: ...
     def shut(self) -> None: ...
     def is_open(self) -> bool: ...
-    def is_idle(self) -> bool: ...
+    def is_idle(self) -> bool:
+        """Whether no thread is writing."""
 
 class Window:
+    """A region's memory and its gate. With `pid`, `address` is an address in that process."""
+
     def __init__(
         self,
         address: int,
@@ -429,9 +488,12 @@ class Window:
     def writable(self) -> bool: ...
     @property
     def gate(self) -> Gate: ...
-    def trace_as(self, read: Entry, write: Entry, /) -> None: ...
+    def trace_as(self, read: Entry, write: Entry, /) -> None:
+        """Set the trace entries for `copy_one`, which declines a remote window without them."""
 
 class Blocks:
+    """A validated list of blocks, cut into batches. The first three arguments hold int64."""
+
     def __init__(
         self, local: _Bytes, remote: _Bytes, lengths: _Bytes, local_bytes: int, remote_bytes: int, /
     ) -> None: ...
@@ -441,6 +503,8 @@ class Blocks:
     def num_batches(self) -> int: ...
 
 class Copy:
+    """A transfer between two windows. Every thread that calls `run` copies some of its batches."""
+
     def __init__(self, blocks: Blocks, local: Window, remote: Window, writes: bool, /) -> None: ...
     def run(self, seconds: float, /) -> int: ...
     def stop(self) -> int: ...
@@ -453,15 +517,17 @@ def copy_one(
     nbytes: object,
     writes: bool,
     /,
-) -> bool: ...
+) -> bool:
+    """Copy one small block. Return False if the caller must use the general path instead."""
+
 def copy_addresses(targets: _Bytes, sources: _Bytes, lengths: _Bytes, /) -> None:
-    """Takes int64 arrays. The caller vouches for the addresses."""
+    """Copy within this process. The arguments hold int64, and the addresses are not checked."""
 
 def extents(arrays: list[Any], /) -> bytes:
-    """The address and the length of each, as pairs of int64."""
+    """Return the address and the size of each array, as pairs of int64."""
 
-MAX_WAITING: int
-MAX_WAITING_BYTES: int
+MAX_WAITING: int  # exchanges on one link
+MAX_WAITING_BYTES: int  # of control messages on one link
 
 class AnswerCode(Enum):
     ACCEPTED = 0
@@ -479,20 +545,25 @@ class ExchangeFailure(Enum):
     LINK_ENDED = 4
 
 class Exchange(_Task):
+    """One transfer or control message on a link. See `engine/client.hpp`."""
+
     id: Final[int]
     failure: Final[ExchangeFailure]
     code: Final[AnswerCode]
     def start(self, work: object, registry: dict[Any, None], signal: Signal, /) -> bool:
-        """Puts `work` into `registry`. Returns False if too much is waiting already."""
+        """Put `work` into `registry`, and start. Return False if the link's queue is full."""
 
 class EngineLink:
+    """A connection to another engine."""
+
     state: Final[LinkState]
     def control(self, message: bytes, /) -> Exchange: ...
     def transfer(
         self, writes: bool, blocks: Blocks, local: Window, gate: Gate, token: int, entry: Entry, /
     ) -> Exchange: ...
     def num_waiting(self) -> int: ...
-    def is_writing(self, exchange_id: int, /) -> bool: ...
+    def is_writing(self, exchange_id: int, /) -> bool:
+        """Whether a write of that exchange may still reach the remote region."""
     def close(self) -> None: ...
 
 class EngineClient:
@@ -501,16 +572,21 @@ class EngineClient:
     def close(self) -> None: ...
 
 class EngineServer:
+    """Serves remote reads and writes without Python. See `engine/server.hpp`."""
+
     def __init__(self, transport: Transport, listener: Listener, signal: Signal, /) -> None: ...
     def add(self, token: int, window: Window, writable: bool, /) -> None: ...
     def remove(self, token: int, /) -> None: ...
-    def last_served(self, token: int, /) -> float: ...
+    def last_served(self, token: int, /) -> float:
+        """Return when the region was last read or written, by `time.monotonic`, or 0."""
     def take_controls(self) -> list[tuple[int, int, bytes]]:
-        """The connection, the serial and the message of each."""
+        """Take the queued control messages, each with its connection and its serial number."""
     def answer(self, connection: int, serial: int, message: bytes, /) -> None: ...
     def close(self, linger_s: float, /) -> None: ...
 
 class Launches:
+    """Kernel launches and copies. Calling it runs them in order, without the GIL."""
+
     @staticmethod
     def of_kernel(entry: int, num_blocks: int, words: bytes, holder: object, /) -> Launches: ...
     @staticmethod
@@ -520,10 +596,15 @@ class Launches:
     def __call__(self) -> None: ...
 
 class Fold:
+    """A user-defined reduction. `entry` is a compiled kernel's address, or a Python function."""
+
     def __init__(self, itemsize: int, entry: int | Callable[[int, int, int], None], /) -> None: ...
     def kernel(self) -> Kernel: ...
 
 class Counter:
+    """A number in shared memory that one process increases and others wait for."""
+
     value: int
     def __init__(self, cell: _Bytes, /) -> None: ...
-    def wait_for(self, wanted: int, /) -> bool: ...
+    def wait_for(self, wanted: int, /) -> bool:
+        """Sleep for one check interval at most. Return whether the value has reached `wanted`."""

@@ -1,4 +1,6 @@
-// The Python face of the native core. `_native.pyi` documents it.
+// The Python module `hixl._native`. `_native.pyi` documents it.
+//
+// Includes run one way: base < kernels, trace < transport < streams, engine, collectives < moe.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -46,7 +48,7 @@ std::optional<Kernel> find_kernel(Type type, Op op, Stage stage, const std::stri
   return kernel.reduce ? std::optional(kernel) : std::nullopt;
 }
 
-// The type code and width in a DLPack capsule, by the offsets that dlpack.h fixes.
+// Returns the address of the dtype in a DLPack capsule. dlpack.h defines these offsets.
 uint8_t* dlpack_dtype(nb::capsule capsule) {
   constexpr size_t kTensorInVersioned = 32, kDtypeInTensor = 20;
   const std::string name = capsule.name() ? capsule.name() : "";

@@ -1,4 +1,4 @@
-# The core once more, with whatever compiler and flags the Makefile gives, and programs to check it.
+# Builds the core with the compiler and flags that checks.mk gives, and two programs that test it.
 cmake_minimum_required(VERSION 3.18)
 project(checks LANGUAGES CXX)
 

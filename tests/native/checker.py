@@ -1,10 +1,11 @@
-"""Runs a model's threads in every interleaving, on a memory as weak as C++'s.
+"""Runs a model's threads in every interleaving, with C++'s weak memory ordering.
 
 A thread is a generator that yields the operations below, and is sent their results. All memory
-starts as 0. An atomic word keeps every *message* that was stored in it, and a load may return any
-that its thread does not know to be outdated. What a thread knows is its *view*, a set of events
-held as bits. A release store puts its view into the message, and an acquire load takes it out.
-Plain memory has one value, and an access whose view lacks a conflicting one is a race.
+starts as 0. An atomic word keeps every value that was stored in it, as a *message*. A load may
+return any message that its thread does not know to be outdated. A thread's *view* is the set of
+events that it knows of, as a bit mask. A release store puts the thread's view into the message, and
+an acquire load adds the message's view to the thread's. A plain memory cell has one value. An
+access to it is a race if the thread's view lacks an earlier, conflicting access.
 """
 
 import gc
@@ -31,7 +32,7 @@ ACQ_REL, SEQ_CST = Order.ACQ_REL, Order.SEQ_CST
 class Load(NamedTuple):
     word: Any
     order: Order
-    until: Callable[[Any], Any] = lambda value: True  # a polling loop, less its fruitless turns
+    until: Callable[[Any], Any] = lambda value: True  # blocks until true, like a polling loop
 
 
 class Store(NamedTuple):
@@ -41,7 +42,7 @@ class Store(NamedTuple):
 
 
 class Update(NamedTuple):
-    """Returns the old value. A `change` that gives None stores nothing, like a failed exchange."""
+    """A read-modify-write, which gives the old value. If `change` returns None, it only reads."""
 
     word: Any
     change: Callable[[Any], Any]
@@ -75,7 +76,7 @@ def unlock(name):
 
 
 class Violation(Exception):
-    """Its notes are a shortest run that leads to it."""
+    """A fault in a model. The exception's note lists a shortest run that leads to the fault."""
 
 
 class Race(Violation):
@@ -87,7 +88,7 @@ class Hang(Violation):
 
 
 class Wrong(Violation):
-    """One of the model's assertions."""
+    """An assertion in the model failed."""
 
 
 class Result(NamedTuple):
@@ -96,10 +97,10 @@ class Result(NamedTuple):
 
 
 def check(*threads, total_order=False):
-    """Each thread is a function that starts a generator.
+    """Explore every run of the `threads`, which are functions that return generators.
 
-    Unless a model asks for the `total_order`, seq_cst counts as no more than acq_rel. That order
-    is taken to be the order of execution, which promises too much beside relaxed accesses.
+    By default, seq_cst counts only as acq_rel. With `total_order`, seq_cst accesses take effect in
+    the order of execution. That is stronger than C++ where they are mixed with relaxed accesses.
     """
     memory = _Memory(total_order)
     first = _State(tuple(_Thread(_Point.first(start)) for start in threads), (), 0)
@@ -107,14 +108,14 @@ def check(*threads, total_order=False):
     while queue:
         state = queue.popleft()
         running = [n for n, thread in enumerate(state.threads) if thread.point.operation]
-        # No other thread can tell when such an operation ran, so one moment will do.
+        # Other threads cannot observe when a private operation runs, so one order is enough.
         private = [n for n in running if memory.is_private(state.threads[n].point.operation)]
         try:
             moves = [move for n in private[:1] or running for move in memory.moves(state, n)]
             if running and not moves:
-                raise Hang(f"threads {running} wait for ever")
+                raise Hang(f"threads {running} wait forever")
         except Violation as violation:
-            violation.add_note(_story(state, came_from))
+            violation.add_note(_describe_run(state, came_from))
             raise
         if not running:
             outcomes.add(tuple(thread.point.returned for thread in state.threads))
@@ -125,7 +126,7 @@ def check(*threads, total_order=False):
     return Result(outcomes, len(came_from))
 
 
-def _story(state, came_from):
+def _describe_run(state, came_from):
     lines = []
     while came_from[state]:
         state, n, result = came_from[state]
@@ -136,7 +137,7 @@ def _story(state, came_from):
 
 
 class _Point:
-    """Where a thread has come to. Generators cannot be copied, so a new point is a replay."""
+    """A thread's position. Generators cannot be copied, so each new point replays the thread."""
 
     @classmethod
     def first(cls, start):
@@ -163,7 +164,7 @@ class _Point:
 
 
 def _variables(iterator):
-    """Runs that agree in these have the same future. `gi_yieldfrom` is unreliable in 3.11."""
+    """The state that decides a generator's run. `gi_yieldfrom` is unreliable in Python 3.11."""
     if not (frame := getattr(iterator, "gi_frame", None)):
         return length_hint(iterator)
     inner = [each for each in gc.get_referents(iterator) if hasattr(each, "__next__")]
@@ -179,7 +180,7 @@ class _Thread(NamedTuple):
 
 class _State(NamedTuple):
     threads: tuple[_Thread, ...]
-    contents: tuple  # by place: a word's messages (event, value, view), or a cell's one
+    contents: tuple  # by place: a word's messages (event, value, view), or a cell's single entry
     in_total_order: int  # the stores that no seq_cst load may miss
 
 
@@ -194,7 +195,7 @@ class _Memory:
         return isinstance(operation, Read | Write | Choose)
 
     def moves(self, state, n):
-        """Each is a next state, with the thread that moved and the result that it was given."""
+        """Runs with equal variables behave alike from here. `gi_yieldfrom` is unreliable in 3.11."""
         thread = state.threads[n]
         operation = thread.point.operation
         perform = getattr(self, f"_{type(operation).__name__.lower()}")

@@ -1,5 +1,5 @@
-# The native core under sanitizers and on another processor: see docs/proofs.md. These take too long
-# for CI. Each build has a folder of its own, and leaves the installed core alone.
+# The native core under sanitizers and on aarch64: see docs/proofs.md. These take too long for CI.
+# Each build has its own folder, and does not change the installed core.
 .PHONY: sanitize aarch64 core-address core-thread core-aarch64
 
 GATE_TESTS := $(addprefix tests/hixl/engine/test_faults.py::test_, \
@@ -11,7 +11,8 @@ CORE_TESTS := $(THREADED_TESTS) tests/hixl/engine/test_server.py tests/hixl/test
 	tests/hixl/test_trace.py tests/kvpool/test_paged.py tests/collectives/moe/test_parts.py \
 	tests/collectives/moe/test_exchange.py::test_suite tests/collectives/test_operations.py::test_suite \
 	tests/collectives/test_streams.py tests/collectives/test_tuning.py tests/hixl/transport $(FUZZ_TESTS)
-# Left out: what measures memory, needs gigabytes, or is mostly PyTorch, the compiler or more ranks.
+# Left out: tests that measure memory, need gigabytes, mostly run PyTorch or the compiler, or only
+# add ranks.
 LEFT_OUT := bounded_memory or nothing_behind or past_4_gib or tensor or any_contiguous or are_cached \
 	or test_suite and (zmq or 3+1+2 or strict or [5 or [7)
 OPTIONS := -q -n 2 --dist loadgroup --timeout 600 -k 'not ($(LEFT_OUT))'
@@ -30,7 +31,7 @@ aarch64: core-aarch64 core-thread
 core-address: FLAGS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 core-thread: FLAGS := -O1 -g1 -fsanitize=thread -Wno-tsan
 core-aarch64: FLAGS := -O3 -Werror
-# This machine's Python headers will do for a module that is never loaded.
+# This machine's Python headers are good enough, because the module is never loaded.
 core-aarch64: CROSS = -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
 	-DPython_NumPy_INCLUDE_DIR=$$($(BIN)/python -c 'import numpy; print(numpy.get_include())') \

@@ -1,4 +1,4 @@
-// Prints a digest of what each kernel makes of the same values. Processors must agree on it.
+// Prints a digest of each kernel's result for fixed inputs. All processors must print the same.
 #include <cstdio>
 #include <cstring>
 #include <random>
@@ -14,8 +14,8 @@ using Bytes = std::vector<std::byte>;
 constexpr size_t kNumSources = 3;
 constexpr size_t kCounts[] = {1, 7, 64, 1001};
 
-// Floats are finite and of either sign, down to subnormals: processors differ in the NaNs they
-// make.
+// Floats are finite, of either sign, and include subnormals. NaNs are left out, because processors
+// produce different ones.
 Bytes values(Type type, size_t itemsize, size_t count, std::mt19937& random) {
   Bytes bytes(count * itemsize);
   for (std::byte& each : bytes) each = std::byte(random() & (type == Type::boolean ? 1 : 0xff));
@@ -52,13 +52,13 @@ void show_reductions(Type type, size_t count, std::mt19937& random) {
 }
 
 void show_rows(Type type, size_t count, std::mt19937& random) {
-  const auto [itemsize, weigh, to_int8, to_fp8] = kernels_named("").find_for_rows(type);
-  if (!weigh) return;
+  const auto [itemsize, weighted_sum, to_int8, to_fp8] = kernels_named("").find_for_rows(type);
+  if (!weighted_sum) return;
   const Bytes a = values(type, itemsize, count, random), b = values(type, itemsize, count, random);
   const std::byte* const rows[] = {a.data(), b.data(), a.data(), b.data()};
   const float weights[] = {0.3f, -1.7f};
   Bytes sum(a.size());
-  weigh(sum.data(), rows, weights, 2, count);
+  weighted_sum(sum.data(), rows, weights, 2, count);
   show("weigh", type, 0, count, sum);
   for (QuantizeFn* quantize : {to_int8, to_fp8}) {
     Bytes wire(count + sizeof(float));
@@ -72,7 +72,7 @@ void show_rows(Type type, size_t count, std::mt19937& random) {
 
 int main() {
   std::mt19937 random(0);
-  for (int type = 0; type < int(Type::longdouble); ++type) {  // whose format is the processor's own
+  for (int type = 0; type < int(Type::longdouble); ++type) {  // its format varies by processor
     for (size_t count : kCounts) {
       show_reductions(Type(type), count, random);
       show_rows(Type(type), count, random);

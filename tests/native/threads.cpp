@@ -7,10 +7,10 @@
 #include <source_location>
 #include <thread>
 
+#include "base/parallel.hpp"
 #include "collectives/communicator.hpp"
 #include "engine/transfer.hpp"
 #include "moe/shuffle.hpp"
-#include "streams/launch.hpp"
 #include "transport/tcp.hpp"
 
 using namespace hixl;
@@ -40,8 +40,8 @@ void in_threads(size_t count, auto body) {
   for (size_t index = 0; index < count; ++index) threads.emplace_back(body, index);
 }
 
-// Now and then, for long enough that the others go to sleep.
-void dawdle(size_t seed) {
+// Sometimes sleeps for long enough that the other threads go to sleep too.
+void sleep_sometimes(size_t seed) {
   thread_local std::mt19937 random(seed);
   if (random() % 16 == 0) std::this_thread::sleep_for(3ms);
 }
@@ -117,10 +117,11 @@ void collectives(Communicator& communicator, Ring&) {
   for (Stage stage : {Stage::whole, Stage::to_partial, Stage::from_partials}) {
     sums.kernels[size_t(stage)] = kernels_named("").find(Type::float32, Op::sum, stage);
   }
-  std::mt19937 alike(0);
+  std::mt19937 same_on_all_ranks(0);
   for (size_t call = 1; call < 200; ++call) {
-    const size_t count = std::array{3, 500, 20'000}[alike() % 3], lenders = alike();
-    const bool agrees = alike() % 8 != 0, gathers = alike() % 2;
+    const size_t count = std::array{3, 500, 20'000}[same_on_all_ranks() % 3],
+                 lenders = same_on_all_ranks();
+    const bool agrees = same_on_all_ranks() % 8 != 0, gathers = same_on_all_ranks() % 2;
     Floats input(count, call + me), output(gathers ? size * count : count, -1), expected = output;
     for (size_t at = 0; at < expected.size() && agrees; ++at) {
       expected[at] = gathers ? call + at / count : size * call + size * (size - 1) / 2;
@@ -132,27 +133,28 @@ void collectives(Communicator& communicator, Ring&) {
                     .output = span_of(output, lenders >> me & 1),
                     .elements = gathers ? &kMovedBytes : &sums,
                     .digest = agrees ? call : call + me};
-    dawdle(me);
+    sleep_sometimes(me);
     const auto state =
         run(communicator, step, [&] { communicator.post(step); }, lenders >> me & 32);
     expect((state == Task::kSucceeded) == agrees && output == expected);
   }
 }
 
-// Each rank passes messages to its right, while another of its threads runs collectives.
+// Each rank sends messages to the next rank, while another of its threads runs collectives.
 void messages(Communicator& communicator, Ring& ring) {
   const std::jthread other(collectives, std::ref(communicator), std::ref(ring));
   const int me = communicator.topology.rank, size = communicator.topology.size;
   const int right = (me + 1) % size, left = (me + size - 1) % size;
-  std::mt19937 alike(1);
+  std::mt19937 same_on_all_ranks(1);
   for (int number = 0; number < 200; ++number) {
-    const size_t count = std::array{0, 3, 4000, 20'000, 200'000}[alike() % 5], choices = alike();
+    const size_t count = std::array{0, 3, 4000, 20'000, 200'000}[same_on_all_ranks() % 5],
+                 choices = same_on_all_ranks();
     const int from = choices & 1 ? left : Transfer::kAnyPeer;
     Floats sent(count, number + me), received(count, -1);
     Batch batch;
     batch.transfers = {{true, right, number, span_of(sent, choices & 2), count, "f", {ring, {}}},
                        {false, from, number, span_of(received, false), count, "f", {ring, {}}}};
-    dawdle(me);
+    sleep_sometimes(me);
     const auto post = [&] { communicator.messenger().post(batch); };
     expect(run(communicator, batch, post, choices >> me & 4) == Task::kSucceeded);
     expect(received == Floats(count, number + left));
@@ -163,7 +165,7 @@ void communicators(size_t size) {
   for (size_t per_server : {size, size_t{2}, size_t{1}}) on_ranks(size, per_server, messages);
 }
 
-// Each rank has one expert, which changes nothing. A token goes to two, with weights of a half.
+// Each rank has one expert, the identity function. Each token goes to two, with weights of 0.5.
 void shuffles(size_t size) {
   constexpr size_t kTokens = 40, kSlots = 2, kHidden = 100;
   std::vector<int32_t> ranks(size), table(size * kTokens * kSlots);
@@ -176,32 +178,33 @@ void shuffles(size_t size) {
   on_ranks(size, size, [&](Communicator& communicator, Ring&) {
     const int32_t me = communicator.topology.rank;
     Lockstep& lockstep = communicator.lockstep();
-    const auto meet = [&] {
+    const auto local_barrier = [&] {
       Step step;
-      step.form = Collective::kMeeting;
+      step.form = Collective::kLocalBarrier;
       expect(run(communicator, step, [&] { communicator.post(step); }) == Task::kSucceeded);
     };
-    const ExpertMap seating = {me, ranks, std::vector<int32_t>(size), ranks, ranks};
-    const Routes routes(seating, table, starts, std::vector(size, kTokens), kSlots, 1);
-    const Lap lap = {0, kTokens, kSlotBytes / 4, false, std::vector<Parcel>(size), meet};
+    const ExpertMap expert_map = {me, ranks, std::vector<int32_t>(size), ranks, ranks};
+    const Routes routes(expert_map, table, starts, std::vector(size, kTokens), kSlots, 1);
+    const Chunk chunk = {
+        0, kTokens, kSlotBytes / 4, false, std::vector<Packet>(size), local_barrier};
     Floats tokens(kTokens * kHidden), output(tokens.size()), weights(kTokens * kSlots, 0.5);
     for (size_t batch = 0; batch < 30; ++batch) {
       std::iota(tokens.begin(), tokens.end(), batch * size + me);
-      dawdle(me);
+      sleep_sometimes(me);
       const Encoding plain = {kHidden, sizeof(float), nullptr, kHidden};
-      Dispatch{routes, plain, bytes(tokens), bytes(rows[me]), nullptr, false}.run(lockstep, lap);
+      Dispatch{routes, plain, bytes(tokens), bytes(rows[me]), nullptr, false}.run(lockstep, chunk);
 
       std::vector<const std::byte*> lent(size);
       for (size_t rank : ranks) lent[rank] = batch >> rank & 1 ? bytes(rows[rank]) : nullptr;
       const RowKernels kernels = kernels_named("").find_for_rows(Type::float32);
       Combine{routes, kernels, kHidden, bytes(rows[me]), weights.data(), bytes(output), lent}.run(
-          lockstep, lap);
+          lockstep, chunk);
       expect(output == tokens);
     }
   });
 }
 
-// Threads share a write, while the target's owner lets it be, stops it, or shuts its gate.
+// Threads share a write, while the target's owner completes it, stops it, or shuts its gate.
 void transfers(size_t size) {
   const int64_t offset[] = {0}, length[] = {6 * Blocks::kBatchBytes + 5};
   const Blocks blocks(offset, offset, length, length[0], length[0]);
@@ -229,7 +232,8 @@ void transfers(size_t size) {
 
 void launches(size_t size) {
   std::vector<int> runs(20 * size);
-  spread(runs.size(), [&](size_t block) { ++runs[block], std::this_thread::sleep_for(100us); });
+  parallel_for(runs.size(),
+               [&](size_t block) { ++runs[block], std::this_thread::sleep_for(100us); });
   expect(runs == std::vector(runs.size(), 1));
 }
 

@@ -1,4 +1,4 @@
-// Leaving and entering Python from any thread, also while the interpreter shuts down.
+// Releases and takes the GIL from any thread, also while the interpreter shuts down.
 #pragma once
 
 #include <cxxabi.h>
@@ -8,8 +8,8 @@
 namespace hixl {
 
 // Runs `body`, which takes the GIL or runs Python code. At shutdown, Python before 3.14 ends a
-// daemon thread that wants the GIL by unwinding its stack, and a `noexcept` frame on the way
-// aborts the process. Such a thread sleeps here instead, as it would in later versions.
+// daemon thread that wants the GIL by unwinding its stack, and a `noexcept` frame on that stack
+// aborts the process. Such a thread sleeps here forever instead, as it does in later versions.
 template <class Body>
 auto in_python(Body body) {
   try {
@@ -19,7 +19,7 @@ auto in_python(Body body) {
   }
 }
 
-// Other threads run Python for as long as this lives.
+// Releases the GIL for the lifetime of this object.
 class Unlocked {
  public:
   Unlocked() : state_(PyEval_SaveThread()) {}
@@ -32,7 +32,7 @@ class Unlocked {
   PyThreadState* const state_;
 };
 
-// This thread may run Python for as long as this lives, whether or not it could before.
+// Holds the GIL for the lifetime of this object, whether or not the thread held it before.
 class WithGil {
  public:
   WithGil() = default;

@@ -1,4 +1,4 @@
-// Mappings of shared memory, and finding the device segment that an address lies in.
+// Maps shared memory, and finds the device segment that contains an address.
 #pragma once
 
 #include <sys/mman.h>
@@ -14,35 +14,37 @@
 
 namespace hixl {
 
-// What one page of a page table covers.
+// The size of a huge page: the memory that one page of a page table covers.
 inline size_t huge_page_bytes() { return size_t(getpagesize()) * getpagesize() / sizeof(uint64_t); }
 
-// Unlike Python's mmap, this keeps no file descriptor open. The GIL guards the registry.
+// A shared mapping of a file. Unlike Python's mmap, it keeps no file descriptor open. The GIL
+// guards the registry of lendable mappings.
 class Mapping {
  public:
-  // A huge page is mapped as one only at an address that it divides, so there is room to choose.
+  // A huge page can be mapped only at an aligned address, so this reserves extra address space and
+  // places the mapping at such an address.
   Mapping(int fd, size_t nbytes, bool writable)
       : nbytes_(nbytes), slack_(nbytes < huge_page_bytes() ? 0 : huge_page_bytes()) {
-    room_ = map(nullptr, nbytes_ + slack_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
-    const size_t skipped = slack_ ? -reinterpret_cast<uintptr_t>(room_) % slack_ : 0;
+    reserved_ = map(nullptr, nbytes_ + slack_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+    const size_t skipped = slack_ ? -reinterpret_cast<uintptr_t>(reserved_) % slack_ : 0;
     try {
       const int protection = PROT_READ | (writable ? PROT_WRITE : 0);
-      data_ = map(room_ + skipped, nbytes_, protection, MAP_SHARED | MAP_FIXED, fd);
+      data_ = map(reserved_ + skipped, nbytes_, protection, MAP_SHARED | MAP_FIXED, fd);
     } catch (...) {
-      munmap(room_, nbytes_ + slack_);
+      munmap(reserved_, nbytes_ + slack_);
       throw;
     }
   }
   Mapping(const Mapping&) = delete;
   ~Mapping() {
     lendable().erase(data_);
-    munmap(room_, nbytes_ + slack_);
+    munmap(reserved_, nbytes_ + slack_);
   }
 
   std::byte* data() const { return data_; }
   size_t nbytes() const { return nbytes_; }
 
-  // Frees whole pages of the file beneath, for every process. They read as zeros afterwards.
+  // Frees whole pages of the underlying file, for every process. They read as zeros afterwards.
   void discard(size_t offset, size_t nbytes) {
     if (offset + nbytes > nbytes_) throw std::out_of_range("the range lies outside the mapping");
     if (madvise(data_ + offset, nbytes, MADV_REMOVE) != 0) {
@@ -50,20 +52,20 @@ class Mapping {
     }
   }
 
-  // Maps many pages at once, which is cheaper than a fault for each. Before Linux 5.14, a no-op.
+  // Maps many pages at once, which is cheaper than one fault per page. No-op before Linux 5.14.
   void populate(size_t offset, size_t nbytes) {
     constexpr int kPopulateWrite = 23;
     madvise(data_ + offset, nbytes, kPopulateWrite);
   }
 
-  // Asks for huge pages, each of which must hold a small one already. Linux grants them from 6.1,
-  // if it has any, even where shared memory does not get them by default.
+  // Asks for huge pages. Each must already contain a small page. Linux 6.1 and later grant them if
+  // any are free, even where shared memory does not get huge pages by default.
   void collapse(size_t offset, size_t nbytes) {
     constexpr int kCollapse = 25;
     madvise(data_ + offset, nbytes, kCollapse);
   }
 
-  // From now on, collectives let peers read this memory in place.
+  // Registers this mapping as a device segment, so that collectives let peers read it in place.
   void lend_as(uint64_t segment) {
     segment_ = segment;
     lendable()[data_] = this;
@@ -85,11 +87,12 @@ class Mapping {
   }
 
   static std::map<const std::byte*, const Mapping*>& lendable() {
-    static auto& registry = *new std::map<const std::byte*, const Mapping*>;  // outlives them all
+    // Leaked, so that it outlives every mapping.
+    static auto& registry = *new std::map<const std::byte*, const Mapping*>;
     return registry;
   }
 
-  std::byte *room_, *data_;
+  std::byte *reserved_, *data_;
   const size_t nbytes_, slack_;
   uint64_t segment_ = 0;
 };

@@ -1,4 +1,4 @@
-// Bytes of this process, and what kind of memory they lie in.
+// A range of bytes in this process, and the kind of memory that holds it.
 #pragma once
 
 #include <cstddef>
@@ -6,8 +6,8 @@
 
 namespace hixl {
 
-// Where bytes lie, in terms that another process of the host can use: an offset into a device
-// segment, or with segment 0, an address in the owner's ordinary memory.
+// The location of bytes that a process *lends*, so that a local peer can read them in place. It is
+// an offset into a device segment or, if `segment` is 0, an address in the owner's ordinary memory.
 struct Loan {
   uint64_t segment = 0;
   uint64_t offset = 0;
@@ -16,7 +16,7 @@ struct Loan {
 struct Span {
   std::byte* data = nullptr;
   size_t nbytes = 0;
-  Loan device = {};  // of `data`, if that is device memory
+  Loan device = {};  // the location of `data`, if it is in device memory
 
   bool is_on_device() const { return device.segment != 0; }
   Loan loan_at(const std::byte* part) const {

@@ -1,4 +1,4 @@
-// The bytes of a contiguous Python object, held in place for as long as the view lives.
+// The bytes of a contiguous Python object. They cannot move or be freed while the view exists.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -13,7 +13,7 @@ namespace nb = nanobind;
 
 class View {
  public:
-  // None has no bytes.
+  // None gives an empty view.
   explicit View(nb::handle object, int flags = PyBUF_SIMPLE) {
     if (!object.is_none() && PyObject_GetBuffer(object.ptr(), &view_, flags) != 0) {
       throw nb::python_error();
@@ -26,7 +26,7 @@ class View {
   size_t nbytes() const { return view_.len; }
   std::span<std::byte> bytes() const { return {data(), nbytes()}; }
 
-  // The bytes as a structure of atomic words.
+  // Interprets the bytes as an atomic word, or as a structure of atomic words.
   template <class T>
   T& word() const {
     if (nbytes() < sizeof(T) || reinterpret_cast<uintptr_t>(data()) % alignof(T) != 0) {
@@ -39,7 +39,7 @@ class View {
   Py_buffer view_ = {};
 };
 
-// As a plain attribute.
+// Binds an atomic field as an ordinary Python attribute.
 template <auto kField, class Class>
 void bind_atomic(nb::class_<Class>& bound, const char* name) {
   using Value = decltype((std::declval<Class>().*kField).load());

@@ -1,4 +1,6 @@
-// Sleeping on a futex until a word in shared memory changes.
+// Sleeps on a futex until a word in shared memory changes.
+//
+// tests/native/models/wakeups.py is a separate model of this protocol: change the two together.
 #pragma once
 
 #include <linux/futex.h>
@@ -18,17 +20,17 @@ using Clock = std::chrono::steady_clock;
 
 constexpr size_t kCacheLine = 64;
 
-// No sleep lasts longer, so that the caller can look for a reason to stop waiting.
+// The longest time that a waiting thread sleeps before it checks deadlines, signals and lost peers.
 constexpr auto kCheckInterval = std::chrono::milliseconds(50);
 
-// Call after a sequentially consistent write to `word`. Either this sees the sleeper's count,
-// or the sleeper's futex call sees the new value.
+// Call this after a sequentially consistent write to `word`. Then either this function sees the
+// sleeper's count, or the sleeper's futex call sees the new value.
 inline void wake(Word& word, const Word& sleepers) {
   if (sleepers.load() != 0) syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
-// Sleeps while `word` holds `old`, for one nap at most. Returns whether it changed.
-inline bool nap(Word& word, Word& sleepers, uint32_t old) {
+// Sleeps while `word` holds `old`, for one check interval at most. Returns whether `word` changed.
+inline bool futex_wait(Word& word, Word& sleepers, uint32_t old) {
   const timespec limit = {0, std::chrono::nanoseconds(kCheckInterval).count()};
   sleepers.fetch_add(1);
   syscall(SYS_futex, &word, FUTEX_WAIT, old, &limit, nullptr, 0);
@@ -36,7 +38,7 @@ inline bool nap(Word& word, Word& sleepers, uint32_t old) {
   return word.load(std::memory_order_acquire) != old;
 }
 
-// One turn of a loop that polls memory.
+// Pauses the processor briefly. Call it in each iteration of a loop that polls memory.
 inline void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();

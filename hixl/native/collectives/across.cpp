@@ -5,7 +5,8 @@
 namespace hixl {
 namespace {
 
-// Such a message is sent even if it is empty.
+// Whether this round and window belong to the opening (see plan.hpp). The messages of the opening
+// are sent even if they are empty.
 bool is_opening(const Run& run, const Round& round, size_t window) {
   const Plan& plan = *run.plan;
   return plan.is_relayed || (plan.has_opening && window == 0 && &round == &plan.rounds[0]);
@@ -35,7 +36,7 @@ bool AcrossServers::wait_for(int peer, Channel* reading) {
   return false;
 }
 
-// Sets about all the connections at once.
+// Starts to connect to all the round's receivers at once. Returns whether all are connected.
 bool AcrossServers::are_open(const Run& run, const Round& round, bool opens) {
   bool are_open = true;
   for (const auto& [peer, place] : round.sends) {
@@ -53,8 +54,9 @@ void AcrossServers::send_to(int peer, uint64_t digest, std::span<const Bytes> pa
     recipients_.push_back(peer);
 }
 
-// A sender waits only when its backlog holds more than the windows that the peer, which reads one
-// window behind, may not have come to. So the rank that is furthest behind is never held up.
+// A receiver reads one window behind the sender. A sender waits only when its backlog holds more
+// than the windows that the receiver may not have reached yet. So the rank that is furthest behind
+// never waits here, and the ranks cannot deadlock.
 bool AcrossServers::send(const Run& run, const Round& round, size_t window) {
   const bool opens = is_opening(run, round, window);
   if (!run.is_agreed_so_far && !opens) return true;
@@ -70,7 +72,7 @@ bool AcrossServers::send(const Run& run, const Round& round, size_t window) {
       if (run.is_agreed_so_far) parts_.push_back(run.part(transfer.place, range));
     }
     if (opens || total_bytes(parts_) != 0) {
-      // In a pair's opening, the peer may have made another call, and will then read no more.
+      // Do not wait during a pair's opening: a peer that made another call reads nothing more.
       const bool may_wait = window > (run.plan->has_opening ? 1 : 0);
       if (may_wait && links_.find(peer, Links::kCollectives)->flush() > max_backlog_bytes) {
         return wait_for(peer);
@@ -109,7 +111,7 @@ void AcrossServers::record_wait(int peer, const Header& header, size_t nbytes) {
                          std::max<int64_t>(0, transit_ns) * 1e-9, double(nbytes)});
 }
 
-// A hub writes nothing until it has heard from everyone.
+// A hub must not write any output until it has compared the digests of all senders.
 bool AcrossServers::check_all_digests(Run& run, const Round& round) {
   for (; num_checked_ < round.receives.size(); ++num_checked_) {
     Header header;
@@ -145,7 +147,8 @@ bool AcrossServers::receive(Run& run, const Round& round, size_t window) {
   return true;
 }
 
-// A source of a reduction stays in its channel, at `views_[next_]`, until the round ends.
+// If the round reduces, the message stays in its channel until the round ends, and `views_[next_]`
+// points to its payload.
 bool AcrossServers::receive_message(Run& run, const Round& round, Transfers places,
                                     Run::Range range) {
   const int peer = places[0].peer;
@@ -170,7 +173,7 @@ bool AcrossServers::receive_message(Run& run, const Round& round, Transfers plac
   return true;
 }
 
-// `target` is for the payload's bytes from `start` on. Returns whether it is full.
+// Reads the payload's bytes from offset `start` into `target`. Returns whether `target` is full.
 bool AcrossServers::fill(Channel& channel, const Message& message, MutableBytes target,
                          size_t start) {
   const size_t num_read = message.nbytes - message.unread - start;
@@ -196,42 +199,42 @@ void AcrossServers::take_steps(const Run& run, const Round& round, Run::Range ra
   }
 }
 
-bool AcrossServers::exchange(Parcels& parcels) {
-  if (!has_sent_parcels_) {
+bool AcrossServers::exchange(Packets& packets) {
+  if (!has_sent_packets_) {
     bool are_open = true;
-    for (const auto& [peer, bytes] : parcels.outgoing) {
+    for (const auto& [peer, bytes] : packets.outgoing) {
       if (!links_.open(peer, Links::kCollectives)) are_open = wait_for(peer);
     }
     if (!are_open) return false;
-    for (const auto& [peer, bytes] : parcels.outgoing) send_to(peer, kPoison, {&bytes, 1});
-    has_sent_parcels_ = true;
+    for (const auto& [peer, bytes] : packets.outgoing) send_to(peer, kPoison, {&bytes, 1});
+    has_sent_packets_ = true;
   }
   Header header;
-  for (; num_checked_ < parcels.senders.size(); ++num_checked_) {
-    const Message* const message = next_from(parcels.senders[num_checked_], header);
+  for (; num_checked_ < packets.senders.size(); ++num_checked_) {
+    const Message* const message = next_from(packets.senders[num_checked_], header);
     if (!message) return false;
-    record_wait(parcels.senders[num_checked_], header, 0);
-    parcels.incoming.emplace_back(static_cast<std::byte*>(nullptr), message->nbytes);
+    record_wait(packets.senders[num_checked_], header, 0);
+    packets.incoming.emplace_back(static_cast<std::byte*>(nullptr), message->nbytes);
   }
   size_t nbytes = 0;
-  for (Bytes parcel : parcels.incoming) nbytes += round_up(parcel.size(), kCacheLine);
-  if (nbytes > parcel_capacity_) parcel_memory_.reset(new std::byte[parcel_capacity_ = nbytes]);
+  for (Bytes packet : packets.incoming) nbytes += round_up(packet.size(), kCacheLine);
+  if (nbytes > packet_capacity_) packet_memory_.reset(new std::byte[packet_capacity_ = nbytes]);
 
-  for (size_t index = 0, at = 0; index < parcels.senders.size(); ++index) {
-    const MutableBytes target = {parcel_memory_.get() + at, parcels.incoming[index].size()};
+  for (size_t index = 0, at = 0; index < packets.senders.size(); ++index) {
+    const MutableBytes target = {packet_memory_.get() + at, packets.incoming[index].size()};
     at += round_up(target.size(), kCacheLine);
     if (index < next_) continue;
-    const int peer = parcels.senders[index];
+    const int peer = packets.senders[index];
     const Message& message = *next_from(peer, header);
     Channel& channel = *links_.find(peer, Links::kCollectives);
     if (!fill(channel, message, target, 0)) return wait_for(peer, &channel);
     channel.pop();
     record_wait(peer, header, target.size());
     wait_times_.count(peer, target.size());
-    parcels.incoming[next_++] = target;
+    packets.incoming[next_++] = target;
   }
   if (!flush()) return false;
-  next_ = num_checked_ = 0, has_sent_parcels_ = false;
+  next_ = num_checked_ = 0, has_sent_packets_ = false;
   return true;
 }
 

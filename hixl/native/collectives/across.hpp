@@ -1,8 +1,8 @@
-// Runs the rounds of a plan that cross between servers, with at most one message on each channel
-// for each round and window.
+// Runs the rounds of a plan that cross between servers. Each channel carries at most one message
+// per round and window.
 //
-// Every message has the number of its run. After a mismatch a peer may have sent messages that
-// nobody will ask for, and they are dropped by that number.
+// Every message carries the serial number of its run. After a mismatch, a peer may have sent
+// messages that this rank will never ask for. The receiver drops them by their serial number.
 #pragma once
 
 #include "collectives/links.hpp"
@@ -13,8 +13,9 @@ namespace hixl {
 
 class AcrossServers {
  public:
-  // Messages of any size, outside a plan: one from each sender, and one to each receiver.
-  struct Parcels {
+  // Messages of any size that are exchanged without a plan: one from each sender, and one to each
+  // receiver. MoE sends its rows to other servers in this way.
+  struct Packets {
     std::vector<std::pair<int, Bytes>> outgoing;
     std::vector<int> senders;
     std::vector<Bytes> incoming = {};  // by sender; valid until the next exchange
@@ -24,11 +25,11 @@ class AcrossServers {
       : topology_(topology), links_(links), wait_times_(wait_times) {}
 
   void begin() { ++serial_; }
-  // These return whether they have finished, and are otherwise called again.
+  // These return whether they have finished. If not, call them again.
   bool send(const Run& run, const Round& round, size_t window);
   bool receive(Run& run, const Round& round, size_t window);
-  bool exchange(Parcels& parcels);
-  // Until all that was sent has left this process.
+  bool exchange(Packets& packets);
+  // Returns whether everything that was sent has left this process.
   bool flush();
 
   int awaited() const { return awaited_; }
@@ -39,7 +40,7 @@ class AcrossServers {
  private:
   struct Header {
     uint64_t digest;
-    int64_t sent_ns;  // by the job's clock, so that the receiver can tell transit from lateness
+    int64_t sent_ns;  // by the job's clock; it separates transit time from a late sender
     uint64_t serial;
   };
   using Transfers = std::span<const Round::Transfer>;
@@ -62,16 +63,16 @@ class AcrossServers {
   WaitTimes& wait_times_;
   uint64_t serial_ = 0;
 
-  size_t next_ = 0, num_checked_ = 0;  // in the current list of transfers
+  size_t next_ = 0, num_checked_ = 0;  // indices into the round's sends or receives
   int awaited_ = -1;
   Channel* reading_ = nullptr;
   int64_t asked_ns_ = 0;         // when the wait for the current message began
-  std::vector<int> recipients_;  // since the last flush
+  std::vector<int> recipients_;  // peers that may have a backlog
   std::vector<Bytes> parts_;
   std::vector<const std::byte*> views_, operands_;
-  bool has_sent_parcels_ = false;
-  std::unique_ptr<std::byte[]> parcel_memory_;
-  size_t parcel_capacity_ = 0;
+  bool has_sent_packets_ = false;
+  std::unique_ptr<std::byte[]> packet_memory_;
+  size_t packet_capacity_ = 0;
 };
 
 }  // namespace hixl

@@ -1,9 +1,9 @@
-// The operations of a communicator: each checks its arguments and makes a `Call`.
+// The operations of a communicator. Each checks its arguments and makes a `Call`.
 //
-// The checks are native because a small collective takes less time than Python needs for them. All
-// raise `UsageError` before anything has moved. The last argument of each operation, `issue`, is
-// None to run the call at once, or else a function that takes it. `collectives/api/operations.py`
-// says what the operations do.
+// The checks are in C++ because in Python they would take longer than a small collective does. They
+// raise `UsageError` before any data moves. The last argument of each operation, `issue`, is None
+// to run the call at once, or a function that receives the `Call`. `collectives/api/operations.py`
+// documents the operations.
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
@@ -41,7 +41,8 @@ std::vector<size_t> as_counts(Core& core, handle given, size_t num_rows) {
     counts.assign(row->begin(), row->end());
   } else {
     for (handle count : given) counts.push_back(as_integer("a count", count));
-    require(std::ssize(counts) == size, "counts has another length than it says");
+    require(std::ssize(counts) == size,
+            "counts yields a different number of entries than len(counts)");
   }
   int64_t sum = 0;
   for (int64_t count : counts) {
@@ -66,7 +67,8 @@ Operand as_rows(handle value) {
   return rows;
 }
 
-// One rank's share of the first axis. The inverse of stacking drops that axis.
+// The shape of one rank's share of the first axis. If the array has exactly one row per rank and
+// more than one axis, the first axis is dropped, which is the inverse of stacking.
 std::vector<intptr_t> piece_shape(Core& core, const Operand& whole) {
   const Shape shape = whole.shape();
   const int size = core.communicator.topology.size;
@@ -93,7 +95,8 @@ void use_output(CollectiveCall& call, handle out, const Operand& input,
   }
 }
 
-// `out`, or a new array of the kind of `model`, which `input` views.
+// Uses `out` if it is given. Otherwise allocates an array or a tensor of the same kind as `model`.
+// `input` is the NumPy view of `model`.
 void set_output(CollectiveCall& call, handle out, handle model, const Operand& input, Shape shape) {
   if (!out.is_none()) return use_output(call, out, input, product(shape));
   call.target = Operand::make(input.dtype(), shape);
@@ -122,7 +125,8 @@ CollectiveCall make_call(Core& core, CallName name, Operation operation, int roo
   return call;
 }
 
-// Returns how many of the executor's elements make one of `operand`: what is only moved is bytes.
+// Returns how many of the executor's elements make one element of `operand`. The executor treats
+// data that is not reduced as bytes.
 size_t set_type(CollectiveCall& call, const Operand& operand, size_t count, handle op = {}) {
   if (op.is_valid() && op.is_none()) refuse("op must be a name or a kernel, not None");
   if (op.is_valid()) call.op = nb::borrow(op);
@@ -135,7 +139,7 @@ size_t set_type(CollectiveCall& call, const Operand& operand, size_t count, hand
   return scale;
 }
 
-// Counts that all ranks know, in rows.
+// Sets the number of rows for each rank, where all ranks know these counts.
 void set_counts(CollectiveCall& call, std::vector<size_t> counts, size_t scale) {
   const size_t row_length = product(call.source.shape().subspan(1));
   for (size_t& count : counts)
@@ -161,7 +165,8 @@ void set_value(CollectiveCall& call, Collective::Form form, nb::bytes packed) {
   call.returned = packed;
 }
 
-// `nb::cast` would not do: it may find the object of an earlier call at this place on the stack.
+// Runs the call, or passes it to `issue`. This cannot use `nb::cast`, which may return the Python
+// object of an earlier call that had the same stack address.
 template <class Kind>
 nb::object finish(Kind& call, handle issue) {
   if (issue.is_none()) return call.run();
@@ -256,7 +261,7 @@ nb::object all_to_all(Core& core, handle array, handle out, handle issue) {
   return finish(call, issue);
 }
 
-// If all ranks know each other's `counts` of rows already, that saves a round.
+// `counts` gives the number of rows on each rank. It is optional, and saves one round.
 nb::object all_gather_v(Core& core, handle array, handle counts, handle out, handle issue) {
   CollectiveCall call = make_call(core, CallName::all_gather_v, Operation::all_gather);
   call.source = as_rows(array);
@@ -266,7 +271,7 @@ nb::object all_gather_v(Core& core, handle array, handle counts, handle out, han
   const auto rows = nb::cast<std::vector<size_t>>(counts);
   std::vector<intptr_t> shape(call.source.shape().begin(), call.source.shape().end());
   require(std::ssize(rows) == topology.size && rows[topology.rank] == size_t(shape[0]),
-          "the counts are not this group's");
+          "the counts do not match the group or this rank's rows");
   shape[0] = std::accumulate(rows.begin(), rows.end(), size_t{0});
   set_counts(call, rows, set_type(call, call.source, 0));
   set_output(call, out, array, call.source, shape);
@@ -350,34 +355,36 @@ nb::object batch(Core& core, handle entries, handle send_type, handle recv_type,
   return finish(call, issue);
 }
 
-// A part of a step: one parcel to each receiver, and one from each sender.
+// Sends one packet to each receiver, and receives one from each sender. This is a part of the step
+// that the calling thread has begun.
 nb::dict exchange(Core& core, std::vector<std::pair<int, handle>> outgoing,
                   std::vector<int> senders) {
-  const auto is_afar = [&](int peer) {
+  const auto is_remote = [&](int peer) {
     const Topology& topology = core.communicator.topology;
     return peer >= 0 && peer < topology.size && !topology.is_local(peer);
   };
-  require(std::ranges::all_of(senders, is_afar), "a sender is on no other server");
-  AcrossServers::Parcels parcels = {{}, senders};
+  require(std::ranges::all_of(senders, is_remote), "each sender must be a rank on another server");
+  AcrossServers::Packets packets = {{}, senders};
   std::vector<View> views;
-  for (const auto& [peer, parcel] : outgoing) {
-    require(is_afar(peer), "a receiver is on no other server");
-    parcels.outgoing.emplace_back(peer, views.emplace_back(parcel).bytes());
+  for (const auto& [peer, packet] : outgoing) {
+    require(is_remote(peer), "each receiver must be a rank on another server");
+    packets.outgoing.emplace_back(peer, views.emplace_back(packet).bytes());
   }
   CollectiveCall call(core);
-  call.step.form = Collective::kExchange, call.step.parcels = &parcels;
+  call.step.form = Collective::kExchange, call.step.packets = &packets;
   call.run_in_step();
   nb::dict incoming;
   for (size_t index = 0; index < senders.size(); ++index) {
-    const Bytes parcel = parcels.incoming[index];
-    auto* const data = parcel.empty() ? "" : reinterpret_cast<const char*>(parcel.data());
+    const Bytes packet = packets.incoming[index];
+    auto* const data = packet.empty() ? "" : reinterpret_cast<const char*>(packet.data());
     incoming[nb::int_(senders[index])] =
-        nb::steal(PyMemoryView_FromMemory(const_cast<char*>(data), parcel.size(), PyBUF_READ));
+        nb::steal(PyMemoryView_FromMemory(const_cast<char*>(data), packet.size(), PyBUF_READ));
   }
   return incoming;
 }
 
-// Any argument may be None. Python calls a function of a module sooner than a method.
+// Binds a function whose arguments may all be None. The operations are functions of the module
+// because Python calls those faster than methods.
 template <class... Arguments>
 void def(nb::module_& m, const char* name, nb::object (*function)(Core&, Arguments...)) {
   m.def(name, function, nb::arg(), (void(sizeof(Arguments)), nb::arg().none())...);

@@ -1,4 +1,4 @@
-// The Python face of a group's steps, of its `Core`, and of a call that has been made.
+// Python bindings of `Steps`, `Core` and the `Call` classes.
 #include <fcntl.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -17,7 +17,8 @@ namespace {
 using ProcessFields = std::tuple<pid_t, uintptr_t, uint64_t>;
 using PeerFields = std::tuple<std::string, int, nb::bytes, nb::bytes>;
 
-// Threads seldom compete for a communicator, so polling is enough.
+// Waits until no other thread is making a blocking call on this communicator. Threads seldom
+// compete for a communicator, so polling is enough.
 void take_turn(Steps& steps) {
   while (steps.holder != 0) {
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
@@ -62,10 +63,10 @@ void make_core(nb::pointer_and_handle<Core> self, Steps& steps, nb::object super
                HeldTransport* transport, HeldListener* listener) {
   const Mapping& mapping = nb::cast<Mapping&>(segment.attr("mapping"));
   const Topology topology(rank, servers);
-  require(Communicator::shared_bytes(topology.home().size(), slot_bytes) <= mapping.nbytes(),
-          "too little memory");
+  require(Communicator::shared_bytes(topology.local_ranks().size(), slot_bytes) <= mapping.nbytes(),
+          "the shared segment is too small");
   require(topology.num_servers() == 1 || (transport && listener && peers.size() == servers.size()),
-          "several servers need a network");
+          "a group on several servers needs a transport, a listener and all peers");
   const auto reserve = [fd = nb::cast<int>(segment.attr("fd")),
                         base = mapping.data()](MutableBytes ring) {
     if (const int code = posix_fallocate(fd, ring.data() - base, ring.size())) {
@@ -112,30 +113,30 @@ void bind_core(nb::module_& m) {
       .def("is_inside", [](Core& self) { return self.communicator.progress.is_mine(); })
       .def("is_busy",
            [](Core& self) {
-             const Entered entered(self.communicator.progress);
+             const PythonLock locked(self.communicator.progress);
              return self.communicator.has_calls();
            })
       .def("use_table",
            [](Core& self, const Table& table) {
-             const Entered entered(self.communicator.progress);
+             const PythonLock locked(self.communicator.progress);
              self.communicator.table = table;
            })
       .def("sweep",
            [](Core& self) {
-             Entered entered(self.communicator.progress);
-             entered.caller.will_block();
+             PythonLock locked(self.communicator.progress);
+             locked.caller.will_block();
              self.communicator.advance(true);
            })
       .def("resume",
            [](Core& self) {
-             const Entered entered(self.communicator.progress);
+             const PythonLock locked(self.communicator.progress);
              self.communicator.resume();
              self.communicator.progress.continue_in_background();
            })
       .def("num_received",
            [](Core& self, size_t peer) -> uint64_t {
              require(peer < size_t(self.communicator.topology.size), "no such rank");
-             const Entered entered(self.communicator.progress);
+             const PythonLock locked(self.communicator.progress);
              return self.communicator.is_closed()
                         ? 0
                         : self.communicator.messenger().num_received(peer);
@@ -143,7 +144,7 @@ void bind_core(nb::module_& m) {
       .def(
           "borrow",
           [](Core& self, size_t peer, uint64_t segment) {
-            const Entered entered(self.communicator.progress);
+            const PythonLock locked(self.communicator.progress);
             return reinterpret_cast<uintptr_t>(self.communicator.memory().find(peer, {segment, 0}));
           })
       .def("close", &Core::close);
@@ -161,7 +162,7 @@ void bind_call(nb::module_& m) {
       .def("signal_success",
            [](Call& self) {
              self.refuse_in_child();
-             const Entered entered(self.core.communicator.progress);
+             const PythonLock locked(self.core.communicator.progress);
              self.task().signal_success();
            })
       .def("result", [](Call& self) {
@@ -170,11 +171,11 @@ void bind_call(nb::module_& m) {
       });
 }
 
-// The source as an injected fault has changed it.
+// Replaces an operand with the array that the fault injector has made from it.
 void replace(Operand& source, nb::handle array) {
   const Operand other = Operand::readable(array);
   require(other.size() == source.size() && other.has_dtype_of(source),
-          "it is another kind of array");
+          "the replacement array has a different size or dtype");
   source = other;
 }
 
@@ -204,7 +205,7 @@ void bind_collective_call(nb::module_& m) {
              if (self.step.error) std::rethrow_exception(self.step.error);
            })
       .def("waiting", [](CollectiveCall& self) {
-        const Entered entered(self.core.communicator.progress);
+        const PythonLock locked(self.core.communicator.progress);
         const auto [peer, idle_s] = self.core.communicator.waiting(self.step);
         Steps& steps = self.core.steps;
         if (peer >= 0) steps.entry.still_waiting(steps.wait_times.member(peer));
@@ -243,11 +244,11 @@ void bind_messages_call(nb::module_& m) {
              const Batch& batch = self.batch;
              const nb::object reason = nb::steal(
                  PyUnicode_DecodeUTF8(batch.reason.data(), batch.reason.size(), "replace"));
-             return nb::make_tuple(batch.failure, batch.culprit, reason);
+             return nb::make_tuple(batch.failure, batch.failed_index, reason);
            })
       .def("waiting", [](MessagesCall& self) {
         std::vector<std::pair<size_t, double>> waiting;
-        const Entered entered(self.core.communicator.progress);
+        const PythonLock locked(self.core.communicator.progress);
         const Ticks now = ticks();
         const double tick_s = seconds_per_tick();
         for (Transfer& transfer : self.batch.transfers) {

@@ -1,4 +1,5 @@
-// The Python face of plans, for tests and models that run them with no process, and of the table.
+// Python bindings of the algorithm table, and of plans. Tests and simulations use the latter to run
+// plans without processes.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
@@ -10,7 +11,7 @@
 namespace hixl {
 namespace {
 
-// Plans and lays out a call `count` times, each as if it were the first. Returns seconds for one.
+// Makes a plan and its layout `count` times, with no caching. Returns the mean time in seconds.
 double time_planning(const Topology& topology, Operation operation, Algorithm algorithm,
                      int count) {
   const std::vector<size_t> counts(topology.size, 7);

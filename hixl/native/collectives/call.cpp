@@ -15,7 +15,7 @@ Communicator* make_communicator(Communicator::Options options, Steps& steps, nb:
       return PeerMemory::Mapped{nb::cast<uintptr_t>(mapped[0]), nb::cast<uint64_t>(mapped[1])};
     } catch (const nb::python_error& error) {
       if (!error.matches(PyExc_KeyboardInterrupt)) throw;
-      PyErr_SetInterrupt();  // for when the call is back in Python
+      PyErr_SetInterrupt();  // raise it again when the call returns to Python
       return PeerMemory::Mapped{0, 0};
     }
   };
@@ -67,7 +67,8 @@ nb::object Core::element_type(nb::handle dtype, nb::handle op, const ElementType
   return type;
 }
 
-// It lets go of all that could refer back to it, since the garbage collector cannot see in here.
+// Also drops every reference that could lead back to this object, because Python's garbage
+// collector cannot see the references that C++ holds.
 std::vector<uint64_t> Core::close(double linger_s, const std::vector<int>& gone) {
   std::vector<uint64_t> num_delivered;
   {
@@ -79,7 +80,7 @@ std::vector<uint64_t> Core::close(double linger_s, const std::vector<int>& gone)
   return num_delivered;
 }
 
-// Returns whether it has succeeded within a nap.
+// Returns whether the task has succeeded within one check interval.
 bool Call::post_and_wait(Caller& caller, size_t nbytes) {
   Communicator& communicator = core.communicator;
   Progress::Lock lock(communicator.progress, caller);
@@ -93,18 +94,18 @@ bool Call::post_and_wait(Caller& caller, size_t nbytes) {
 
 void Call::post_in_background(nb::handle work, nb::handle registry, size_t nbytes) {
   Communicator& communicator = core.communicator;
-  Entered::unless_inside(communicator.progress);
+  PythonLock::check_not_reentered(communicator.progress);
   registry[work] = nb::none();
   core.signal.note_work();
-  Entered entered(communicator.progress);
-  if (nbytes > kKeepGilUpToBytes) entered.caller.will_block();
+  PythonLock locked(communicator.progress);
+  if (nbytes > kKeepGilUpToBytes) locked.caller.will_block();
   is_posted_ = true;
   task().signal_end(core.signal);
-  if (task().state() == Task::kRunning) post();  // or the watchdog has just cancelled it
+  if (task().state() == Task::kRunning) post();  // the watchdog may have just cancelled it
   if (communicator.is_busy()) communicator.progress.continue_in_background();
 }
 
-// A forked child's group has always failed, so the system call is spared in the usual case.
+// In a forked child the group is always marked as failed. Testing that first avoids a system call.
 void Call::refuse_in_child() const {
   if (core.steps.has_failed && core.owned.is_inherited())
     refuse("this operation is the parent process's");
@@ -114,43 +115,44 @@ bool Call::wait(double seconds, bool eager) {
   if (task().state() != Task::kRunning) return true;
   refuse_in_child();
   Communicator& communicator = core.communicator;
-  Entered entered(communicator.progress);
-  if (!eager || seconds > WaitTimes::kNoticeableS) entered.caller.will_block();
-  communicator.progress.wait(entered.lock, task(), seconds, eager);
+  PythonLock locked(communicator.progress);
+  if (!eager || seconds > WaitTimes::kNoticeableS) locked.caller.will_block();
+  communicator.progress.wait(locked.lock, task(), seconds, eager);
   if (communicator.is_busy()) communicator.progress.continue_in_background();
   return task().state() != Task::kRunning;
 }
 
 bool Call::cancel() {
   if (task().state() == Task::kRunning) {
-    const Entered entered(core.communicator.progress);
+    const PythonLock locked(core.communicator.progress);
     if (task().state() == Task::kRunning) withdraw();
     if (core.communicator.is_busy()) core.communicator.progress.continue_in_background();
   }
   return task().state() != Task::kSucceeded;
 }
 
-// A blocking call lies on the stack, and a traceback may keep its Python object for longer. So that
-// object is usable only meanwhile.
-nb::object Call::hand_over(const char* method) {
+// Calls a method of the supervisor with this call as its argument. A blocking call lives on the
+// stack, but a traceback may keep its Python object for longer. So that object is marked as usable
+// only while the method runs.
+nb::object Call::call_supervisor(const char* method) {
   const nb::object self = nb::cast(this, nb::rv_policy::reference);
   const bool is_owned = nb::inst_state(self).second;
   const struct Restore {
     Call& call;
     nb::handle borrowed;
     ~Restore() {
-      if (--call.num_hand_overs_ == 0 && borrowed) nb::inst_set_state(borrowed, false, false);
+      if (--call.num_supervisor_calls_ == 0 && borrowed) nb::inst_set_state(borrowed, false, false);
     }
   } restore = {*this, is_owned ? nb::handle() : nb::handle(self)};
-  ++num_hand_overs_;
+  ++num_supervisor_calls_;
   nb::inst_set_state(self, true, is_owned);
   return in_python([&] { return core.supervisor.attr(method)(self); });
 }
 
-// Ctrl-C can strike anywhere in the supervisor, and the task must not outlive the call.
+// Ctrl-C can interrupt the supervisor anywhere. Cancel the task then: it must not outlive the call.
 void Call::wait_for_slow_call() {
   try {
-    hand_over("wait_for_slow_call");
+    call_supervisor("wait_for_slow_call");
   } catch (const nb::python_error&) {
     cancel();
     throw;
@@ -161,7 +163,7 @@ void Call::end_before_destruction() {
   if (is_posted_ && task().state() == Task::kRunning && !core.owned.is_inherited()) cancel();
 }
 
-// Returns the size of its larger array.
+// Stages the arrays and completes the request. Returns the size of the larger array in bytes.
 size_t CollectiveCall::prepare(const Name& step_name) {
   Request& request = step.request;
   source.stage(true), target.stage(false);
@@ -176,9 +178,9 @@ size_t CollectiveCall::prepare(const Name& step_name) {
 nb::object CollectiveCall::run() {
   Steps& steps = core.steps;
   const bool must_wait = steps.holder != 0 || steps.backlogged || core.collectives.size() != 0;
-  if (must_wait || steps.has_failed || core.has_injector) return hand_over("run_step");
+  if (must_wait || steps.has_failed || core.has_injector) return call_supervisor("run_step");
 
-  Entered::unless_inside(core.communicator.progress);
+  PythonLock::check_not_reentered(core.communicator.progress);
   const struct Turn {
     unsigned long& holder;
     ~Turn() { holder = 0; }
@@ -200,7 +202,7 @@ nb::object CollectiveCall::run() {
 }
 
 nb::object CollectiveCall::run_in_step() {
-  require(core.steps.holder == PyThread_get_thread_ident(), "this thread is in no step");
+  require(core.steps.holder == PyThread_get_thread_ident(), "this thread has not begun a step");
   const size_t nbytes = prepare(*core.steps.operation.load());
   bool has_succeeded;
   {
@@ -214,15 +216,15 @@ nb::object CollectiveCall::run_in_step() {
   return result();
 }
 
-void CollectiveCall::meet() {
+void CollectiveCall::local_barrier() {
   std::destroy_at(&step), std::construct_at(&step);
-  step.form = Collective::kMeeting;
+  step.form = Collective::kLocalBarrier;
   if (Caller plain; post_and_wait(plain, 0)) return;
   const WithGil gil;
   wait_for_slow_call();
 }
 
-// Staging has to wait until the calls before this one have ended.
+// A call that needs staging cannot start here: its copy must wait until earlier calls have ended.
 bool CollectiveCall::start(nb::handle work) {
   const Steps& steps = core.steps;
   if (steps.holder != 0 || steps.backlogged || steps.has_failed || core.has_injector ||
@@ -277,12 +279,13 @@ void MessagesCall::add(bool is_send, nb::handle array, int peer, int64_t tag) {
   operands.emplace_back(std::move(operand), std::move(held));
 }
 
-// Returns the size of all its arrays.
+// Stages the arrays. Returns their total size in bytes.
 size_t MessagesCall::prepare(bool is_background) {
   for (Transfer& transfer : batch.transfers) transfer.entry.operation.is_background = is_background;
   const bool is_anyone_gone = core.lost.size() != 0 || core.left.size() != 0;
-  if (is_anyone_gone || core.steps.has_failed || core.has_injector) hand_over("check_messages");
-  Entered::unless_inside(core.communicator.progress);
+  if (is_anyone_gone || core.steps.has_failed || core.has_injector)
+    call_supervisor("check_messages");
+  PythonLock::check_not_reentered(core.communicator.progress);
   size_t nbytes = 0;
   for (size_t index = 0; index < operands.size(); ++index) {
     Transfer& transfer = batch.transfers[index];
@@ -318,8 +321,9 @@ bool MessagesCall::start(nb::handle work) {
   return true;
 }
 
-// Several threads may ask at once, and a copy lets go of the GIL. It must be made only once, since
-// the program may use the array as soon as one of them has returned.
+// Copies staged arrays back to the program's arrays. Several threads may call this at once, and a
+// copy releases the GIL. Each copy must be made only once, because the program may use the array as
+// soon as one of those threads has returned.
 nb::object MessagesCall::result() {
   while (is_unstaging_) {
     const Unlocked unlocked;

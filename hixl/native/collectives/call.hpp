@@ -1,8 +1,10 @@
-// A communicator as Python holds it, and its calls: checked arguments, and the task that runs them.
+// The communicator that Python holds (`Core`), and its calls. A `Call` has the checked arguments
+// and the task that runs them.
 //
-// A call that goes well needs no Python. Whatever takes longer than a nap, or fails, is given to
-// the *supervisor* (collectives/runtime/supervisor.py), which knows deadlines, lost ranks and the
-// words for errors. Everything here needs the GIL, unless it says otherwise.
+// A call that succeeds quickly runs no Python code. A call that fails, or takes longer than one
+// check interval, goes to the *supervisor* (collectives/runtime/supervisor.py), which handles
+// deadlines and lost ranks, and writes the error messages. Everything here needs the GIL, unless
+// its comment says otherwise.
 #pragma once
 
 #include "collectives/communicator.hpp"
@@ -19,13 +21,13 @@ constexpr uint64_t mix(uint64_t hash, uint64_t word) {
 
 const Name& intern(const std::string& text);
 
-// A dtype, and how it is reduced, if it is.
+// A dtype, with its reduction kernels if the call reduces.
 struct ElementType {
   Elements elements;
   bool reduces;
   uint64_t digest;
   std::string dtype_name;
-  nb::object kernels;  // keeps a user's alive
+  nb::object kernels;  // keeps a user-defined kernel alive
 };
 
 // clang-format off
@@ -44,7 +46,8 @@ struct Core {
   Core(nb::handle self, Communicator::Options options, Steps& steps, nb::object supervisor,
        nb::object memory, nb::object map);
 
-  // `op` is None for data that is only moved. Returns an `ElementType`.
+  // Returns the Python object of the `ElementType`, and sets `found` to point into it. `op` is None
+  // for data that is not reduced.
   nb::object element_type(nb::handle dtype, nb::handle op, const ElementType*& found);
   std::vector<uint64_t> close(double linger_s, const std::vector<int>& gone);
 
@@ -52,12 +55,14 @@ struct Core {
   Steps& steps;
   const nb::object supervisor;
   nb::object memory, map;  // the server's segment, and the function behind `PeerMemory::Map`
-  // The supervisor's: the handles of what runs in the background, and who has gone.
+  // The supervisor's dictionaries: the background operations, and the ranks that are lost or have
+  // left.
   const nb::dict collectives, messages, lost, left;
   Signal& signal;
   const bool has_injector;
   const Entry send_entry, recv_entry;
-  std::vector<std::pair<const Name*, uint16_t>> names;  // by `CallName`, with its number in traces
+  // By `CallName`: the name and its trace code.
+  std::vector<std::pair<const Name*, uint16_t>> names;
 
   struct KnownType {
     nb::object dtype, op, type;
@@ -70,22 +75,23 @@ struct Core {
   Communicator& communicator = *owned;
 };
 
-// It can be copied or moved until it has been run or started.
+// One call of an operation. It can be copied or moved until it has been run or started.
 class Call {
  public:
   explicit Call(Core& core) : core(core), holder_(nb::borrow(core.self)) {}
   virtual ~Call() = default;
 
-  // One of these, once. `run` blocks, and returns the result. `start` returns false, having done
-  // nothing, if the call has to wait its turn in Python; otherwise it registers `work`.
+  // Call one of these two, once. `run` blocks, and returns the result. `start` registers `work` and
+  // starts the call in the background. If the call must first wait in Python's queue, `start` does
+  // nothing and returns false.
   virtual nb::object run() = 0;
   virtual bool start(nb::handle work) = 0;
-  // So that it can be run again and again.
+  // Runs a copy, so that this call can be repeated.
   virtual nb::object run_copy() const = 0;
 
-  // Works on it for up to `seconds`. Returns whether it has ended, well or badly.
+  // Makes progress for up to `seconds`. Returns whether the call has succeeded or failed.
   bool wait(double seconds, bool eager);
-  // Returns false if it has succeeded after all.
+  // Returns false if the call has already succeeded.
   bool cancel();
   void refuse_in_child() const;
   virtual nb::object result() = 0;
@@ -94,20 +100,20 @@ class Call {
   Core& core;
 
  protected:
-  // These two need the lock, and not the GIL.
+  // These two need the lock of the `Progress`, but not the GIL.
   virtual void post() = 0;
   virtual void withdraw() = 0;
 
   bool post_and_wait(Caller& caller, size_t nbytes);
   void post_in_background(nb::handle work, nb::handle registry, size_t nbytes);
-  nb::object hand_over(const char* method);  // of the supervisor
+  nb::object call_supervisor(const char* method);
   void wait_for_slow_call();
   void end_before_destruction();
 
  private:
   nb::object holder_;
   bool is_posted_ = false;
-  int num_hand_overs_ = 0;
+  int num_supervisor_calls_ = 0;
 };
 
 class CollectiveCall final : public Call {
@@ -118,22 +124,25 @@ class CollectiveCall final : public Call {
   ~CollectiveCall() { end_before_destruction(); }
 
   nb::object run() override;
-  // As a part of the step that this thread has begun.
+  // Runs the call as a part of the step that this thread has begun.
   nb::object run_in_step();
   bool start(nb::handle work) override;
   nb::object run_copy() const override { return CollectiveCall(*this).run(); }
   nb::object result() override;
   Task& task() override { return step; }
 
-  // Posts the tick of the lockstep, and waits for the server. Call it without the GIL.
-  void meet();
+  // Posts the lockstep's current tick, and waits until all local peers have posted it. Call this
+  // without the GIL.
+  void local_barrier();
 
   const CallName name;
   Step step;
   Operand source, target;
   nb::object type, op = nb::none();  // the `ElementType`, and the reduction as it was given
-  nb::object returned = nb::none();  // for new rows, their model; for values, the packed one
-  size_t num_elements = 0;           // the count in its signature
+  // What the call returns. If the result is allocated later, this is the input, whose kind (array
+  // or tensor) the result copies. In a call that moves Python values, it is the packed value.
+  nb::object returned = nb::none();
+  size_t num_elements = 0;  // the element count that all ranks must agree on
   uint64_t digest = 0;
 
  private:

@@ -5,23 +5,24 @@
 namespace hixl {
 namespace {
 
-// What a rank tells each peer before the rows follow.
+// What a rank sends to each peer before it sends the rows.
 struct Sizes {
-  uint64_t num_rows;    // for that peer
-  uint64_t most_rows;   // for any peer
-  uint64_t has_output;  // which may turn out not to fit
+  uint64_t num_rows;    // that it sends to this peer
+  uint64_t most_rows;   // the most that it sends to any one peer
+  uint64_t has_output;  // whether its caller gave an output array, which may have the wrong size
 };
 constexpr size_t kWordsOfSizes = sizeof(Sizes) / sizeof(uint64_t);
 
-// A value's length and first bytes cross together, so most values take one run. Within a server
-// they share the cache line of the tick; across servers, bytes cost less than a second message.
+// The first run of `broadcast_value` carries the value's length and its first bytes, so most values
+// need no second run. Within a server these words share the cache line of the tick. Across servers
+// there are more of them, because extra bytes cost less than a second message.
 size_t value_head_words(const Topology& topology) { return topology.num_servers() == 1 ? 6 : 64; }
 
 Span span_of(uint64_t* words, size_t count) {
   return {reinterpret_cast<std::byte*>(words), count * sizeof *words};
 }
 
-// Returns the longest.
+// Fills `starts` with the prefix sums of the lengths. Returns the greatest length.
 size_t accumulate(std::vector<size_t>& starts, size_t size, auto length_of) {
   size_t longest = 0;
   starts.resize(size + 1);
@@ -66,11 +67,11 @@ bool Collective::start_next(Executor& executor, const Topology& topology) {
       if (run == 2 || (run == 1 && finish_value(topology))) return false;
       executor.start(run == 0 ? value_head_request(topology) : request);
       return true;
-    case kMeeting:
-      if (run == 0) executor.start_meeting();
+    case kLocalBarrier:
+      if (run == 0) executor.start_local_barrier();
       return run == 0;
     case kExchange:
-      if (run == 0) executor.start_exchange(*parcels);
+      if (run == 0) executor.start_exchange(*packets);
       return run == 0;
   }
   return false;
@@ -85,30 +86,31 @@ void Collective::lay_out(const Topology& topology) {
 
 Request Collective::sizes_request(const Topology& topology) {
   const bool differs_by_peer = request.operation == Operation::all_to_all;
-  const size_t size = topology.size, num_told = (differs_by_peer ? size : 1) * kWordsOfSizes;
+  const size_t size = topology.size, num_sent = (differs_by_peer ? size : 1) * kWordsOfSizes;
   const size_t most_rows = differs_by_peer ? std::ranges::max(counts) : num_rows;
-  words_.resize(num_told + size * kWordsOfSizes);
-  for (size_t at = 0, peer = 0; at < num_told; at += kWordsOfSizes, ++peer) {
+  words_.resize(num_sent + size * kWordsOfSizes);
+  for (size_t at = 0, peer = 0; at < num_sent; at += kWordsOfSizes, ++peer) {
     const Sizes sizes = {differs_by_peer ? counts[peer] : num_rows, most_rows, has_output};
     std::memcpy(&words_[at], &sizes, sizeof sizes);
   }
   Request sizes = {.operation = differs_by_peer ? Operation::all_to_all : Operation::all_gather,
-                   .input = span_of(words_.data(), num_told),
-                   .output = span_of(&words_[num_told], size * kWordsOfSizes),
+                   .input = span_of(words_.data(), num_sent),
+                   .output = span_of(&words_[num_sent], size * kWordsOfSizes),
                    .digest = request.digest};
   lay_out_evenly(sizes, sizeof(Sizes), size);
   return sizes;
 }
 
-// Only a rank itself knows whether its output fits. If not, it poisons the digest, and all stop.
+// Each rank knows only whether its own output has the right size. If it has not, the rank sends
+// `kPoison` as its digest, so that all ranks stop with a mismatch.
 Request Collective::rows_request(const Topology& topology) {
   const size_t size = topology.size;
-  const uint64_t* const told = &words_[words_.size() - size * kWordsOfSizes];
+  const uint64_t* const received = &words_[words_.size() - size * kWordsOfSizes];
   size_t most_rows = 0;
   num_rows = 0, request.is_agreed = true;
   accumulate(out_starts, size, [&](size_t peer) {
     Sizes sizes;
-    std::memcpy(&sizes, told + peer * kWordsOfSizes, sizeof sizes);
+    std::memcpy(&sizes, received + peer * kWordsOfSizes, sizeof sizes);
     num_rows += sizes.num_rows, most_rows = std::max<size_t>(most_rows, sizes.most_rows);
     request.is_agreed &= !sizes.has_output;
     return sizes.num_rows * row_bytes;
@@ -140,7 +142,7 @@ Request Collective::value_head_request(const Topology& topology) {
   return head;
 }
 
-// Returns whether the head held all of it. If not, `request` is ready to fetch it.
+// Returns whether the first run carried the whole value. If not, `request` is ready to fetch it.
 bool Collective::finish_value(const Topology& topology) {
   const Span first = span_of(&words_[1], words_.size() - 1);
   result_bytes = words_[0];
@@ -153,7 +155,7 @@ bool Collective::finish_value(const Topology& topology) {
   return result_bytes <= first.nbytes;
 }
 
-// With huge pages where NumPy would ask for them.
+// Allocates the result. It asks for huge pages from the same size as NumPy does.
 void Collective::allocate(size_t nbytes) {
   constexpr size_t kHugeFromBytes = 4 << 20;
   allocated.reset(new std::byte[nbytes]);

@@ -12,25 +12,25 @@ namespace hixl {
 class Collective : public Task {
  public:
   enum Form : uint8_t {
-    kFixed,     // all ranks know all sizes
-    kRows,      // gather, all_gather or all_to_all, where only the sender knows how many rows
-    kValue,     // broadcast of bytes whose number only the root knows
-    kMeeting,   // see `Executor::start_meeting`
-    kExchange,  // see `Executor::start_exchange`
+    kFixed,         // all ranks know all sizes
+    kRows,          // gather, all_gather or all_to_all where only the sender knows the row count
+    kValue,         // broadcast where only the root knows the number of bytes
+    kLocalBarrier,  // see `Executor::start_local_barrier`
+    kExchange,      // see `Executor::start_exchange`
   };
 
   // Starts the next run on the executor. Returns false if there is none left.
   bool start_next(Executor& executor, const Topology& topology);
 
-  // What the caller sets. In `request`, only the operation, the root, the spans, the elements and
-  // the digest. Counts are in the request's elements.
+  // The caller sets these. In `request`, it sets only the operation, the root, the spans, the
+  // elements and the digest. Counts are in elements, as `request.elements` defines them.
   Form form = kFixed;
   Request request;
-  size_t count = 0;            // of the array, or where it has pieces, of each
-  std::vector<size_t> counts;  // by rank: of uneven pieces; or for `kRows`, the rows to send
-  size_t row_bytes = 0, num_rows = 0;  // for `kRows`; afterwards `num_rows` is the result's
-  bool has_output = false;             // for `kRows`: or else one is allocated
-  AcrossServers::Parcels* parcels = nullptr;
+  size_t count = 0;                    // of the whole array, or of each piece if it has pieces
+  std::vector<size_t> counts;          // by rank: the length of its piece, or for `kRows` its rows
+  size_t row_bytes = 0, num_rows = 0;  // for `kRows`; the run sets `num_rows` to the result's
+  bool has_output = false;             // for `kRows`; if false, the run allocates an output
+  AcrossServers::Packets* packets = nullptr;
 
   // The outcome.
   std::shared_ptr<std::byte[]> allocated;  // the result, if the call had no output
@@ -49,7 +49,7 @@ class Collective : public Task {
 
   int num_runs_ = 0;
   std::vector<size_t> in_starts_;
-  std::vector<uint64_t> words_;  // what this rank tells, and behind that, what it is told
+  std::vector<uint64_t> words_;  // the words that this rank sends, then those that it receives
 };
 
 }  // namespace hixl

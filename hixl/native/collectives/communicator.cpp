@@ -13,10 +13,10 @@ size_t ring_bytes(size_t size) {
   return std::clamp(std::bit_floor(kRingBytesPerRank / size), kMinRingBytes, kMaxRingBytes);
 }
 
-// After the lockstep's memory come the controls of all rings, and then the rings.
+// The shared memory holds the lockstep's slots, then the `Control` of every ring, then the rings.
 Messenger::Rings make_rings(const Topology& topology, const Communicator::Options& options,
                             const Doorbell& doorbell, Activity& activity) {
-  const size_t size = topology.home().size(), me = topology.index_of[topology.rank];
+  const size_t size = topology.local_ranks().size(), me = topology.index_of[topology.rank];
   const size_t nbytes = ring_bytes(size);
   auto* const controls = reinterpret_cast<RingChannel::Control*>(
       options.shared + Lockstep::shared_bytes(size, options.slot_bytes));
@@ -45,7 +45,7 @@ size_t Communicator::shared_bytes(size_t size, size_t slot_bytes) {
 }
 
 Communicator::Parts::Parts(Communicator& owner, Options& options)
-    : lockstep(options.shared, owner.topology.index_of[options.rank], owner.topology.home(),
+    : lockstep(options.shared, owner.topology.index_of[options.rank], owner.topology.local_ranks(),
                options.slot_bytes, options.is_crowded, owner.steps_.wait_times, *owner.doorbell_,
                owner.progress.activity),
       memory(std::move(options.map), std::move(options.processes)),
@@ -104,7 +104,8 @@ void Communicator::advance_steps() {
     step.error = std::current_exception();
     return cancel(step);
   }
-  // Between two windows, there is more to do though nothing may have moved.
+  // The executor also returns between two windows. Count that as activity, so that the thread does
+  // not sleep.
   if (executor.awaited() < 0) ++progress.activity;
   if (progress.activity != before) {
     idle_since_ = 0;
@@ -128,7 +129,7 @@ void Communicator::end_step(Task::State state) {
 void Communicator::cancel(Step& step) {
   if (step.state() != Task::kRunning) return;
   if (step.has_begun) {
-    parts_->lockstep.desert();
+    parts_->lockstep.abandon();
     is_out_of_step_ = true;
     return end_step(Task::kFailed);
   }

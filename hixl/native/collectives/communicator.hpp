@@ -1,5 +1,5 @@
-// One rank's end of a group: its collectives, one at a time and in order, and its sends and
-// receives. Except where a call says otherwise, hold the lock of its `progress`.
+// One rank's part of a group. It runs the rank's collectives, one at a time and in order, and its
+// sends and receives. Hold the lock of `progress` for every call, unless a comment says otherwise.
 #pragma once
 
 #include <deque>
@@ -10,9 +10,9 @@
 
 namespace hixl {
 
-// A collective, and its place among the group's steps.
+// A collective, with what the communicator needs to queue it and to trace it.
 struct Step : Collective {
-  const Name* name = nullptr;  // null for a part of a step that the caller has begun
+  const Name* name = nullptr;  // null if this is only a part of a step that the caller has begun
   uint16_t name_in_trace = 0;
   bool is_background = false;
   bool has_begun = false;
@@ -23,7 +23,8 @@ class Communicator final : Progress::Client {
   struct Options {
     int rank;
     std::vector<int> servers;  // see `Topology`
-    // Zeroed, and mapped by all ranks of the server. Its first `reserved_bytes` have their pages.
+    // Zeroed memory that all ranks of the server have mapped. The pages of its first
+    // `reserved_bytes` are already allocated.
     std::byte* shared;
     RingChannel::Reserve reserve;
     size_t slot_bytes;
@@ -36,7 +37,7 @@ class Communicator final : Progress::Client {
     std::shared_ptr<Listener> listener;
   };
   struct Waiting {
-    int peer;  // or -1
+    int peer;  // the awaited rank, or -1
     double idle_s;
   };
 
@@ -47,15 +48,17 @@ class Communicator final : Progress::Client {
   Communicator(Options options, Steps& steps);
   ~Communicator() { progress.stop(); }
 
-  // A step that fails is left open, and no other begins until `resume`.
+  // Queues a step. If it fails, its trace entry stays open. If it ran in the background, no other
+  // step then begins until `resume` is called.
   void post(Step& step);
   void resume() { is_halted_ = false, ++progress.activity; }
-  // If it has begun, no other collective can ever run.
+  // If the step has already begun, the communicator can never run another collective.
   void cancel(Step& step);
   Waiting waiting(const Step& step) const;
 
-  // Fails what is pending, and gives what was sent `linger_s` to reach the peers that are not
-  // `gone`. Returns how many messages each peer has been sent. Call it without the lock.
+  // Fails all pending calls. Then waits up to `linger_s` for sent messages to reach the peers that
+  // are not in `gone`. Returns the number of messages delivered to each peer. Call this without the
+  // lock.
   std::vector<uint64_t> close(double linger_s, const std::vector<int>& gone);
   bool is_closed() const { return !parts_; }
   bool has_calls() const { return parts_ && (!queue_.empty() || parts_->messenger.has_pending()); }
@@ -63,7 +66,7 @@ class Communicator final : Progress::Client {
   void advance(bool sweeps) override;
   bool is_busy() const override;
 
-  // These throw once it is closed.
+  // These throw if the communicator is closed.
   Messenger& messenger() { return parts().messenger; }
   Lockstep& lockstep() { return parts().lockstep; }
   PeerMemory& memory() { return parts().memory; }
@@ -99,7 +102,7 @@ class Communicator final : Progress::Client {
   std::unique_ptr<Parts> parts_;
   std::deque<Step*> queue_;
   bool is_halted_ = false, is_out_of_step_ = false;
-  Ticks idle_since_ = 0;  // of the running step; 0 if it has just moved
+  Ticks idle_since_ = 0;  // when the running step stopped making progress, or 0
 };
 
 }  // namespace hixl

@@ -3,9 +3,9 @@
 namespace hixl {
 namespace {
 
-// About what one rank sends, or receives, in one round. Measured with `hixl bench`.
+// A rank sends, or receives, about `kRoundBytes` in one round. Measured with `hixl bench`.
 constexpr size_t kRoundBytes = 2 << 20, kMinMessageBytes = 32 << 10, kMaxMessageBytes = 256 << 10;
-// What a hub takes in. It bounds memory whatever a table says.
+// The most that a hub receives in a relayed plan. This bounds memory, whatever the table chooses.
 constexpr size_t kMaxRelayedBytes = 4 << 20;
 constexpr size_t kChunksOfOneRound = 16;
 constexpr size_t kMaxPlansByRoot = 64;
@@ -46,14 +46,15 @@ void Executor::start(const Request& request) {
   }
 }
 
-void Executor::start_meeting() { phase_ = Phase::meeting; }
+void Executor::start_local_barrier() { phase_ = Phase::local_barrier; }
 
-void Executor::start_exchange(AcrossServers::Parcels& parcels) {
-  phase_ = Phase::exchange, parcels_ = &parcels;
+void Executor::start_exchange(AcrossServers::Packets& packets) {
+  phase_ = Phase::exchange, packets_ = &packets;
   across_.begin();
 }
 
-// Each plan allows one kind of overlap: the usual in-place form.
+// Each plan allows the input and the output to overlap only as the operation's usual in-place form
+// has them. With any other overlap, this makes a copy of the input.
 void Executor::copy_input_if_overwritten() {
   Span &input = run_.input, &output = run_.output;
   if (input.data >= output.data + output.nbytes || output.data >= input.data + input.nbytes) return;
@@ -88,8 +89,9 @@ Algorithm Executor::choose_algorithm() const {
   return Algorithm(fits && !breaks_order && !is_uneven_exchange);
 }
 
-// Across servers, a small collective costs its messages and not its bytes. So it runs as the one
-// that gives everything to everyone and rides on the opening, and each rank keeps its part.
+// Across servers, the time of a small collective depends on its number of messages, not on its
+// bytes. So this replaces the operation with one that gives the whole result to every rank, and
+// whose data travels in the opening. Each rank then keeps only its own part, the `Excerpt`.
 void Executor::widen() {
   Request& request = run_;
   const int me = topology_.rank;
@@ -150,7 +152,7 @@ void Executor::begin(const Plan& plan) {
 
   const size_t longest = std::max<size_t>(1, run_.longest);
   if (topology_.num_servers() == 1) {
-    // Several rounds take one chunk through them all, while it lies in the cache.
+    // With several rounds, a window is one chunk, which stays in the cache through all of them.
     within_.begin(run_, longest);
     const size_t num_chunks = plan.rounds.size() == 1 ? kChunksOfOneRound : 1;
     run_.window_length = num_chunks * within_.chunk();
@@ -170,8 +172,8 @@ void Executor::begin(const Plan& plan) {
 
 Executor::Outcome Executor::advance() {
   switch (phase_) {
-    case Phase::meeting: return within_.meet() ? kFinished : kRunning;
-    case Phase::exchange: return across_.exchange(*parcels_) ? kFinished : kRunning;
+    case Phase::local_barrier: return within_.local_barrier() ? kFinished : kRunning;
+    case Phase::exchange: return across_.exchange(*packets_) ? kFinished : kRunning;
     case Phase::barrier:
       if (!run_windows()) return kRunning;
       if (!run_.is_agreed_so_far) return kMismatch;
@@ -191,16 +193,19 @@ Executor::Outcome Executor::advance() {
   return kFinished;
 }
 
-// Returns after each window of a long run, so that other work gets its turn.
+// Returns whether all windows are done. It also returns after each window of a long run, so that
+// other work can make progress.
 bool Executor::run_windows() {
   const std::vector<Round>& rounds = run_.plan->rounds;
   for (;;) {
     for (; round_ < rounds.size(); lag_ += rounds[round_++].is_across) {
       if (!advance_round(rounds[round_], lag_)) return false;
-      // All ranks know by now, but for a relay, which goes on empty-handed to carry the news.
-      const bool has_heard = !rounds[round_].is_across || time_ > lag_;
-      if (!run_.is_agreed_so_far && has_heard && !run_.plan->is_relayed) {
-        if (!run_.plan->has_opening) throw std::runtime_error("the ranks fell out of step");
+      // After the opening, all ranks know of a mismatch and stop. A relayed plan instead continues
+      // with empty messages, which carry the mismatch to the other ranks.
+      const bool is_opening_done = !rounds[round_].is_across || time_ > lag_;
+      if (!run_.is_agreed_so_far && is_opening_done && !run_.plan->is_relayed) {
+        if (!run_.plan->has_opening)
+          throw std::runtime_error("the ranks are running different calls");
         return true;
       }
     }
@@ -211,7 +216,7 @@ bool Executor::run_windows() {
 }
 
 bool Executor::advance_round(const Round& round, size_t lag) {
-  const size_t window = time_ - lag;  // it wraps around before the first
+  const size_t window = time_ - lag;  // unsigned, so it is very large before the first window
   if (!round.is_across) return window >= num_windows_ || within_.advance(run_, round, window);
   if (!has_sent_ && window < num_windows_ && !across_.send(run_, round, window)) return false;
   has_sent_ = true;

@@ -15,7 +15,8 @@ class Executor {
  public:
   enum Outcome { kRunning, kFinished, kMismatch };
 
-  // Of each piece, in a group of so many ranks on several servers.
+  // The most bytes of each piece that one window holds, in a group of `size` ranks on several
+  // servers.
   static size_t window_bytes(size_t size);
 
   Executor(const Topology& topology, const Table& table, bool strict, Lockstep& lockstep,
@@ -26,12 +27,12 @@ class Executor {
         within_(topology, lockstep, memory, wait_times),
         across_(topology, links, wait_times) {}
 
-  // One of these, and then `advance` until the outcome is no longer `kRunning`. After an exception,
-  // or if that is given up, the ranks are out of step and the executor must not be used again.
+  // Call one of these three, then call `advance` until the outcome is not `kRunning`. If `advance`
+  // throws, or the caller stops early, the ranks are out of step and the executor is unusable.
   void start(const Request& request);
-  void start_meeting();  // see `WithinServer::meet`
-  void start_exchange(AcrossServers::Parcels& parcels);
-  // A mismatch is the outcome on all ranks or on none. No output has then been written.
+  void start_local_barrier();  // see `WithinServer::local_barrier`
+  void start_exchange(AcrossServers::Packets& packets);
+  // Either all ranks get `kMismatch` or none does. After a mismatch, no output has been written.
   Outcome advance();
 
   int awaited() const;  // the rank that `advance` is waiting for, or -1
@@ -39,8 +40,8 @@ class Executor {
   void watch(Watchlist& list) { within_.watch(), across_.watch(list); }
 
  private:
-  enum class Phase { barrier, windows, ending, meeting, exchange };
-  // Of a larger result, `count` parts that lie `stride` apart make the output.
+  enum class Phase { barrier, windows, ending, local_barrier, exchange };
+  // The part of a widened result that the caller asked for: `count` ranges, `stride` bytes apart.
   struct Excerpt {
     size_t offset = 0, nbytes = 0, stride = 0, count = 0;
   };
@@ -68,14 +69,16 @@ class Executor {
   Choice choice_;
   Run run_;
   size_t num_windows_ = 0;
-  size_t time_ = 0;  // a round works on this window, less the rounds across servers before it
+  // Each round works on window `time_ - lag_`, where `lag_` is the number of earlier rounds that
+  // cross between servers.
+  size_t time_ = 0;
   size_t round_ = 0, lag_ = 0;
   bool has_sent_ = false;
 
-  Span output_;  // the caller's, where the request has been widened
+  Span output_;  // the caller's output, if the request was widened
   Excerpt excerpt_;
   std::vector<std::byte> scratch_, wide_output_, input_copy_;
-  AcrossServers::Parcels* parcels_ = nullptr;
+  AcrossServers::Packets* packets_ = nullptr;
 };
 
 }  // namespace hixl

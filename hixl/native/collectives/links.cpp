@@ -18,20 +18,20 @@ Channel* Links::open(int peer, Purpose purpose) {
   Link& link = links_[peer][purpose];
   if (!link.channel) {
     link.channel = transport_->dial(peers_[peer].ip, peers_[peer].port, activity_);
-    greet(*link.channel, peer, purpose);
+    send_hello(*link.channel, peer, purpose);
     connecting_.emplace_back(peer, purpose);
     ++activity_;
   }
   return find(peer, purpose);
 }
 
-void Links::greet(Channel& channel, int peer, Purpose purpose) const {
+void Links::send_hello(Channel& channel, int peer, Purpose purpose) const {
   channel.send(bytes_of(Hello{peers_[peer].mine, rank_, purpose, {}}));
   channel.flush();
 }
 
-// The comparison takes the same time wherever the tokens differ.
-bool Links::is_genuine(const Message& message, Hello& hello) const {
+// Checks a hello's token, in constant time.
+bool Links::is_authentic(const Message& message, Hello& hello) const {
   if (!parse(message.header, hello) || hello.purpose >= kNumPurposes) return false;
   if (size_t(hello.rank) >= peers_.size() || hello.rank == rank_) return false;
   std::byte difference = {};
@@ -41,8 +41,9 @@ bool Links::is_genuine(const Message& message, Hello& hello) const {
   return difference == std::byte{};
 }
 
-// Returns whether there is no more to do. A link that fails stays unready: the group hears of a
-// lost rank from the coordinator, and otherwise times out.
+// Advances a connection that this rank opened. Returns whether nothing is left to do for it. A link
+// that fails just stays unready: the coordinator reports a lost rank, and in any other case the
+// call times out.
 bool Links::connect(int peer, Purpose purpose) {
   Link& link = links_[peer][purpose];
   if (link.is_ready || !link.channel) return true;
@@ -51,17 +52,17 @@ bool Links::connect(int peer, Purpose purpose) {
   if (rank_ > peer) return false;
   if (!message) return link.channel->state() != LinkState::open;
   Hello hello;
-  link.is_ready = is_genuine(*message, hello) && hello.rank == peer;
+  link.is_ready = is_authentic(*message, hello) && hello.rank == peer;
   link.channel->pop();
   return true;
 }
 
-// Returns whether the stranger has been dealt with.
-bool Links::admit(std::unique_ptr<Channel>& stranger) {
-  const Message* const message = stranger->peek();
-  if (!message) return stranger->state() != LinkState::open;
+// Reads the hello of an accepted channel. Returns whether the channel can leave `unverified_`.
+bool Links::admit(std::unique_ptr<Channel>& accepted) {
+  const Message* const message = accepted->peek();
+  if (!message) return accepted->state() != LinkState::open;
   Hello hello;
-  if (!is_genuine(*message, hello)) return true;
+  if (!is_authentic(*message, hello)) return true;
   Link& link = links_[hello.rank][hello.purpose];
   if (hello.rank > rank_) {
     try {
@@ -69,9 +70,9 @@ bool Links::admit(std::unique_ptr<Channel>& stranger) {
     } catch (const std::system_error&) {  // out of descriptors: the peer times out
     }
   } else if (!link.is_ready) {
-    stranger->pop();
-    greet(*stranger, hello.rank, hello.purpose);
-    link = {std::move(stranger), true};
+    accepted->pop();
+    send_hello(*accepted, hello.rank, hello.purpose);
+    link = {std::move(accepted), true};
   }
   return true;
 }
@@ -79,14 +80,14 @@ bool Links::admit(std::unique_ptr<Channel>& stranger) {
 void Links::advance(bool sweeps) {
   std::erase_if(unflushed_, [](Channel* channel) { return channel->flush() == 0; });
   if (!listener_ || (!sweeps && connecting_.empty())) return;
-  const size_t max_strangers = 2 * kNumPurposes * peers_.size() + 64;
-  for (size_t count = 0; count < max_strangers; ++count) {
-    auto stranger = listener_->accept(activity_);
-    if (!stranger) break;
-    strangers_.push_back(std::move(stranger));
+  const size_t max_unverified = 2 * kNumPurposes * peers_.size() + 64;
+  for (size_t count = 0; count < max_unverified; ++count) {
+    auto accepted = listener_->accept(activity_);
+    if (!accepted) break;
+    unverified_.push_back(std::move(accepted));
   }
-  activity_ += strangers_.remove_if([&](auto& stranger) { return admit(stranger); });
-  while (strangers_.size() > max_strangers) strangers_.pop_front();
+  activity_ += unverified_.remove_if([&](auto& accepted) { return admit(accepted); });
+  while (unverified_.size() > max_unverified) unverified_.pop_front();
   activity_ +=
       std::erase_if(connecting_, [&](auto each) { return connect(each.first, each.second); });
 }
@@ -101,7 +102,7 @@ void Links::send(Channel& channel, Bytes header, std::span<const Bytes> payload)
 void Links::watch(Watchlist& list) {
   if (!listener_) return;
   for (Channel* channel : unflushed_) channel->watch(list, false);
-  for (const auto& stranger : strangers_) stranger->watch(list, true);
+  for (const auto& accepted : unverified_) accepted->watch(list, true);
   for (const auto& [peer, purpose] : connecting_) {
     if (Channel* channel = links_[peer][purpose].channel.get()) channel->watch(list, true);
   }

@@ -1,10 +1,12 @@
 // A rank's channels to the peers that it reaches over the network. Each is made on first use.
 //
-// A pair of ranks has one channel for collectives, which is read only when a message is expected,
-// and one for sends and receives, which is always emptied. So neither holds the other up.
+// A pair of ranks has two channels, so that neither kind of traffic blocks the other. The channel
+// for collectives is read only when a message is expected. The channel for sends and receives is
+// always read.
 //
-// The lower rank dials. A higher one that needs the channel dials too, but only to ask for that
-// call. The first message each way is a *hello*, with a token that proves the job's secret.
+// The lower rank opens the connection. If the higher rank needs the channel first, it opens a
+// temporary connection only to ask the lower rank to connect. The first message in each direction
+// is a *hello*, with a token that proves that the sender knows the job's secret.
 #pragma once
 
 #include <array>
@@ -21,28 +23,30 @@ class Links {
   struct Peer {
     std::string ip;
     int port;
-    Token mine, theirs;  // what I show it, and what it must show me
+    Token mine, theirs;  // the token that this rank sends, and the token that it expects
   };
 
-  // On one server there is no transport, no listener and no peer.
+  // A group on one server has no transport, no listener and no peers.
   Links(int rank, std::vector<Peer> peers, std::shared_ptr<Transport> transport,
         std::shared_ptr<Listener> listener, Activity& activity);
 
-  // Null until it is connected and authenticated. `open` also sets about that.
+  // Both return null until the channel is connected and authenticated. `open` also starts to
+  // connect.
   Channel* find(int peer, Purpose purpose) const {
     const Link& link = links_[peer][purpose];
     return link.is_ready ? link.channel.get() : nullptr;
   }
   Channel* open(int peer, Purpose purpose);
 
-  // Sends, and goes on flushing in `advance` if not all of it leaves at once.
+  // Sends a message. If a part of it stays in the backlog, `advance` flushes it later.
   void send(Channel& channel, Bytes header, std::span<const Bytes> payload);
   bool is_flushed() const { return unflushed_.empty(); }
 
   void advance(bool sweeps);
   void watch(Watchlist& list);
 
-  // For closing. It discards whatever has come, since peers may be waiting for the same.
+  // These are for closing. `has_delivered` discards incoming messages, because peers that are also
+  // closing may be waiting for their own messages to be read.
   bool has_delivered();
   void drop(int peer);
   void linger(double seconds);
@@ -55,14 +59,14 @@ class Links {
     uint8_t unused[3];
   };
   struct Link {
-    std::unique_ptr<Channel> channel;  // of a higher rank: its request, until the call comes
+    std::unique_ptr<Channel> channel;  // on the higher rank, at first the temporary connection
     bool is_ready = false;
   };
 
   bool connect(int peer, Purpose purpose);
-  bool admit(std::unique_ptr<Channel>& stranger);
-  void greet(Channel& channel, int peer, Purpose purpose) const;
-  bool is_genuine(const Message& message, Hello& hello) const;
+  bool admit(std::unique_ptr<Channel>& accepted);
+  void send_hello(Channel& channel, int peer, Purpose purpose) const;
+  bool is_authentic(const Message& message, Hello& hello) const;
 
   const int rank_;
   const std::vector<Peer> peers_;
@@ -72,7 +76,7 @@ class Links {
 
   std::vector<std::array<Link, kNumPurposes>> links_;
   std::vector<std::pair<int, Purpose>> connecting_;
-  std::list<std::unique_ptr<Channel>> strangers_;  // oldest first
+  std::list<std::unique_ptr<Channel>> unverified_;  // accepted; oldest first
   std::vector<Channel*> unflushed_;
 };
 

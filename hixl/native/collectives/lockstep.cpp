@@ -9,20 +9,21 @@ namespace hixl {
 
 namespace {
 constexpr size_t kMaxRanks = 1024;
-constexpr size_t kPage = 4096;  // what each slot's header is given, so that lanes start on a page
+constexpr size_t kPage = 4096;  // the space for a slot's header, so that lanes start on a page
 constexpr size_t kHeadBytes = 4 * kPage;
 
-// Two ranks have no pair lanes: they trade those of their slots, at every tick.
+// Two ranks need no pair lanes: they swap the lanes of their slots at every tick.
 size_t pair_lane_bytes(size_t size, size_t slot_bytes) {
   return size > 2 ? slot_bytes / size / kCacheLine * kCacheLine : 0;
 }
 }  // namespace
 
 struct Lockstep::Shared {
-  alignas(kCacheLine) Word slept_in[2];  // by parity, the latest tick in which a rank went to sleep
-  Word deserter;                         // 1 + a rank that left in the middle of a run, or 0
-  alignas(kCacheLine) std::atomic<uint16_t> cores[kMaxRanks];  // where each rank last ran
-  Word sleeps_for[kMaxRanks];                                  // 1 + the awaited rank, or 0
+  alignas(kCacheLine) Word slept_in[2];  // by parity: the latest tick in which a rank went to sleep
+  Word abandoned_by;                     // 1 + a rank that abandoned a run, or 0
+  // The core on which each rank last ran.
+  alignas(kCacheLine) std::atomic<uint16_t> cores[kMaxRanks];
+  Word sleeps_for[kMaxRanks];  // 1 + the awaited rank, or 0
   std::atomic<uint64_t> doorbells[kMaxRanks];
 };
 
@@ -60,14 +61,14 @@ std::byte* Lockstep::lanes(size_t rank) const {
 }
 
 std::byte* Lockstep::pair_lane(size_t writer, size_t reader) const {
-  const size_t index = is_traded_ ? writer * size_ + reader : reader * size_ + writer;
+  const size_t index = is_swapped_ ? writer * size_ + reader : reader * size_ + writer;
   const size_t first = kHeadBytes + 2 * size_ * (kPage + slot_bytes_);
   return reinterpret_cast<std::byte*>(shared_) + first + index * pair_bytes_;
 }
 
 void Lockstep::post() {
   note_core();
-  __builtin_prefetch(&slot(rank_ == 0 && size_ > 1));  // the first that I will look at
+  __builtin_prefetch(&slot(rank_ == 0 && size_ > 1));  // the first slot that this rank will poll
   slot(rank_).tick.store(tick_);
   if (shared_->slept_in[tick_ % 2].load() == tick_) wake_sleepers();
   awaited_ = 0, waiting_since_ = 0, ++activity_;
@@ -86,20 +87,20 @@ void Lockstep::wake_sleepers() {
   }
 }
 
-// Either the awaited rank sees these stores after it has posted, or the sleeper's last try sees
-// its tick.
+// Either the awaited rank sees these stores after it has posted, or the sleeper sees that rank's
+// tick when it tries once more before it sleeps.
 void Lockstep::watch() {
   shared_->sleeps_for[rank_].store(awaited_ + 1);
   shared_->slept_in[tick_ % 2].store(tick_);
   if (asleep_since_ == 0) wait_times_.queued_s(asleep_since_ = ticks());
 }
 
-// The first look lasts a microsecond or two. Ranks that keep step come within that, and this loop
-// sees them sooner than the one in `Progress` would.
+// The first attempt polls for a microsecond or two. Ranks that run at the same pace post within
+// that time, and this loop notices them sooner than the loop in `Progress` would.
 bool Lockstep::has_posted(const Word& theirs) const {
-  constexpr int kNumLooks = 64;
+  constexpr int kNumPolls = 64;
   for (int count = 0; theirs.load() != tick_; ++count, relax()) {
-    if (count == 0 ? has_missed_ || is_core_wanted() : count == kNumLooks) return false;
+    if (count == 0 ? has_missed_ || is_core_wanted() : count == kNumPolls) return false;
   }
   return true;
 }
@@ -117,10 +118,11 @@ bool Lockstep::have_all_posted() {
   return true;
 }
 
-// Each late peer was waited for, and not only the first that I happened to look at. Whoever polls
-// sees a tick at once, so only a sleeper has any transit to count.
+// Records the wait for `awaited_`. The wait counts for every peer that was late, not only for the
+// first one polled. A polling rank sees a tick at once, so only a rank that slept has a transit
+// time.
 void Lockstep::record_wait() {
-  const Slot& theirs = slot(awaited_);  // it cannot use that slot again until I post the next tick
+  const Slot& theirs = slot(awaited_);  // not reused until this rank posts the next tick
   const Ticks now = std::exchange(has_missed_, false) ? ticks() : 0;
   const bool may_be_stamped = shared_->slept_in[tick_ % 2].load() == tick_;
   const bool is_stamped = may_be_stamped && theirs.stamped.load(std::memory_order_acquire) == tick_;
@@ -134,14 +136,16 @@ void Lockstep::record_wait() {
   }
 }
 
-void Lockstep::desert() {
-  shared_->deserter.store(rank_ + 1);
-  std::atomic_thread_fence(std::memory_order_release);  // who reads a later write sees this
+void Lockstep::abandon() {
+  shared_->abandoned_by.store(rank_ + 1);
+  // A peer that reads any later write of this rank also sees the store above.
+  std::atomic_thread_fence(std::memory_order_release);
 }
 
-int Lockstep::deserter() const {
-  std::atomic_thread_fence(std::memory_order_acquire);  // after the reads that it vouches for
-  return int(shared_->deserter.load()) - 1;
+int Lockstep::abandoned_by() const {
+  // The earlier reads of lent memory must complete before the load below.
+  std::atomic_thread_fence(std::memory_order_acquire);
+  return int(shared_->abandoned_by.load()) - 1;
 }
 
 void Lockstep::note_core() {

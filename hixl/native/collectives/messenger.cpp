@@ -22,7 +22,7 @@ Messenger::Messenger(const Topology& topology, const Table& table, Rings rings, 
   }
 }
 
-// Sends go first: they are then on their way whatever becomes of the receives.
+// Starts the sends before the receives, so that they are sent even if a receive fails.
 void Messenger::post(Batch& batch) {
   if (batch.transfers.empty()) return batch.end(Task::kSucceeded);
   if (num_pending_ + batch.transfers.size() > kMaxPending) {
@@ -38,7 +38,7 @@ void Messenger::post(Batch& batch) {
   batch.num_pending = batch.transfers.size(), num_pending_ += batch.num_pending, ++activity_;
   lockstep_.note_core();
   try {
-    if (damage_) throw std::runtime_error(*damage_);
+    if (broken_reason_) throw std::runtime_error(*broken_reason_);
     for (const bool sends : {true, false}) {
       for (Transfer& transfer : batch.transfers) {
         if (transfer.is_send != sends || batch.state() != Task::kRunning) continue;
@@ -55,9 +55,10 @@ void Messenger::cancel(Batch& batch) {
   if (batch.state() == Task::kRunning) fail(batch, Batch::kCancelled, "");
 }
 
-// An exception may have cut the protocol anywhere, so none of it can be trusted afterwards.
+// An exception may have interrupted the protocol at any point, so the messenger is unusable after
+// this.
 void Messenger::fail_all(Batch::Failure failure, const std::string& reason) {
-  damage_ = reason;
+  broken_reason_ = reason;
   const auto empty = [&](Queue& queue) {
     while (!queue.empty()) fail(*queue.begin()->second, failure, reason);
   };
@@ -79,7 +80,7 @@ void Messenger::activate(Pair& pair) {
 }
 
 void Messenger::advance(bool sweeps) {
-  if (damage_) return active_.clear();
+  if (broken_reason_) return active_.clear();
   try {
     if (sweeps || num_from_any_ != 0) {
       for (Pair& pair : pairs_) advance(pair, sweeps);
@@ -96,8 +97,8 @@ void Messenger::advance(bool sweeps) {
   }
 }
 
-// A message that nobody asks for yet is left in its channel, from where a later receive can take
-// it with one copy. Only a sweep moves it aside.
+// A message that has no receive yet stays in its channel, so that a later receive needs only one
+// copy. Only a sweep moves such a message to `unmatched_`.
 void Messenger::advance(Pair& pair, bool sweeps) {
   constexpr int kMessagesPerTurn = 1024;
   Channel* const channel = channel_of(pair);
@@ -112,14 +113,14 @@ void Messenger::advance(Pair& pair, bool sweeps) {
   if (!pair.copying.empty()) copy_loan(pair);
 }
 
-// Returns whether to go on with the next message now.
+// Handles one message. Returns whether the caller should continue with the next one.
 bool Messenger::deliver(Pair& pair, Channel& channel, const Message& message) {
   const auto broken = [&] {
     return std::runtime_error("rank " + std::to_string(pair.peer) + " sent a malformed message");
   };
   Header header;
   if (!parse(message.header, header) || header.kind > Kind::refuse) throw broken();
-  if (header.kind == Kind::data) return hear_data(pair, channel, message, header.id);
+  if (header.kind == Kind::data) return on_data(pair, channel, message, header.id);
   if (message.nbytes > kAheadBytes) throw broken();
   const std::byte* const payload = message.nbytes ? channel.view() : nullptr;
   if (message.nbytes && !payload) return false;
@@ -131,15 +132,15 @@ bool Messenger::deliver(Pair& pair, Channel& channel, const Message& message) {
     case Kind::eager:
     case Kind::envelope:
     case Kind::loan:
-      hear_envelope(
-          pair, {header, text(message.header.subspan(sizeof header)), {payload, message.nbytes}});
+      on_envelope(pair,
+                  {header, text(message.header.subspan(sizeof header)), {payload, message.nbytes}});
       break;
-    case Kind::pull: hear_pull(pair, header); break;
+    case Kind::pull: on_pull(pair, header); break;
     case Kind::copying:
       if (Transfer* const send = find(pair.offered, header.id)) send->moved = ticks();
       break;
     case Kind::refund: pair.credit += header.number; break;
-    case Kind::retract: hear_retract(pair, header); break;
+    case Kind::retract: on_retract(pair, header); break;
     case Kind::refuse:
       for (Queue* queue : {&pair.offered, &pair.pulled}) {
         if (Transfer* const send = find(*queue, header.id)) {
@@ -154,7 +155,7 @@ bool Messenger::deliver(Pair& pair, Channel& channel, const Message& message) {
   return true;
 }
 
-void Messenger::tell(Pair& pair, Header header, Bytes payload, std::string_view dtype) {
+void Messenger::send_message(Pair& pair, Header header, Bytes payload, std::string_view dtype) {
   std::byte bytes[sizeof header + Transfer::kMaxDtypeBytes];
   std::memcpy(bytes, &header, sizeof header);
   std::ranges::copy(std::as_bytes(std::span(dtype)), bytes + sizeof header);
@@ -165,9 +166,9 @@ void Messenger::tell(Pair& pair, Header header, Bytes payload, std::string_view 
 }
 
 void Messenger::watch(Watchlist& list) {
-  if (damage_) return;
+  if (broken_reason_) return;
   for (Pair& pair : pairs_) {
-    // A socket is always read. A ring's writer asks for that when the ring is full.
+    // A socket is always watched. An idle ring is not: its writer wakes the reader when it is full.
     const bool reads = !pair.ring || pair.num_pending != 0 || num_from_any_ != 0;
     Channel* const channel = channel_of(pair);
     if (channel && (reads || pair.is_active)) channel->watch(list, reads);
@@ -225,12 +226,12 @@ void Messenger::finish(Transfer& transfer) {
   if (batch.num_pending == 0) batch.end(Task::kSucceeded);
 }
 
-void Messenger::fail(Transfer& culprit, Batch::Failure failure, std::string reason) {
-  culprit.batch->culprit = &culprit - culprit.batch->transfers.data();
-  fail(*culprit.batch, failure, std::move(reason));
+void Messenger::fail(Transfer& transfer, Batch::Failure failure, std::string reason) {
+  transfer.batch->failed_index = &transfer - transfer.batch->transfers.data();
+  fail(*transfer.batch, failure, std::move(reason));
 }
 
-// The trace entries stay open for whoever turns the failure into an error.
+// The trace entries stay open. The supervisor ends them when it turns the failure into an error.
 void Messenger::fail(Batch& batch, Batch::Failure failure, std::string reason) {
   batch.failure = failure, batch.reason = std::move(reason);
   for (Transfer& transfer : batch.transfers) {
@@ -242,15 +243,15 @@ void Messenger::fail(Batch& batch, Batch::Failure failure, std::string reason) {
   batch.end(Task::kFailed);
 }
 
-// Tells the peer of a transfer that it already knows.
+// Notifies the peer that a transfer is cancelled, if the peer already knows of the transfer.
 void Messenger::withdraw(Transfer& transfer) try {
   if (transfer.peer == Transfer::kAnyPeer) return;
   Pair& pair = pairs_[transfer.peer];
   if (transfer.queue == &pair.offered || transfer.queue == &pair.pulled) {
     if (pair.ring) pair.ring->retract();
-    tell(pair, {Kind::retract, transfer.id, transfer.tag, 0, 0});
+    send_message(pair, {Kind::retract, transfer.id, transfer.tag, 0, 0});
   } else if (transfer.queue == &pair.receiving || transfer.queue == &pair.copying) {
-    tell(pair, {Kind::refuse, transfer.id, transfer.tag, 0, 0});
+    send_message(pair, {Kind::refuse, transfer.id, transfer.tag, 0, 0});
   }
 } catch (const std::exception&) {  // there is no memory for the message, so the peer times out
 }

@@ -1,9 +1,10 @@
-// Sends and receives: pairing them by tag, and moving their bytes.
+// Point-to-point sends and receives: matches them by tag, and moves their bytes.
 //
-// Every send begins with an *envelope*. A small one is *eager*: its bytes come along, paid for from
-// a credit that the receiver refunds as it takes them, so what waits unmatched is bounded. Any
-// other ends only after a receive has matched it and *pulled* the bytes. Within a server a large
-// one may be *lent* instead, and the receiver then copies it from where it lies.
+// Every send begins with an *envelope*, a message with its tag, count and dtype. A small send is
+// *eager*: its bytes travel with the envelope. Eager sends use up a credit, which the receiver
+// refunds as it matches them, so the memory for unmatched messages is bounded. Any other send ends
+// only after a receive has matched it and *pulled* (requested) the bytes. Within a server, a large
+// array may be *lent* instead: the receiver then copies it straight from the sender's memory.
 #pragma once
 
 #include <map>
@@ -44,24 +45,25 @@ struct Transfer {
   double delay_s = 0;  // an injected fault: a receive takes this much longer
 
   Batch* batch = nullptr;
-  Queue* queue = nullptr;  // where it waits, which is also how far it has come
+  Queue* queue = nullptr;  // the queue that holds it, which also gives its state
   Queue::iterator position = {};
-  uint64_t id = 0;  // the sender's
+  uint64_t id = 0;  // assigned by the sender
   size_t num_moved = 0;
   Ticks posted = 0, moved = 0;
-  int64_t sent = 0;  // of a receive, from the envelope
+  int64_t sent = 0;  // for a receive: the send time in the envelope
   Loan loan = {};
   bool has_sent_ahead = false;
 };
 
-// Transfers that go on together. It fails as a whole, and only once none of them can touch memory.
+// Transfers that are posted together. A batch fails as a whole, and only when none of its transfers
+// can access the program's memory any more.
 struct Batch : Task {
   enum Failure : uint8_t { kCancelled, kMismatch, kGivenUp, kBroken, kTooMany };
 
   std::vector<Transfer> transfers;
   size_t num_pending = 0;
   Failure failure = kCancelled;
-  size_t culprit = 0;  // the transfer that failed
+  size_t failed_index = 0;  // the transfer that failed
   std::string reason;
 };
 
@@ -70,7 +72,7 @@ class Messenger {
   static constexpr size_t kMaxPending = 65'536;
   static constexpr size_t kEagerBytes = 16 << 10;
 
-  // By index within the server, and the most that one of their messages holds.
+  // The ring channel to each local peer, by its index within the server, and their largest payload.
   struct Rings {
     std::vector<std::unique_ptr<RingChannel>> channels;
     size_t max_payload_bytes;
@@ -89,10 +91,11 @@ class Messenger {
   bool is_busy() const { return !active_.empty() || num_pending_ != 0; }
   bool has_pending() const { return num_pending_ != 0; }
   bool should_spin() const;
-  // Of a pending transfer. Matched ones take turns, so each counts the progress of all.
+  // When a pending transfer last made progress. The matched transfers of a pair share one channel,
+  // so progress of any of them counts for all.
   Ticks last_moved(const Transfer& transfer) const;
 
-  // So that a rank can tell when all has come from one that has left.
+  // With these counts, a rank can tell when it has received everything from a peer that has left.
   uint64_t num_received(int peer) const { return pairs_[peer].num_received; }
   uint64_t num_delivered(int peer);
 
@@ -104,7 +107,7 @@ class Messenger {
     Kind kind;
     uint64_t id : 56;
     int64_t tag;
-    uint64_t number;  // an envelope's count, where a pull starts, or what is refunded
+    uint64_t number;  // an envelope's count, the offset of a pull, or the refunded bytes
     int64_t sent;     // in ticks within a server, and otherwise by the job's clock
   };
   struct Envelope {
@@ -121,7 +124,7 @@ class Messenger {
   struct Pair {
     int peer;
     RingChannel* ring = nullptr;
-    // A send goes through these in order, but may skip any.
+    // A send passes through these queues in order, but may skip any of them.
     Queue unsent = {}, offered = {}, pulled = {}, flushing = {};
     Queue receiving = {}, copying = {};
     size_t num_pending = 0;
@@ -130,7 +133,7 @@ class Messenger {
     uint32_t num_retracts_seen = 0;
     size_t credit = 0, owed = 0;
     int num_sent_ahead = 0;
-    Ticks moved = 0;  // when bytes of a matched transfer last did
+    Ticks moved = 0;  // when a matched transfer last moved bytes
     size_t unreported_bytes = 0;
   };
 
@@ -138,7 +141,7 @@ class Messenger {
   Channel* channel_of(const Pair& pair) const;
   void advance(Pair& pair, bool sweeps);
   bool deliver(Pair& pair, Channel& channel, const Message& message);
-  void tell(Pair& pair, Header header, Bytes payload = {}, std::string_view dtype = {});
+  void send_message(Pair& pair, Header header, Bytes payload = {}, std::string_view dtype = {});
   void activate(Pair& pair);
   void move_to(Transfer& transfer, Queue& queue, Transfer::Key key);
   void move_to(Transfer& transfer, Queue& queue) { move_to(transfer, queue, {0, 0, transfer.id}); }
@@ -154,28 +157,29 @@ class Messenger {
   void start_send(Transfer& send);
   bool offer(Pair& pair, Channel& channel, Transfer& send, bool may_skip_credit);
   void push(Pair& pair, Channel& channel);
-  void hear_pull(Pair& pair, const Header& header);
+  void on_pull(Pair& pair, const Header& header);
   void finish_once_flushed(Pair& pair, Channel& channel, Transfer& send);
 
   // receiving.cpp
   void start_receive(Transfer& receive);
-  void hear_envelope(Pair& pair, const Envelope& envelope);
+  void on_envelope(Pair& pair, const Envelope& envelope);
   Transfer* oldest_receive(int64_t tag, int peer) const;
   bool match(Pair& pair, const Envelope& envelope, Transfer& receive);
-  bool hear_data(Pair& pair, Channel& channel, const Message& message, uint64_t id);
-  void hear_retract(Pair& pair, const Header& header);
+  bool on_data(Pair& pair, Channel& channel, const Message& message, uint64_t id);
+  void on_retract(Pair& pair, const Header& header);
   bool try_copy(Pair& pair, Loan loan, MutableBytes target);
   void copy_loan(Pair& pair);
 
   static constexpr size_t kCreditBytes = 2 << 20;
   static constexpr size_t kEnvelopeCost = 128;  // so that empty messages use up credit too
-  // On a network, this much of a larger message follows its envelope unasked, which hides the
-  // pull's round trip. Only `kMaxSentAhead` such messages of a pair are unmatched at once.
+  // Over a network, the first `kAheadBytes` of a large send travel with the envelope, which hides
+  // the round trip of the pull. A pair has at most `kMaxSentAhead` such sends unmatched at once.
   static constexpr size_t kAheadBytes = 128 << 10;
   static constexpr int kMaxSentAhead = 2;
-  static constexpr size_t kBytesPerTurn = 1 << 20;  // so that other work gets its turn
+  static constexpr size_t kBytesPerTurn = 1 << 20;  // so that other work can make progress
 
-  // A lender sees nothing move, so it is told that the copying goes on, and does not time out.
+  // A lender cannot see that the receiver is copying. So the receiver reports its progress after
+  // this many bytes, and the lender does not time out.
   static constexpr size_t kReportEveryBytes = 32 << 20;
 
   const Topology& topology_;
@@ -189,12 +193,12 @@ class Messenger {
   const double tick_s_ = seconds_per_tick();
 
   std::vector<Pair> pairs_;
-  std::vector<Pair*> active_;  // those with anything pending or unflushed
+  std::vector<Pair*> active_;  // the pairs with pending transfers or a backlog
   Queue posted_;               // receives that have not matched
   std::map<Transfer::Key, Unmatched> unmatched_;
-  uint64_t next_order_ = 0;  // of both
+  uint64_t next_order_ = 0;  // gives the order of arrival in both maps
   size_t num_pending_ = 0, num_from_any_ = 0;
-  std::optional<std::string> damage_;  // why the protocol cannot be trusted any more
+  std::optional<std::string> broken_reason_;  // set when the messenger has become unusable
 };
 
 }  // namespace hixl

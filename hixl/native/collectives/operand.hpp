@@ -15,14 +15,14 @@ using Shape = std::span<const intptr_t>;
 
 class Operand {
  public:
-  Operand() = default;  // none
+  Operand() = default;  // no array
 
-  // Both take whatever `hixl.base.arrays.as_array` does, and raise `UsageError`.
+  // Both accept whatever `hixl.base.arrays.as_array` accepts, and raise `UsageError` otherwise.
   static Operand readable(nb::handle value);
   static Operand writable(nb::handle value);
-  // A new array. With `memory`, it views that.
+  // Makes a new array. If `memory` is given, the array is a view of it.
   static Operand make(nb::handle dtype, Shape shape, std::shared_ptr<std::byte[]> memory = {});
-  // This array as a tensor, if `model` is one.
+  // Returns this array, as a tensor if `model` is a tensor.
   nb::object like(nb::handle model) const;
 
   explicit operator bool() const { return array_.is_valid(); }
@@ -33,11 +33,11 @@ class Operand {
   size_t size() const { return size_; }
   size_t itemsize() const { return itemsize_; }
 
-  // An array that is not C-contiguous is *staged*: a temporary one stands in for it.
+  // An array that is not C-contiguous is *staged*: the call uses a temporary contiguous copy.
   bool needs_staging() const { return !is_contiguous_; }
   void stage(bool copies_in);
-  void unstage() const;  // copies out
-  // Of a contiguous or a staged array.
+  void unstage() const;  // copies the temporary array back
+  // The array must be contiguous or staged.
   Span span() const;
 
  private:
@@ -50,7 +50,7 @@ class Operand {
   bool is_contiguous_ = true;
 };
 
-// An array's int64 values, if it is a plain row of them.
+// Returns the values of a contiguous, one-dimensional NumPy array of int64, and nothing otherwise.
 std::optional<std::span<const int64_t>> as_int64_row(nb::handle value);
 
 }  // namespace hixl

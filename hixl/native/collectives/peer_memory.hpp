@@ -1,6 +1,7 @@
-// Reading what a rank of the same server has lent. Ranks are numbered within the server.
+// Reads the memory that a local peer has lent. Ranks are numbered within the server.
 //
-// Device memory is mapped. Ordinary memory is copied by the kernel, where that is allowed.
+// Device memory is mapped into this process. Ordinary memory is copied with `process_vm_readv`,
+// where the system allows that.
 #pragma once
 
 #include <sys/prctl.h>
@@ -17,14 +18,15 @@ namespace hixl {
 
 class PeerMemory {
  public:
-  // A process's id may pass to another. So every read also fetches a word that only it has.
+  // A pid can be reused after its process exits. So every read also fetches the *canary*, a word
+  // whose value only the intended process has.
   struct Process {
     pid_t pid;
     uintptr_t canary_address;
     uint64_t canary;
   };
   struct Mapped {
-    uintptr_t address;  // 0 if the peer cannot give the segment
+    uintptr_t address;  // 0 if the peer cannot share the segment
     uint64_t evicted;   // a segment that will soon be unmapped to make room, or 0
   };
   using Map = std::function<Mapped(size_t peer, uint64_t segment)>;
@@ -50,7 +52,7 @@ class PeerMemory {
     return span.is_on_device() || (!processes_.empty() && prctl(PR_GET_DUMPABLE) == 1);
   }
 
-  // Of device memory. Null if it cannot be had, at least for now.
+  // Returns the address of lent device memory in this process, or null if it cannot be mapped now.
   const std::byte* find(size_t peer, Loan loan) {
     auto known = segments_.find(loan.segment);
     if (known == segments_.end()) {
@@ -62,7 +64,7 @@ class PeerMemory {
     return known->second + loan.offset;
   }
 
-  // Of either kind. Returns whether it could be had.
+  // Copies lent memory of either kind. Returns whether that succeeded.
   bool copy(size_t peer, Loan loan, MutableBytes target, bool past_cache) {
     if (loan.segment == 0) return read(processes_.at(peer), loan.offset, target);
     const std::byte* const source = find(peer, loan);

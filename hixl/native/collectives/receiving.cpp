@@ -4,12 +4,12 @@
 namespace hixl {
 namespace {
 
-[[noreturn]] void throw_misfit(int peer) {
+[[noreturn]] void throw_size_error(int peer) {
   throw std::runtime_error("the bytes from rank " + std::to_string(peer) +
-                           " do not fit their envelope");
+                           " do not match the announced size");
 }
 
-// The first entry with this tag and peer, or the end.
+// Returns the first entry with this tag and peer, or `map.end()`.
 auto first_of(auto& map, int64_t tag, int peer) {
   const auto found = map.lower_bound({tag, peer, 0});
   const bool fits = found != map.end() && found->first.tag == tag && found->first.peer == peer;
@@ -18,7 +18,7 @@ auto first_of(auto& map, int64_t tag, int peer) {
 
 }  // namespace
 
-// Sends and receives of one tag pair up in the order they were made.
+// Sends and receives with the same tag are matched in the order in which they were posted.
 void Messenger::start_receive(Transfer& receive) {
   auto oldest = first_of(unmatched_, receive.tag, receive.peer);
   if (receive.peer == Transfer::kAnyPeer) {
@@ -48,7 +48,7 @@ Transfer* Messenger::oldest_receive(int64_t tag, int peer) const {
   return oldest == posted_.end() ? nullptr : oldest->second;
 }
 
-void Messenger::hear_envelope(Pair& pair, const Envelope& envelope) {
+void Messenger::on_envelope(Pair& pair, const Envelope& envelope) {
   const auto& [header, dtype, payload] = envelope;
   while (Transfer* const receive = oldest_receive(header.tag, pair.peer)) {
     if (match(pair, envelope, *receive)) return;
@@ -58,8 +58,8 @@ void Messenger::hear_envelope(Pair& pair, const Envelope& envelope) {
       Unmatched{header, std::string(dtype), {payload.begin(), payload.end()}, next_order_++});
 }
 
-// Returns whether the envelope is used up. An eager sender has moved on, so its message must stay
-// after a mismatch.
+// Returns whether the envelope is consumed. After a mismatch an eager message is kept for a later
+// receive, because its send has already succeeded.
 bool Messenger::match(Pair& pair, const Envelope& envelope, Transfer& receive) {
   const auto& [header, dtype, payload] = envelope;
   if (receive.peer == Transfer::kAnyPeer) {
@@ -78,7 +78,7 @@ bool Messenger::match(Pair& pair, const Envelope& envelope, Transfer& receive) {
                                  to_string(receive.count) + " x " + std::string(receive.dtype);
     const bool is_eager = header.kind == Kind::eager;
     if (!is_eager)
-      tell(pair, {Kind::refuse, header.id, 0, 0, 0}, std::as_bytes(std::span(mismatch)));
+      send_message(pair, {Kind::refuse, header.id, 0, 0, 0}, std::as_bytes(std::span(mismatch)));
     fail(receive, Batch::kMismatch, mismatch);
     return !is_eager;
   }
@@ -86,17 +86,17 @@ bool Messenger::match(Pair& pair, const Envelope& envelope, Transfer& receive) {
   const size_t nbytes = receive.data.nbytes;
   receive.id = header.id, receive.sent = header.sent;
   if (header.kind == Kind::loan) {
-    if (!pair.ring || !parse(payload, receive.loan)) throw_misfit(pair.peer);
+    if (!pair.ring || !parse(payload, receive.loan)) throw_size_error(pair.peer);
     receive.moved = ticks();
     return move_to(receive, pair.copying), true;
   }
   if (payload.size() > nbytes || (header.kind == Kind::eager && payload.size() != nbytes)) {
-    throw_misfit(pair.peer);
+    throw_size_error(pair.peer);
   }
   if (header.kind == Kind::envelope) {
-    tell(pair, {Kind::pull, header.id, 0, payload.size(), 0});
+    send_message(pair, {Kind::pull, header.id, 0, payload.size(), 0});
   } else if ((pair.owed += nbytes + kEnvelopeCost) >= kCreditBytes / 8) {
-    tell(pair, {Kind::refund, 0, 0, std::exchange(pair.owed, 0), 0});
+    send_message(pair, {Kind::refund, 0, 0, std::exchange(pair.owed, 0), 0});
   }
   copy_bytes(receive.data.data, payload.data(), receive.num_moved = payload.size());
   if (receive.num_moved == nbytes) return finish(receive), true;
@@ -104,12 +104,12 @@ bool Messenger::match(Pair& pair, const Envelope& envelope, Transfer& receive) {
   return move_to(receive, pair.receiving), true;
 }
 
-bool Messenger::hear_data(Pair& pair, Channel& channel, const Message& message, uint64_t id) {
+bool Messenger::on_data(Pair& pair, Channel& channel, const Message& message, uint64_t id) {
   Transfer* const receive = find(pair.receiving, id);
   if (receive) {
     const MutableBytes rest =
         MutableBytes(receive->data.data, receive->data.nbytes).subspan(receive->num_moved);
-    if (message.unread > rest.size()) throw_misfit(pair.peer);
+    if (message.unread > rest.size()) throw_size_error(pair.peer);
     if (const size_t nbytes = channel.read(rest))
       receive->num_moved += nbytes, pair.moved = ticks();
     if (message.unread != 0) return false;
@@ -119,7 +119,7 @@ bool Messenger::hear_data(Pair& pair, Channel& channel, const Message& message, 
   return !receive;
 }
 
-void Messenger::hear_retract(Pair& pair, const Header& header) {
+void Messenger::on_retract(Pair& pair, const Header& header) {
   ++pair.num_retracts_seen;
   unmatched_.erase({header.tag, pair.peer, header.id});
   for (Queue* queue : {&pair.receiving, &pair.copying}) {
@@ -133,7 +133,8 @@ bool Messenger::try_copy(Pair& pair, Loan loan, MutableBytes target) try {
   return false;
 }
 
-// If the memory cannot be had, the sender is asked for the bytes after all.
+// Copies the next part of a lent array. If the sender's memory cannot be read, this pulls the bytes
+// through the channel instead.
 void Messenger::copy_loan(Pair& pair) {
   Transfer& receive = *pair.copying.begin()->second;
   const size_t at = receive.num_moved, nbytes = std::min(kBytesPerTurn, receive.data.nbytes - at);
@@ -141,19 +142,20 @@ void Messenger::copy_loan(Pair& pair) {
     const Loan loan = {receive.loan.segment, receive.loan.offset + at};
     ++activity_, pair.moved = ticks();
     if (!try_copy(pair, loan, {receive.data.data + at, nbytes})) {
-      tell(pair, {Kind::pull, receive.id, 0, receive.num_moved = 0, 0});
+      send_message(pair, {Kind::pull, receive.id, 0, receive.num_moved = 0, 0});
       return move_to(receive, pair.receiving);
     }
     receive.num_moved += nbytes;
     if ((pair.unreported_bytes += nbytes) >= kReportEveryBytes) {
       pair.unreported_bytes = 0;
-      for (const auto& [key, waiting] : pair.copying) tell(pair, {Kind::copying, key.id, 0, 0, 0});
+      for (const auto& [key, waiting] : pair.copying)
+        send_message(pair, {Kind::copying, key.id, 0, 0, 0});
     }
   }
-  // A retraction that is still on its way may be of this very send.
-  const bool is_sound = pair.ring->num_retracted_by_peer() == pair.num_retracts_seen;
-  if (receive.num_moved != receive.data.nbytes || !is_sound) return;
-  tell(pair, {Kind::pull, receive.id, 0, receive.num_moved, 0});
+  // A retraction whose message has not arrived yet may belong to this send, so wait for it.
+  const bool is_intact = pair.ring->num_retracted_by_peer() == pair.num_retracts_seen;
+  if (receive.num_moved != receive.data.nbytes || !is_intact) return;
+  send_message(pair, {Kind::pull, receive.id, 0, receive.num_moved, 0});
   finish(receive);
 }
 

@@ -7,7 +7,7 @@
 
 namespace hixl {
 
-// What the executor must know of the data. By default, bytes that are only moved.
+// What the executor must know about the elements. The default is bytes that are not reduced.
 struct Elements {
   size_t itemsize = 1;
   size_t partial_itemsize = 1;
@@ -18,23 +18,23 @@ struct Elements {
 
 inline constexpr Elements kMovedBytes;
 
-// A rank that has seen two digests differ passes this one on. No call has it.
+// The digest that a rank sends after it has seen a mismatch. No real call has this digest.
 constexpr uint64_t kPoison = 0;
 
 struct Request {
   Operation operation = Operation::all_reduce;
   int root = 0;
-  Span input = {}, output = {};  // a rank has only those that it uses
-  Layout in = {}, out = {};      // but it has both layouts
-  size_t longest = 0;            // piece of any rank
-  size_t nbytes = 0;             // by which the table chooses; the same on all ranks
+  Span input = {}, output = {};  // a rank sets only the arrays that it uses
+  Layout in = {}, out = {};      // every rank sets both layouts
+  size_t longest = 0;            // the length of the longest piece on any rank
+  size_t nbytes = 0;             // the size by which the table chooses; equal on all ranks
   const Elements* elements = &kMovedBytes;
-  uint64_t digest = kPoison;  // of all that the ranks must agree on
-  bool is_agreed = false;     // an earlier run of the same call has shown that
+  uint64_t digest = kPoison;  // a hash of all that the ranks must agree on
+  bool is_agreed = false;     // an earlier run of this call has compared the digests
 };
 
 struct Run : Request {
-  // Elements of every piece, within one window.
+  // A range of elements in every piece, within one window.
   struct Range {
     size_t window, start, stop;
   };
@@ -67,10 +67,10 @@ struct Run : Request {
   const Plan* plan = nullptr;
   Choice choice = {};
   size_t window_length = 1;  // in elements
-  size_t depth = 1;          // how many windows can be under way at once
+  size_t depth = 1;          // how many windows can be in flight at once
   std::byte* scratch = nullptr;
   size_t slot_bytes = 0;
-  bool is_agreed_so_far = true;  // if not, nothing is read or written any more
+  bool is_agreed_so_far = true;  // false after a mismatch; no array is then read or written
 };
 
 }  // namespace hixl

@@ -16,8 +16,9 @@ void Messenger::start_send(Transfer& send) {
   }
 }
 
-// Sends the envelope, unless it has to wait. A small send that lacks credit goes without only if
-// `may_skip_credit`, which says that any refund that has come has been read.
+// Sends the envelope, and returns false if it has to wait. A small send that lacks credit is sent
+// as a non-eager one, but only if `may_skip_credit`. That flag says that all refunds that have
+// arrived have been read.
 bool Messenger::offer(Pair& pair, Channel& channel, Transfer& send, bool may_skip_credit) {
   const Span& data = send.data;
   const bool is_small = data.nbytes <= kEagerBytes;
@@ -36,7 +37,7 @@ bool Messenger::offer(Pair& pair, Channel& channel, Transfer& send, bool may_ski
   if (!channel.has_room(payload.size() + sizeof(Header) + send.dtype.size())) return false;
 
   const int64_t sent = pair.ring ? send.posted : wait_times_.job_time_ns();
-  tell(pair, {kind, send.id, send.tag, send.count, sent}, payload, send.dtype);
+  send_message(pair, {kind, send.id, send.tag, send.count, sent}, payload, send.dtype);
   if (is_eager) {
     pair.credit -= data.nbytes + kEnvelopeCost;
     finish_once_flushed(pair, channel, send);
@@ -48,7 +49,7 @@ bool Messenger::offer(Pair& pair, Channel& channel, Transfer& send, bool may_ski
   return true;
 }
 
-void Messenger::hear_pull(Pair& pair, const Header& header) {
+void Messenger::on_pull(Pair& pair, const Header& header) {
   Transfer* const send = find(pair.offered, header.id);
   if (!send) return;
   if (header.number >= send->data.nbytes) return finish(*send);
@@ -67,14 +68,14 @@ void Messenger::push(Pair& pair, Channel& channel) {
     if (!channel.has_room(nbytes + sizeof(Header))) return;
     if (pair.ring)
       pair.ring->past_cache = table_.choose(Operation::send, send.data.nbytes).past_cache;
-    tell(pair, {Kind::data, send.id, 0, 0, 0}, {send.data.data + send.num_moved, nbytes});
+    send_message(pair, {Kind::data, send.id, 0, 0, 0}, {send.data.data + send.num_moved, nbytes});
     if (pair.ring) pair.ring->past_cache = false;
     send.num_moved += nbytes, num_pushed += nbytes, pair.moved = ticks();
     if (send.num_moved == send.data.nbytes) finish_once_flushed(pair, channel, send);
   }
 }
 
-// A backlog would be lost if this process were killed, so a send has not ended while it is in one.
+// A send must not end while its bytes are in the backlog, which is lost if this process is killed.
 void Messenger::finish_once_flushed(Pair& pair, Channel& channel, Transfer& send) {
   channel.flush() == 0 ? finish(send) : move_to(send, pair.flushing);
 }

@@ -1,4 +1,4 @@
-// How far a rank has come in its group. A *step* is one collective call.
+// Counts and traces the steps of one rank in its group. A *step* is one collective call.
 #pragma once
 
 #include <string>
@@ -7,7 +7,7 @@
 
 namespace hixl {
 
-// Of an operation. It lives as long as the process.
+// The name of an operation. It lives as long as the process.
 struct Name {
   std::string text;
   uint64_t hash;
@@ -15,7 +15,7 @@ struct Name {
 
 inline const Name kSetUp = {"set-up", 0};
 
-// Whoever runs the step writes these; any thread may read the atomic ones.
+// The thread that runs a step writes these fields. Any thread may read the atomic ones.
 struct Steps {
   Steps(Entry like, std::vector<int32_t> members)
       : entry(like), wait_times(entry, std::move(members)) {}
@@ -37,15 +37,15 @@ struct Steps {
     done.store(done + 1, std::memory_order_relaxed);
   }
 
-  Entry entry;  // of the latest step
+  Entry entry;  // the trace entry of the latest step
   WaitTimes wait_times;
   std::atomic<int64_t> begun = -1, done = -1;
   std::atomic<const Name*> operation = &kSetUp;
-  std::atomic<bool> has_failed = false;  // the group has, so no further step begins
+  std::atomic<bool> has_failed = false;  // the group has failed, so no further step begins
 
   // The GIL guards these.
-  unsigned long holder = 0;  // the thread whose turn it is to make a blocking call
-  bool backlogged = false;   // calls that wait in Python come first
+  unsigned long holder = 0;  // the thread that is making a blocking call, or 0
+  bool backlogged = false;   // calls are queued in Python, and must run first
 };
 
 }  // namespace hixl

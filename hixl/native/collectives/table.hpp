@@ -1,5 +1,5 @@
-// The one place that chooses how an operation runs, by its size. `collectives/runtime/tuning.py`
-// fills it.
+// The table that chooses how an operation runs, by its size. `collectives/runtime/tuning.py` fills
+// it.
 #pragma once
 
 #include <array>
@@ -23,10 +23,11 @@ enum class Algorithm : uint8_t {
 
 struct Choice {
   Algorithm algorithm = Algorithm::bandwidth;
-  // Whether peers of the server read such memory in place, so that it is copied only once.
+  // Whether local peers read arrays in this kind of memory in place, which saves one copy.
   bool lends_device = false, lends_ordinary = false;
-  // Whether a copy into shared memory bypasses the cache. Between cores that share none, a line
-  // otherwise crosses twice, to be written and to be read, which is up to four times as slow.
+  // Whether a copy into shared memory bypasses the cache. Otherwise, between cores that share no
+  // cache, each cache line moves twice (for the write and for the read), which is up to four times
+  // as slow.
   bool past_cache = false;
 
   bool lends(const Span& span) const { return span.is_on_device() ? lends_device : lends_ordinary; }

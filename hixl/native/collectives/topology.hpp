@@ -1,4 +1,5 @@
-// Which ranks of a group share memory. A *server* is such a set; everything else crosses a network.
+// Which ranks of a group share memory. A *server* is a set of ranks that do. Ranks on different
+// servers communicate over the network.
 #pragma once
 
 #include <map>
@@ -24,13 +25,14 @@ struct Topology {
   }
 
   int num_servers() const { return servers.size(); }
-  const Server& home() const { return servers[server_of[rank]]; }
+  const Server& local_ranks() const { return servers[server_of[rank]]; }
   bool is_local(int peer) const { return server_of[peer] == server_of[rank]; }
   bool is_hierarchical() const { return 1 < num_servers() && num_servers() < size; }
   // Two ranks on two servers.
   bool is_pair() const { return size == 2 && num_servers() == 2; }
 
-  // Who acts for `peer` on `server`. Spreading this duty spreads the network traffic.
+  // The rank on `server` that sends and receives on behalf of `peer`. Different peers get different
+  // proxies, which spreads the network traffic.
   int proxy(int server, int peer) const {
     return server_of[peer] == server
                ? peer

@@ -18,18 +18,18 @@ void WithinServer::begin(const Run& run, size_t window_length) {
   const size_t itemsize = run.elements->itemsize, num_lanes = run.plan->num_lanes;
   lane_bytes_ = round_up(window_length * itemsize, sizeof(Loan)), chunk_ = window_length;
   uses_pair_lanes_ = lane_bytes_ >= kPairLanesFromBytes;
-  uses_nook_ = num_lanes * lane_bytes_ <= sizeof(Lockstep::Slot::nook);
+  is_inline_ = num_lanes * lane_bytes_ <= sizeof(Lockstep::Slot::inline_data);
   is_large_ = run.nbytes * lockstep_.size() >= kPastCacheFromBytes, has_loans_ = false;
   if (lane_bytes_ < kCacheLine) return;
 
-  // No more than a pair lane holds.
+  // A lane must also fit in a pair lane.
   const size_t share = lockstep_.slot_bytes() / num_lanes / kCacheLine * kCacheLine;
   lane_bytes_ = std::min({round_up(lane_bytes_, kCacheLine), kMaxLaneBytes, share});
   if (lane_bytes_ < window_length * itemsize) chunk_ = lane_bytes_ / itemsize;
   if (chunk_ == 0) throw std::invalid_argument("an element does not fit a lane");
 }
 
-// A tick moves one chunk, or if no rank has copied anything into its lanes, the rest of the window.
+// A tick moves one chunk. If all ranks lend their data, it moves the whole rest of the window.
 bool WithinServer::advance(Run& run, const Round& round, size_t window) {
   Run::Range range = run.whole(window);
   const size_t start = range.start, stop = range.stop;
@@ -51,10 +51,10 @@ bool WithinServer::advance(Run& run, const Round& round, size_t window) {
     }
     num_taken_ = 0;
     const bool is_any_lent = contents & Lockstep::kLoans;
-    if (const int deserter = is_any_lent ? lockstep_.deserter() : -1; deserter >= 0) {
-      return is_posted_ = true, stall_for(deserter);
+    if (const int abandoned_by = is_any_lent ? lockstep_.abandoned_by() : -1; abandoned_by >= 0) {
+      return is_posted_ = true, stall_for(abandoned_by);
     }
-    if (round.is_pairwise && uses_pair_lanes_) lockstep_.trade();
+    if (round.is_pairwise && uses_pair_lanes_) lockstep_.swap_pair_lanes();
     has_loans_ |= is_any_lent;
     num_done_ = range.stop - start;
   } while (range.stop < stop);
@@ -64,7 +64,8 @@ bool WithinServer::advance(Run& run, const Round& round, size_t window) {
 
 std::byte* WithinServer::lane(const Round& round, size_t writer, size_t index) const {
   if (round.is_pairwise && uses_pair_lanes_) return lockstep_.pair_lane(writer, index);
-  return (uses_nook_ ? lockstep_.slot(writer).nook : lockstep_.lanes(writer)) + index * lane_bytes_;
+  return (is_inline_ ? lockstep_.slot(writer).inline_data : lockstep_.lanes(writer)) +
+         index * lane_bytes_;
 }
 
 void WithinServer::offer(const Run& run, const Round& round, Run::Range rest) {
@@ -92,13 +93,13 @@ void WithinServer::offer(const Run& run, const Round& round, Run::Range rest) {
 bool WithinServer::should_lend(const Run& run, const Round& round, Run::Range range) const {
   if (!run.choice.lends_device && !run.choice.lends_ordinary) return false;
   for (const Round::Offer& offer : round.offers) {
-    // The kernel can copy ordinary memory, but cannot reduce it.
+    // `process_vm_readv` can copy ordinary memory, but a reduction needs mapped (device) memory.
     const Span& span = run.span(offer.place);
     if (offer.place.space == kScratch || !run.choice.lends(span) || !memory_.can_lend(span) ||
         (round.stage && !span.is_on_device())) {
       return false;
     }
-    // Peers would see the new bytes of memory that this round overwrites.
+    // Do not lend memory that this round overwrites: peers could read the new bytes.
     const Bytes offered = run.part(offer.place, range);
     if (!overlap(offered, {run.output.data, run.output.nbytes})) continue;
     for (const Round::Step& step : round.steps) {
@@ -128,48 +129,53 @@ bool WithinServer::take(const Run& run, const Round& round, const Round::Step& s
     if (lockstep_.slot(peer).contents == Lockstep::kLoans) {
       Loan loan;
       std::memcpy(&loan, operand, sizeof loan);
-      if (!round.stage) return memory_.copy(peer, loan, target, is_large_) || miss(peer, loan);
-      if (!(operand = memory_.find(peer, loan))) return miss(peer, loan);
+      if (!round.stage)
+        return memory_.copy(peer, loan, target, is_large_) || on_unreadable_loan(peer, loan);
+      if (!(operand = memory_.find(peer, loan))) return on_unreadable_loan(peer, loan);
     }
     operands_.push_back(operand);
   }
   if (round.stage) {
     run.elements->kernel (*round.stage)(target.data(), operands_, count, topology_.size);
   } else if (operands_[0] != target.data()) {
-    // A reduction has just copied the lines that it writes, so they are in the cache anyway.
+    // A reduction has just read the cache lines that it writes, so bypassing the cache gains
+    // nothing.
     const bool past_cache = is_large_ && run.elements == &kMovedBytes;
     copy_bytes(target.data(), operands_[0], target.size(), past_cache);
   }
   return true;
 }
 
-// A lender that is slow to give its segment is asked again. One that has died or deserted is waited
-// for, so that the group's account of it becomes the error.
-bool WithinServer::miss(size_t peer, Loan loan) {
+// Handles lent memory that could not be read, and returns false. If the lender was slow to share
+// its segment, the next `advance` asks again. If the lender has died or abandoned the run, this
+// rank keeps waiting, so that the error comes from the group's report of that failure.
+bool WithinServer::on_unreadable_loan(size_t peer, Loan loan) {
   const int code = errno;
-  if (loan.segment == 0 && code != ESRCH && lockstep_.deserter() < 0) {
+  if (loan.segment == 0 && code != ESRCH && lockstep_.abandoned_by() < 0) {
     throw std::runtime_error("the kernel cannot copy the array of rank " +
-                             std::to_string(topology_.home()[peer]) + ": " + std::strerror(code));
+                             std::to_string(topology_.local_ranks()[peer]) + ": " +
+                             std::strerror(code));
   }
   return missing_ = peer, false;
 }
 
-bool WithinServer::meet_in_new_tick() {
+bool WithinServer::local_barrier_in_new_tick() {
   if (!is_posted_) lockstep_.begin_tick();
-  return meet();
+  return local_barrier();
 }
 
-bool WithinServer::meet() {
+bool WithinServer::local_barrier() {
   if (!is_posted_) lockstep_.post(), is_posted_ = true;
   if (lost_ >= 0 || !lockstep_.have_all_posted()) return false;
-  if (const int deserter = lockstep_.deserter(); deserter >= 0) return stall_for(deserter);
+  if (const int abandoned_by = lockstep_.abandoned_by(); abandoned_by >= 0)
+    return stall_for(abandoned_by);
   is_posted_ = has_loans_ = false;
   return true;
 }
 
 int WithinServer::awaited() const {
   const size_t index = lost_ >= 0 ? lost_ : missing_ >= 0 ? missing_ : lockstep_.awaited();
-  return is_posted_ && index < lockstep_.size() ? topology_.home()[index] : -1;
+  return is_posted_ && index < lockstep_.size() ? topology_.local_ranks()[index] : -1;
 }
 
 void WithinServer::watch() {

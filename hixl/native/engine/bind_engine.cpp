@@ -1,4 +1,4 @@
-// The Python face of client.hpp and server.hpp.
+// Python bindings of client.hpp and server.hpp.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
 
@@ -26,25 +26,25 @@ struct HeldExchange : Exchange {
   }
 
   Progress& progress() const { return link.client->progress; }
-  // Returns false if it has succeeded after all.
+  // Returns false if the exchange has already succeeded.
   bool cancel() {
-    const Entered entered(progress());
+    const PythonLock locked(progress());
     if (id != 0) link.link->cancel(*this);
     return state() != kSucceeded;
   }
 
   HeldLink& link;
-  nb::object holder;  // of all that it points to
+  nb::object holder;  // keeps alive everything that the exchange points to
 };
 
-// Returns false if too much is waiting.
+// Returns false if the link's queue is full.
 bool start(HeldExchange& self, nb::handle work, nb::dict registry, Signal& signal) {
   registry[work] = nb::none();
   signal.note_work();
   bool has_started;
   {
-    Entered entered(self.progress());
-    if (self.blocks && self.blocks->num_batches() > 1) entered.caller.will_block();
+    PythonLock locked(self.progress());
+    if (self.blocks && self.blocks->num_batches() > 1) locked.caller.will_block();
     self.signal_end(signal);
     has_started = self.link.link->post(self);
     self.progress().continue_in_background();
@@ -55,9 +55,9 @@ bool start(HeldExchange& self, nb::handle work, nb::dict registry, Signal& signa
 
 bool wait(HeldExchange& self, double seconds, bool eager) {
   if (self.state() != Task::kRunning) return true;
-  Entered entered(self.progress());
-  entered.caller.will_block();
-  self.progress().wait(entered.lock, self, seconds, eager);
+  PythonLock locked(self.progress());
+  locked.caller.will_block();
+  self.progress().wait(locked.lock, self, seconds, eager);
   if (self.link.client->is_busy()) self.progress().continue_in_background();
   return self.state() != Task::kRunning;
 }
@@ -84,7 +84,7 @@ void bind_exchange(nb::module_& m) {
       .def("has_succeeded", [](HeldExchange& self) { return self.state() == Task::kSucceeded; })
       .def("signal_success",
            [](HeldExchange& self) {
-             const Entered entered(self.progress());
+             const PythonLock locked(self.progress());
              self.signal_success();
            })
       .def("result",
@@ -125,17 +125,17 @@ void bind_client(nb::module_& m) {
            })
       .def("num_waiting",
            [](HeldLink& self) {
-             const Entered entered(self.client->progress);
+             const PythonLock locked(self.client->progress);
              return self.link->num_waiting();
            })
       .def("is_writing",
            [](HeldLink& self, uint64_t exchange_id) {
-             const Entered entered(self.client->progress);
+             const PythonLock locked(self.client->progress);
              return self.link->is_writing(exchange_id);
            })
       .def("close", [](HeldLink& self) {
-        const Entered entered(self.client->progress);
-        self.link->end(LinkState::hung_up);
+        const PythonLock locked(self.client->progress);
+        self.link->end(LinkState::disconnected);
       });
   nb::class_<HeldClient>(m, "EngineClient")
       .def(
@@ -147,7 +147,7 @@ void bind_client(nb::module_& m) {
               const std::string& ip, int port) {
              HeldLink held = {nb::borrow(self.h), *self.p, nullptr};
              {
-               const Entered entered(held.client->progress);
+               const PythonLock locked(held.client->progress);
                held.link = held.client->dial(*transport.transport, ip, port);
              }
              return held;
@@ -166,17 +166,17 @@ void bind_server(nb::module_& m) {
           nb::keep_alive<1, 4>())
       .def("add",
            [](HeldServer& self, uint64_t token, const HeldWindow& window, bool writable) {
-             const Entered entered(self->progress);
+             const PythonLock locked(self->progress);
              self->add(token, window, writable);
            })
       .def("remove",
            [](HeldServer& self, uint64_t token) {
-             const Entered entered(self->progress);
+             const PythonLock locked(self->progress);
              self->remove(token);
            })
       .def("last_served",
            [](HeldServer& self, uint64_t token) {
-             const Entered entered(self->progress);
+             const PythonLock locked(self->progress);
              return std::chrono::duration<double>(self->last_served(token).time_since_epoch())
                  .count();
            })
@@ -184,7 +184,7 @@ void bind_server(nb::module_& m) {
            [](HeldServer& self) {
              std::vector<EngineServer::Control> controls;
              {
-               const Entered entered(self->progress);
+               const PythonLock locked(self->progress);
                controls = self->take_controls();
              }
              nb::list taken;
@@ -197,7 +197,7 @@ void bind_server(nb::module_& m) {
       .def("answer",
            [](HeldServer& self, uint64_t connection, uint64_t serial, nb::bytes message) {
              const Bytes bytes = {static_cast<const std::byte*>(message.data()), message.size()};
-             const Entered entered(self->progress);
+             const PythonLock locked(self->progress);
              self->answer(connection, serial, bytes);
            })
       .def(

@@ -16,7 +16,7 @@ bool EngineLink::post(Exchange& exchange) {
   try {
     channel_ ? send_more() : finish(exchange, Task::kFailed, Exchange::kLinkEnded);
   } catch (const std::exception&) {
-    end(LinkState::hung_up);
+    end(LinkState::disconnected);
   }
   return true;
 }
@@ -68,7 +68,7 @@ void EngineLink::advance() {
     if (count == 0 && channel_->state() != LinkState::open) return end(channel_->state());
     send_more();
   } catch (const std::exception&) {  // out of memory
-    end(LinkState::hung_up);
+    end(LinkState::disconnected);
   }
 }
 
@@ -85,7 +85,7 @@ void EngineLink::send_more() {
   }
 }
 
-// Fills `local_` and `remote_`, and returns their length.
+// Fills `local_` and `remote_` with the extents of one batch. Returns their size in bytes.
 size_t EngineLink::split(const Exchange& exchange, size_t batch) {
   Block pieces[Blocks::kMaxPerBatch];
   size_t nbytes = 0;
@@ -103,8 +103,8 @@ void EngineLink::send_request(Exchange& exchange) {
   if (exchange.kind == RequestKind::control) {
     channel_->send(bytes_of(header), exchange.message);
   } else {
-    const Inside inside(*exchange.local->gate);
-    if (!inside) return finish(exchange, Task::kFailed, Exchange::kLocalClosed);
+    const GateGuard guard(*exchange.local->gate);
+    if (!guard) return finish(exchange, Task::kFailed, Exchange::kLocalClosed);
     if (!exchange.remote_gate->is_open())
       return finish(exchange, Task::kFailed, Exchange::kRemoteClosed);
     nbytes = split(exchange, exchange.num_sent);
@@ -124,7 +124,7 @@ void EngineLink::send_request(Exchange& exchange) {
   if (++exchange.num_sent == exchange.count) queue_of(exchange).erase(exchange.position);
 }
 
-// Returns whether it has finished with the message.
+// Returns whether the message has been consumed.
 bool EngineLink::take_answer(const Message& message) {
   AnswerHeader header;
   auto request = unanswered_.end();
@@ -153,7 +153,7 @@ bool EngineLink::take_answer(const Message& message) {
   return true;
 }
 
-// Returns whether the payload is needed no more.
+// Reads the payload of an accepted request. Returns false if more of it must still arrive.
 bool EngineLink::take_bytes(const Message& message, const Unanswered& request) {
   Exchange& exchange = *request.exchange;
   if (request.kind == RequestKind::write) return true;
@@ -162,19 +162,19 @@ bool EngineLink::take_bytes(const Message& message, const Unanswered& request) {
     if (data) exchange.answer.assign(data, data + message.nbytes);
     return data;
   }
-  const Inside inside(*exchange.local->gate);
-  if (!inside) return finish(exchange, Task::kFailed, Exchange::kLocalClosed), true;
+  const GateGuard guard(*exchange.local->gate);
+  if (!guard) return finish(exchange, Task::kFailed, Exchange::kLocalClosed), true;
   if (!exchange.remote_gate->is_open())
     return finish(exchange, Task::kFailed, Exchange::kRemoteClosed), true;
   split(exchange, request.batch);
-  return land(*channel_, message, *exchange.local, local_);
+  return read_into_window(*channel_, message, *exchange.local, local_);
 }
 
 std::shared_ptr<EngineLink> EngineClient::dial(Transport& transport, const std::string& ip,
                                                int port) {
   auto link = std::make_shared<EngineLink>(transport.dial(ip, port, progress.activity), signal_,
                                            progress.activity);
-  is_closed_ ? link->end(LinkState::hung_up) : links_.push_back(link);
+  is_closed_ ? link->end(LinkState::disconnected) : links_.push_back(link);
   ++progress.activity;
   return link;
 }
@@ -196,7 +196,7 @@ void EngineClient::close() {
   progress.stop();
   Caller plain;
   const Progress::Lock lock(progress, plain);
-  for (const auto& link : std::exchange(links_, {})) link->end(LinkState::hung_up);
+  for (const auto& link : std::exchange(links_, {})) link->end(LinkState::disconnected);
   is_closed_ = true;
   progress.close_descriptors();
 }

@@ -1,10 +1,10 @@
-// The calling side of an engine: its links to other engines, and the exchanges on them.
+// The client side of an engine: its links (connections) to other engines, and their exchanges.
 //
-// An *exchange* is a series of requests that ends when all are answered. Only a bounded window of
-// requests is unanswered at once, so memory is bounded however large a transfer is. An exchange
-// that is cancelled just stops sending, and its late answers are dropped: the link goes on.
+// An *exchange* is a series of requests, and it ends when all of them are answered. Only a bounded
+// window of requests is unanswered at once, so memory is bounded however large a transfer is. A
+// cancelled exchange just stops sending. Its late answers are dropped, and the link stays usable.
 //
-// Except where a call says otherwise, hold the lock of the client's `progress`.
+// Hold the lock of the client's `progress` for every call, unless a comment says otherwise.
 #pragma once
 
 #include <deque>
@@ -19,14 +19,15 @@ namespace hixl {
 struct Exchange : Task {
   enum Failure : uint8_t { kCancelled, kRefused, kLocalClosed, kRemoteClosed, kLinkEnded };
 
-  // What the caller sets: a control message, or the blocks of a transfer.
+  // The caller sets these: either a control message, or the blocks of a transfer.
   RequestKind kind = RequestKind::control;
   Bytes message;
   const Blocks* blocks = nullptr;
   const Window* local = nullptr;
-  const Gate* remote_gate = nullptr;  // this process's own, for the remote region as it was opened
+  // A gate in this process, shut when the remote region is closed here.
+  const Gate* remote_gate = nullptr;
   uint64_t token = 0;
-  Entry* entry = nullptr;  // is ended on success
+  Entry* entry = nullptr;  // the trace entry, which is ended on success
 
   // The outcome.
   std::vector<std::byte> answer;
@@ -46,26 +47,26 @@ class EngineLink {
   EngineLink(std::unique_ptr<Channel> channel, Signal& signal, Activity& activity)
       : channel_(std::move(channel)), signal_(signal), activity_(activity) {}
 
-  // Returns false, having done nothing, if too much is waiting already.
+  // Does nothing and returns false if the queue is full.
   bool post(Exchange& exchange);
   void cancel(Exchange& exchange);
-  // Whether bytes of it may yet land.
+  // Whether a write of this exchange may still reach the remote region.
   bool is_writing(uint64_t exchange_id) const;
-  // Fails all its exchanges.
+  // Closes the link, and fails all its exchanges.
   void end(LinkState state);
 
   void advance();
   void watch(Watchlist& list);
   bool is_busy() const { return channel_ && (num_waiting_ != 0 || !unanswered_.empty()); }
 
-  // For any thread. The signal is raised when it changes.
+  // Any thread may call `state`. The signal is raised when the state changes.
   LinkState state() const { return state_; }
   size_t num_waiting() const { return num_waiting_; }
 
  private:
   struct Unanswered {
     uint64_t serial, exchange_id;
-    Exchange* exchange;  // null once that has ended
+    Exchange* exchange;  // null once the exchange has ended
     RequestKind kind;
     size_t batch, nbytes;
   };
@@ -78,16 +79,16 @@ class EngineLink {
   size_t split(const Exchange& exchange, size_t batch);
   void finish(Exchange& exchange, Task::State state, Exchange::Failure failure = {});
 
-  std::unique_ptr<Channel> channel_;  // null once it has ended
+  std::unique_ptr<Channel> channel_;  // null once the link has ended
   Signal& signal_;
   Activity& activity_;
   std::atomic<LinkState> state_ = LinkState::open;
 
-  std::list<Exchange*> queues_[2];  // those of one request pass the longer ones
+  std::list<Exchange*> queues_[2];  // exchanges of one request go before longer ones
   std::deque<Unanswered> unanswered_;
   uint64_t next_serial_ = 0, next_id_ = 0;
   size_t num_waiting_ = 0, waiting_bytes_ = 0, window_bytes_ = 0;
-  std::vector<Extent> local_, remote_;  // of one batch
+  std::vector<Extent> local_, remote_;  // the extents of one batch
   std::vector<std::byte> header_;
   std::vector<Bytes> parts_;
 };
@@ -99,7 +100,7 @@ class EngineClient final : Progress::Client {
 
   std::shared_ptr<EngineLink> dial(Transport& transport, const std::string& ip, int port);
   bool is_busy() const override;
-  // Ends every link. Call it without the lock.
+  // Closes every link. Call this without the lock.
   void close();
 
   Progress progress{*this, -1};

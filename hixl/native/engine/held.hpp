@@ -1,4 +1,4 @@
-// Gates and windows as Python holds them.
+// Gates and windows that Python owns. They keep alive the Python objects that they point into.
 #pragma once
 
 #include "base/view.hpp"
@@ -7,14 +7,15 @@
 
 namespace hixl {
 
-// Keeps alive the memory that its word lies in.
+// Keeps alive the memory that holds the gate's word.
 struct HeldGate : View, Gate {
   explicit HeldGate(nb::handle cell) : View(cell, PyBUF_WRITABLE), Gate(word<Word>()) {}
 };
 
 struct HeldWindow : Window {
   nb::object gate_holder, memory_holder;
-  std::vector<Entry> entries = {};  // for a read and a write; without them, all go the long way
+  // The trace entries for a read and for a write. If there are none, `copy_one` declines the copy.
+  std::vector<Entry> entries = {};
 };
 
 }  // namespace hixl

@@ -3,7 +3,8 @@
 namespace hixl {
 namespace {
 
-// No honest peer comes near these. One that does is not read until it is below them again.
+// A correct peer stays far below these limits. The server stops reading from a peer that exceeds
+// one, until the peer is below it again.
 constexpr size_t kMaxControls = 2 * kMaxUnanswered, kMaxBacklogBytes = 1 << 20;
 
 }  // namespace
@@ -38,14 +39,14 @@ void EngineServer::advance(bool sweeps) {
       const bool is_idle = count == 0 && !connection.is_held_back && connection.num_controls == 0;
       is_over = is_idle && (channel.state() != LinkState::open ||
                             (channel.is_connectionless() && !channel.peek()));
-    } catch (const std::exception&) {  // out of memory: this peer is lost, and the others go on
+    } catch (const std::exception&) {  // out of memory: drop this peer, and keep serving the others
       is_over = true;
     }
     next = is_over ? connections_.erase(next) : std::next(next);
   }
 }
 
-// Returns whether it has finished with a request.
+// Returns whether it has completed one request.
 bool EngineServer::serve(uint64_t id, Connection& connection) {
   Channel& channel = *connection.channel;
   connection.is_held_back =
@@ -68,7 +69,7 @@ bool EngineServer::serve(uint64_t id, Connection& connection) {
   return true;
 }
 
-// Fills `extents_`.
+// Validates a read or a write, and fills `extents_`.
 AnswerCode EngineServer::check(const Message& message, const RequestHeader& header) {
   const Bytes extents = message.header.subspan(sizeof header);
   const size_t count = extents.size() / sizeof(Extent);
@@ -93,7 +94,7 @@ AnswerCode EngineServer::check(const Message& message, const RequestHeader& head
   return AnswerCode::accepted;
 }
 
-// A write that has come only in part is checked again when more has.
+// A write that has arrived only in part is validated again when more of it arrives.
 bool EngineServer::serve_transfer(Connection& connection, const Message& message,
                                   const RequestHeader& header) {
   Channel& channel = *connection.channel;
@@ -105,13 +106,13 @@ bool EngineServer::serve_transfer(Connection& connection, const Message& message
   if (answer.code != AnswerCode::accepted) return channel.send(bytes_of(answer)), true;
 
   const Window& window = *regions_.at(header.token).window;
-  const Inside inside(*window.gate);
+  const GateGuard guard(*window.gate);
   parts_.clear();
-  if (!inside) {
+  if (!guard) {
     answer.code = AnswerCode::stale;
   } else if (reads) {
     for (const auto [offset, nbytes] : extents_) parts_.emplace_back(window.data + offset, nbytes);
-  } else if (!land(channel, message, window, extents_)) {
+  } else if (!read_into_window(channel, message, window, extents_)) {
     return false;
   }
   channel.send(bytes_of(answer), parts_);

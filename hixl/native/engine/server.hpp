@@ -1,7 +1,7 @@
-// The listening side of an engine. Its progress thread answers reads and writes with no Python, and
-// queues control messages for Python to answer. It remembers nothing about its callers.
+// The server side of an engine. Its progress thread answers reads and writes without Python, and
+// queues control messages for Python to answer. It keeps no session state for its clients.
 //
-// Except where a call says otherwise, hold the lock of its `progress`.
+// Hold the lock of `progress` for every call, unless a comment says otherwise.
 #pragma once
 
 #include <map>
@@ -19,12 +19,12 @@ class EngineServer final : Progress::Client {
     std::vector<std::byte> message;
   };
 
-  // `signal` is raised when there is a control message.
+  // The server raises `signal` when it has queued a control message.
   EngineServer(std::shared_ptr<Transport> transport, std::shared_ptr<Listener> listener,
                Signal& signal);
   ~EngineServer() { progress.stop(); }
 
-  // The window may be writable for this process, though the region is not for peers.
+  // `writable` says whether peers may write. It can be false for a window that this process writes.
   void add(uint64_t token, const Window& window, bool writable) {
     regions_[token] = {&window, writable && window.writable, {}};
   }
@@ -34,7 +34,7 @@ class EngineServer final : Progress::Client {
   std::vector<Control> take_controls() { return std::exchange(controls_, {}); }
   void answer(uint64_t connection, uint64_t serial, Bytes message);
 
-  // Gives the last answers `linger_s` to leave. Call it without the lock.
+  // Waits up to `linger_s` for the last answers to be delivered. Call this without the lock.
   void close(double linger_s);
 
   Progress progress{*this, -1};
@@ -47,8 +47,8 @@ class EngineServer final : Progress::Client {
   };
   struct Connection {
     std::unique_ptr<Channel> channel;
-    size_t num_controls = 0;    // that Python has yet to answer
-    bool is_held_back = false;  // until the peer has taken more of its answers
+    size_t num_controls = 0;    // control messages that Python has not answered yet
+    bool is_held_back = false;  // not read until the peer has received more of its answers
   };
 
   void advance(bool sweeps) override;

@@ -7,15 +7,15 @@
 #include <stdexcept>
 #include <string>
 
+#include "base/parallel.hpp"
 #include "kernels/kernels.hpp"
-#include "streams/launch.hpp"
 
 namespace hixl {
 namespace {
 
-// A larger transfer would only push itself, and everything else, out of the cache.
+// A larger transfer bypasses the cache, since it would only evict its own data and everything else.
 constexpr size_t kPastCacheFromBytes = 8 << 20;
-// In a longer block, the processor soon fetches ahead by itself.
+// Shorter blocks are prefetched whole. In a longer block, the hardware prefetcher takes over.
 constexpr size_t kFetchWholeUpToBytes = 4 << 10;
 
 void check_block(size_t index, int64_t offset, int64_t length, const char* side, size_t nbytes) {
@@ -35,7 +35,7 @@ void copy_mapped(const Window& local, const Window& remote, bool writes,
     return writes ? std::pair(there, here) : std::pair(here, there);
   };
   for (size_t index = 0; index < blocks.size(); ++index) {
-    // The processor cannot guess where the next blocks lie.
+    // The processor cannot predict where the next blocks are, so prefetch them.
     const Block &block = blocks[index], &later = blocks[std::min(index + 2, blocks.size() - 1)];
     const auto [target, source] = ends(block);
     const auto [later_target, later_source] = ends(later);
@@ -64,8 +64,8 @@ int copy_by_kernel(const Window& local, const Window& remote, bool writes,
   }
   const auto call = writes ? process_vm_writev : process_vm_readv;
   const ssize_t moved = call(remote.pid, here, count, there, count, 0);
-  if (moved != wanted) return moved < 0 ? errno : EFAULT;  // it stops short only at a fault
-  // This thread may have stalled since it looked, and then have read the pid's next process.
+  if (moved != wanted) return moved < 0 ? errno : EFAULT;  // a short copy means a fault
+  // If this thread stalled after the first check, it may have read a new process with the same pid.
   return !writes && poll(&liveness_fd, 1, 0) > 0 ? ESRCH : kDone;
 }
 
@@ -132,7 +132,7 @@ int copy_blocks(const Window& local, const Window& remote, bool writes,
 
 void copy_addresses(const Blocks& blocks) {
   const Window everywhere = {nullptr, SIZE_MAX, true, nullptr};
-  spread(blocks.num_batches(), [&](size_t index) {
+  parallel_for(blocks.num_batches(), [&](size_t index) {
     Block pieces[Blocks::kMaxPerBatch];
     copy_mapped(everywhere, everywhere, false, blocks.batch(index, pieces),
                 blocks.nbytes() >= kPastCacheFromBytes);
@@ -144,7 +144,7 @@ int Copy::run(double seconds) {
   const bool past_cache = blocks_.nbytes() >= kPastCacheFromBytes;
   Block pieces[Blocks::kMaxPerBatch];
   for (;;) {
-    ++num_copying_;  // first, so that `stop` either sees this thread or is seen by it
+    ++num_copying_;  // first, so that either `stop` sees this thread or this thread sees `stop`
     const size_t index = failure_ == kDone ? next_batch_++ : SIZE_MAX;
     const bool has_work = index < blocks_.num_batches();
     if (has_work) {
@@ -166,7 +166,7 @@ int Copy::stop() {
   return settle();
 }
 
-// The others have at most one batch each to finish.
+// Waits until no thread is copying. Each has at most one batch left to finish.
 int Copy::settle() {
   while (num_copying_ != 0) sched_yield();
   return num_copied_ == blocks_.num_batches() ? kDone : failure_.load();

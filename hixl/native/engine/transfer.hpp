@@ -1,4 +1,8 @@
-// One-sided transfers: lists of blocks, copied between windows that their owners can shut.
+// One-sided transfers: copies lists of blocks between windows. A *window* is the memory of a
+// region, with a gate that its owner shuts to end all access.
+//
+// gates.py, cancel.py and leases.py in tests/native/models are separate models of these protocols:
+// change them together with this code.
 #pragma once
 
 #include <sys/types.h>
@@ -11,9 +15,10 @@
 
 namespace hixl {
 
-// One word that says whether memory may be used, and counts those who are writing to it.
-// Whoever shuts the gate and then sees it idle knows that no write is still to come. Readers are
-// not counted, so a stalled one holds nobody up: they look at the gate again after reading.
+// One word with an open bit and a count of the threads that are writing to the memory. After a
+// thread has shut the gate and then seen it idle, no further write can arrive. Readers are not
+// counted, so a stalled reader blocks nobody. Instead, a reader checks the gate again after it has
+// read.
 class Gate {
  public:
   explicit Gate(Word& word) : word_(word) {}
@@ -21,11 +26,13 @@ class Gate {
   void open() { word_.store(kOpen); }
   void shut() {
     word_.fetch_and(~kOpen);
-    std::atomic_thread_fence(std::memory_order_release);  // who reads a later write sees it shut
+    // A reader that sees any later write of this thread also sees that the gate is shut.
+    std::atomic_thread_fence(std::memory_order_release);
   }
   bool is_idle() const { return (word_.load() & ~kOpen) == 0; }
   bool is_open() const {
-    std::atomic_thread_fence(std::memory_order_acquire);  // after the reads that it vouches for
+    // The earlier reads of the memory must complete before the load below.
+    std::atomic_thread_fence(std::memory_order_acquire);
     return word_.load() & kOpen;
   }
 
@@ -41,14 +48,15 @@ class Gate {
   Word& word_;
 };
 
-// A region's memory: mapped here, or with a `pid`, at an address of that process.
+// A region's memory. It is mapped in this process or, if `pid` is set, `data` is an address in that
+// process.
 struct Window {
   std::byte* data;
   size_t nbytes;
   bool writable;
   Gate* gate;
   pid_t pid = 0;
-  int liveness_fd = -1;  // a socket that hangs up before the pid can become another process's
+  int liveness_fd = -1;  // a socket to that process; it disconnects before the pid can be reused
 
   bool holds(uint64_t offset, uint64_t length) const {
     return offset <= nbytes && length <= nbytes - offset;
@@ -59,36 +67,38 @@ struct Block {
   size_t local, remote, nbytes;
 };
 
-// A checked list of blocks, with neighbours merged, and cut into batches of bounded size.
+// A validated list of blocks. Adjacent blocks are merged, and the list is cut into batches of
+// bounded size.
 class Blocks {
  public:
   static constexpr size_t kBatchBytes = 512 << 10;
-  static constexpr size_t kMinFootprint = 1 << 10;  // of a block, which bounds a batch's blocks
+  // A block counts as at least this many bytes, which bounds the number of blocks in a batch.
+  static constexpr size_t kMinFootprint = 1 << 10;
   static constexpr size_t kMaxPerBatch = kBatchBytes / kMinFootprint + 1;
 
-  // A column of one value stands for as many as the others have.
+  // A column with a single value is repeated to the length of the other columns.
   using Column = std::span<const int64_t>;
   Blocks(Column local, Column remote, Column lengths, size_t local_bytes, size_t remote_bytes);
 
   size_t nbytes() const { return nbytes_; }
   size_t num_batches() const { return (starts_.back() + kBatchBytes - 1) / kBatchBytes; }
 
-  // Fills `pieces`, which has room for kMaxPerBatch, and returns the part that it used.
+  // Fills `pieces`, which has room for `kMaxPerBatch`, and returns the part that it used.
   std::span<Block> batch(size_t index, Block* pieces) const;
 
  private:
   std::vector<Block> blocks_;
-  std::vector<size_t> starts_ = {0};  // of each block's footprint, and the end of the last
+  std::vector<size_t> starts_ = {0};  // prefix sums of the blocks' footprints
   size_t nbytes_ = 0;
 };
 
-// Anything else is an errno of process_vm_readv or process_vm_writev.
+// A positive outcome is an errno of `process_vm_readv` or `process_vm_writev`.
 enum Outcome : int { kDone = 0, kRunning = -1, kShut = -2, kStopped = -3 };
 
 int copy_blocks(const Window& local, const Window& remote, bool writes, std::span<const Block>,
                 bool past_cache);
 
-// Within this process: `local` is each block's target address, and `remote` its source's.
+// Copies within this process. In each block, `local` is the target address and `remote` the source.
 void copy_addresses(const Blocks& blocks);
 
 // A transfer between two windows. Every thread that calls `run` takes a share of its batches.

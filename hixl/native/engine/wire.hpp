@@ -1,7 +1,7 @@
-// What engines say to each other. `hixl/engine/messages.py` has the control messages.
+// The wire format between engines. Python defines the contents of the control messages.
 //
-// A request is answered under its serial. Reads and writes are answered in turn, and so are control
-// messages, but neither waits for the other. Numbers are little-endian.
+// An answer carries the serial number of its request. Reads and writes are answered in order, and
+// so are control messages, but neither kind waits for the other. Numbers are little-endian.
 #pragma once
 
 #include "engine/transfer.hpp"
@@ -11,11 +11,11 @@ namespace hixl {
 
 enum class RequestKind : uint64_t { control, read, write };
 
-// For a read or a write, the header goes on with the `Extent`s of one batch in the region.
+// For a read or a write, the `Extent`s of one batch follow this structure in the message's header.
 struct RequestHeader {
   RequestKind kind;
   uint64_t serial;
-  uint64_t token;  // of the region; it is all the proof that a request needs
+  uint64_t token;  // identifies the region, and is the only authorisation that a request needs
 };
 
 struct Extent {
@@ -24,34 +24,35 @@ struct Extent {
 
 enum class AnswerCode : uint64_t { accepted, stale, read_only, outside, size_mismatch, malformed };
 
-// The payload is a read's bytes, or a control message.
+// The payload of an answer is the data of a read, or a control message.
 struct AnswerHeader {
   AnswerCode code;
   uint64_t serial;
 };
 
-constexpr size_t kMaxUnanswered = 32;  // requests of one link
+constexpr size_t kMaxUnanswered = 32;  // requests per link
 
-// Reads as much of the current message as has come into the extents of a window that this thread
-// has entered. Returns whether all of it has.
-inline bool land(Channel& channel, const Message& message, const Window& window,
-                 std::span<const Extent> extents) {
-  size_t num_landed = message.nbytes - message.unread;
+// Reads the available part of the current message into the extents of a window. This thread must
+// have entered the window's gate. Returns whether the whole message has been read.
+inline bool read_into_window(Channel& channel, const Message& message, const Window& window,
+                             std::span<const Extent> extents) {
+  size_t num_written = message.nbytes - message.unread;
   for (const auto [offset, nbytes] : extents) {
-    const size_t skipped = std::min<size_t>(num_landed, nbytes);
-    num_landed -= skipped;
+    const size_t skipped = std::min<size_t>(num_written, nbytes);
+    num_written -= skipped;
     const MutableBytes rest = {window.data + offset + skipped, nbytes - skipped};
     if (!rest.empty() && channel.read(rest) < rest.size()) return false;
   }
   return true;
 }
 
-// Counts this thread in at a gate, so that closing the region waits for it.
-class Inside {
+// Counts this thread as a writer at a gate, so that closing the region waits for it. It converts to
+// false if the gate was shut.
+class GateGuard {
  public:
-  explicit Inside(Gate& gate) : gate_(gate), has_entered_(gate.enter()) {}
-  Inside(const Inside&) = delete;
-  ~Inside() {
+  explicit GateGuard(Gate& gate) : gate_(gate), has_entered_(gate.enter()) {}
+  GateGuard(const GateGuard&) = delete;
+  ~GateGuard() {
     if (has_entered_) gate_.leave();
   }
 

@@ -96,7 +96,7 @@ struct Float16Codec {
   }
   static Halves narrow(Floats f) {
     const Words magnitude = (Words)f & 0x7fffffff;
-    // Beside 0.5 a float's last bit is worth 2^-24, as a subnormal float16's is.
+    // Adding 0.5 gives the float's last bit the value 2^-24, the unit of a subnormal float16.
     const Words subnormal = (Words)((Floats)magnitude + 0.5f) - 0x3f000000;
     const Words normal = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
     Words bits = magnitude < 0x38800000 ? subnormal : normal;
@@ -125,8 +125,8 @@ using Scalars = Format<T, T, Cast<T, Accumulator>>;
 using Float16 = Format<uint16_t, Halves, Float16Codec>;
 using Bfloat16 = Format<uint16_t, Halves, Bfloat16Codec>;
 
-// Keeps even and odd elements in separate accumulators, which takes no shuffle. The order within
-// a tile is its own, so it serves only where it both loads and stores.
+// Keeps even and odd elements in separate accumulators, which needs no shuffle instruction. Its
+// order within a tile differs from other formats, so use it only for both the load and the store.
 struct Bfloat16Pairs {
   static constexpr size_t kItemsize = 2;
   static constexpr size_t kTileCount = kTileDepth * kVectorBytes / sizeof(float);

@@ -5,11 +5,11 @@
 namespace hixl {
 
 #if defined(__x86_64__)
-const bool kCoresLagBehindMemory = __builtin_cpu_is("skylake-avx512") ||
-                                   __builtin_cpu_is("cascadelake") ||
-                                   __builtin_cpu_is("cooperlake");
+const bool kNeedsExplicitPrefetch = __builtin_cpu_is("skylake-avx512") ||
+                                    __builtin_cpu_is("cascadelake") ||
+                                    __builtin_cpu_is("cooperlake");
 #else
-const bool kCoresLagBehindMemory = false;
+const bool kNeedsExplicitPrefetch = false;
 #endif
 
 const std::vector<const Kernels*>& usable_kernels() {

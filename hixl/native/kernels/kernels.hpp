@@ -1,4 +1,5 @@
-// Reductions and copies, in the widest vectors this processor has.
+// Reductions and copies. They use the widest vector instructions that this processor has, which are
+// detected at run time.
 #pragma once
 
 #include <cstddef>
@@ -25,7 +26,7 @@ enum class Stage { whole, to_partial, from_partials };
 using ReduceFn = void(std::byte* target, const std::byte* const* sources, size_t num_sources,
                       size_t count, size_t num_ranks);
 
-// The same, by code that was not compiled with the core.
+// A user-defined reduction.
 struct Reducer {
   virtual void reduce(std::byte* target, const std::byte* const* sources, size_t num_sources,
                       size_t count) const = 0;
@@ -46,16 +47,18 @@ struct Kernel {
   }
 };
 
-// Sums weight times row in float32, first row to last. With no rows, writes zeros.
-// As many pointers again follow `rows`: those of the next call, or any.
-using WeighFn = void(std::byte* target, const std::byte* const* rows, const float* weights,
-                     size_t num_rows, size_t count);
-// Writes a byte for each value, and returns their scale: NaN, with zeros, unless all are finite.
+// Sums weight times row in float32, from the first row to the last. With no rows, writes zeros.
+// `rows` must hold `2 * num_rows` pointers. The second half is only prefetched: it should be the
+// rows of the next call, but any addresses will do.
+using WeightedSumFn = void(std::byte* target, const std::byte* const* rows, const float* weights,
+                           size_t num_rows, size_t count);
+// Writes one byte for each value, and returns the scale. If any value is not finite, it writes
+// zeros and returns NaN.
 using QuantizeFn = float(std::byte* target, const std::byte* values, size_t count);
 
 struct RowKernels {
   size_t itemsize;
-  WeighFn* weigh;  // null for a type that tokens cannot have
+  WeightedSumFn* weighted_sum;  // null for a type that tokens cannot have
   QuantizeFn *to_int8, *to_fp8;
 };
 
@@ -64,31 +67,33 @@ struct Kernels {
   Kernel (*find)(Type, Op, Stage);
   RowKernels (*find_for_rows)(Type);
   void (*copy)(std::byte* target, const std::byte* source, size_t nbytes);
-  // For a target too large to stay in the cache, which it may bypass. Follow with `end_streams`.
+  // A copy that may bypass the cache, for a target too large to stay there. Call `end_streams`
+  // after it.
   void (*stream)(std::byte* target, const std::byte* source, size_t nbytes);
-  // The same, and line by line it asks for as many bytes at `later`, which is not dereferenced.
+  // Like `stream`, and also prefetches `nbytes` at `later`. It never dereferences `later`.
   void (*stream_and_fetch)(std::byte* target, const std::byte* source, size_t nbytes,
                            const std::byte* later);
 };
 
-// A later release store does not order streamed bytes by itself.
+// Orders the stores of `stream` before later stores. A release store alone does not.
 inline void end_streams() {
 #if defined(__x86_64__)
   __builtin_ia32_sfence();
 #endif
 }
 
-// Skylake's server cores fetch too little ahead by themselves, and write past the cache no faster
-// than into it. Asking for lines ahead makes collectives from 4 MiB a quarter quicker there.
-extern const bool kCoresLagBehindMemory;
+// True on Skylake server cores. They prefetch too little by themselves, and non-temporal stores are
+// no faster there than ordinary ones. Explicit prefetching makes collectives of 4 MiB and more a
+// quarter faster on them.
+extern const bool kNeedsExplicitPrefetch;
 
 extern const Kernels baseline_kernels, avx2_kernels, avx512_kernels;
 
-// The sets this processor can run, fastest first. All give the same results.
+// The instruction sets that this processor can run, fastest first. All give the same results.
 const std::vector<const Kernels*>& usable_kernels();
 inline const Kernels& fastest_kernels() { return *usable_kernels()[0]; }
 
-// The two do not overlap. Either may be null if `nbytes` is 0.
+// The two ranges must not overlap. Either pointer may be null if `nbytes` is 0.
 inline void copy_bytes(std::byte* target, const std::byte* source, size_t nbytes,
                        bool past_cache = false) {
   if (nbytes < 2048) {
@@ -101,7 +106,7 @@ inline void copy_bytes(std::byte* target, const std::byte* source, size_t nbytes
   }
 }
 
-// One of them; for an empty name, the fastest.
+// Returns the usable instruction set with this name, or the fastest one for an empty name.
 const Kernels& kernels_named(std::string_view name);
 
 }  // namespace hixl

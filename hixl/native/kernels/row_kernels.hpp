@@ -1,5 +1,5 @@
-// What is done to a token's row on its way to an expert, and back. Like formats.hpp, this is
-// compiled once per instruction set.
+// The MoE kernels: they quantise a token's row for dispatch, and sum the experts' rows in combine.
+// Like formats.hpp, this file is compiled once per instruction set.
 #pragma once
 
 #include <cfloat>
@@ -11,17 +11,17 @@
 namespace hixl {
 namespace {
 
-// Calls `visit(first, count, load)` for each tile of a row, where `load(row)` gives that tile.
-// The last one is padded with zeros.
-template <class In, class Visit>
-void for_each_tile(size_t count, Visit visit) {
+// Calls `body(first, count, load)` for each tile of a row, where `load(row)` returns that tile. The
+// last tile is padded with zeros.
+template <class In, class Body>
+void for_each_tile(size_t count, Body body) {
   size_t at = 0;
   for (; at + In::kTileCount <= count; at += In::kTileCount) {
-    visit(at, In::kTileCount,
-          [=](const std::byte* row) { return In::load(row + at * In::kItemsize); });
+    body(at, In::kTileCount,
+         [=](const std::byte* row) { return In::load(row + at * In::kItemsize); });
   }
   if (at == count) return;
-  visit(at, count - at, [=](const std::byte* row) {
+  body(at, count - at, [=](const std::byte* row) {
     std::byte padded[In::kTileCount * In::kItemsize] = {};
     std::memcpy(padded, row + at * In::kItemsize, (count - at) * In::kItemsize);
     return In::load(padded);
@@ -29,8 +29,8 @@ void for_each_tile(size_t count, Visit visit) {
 }
 
 template <class F>
-void weigh(std::byte* target, const std::byte* const* rows, const float* weights, size_t num_rows,
-           size_t count) {
+void weighted_sum(std::byte* target, const std::byte* const* rows, const float* weights,
+                  size_t num_rows, size_t count) {
   for_each_tile<F>(count, [=](size_t first, size_t length, auto load) __attribute__((flatten)) {
     Tile<Floats> total = {};
     for (size_t row = 0; row < num_rows; ++row) {
@@ -48,7 +48,7 @@ void weigh(std::byte* target, const std::byte* const* rows, const float* weights
 
 struct Int8 {
   static constexpr float kLargest = 127;
-  // Beside 1.5 * 2^23 a float's last bit is worth 1, and its low byte is two's complement.
+  // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low byte as two's complement.
   static Words encode(Floats f) { return (Words)(f + 0x1.8p23f); }
 };
 
@@ -56,7 +56,7 @@ struct Float8E4m3 {
   static constexpr float kLargest = 448;
   static Words encode(Floats f) {
     const Words magnitude = (Words)f & 0x7fffffff;
-    // Beside 2^14 a float's last bit is worth 2^-9, as a subnormal's is.
+    // Adding 2^14 gives the float's last bit the value 2^-9, the unit of a subnormal fp8.
     const Words subnormal = (Words)((Floats)magnitude + 0x1p14f) - 0x46800000;
     const Words normal = (magnitude - 0x3c000000 + 0x7ffff + (magnitude >> 20 & 1)) >> 20;
     return (magnitude < 0x3c800000 ? subnormal : normal) | ((Words)f >> 24 & 0x80);
@@ -65,7 +65,7 @@ struct Float8E4m3 {
 
 template <class In, class Code>
 float quantize(std::byte* target, const std::byte* values, size_t count) {
-  Words peaks = {};  // as integers, so that a NaN wins
+  Words peaks = {};  // compared as integers, so that a NaN is the largest
   for_each_tile<In>(count, [&](size_t, size_t, auto load) {
     for (const Floats value : load(values).at) {
       const Words magnitude = (Words)value & 0x7fffffff;
@@ -79,7 +79,7 @@ float quantize(std::byte* target, const std::byte* values, size_t count) {
     return __builtin_nanf("");
   }
 
-  peak -= peak == 0x7f7fffff;  // or the largest float's code times its scale would overflow
+  peak -= peak == 0x7f7fffff;  // otherwise code times scale would overflow for the largest float
   const float exact = __builtin_bit_cast(float, peak) / Code::kLargest;
   const float scale = exact < FLT_MIN ? FLT_MIN : exact, inverse = 1 / scale;
   for_each_tile<In>(count, [=](size_t first, size_t length, auto load) {
@@ -95,8 +95,8 @@ float quantize(std::byte* target, const std::byte* values, size_t count) {
 }
 
 template <class InOrder, class Whole = InOrder>
-constexpr RowKernels kRowKernels = {InOrder::kItemsize, weigh<Whole>, quantize<InOrder, Int8>,
-                                    quantize<InOrder, Float8E4m3>};
+constexpr RowKernels kRowKernels = {InOrder::kItemsize, weighted_sum<Whole>,
+                                    quantize<InOrder, Int8>, quantize<InOrder, Float8E4m3>};
 
 RowKernels find_for_rows(Type type) {
   switch (type) {

@@ -9,17 +9,18 @@
 namespace hixl {
 namespace {
 
-// How many of an array's bytes to handle while asking ahead. A short one is likely to be cached.
-size_t asking_part(size_t nbytes) {
-  const bool lags = kVectorBytes == 64 && kCoresLagBehindMemory;
-  return lags && nbytes >= 4 * kAheadBytes ? nbytes - kAheadBytes : 0;
+// How many bytes at the start of an array are processed with explicit prefetching. None of a short
+// array are, since it is likely to be in the cache.
+size_t prefetched_bytes(size_t nbytes) {
+  const bool prefetches = kVectorBytes == 64 && kNeedsExplicitPrefetch;
+  return prefetches && nbytes >= 4 * kAheadBytes ? nbytes - kAheadBytes : 0;
 }
 
 template <Op op, class V>
 V combine(V a, V b) {
   if constexpr (op == Op::sum || op == Op::avg) return a + b;
   if constexpr (op == Op::prod) return a * b;
-  if constexpr (op == Op::min) return (a < b) | (a != a) ? a : b;  // a NaN wins, as in NumPy
+  if constexpr (op == Op::min) return (a < b) | (a != a) ? a : b;  // NaN propagates, as in NumPy
   if constexpr (op == Op::max) return (a > b) | (a != a) ? a : b;
   if constexpr (op == Op::band) return a & b;
   if constexpr (op == Op::bor) return a | b;
@@ -50,14 +51,14 @@ void reduce(std::byte* target, const std::byte* const* sources, size_t num_sourc
     return total;
   };
 
-  const size_t asking = asking_part(count * In::kItemsize) / In::kItemsize;
+  const size_t prefetched = prefetched_bytes(count * In::kItemsize) / In::kItemsize;
   size_t done = 0;
   for (; done + In::kTileCount <= count; done += In::kTileCount) {
-    if (done + In::kTileCount <= asking) {
+    if (done + In::kTileCount <= prefetched) {
       const size_t ahead = done + kAheadBytes / In::kItemsize;
-      ask_for<true>(target + ahead * Out::kItemsize, In::kTileCount * Out::kItemsize);
+      prefetch<true>(target + ahead * Out::kItemsize, In::kTileCount * Out::kItemsize);
       for (size_t source = 0; source < num_sources; ++source) {
-        ask_for<false>(sources[source] + ahead * In::kItemsize, In::kTileCount * In::kItemsize);
+        prefetch<false>(sources[source] + ahead * In::kItemsize, In::kTileCount * In::kItemsize);
       }
     }
     Out::store(target + done * Out::kItemsize,
@@ -138,23 +139,24 @@ Kernel find(Type type, Op op, Stage stage) {
   return {};
 }
 
-// glibc's memcpy uses `rep movsb`, which on AMD's Zen runs several times slower when the target
-// lies just past the source within a page. NumPy's arrays lie 16 bytes into theirs.
+// glibc's memcpy uses `rep movsb`, which on AMD's Zen is several times slower when the target's
+// offset in its page is just above the source's. That is common: NumPy's arrays start 16 bytes into
+// a page.
 void copy(std::byte* target, const std::byte* source, size_t nbytes) {
   using Bytes = Vectors<uint8_t>;
   size_t done = 0;
   if (nbytes >= 2048) {
-    const size_t asking = asking_part(nbytes);
-    if (asking) ask_for<true>(target, kAheadBytes);
+    const size_t prefetched = prefetched_bytes(nbytes);
+    if (prefetched) prefetch<true>(target, kAheadBytes);
     done = -reinterpret_cast<uintptr_t>(target) % kVectorBytes;
     std::memcpy(target, source, kVectorBytes);
     for (; done + Bytes::kTileCount <= nbytes; done += Bytes::kTileCount) {
-      if (done + Bytes::kTileCount <= asking) {
-        ask_for<true>(target + done + kAheadBytes, Bytes::kTileCount);
-        ask_for<false>(source + done + kAheadBytes, Bytes::kTileCount);
+      if (done + Bytes::kTileCount <= prefetched) {
+        prefetch<true>(target + done + kAheadBytes, Bytes::kTileCount);
+        prefetch<false>(source + done + kAheadBytes, Bytes::kTileCount);
       }
       Bytes::store(target + done, Bytes::load(source + done));
-      asm volatile("");  // or the compiler turns this loop back into memcpy
+      asm volatile("");  // otherwise the compiler turns this loop back into memcpy
     }
   }
   std::memcpy(target + done, source + done, nbytes - done);
@@ -163,7 +165,7 @@ void copy(std::byte* target, const std::byte* source, size_t nbytes) {
 template <class... Later>  // one pointer, or none
 void stream(std::byte* target, const std::byte* source, size_t nbytes,
             [[maybe_unused]] Later... later) {
-  if (asking_part(nbytes)) return copy(target, source, nbytes);
+  if (prefetched_bytes(nbytes)) return copy(target, source, nbytes);
   size_t done = 0;
 #if defined(__x86_64__)
   done = -reinterpret_cast<uintptr_t>(target) % kLine;

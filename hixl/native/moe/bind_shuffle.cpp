@@ -1,4 +1,4 @@
-// The Python face of routes.hpp and shuffle.hpp.
+// Python bindings of routes.hpp and shuffle.hpp.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -11,7 +11,7 @@
 namespace hixl {
 namespace {
 
-// Keeps alive the arrays that it points into.
+// A `Dispatch` or a `Combine`, with views that keep its arrays alive.
 template <class Phase>
 struct Held {
   Phase phase;
@@ -19,7 +19,7 @@ struct Held {
 };
 
 std::byte* sized(const View& view, size_t nbytes) {
-  require(view.nbytes() == nbytes, "an array does not fit its routes");
+  require(view.nbytes() == nbytes, "an array's size does not match the routes");
   return view.data();
 }
 
@@ -29,7 +29,7 @@ nb::bytes as_bytes(const std::vector<int64_t>& values) {
 
 RowKernels row_kernels(int type, const std::string& instructions) {
   const RowKernels kernels = kernels_named(instructions).find_for_rows(Type(type));
-  require(kernels.weigh, "tokens cannot have this type");
+  require(kernels.weighted_sum, "tokens cannot have this type");
   return kernels;
 }
 
@@ -39,7 +39,7 @@ void make_dispatch(Held<Dispatch>* self, const Routes& routes, RowKernels kernel
   require(group > 0, "a group cannot be empty");
   const auto quantize = code == "int8" ? kernels.to_int8 : code == "fp8" ? kernels.to_fp8 : nullptr;
   const Encoding encoding = {hidden, kernels.itemsize, quantize, group};
-  const size_t num_tokens = routes.num_tokens[routes.seating.rank];
+  const size_t num_tokens = routes.num_tokens[routes.expert_map.rank];
   std::array views = {View(tokens), View(rows, PyBUF_WRITABLE), View(scales, PyBUF_WRITABLE)};
   const Dispatch dispatch = {routes,
                              encoding,
@@ -54,7 +54,7 @@ void make_dispatch(Held<Dispatch>* self, const Routes& routes, RowKernels kernel
 void make_combine(Held<Combine>* self, const Routes& routes, RowKernels kernels, size_t hidden,
                   nb::handle rows, nb::handle weights, nb::handle output,
                   const std::vector<uintptr_t>& lent) {
-  const size_t num_tokens = routes.num_tokens[routes.seating.rank];
+  const size_t num_tokens = routes.num_tokens[routes.expert_map.rank];
   std::array views = {View(rows), View(weights), View(output, PyBUF_WRITABLE)};
   Combine combine = {
       routes,
@@ -69,34 +69,34 @@ void make_combine(Held<Combine>* self, const Routes& routes, RowKernels kernels,
 }
 
 template <class Phase>
-size_t pack(const Held<Phase>& self, size_t start, size_t stop, size_t peer, nb::handle parcel) {
+size_t pack(const Held<Phase>& self, size_t start, size_t stop, size_t peer, nb::handle packet) {
   require(peer < self.phase.routes.num_tokens.size(), "no such rank");
-  const View room(parcel, PyBUF_WRITABLE);
+  const View room(packet, PyBUF_WRITABLE);
   const Unlocked unlocked;
   return self.phase.pack(start, stop, peer, room.bytes());
 }
 
 template <class Phase>
 void run(const Held<Phase>& self, Core& core, size_t start, size_t stop, size_t lane_bytes,
-         bool streams_lanes, nb::dict parcels) {
-  Lap lap = {start,
-             stop,
-             lane_bytes,
-             streams_lanes,
-             std::vector<Parcel>(self.phase.routes.num_tokens.size()),
-             {}};
+         bool streams_lanes, nb::dict packets) {
+  Chunk chunk = {start,
+                 stop,
+                 lane_bytes,
+                 streams_lanes,
+                 std::vector<Packet>(self.phase.routes.num_tokens.size()),
+                 {}};
   std::vector<View> views;
-  for (const auto [sender, parcel] : parcels) {
-    lap.parcels.at(nb::cast<size_t>(sender)) = views.emplace_back(parcel).bytes();
+  for (const auto [sender, packet] : packets) {
+    chunk.packets.at(nb::cast<size_t>(sender)) = views.emplace_back(packet).bytes();
   }
-  CollectiveCall meeting(core);
-  lap.meet = [&] { meeting.meet(); };
+  CollectiveCall call(core);
+  chunk.local_barrier = [&] { call.local_barrier(); };
   Lockstep& lockstep = core.communicator.lockstep();
   try {
     const Unlocked unlocked;
-    self.phase.run(lockstep, lap);
+    self.phase.run(lockstep, chunk);
   } catch (const std::exception&) {
-    lockstep.desert();
+    lockstep.abandon();
     throw;
   }
 }
@@ -112,11 +112,12 @@ void bind_shuffle(nb::module_& m) {
   nb::class_<Routes>(m, "Routes")
       .def(
           "__init__",
-          [](Routes* self, const ExpertMap& seating, nb::handle table, std::vector<size_t> starts,
-             std::vector<size_t> num_tokens, size_t num_slots, size_t alignment) {
+          [](Routes* self, const ExpertMap& expert_map, nb::handle table,
+             std::vector<size_t> starts, std::vector<size_t> num_tokens, size_t num_slots,
+             size_t alignment) {
             const View view(table);
-            const std::span seats(reinterpret_cast<int32_t*>(view.data()), view.nbytes() / 4);
-            new (self) Routes(seating, seats, starts, num_tokens, num_slots, alignment);
+            const std::span experts(reinterpret_cast<int32_t*>(view.data()), view.nbytes() / 4);
+            new (self) Routes(expert_map, experts, starts, num_tokens, num_slots, alignment);
           },
           nb::keep_alive<1, 2>())
       .def_ro("num_rows", &Routes::num_rows)

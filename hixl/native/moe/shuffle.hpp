@@ -1,9 +1,11 @@
-// Moves a batch's rows along its routes: tokens out to the experts, and their answers back.
+// Moves the rows of a batch along their routes: dispatch sends the tokens to the experts, and
+// combine brings the experts' outputs back.
 //
-// A *lap* is the same range of tokens on every rank. What crosses between servers in a lap is
-// packed into one *parcel* for each pair, which a channel carries. Within a server, the ranks walk
-// through the lap in one order, and so agree without a word on what lies where in whose lanes:
-// each fills its own, and a tick ends when anyone's are full. See collectives/lockstep.hpp.
+// The batch moves in *chunks*. A chunk is the same range of tokens on every rank. The rows of a
+// chunk that one rank sends to a rank on another server form one *packet*. Within a server, all
+// ranks go through the chunk in the same order, so each can compute the position of every row in
+// every lane without any message. Each rank fills its own lanes, and a tick ends when the lanes of
+// any rank are full. collectives/lockstep.hpp defines lanes and ticks.
 #pragma once
 
 #include <functional>
@@ -14,20 +16,20 @@
 
 namespace hixl {
 
-using Parcel = std::span<const std::byte>;
+using Packet = std::span<const std::byte>;
 
-struct Lap {
+struct Chunk {
   size_t start, stop;
-  size_t lane_bytes;            // to aim for in a tick; the same on all ranks of a server
-  bool streams_lanes;           // writes those of slots past the cache
-  std::vector<Parcel> parcels;  // by sender
-  std::function<void()> meet;   // posts the tick, and waits until every peer has done so
+  size_t lane_bytes;   // how much of a lane to fill per tick; equal on all ranks of a server
+  bool streams_lanes;  // whether writes to the slots' lanes bypass the cache
+  std::vector<Packet> packets;          // by sender
+  std::function<void()> local_barrier;  // posts the tick, and waits for all local peers
 };
 
-// On the way, a token is its values, then a float32 scale for each group of them if quantised.
+// The wire format of a token: its values, then, if they are quantised, a float32 scale per group.
 struct Encoding {
   size_t hidden, itemsize;
-  QuantizeFn* quantize;  // or null
+  QuantizeFn* quantize;  // null if the values are not quantised
   size_t group;          // values that share a scale
 
   size_t value_bytes() const { return quantize ? hidden : hidden * itemsize; }
@@ -43,9 +45,9 @@ struct Dispatch {
   bool streams;
 
   void clear_padding() const;
-  // My tokens for the server of `peer`, once each. Returns their size.
-  size_t pack(size_t start, size_t stop, size_t peer, std::span<std::byte> parcel) const;
-  void run(Lockstep& lockstep, Lap lap) const;
+  // Writes each of this rank's tokens for the server of `peer` once. Returns the bytes written.
+  size_t pack(size_t start, size_t stop, size_t peer, std::span<std::byte> packet) const;
+  void run(Lockstep& lockstep, Chunk chunk) const;
 
  private:
   void encode(std::byte* wire, size_t token) const;
@@ -60,15 +62,15 @@ struct Combine {
   const std::byte* rows;
   const float* weights;
   std::byte* output;
-  std::vector<const std::byte*> lent;  // by rank of my server: its rows, if they are read in place
+  std::vector<const std::byte*> lent;  // by local rank: its rows if it lends them, or null
 
-  // My rows for the tokens of `peer`. Returns their size.
-  size_t pack(size_t start, size_t stop, size_t peer, std::span<std::byte> parcel) const;
-  void run(Lockstep& lockstep, const Lap& lap) const;
+  // Writes this rank's rows for the tokens of `peer`. Returns the bytes written.
+  size_t pack(size_t start, size_t stop, size_t peer, std::span<std::byte> packet) const;
+  void run(Lockstep& lockstep, const Chunk& chunk) const;
 
  private:
   size_t row_bytes() const { return hidden * kernels.itemsize; }
-  void run_columns(Lockstep& lockstep, Lap lap, size_t offset, size_t nbytes) const;
+  void run_columns(Lockstep& lockstep, Chunk chunk, size_t offset, size_t nbytes) const;
 };
 
 }  // namespace hixl

@@ -1,4 +1,4 @@
-// The Python face of what streams need: launches, reductions by a user's kernel, and counters.
+// Python bindings for streams: kernel launches, user-defined reductions, and event counters.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/vector.h>
 
@@ -15,7 +15,7 @@ namespace {
 // Launches that run one after another, with no Python between them.
 struct Launches {
   std::vector<Launch> launches;
-  nb::object holder;  // of their code and their memory
+  nb::object holder;  // keeps their code and their memory alive
 };
 
 // Reduces by folding one source after another into a total.
@@ -40,7 +40,7 @@ struct Fold : Reducer {
   const Into into;
 };
 
-// A number in shared memory that one process raises and others wait for.
+// A number in shared memory that one process increases and others wait for.
 class Counter : View {
  public:
   explicit Counter(nb::handle cell) : View(cell, PyBUF_WRITABLE), words_(word<Words>()) {}
@@ -48,21 +48,21 @@ class Counter : View {
   uint64_t get() const { return words_.value; }
   void set(uint64_t value) {
     words_.value = value;
-    ++words_.bell;
-    wake(words_.bell, words_.sleepers);
+    ++words_.num_changes;
+    wake(words_.num_changes, words_.sleepers);
   }
 
-  // Returns, after one nap at most, whether the number has reached `wanted`.
+  // Sleeps for one check interval at most. Returns whether the number has reached `wanted`.
   bool wait_for(uint64_t wanted) {
-    const uint32_t seen = words_.bell;
-    if (get() < wanted) nap(words_.bell, words_.sleepers, seen);
+    const uint32_t seen = words_.num_changes;
+    if (get() < wanted) futex_wait(words_.num_changes, words_.sleepers, seen);
     return get() >= wanted;
   }
 
  private:
   struct Words {
     std::atomic<uint64_t> value;
-    Word bell, sleepers;
+    Word num_changes, sleepers;
   } & words_;
 };
 

@@ -1,48 +1,13 @@
-// Running a kernel over its blocks, on as many cores as pay for themselves.
+// One launch of a kernel, or of a copy, over its blocks.
 #pragma once
 
 #include <algorithm>
-#include <system_error>
-#include <thread>
 #include <vector>
 
-#include "base/wait.hpp"
+#include "base/parallel.hpp"
 #include "kernels/kernels.hpp"
 
 namespace hixl {
-
-inline int num_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
-
-// Calls `run(block)` for each block. The first is timed, to see how many threads the rest merit.
-template <class Run>
-void spread(int64_t num_blocks, Run run) {
-  constexpr auto kWorthAThread = std::chrono::microseconds(200);
-  if (num_blocks == 0) return;
-  if (num_blocks == 1) return run(0);
-
-  const auto start = Clock::now();
-  run(0);
-  const auto rest = std::chrono::duration<double>(Clock::now() - start) * (num_blocks - 1);
-  const int64_t worthwhile = std::min<double>(rest / kWorthAThread, num_blocks - 1);
-  const int64_t num_threads = worthwhile > 1 ? std::min<int64_t>(worthwhile, num_cores()) : 1;
-
-  const int64_t share = std::max<int64_t>(1, num_blocks / (16 * num_threads));
-  std::atomic<int64_t> next = 1;
-  const auto work = [&] {
-    for (int64_t first; (first = next.fetch_add(share)) < num_blocks;) {
-      for (int64_t block = first; block < std::min(first + share, num_blocks); ++block) run(block);
-    }
-  };
-  std::vector<std::jthread> helpers;
-  try {
-    while (std::ssize(helpers) + 1 < num_threads) helpers.emplace_back(work);
-  } catch (const std::system_error&) {  // out of threads: those that there are will do
-  }
-  work();
-}
 
 // An argument is a pointer, an integer or a double, in one word.
 using BlockFunction = void(int64_t block, int64_t num_blocks, const uint64_t* arguments);
@@ -69,7 +34,7 @@ struct Launch {
   }
 
   void run() const {
-    spread(num_blocks, [&](int64_t block) { entry(block, num_blocks, arguments.data()); });
+    parallel_for(num_blocks, [&](int64_t block) { entry(block, num_blocks, arguments.data()); });
   }
 };
 

@@ -1,4 +1,4 @@
-// The Python face of trace.hpp.
+// Python bindings of trace.hpp.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/vector.h>
 
@@ -18,14 +18,14 @@ std::span<T> array_of(nb::handle memory) {
   return {&view.word<T>(), view.nbytes() / sizeof(T)};
 }
 
-// Neither it nor its memory is ever freed, so no entry can outlive them.
+// The ring and its memory are never freed, so no entry can outlive them.
 Ring& make_ring(nb::handle counts, nb::handle totals, nb::handle operations, nb::handle waits,
                 nb::handle waited_s) {
   Ring& ring =
       *new Ring{array_of<Ring::Counts>(counts)[0], array_of<Totals>(totals),
                 array_of<Record>(operations), array_of<Wait>(waits), array_of<double>(waited_s)};
   require(std::has_single_bit(ring.operations.size()) && std::has_single_bit(ring.waits.size()),
-          "a ring holds a power of two");
+          "a ring's size must be a power of two");
   for (nb::handle memory : {counts, totals, operations, waits, waited_s}) memory.inc_ref();
   return ring;
 }
@@ -91,7 +91,8 @@ void bind_trace(nb::module_& m) {
       .def("waited_s",
            [](WaitTimes& self) {
              std::vector<double> seconds;
-             for (const WaitTimes::Line& line : self.lines()) seconds.push_back(line.waited_s);
+             for (const WaitTimes::PeerWait& wait : self.by_peer())
+               seconds.push_back(wait.waited_s);
              return seconds;
            })
       .def("flush", &WaitTimes::flush)

@@ -1,4 +1,4 @@
-// The cheapest clock that all processes of a host share. A reading costs a third of steady_clock's.
+// The cheapest clock that all processes of a host share. A read costs a third of steady_clock's.
 #pragma once
 
 #include <chrono>
@@ -14,7 +14,7 @@ inline int64_t steady_ns() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-// The kernel keeps time by the processor's counter only if it is steady and the same on all cores.
+// Linux uses the processor's counter as its clock only if it is steady and equal on all cores.
 inline const bool kCounterIsSteady = [] {
   std::string source;
   std::ifstream("/sys/devices/system/clocksource/clocksource0/current_clocksource") >> source;
@@ -34,7 +34,8 @@ inline Ticks ticks() {
   return steady_ns();
 }
 
-// Both clocks at one moment: the tightest of a few tries, since any one may be interrupted.
+// A reading of both clocks at the same moment. `now` keeps the fastest of a few tries, because any
+// one try may be interrupted.
 struct Moment {
   Ticks count;
   int64_t ns;
@@ -51,7 +52,7 @@ struct Moment {
 
 inline const Moment kLoaded = Moment::now();
 
-// Measured since the module was loaded, so it grows more exact with time.
+// Measured over the time since the module was loaded, so it becomes more exact as the process runs.
 inline double seconds_per_tick() {
   const Moment now = Moment::now();
   return 1e-9 * (now.ns - kLoaded.ns) / (now.count - kLoaded.count);

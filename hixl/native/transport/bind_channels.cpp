@@ -1,4 +1,4 @@
-// The Python face of the transports, and of bare channels, which only tests use directly.
+// Python bindings of the transports, and of bare channels, which only tests use.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -17,7 +17,7 @@ namespace {
 Activity unwatched_activity = 0;  // the GIL guards it
 
 struct BareChannel {
-  std::unique_ptr<Doorbell> doorbell;  // of a ring
+  std::unique_ptr<Doorbell> doorbell;  // only for a ring channel
   std::unique_ptr<Channel> channel;
 
   Channel& operator*() const {
@@ -26,7 +26,7 @@ struct BareChannel {
   }
   const Message& message() const {
     const Message* const message = (**this).peek();
-    require(message, "no message has come");
+    require(message, "no message has arrived");
     return *message;
   }
 };
@@ -112,7 +112,7 @@ void bind_channels(nb::module_& m) {
   nb::enum_<LinkState>(m, "LinkState")
       .value("OPEN", LinkState::open)
       .value("REFUSED", LinkState::refused)
-      .value("HUNG_UP", LinkState::hung_up)
+      .value("HUNG_UP", LinkState::disconnected)
       .value("BROKEN", LinkState::broken);
   bind_bare_channel(m);
   nb::class_<HeldListener>(m, "Listener")

@@ -14,10 +14,10 @@ class ByteQueue {
   const std::byte* data() const { return storage_.get() + begin_; }
   size_t size() const { return end_ - begin_; }
 
-  // Room at the back. `commit` says how much of it was filled.
+  // Returns room for `nbytes` at the back. Call `commit` with the number that were written.
   std::byte* reserve(size_t nbytes) {
     if (end_ + nbytes > capacity_) {
-      // Moving more than was taken would make a long queue quadratic.
+      // Moving more bytes than were consumed would take quadratic time in a long queue.
       if (size() + nbytes <= capacity_ && size() <= std::max(begin_, nbytes)) {
         move_to_start();
       } else {

@@ -1,8 +1,8 @@
 // A channel carries ordered messages between this process and one peer. Collectives, sends and
-// receives, MoE and the engine's remote path all move their bytes through this interface.
+// receives, MoE and the engine's remote transfers all move their bytes through this interface.
 //
-// A message is a short *header* and a *payload*. No call blocks, and none is thread-safe: a
-// `Progress` (progress.hpp) supplies the lock and the waiting.
+// A message has a short *header* and a *payload*. No call blocks, and no call is thread-safe: a
+// `Progress` (progress.hpp) provides the lock and the waiting.
 #pragma once
 
 #include <poll.h>
@@ -39,28 +39,29 @@ bool parse(Bytes bytes, T& value) {
   return true;
 }
 
-// Rises whenever anything moves. A thread goes to sleep only while it stands still.
+// A counter that increases whenever anything makes progress. A thread sleeps only if it is
+// unchanged.
 using Activity = uint64_t;
 
-// What a thread sleeps on.
+// The descriptors that a sleeping thread polls.
 struct Watchlist {
   std::vector<pollfd> fds;
-  bool is_ready = false;  // there is something to do already
+  bool is_ready = false;  // there is work already, so do not sleep
 
   void add(int fd, short events) { fds.push_back({fd, events, 0}); }
 };
 
 struct Message {
   Bytes header;
-  size_t nbytes = 0;  // of the payload
-  size_t unread = 0;  // of the payload
+  size_t nbytes = 0;  // the size of the payload
+  size_t unread = 0;  // the bytes of the payload that have not been read yet
 };
 
 enum class LinkState : uint8_t {
-  open,     // or still connecting
+  open,     // connected, or still connecting
   refused,  // nothing listens at the address
-  hung_up,
-  broken,  // the peer does not keep to the wire format or its limits
+  disconnected,
+  broken,  // the peer violated the wire format or its limits
 };
 
 class Channel {
@@ -69,35 +70,37 @@ class Channel {
 
   virtual ~Channel() = default;
 
-  // Always takes the whole message, so the caller may reuse its memory at once. What cannot leave
-  // now is copied into the *backlog*, which has no limit of its own. The header is not empty.
-  // Messages to a peer that has gone are dropped.
+  // Always accepts the whole message, so the caller may reuse its memory at once. What cannot be
+  // sent now is copied into the *backlog*, which has no size limit. The header must not be empty.
+  // Messages to a peer that has disconnected are dropped.
   virtual void send(Bytes header, std::span<const Bytes> payload) = 0;
   void send(Bytes header, Bytes payload = {}) { send(header, {&payload, 1}); }
-  // Passes on as much of the backlog as it can. Returns the bytes that remain.
+  // Sends as much of the backlog as it can. Returns the bytes that remain.
   virtual size_t flush() = 0;
-  // Whether a message of this size is likely to leave without going through the backlog.
+  // Whether a message of this size can probably be sent without going through the backlog.
   virtual bool has_room(size_t) { return flush() == 0 && state_ == LinkState::open; }
   // Whether closing the channel now would lose nothing that was sent.
   virtual bool has_delivered() { return flush() == 0; }
 
-  // The oldest message, once its header has come, or null. It stays the same until `pop`.
+  // Returns the oldest message whose header has arrived, or null. It is the same until `pop`.
   virtual const Message* peek() = 0;
-  // Copies the next bytes of its payload, as many as have come and fit. Returns their number.
+  // Copies the next bytes of that message's payload, as many as have arrived and fit. Returns their
+  // number.
   virtual size_t read(MutableBytes target) = 0;
-  // The unread part of its payload, valid until `read` or `pop`; null until all of it has come.
+  // Returns the unread part of the payload, or null until all of it has arrived. The pointer is
+  // valid until `read` or `pop`.
   virtual const std::byte* view() = 0;
-  // Ends the message, and discards whatever of it is unread.
+  // Removes the message, and discards its unread bytes.
   virtual void pop() = 0;
 
-  // Arranges for a sleeper to wake when there is new room for sending, or if `reads`, when more
-  // has come. The caller must try once more between this and going to sleep.
+  // Arranges for a sleeping thread to wake when there is new room for sending or, if `reads`, when
+  // more data arrives. The caller must try its operation once more before it sleeps.
   virtual void watch(Watchlist& list, bool reads) = 0;
 
-  // Messages that came whole can still be read when this is no longer `open`.
+  // Messages that arrived whole can still be read when the state is no longer `open`.
   LinkState state() const { return state_; }
-  // If so, an accepted channel may be destroyed while it is idle: the listener makes a new one for
-  // the peer's next message. Such a channel never learns that its peer has gone.
+  // If true, an accepted channel may be destroyed while it is idle: the listener makes a new one
+  // for the peer's next message. Such a channel never learns that its peer has disconnected.
   virtual bool is_connectionless() const { return false; }
 
  protected:
@@ -108,21 +111,21 @@ class Listener {
  public:
   virtual ~Listener() = default;
 
-  // A peer that has dialled, or null. Nothing has authenticated it.
+  // Returns the channel of a peer that has connected, or null. The peer is not authenticated yet.
   virtual std::unique_ptr<Channel> accept(Activity& activity) = 0;
   virtual void watch(Watchlist& list) = 0;
   virtual int port() const = 0;
 };
 
-// Makes channels to other servers. Both calls throw `std::system_error`.
+// Makes channels to other servers. `listen` and `dial` (connect) may throw `std::system_error`.
 class Transport {
  public:
   virtual ~Transport() = default;
 
-  // Port 0 is any that is free.
+  // Port 0 picks any free port.
   virtual std::unique_ptr<Listener> listen(const std::string& ip, int port) = 0;
   virtual std::unique_ptr<Channel> dial(const std::string& ip, int port, Activity& activity) = 0;
-  // From now on, what a destroyed channel has yet to deliver gets this long in the background.
+  // After this call, a destroyed channel keeps delivering in the background for up to `seconds`.
   virtual void linger(double /*seconds*/) {}
 };
 

@@ -23,7 +23,7 @@ namespace {
 
 using Shared = CurveTransport::Shared;
 
-constexpr size_t kMessageCost = 128;             // in the window, so that empty messages count too
+constexpr size_t kMessageCost = 128;             // so that empty messages use up the window too
 constexpr size_t kMaxUnreadWithoutWindow = 128;  // messages
 
 std::string endpoint(const std::string& ip, int port) {
@@ -70,7 +70,8 @@ class Socket {
     zmq.close(handle);
   }
 
-  // This fails only when the peer has gone, or asks for more than its protocol allows.
+  // Errors are ignored: a send fails only if the peer has disconnected, or has made more requests
+  // than its protocol allows.
   void send(Frames& frames) {
     for (Frame& frame : frames) {
       const int flags = Libzmq::kDontWait | (&frame == &frames.back() ? 0 : Libzmq::kSendMore);
@@ -80,7 +81,7 @@ class Socket {
     }
   }
 
-  // No frames if nothing has come.
+  // Returns no frames if no message has arrived.
   Frames receive() {
     Frames frames;
     for (bool more = true; more; more = zmq.msg_more(frames.back().get())) {
@@ -92,7 +93,7 @@ class Socket {
     return frames;
   }
 
-  // The descriptor signals only changes, and any call on the socket may have taken the signal.
+  // ZeroMQ's descriptor is edge-triggered, and any call on the socket may have consumed the edge.
   void watch(Watchlist& list) {
     list.add(number(Libzmq::kFd), POLLIN);
     list.is_ready |= number(Libzmq::kEvents) & Libzmq::kReadable;
@@ -112,7 +113,7 @@ class Socket {
   }
 };
 
-// What both ends have in common. `pump` takes all that libzmq has, and gives it to `take`.
+// The base of both ends. `pump` receives every message that libzmq has, and passes each to `take`.
 class CurveChannel : public Channel {
  public:
   CurveChannel(std::shared_ptr<Socket> socket, std::string route, Activity& activity)
@@ -190,8 +191,9 @@ class CurveChannel : public Channel {
     ++activity_;
     if (state_ == LinkState::broken) return;
     uint64_t acknowledged;
-    const bool is_flooded = window_bytes() == 0 && inbox_.size() >= kMaxUnreadWithoutWindow;
-    if (is_flooded || frames.empty() || frames.size() > 2 ||
+    const bool has_too_many_unread =
+        window_bytes() == 0 && inbox_.size() >= kMaxUnreadWithoutWindow;
+    if (has_too_many_unread || frames.empty() || frames.size() > 2 ||
         frames[0].bytes().size() > kMaxHeaderBytes) {
       state_ = LinkState::broken;
     } else if (frames[0].bytes().empty() && parse(frames.back().bytes(), acknowledged)) {
@@ -206,7 +208,7 @@ class CurveChannel : public Channel {
   virtual void watch_sockets(Watchlist& list) { socket_->watch(list); }
 
   const std::shared_ptr<Socket> socket_;
-  const std::string route_;  // at the ROUTER; empty on a DEALER
+  const std::string route_;  // the peer's routing id at the ROUTER; empty on a DEALER
   Activity& activity_;
 
  private:
@@ -257,12 +259,12 @@ class DialledChannel final : public CurveChannel {
   }
 
  private:
-  // Asks for the ending first, so that no message that came before it is missed.
+  // Checks for a disconnection first, so that no message that arrived before it is missed.
   void pump() override {
     Frames event = state_ == LinkState::open ? monitor_.receive() : Frames();
     for (Frames frames; !(frames = socket_->receive()).empty();) take(std::move(frames));
     if (uint16_t kind; !event.empty() && parse(event[0].bytes(), kind)) {
-      state_ = kind == Libzmq::kConnectRetried ? LinkState::refused : LinkState::hung_up;
+      state_ = kind == Libzmq::kConnectRetried ? LinkState::refused : LinkState::disconnected;
       ++activity_;
     }
   }
@@ -273,7 +275,7 @@ class DialledChannel final : public CurveChannel {
 
 class AcceptedChannel;
 
-// Accepted channels share it with the listener, and may outlive that.
+// The ROUTER socket. Accepted channels share it with the listener, and may outlive the listener.
 struct Router {
   void pump();
 

@@ -1,8 +1,9 @@
 // Encrypted channels: the frames of zmtp.hpp, carried by libzmq's sockets with its CURVE mechanism.
 //
-// A dialled channel is a DEALER. A listener is one ROUTER, whose messages are sorted into a queue
-// for each peer. So TCP cannot hold one sender back, and with a *window* the channel does that
-// itself: the receiver acknowledges what it has popped, in a message with an empty header.
+// The connecting end is a DEALER. A listener is one ROUTER, whose messages are sorted into one
+// queue per peer. TCP's flow control therefore cannot slow down a single sender, so the channel has
+// its own, a *window* of unacknowledged bytes. The receiver acknowledges the bytes that it has
+// popped in a message with an empty header.
 #pragma once
 
 #include <utility>
@@ -15,9 +16,9 @@ class CurveTransport final : public Transport {
  public:
   using Options = std::vector<std::pair<int, std::string>>;  // for `zmq_setsockopt`
 
-  // `library` is the path for `Libzmq`, and `context` one of its contexts, which outlives every
-  // channel and listener. The options hold the keys and the limits. Both ends need the same
-  // `window_bytes`; 0 is for a protocol that itself keeps under 128 messages unread.
+  // `library` is the path for `Libzmq`. `context` is a libzmq context that outlives every channel
+  // and listener. The options hold the keys and the limits. Both ends need the same `window_bytes`.
+  // 0 turns flow control off, for a protocol that never has 128 unread messages.
   CurveTransport(const std::string& library, void* context, Options listening, Options dialling,
                  size_t window_bytes);
 

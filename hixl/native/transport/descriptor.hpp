@@ -1,4 +1,4 @@
-// A file descriptor with an owner.
+// A file descriptor that is closed when its owner is destroyed.
 #pragma once
 
 #include <unistd.h>
@@ -16,7 +16,7 @@ namespace hixl {
 class Descriptor {
  public:
   Descriptor() = default;
-  // Takes what `call` returned, and throws if that was a failure.
+  // `fd` is the result of the system call named `call`. Throws if that call failed.
   Descriptor(int fd, const char* call) : fd_(fd) {
     if (fd < 0) throw_errno(call);
   }

@@ -1,7 +1,7 @@
-// Wakes a process of this host that sleeps in `poll`, which a futex cannot do.
+// Wakes a process on this host that sleeps in `poll`, which a futex cannot do.
 //
-// A doorbell is an abstract Unix datagram socket with a random name. A ring carries no data, so a
-// stray one costs only a wake-up.
+// A doorbell is an abstract Unix datagram socket with a random name. To *ring* it is to send it an
+// empty datagram, so an unexpected ring causes only a spurious wake-up.
 #pragma once
 
 #include <sys/random.h>
@@ -28,7 +28,8 @@ class Doorbell {
   uint64_t name() const { return name_; }  // never 0
   int fd() const { return fd_; }
 
-  // A failure means that the doorbell is ringing already, or that its owner has gone.
+  // Errors are ignored: they mean that the doorbell has unread rings already, or that its owner has
+  // exited.
   void ring(uint64_t name) const {
     const Address address(name);
     sendto(fd_, "", 0, MSG_NOSIGNAL, address.get(), address.nbytes);

@@ -1,4 +1,4 @@
-// Entering a `Progress` from a Python thread.
+// Helpers for Python threads that call into a `Progress`, and for the objects that Python owns.
 #pragma once
 
 #include <memory>
@@ -19,8 +19,8 @@ template <class... Values>
   throw nb::python_error();
 }
 
-// Keeps the GIL through a short call. Letting go costs little by itself, but another thread that
-// takes the GIL may then keep it for 5 ms.
+// Keeps the GIL during a short call. Releasing it is cheap, but another thread that takes the GIL
+// may then keep it for 5 ms.
 class PythonCaller final : public Caller {
  public:
   PythonCaller() = default;
@@ -37,11 +37,12 @@ class PythonCaller final : public Caller {
   PyThreadState* state_ = nullptr;
 };
 
-// Holds the lock, and perhaps not the GIL: touch no Python object while this lives.
-struct Entered {
-  explicit Entered(Progress& progress) : lock(unless_inside(progress), caller) {}
+// Holds the lock of a `Progress`. It may release the GIL, so use no Python object during its
+// lifetime.
+struct PythonLock {
+  explicit PythonLock(Progress& progress) : lock(check_not_reentered(progress), caller) {}
 
-  static Progress& unless_inside(Progress& progress) {
+  static Progress& check_not_reentered(Progress& progress) {
     if (progress.is_mine()) refuse("a kernel or a signal handler began a call inside another");
     return progress;
   }
@@ -56,7 +57,7 @@ struct HeldTransport {
   Transport* operator->() const { return transport.get(); }
 };
 
-// Python holds it from the listening until a communicator or an engine takes it over.
+// Python holds a listener until a communicator or an engine takes it over.
 struct HeldListener {
   std::shared_ptr<Listener> listener;
 
@@ -66,8 +67,8 @@ struct HeldListener {
   }
 };
 
-// Owns what has a progress thread. A forked child has no such thread to stop, and finds the lock
-// in any state, so there it is never destroyed.
+// Owns an object that has a progress thread. In a forked child that thread does not exist, and the
+// lock may be in any state, so the child never destroys the object.
 template <class T>
 class OwnedByProcess {
  public:
@@ -75,7 +76,7 @@ class OwnedByProcess {
   OwnedByProcess(const OwnedByProcess&) = delete;
   ~OwnedByProcess() {
     if (is_inherited()) return;
-    const Unlocked unlocked;  // the thread may be waiting for the GIL
+    const Unlocked unlocked;  // the progress thread may be waiting for the GIL
     delete value_;
   }
 

@@ -1,4 +1,4 @@
-// The libzmq that pyzmq has loaded, called without Python. The numbers are those of its stable ABI.
+// Calls the libzmq that pyzmq has loaded, without Python. The constants are from its stable ABI.
 #pragma once
 
 #include <dlfcn.h>
@@ -29,7 +29,7 @@ class Libzmq {
     std::byte opaque[64];
   };
 
-  // `path` names a shared object that is loaded, and is or needs libzmq.
+  // `path` names a shared object that is already loaded, and that is libzmq or links to it.
   explicit Libzmq(const std::string& path)
       : library_(dlopen(path.c_str(), RTLD_NOW | RTLD_NOLOAD)) {}
 

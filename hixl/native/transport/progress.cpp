@@ -12,12 +12,12 @@ namespace {
 constexpr double kSpinS = 5e-6;
 constexpr double kYieldS = 1e-3;
 constexpr double kSweepEveryS = 200e-6;
-// The progress thread never yields: beside computation, that would cost it a whole time slice.
+// The progress thread never yields: on a core that also computes, it would lose a whole time slice.
 constexpr double kThreadSpinS = 30e-6;
 constexpr double kIdleSleepS = 1;
 
-// How often the progress thread looks whether callers have left, with and without recent work in
-// the background.
+// How often the idle progress thread checks whether callers have stopped waiting. It uses the short
+// period if there has been background work recently.
 constexpr timespec kShortPeriod = {0, 500'000}, kLongPeriod = {0, 10'000'000};
 constexpr int kNumShortPeriods = 20;
 
@@ -37,7 +37,7 @@ Progress::Lock::Lock(Progress& progress, Caller& caller) : progress_(progress), 
 
 Progress::Lock::~Lock() { release(); }
 
-// The holder may need the GIL for a callback, so nobody blocks here while holding that.
+// The lock's holder may need the GIL for a callback, so a thread releases the GIL before it blocks.
 void Progress::Lock::acquire() {
   if (!progress_.mutex_.try_lock()) {
     caller_.will_block();
@@ -49,7 +49,7 @@ void Progress::Lock::acquire() {
   seen_ = progress_.activity;
 }
 
-// What has moved may be what a sleeper waits for, or may change what it must watch.
+// Progress may be what a sleeping thread waits for, or may change what it must watch, so wake it.
 void Progress::Lock::release() {
   if (seen_ != progress_.activity) progress_.wake_sleepers();
   progress_.owner_.store(0, std::memory_order_relaxed);
@@ -70,7 +70,8 @@ bool Progress::advance(bool sweeps) {
 
 void Progress::wait(Lock& lock, const Task& task, double seconds, bool eager) {
   add_to_hint(num_waits_, 1);
-  // The progress thread stands by while calls keep coming, also if each has ended already.
+  // The count above keeps the progress thread idle while calls keep coming, even calls that have
+  // already ended.
   if (task.state() == Task::kRunning || is_sweep_due_) advance(false);
   if (task.state() != Task::kRunning) return;
 
@@ -121,7 +122,7 @@ void Progress::sleep(Lock& lock, double seconds) {
   } else if (const int fd = new_eventfd(); fd >= 0) {
     eventfd = Descriptor(fd, "eventfd");
   } else {
-    seconds = std::min(seconds, kYieldS);  // out of descriptors: no thread can wake this one
+    seconds = std::min(seconds, kYieldS);  // no descriptor, so no thread can wake this one
   }
   list.add(eventfd, POLLIN);
   list.add(doorbell_, POLLIN);
@@ -137,7 +138,7 @@ void Progress::sleep(Lock& lock, double seconds) {
   if (eventfd >= 0) spare_eventfds_.push_back(std::move(eventfd));
   if (list.fds.back().revents & POLLIN) {
     while (read(doorbell_, &seconds, 1) >= 0) continue;
-    wake_sleepers();  // the ring may have been meant for one of them
+    wake_sleepers();  // the doorbell may have been rung for another thread
   }
 }
 
@@ -149,9 +150,10 @@ void Progress::continue_in_background() {
   }
 }
 
-// The thread takes no signals, so that they interrupt the threads that can handle them.
+// The thread blocks all signals, so that they interrupt the threads that can handle them.
 void Progress::start() {
-  // For this thread and one that waits, so that a process at rest always has the same descriptors.
+  // One for the progress thread and one for a caller, so that an idle process always has the same
+  // descriptors.
   while (spare_eventfds_.size() < 2) spare_eventfds_.emplace_back(new_eventfd(), "eventfd");
   sigset_t all, usual;
   sigfillset(&all);
@@ -187,7 +189,8 @@ void Progress::serve() {
       continue;
     }
     is_sweep_due_ = true;
-    // First, so that whoever leaves work after the look below also sees this and ends the standby.
+    // Store this first. A caller that leaves work after the check below then sees it, and wakes
+    // this thread.
     standby_ = kLongStandby;
     if (has_background_work_.exchange(false)) num_short_periods = kNumShortPeriods;
     const bool is_short = num_short_periods > 0;
@@ -199,7 +202,7 @@ void Progress::serve() {
   }
 }
 
-// Until a caller waits.
+// Makes progress on the progress thread, until a caller starts to wait.
 void Progress::drive(uint64_t num_waits) {
   Caller plain;
   Lock lock(*this, plain);

@@ -1,9 +1,12 @@
-// Moves the bytes of one communicator or engine: its lock, its waiting, and its progress thread.
+// Moves the bytes of one communicator or engine. It has the lock, the wait loop and the progress
+// thread.
 //
 // A thread that waits does the work itself. It spins for a few microseconds, yields for up to a
-// millisecond, and then sleeps in `poll`. The progress thread takes over only when nobody has
-// waited for a while. It finds that out from a timer, because waking it for each non-blocking call
+// millisecond, and then sleeps in `poll`. The progress thread takes over only when no thread has
+// waited for a while. It uses a timer to detect that, because waking it for each non-blocking call
 // would cost more than most calls do.
+//
+// tests/native/models/wakeups.py is a separate model of the sleeping: change the two together.
 #pragma once
 
 #include <atomic>
@@ -17,22 +20,25 @@
 
 namespace hixl {
 
-// The thread that has called in. A Python thread lets go of the GIL only when this tells it to.
+// The calling thread. A Python thread releases the GIL only when `will_block` is called.
 class Caller {
  public:
   virtual void will_block() {}
 };
 
-// Tells a thread outside the lock that work in the background needs its attention.
+// Notifies a thread that does not hold the lock (the watchdog) that background work needs
+// attention.
 class Signal {
  public:
   void raise() { ++count_, wake(count_, sleepers_); }
-  // Says that there is work to look after. Unlike `raise`, this makes no system call.
+  // Records that there is background work to check. Unlike `raise`, this makes no system call.
   void note_work() { has_work_ = true; }
-  // Sleeps until it is raised, or was since the last wait. If there is work, or `has_work`, it
-  // sleeps for one nap at most. For one thread.
+  // Sleeps until the signal is raised, or returns at once if it was raised since the last wait.
+  // After `note_work`, or with `has_work`, it sleeps for one check interval at most. Only one
+  // thread may call this.
   void wait(bool has_work) {
-    while (count_ == seen_ && !nap(count_, sleepers_, seen_) && !has_work && !has_work_) continue;
+    while (count_ == seen_ && !futex_wait(count_, sleepers_, seen_) && !has_work && !has_work_)
+      continue;
     seen_ = count_, has_work_ = false;
   }
 
@@ -48,11 +54,12 @@ class Task {
   enum State : uint8_t { kRunning, kSucceeded, kFailed };
 
   Task() = default;
-  Task(const Task&) {}  // a copy has yet to run
+  Task(const Task&) {}  // a copy is a new task that has not run
 
-  // For any thread. Once it is not `kRunning`, nothing touches the task or its memory.
+  // Any thread may call this. Once the state is not `kRunning`, nothing accesses the task or its
+  // memory.
   State state() const { return state_.load(); }
-  // Under the lock. A failure always raises `signal`. A success does so only after
+  // Call these under the lock. A failure always raises `signal`. A success raises it only after
   // `signal_success`.
   void signal_end(Signal& signal) { on_end_ = &signal; }
   void signal_success() { signals_success_ = true; }
@@ -71,13 +78,13 @@ class Task {
 
 class Progress {
  public:
-  // What is driven. All of it is called under the lock, and none of it blocks or throws.
+  // The communicator or engine. All methods are called under the lock, and must not block or throw.
   class Client {
    public:
-    // Does a bounded amount of what is pending. A *sweep* also looks for what nobody waits for:
-    // new connections, and messages from any peer.
+    // Does a bounded amount of the pending work. A *sweep* also handles what no call is waiting
+    // for: new connections, and messages from any peer.
     virtual void advance(bool sweeps) = 0;
-    // Adds whatever would give a sweep something to do.
+    // Adds the descriptors whose events would give a sweep something to do.
     virtual void watch(Watchlist& list) = 0;
     virtual bool is_busy() const = 0;
     // False if the awaited peer probably needs this core.
@@ -108,12 +115,12 @@ class Progress {
   void stop();  // call it without the lock
   void close_descriptors() { doorbell_ = -1, spare_eventfds_.clear(); }
 
-  // Works until `task` has ended, or for `seconds`. Only an `eager` wait spins and yields before
-  // anything has moved.
+  // Makes progress until `task` has ended, or for `seconds`. An `eager` wait starts by spinning and
+  // yielding. Any other wait sleeps at once, and spins only after some progress.
   void wait(Lock& lock, const Task& task, double seconds, bool eager);
-  // Call before leaving work unfinished.
+  // Call this before returning with unfinished work, so that the progress thread takes it over.
   void continue_in_background();
-  // Whether this thread holds the lock, as it does in a callback, or a signal handler within one.
+  // Whether this thread holds the lock. It does in a callback, and in a signal handler within one.
   bool is_mine() const { return owner_.load(std::memory_order_relaxed) == this_thread(); }
 
   Activity activity = 0;
@@ -136,11 +143,11 @@ class Progress {
   std::mutex mutex_;
   std::atomic<uintptr_t> owner_ = 0;
   std::atomic<int> num_contenders_ = 0;
-  std::vector<int> sleepers_;  // the eventfd of each
+  std::vector<int> sleepers_;  // the eventfd of each sleeping thread
   std::vector<Descriptor> spare_eventfds_;
 
-  // Hints between callers and the progress thread. A stale one costs only time.
-  std::atomic<uint64_t> num_waits_ = 0;  // begun, and ended
+  // Hints between callers and the progress thread. A stale value only causes a delay.
+  std::atomic<uint64_t> num_waits_ = 0;  // increases when a wait begins and when it ends
   std::atomic<int> num_waiters_ = 0;
   std::atomic<bool> is_sweep_due_ = false, has_background_work_ = false, is_stopping_ = false;
   Word standby_ = kAwake;

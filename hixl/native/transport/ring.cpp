@@ -26,7 +26,7 @@ struct RingChannel::Record {
 
 namespace {
 
-// One call, in place of a fault for each page during the first messages.
+// Maps all pages in one call, instead of one page fault each during the first messages.
 void map_pages(std::byte* ring, size_t nbytes) {
   constexpr int kPopulateWrite = 23;
   madvise(ring, nbytes, kPopulateWrite);
@@ -42,7 +42,8 @@ RingChannel::RingChannel(Direction out, Direction in, size_t ring_bytes, Reserve
       reserve_(std::move(reserve)),
       doorbell_(doorbell),
       activity_(activity) {
-  if (ring_bytes & (ring_bytes - 1)) throw std::invalid_argument("a ring holds a power of two");
+  if (ring_bytes & (ring_bytes - 1))
+    throw std::invalid_argument("a ring's size must be a power of two");
   in_.control->reader.store(doorbell.name());
 }
 
@@ -73,7 +74,7 @@ size_t RingChannel::flush() {
 
 bool RingChannel::has_room(size_t nbytes) { return flush() == 0 && fits(nbytes + 2 * kCacheLine); }
 
-// There must also be room for the word of the following record.
+// There must also be room for the first word of the following record.
 bool RingChannel::fits(size_t footprint) {
   const size_t until_end = ring_bytes_ - (written_ & (ring_bytes_ - 1));
   const uint64_t end = written_ + (footprint > until_end ? until_end : 0) + footprint + kCacheLine;
@@ -144,8 +145,8 @@ void RingChannel::pop() {
   ++activity_;
 }
 
-// Call after a sequentially consistent store. Either this sees the sleeper, or the sleeper's last
-// try sees that store.
+// Call this after a sequentially consistent store. Then either this function sees the sleeper, or
+// the sleeper sees that store when it tries once more before it sleeps.
 void RingChannel::wake(std::atomic<uint64_t>& sleeper) const {
   if (sleeper.load() == 0) return;
   if (const uint64_t name = sleeper.exchange(0)) doorbell_.ring(name);
@@ -155,7 +156,7 @@ void RingChannel::watch(Watchlist&, bool reads) {
   if (reads) in_.control->sleeping_reader.store(doorbell_.name());
   if (is_full_) {
     out_.control->sleeping_writer.store(doorbell_.name());
-    // A reader that expects nothing does not watch its ring, but empties it when it is woken.
+    // A reader that expects no message does not watch its ring, but empties it when it is woken.
     const uint64_t reader = out_.control->reader.load();
     if (reader != doorbell_.name()) doorbell_.ring(reader);
   }
@@ -163,11 +164,13 @@ void RingChannel::watch(Watchlist&, bool reads) {
 
 void RingChannel::retract() {
   out_.control->num_retracted.fetch_add(1);
-  std::atomic_thread_fence(std::memory_order_release);  // who reads a later write sees the count
+  // A peer that reads any later write of this thread also sees the new count.
+  std::atomic_thread_fence(std::memory_order_release);
 }
 
 uint32_t RingChannel::num_retracted_by_peer() const {
-  std::atomic_thread_fence(std::memory_order_acquire);  // after the reads that it vouches for
+  // The earlier reads of lent memory must complete before the load below.
+  std::atomic_thread_fence(std::memory_order_acquire);
   return in_.control->num_retracted.load();
 }
 

@@ -1,7 +1,10 @@
-// A channel through shared memory: one ring of records for each direction.
+// A channel through shared memory, with one ring buffer of records for each direction.
 //
 // The reader polls the first word of the next record, so a short message costs it one cache line.
-// The writer clears that word of the following record before it publishes this one.
+// Before the writer publishes a record, it clears the first word of the following record.
+//
+// tests/native/models/ring_channel.py is a separate model of this protocol: change the two
+// together.
 #pragma once
 
 #include <deque>
@@ -15,19 +18,19 @@ namespace hixl {
 
 class RingChannel final : public Channel {
  public:
-  // Of one direction. It starts zeroed.
+  // The shared state of one direction. It starts zeroed.
   struct Control {
-    alignas(kCacheLine) std::atomic<uint64_t> read;  // bytes since the start; it never wraps
-    alignas(kCacheLine) Word is_reserved;            // the ring has memory, and may be read
-    Word num_retracted;                              // see `retract`
-    std::atomic<uint64_t> reader;                    // the name of its doorbell
-    std::atomic<uint64_t> sleeping_reader, sleeping_writer;  // such a name, or 0
+    alignas(kCacheLine) std::atomic<uint64_t> read;          // total bytes consumed; never wraps
+    alignas(kCacheLine) Word is_reserved;                    // the ring has memory, and may be read
+    Word num_retracted;                                      // see `retract`
+    std::atomic<uint64_t> reader;                            // the name of the reader's doorbell
+    std::atomic<uint64_t> sleeping_reader, sleeping_writer;  // a doorbell's name, or 0
   };
   struct Direction {
     Control* control;
     std::byte* ring;
   };
-  // Gives a ring its pages, where a shortage is an exception and not SIGBUS.
+  // Allocates a ring's pages, so that a memory shortage is an exception and not a SIGBUS.
   using Reserve = std::function<void(MutableBytes ring)>;
 
   // A header and its payload may together fill a quarter of `ring_bytes`.
@@ -44,12 +47,12 @@ class RingChannel final : public Channel {
   void pop() override;
   void watch(Watchlist& list, bool reads) override;
 
-  // A sender that has told its peer to read memory in place calls `retract` before it reuses that
-  // memory early. A reader that then still finds the old count has read the right bytes.
+  // A sender that has lent memory calls `retract` if it must reuse that memory before the peer has
+  // finished reading. If the reader finds the count unchanged after its copy, the copy is correct.
   void retract();
   uint32_t num_retracted_by_peer() const;
 
-  bool past_cache = false;  // how payloads are written; see `Choice`
+  bool past_cache = false;  // whether writes of payloads bypass the cache
 
  private:
   struct Record;

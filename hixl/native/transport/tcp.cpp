@@ -18,7 +18,7 @@ void set_option(int socket, int level, int name, int value) {
   setsockopt(socket, level, name, &value, sizeof value);
 }
 
-// Nothing is looked up: `ip` is numeric.
+// `ip` must be numeric: no name is resolved.
 auto address_of(const std::string& ip, int port) {
   addrinfo hints = {}, *found = nullptr;
   hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, hints.ai_socktype = SOCK_STREAM;
@@ -44,7 +44,7 @@ class TcpTransport::TcpListener final : public Listener {
   }
 
   std::unique_ptr<Channel> accept(Activity& activity) override {
-    // Asking is several times cheaper than an `accept` that finds nobody.
+    // `poll` is several times cheaper than an `accept` that finds no connection.
     pollfd waiting = {socket_, POLLIN, 0};
     if (poll(&waiting, 1, 0) <= 0) return nullptr;
     const int fd = accept4(socket_, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
@@ -56,13 +56,14 @@ class TcpTransport::TcpListener final : public Listener {
                                          activity);
   }
 
-  // A caller that cannot be accepted would keep a sleeper awake. It is tried after the next nap.
+  // A connection that cannot be accepted would make `poll` return at once, forever. So the socket
+  // is not watched then, and the next sweep tries again.
   void watch(Watchlist& list) override {
     if (!is_short_of_descriptors_) list.add(socket_, POLLIN);
   }
 
   int port() const override {
-    sockaddr_in6 address = {};  // the port lies at the same place for IPv4
+    sockaddr_in6 address = {};  // the port has the same offset for IPv4
     socklen_t nbytes = sizeof address;
     getsockname(socket_, reinterpret_cast<sockaddr*>(&address), &nbytes);
     return ntohs(address.sin6_port);

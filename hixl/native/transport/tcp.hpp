@@ -7,8 +7,8 @@ namespace hixl {
 
 class TcpTransport final : public Transport {
  public:
-  // With `silence_s` above 0, a connection ends when the peer's kernel has not answered for so
-  // long. Its peers must then always read: a full receive buffer counts as silence.
+  // If `silence_s` is above 0, a connection ends when the peer's kernel has not responded for that
+  // long. Peers must then always read, because a full receive buffer counts as no response.
   TcpTransport(size_t max_payload_bytes, double silence_s)
       : max_payload_bytes_(max_payload_bytes), silence_s_(silence_s) {}
 

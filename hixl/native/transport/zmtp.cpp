@@ -24,8 +24,8 @@ constexpr std::string_view kReady = "\5READY", kPing = "\4PING", kPong = "\4PONG
 constexpr std::string_view kSocketType = "\13Socket-Type\0\0\0\6DEALER"sv;
 constexpr size_t kMaxPingContextBytes = 16;
 
-// One system call fetches a small message whole. Beyond this, a second copy costs more than a
-// second call.
+// Each `recv` asks for this much, so one system call fetches a whole small message. For more bytes,
+// the extra copy would cost more than a second system call.
 constexpr size_t kReadAheadBytes = 16 << 10;
 // A payload that is read in pieces smaller than `kReadAheadBytes` is fetched this much at a time.
 constexpr size_t kScatterBytes = 128 << 10;
@@ -50,7 +50,7 @@ class Prefix {
   size_t size_;
 };
 
-// The greeting, and the READY command behind it.
+// The greeting, followed by the READY command.
 std::string handshake() {
   std::string text(kGreetingBytes, '\0');
   text[0] = '\xff', text[9] = '\x7f', text[kVersionAt] = 3, text[kVersionAt + 1] = 1;
@@ -67,7 +67,7 @@ ZmtpChannel::ZmtpChannel(Descriptor socket, size_t max_payload_bytes, Activity& 
     : socket_(std::move(socket)), max_payload_bytes_(max_payload_bytes), activity_(activity) {}
 
 void ZmtpChannel::fail_to_connect(int code) {
-  end(code == ECONNRESET || code == EPIPE ? LinkState::hung_up : LinkState::refused);
+  end(code == ECONNRESET || code == EPIPE ? LinkState::disconnected : LinkState::refused);
 }
 
 void ZmtpChannel::end(LinkState state) {
@@ -82,7 +82,7 @@ bool ZmtpChannel::finish_handshake() {
   if (phase_ == Phase::messages) return true;
   if (state_ != LinkState::open) return false;
   if (phase_ == Phase::connecting) {
-    static const std::string mine = handshake();  // a new socket takes it whole
+    static const std::string mine = handshake();  // fits in a new socket's buffer
     if (::send(socket_, mine.data(), mine.size(), MSG_NOSIGNAL) < 0) {
       if (!should_retry()) fail_to_connect(errno);
       return false;
@@ -105,7 +105,7 @@ bool ZmtpChannel::finish_handshake() {
   return true;
 }
 
-// A stranger is told from its first byte, since it may never send 64.
+// Rejects a client of another protocol by its first byte, because it may never send all 64.
 bool ZmtpChannel::check_greeting() {
   if (!fill(1)) return false;
   if (inbox_.data()[0] != std::byte(0xff)) return end(LinkState::broken), false;
@@ -145,7 +145,7 @@ size_t ZmtpChannel::flush() {
   return backlog_.size();
 }
 
-// The kernel calls a socket writable once a good part of its buffer is free.
+// The kernel reports a socket as writable once a large part of its buffer is free.
 bool ZmtpChannel::has_room(size_t) {
   if (flush() != 0 || phase_ != Phase::messages || !may_write_) return false;
   pollfd writable = {socket_, POLLOUT, 0};
@@ -164,7 +164,7 @@ bool ZmtpChannel::has_delivered() {
 
 size_t ZmtpChannel::write(std::span<const Bytes> parts) {
   if (!may_write_) return 0;
-  constexpr size_t kJoinUpToBytes = 1024;  // the kernel is slower at gathering than memcpy
+  constexpr size_t kJoinUpToBytes = 1024;  // memcpy gathers small parts faster than the kernel
   const size_t nbytes = total_bytes(parts);
   ssize_t written;
   if (nbytes <= kJoinUpToBytes) {
@@ -180,7 +180,7 @@ size_t ZmtpChannel::write(std::span<const Bytes> parts) {
     }
     written = sendmsg(socket_, &message, MSG_NOSIGNAL);
   }
-  if (written < 0 && !should_retry()) {  // what the peer sent before may still be unread
+  if (written < 0 && !should_retry()) {  // keep reading: the peer's earlier data may be unread
     may_write_ = false;
     backlog_.consume(backlog_.size());
   }
@@ -193,11 +193,11 @@ size_t ZmtpChannel::receive(MutableBytes target) {
   if (state_ != LinkState::open) return 0;
   const ssize_t nbytes = recv(socket_, target.data(), target.size(), 0);
   if (nbytes > 0) return ++activity_, nbytes;
-  if (nbytes == 0 || !should_retry()) end(LinkState::hung_up);
+  if (nbytes == 0 || !should_retry()) end(LinkState::disconnected);
   return 0;
 }
 
-// Returns whether the inbox holds that many bytes. It may move them.
+// Returns whether the inbox holds `nbytes`. This may move the inbox's bytes.
 bool ZmtpChannel::fill(size_t nbytes) {
   if (inbox_.size() >= nbytes) return true;
   const size_t wanted = std::max(nbytes - inbox_.size(), kReadAheadBytes);
@@ -216,15 +216,17 @@ std::optional<ZmtpChannel::Frame> ZmtpChannel::frame_at(size_t offset) {
   return frame;
 }
 
-// Of a header or a command at the front of the inbox.
+// Returns the body of the header frame or command frame at the front of the inbox, once it is
+// whole.
 std::optional<Bytes> ZmtpChannel::body_of(const Frame& frame) {
   if (frame.nbytes > kMaxHeaderBytes) return end(LinkState::broken), std::nullopt;
   if (!fill(frame.prefix_bytes + frame.nbytes)) return {};
   return Bytes(inbox_.data() + frame.prefix_bytes, frame.nbytes);
 }
 
-// Any bytes count as a sign of life, so a PING needs no answer while others are on their way.
-void ZmtpChannel::obey(Bytes command) {
+// Answers a PING. Any bytes show that this end is alive, so no PONG is needed if there is a
+// backlog.
+void ZmtpChannel::on_command(Bytes command) {
   constexpr size_t kContextAt = kPing.size() + 2;
   if (!starts_with(command, kPing) || command.size() < kContextAt) return;
   if (!may_write_ || backlog_.size() != 0) return;
@@ -250,7 +252,7 @@ const Message* ZmtpChannel::peek() {
     const auto body = (first = frame_at(0)) ? body_of(*first) : std::nullopt;
     if (!body) return nullptr;
     if (!(first->flags & kCommand)) break;
-    obey(*body);
+    on_command(*body);
     inbox_.consume(first->prefix_bytes + first->nbytes);
   }
   const size_t first_end = first->prefix_bytes + first->nbytes;

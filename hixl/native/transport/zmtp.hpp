@@ -1,8 +1,9 @@
 // A channel over a stream socket, in ZeroMQ's wire format: ZMTP 3.1 (RFC 37) with the NULL
-// mechanism, as a DEALER. A libzmq DEALER or ROUTER can be the peer.
+// mechanism, as a DEALER. The peer can be a libzmq DEALER or ROUTER.
 //
 // The caller's thread makes the system calls, and a large payload goes straight from the kernel to
-// its target. A message is a frame for the header and, unless it is empty, one for the payload.
+// its target. A message is one frame for the header and, unless the payload is empty, one frame for
+// the payload.
 #pragma once
 
 #include <optional>
@@ -15,7 +16,7 @@ namespace hixl {
 
 class ZmtpChannel final : public Channel {
  public:
-  // `socket` does not block, and may still be connecting.
+  // `socket` is non-blocking, and may still be connecting.
   ZmtpChannel(Descriptor socket, size_t max_payload_bytes, Activity& activity);
 
   using Channel::send;
@@ -29,7 +30,7 @@ class ZmtpChannel final : public Channel {
   void pop() override;
   void watch(Watchlist& list, bool reads) override;
 
-  // For a `connect` that has failed at once.
+  // Call this if `connect` failed immediately.
   void fail_to_connect(int code);
 
  private:
@@ -44,7 +45,7 @@ class ZmtpChannel final : public Channel {
   bool check_greeting();
   std::optional<Frame> frame_at(size_t offset);
   std::optional<Bytes> body_of(const Frame& frame);
-  void obey(Bytes command);
+  void on_command(Bytes command);
   bool fill(size_t nbytes);
   size_t receive(MutableBytes target);
   size_t write(std::span<const Bytes> parts);
@@ -61,7 +62,7 @@ class ZmtpChannel final : public Channel {
 
   ByteQueue inbox_;
   std::vector<std::byte> header_;
-  Message message_;  // once it is popped, `unread` counts what is still to be discarded
+  Message message_;  // after `pop`, `unread` counts the bytes that must still be discarded
   bool has_message_ = false;
 };
 

@@ -1,4 +1,4 @@
-"""Both ends of each kind of channel, in one process, and the bytes of ZMTP."""
+"""Helpers that make both ends of each kind of channel in one process, and ZMTP frames."""
 
 import select
 import time
@@ -32,13 +32,13 @@ def transport_of(kind, secret="a secret for channels"):
         yield Transport.tcp(MAX_PAYLOAD_BYTES, 0)
         return
     with closing(Network(Address(LOOPBACK, 0), Settings(secret=secret))) as network:
-        network._encrypted = True  # as it is off loopback
+        network._encrypted = True  # as for an address other than loopback
         yield network.transport(MAX_PAYLOAD_BYTES, WINDOW_BYTES)
 
 
 @contextmanager
 def connected(kind):
-    """The end that dialled, and the one that was accepted."""
+    """Yield the end that connected, and the end that was accepted."""
     with ExitStack() as stack:
         if kind == "ring":
             segment = Segment.create(4 * KiB + 2 * RING_BYTES, "test")
@@ -56,10 +56,10 @@ def connected(kind):
 
 
 def until(attempt, *senders):
-    """Its first result that is not None or False. Meanwhile the `senders` are flushed."""
+    """Repeat `attempt` until its result is not None or False, and keep flushing the `senders`."""
     deadline = time.monotonic() + 20
     while (result := attempt()) is None or result is False:
-        assert time.monotonic() < deadline, "nothing came"
+        assert time.monotonic() < deadline, "timed out"
         for sender in senders:
             sender.flush()
         time.sleep(0)
@@ -74,7 +74,7 @@ def receive(channel, *senders):
 
 
 def sleep_on(channel, reads, attempt, timeout_s):
-    """As a waiting thread does. Returns whether it had a reason to wake."""
+    """Sleep as a waiting thread does. Return False if the sleep timed out."""
     is_ready, watched = channel.watch(reads)
     poller = select.poll()
     for fd, events in watched:

@@ -1,4 +1,4 @@
-"""What `native/transport/channel.hpp` promises, on every kind of channel."""
+"""Every kind of channel keeps the contract in `native/transport/channel.hpp`."""
 
 import random
 import threading
@@ -24,14 +24,14 @@ NETWORKS = pytest.mark.parametrize("kind", KINDS[1:])
 
 @pytest.fixture(params=[(kind, way) for kind in KINDS for way in (1, -1)], ids=str)
 def ends(request):
-    """The sender and the receiver, each way round."""
+    """The sender and the receiver, in both directions."""
     kind, way = request.param
     with connected(kind) as both:
         yield both[::way]
 
 
 def fill(sender):
-    """Sends until the backlog stays. Returns the number of messages."""
+    """Send until a backlog remains. Return the number of messages sent."""
     for count in range(1, 10_000):
         sender.send(count.to_bytes(4), [bytes([count % 251]) * MAX_PAYLOAD_BYTES])
         if sender.flush() > 4 * MAX_PAYLOAD_BYTES:
@@ -40,7 +40,7 @@ def fill(sender):
 
 
 def take(receiver, sender, rng, expected):
-    """In any mix of the ways to read, and perhaps not all of it."""
+    """Receive one message by a random mix of `read` and `view`, and perhaps only in part."""
     header, payload = expected
     assert until(receiver.peek, sender) == (header, len(payload), len(payload))
     done = 0
@@ -66,7 +66,7 @@ def test_messages_arrive_whole_and_in_order_however_they_are_sent_and_read(ends)
             parts = zip([0, *cuts], [*cuts, len(payload)], strict=True)
             sender.send(header, [memoryview(payload)[start:stop] for start, stop in parts])
             sent.append((header, bytes(payload)))
-            payload[:] = bytes(len(payload))  # the sender's memory is its own again
+            payload[:] = bytes(len(payload))  # the sender may reuse its memory at once
         for _ in range(rng.randint(0, len(sent))):
             take(receiver, sender, rng, sent.popleft())
     while sent:
@@ -94,10 +94,10 @@ def test_a_full_direction_does_not_hold_up_the_other(ends):
 def test_a_sleeping_receiver_is_woken_by_a_message_and_not_before(ends):
     sender, receiver = ends
     until(lambda: not sleep_on(receiver, True, receiver.peek, 0.02))
-    (later := threading.Timer(0.05, sender.send, [b"news", []])).start()
+    (later := threading.Timer(0.05, sender.send, [b"wake up", []])).start()
     assert sleep_on(receiver, True, receiver.peek, 20)
     later.join()
-    assert receive(receiver) == (b"news", b"")
+    assert receive(receiver) == (b"wake up", b"")
 
 
 def test_a_sleeping_sender_is_woken_by_room_and_not_before(ends):
@@ -125,34 +125,34 @@ def test_a_sleeping_sender_is_woken_by_room_and_not_before(ends):
         later.join()
 
 
-def test_a_header_is_never_empty_or_endless(ends):
+def test_a_header_is_never_empty_or_too_long(ends):
     for header in (b"", bytes(1 << 20)):
         with pytest.raises(ValueError, match=r"header|does not fit"):
             ends[0].send(header, [])
 
 
 @NETWORKS
-def test_what_came_before_a_hang_up_can_be_read_and_later_sends_are_dropped(kind):
+def test_messages_from_before_a_disconnection_can_be_read_and_later_sends_are_dropped(kind):
     with transport_of(kind) as transport:
         listener = transport.listen(LOOPBACK, 0)
         near = transport.dial(LOOPBACK, listener.port)
         near.send(b"first", [])
         far = until(listener.accept, near)
         receive(far, near)
-        far.send(b"last", [b"words"])
+        far.send(b"last", [b"payload"])
         until(near.peek, far)
         far.close(), listener.close()
-        assert receive(near) == (b"last", b"words")
+        assert receive(near) == (b"last", b"payload")
         until(lambda: near.peek() is None and near.state is LinkState.HUNG_UP)
-        near.send(b"anyone?", [bytes(1000)])
+        near.send(b"dropped", [bytes(1000)])
         assert near.flush() == 0 and not near.has_room(1)
         near.close()
 
 
 @NETWORKS
-def test_an_address_where_nothing_listens_is_told_from_a_hang_up(kind):
-    with transport_of(kind) as transport, reserved_port() as nobody:
-        channel = transport.dial(*nobody.getsockname())
+def test_a_refused_connection_is_not_reported_as_a_disconnection(kind):
+    with transport_of(kind) as transport, reserved_port() as unused:
+        channel = transport.dial(*unused.getsockname())
         until(lambda: channel.peek() is None and channel.state is not LinkState.OPEN)
         assert channel.state is LinkState.REFUSED
         channel.close()
@@ -168,11 +168,11 @@ def test_a_payload_past_the_limit_ends_the_link(kind):
 
 
 @pytest.mark.parametrize(("kind", "secret"), [("tcp", ""), ("curve", "another job's secret")])
-def test_an_encrypted_listener_hears_nobody_without_the_secret(kind, secret):
+def test_an_encrypted_listener_accepts_no_peer_without_the_secret(kind, secret):
     with transport_of("curve") as ours, transport_of(kind, secret) as theirs:
         listener = ours.listen(LOOPBACK, 0)
-        stranger = theirs.dial(LOOPBACK, listener.port)
-        stranger.send(b"let me in", [])
-        until(lambda: stranger.peek() is None and stranger.state is not LinkState.OPEN, stranger)
+        client = theirs.dial(LOOPBACK, listener.port)
+        client.send(b"first", [])
+        until(lambda: client.peek() is None and client.state is not LinkState.OPEN, client)
         assert listener.accept() is None
-        stranger.close(), listener.close()
+        client.close(), listener.close()

@@ -1,4 +1,4 @@
-"""The native channel against a real libzmq, and against bytes that a test has made."""
+"""The native channel against a real libzmq, and against raw ZMTP bytes."""
 
 import random
 import socket
@@ -34,58 +34,58 @@ def context():
         yield made
 
 
-def talk(channel, peer, route=()):
+def echo_messages(channel, peer, route=()):
     for header, payload in MESSAGES:
         frames = [header, payload] if payload else [header]
         channel.send(header, [payload])
         until(lambda: peer.poll(0) or None, channel)
-        heard = peer.recv_multipart()
-        route = heard[: len(heard) - len(frames)]
-        assert heard[len(route) :] == frames
+        received = peer.recv_multipart()
+        route = received[: len(received) - len(frames)]
+        assert received[len(route) :] == frames
         peer.send_multipart([*route, *frames])
         assert receive(channel) == (header, payload)
 
 
-def test_a_pyzmq_dealer_can_dial_it(listener, context):
+def test_a_pyzmq_dealer_can_connect_to_the_channel(listener, context):
     with context.socket(zmq.DEALER) as peer:
         peer.connect(f"tcp://{LOOPBACK}:{listener.port}")
         with closing(until(listener.accept)) as channel:
-            talk(channel, peer)
+            echo_messages(channel, peer)
 
 
 @pytest.mark.parametrize("kind", [zmq.DEALER, zmq.ROUTER])
-def test_it_can_dial_a_pyzmq_socket(context, kind):
+def test_the_channel_can_connect_to_a_pyzmq_socket(context, kind):
     with context.socket(kind) as peer:
         port = peer.bind_to_random_port(f"tcp://{LOOPBACK}")
         with closing(Transport.tcp(MAX_BYTES, 0).dial(LOOPBACK, port)) as channel:
-            talk(channel, peer)
+            echo_messages(channel, peer)
 
 
-def test_it_answers_heartbeats(listener, context):
+def test_the_channel_answers_heartbeats(listener, context):
     with context.socket(zmq.DEALER) as peer:
         peer.heartbeat_ivl, peer.heartbeat_timeout = 20, 500
         peer.connect(f"tcp://{LOOPBACK}:{listener.port}")
         with closing(until(listener.accept)) as channel:
             deadline = time.monotonic() + 1.2
             until(lambda: channel.peek() or time.monotonic() > deadline)
-            talk(channel, peer)
+            echo_messages(channel, peer)
 
 
 def test_a_stream_may_be_cut_anywhere(listener):
     stream = GREETING + READY + b"\x04\x06\x05OTHER" + frame(b"one", more=True, long=True)
     stream += frame(b"x" * 300) + frame(b"two", more=True) + frame(b"") + frame(b"three")
     for seed in range(30):
-        rng, heard, done = random.Random(seed), [], 0
+        rng, received, done = random.Random(seed), [], 0
         with socket.create_connection((LOOPBACK, listener.port)) as peer:
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             with closing(until(listener.accept)) as channel:
-                while len(heard) < 3:
+                while len(received) < 3:
                     done += peer.send(stream[done : done + rng.randint(1, 1 + seed)])
                     if (message := channel.peek()) and (payload := channel.view()) is not None:
-                        heard.append((message[0], payload))
+                        received.append((message[0], payload))
                         channel.pop()
                     assert channel.state is LinkState.OPEN
-        assert heard == [(b"one", b"x" * 300), (b"two", b""), (b"three", b"")]
+        assert received == [(b"one", b"x" * 300), (b"two", b""), (b"three", b"")]
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_a_stream_may_be_cut_anywhere(listener):
     ],
     ids=range(7),
 )
-def test_a_peer_that_breaks_the_format_is_hung_up_on(listener, stream):
+def test_a_peer_that_breaks_the_format_is_disconnected(listener, stream):
     with socket.create_connection((LOOPBACK, listener.port)) as peer:
         peer.sendall(stream)
         with closing(until(listener.accept)) as channel:

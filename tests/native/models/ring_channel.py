@@ -124,7 +124,7 @@ class _Attempt(tuple):
 
 
 def messages(steps):
-    sizes = 2, 2, 2, 1  # the third wraps and must wait for room; the last lies on an old header
+    sizes = 2, 2, 2, 1  # the third wraps and must wait for room; the last reuses an old header
     ends = (partial(each_message, steps, who, sizes) for who in ("writer", "reader"))
     yield check(*ends, total_order=True)
 

@@ -21,11 +21,11 @@ from tests.native.checker import (
 )
 
 STEPS = {
-    # The signal in progress.hpp counts up, and calls `wake` in wait.hpp.
+    # Signal::raise in progress.hpp, and `wake` in wait.hpp
     "ring": SEQ_CST,
     "count": SEQ_CST,
     "wake": True,
-    # The futex sleep in wait.hpp. FUTEX_WAIT compares the word with its old value.
+    # `futex_wait` in wait.hpp. FUTEX_WAIT compares the word with its old value.
     "announce": SEQ_CST,
     "compare": True,
     "withdraw": SEQ_CST,
