@@ -1,4 +1,4 @@
-"""`make installs`: a wheel, an sdist and a git URL, each tried in a clean environment."""
+"""`make installs`: install from a wheel, an sdist and a git URL, each into a new environment."""
 
 import json
 import os
@@ -25,15 +25,30 @@ CLIENT = """
 
 
 def build(folder):
-    """The sdist, and the wheel that is built from it."""
-    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True)
+    """Return the sdist and the manylinux wheel that `make wheel` would build."""
+    subprocess.run([sys.executable, ROOT / "packaging/build_wheel.py", folder], check=True)
     return next(folder.glob("*.tar.gz")), next(folder.glob("*.whl"))
 
 
+def without_compiler(environment):
+    """Return variables with which only the programs and packages of `environment` are found."""
+    kept = {name: value for name, value in os.environ.items() if name not in ("CC", "CXX")}
+    return kept | {"PATH": str(environment / "bin"), "PYTHONPATH": ""}
+
+
+def install(source, environment):
+    """Make a virtual environment, and install `source` there. A wheel gets no compiler."""
+    subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+    variables = without_compiler(environment) if str(source).endswith(".whl") else None
+    subprocess.run(
+        [environment / "bin/pip", "install", "--quiet", source], env=variables, check=True
+    )
+
+
 def try_out(environment):
-    """A job, a diagnosis and a pool, by what is installed there."""
+    """Run a job, a diagnosis and a pool with what is installed there, and with no compiler."""
     hixl, python = environment / "bin/hixl", environment / "bin/python"
-    options = {"cwd": environment, "env": {**os.environ, "PYTHONPATH": ""}, "text": True}
+    options = {"cwd": environment, "env": without_compiler(environment), "text": True}
 
     def output_of(*command):
         return subprocess.check_output(command, timeout=120, **options)
@@ -59,7 +74,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         for number, source in enumerate([*build(Path(folder)), f"git+{ROOT.as_uri()}"]):
             environment = Path(folder, f"env{number}")
-            subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-            subprocess.run([environment / "bin/pip", "install", "--quiet", source], check=True)
+            install(source, environment)
             try_out(environment)
             print(f"{source} works")

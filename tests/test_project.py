@@ -1,9 +1,10 @@
 """The project as a newcomer meets it: the demo, the examples, and a wheel."""
 
+import platform
 import re
+import shutil
 import subprocess
 import sys
-import sysconfig
 
 import pytest
 
@@ -47,16 +48,20 @@ def test_readers_of_a_real_model_say_what_a_plain_load_says_and_follow_an_update
     assert unshared - shared > 1.5 * size
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 @pytest.mark.slow
-def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path, monkeypatch):
-    monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "Plain")  # unoptimised, so soon compiled
+def test_the_manylinux_wheel_installs_and_runs_with_no_compiler(tmp_path):
     _, wheel = newcomer.build(tmp_path)
-    output_of(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
-    pip = sys.executable, "-m", "pip", "--python", tmp_path / "env"
-    output_of(*pip, "install", "--no-deps", wheel)
-    # Borrows the dependencies. The editable install is not borrowed: its hook is never loaded.
-    next(tmp_path.glob("env/lib/*/site-packages")).joinpath("deps.pth").write_text(
-        sysconfig.get_path("purelib")
-    )
-    newcomer.try_out(tmp_path / "env")
+    assert "-manylinux_2_" in wheel.name
+    newcomer.install(wheel, environment := tmp_path / "env")
+    newcomer.try_out(environment)
+
+    (module,) = environment.glob("lib/*/site-packages/hixl/_native.*.so")
+    assert not re.search("RPATH|RUNPATH", output_of("readelf", "--dynamic", module))
+    if platform.machine() == "x86_64" and shutil.which("qemu-x86_64"):
+        # NumPy needs more than the first x86-64 processor has, so this loads the module alone.
+        code = "import _native; print(*_native.instruction_sets())"
+        python = environment / "bin/python", "-c", code
+        for processor, expected in ("Opteron_G1", "portable\n"), ("Haswell", "avx2 portable\n"):
+            emulated = "qemu-x86_64", "-cpu", processor, *python
+            assert output_of(*emulated, cwd=module.parent) == expected
