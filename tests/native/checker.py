@@ -195,7 +195,7 @@ class _Memory:
         return isinstance(operation, Read | Write | Choose)
 
     def moves(self, state, n):
-        """Runs with equal variables behave alike from here. `gi_yieldfrom` is unreliable in 3.11."""
+        """Yield each state that thread `n` can lead to, with `n` and its operation's result."""
         thread = state.threads[n]
         operation = thread.point.operation
         perform = getattr(self, f"_{type(operation).__name__.lower()}")
