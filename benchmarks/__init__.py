@@ -1,1 +1,1 @@
-"""hixl beside its peers. `python -m benchmarks --help` says how to run them."""
+"""Benchmarks of hixl against other libraries. See `python -m benchmarks --help`."""

@@ -1,4 +1,7 @@
-"""Run hixl beside its peers. Each part rewrites its figures in docs/."""
+"""Compare hixl with other libraries.
+
+Each part rewrites its tables in docs/, and prints them with the targets that it met or missed.
+"""
 
 import argparse
 import os
@@ -28,7 +31,8 @@ from benchmarks import (
     transfers,
     weights,
 )
-from benchmarks.contenders import OTHER_IP
+from benchmarks.jobs import OTHER_IP
+from benchmarks.tables import Targets
 from hixl._native import instruction_sets
 from launcher import spawn
 
@@ -37,7 +41,7 @@ _ISOLATED = "HIXL_BENCHMARK_ISOLATED"
 
 
 def isolate():
-    """The peers' launchers listen on every interface; where allowed, leave them only loopback."""
+    """Restart in a network namespace if allowed: other libraries listen on every interface."""
     command = [
         "unshare",
         "--net",
@@ -63,20 +67,25 @@ def machine(*packages, others=()):
 
 def need_isolation():
     if _ISOLATED not in os.environ:
-        sys.exit("the peers listen on every interface, and `unshare --net` is not allowed here")
+        sys.exit(
+            "other libraries listen on every interface, and `unshare --net` is not allowed here"
+        )
 
 
-def run_calls(repeats):
+def run_calls(repeats, targets):
     need_isolation()
     results = {path: {n: calls.measure(path, n, repeats) for n in (2, 4)} for path in calls.PATHS}
-    beside_s = {
-        path: None if None in (seconds := spawn(calls.beside_computation, nprocs)) else max(seconds)
+    background_s = {
+        path: None
+        if None in (seconds := spawn(calls.background_all_reduce, nprocs))
+        else max(seconds)
         for path, nprocs in {"on one server": 2, "over TCP": [1, 1]}.items()
     }
-    return machine("openmpi", "mpi4py"), calls.report(results, calls.planning(repeats), beside_s)
+    planning_us = calls.planning(repeats)
+    return machine("openmpi", "mpi4py"), calls.report(results, planning_us, background_s, targets)
 
 
-def run_collectives(repeats):
+def run_collectives(repeats, targets):
     need_isolation()
     results = {
         "speed": {
@@ -87,50 +96,50 @@ def run_collectives(repeats):
     }
     plots.all_reduce(results["speed"], DOCS / "all_reduce.png")
     plots.against_open_mpi(results["speed"], DOCS / "collectives.png")
-    return machine("openmpi", "mpi4py", "torch", others=peers.versions()), report.collectives(
-        results
-    )
+    where = machine("openmpi", "mpi4py", "torch", others=peers.versions())
+    return where, report.collectives(results, targets)
 
 
-def run_moe(repeats):
-    return machine("openmpi", "mpi4py", "numpy", "torch"), report.moe(moe.measure(repeats))
+def run_moe(repeats, targets):
+    return machine("openmpi", "mpi4py", "numpy", "torch"), report.moe(moe.measure(repeats), targets)
 
 
-def run_pool(repeats):
+def run_pool(repeats, targets):
     need_isolation()
     where = machine("mooncake-transfer-engine-non-cuda", "redis", "hiredis", "transformers")
-    return where, report.stores(stores.measure(repeats)), report.kv(kv.measure(repeats))
+    rates = report.stores(stores.measure(repeats), targets)
+    return where, rates, report.kv(kv.measure(repeats), targets)
 
 
-def run_transfers(repeats):
+def run_transfers(repeats, targets):
     need_isolation()
     where = machine("nixl-cu12", "mooncake-transfer-engine-non-cuda")
     results = transfers.measure(repeats)
     plots.transfers(results["read"], DOCS / "transfers.png")
-    return where, report.transfers(results)
+    return where, report.transfers(results, targets)
 
 
-def run_weights(repeats):
-    return machine("numpy", "safetensors"), report.weights(weights.measure(repeats))
+def run_weights(repeats, targets):
+    return machine("numpy", "safetensors"), report.weights(weights.measure(repeats), targets)
 
 
-def run_streams(repeats):
+def run_streams(repeats, targets):
     return (report.streams(streams.measure(repeats)),)
 
 
-def run_tracing(repeats):
-    return machine("numpy"), report.tracing(*tracing.measure(repeats))
+def run_tracing(repeats, targets):
+    return machine("numpy"), report.tracing(*tracing.measure(repeats), targets)
 
 
-def run_accuracy(_):
-    return (report.accuracy(accuracy.measure()),)
+def run_accuracy(_, targets):
+    return (report.accuracy(accuracy.measure(), targets),)
 
 
-def run_pytorch(repeats):
-    return machine("torch", "transformers"), report.pytorch(pytorch.measure(repeats))
+def run_pytorch(repeats, targets):
+    return machine("torch", "transformers"), report.pytorch(pytorch.measure(repeats), targets)
 
 
-def run_cluster(_):
+def run_cluster(_, targets):
     return (report.cluster(cluster.model()),)
 
 
@@ -151,8 +160,8 @@ PARTS = {
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), help="parts")
+    parser.add_argument("--repeats", type=int, default=5, help="samples for each figure")
     options = parser.parse_args()
     for part, model in {"pool": kv.MODEL, "pytorch": pytorch.MODEL}.items():
         if part in options.only and _ISOLATED not in os.environ:
@@ -165,10 +174,11 @@ def main():
 
     for part in options.only:
         page = DOCS / ("clusters.md" if part == "cluster" else "performance.md")
-        figures, marker = "\n\n".join(PARTS[part](options.repeats)), f"<!-- {part} -->"
+        targets, marker = Targets(), f"<!-- {part} -->"
+        figures = "\n\n".join(PARTS[part](options.repeats, targets))
         before, _, after = page.read_text().split(marker)
         page.write_text(f"{before}{marker}\n{figures}\n{marker}{after}")
-        print(f"\n{figures}")
+        print(f"\n{figures}\n\n{targets}")
 
 
 main()

@@ -14,11 +14,11 @@ void copy_blocks(Way* way, char** targets, char** sources, size_t count, size_t 
   __atomic_thread_fence(__ATOMIC_SEQ_CST);
 }
 
-void by_libc(char* target, const char* source, size_t nbytes, const char* later) {
+void libc_memcpy(char* target, const char* source, size_t nbytes, const char* later) {
   memcpy(target, source, nbytes);
 }
 
-void asking_ahead(char* target, const char* source, size_t nbytes, const char* later) {
+void prefetching(char* target, const char* source, size_t nbytes, const char* later) {
   for (size_t at = 0; at < nbytes; at += 64) {
     if (at + 2048 < nbytes) {
       __builtin_prefetch(target + at + 2048, 1);
@@ -31,11 +31,11 @@ void asking_ahead(char* target, const char* source, size_t nbytes, const char* l
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-void by_microcode(char* target, const char* source, size_t nbytes, const char* later) {
+void rep_movsb(char* target, const char* source, size_t nbytes, const char* later) {
   __asm__ volatile("rep movsb" : "+D"(target), "+S"(source), "+c"(nbytes) : : "memory");
 }
 
-void past_the_cache(char* target, const char* source, size_t nbytes, const char* later) {
+void streaming(char* target, const char* source, size_t nbytes, const char* later) {
 #if defined(__AVX512F__)
   for (size_t at = 0; at < nbytes; at += 64) {
     _mm512_stream_si512((void*)(target + at), _mm512_load_si512(source + at));
@@ -51,10 +51,10 @@ void past_the_cache(char* target, const char* source, size_t nbytes, const char*
 #endif
 }
 
-void fetching_ahead(char* target, const char* source, size_t nbytes, const char* later) {
+void streaming_prefetching(char* target, const char* source, size_t nbytes, const char* later) {
   for (size_t at = 0; at < nbytes; at += 64) {
     __builtin_prefetch(later + at, 0, 2);
-    past_the_cache(target + at, source + at, 64, later);
+    streaming(target + at, source + at, 64, later);
   }
 }
 #endif

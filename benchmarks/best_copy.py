@@ -1,4 +1,4 @@
-"""The memory's limit: copies within one process, on every core and huge pages, with no checks."""
+"""The fastest possible copy: within one process, on all cores and huge pages, with no checks."""
 
 import ctypes
 import mmap
@@ -13,7 +13,7 @@ import numpy as np
 
 from launcher.bench.transfer import REGION_BYTES, contents
 
-_WAYS = ("by_libc", "asking_ahead", "by_microcode", "past_the_cache", "fetching_ahead")
+_WAYS = ("libc_memcpy", "prefetching", "rep_movsb", "streaming", "streaming_prefetching")
 _ROUNDS = 6
 
 
@@ -57,7 +57,7 @@ class Copy:
         self._target, self._source = target, source
 
     def time(self, direction, case, iterations):
-        """Seconds for as many bytes as a batch has, at the rate at which all the region moves."""
+        """Copy the whole region, and scale the seconds to the size of one batch."""
         cores = sorted(os.sched_getaffinity(0))
         nbytes = case[0] if self._scatters else REGION_BYTES >> (len(cores) - 1).bit_length()
         rng = np.random.default_rng(0)

@@ -1,14 +1,14 @@
 """The kinds of call that programs make, each written once for hixl and for MPI.
 
-A kind takes the library and a count of float32. It gives the function to time, which takes the
-call's number, and a function that says whether the library's results are right.
+Each kind is a function of the library and a number of float32 elements. It returns two functions:
+the one to time, which takes the call's number, and one that checks the results.
 """
 
 import time
 
 import numpy as np
 
-NUM_VARIANTS = 4096  # of sizes and counts. Neither library remembers so many
+NUM_VARIANTS = 4096  # of sizes and counts. Too many for either library to cache
 
 
 class HixlCalls:
@@ -67,7 +67,7 @@ class MpiCalls:
         self.comm.Reduce_scatter(array, out, counts)
 
     def all_to_all_v(self, array, counts):
-        """A receiver learns the counts first, as in hixl."""
+        """The ranks exchange the counts first, as in hixl."""
         self.comm.Alltoall(counts, incoming := np.empty_like(counts))
         result = np.empty(incoming.sum(), array.dtype)
         self.comm.Alltoallv([array, counts], [result, incoming])
@@ -98,7 +98,7 @@ def round_trip(library, count):
 
 
 def tagged_round_trip(library, count):
-    """Rank 0 sends with three tags. Rank 1 takes them last to first, and answers."""
+    """Rank 0 sends with three tags. Rank 1 receives them in reverse order, and replies."""
     rank, send, recv = library.rank, library.send, library.recv
     sources = [_data(tag, count) for tag in range(3)]
     targets = [np.zeros(count, "float32") for _ in sources]
@@ -116,7 +116,7 @@ def tagged_round_trip(library, count):
 
 
 def any_source(library, count):
-    """Rank 0 answers each of the others, in the order in which they ask."""
+    """Rank 0 replies to each other rank, in the order in which their messages arrive."""
     rank, send, recv, recv_any = library.rank, library.send, library.recv, library.recv_any
     mine, theirs, others = _data(rank, count), np.zeros(count, "float32"), range(1, library.size)
 

@@ -13,7 +13,7 @@ NUM_SERVERS, RANKS_PER_SERVER = 64, 8
 SIZE = NUM_SERVERS * RANKS_PER_SERVER
 LABELS = [rank // RANKS_PER_SERVER for rank in range(SIZE)]
 LATENCY_S = 50e-6
-MESSAGE_S = 5e-6  # of a rank's own time, to send one or to receive one
+MESSAGE_S = 5e-6  # a rank's CPU time to send or receive one message
 RANK_BYTES_PER_S, SERVER_BYTES_PER_S, MEMORY_BYTES_PER_S = 2e9, 12.5e9, 5e9
 TICK_S = 2e-6
 _WHOLE, _NOTHING = -1, -2  # a place's piece; see native/collectives/plan.hpp
@@ -22,7 +22,7 @@ _WHOLE, _NOTHING = -1, -2  # a place's piece; see native/collectives/plan.hpp
 class Forecast(NamedTuple):
     seconds: float
     connections: int  # of the busiest rank
-    nbytes: int  # of memory, on the fullest rank
+    nbytes: int  # of memory, on the rank that needs most
 
 
 def plans_for(operation, nbytes):
@@ -33,7 +33,7 @@ def plans_for(operation, nbytes):
 
 
 def forecast(operation, nbytes):
-    """Rounds take turns, and each ends with its slowest rank or server."""
+    """Rounds run one after another, and each lasts as long as its slowest rank or server."""
     plans = plans_for(operation, nbytes)
     piece = nbytes // (plans[0].num_pieces or (1 if operation == "all_reduce" else SIZE))
     window = piece if plans[0].is_relayed else min(piece, _native.window_bytes(SIZE))

@@ -1,4 +1,4 @@
-"""One end of one library's transfers. It sleeps until the driver calls one of its methods."""
+"""The initiator or target process of one library. It runs the methods that the driver requests."""
 
 import json
 import socket
@@ -31,7 +31,7 @@ class Hixl:
 
 
 class Nixl:
-    """Descriptors go in as arrays, its fastest form."""
+    """Descriptors are passed as arrays, which is NIXL's fastest form."""
 
     def __init__(self, name, memory, progress_thread=True, **backend):
         from nixl_cu12._api import nixl_agent, nixl_agent_config
@@ -74,7 +74,7 @@ class Nixl:
 
 
 class Mooncake:
-    """It fails batches of more than 512 blocks or 16 MiB, so they are split."""
+    """Mooncake fails batches of more than 512 blocks or 16 MiB, so they are split."""
 
     def __init__(self, name, memory):
         from mooncake.engine import TransferEngine

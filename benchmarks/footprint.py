@@ -1,12 +1,12 @@
-"""What a job costs besides its collectives: start-up, memory, idle CPU, and news of a death."""
+"""Measures a job's start-up time, memory, idle CPU use, and the time to detect a dead rank."""
 
 import statistics
 import subprocess
 import sys
 import time
 
-from benchmarks.contenders import BIN, ENV, torchrun
-from benchmarks.probes import memory_and_idle_cpu, time_to_hear_of_a_death
+from benchmarks.jobs import BIN, ENV, torchrun
+from benchmarks.probes import failure_detection_time, memory_and_idle_cpu
 from hixl.base.units import MiB
 from launcher import spawn
 
@@ -29,19 +29,19 @@ def measure(repeats):
         delays = [
             delay
             for _ in range(repeats)
-            for delay in spawn(time_to_hear_of_a_death, **options, keep_going=True)[:-1]
+            for delay in spawn(failure_detection_time, **options, keep_going=True)[:-1]
         ]
         results[path] = {
             "memory_mib": round(max(memory for memory, _ in ranks) / MiB, 1),
             "idle_cpu_percent": round(max(cpu for _, cpu in ranks[1:]) * 100, 2),
-            "death_heard_s": round(max(delays), 3),
+            "failure_detection_s": round(max(delays), 3),
         }
     print(results)
     return results
 
 
 def startup(repeats):
-    """From the command until the last of 4 ranks has its first sum."""
+    """Seconds from the command until the last of 4 ranks has its first sum."""
 
     def once(name):
         launcher = [BIN / "hixl", "run", "-n4", "--no-prefix"]

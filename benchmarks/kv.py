@@ -1,4 +1,4 @@
-"""Hand-over against the bare engine, lookups and their memory, and a cached prefix against none."""
+"""Measures KV hand-over, pool lookups and index memory, and the gain from a cached prefix."""
 
 import statistics
 import subprocess
@@ -9,10 +9,10 @@ import psutil
 
 import hixl
 import kvpool
-from benchmarks.weights import race
+from benchmarks.weights import time_in_turns
 from hixl.base.units import MiB
 from kvpool.serving import Cluster
-from launcher.bench.pool import fill_with_chains, lookup_seconds, pool_elsewhere
+from launcher.bench.pool import fill_with_chains, lookup_seconds, pool_process
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPEC, NUM_TOKENS, NUM_BLOCKS = kvpool.CacheSpec(32, 8, 128, "bfloat16"), 4096, 320
@@ -41,7 +41,7 @@ def hold():
 
 
 def hand_over(repeats):
-    """GB/s. A hand-over is all of asking for a lease, claiming, pulling and finishing."""
+    """GB/s. The time includes requesting a lease, claiming it, pulling and finishing."""
     memory, cache, blocks = sequence(2)
     planes, size = memory.reshape(64, *memory.shape[2:]), memory[0, 0, 0].nbytes
     their_blocks = np.random.default_rng(1).permutation(NUM_BLOCKS)[: len(blocks)]
@@ -75,16 +75,16 @@ def hand_over(repeats):
                 raise SystemExit(f"the {way} moved wrong bytes")
         return {
             way: here.size * size / seconds / 1e9
-            for way, seconds in race(ways, 4 * repeats).items()
+            for way, seconds in time_in_turns(ways, 4 * repeats).items()
         }
 
 
 def lookups(repeats):
-    with pool_elsewhere(64 * MiB) as (small, _), pool_elsewhere(64 * 1_000_192) as (large, pid):
+    with pool_process(64 * MiB) as (small, _), pool_process(64 * 1_000_192) as (large, pid):
         few = fill_with_chains(small, 1024)
         fill_with_chains(large, 256)
         before = _private_bytes(pid)
-        fill_with_chains(large, 100_000)  # so that it evicts, and keeps ghosts
+        fill_with_chains(large, 100_000)  # so that it evicts, and remembers evicted keys
         many = fill_with_chains(large, 1_000_000)
         many = [chain for chain in many if large.lookup(chain) == len(chain)]
         index_bytes = (_private_bytes(pid) - before) / large.stats()["num_values"]

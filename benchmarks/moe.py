@@ -1,13 +1,13 @@
-"""Dispatch and combine, beside two baselines and a plain copy."""
+"""Compares MoE dispatch and combine with two baselines and a plain copy."""
 
 import statistics
 from contextlib import ExitStack, closing
 
-from benchmarks.contenders import Contender
+from benchmarks.jobs import LibraryJob
 from benchmarks.turns import in_turns
 
 JOBS = {"hixl": "hixl", "device": "hixl", "gloo": "gloo", "openmpi": "openmpi", "copy": "hixl"}
-ITERATIONS = {128: 50, 2048: 4}  # by tokens a rank
+ITERATIONS = {128: 50, 2048: 4}  # by the number of tokens on a rank
 
 
 def measure(repeats):
@@ -15,14 +15,14 @@ def measure(repeats):
     results = {}
     for ranks in (2, 4):
         with ExitStack() as stack:
-            jobs = {n: stack.enter_context(closing(Contender(n, ranks))) for n in {*JOBS.values()}}
+            jobs = {n: stack.enter_context(closing(LibraryJob(n, ranks))) for n in {*JOBS.values()}}
             for num_tokens in ITERATIONS:
-                results[ranks, num_tokens] = _race(jobs, num_tokens, repeats)
+                results[ranks, num_tokens] = _time_in_turns(jobs, num_tokens, repeats)
                 print(ranks, num_tokens, results[ranks, num_tokens], flush=True)
     return results
 
 
-def _race(jobs, num_tokens, repeats):
+def _time_in_turns(jobs, num_tokens, repeats):
     ways, samples = list(JOBS), {way: [] for way in JOBS}
     case = {"num_tokens": num_tokens, "iterations": ITERATIONS[num_tokens]}
     for way in in_turns(ways, repeats):

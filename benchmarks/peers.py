@@ -1,4 +1,4 @@
-"""The contenders that cannot share this environment. Each is installed into a folder of its own."""
+"""Installs the libraries that cannot share this environment, each into its own folder."""
 
 import subprocess
 import sys

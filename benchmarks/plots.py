@@ -24,7 +24,7 @@ def all_reduce(speed, path):
                 SIZES, speed[suite][ranks][entry], style, color=colour, marker=".", label=label
             )
         _label_sizes(panel, ranks)
-    panels[0].set_ylabel("float32 all_reduce, µs (lower is better)")
+    panels[0].set_ylabel("float32 all_reduce, us (lower is better)")
     _save(figure, panels[0], path)
 
 

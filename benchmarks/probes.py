@@ -1,4 +1,4 @@
-"""What the ranks of `footprint.py` run. The library is loaded only once a baseline is taken."""
+"""The functions that the ranks of `footprint.py` run. They import hixl after taking a baseline."""
 
 import os
 import signal
@@ -42,16 +42,16 @@ def memory_and_idle_cpu():
     return max(samples) - before, (time.process_time() - cpu) / (time.monotonic() - wall)
 
 
-def time_to_hear_of_a_death():
+def failure_detection_time():
     import collectives
     import hixl
 
     comm, array = collectives.init(), np.zeros(MiB, "float32")
-    doom = comm.broadcast_value(time.monotonic() + 0.3)
+    kill_at = comm.broadcast_value(time.monotonic() + 0.3)
     if comm.rank == comm.size - 1:
-        threading.Timer(doom - time.monotonic(), os.kill, (os.getpid(), signal.SIGKILL)).start()
+        threading.Timer(kill_at - time.monotonic(), os.kill, (os.getpid(), signal.SIGKILL)).start()
     try:
         while True:
             comm.all_reduce(array)
     except hixl.PeerLostError:
-        return time.monotonic() - doom
+        return time.monotonic() - kill_at

@@ -1,4 +1,4 @@
-"""The same PyTorch calls on hixl's backend and on Gloo, by turns in the same processes."""
+"""The same PyTorch calls on hixl's backend and on Gloo, in turn in the same processes."""
 
 import copy
 import statistics
@@ -14,7 +14,7 @@ NUM_TRAINED_TOKENS, NUM_DECODED_TOKENS = 64, 24
 _SAMPLE_S = 0.1
 
 
-def race(actions, repeats):
+def time_in_turns(actions, repeats):
     """Median seconds for one call of each, on the slowest rank."""
     import torch
     import torch.distributed as dist
@@ -44,7 +44,7 @@ def all_reduces(groups, repeats):
     for nbytes in SIZES:
         x = torch.zeros(nbytes // 4)
         calls = {name: (lambda x=x, g=g: dist.all_reduce(x, group=g)) for name, g in groups.items()}
-        results[nbytes] = race(calls, repeats)
+        results[nbytes] = time_in_turns(calls, repeats)
         for call in calls.values():
             x.fill_(dist.get_rank())
             call()
@@ -75,7 +75,7 @@ def training(model, groups, repeats):
 
         return step
 
-    seconds = race({name: stepper(name) for name in groups}, repeats)
+    seconds = time_in_turns({name: stepper(name) for name in groups}, repeats)
     torch.testing.assert_close(*losses.values(), rtol=1e-4, atol=0)
     return seconds
 
@@ -137,8 +137,8 @@ def decoding(model, groups, repeats):
         options = {"max_new_tokens": NUM_DECODED_TOKENS, "do_sample": False, "pad_token_id": 0}
         wanted = model.generate(torch.tensor([[start]]), **options)[0].tolist()
         if any(decode(group, start) != wanted for group in groups.values()):
-            raise SystemExit("the sharded model says something else than the whole")
-        seconds = race(
+            raise SystemExit("the sharded model's tokens differ from the whole model's")
+        seconds = time_in_turns(
             {name: (lambda g=g: decode(g, start)) for name, g in groups.items()}, repeats
         )
     return {name: each / NUM_DECODED_TOKENS for name, each in seconds.items()}
@@ -161,6 +161,6 @@ def rank(repeats):
 
 
 def measure(repeats):
-    """By number of ranks, then by case, then by backend. Not pinned, for Gloo's threads' sake."""
+    """Seconds by number of ranks, case and backend. Pinning would slow Gloo's threads."""
     env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     return {n: launcher.spawn(rank, n, args=[repeats], env=env, pin=False)[0] for n in (2, 4)}

@@ -1,4 +1,4 @@
-"""One rank of one contender: it waits, asleep, for a case from the driver, then times it."""
+"""One rank of one library's job. It sleeps until the driver sends a case, and then times it."""
 
 import json
 import os
@@ -35,7 +35,7 @@ class Mpi:
         self.calls = call_kinds.MpiCalls(self.comm)
 
     def call(self, work):
-        """The datatype is spelled out, which spares mpi4py a look-up in every call."""
+        """An explicit datatype saves mpi4py a lookup in every call."""
         mpi, comm = self.mpi, self.comm
         source, target = [work.input, mpi.FLOAT], [work.output, mpi.FLOAT]
         return {
@@ -59,7 +59,7 @@ class Gloo:
         self.rank, self.size, self.barrier = dist.get_rank(), dist.get_world_size(), dist.barrier
 
     def call(self, work):
-        """Straight to the process group, past the checks in torch.distributed."""
+        """Call the process group directly, to skip the checks in torch.distributed."""
         tensors = [self.torch.from_numpy(work.output)]
         return lambda: self.group.allreduce(tensors).wait()
 
@@ -79,7 +79,7 @@ def measure(library, collective, piece, dtype, memory, iterations):
     for _ in range(iterations):
         call()
     seconds = (time.perf_counter() - start) / iterations
-    library.barrier()  # so that no rank's checking takes a core from another's last call
+    library.barrier()  # so that verifying does not slow another rank's last call
     work.reset()
     call()
     return {"seconds": seconds, "wrong": work.count_wrong()}

@@ -1,43 +1,44 @@
-"""From measurements to the tables of docs/performance.md."""
+"""Turns measurements into the tables of docs/performance.md, and checks them against targets."""
 
 import math
 from statistics import geometric_mean
 
 from benchmarks.speed import MPIS, SIZES
 from benchmarks.stores import VALUE_SIZES
-from benchmarks.tables import judged, marked, microseconds, table
+from benchmarks.tables import microseconds, table
 from benchmarks.transfers import CASES, LABELS
 from hixl.base.units import GiB, KiB, MiB, format_bytes
 
 _OTHERS = ("all_gather", "reduce_scatter", "broadcast", "all_to_all")
 
 
-def collectives(results):
+def collectives(results, targets):
     speed, footprint = results["speed"], results["footprint"]
     ranks = list(speed["all_reduce"])
 
     def gains(suite, ours, theirs, sizes=SIZES):
-        """By number of ranks, how many times faster at each size."""
+        """For each number of ranks, how many times as fast `ours` is at each size."""
         return [
             [b / a for n, a, b in zip(SIZES, t[ours], t[theirs], strict=True) if n in sizes]
             for t in speed[suite].values()
         ]
 
     def row(title, target, summary, by_ranks):
-        return [title, f"{target:g}", *(judged(summary(each), target) for each in by_ranks)]
+        pairs = zip(ranks, map(summary, by_ranks), strict=True)
+        return [title, *(targets.at_least(f"{title}, {n} ranks", x, target) for n, x in pairs)]
 
     for times in speed["all_reduce"].values():
         times["best"] = list(map(min, *(times[name] for name in MPIS)))
     mean, up_to_1_mib = geometric_mean, [n for n in SIZES if n <= MiB]
     best, release = (gains("all_reduce", "hixl", peer) for peer in ("best", "release"))
     devices = gains("all_reduce", "device", "hixl")
-    targets = [
+    ratios = [
         row("all_reduce / the best MPI at each size, mean", 2, mean, best),
-        row("The same, worst size", 1, min, best),
+        row("all_reduce / the best MPI, worst size", 1, min, best),
         row("all_reduce / the last release, mean", 1, mean, release),
-        row("The same, worst size", 1, min, release),
+        row("all_reduce / the last release, worst size", 1, min, release),
         row("all_reduce on device buffers / ordinary arrays, mean", 1, mean, devices),
-        row("The same, worst size", 1, min, devices),
+        row("all_reduce on device buffers / ordinary arrays, worst size", 1, min, devices),
         *(
             row(f"{name} / Open MPI, mean", 2, mean, gains(name, "hixl", "openmpi"))
             for name in _OTHERS
@@ -78,63 +79,60 @@ def collectives(results):
         for size in ranks
         for label, (suite, entry) in columns.items()
     ]
-    paths = [footprint[path] for path in ("shm", "zmq", "both")]
+    paths = {path: footprint[path] for path in ("shm", "zmq", "both")}
     costs = [
-        [title, f"under {most}", *(marked(f"{each[key]:g}", each[key] < most) for each in paths)]
+        [title, *(targets.under(f"{title}, {p}", paths[p][key], most, "{:g}") for p in paths)]
         for title, most, key in (
             ("Library memory of a rank, MiB", 32, "memory_mib"),
             ("CPU of a waiting rank, % of a core", 2, "idle_cpu_percent"),
-            ("From SIGKILL until every survivor has raised, s", 1, "death_heard_s"),
+            ("From SIGKILL until every survivor has raised, s", 1, "failure_detection_s"),
         )
     ]
     ours, theirs = footprint["startup_s"]["hixl"], footprint["startup_s"]["torchrun"]
+    targets.under("Start-up time / torchrun's", ours / theirs, 0.5)
     return "\n\n".join([
-        table(["Times faster", "Target", *(f"{n} ranks" for n in ranks)], targets),
+        table(["Times as fast", *(f"{n} ranks" for n in ranks)], ratios),
         "float32 all_reduce, in microseconds:",
         table(["Ranks", "Library", *map(format_bytes, SIZES)], times),
-        table(["8 ranks", "Target", "Shared memory", "TCP", "Two servers"], costs),
+        table(["8 ranks", "Shared memory", "TCP", "Two servers"], costs),
         "From the command to the first all_reduce of 4 ranks: "
-        f"{marked(f'{ours} s', 2 * ours < theirs)}, against torchrun's {theirs} s "
-        "(target: under half).",
+        f"{ours} s, against torchrun's {theirs} s.",
     ])  # fmt: skip
 
 
-def moe(results):
-    def at_most_twice(ratio):
-        return marked(f"{ratio:.2f}", ratio <= 2)
+def moe(results, targets):
+    cases = {f"{ranks} ranks, {n:,} tokens": each for (ranks, n), each in results.items()}
 
-    def times(way):
-        return [f"{each[way]:.3g}" for each in cases]
+    def times(title, way):
+        return [title, *(f"{each[way]:.3g}" for each in cases.values())]
 
-    def gains(way):
-        return [judged(min(each["gloo"], each["openmpi"]) / each[way], 3) for each in cases]
+    def row(title, check, target, figure):
+        return [title, *(check(f"{title}, {name}", figure(x), target) for name, x in cases.items())]
 
-    def costs(way):
-        return [at_most_twice(each[way] / each["copy"]) for each in cases]
+    def speedup(title, way):
+        return row(title, targets.at_least, 3, lambda x: min(x["gloo"], x["openmpi"]) / x[way])
 
-    cases = results.values()
+    def cost(title, way):
+        return row(title, targets.under, 2, lambda x: x[way] / x["copy"])
+
     rows = [
-        ["hixl", *times("hixl")],
-        ["hixl, experts' output in a device buffer", *times("device")],
-        ["PyTorch and Gloo", *times("gloo")],
-        ["NumPy and Open MPI", *times("openmpi")],
-        ["Plain copy", *times("copy")],
-        ["Times as fast as the better baseline (target: 3)", *gains("hixl")],
-        ["The same, from a device buffer", *gains("device")],
-        ["Time over the copy's (target: 2 at most)", *costs("hixl")],
-        ["The same, from a device buffer", *costs("device")],
-        [
-            "Memory taken over inputs and outputs (target: 2 at most)",
-            *(at_most_twice(each["memory"]) for each in cases),
-        ],
+        times("hixl", "hixl"),
+        times("hixl, experts' output in a device buffer", "device"),
+        times("PyTorch and Gloo", "gloo"),
+        times("NumPy and Open MPI", "openmpi"),
+        times("Plain copy", "copy"),
+        speedup("Times as fast as the better baseline", "hixl"),
+        speedup("Times as fast, from a device buffer", "device"),
+        cost("Time / plain copy", "hixl"),
+        cost("Time / plain copy, from a device buffer", "device"),
+        row("Memory / size of inputs and outputs", targets.under, 2, lambda x: x["memory"]),
     ]
-    heading = [f"{ranks} ranks, {num_tokens:,} tokens" for ranks, num_tokens in results]
-    return table(["Dispatch and combine, ms", *heading], rows)
+    return table(["Dispatch and combine, ms", *cases], rows)
 
 
-def transfers(results):
+def transfers(results, targets):
     cases = [f"{count:,} x {format_bytes(nbytes)}" for nbytes, count in CASES]
-    goals = (
+    comparisons = (
         ("Device buffers / NIXL", "mapped", "nixl", (10, 3, 1.7, 1.4)),
         ("Device buffers / the best copy", "mapped", "copy", (None, 0.9, 0.9, 0.9)),
         ("Device buffers / a bare loop", "mapped", "bare", (None,) * 4),
@@ -142,49 +140,43 @@ def transfers(results):
         ("ZeroMQ / Mooncake", "zmq", "mooncake", (1, 5, None, 1.2)),
     )
 
-    def gain(ours, theirs, target):
-        if math.isnan(theirs):
-            return ""
-        return f"{judged(theirs / ours, target)} [{target:g}]" if target else f"{theirs / ours:.2f}"
+    def row(title, *columns):
+        return [
+            title,
+            *(
+                "" if math.isnan(theirs) else targets.at_least(f"{title}, {case}", theirs / ours, x)
+                for case, ours, theirs, x in zip(cases, *columns, strict=True)
+            ),
+        ]
 
     def rate(case, us):
         if math.isnan(us):
             return ""
         return f"{us:.1f} us" if case[1] == 1 else f"{case[0] * case[1] / us / 1e3:.2f} GB/s"
 
-    gains = [
-        [f"{title}, {direction}", *map(gain, times[ours], times[theirs], targets)]
-        for title, ours, theirs, targets in goals
+    ratios = [
+        row(f"{title}, {direction}", times[ours], times[theirs], wanted)
+        for title, ours, theirs, wanted in comparisons
         for direction, times in results.items()
     ]
     rates = [[label, *map(rate, CASES, results["read"][key])] for key, label in LABELS.items()]
-    return f"{table(['Times faster [target]', *cases], gains)}\n\n{table(['Reads', *cases], rates)}"
+    return f"{table(['Times as fast', *cases], ratios)}\n\n{table(['Reads', *cases], rates)}"
 
 
-def weights(results):
-    def ms(key):
-        return f"{results[key] * 1000:,.1f} ms"
+def weights(results, targets):
+    def row(title, ours, plain, target=None):
+        times = (f"{results[key] * 1000:,.1f} ms" for key in (ours, plain))
+        return [title, *times, targets.at_least(title, results[plain] / results[ours], target)]
 
-    gib = results["readers_gib"]
+    memory = targets.under("Memory of 4 readers", results["readers_gib"], 1.1, "{:.3f} GiB")
     rows = [
-        ["Memory of 4 readers", f"{gib:.3f} GiB" + " (missed)" * (gib > 1.1), "", "", "1.1 GiB"],
-        *(
-            [
-                title,
-                ms(ours),
-                ms(plain),
-                judged(results[plain] / results[ours], goal),
-                f"{goal or ''}",
-            ]
-            for title, ours, plain, goal in (
-                ("Attaching, against a copying load", "attach", "load", 20),
-                ("The same, and touching every page", "attach and touch", "load", 0),
-                ("Publishing when warm, against `np.copyto`", "publish", "copy", 0.7),
-                ("Publishing into fresh memory, against `np.copy`", "cold", "cold copy", 0),
-            )
-        ),
+        ["Memory of 4 readers", memory, "", ""],
+        row("Attaching, against a copying load", "attach", "load", 20),
+        row("The same, and touching every page", "attach and touch", "load"),
+        row("Publishing when warm, against `np.copyto`", "publish", "copy", 0.7),
+        row("Publishing into fresh memory, against `np.copy`", "cold", "cold copy"),
     ]
-    return table(["1 GiB in 256 tensors", "hixl", "Plain", "Times faster", "Target"], rows)
+    return table(["1 GiB in 256 tensors", "hixl", "Plain", "Times as fast"], rows)
 
 
 def streams(results):
@@ -192,100 +184,85 @@ def streams(results):
     return table(["Microseconds for a tiny operation", "Enqueued", "Replayed"], rows)
 
 
-def stores(results):
+def stores(results, targets):
     cases = [f"{call}, {format_bytes(size)}" for size in VALUE_SIZES for call in ("put", "get")]
-    gains = [judged(ours / max(peers), 4) for ours, *peers in zip(*results.values(), strict=True)]
+    ratios = [
+        targets.at_least(f"hixl / the faster peer, {case}", ours / max(peers), 4)
+        for case, ours, *peers in zip(cases, *results.values(), strict=True)
+    ]
     rows = [[label, *(f"{rate:.2f}" for rate in rates)] for label, rates in results.items()]
-    return table(["GB/s", *cases], [*rows, ["Times the faster peer (target: 4)", *gains]])
+    return table(["GB/s", *cases], [*rows, ["Times as fast as the faster peer", *ratios]])
 
 
-def kv(results):
+def kv(results, targets):
     def row(title, figure, is_met, target):
-        return [title, marked(figure, is_met), target]
+        return [title, targets.check(title, figure, target, is_met)]
 
-    share, gain = (
-        results["hand-over"] / results["engine"],
-        results["recomputed_s"] / results["cached_s"],
-    )
+    share = results["hand-over"] / results["engine"]
+    gain = results["recomputed_s"] / results["cached_s"]
     few, many, index = results["lookup_us"], results["lookup_million_us"], results["index_bytes"]
     rates = f"{results['hand-over']:.1f} GB/s, {share:.0%} of the engine's"
     waits = f"{results['cached_s']:.2f} s against {results['recomputed_s']:.2f} s: {gain:.1f}x"
     rows = [
         row("Hand-over of 4,096 tokens (512 MiB)", rates, share >= 0.8, "80%"),
-        row(
-            "Lookup of 256 blocks, from another process", f"{few:.0f} us", few < 300, "under 300 us"
-        ),
-        row("The same among 1,000,000", f"{many:.0f} us", many < 2 * few, "within 2x"),
-        row("Index memory for a block", f"{index:.0f} bytes", index < 400, "under 400"),
-        row("First token with 1,024 in the pool, against none", waits, gain >= 5, "5x"),
+        row("Lookup of 256 blocks, from another process", f"{few:.0f} us", few < 300, "300 us"),
+        row("The same among 1,000,000 blocks", f"{many:.0f} us", many < 2 * few, "within 2x"),
+        row("Index memory for a block", f"{index:.0f} bytes", index < 400, "400 bytes"),
+        row("First token with 1,024 tokens in the pool, against none", waits, gain >= 5, "5x"),
     ]
-    return table(["", "Measured", "Target"], rows)
+    return table(["", "Measured"], rows)
 
 
-def tracing(costs, scales):
-    calls = [
-        [
-            f"{format_bytes(nbytes)}, {ranks} rank{'s' * (ranks > 1)}",
-            f"{call_s * 1e6:.2f} us",
-            marked(f"{cost_s * 1e9:.0f} ns", cost_s < 100e-9),
-            marked(f"{cost_s / call_s:.2%}", cost_s < call_s / 100) if nbytes > KiB else "",
-        ]
-        for (ranks, nbytes), (call_s, cost_s) in costs.items()
-    ]
-    sizes = [
-        [
-            f"{ranks:,} x {count:,}",
-            marked(f"{seconds:.1f} s", seconds < 10),
-            marked(f"{nbytes / GiB:.2f} GiB", nbytes < 2 * GiB),
-        ]
-        for (ranks, count), (seconds, nbytes) in scales.items()
-    ]
-    added = ["Recording adds (target: 100 ns)", "Share (target: 1%)"]
-    spent = ["`hixl diagnose` (target: 10 s)", "Memory (target: 2 GiB)"]
-    tables = (
-        (["all_reduce", "Takes", *added], calls),
-        (["Simulated ranks x operations", *spent], sizes),
-    )
-    return "\n\n".join(table(*each) for each in tables)
+def tracing(costs, scales, targets):
+    calls, sizes = [], []
+    for (ranks, nbytes), (call_s, cost_s) in costs.items():
+        case, share = f"{format_bytes(nbytes)}, {ranks} rank{'s' * (ranks > 1)}", ""
+        added = targets.under(f"Recording, {case}", cost_s * 1e9, 100, "{:.0f} ns")
+        if nbytes > KiB:
+            share = targets.under(f"Recording's share, {case}", cost_s / call_s, 0.01, "{:.2%}")
+        calls.append([case, f"{call_s * 1e6:.2f} us", added, share])
+    for (ranks, count), (seconds, nbytes) in scales.items():
+        case = f"{ranks:,} x {count:,}"
+        duration = targets.under(f"Diagnosis time, {case}", seconds, 10, "{:.1f} s")
+        memory = targets.under(f"Diagnosis memory, {case}", nbytes / GiB, 2, "{:.2f} GiB")
+        sizes.append([case, duration, memory])
+    return "\n\n".join([
+        table(["all_reduce", "Takes", "Recording adds", "Share"], calls),
+        table(["Simulated ranks x operations", "`hixl diagnose`", "Memory"], sizes),
+    ])  # fmt: skip
 
 
-def accuracy(results):
+def accuracy(results, targets):
     rows = []
     for suite, (num_trials, scores) in results.items():
         for method, score in scores.items():
-            (alarms, healthy), is_peer = score["false alarms"], method != "hixl"
-            rows.append(
-                [
-                    f"{num_trials} {suite} runs",
-                    method,
-                    *(
-                        marked(f"{score[x]:.3f}", is_peer or score[x] >= 0.97)
-                        for x in ("precision", "recall")
-                    ),
-                    marked(f"{alarms} of {healthy}", is_peer or alarms <= healthy / 100),
-                ]
-            )
-    targets = ["Precision (target: 0.97)", "Recall (0.97)", "Healthy runs with an alarm (1%)"]
-    return table(["", "", *targets], rows)
+            (alarms, healthy), least = score["false alarms"], 0.97 if method == "hixl" else None
+            rates = [
+                targets.at_least(f"{name}, {suite} runs", score[name], least, "{:.3f}")
+                for name in ("precision", "recall")
+            ]
+            if least:
+                is_met = alarms <= healthy / 100
+                targets.check(f"false alarms, {suite} runs", f"{alarms} of {healthy}", "1%", is_met)
+            rows.append([f"{num_trials} {suite} runs", method, *rates, f"{alarms} of {healthy}"])
+    return table(["", "", "Precision", "Recall", "Healthy runs with a false alarm"], rows)
 
 
-def pytorch(results):
-    def cells(case, times):
-        ours, theirs = times["hixl"], times["Gloo"]
+def pytorch(results, targets):
+    def cells(title, case, ranks):
+        ours, theirs = (results[ranks][case][name] for name in ("hixl", "Gloo"))
         if isinstance(case, str):
             return [f"{ours * 1e3:,.1f} / {theirs * 1e3:,.1f} ms", f"{theirs / ours:.2f}"]
-        target = 20 if case <= 64 * KiB else 3 if case == 16 << 20 else 0
-        return [f"{ours * 1e6:,.1f} / {theirs * 1e6:,.0f} us", judged(theirs / ours, target)]
+        target = 20 if case <= 64 * KiB else 3 if case == 16 * MiB else None
+        ratio = targets.at_least(f"{title}, {ranks} ranks", theirs / ours, target)
+        return [f"{ours * 1e6:,.1f} / {theirs * 1e6:,.0f} us", ratio]
 
     titles = {"decoding": "A token of tensor-parallel decoding", "training": "A step of DDP"}
     heading = ["", *(x for n in results for x in (f"{n} ranks: hixl / Gloo", "Times as fast"))]
-    rows = [
-        [
-            titles.get(case) or f"all_reduce, {format_bytes(case)}",
-            *(cell for each in results.values() for cell in cells(case, each[case])),
-        ]
-        for case in results[2]
-    ]
+    rows = []
+    for case in results[2]:
+        title = titles.get(case) or f"all_reduce, {format_bytes(case)}"
+        rows.append([title, *(cell for ranks in results for cell in cells(title, case, ranks))])
     return table(heading, rows)
 
 
@@ -304,7 +281,7 @@ def cluster(forecasts):
             "Modelled, with the larger buffer's size",
             "Time",
             "Most connections of a rank",
-            "Its buffers",
+            "Buffers of a rank",
         ],
         rows,
     )

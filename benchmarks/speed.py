@@ -1,11 +1,11 @@
-"""Timing the same cases on several libraries, in turn, and taking medians."""
+"""Times the same collectives on several libraries in turn, and takes medians."""
 
 import statistics
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks.contenders import Contender
+from benchmarks.jobs import LibraryJob
 from benchmarks.turns import in_turns
 from hixl.base.arrays import as_dtype
 from hixl.base.units import KiB, MiB, format_bytes
@@ -17,7 +17,7 @@ MIN_ITERATIONS = 3
 
 
 class Entry(NamedTuple):
-    contender: str
+    library: str
     memory: str = "host"
     dtype: str = "float32"
 
@@ -53,23 +53,23 @@ def measure(suite, ranks, repeats, sizes=SIZES):
     collective, entries = SUITES[suite]
     times = {label: [] for label in entries}
     with ExitStack() as stack:
-        names = sorted({entry.contender for entry in entries.values()})
-        jobs = {name: stack.enter_context(closing(Contender(name, ranks))) for name in names}
+        names = sorted({entry.library for entry in entries.values()})
+        jobs = {name: stack.enter_context(closing(LibraryJob(name, ranks))) for name in names}
         print(f"\n{suite}, {ranks} ranks, us\n{'':>9}" + "".join(f"{e:>16}" for e in entries))
         for nbytes in sizes:
             timers = {
-                label: _timer(jobs[entry.contender], collective, entry, ranks, nbytes)
+                label: _timer(jobs[entry.library], collective, entry, ranks, nbytes)
                 for label, entry in entries.items()
             }
-            for label, seconds in race(timers, nbytes, repeats).items():
+            for label, seconds in time_in_turns(timers, nbytes, repeats).items():
                 times[label].append(float(f"{seconds * 1e6:.4g}"))
             row = "".join(f"{each[-1]:>16.2f}" for each in times.values())
             print(f"{format_bytes(nbytes):>9}{row}", flush=True)
     return times
 
 
-def race(timers, nbytes, repeats):
-    """The median of each timer, which takes `iterations` and gives the seconds for one."""
+def time_in_turns(timers, nbytes, repeats):
+    """The median of each timer. A timer takes `iterations`, and returns the seconds for one."""
     pilot = 20 if nbytes <= 64 * KiB else MIN_ITERATIONS
     iterations = {
         label: max(MIN_ITERATIONS, int(SAMPLE_S / timer(iterations=pilot)))

@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.turns import in_turns
 from hixl.base.units import GiB, KiB, MiB
-from launcher.bench.pool import fresh_keys, pool_elsewhere, timed
+from launcher.bench.pool import fresh_keys, pool_process, timed
 from launcher.bench.transfer import contents
 
 VALUE_SIZES, BATCH_BYTES, BATCHES = (64 * KiB, MiB), 64 * MiB, 4
@@ -46,7 +46,7 @@ def start(stack, command, port=None, **options):
 
 class Hixl:
     def __init__(self, stack, values, out):
-        client, _ = stack.enter_context(pool_elsewhere(GiB))
+        client, _ = stack.enter_context(pool_process(GiB))
         self.put, self.get, self.clear = client.put, client.get, lambda: client.invalidate("")
 
 
@@ -77,7 +77,7 @@ class Redis:
 
 
 class Mooncake:
-    """Its zero-copy calls, on registered buffers. Larger calls than these fail."""
+    """Uses the zero-copy calls on registered buffers. Calls of more than 16 MiB fail."""
 
     def __init__(self, stack, values, out):
         os.environ.update(GLOG_minloglevel="2", MC_LOG_LEVEL="ERROR", MC_TCP_SLICE_SIZE=str(MiB))

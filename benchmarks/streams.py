@@ -1,4 +1,4 @@
-"""What an operation on a stream costs: enqueued one by one, and replayed from a graph."""
+"""Measures the overhead of a stream operation, enqueued directly and replayed from a graph."""
 
 from functools import partial
 
@@ -6,7 +6,7 @@ import numpy as np
 
 import collectives
 import hixl
-from benchmarks.weights import race
+from benchmarks.weights import time_in_turns
 
 NUM_OPERATIONS = 1000
 _BUMP = "void bump(int64_t block, int64_t num_blocks, int64_t* count) { ++*count; }"
@@ -36,7 +36,9 @@ def measure(repeats):
                 "eager": partial(run, enqueue, NUM_OPERATIONS),
                 "replayed": partial(run, partial(stream.replay, graph), 1),
             }
-            results[kind] = [s / NUM_OPERATIONS * 1e6 for s in race(ways, repeats).values()]
+            results[kind] = [
+                s / NUM_OPERATIONS * 1e6 for s in time_in_turns(ways, repeats).values()
+            ]
     if not count[0] == copy[0] == 2 * repeats * NUM_OPERATIONS:
         raise SystemExit("the stream lost or repeated an operation")
     return results

@@ -1,4 +1,4 @@
-"""What recording costs a job, and what a diagnosis costs."""
+"""Measures the overhead of trace recording, and the time and memory of a diagnosis."""
 
 import json
 import re
@@ -22,7 +22,7 @@ CALLS = [(1, 8), (2, 8), (2, 64 * KiB)]  # ranks, and bytes of all_reduce
 SCALES = [(256, 2000), (1024, 500), (1024, 2000), (1024, 4000)]  # ranks, and operations of each
 _BATCH = 200
 
-# The command, which then tells its own peak. Its `ru_maxrss` would include this process's.
+# Runs `hixl` and prints its peak memory. Its `ru_maxrss` would include this process's memory.
 _COMMAND = """
 import atexit, sys, launcher.cli
 atexit.register(lambda: sys.stderr.write(open("/proc/self/status").read()))
@@ -30,7 +30,7 @@ launcher.cli.main()
 """
 
 
-def race(nbytes, rounds):
+def recording_cost(nbytes, rounds):
     """Seconds for a call with recording off, and what recording adds. Batches take turns."""
     comm, ring = collectives.init(), current_recorder().ring
     values, times = np.zeros(nbytes // 4, np.float32), {False: [], True: []}
@@ -62,7 +62,11 @@ def diagnose_at(size, num_operations):
 def measure(repeats):
     costs = {
         call: np.median(
-            [launcher.spawn(race, call[0], args=[call[1], 2000])[0] for _ in range(repeats)], axis=0
+            [
+                launcher.spawn(recording_cost, call[0], args=[call[1], 2000])[0]
+                for _ in range(repeats)
+            ],
+            axis=0,
         )
         for call in CALLS
     }

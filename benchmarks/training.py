@@ -1,4 +1,4 @@
-"""A rank of a small training or serving loop, in one of several shapes, to be diagnosed."""
+"""A rank of a small training or serving loop, in several patterns, for testing diagnosis."""
 
 import random
 import time
@@ -12,7 +12,7 @@ NUM_MICROBATCHES = 4
 
 
 class Work:
-    """Takes about so long: asleep, as if a device did it, or by keeping a core busy."""
+    """Simulated computation: it sleeps, as if a device did the work, or keeps a core busy."""
 
     def __init__(self, rounds_per_s, jitter, seed):
         self._rounds_per_s, self._jitter, self._random = rounds_per_s, jitter, random.Random(seed)
@@ -72,7 +72,7 @@ def pipeline(comm, work, step_s, _):
 
 
 def experts(comm, work, step_s, hot):
-    """`hot` is an expert, and the share of all tokens that it draws beyond its own."""
+    """`hot` is an expert, and the extra share of all tokens that is routed to it."""
     moe, rng = collectives.ExpertParallel(comm, 4 * comm.size), np.random.default_rng(comm.rank)
     tokens = np.zeros((256, 64), np.float32)
     while True:

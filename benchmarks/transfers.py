@@ -30,7 +30,7 @@ LABELS = {
     "bare": "The best bare loop",
 }
 
-# A peer is run in several set-ups, and for each case its best one counts.
+# The other libraries run in several configurations. For each case, the best one counts.
 SETUPS = {
     "mapped": [{"library": "hixl", "on_device": True}],
     "process_vm": [{"library": "hixl"}],
@@ -46,9 +46,9 @@ SETUPS = {
 }
 
 
-class End:
+class EndpointProcess:
     def __init__(self, name, env=(), **setup):
-        self._line, theirs = socket.socketpair()
+        self._socket, theirs = socket.socketpair()
         with theirs:
             arguments = str(theirs.fileno()), json.dumps({"name": name, **setup})
             self._process = subprocess.Popen(
@@ -56,11 +56,11 @@ class End:
                 env={**os.environ, **_QUIET, **dict(env)},
                 pass_fds=[theirs.fileno()],
             )
-        self._answers = self._line.makefile()
+        self._replies = self._socket.makefile()
 
     def __call__(self, *request):
-        self._line.sendall(json.dumps(request).encode() + b"\n")
-        return json.loads(self._answers.readline())
+        self._socket.sendall(json.dumps(request).encode() + b"\n")
+        return json.loads(self._replies.readline())
 
     def pause(self):
         self._process.send_signal(signal.SIGSTOP)
@@ -77,13 +77,14 @@ class Pair:
     def __init__(self, setup, stack):
         self._setup = setup
         self._initiator, self._target = (
-            stack.enter_context(closing(End(name, **setup))) for name in ("initiator", "target")
+            stack.enter_context(closing(EndpointProcess(name, **setup)))
+            for name in ("initiator", "target")
         )
         self._initiator("connect", self._target("describe"))
         self._initiator.pause(), self._target.pause()
 
     def time(self, direction, case, iterations):
-        """Seconds for one batch. Between turns a pair is stopped, since some spin when idle."""
+        """Seconds for one batch. The pair is then stopped, because some libraries spin."""
         self._initiator.resume(), self._target.resume()
         sender, receiver = (self._initiator, self._target)[:: 1 if direction == "write" else -1]
         sender("reset", True)
@@ -96,7 +97,7 @@ class Pair:
 
 
 def measure(repeats):
-    """Microseconds for one batch, by direction, contender and then case."""
+    """Microseconds for one batch, by direction, library and then case."""
     results = {}
     with ExitStack() as stack:
         pairs = [(label, Pair(setup, stack)) for label in SETUPS for setup in SETUPS[label]]
@@ -105,18 +106,18 @@ def measure(repeats):
             times = results[direction] = {label: [] for label, _ in pairs}
             print(f"\n{direction}, us\n{'':>15}" + "".join(f"{label:>12}" for label, _ in pairs))
             for case in CASES:
-                # The plain copies run past the cache on every core, unlike one small block.
-                racing = [each for each in pairs if case[1] > 1 or each[0] in SETUPS]
-                medians = _race([pair for _, pair in racing], direction, case, repeats)
+                # Skip the plain copies for a single block: they use every core and miss the cache.
+                compared = [each for each in pairs if case[1] > 1 or each[0] in SETUPS]
+                medians = _time_in_turns([pair for _, pair in compared], direction, case, repeats)
                 for label, found in times.items():
-                    seconds = (medians[pair] for its, pair in racing if its == label)
+                    seconds = (medians[pair] for name, pair in compared if name == label)
                     found.append(1e6 * min(seconds, default=math.nan))
-                row = "".join(f"{medians[pair] * 1e6:>12.1f}" for _, pair in racing)
+                row = "".join(f"{medians[pair] * 1e6:>12.1f}" for _, pair in compared)
                 print(f"{case[1]:>5} x {format_bytes(case[0]):>7}{row}", flush=True)
     return results
 
 
-def _race(pairs, direction, case, repeats):
+def _time_in_turns(pairs, direction, case, repeats):
     warmups = len(Scatter(*case).batches)  # so that every page has been touched
     iterations = {
         pair: max(2, int(SAMPLE_S / pair.time(direction, case, warmups))) for pair in pairs

@@ -1,8 +1,8 @@
-"""Interleaving, so that a machine's drift favours nobody."""
+"""Interleaves measurements, so that a change in the machine's speed affects all of them equally."""
 
 
-def in_turns(entrants, rounds):
-    """Each entrant once a round. The list is rotated in place, so nobody always goes first."""
+def in_turns(items, rounds):
+    """Yield each item once per round. The list is rotated in place, so the first item varies."""
     for _ in range(rounds):
-        entrants.append(entrants.pop(0))
-        yield from entrants
+        items.append(items.pop(0))
+        yield from items

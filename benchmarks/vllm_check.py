@@ -37,7 +37,7 @@ def prompt(number):
 
 
 def engine(address, version):
-    """Answers each line of its input, which names a prompt and what to do to the load."""
+    """Replies to each input line, which gives a prompt's number, a length and a fault to inject."""
     from vllm import LLM, SamplingParams
     from vllm.config import KVTransferConfig
 
@@ -74,12 +74,12 @@ def engine(address, version):
         raise SystemExit("failing in the middle of a step, on purpose")
 
     for line in sys.stdin:
-        number, num_tokens, meddling = json.loads(line)
-        if meddling == "reset":
+        number, num_tokens, fault = json.loads(line)
+        if fault == "reset":
             llm.reset_prefix_cache(reset_connector=True)
-        if meddling == "crash":
+        if fault == "crash":
             llm.apply_model(lambda model: model.model.layers[9].register_forward_hook(crash) and 0)
-        StridedBlocks.load = {"corrupt": corrupt, "evict": evict}.get(meddling, load)
+        StridedBlocks.load = {"corrupt": corrupt, "evict": evict}.get(fault, load)
         sampling, since = SamplingParams(temperature=0, max_tokens=num_tokens), time.perf_counter()
         (result,) = llm.generate(prompt(number), sampling, use_tqdm=False)
         seconds = time.perf_counter() - since
@@ -97,10 +97,10 @@ class Engine(subprocess.Popen):
         super().__init__(command, env={**os.environ, **ENV}, **pipes)
         self._pool = pool
 
-    def ask(self, number, num_tokens=12, meddling=None):
+    def generate(self, number, num_tokens=12, fault=None):
         """The text, the seconds, the prompt's length, and the blocks that came from the pool."""
         hits = self._pool.stats()["hits"] if self._pool else 0
-        print(json.dumps([number, num_tokens, meddling]), file=self.stdin, flush=True)
+        print(json.dumps([number, num_tokens, fault]), file=self.stdin, flush=True)
         answer = next((line[1:] for line in self.stdout if line.startswith("= ")), None)
         if answer is None:
             raise SystemExit("an engine has ended")
@@ -114,7 +114,7 @@ def require(condition, what):
 
 
 def complete(server, number):
-    """Over HTTP, as soon as the server listens."""
+    """Request a completion over HTTP, as soon as the server listens."""
     body = {"model": MODEL, "prompt": prompt(number), "max_tokens": 12, "temperature": 0}
     url, headers = "http://127.0.0.1:8000/v1/completions", {"Content-Type": "application/json"}
     request = urllib.request.Request(url, json.dumps(body).encode(), headers)
@@ -131,7 +131,7 @@ def complete(server, number):
 
 
 def check_the_manual(wanted):
-    """Its two commands, with the options that a small machine needs."""
+    """Run the two commands of docs/vllm.md, with the options that a small machine needs."""
     page = (Path(__file__).parents[1] / "docs/vllm.md").read_text()
     typed = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].replace("MODEL", MODEL)
     pool_command, vllm_command = map(shlex.split, typed.split("\n", 1))
@@ -156,7 +156,7 @@ def check_the_manual(wanted):
         server, client = start(vllm_command), stack.enter_context(kvpool.connect("default"))
         texts = complete(server, 0), complete(server, 0)
         is_right = texts == (wanted, wanted) and client.stats()["hits"] > 0
-        require(is_right, "`vllm serve` says the same, the second time from the pool")
+        require(is_right, "`vllm serve` gives the same text, the second time from the pool")
 
 
 def main():
@@ -166,22 +166,22 @@ def main():
         Engine(pool) as first,
         Engine(pool) as second,
     ):
-        wanted, _, length, _ = plain.ask(0)
-        text, _, _, hits = first.ask(0)
+        wanted, _, length, _ = plain.generate(0)
+        text, _, _, hits = first.generate(0)
         require(text == wanted and not hits, f"the connector changes nothing: {text!r}")
-        text, _, _, hits = second.ask(0)
+        text, _, _, hits = second.generate(0)
         require(
             text == wanted and hits == (length - 1) // 128,
-            f"another process loads {128 * hits} of {length} tokens, and says the same",
+            f"another process loads {128 * hits} of {length} tokens, and gives the same text",
         )
-        text = second.ask(0, meddling="corrupt")[0]
-        require(text != wanted, f"control: with the loaded blocks zeroed it says {text!r}")
-        text, _, _, hits = second.ask(0, meddling="evict")
+        text = second.generate(0, fault="corrupt")[0]
+        require(text != wanted, f"control: with the loaded blocks zeroed the text is {text!r}")
+        text, _, _, hits = second.generate(0, fault="evict")
         require(text == wanted and hits == 2, "blocks that vanish before their load are recomputed")
 
         times = {"without the connector": [], "on a miss, saving": [], "on a hit": []}
         for number in range(1, 1 + NUM_PROMPTS):
-            answers = [each.ask(number, num_tokens=1) for each in (plain, first, second)]
+            answers = [each.generate(number, num_tokens=1) for each in (plain, first, second)]
             if len({text for text, *_ in answers}) > 1 or not answers[-1][-1]:
                 require(False, f"prompt {number} gave {answers}")
             for samples, (_, seconds, *_) in zip(times.values(), answers, strict=True):
@@ -189,10 +189,10 @@ def main():
         for label, samples in times.items():
             print(f"first token {label}: {statistics.median(samples):.2f} s")
 
-        text, _, _, hits = second.ask(0, meddling="reset")
+        text, _, _, hits = second.generate(0, fault="reset")
         require(text == wanted and not hits, "after a reset, as for new weights, nothing is loaded")
         with Engine(pool, "2") as other:
-            require(not other.ask(0, 1)[-1], "nor is anything for another weight version")
+            require(not other.generate(0, 1)[-1], "nothing is loaded for another weight version")
             num_values = pool.stats()["num_values"]
             other.communicate(json.dumps([99, 1, "crash"]) + "\n")
             has_saved = pool.stats()["num_values"] > num_values

@@ -1,4 +1,4 @@
-"""What sharing 1 GiB of weights costs, beside plain copies of them."""
+"""Compares sharing 1 GiB of weights with plain copies."""
 
 import os
 import statistics
@@ -25,11 +25,11 @@ print(sum(float(tensor.max()) for tensor in weights.values()), flush=True), sys.
 """
 
 
-def race(contenders, repeats):
-    """Median seconds, taking turns."""
-    samples = {label: [] for label in contenders}
+def time_in_turns(functions, repeats):
+    """Call the functions in turn, and return the median seconds of each."""
+    samples = {label: [] for label in functions}
     for _ in range(repeats):
-        for label, run in contenders.items():
+        for label, run in functions.items():
             start = time.perf_counter()
             result = run()
             samples[label].append(time.perf_counter() - start)
@@ -60,9 +60,9 @@ def measure(repeats):
 
     with hixl.weights.Publisher(name) as publisher, tempfile.TemporaryDirectory() as folder:
         fresh = {"cold": lambda: publisher.publish(state), "cold copy": copy_afresh}
-        cold = race(fresh, 2)  # from the third version on, the publisher refills old memory
+        cold = time_in_turns(fresh, 2)  # from version 3 on, old memory is reused
         kept.clear()
-        warm = race({"publish": lambda: publisher.publish(state), "copy": copy}, repeats)
+        warm = time_in_turns({"publish": lambda: publisher.publish(state), "copy": copy}, repeats)
         save_file(state, path := Path(folder, "model.safetensors"))
         verify(hixl.weights.attach(name)), verify(load_file(path))
         loads = {
@@ -70,11 +70,16 @@ def measure(repeats):
             "attach and touch": lambda: touch(hixl.weights.attach(name)),
             "load": lambda: load_file(path),
         }
-        return {**cold, **warm, **race(loads, repeats), "readers_gib": _readers_gib(publisher)}
+        return {
+            **cold,
+            **warm,
+            **time_in_turns(loads, repeats),
+            "readers_gib": _readers_gib(publisher),
+        }
 
 
 def _readers_gib(publisher):
-    """The growth in PSS, with the publisher gone, so that the readers bear all of it."""
+    """The growth in PSS, with the publisher gone, so that all shared pages count for the readers."""
     command = [sys.executable, "-c", _READER, publisher.name]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with ExitStack() as stack:

@@ -32,14 +32,14 @@ def parallel_layer(moe, tokens, **options):
     ids, weights = route(tokens)
     routed = moe.dispatch(tokens, ids, **options)
     experts = map(load_expert, moe.local_experts)
-    answers = [expert(rows) for expert, rows in zip(experts, routed.per_expert(), strict=True)]
-    return moe.combine(np.vstack([tokens[:0], *answers]), routed, weights), len(routed.tokens)
+    outputs = [expert(rows) for expert, rows in zip(experts, routed.per_expert(), strict=True)]
+    return moe.combine(np.vstack([tokens[:0], *outputs]), routed, weights), len(routed.tokens)
 
 
 def dense_layer(tokens):
     ids, weights = route(tokens)
-    answers = np.stack([load_expert(number)(tokens) for number in range(NUM_EXPERTS)], axis=1)
-    return (np.take_along_axis(answers, ids[..., None], axis=1) * weights[..., None]).sum(axis=1)
+    outputs = np.stack([load_expert(number)(tokens) for number in range(NUM_EXPERTS)], axis=1)
+    return (np.take_along_axis(outputs, ids[..., None], axis=1) * weights[..., None]).sum(axis=1)
 
 
 comm = collectives.init()
@@ -61,4 +61,4 @@ for title, moe, options, tolerance in [
     if comm.rank == 0:
         print(f"{title:>23}: rows by rank {loads}, off the dense layer by {error:.0e}")
     if not error < tolerance:
-        sys.exit("that is too far")
+        sys.exit("the error is larger than the tolerance")

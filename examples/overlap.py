@@ -1,4 +1,4 @@
-"""Fetch the next layer from another process while computing on this one: two streams, two slots.
+"""Fetch the next layer from another process while computing on this one, with two streams.
 
 python examples/overlap.py
 """
@@ -29,16 +29,16 @@ def hold_layers():
 
 def plan_pass(engine, remote, state, fetcher, computer):
     kernel, slots = hixl.Kernel(FORWARD, "forward"), np.ones((2, COUNT), "float32")
-    vacated = [hixl.Event(), hixl.Event()]
+    free_events = [hixl.Event(), hixl.Event()]
 
     def enqueue():
         for layer in range(NUM_LAYERS):
-            slot, is_vacant = slots[layer % 2], vacated[layer % 2]
-            fetcher.wait(is_vacant)
+            slot, slot_is_free = slots[layer % 2], free_events[layer % 2]
+            fetcher.wait(slot_is_free)
             fetcher.call(engine.read, slot, 0, remote, layer * slot.nbytes, slot.nbytes)
             computer.wait(fetcher.record())
             computer.launch(kernel, 1, state, slot, COUNT)
-            computer.record(is_vacant)
+            computer.record(slot_is_free)
 
     return enqueue
 

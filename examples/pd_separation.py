@@ -1,4 +1,4 @@
-"""Serve one load twice: with prefill and decode in separate workers, and with as many doing both.
+"""Serve the same requests twice: with separate prefill and decode workers, and with combined ones.
 
 python examples/pd_separation.py
 python examples/pd_separation.py --model HuggingFaceTB/SmolLM2-135M-Instruct  # needs hixl[models]
@@ -46,7 +46,7 @@ def serve(options, prompts, **workers):
         * sum(r.cached_tokens for r in requests)
         / sum(map(len, prompts)),
         "KV handed over, MiB": sum(request.moved_bytes for request in requests) / 2**20,
-        "the whole load, ms": 1000 * seconds,
+        "all requests, ms": 1000 * seconds,
     }
 
 
@@ -63,7 +63,7 @@ options.gap = (0.03 if options.model == "toy" else 1.0) if options.gap is None e
 tokenizer = load_tokenizer(options.model)
 asked = [(NOTES[topic] * 6, QUESTIONS[topic][turn]) for turn in range(3) for topic in range(2)]
 prompts = [tokenizer.encode_chat([{"role": "user", "content": notes + q}]) for notes, q in asked]
-answers, apart = serve(options, prompts, prefill=options.prefill, decode=options.decode)
+answers, separated = serve(options, prompts, prefill=options.prefill, decode=options.decode)
 expected, together = serve(options, prompts, both=options.prefill + options.decode)
 if answers != expected:
     sys.exit("the two ways of serving gave different tokens")
@@ -73,5 +73,5 @@ if options.model != "toy":
         print(f"{question} {tokenizer.decode(answer)!r}")
 print(f"{len(prompts)} prompts of about {len(prompts[0])} tokens; the same answers both ways")
 print(f"{'':38}{'separated':>11}{'together':>11}")
-for figure in apart:
-    print(f"{figure:38}{apart[figure]:11.1f}{together[figure]:11.1f}")
+for figure in separated:
+    print(f"{figure:38}{separated[figure]:11.1f}{together[figure]:11.1f}")

@@ -18,8 +18,8 @@ from kvpool.serving import Cluster
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("--model", default="toy")
 parser.add_argument("--workers", type=int, default=2)
-parser.add_argument("--lengths", type=int, nargs="+", default=[30, 400, 20, 50], help="by prompt")
-parser.add_argument("--samples", type=int, default=12, help="of each prompt")
+parser.add_argument("--lengths", type=int, nargs="+", default=[30, 400, 20, 50], help="of answers")
+parser.add_argument("--samples", type=int, default=12, help="number of samples for each prompt")
 parser.add_argument("--repeats", type=int, default=3)
 options = parser.parse_args()
 
@@ -55,7 +55,7 @@ with Cluster(options.model, both=options.workers) as cluster:
 
 if any(answers != runs[False][0][1] for results in runs.values() for _, answers, _ in results):
     sys.exit("moving requests changed their tokens")
-still_s, moved_s = (statistics.median(seconds for seconds, _, _ in each) for each in runs.values())
+fixed_s, moved_s = (statistics.median(seconds for seconds, _, _ in each) for each in runs.values())
 print(f"{lengths.size} samples, {lengths.sum()} tokens, the same in every run")
-print(f"without moves:  {still_s:.2f} s")
-print(f"with {runs[True][-1][2]:3} moves: {moved_s:.2f} s, {still_s / moved_s:.2f}x as fast")
+print(f"without moves:  {fixed_s:.2f} s")
+print(f"with {runs[True][-1][2]:3} moves: {moved_s:.2f} s, {fixed_s / moved_s:.2f}x as fast")

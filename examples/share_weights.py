@@ -71,12 +71,12 @@ class LanguageModel:
         return self.tokenizer.decode(tokens[0])
 
     def train(self):
-        lesson = self.tokenizer(f"{self.PROMPT} wherever you left it.", return_tensors="pt")
+        batch = self.tokenizer(f"{self.PROMPT} wherever you left it.", return_tensors="pt")
         self.state.requires_grad_(False)
-        taught = [each.requires_grad_() for each in list(self.state.parameters())[-12:]]
-        optimizer = self.torch.optim.Adam(taught, lr=1e-3)
+        trained = [each.requires_grad_() for each in list(self.state.parameters())[-12:]]
+        optimizer = self.torch.optim.Adam(trained, lr=1e-3)
         for _ in range(12):
-            self.state(**lesson, labels=lesson.input_ids).loss.backward()
+            self.state(**batch, labels=batch.input_ids).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
 
@@ -86,7 +86,7 @@ def build(model_id, empty=False):
 
 
 def read(model_id, name):
-    """Answers once for each version. Without a name, it loads a copy of its own."""
+    """A reader: answers once for each version. Without `name`, it loads a private copy."""
     model, weights = build(model_id, empty=bool(name)), None
     for _ in sys.stdin:
         if name:
@@ -133,7 +133,7 @@ def train(model_id):
         size_mib = hixl.weights.attach(name).nbytes / 2**20
         publisher.close()  # so that the readers' PSS counts all of the shared memory
         shared_mib = pss_mib(readers)
-    print(f"the weights take {size_mib:.0f} MiB; the readers' PSS in all is")
+    print(f"the weights take {size_mib:.0f} MiB; the readers' total PSS is")
     print(f"  {unshared_mib:6.0f} MiB without sharing\n  {shared_mib:6.0f} MiB with it")
 
 

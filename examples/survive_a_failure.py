@@ -27,7 +27,7 @@ while step < 100:
         # Some survivors may have finished a step that others did not, so all take rank 0's state.
         step, weights = comm.broadcast_value(step), comm.broadcast(weights)
         if comm.rank == 0:
-            print(f"{error}; going on with world ranks {comm.world_ranks}")
+            print(f"{error}; continuing with world ranks {comm.world_ranks}")
         continue
     weights -= 0.2 * gradient
     step += 1

@@ -1,4 +1,9 @@
-"""Starting and supervising the ranks of a job."""
+"""Start the ranks of a job, and supervise them until they end."""
+
+# ruff: noqa: E402
+from launcher.conflicts import require_own_hixl
+
+require_own_hixl()  # must run before anything imports `hixl`
 
 from launcher.job import Job
 from launcher.outcome import JobError, Outcome

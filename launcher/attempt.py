@@ -1,7 +1,7 @@
-"""One attempt at a job: start this host's ranks, and watch until every rank anywhere has ended.
+"""One attempt at a job: start this host's ranks, and wait until all ranks on all hosts have ended.
 
-A launcher acts on the exits that the coordinator announces, its own ranks' included. All hosts
-hear them in the same order, and so reach the same verdict.
+A launcher reports each exit to the coordinator, and acts only on the exits that the coordinator
+sends back. All launchers receive the exits in the same order, so all blame the same rank.
 """
 
 import math
@@ -17,15 +17,15 @@ from functools import partial
 from collectives.bootstrap.messages import Exited
 from collectives.bootstrap.session import Session
 from collectives.ranktable import Placement
-from launcher.inbox import Inbox
+from launcher.events import EventQueue
 from launcher.job import Job
 from launcher.layout import Layout
-from launcher.outcome import Outcome, judge, status_of
+from launcher.outcome import Outcome, outcome_of, status_of
 from launcher.output import Console, Relay, open_log
 from launcher.processes import ChildProcesses
 
-_SURVIVOR_GRACE_S = 2.0  # to raise, print and exit by themselves
-_CAUSE_GRACE_S = 10.0  # when only follow-on failures are in, and the cause may be slow to exit
+_SURVIVOR_GRACE_S = 2.0  # time for the other ranks to raise an error and exit by themselves
+_CAUSE_GRACE_S = 10.0  # the same, while the rank that caused the failures has not yet exited
 _KILL_AFTER_S = 3.0
 _POLL_S = 0.1
 
@@ -36,29 +36,30 @@ class Attempt:
         job: Job,
         layout: Layout,
         session: Session,
-        inbox: Inbox,
+        events: EventQueue,
         number: int,
-        fates: dict[int, str],
+        exit_reasons: dict[int, str],
     ) -> None:
-        """How each of this host's ranks ends is put into `fates`."""
-        self._job, self._layout, self._session, self._inbox = job, layout, session, inbox
-        self._number, self._fates = number, fates
+        """`number` counts from 0. `exit_reasons` receives how each local rank ended, in words."""
+        self._job, self._layout, self._session, self._events = job, layout, session, events
+        self._number, self._exit_reasons = number, exit_reasons
         self._resources = ExitStack()
         self._selector = self._resources.enter_context(selectors.DefaultSelector())
-        self._console = Console(on_broken_pipe=lambda: inbox.put(signal.SIGPIPE))
-        self._flock = ChildProcesses()
-        self._resources.callback(self._flock.close)
+        self._console = Console(on_broken_pipe=lambda: events.put(signal.SIGPIPE))
+        self._processes = ChildProcesses()
+        self._resources.callback(self._processes.close)
         self._running: set[int] = set()
         self._exits: dict[int, Exited] = {}  # in the coordinator's order
         self._stopping = False
         self._failed_at = self._kill_at = math.inf
-        self.cut_short: Outcome | None = None  # by a signal, the time limit or a lost coordinator
+        # Set when a signal, the time limit or the loss of the coordinator stops the job.
+        self.interruption: Outcome | None = None
 
     def close(self) -> None:
         self._resources.close()
         while not self._console.close(_KILL_AFTER_S):
-            if self.cut_short or not self._inbox.items.empty():
-                break  # nobody reads the output, and we have been told to stop
+            if self.interruption or not self._events.items.empty():
+                break  # the job must stop, so do not wait for a reader that has stalled
 
     def start(self, placement: Placement, env: Mapping[str, str], pass_fds: Sequence[int]) -> None:
         job, rank = self._job, placement.rank
@@ -66,7 +67,7 @@ class Attempt:
         if job.log_dir is not None:
             log = self._resources.enter_context(open_log(job.log_dir, rank, self._number))
         cores = self._layout.cores(placement) if job.pin else None
-        process = self._flock.start(job.command, env, cores, rank == 0, pass_fds)
+        process = self._processes.start(job.command, env, cores, rank == 0, pass_fds)
         assert process.stdout is not None and process.stderr is not None
         prefix = f"[{rank:>{len(str(self._layout.size - 1))}}] " if job.prefix else ""
         relays = [
@@ -81,28 +82,32 @@ class Attempt:
         self._running.add(rank)
 
     def supervise(self, deadline: float, on_deadline: Outcome) -> Outcome:
-        self._watch(self._inbox.fd, self._read_inbox)
-        while self._running or (len(self._exits) < self._layout.size and not self.cut_short):
+        self._watch(self._events.fd, self._handle_events)
+        while self._running or (len(self._exits) < self._layout.size and not self.interruption):
             for key, _ in self._selector.select(_POLL_S):
                 key.data()
             now = time.monotonic()
-            if self._session.is_disconnected and self._inbox.items.empty() and not self._is_over():
+            if (
+                self._session.is_disconnected
+                and self._events.items.empty()
+                and not self._all_have_exited()
+            ):
                 where = self._session.network.rendezvous
                 report = f"hixl: lost the job's coordinator at {where}"
-                self._cut_short(Outcome(1, None, report), signal.SIGTERM)
+                self._interrupt(Outcome(1, None, report), signal.SIGTERM)
             if now > deadline:
-                self._cut_short(on_deadline, signal.SIGTERM)
+                self._interrupt(on_deadline, signal.SIGTERM)
             if now > self._failed_at + self._grace_s():
                 self._stop(signal.SIGTERM)
             if now > self._kill_at:
-                self._flock.signal(signal.SIGKILL)
-        return self._verdict() if self.cut_short is None else self.cut_short
+                self._processes.signal(signal.SIGKILL)
+        return self._outcome() if self.interruption is None else self.interruption
 
-    def _verdict(self) -> Outcome:
+    def _outcome(self) -> Outcome:
         servers = [placement.server_id for placement in self._layout.table.ranks]
-        return judge(list(self._exits.values()), servers)
+        return outcome_of(list(self._exits.values()), servers)
 
-    def _is_over(self) -> bool:
+    def _all_have_exited(self) -> bool:
         return len(self._exits) == self._layout.size
 
     def _has_cause(self) -> bool:
@@ -116,7 +121,7 @@ class Attempt:
 
     def _relay(self, relay: Relay) -> None:
         if self._console.is_full:
-            time.sleep(_POLL_S / 100)  # the pipe fills, and holds the rank back
+            time.sleep(_POLL_S / 100)  # the rank blocks once its pipe is full
         elif relay.pump() is None:
             self._selector.unregister(relay.fd)
 
@@ -125,26 +130,26 @@ class Attempt:
     ) -> None:
         self._selector.unregister(pidfd)
         self._running.remove(rank)
-        status, how = status_of(self._flock.reap(process))
+        status, how = status_of(self._processes.reap(process))
         for relay in relays:
             relay.drain()
         last_output = relays[1].last_output() if status else ""
-        if self.cut_short:  # even a clean exit: other hosts must not take the job for finished
-            status, how = self.cut_short.status, "was stopped by its launcher"
-        self._fates[rank] = "was stopped by its launcher" if self._stopping else how
+        if self.interruption:  # also for status 0, or other hosts would report success
+            status, how = self.interruption.status, "was stopped by its launcher"
+        self._exit_reasons[rank] = "was stopped by its launcher" if self._stopping else how
         self._session.send(Exited(self._number, rank, status, how, last_output, self._stopping))
 
-    def _read_inbox(self) -> None:
-        os.eventfd_read(self._inbox.fd)
-        while not self._inbox.items.empty():
-            item = self._inbox.items.get()
+    def _handle_events(self) -> None:
+        os.eventfd_read(self._events.fd)
+        while not self._events.items.empty():
+            item = self._events.items.get()
             if isinstance(item, Exited):
                 self._record(item)
-            elif self.cut_short:
+            elif self.interruption:
                 self._kill_at = 0  # a second Ctrl-C
             else:
                 report = f"hixl: stopped by {item.name}"
-                self._cut_short(
+                self._interrupt(
                     Outcome(128 + item, None, report),
                     signal.SIGTERM if item is signal.SIGPIPE else item,
                 )
@@ -153,15 +158,17 @@ class Attempt:
         self._exits[ended.rank] = ended
         if ended.status and not self._job.keep_going:
             self._failed_at = min(self._failed_at, time.monotonic())
-        elif ended.status and not self._stopping and not self._is_over():
-            self._console.say(f"rank {ended.rank} {ended.how}; the others go on")
+        elif ended.status and not self._stopping and not self._all_have_exited():
+            self._console.print_message(
+                f"rank {ended.rank} {ended.how}; the other ranks keep running"
+            )
 
-    def _cut_short(self, outcome: Outcome, number: int) -> None:
-        """A rank that has already failed stays the cause; what ranks raise from now on is not."""
-        self.cut_short = self.cut_short or (self._verdict() if self._has_cause() else outcome)
-        self._stop(number)
+    def _interrupt(self, outcome: Outcome, signal_number: int) -> None:
+        """Stop the ranks with a signal. If a rank has already failed, report it as the cause."""
+        self.interruption = self.interruption or (self._outcome() if self._has_cause() else outcome)
+        self._stop(signal_number)
 
-    def _stop(self, number: int) -> None:
+    def _stop(self, signal_number: int) -> None:
         if not self._stopping:
             self._stopping, self._kill_at = True, time.monotonic() + _KILL_AFTER_S
-            self._flock.signal(number)
+            self._processes.signal(signal_number)

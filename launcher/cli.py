@@ -1,4 +1,4 @@
-"""The `hixl` command. A subcommand parses, calls the library and prints."""
+"""The `hixl` command. Each subcommand only parses its options, calls the library and prints."""
 
 import signal
 import sys

@@ -1,4 +1,4 @@
-"""Which ranks this launcher starts, on which cores, and with what in their environment."""
+"""Decides which ranks this launcher starts, on which cores, and with which environment."""
 
 import hashlib
 import os
@@ -25,9 +25,18 @@ def count_ranks(job: Job) -> int:
 
 
 class Layout:
+    """The ranks of a job, and this launcher's share of them.
+
+    Attributes:
+        launchers: The ids of all launchers at the coordinator: -1, -2 and so on. Ranks have the
+            ids from 0 up.
+        party: This launcher's id.
+        local: The ranks that this launcher starts.
+    """
+
     def __init__(self, job: Job, only_rank: int | None = None) -> None:
-        """With `only_rank`, every rank has a launcher of its own."""
-        self._generated: int | None = None
+        """With `only_rank`, each rank has its own launcher, as on Ray."""
+        self._table_fd: int | None = None
         if job.rank_table is None:
             counts = [job.nprocs] if isinstance(job.nprocs, SupportsIndex) else job.nprocs or [1]
             if min(counts := [as_integer("nprocs", count) for count in counts]) < 1:
@@ -37,21 +46,21 @@ class Layout:
         else:
             self.table = ranktable.load(job.rank_table)
             if not os.path.isfile(job.rank_table):
-                raise UsageError(f"{job.rank_table} must be a regular file, for the ranks to read")
+                raise UsageError(f"{job.rank_table} must be a regular file: each rank reads it")
             if job.nprocs not in (None, len(self.table.ranks)):
                 size = len(self.table.ranks)
-                raise UsageError(f"{job.nprocs} ranks were asked for, but the table has {size}")
+                raise UsageError(f"nprocs is {job.nprocs}, but the rank table has {size} ranks")
         self.servers = self.table.servers
         self.size = len(self.table.ranks)
 
         if only_rank is None and (job.rendezvous is None) != (job.server_id is None):
             raise UsageError("a job on several hosts needs both --rendezvous and --server-id")
         self.launchers: tuple[int, ...]
-        self._names = list(self.servers)  # by launcher
+        self._server_ids = list(self.servers)  # one for each launcher
         if only_rank is not None:
             self.launchers, self.party = tuple(range(-1, -1 - self.size, -1)), -1 - only_rank
             self.local = [self.table.ranks[only_rank]]
-            self._names = [each.server_id for each in self.table.ranks]
+            self._server_ids = [each.server_id for each in self.table.ranks]
         elif job.server_id is None:
             self.launchers, self.party = (-1,), -1
             self.local = list(self.table.ranks)
@@ -68,31 +77,31 @@ class Layout:
             )
 
         if job.rank_table is None:
-            # In memory, so that no file can be left behind.
-            self._generated = os.memfd_create("hixl-rank-table.json")
-            os.write(self._generated, text.encode())
-            self._table_file = f"/proc/{os.getpid()}/fd/{self._generated}"
+            # Keep the generated table in memory, so that no file can be left behind.
+            self._table_fd = os.memfd_create("hixl-rank-table.json")
+            os.write(self._table_fd, text.encode())
+            self._table_file = f"/proc/{os.getpid()}/fd/{self._table_fd}"
         else:
             self._table_file = os.path.abspath(job.rank_table)
 
     def close(self) -> None:
-        if self._generated is not None:
-            os.close(self._generated)
+        if self._table_fd is not None:
+            os.close(self._table_fd)
 
     @property
     def is_first(self) -> bool:
-        """The launcher of rank 0's server holds the coordinator."""
+        """Whether this launcher starts rank 0, and therefore runs the coordinator."""
         return self.party == -1
 
     def server_of(self, launcher: int) -> str:
-        return self._names[-1 - launcher]
+        return self._server_ids[-1 - launcher]
 
     def fingerprint(self) -> str:
         ranks = [(each.server_id, each.device_id) for each in self.table.ranks]
         return hashlib.sha256(repr(ranks).encode()).hexdigest()[:12]
 
     def cores(self, placement: Placement) -> list[int] | None:
-        """An equal share of this process's cores, if there is at least one for each rank."""
+        """The rank's equal share of this process's cores, or None with fewer cores than ranks."""
         cores = sorted(os.sched_getaffinity(0))
         share, index = len(cores) // len(self.local), self.local.index(placement)
         return cores[index * share : (index + 1) * share] or None

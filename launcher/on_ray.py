@@ -1,7 +1,8 @@
-"""A job on a Ray cluster: a placement group with an actor for each rank.
+"""Runs a job on a Ray cluster, as a placement group with one actor for each rank.
 
-Each actor is the launcher of its one rank, and they meet as the launchers of several hosts do. So
-restarts, dumps, limits and the verdict work as anywhere else, and the driver only passes on output.
+Each actor is the launcher of one rank. The actors connect to each other like the launchers of
+several hosts, so restarts, dumps, time limits and failure reports work as they do without Ray. The
+driver only prints the output and forwards signals.
 """
 
 import os
@@ -21,7 +22,7 @@ from hixl.base.settings import Settings
 from hixl.base.work import Promise
 from hixl.errors import HixlError, PeerLostError, UsageError, WaitTimeoutError
 from hixl.transport.addresses import Address
-from launcher.inbox import Inbox
+from launcher.events import EventQueue
 from launcher.job import Job
 from launcher.outcome import Outcome
 from launcher.output import redirect, write
@@ -29,22 +30,23 @@ from launcher.output import redirect, write
 _POLL_S = 0.1
 _MAX_QUEUED_WRITES = 64
 
-# Runs a job's ranks here, or only the one given. Gives the outcome, and what they have left behind.
-Supervise = Callable[[Job, int | None, Inbox], tuple[Outcome, bytes]]
+# Runs a job's local ranks, or only the given rank. Returns the outcome, and for `spawn` the ranks'
+# pickled results.
+Supervise = Callable[[Job, int | None, EventQueue], tuple[Outcome, bytes]]
 
 
-class _Rank:
-    """The actor."""
+class _RankActor:
+    """The Ray actor that launches one rank."""
 
     def __init__(self) -> None:
         self._output: queue.Queue[tuple[str, bytes]] = queue.Queue(_MAX_QUEUED_WRITES)
-        self._inbox, self._work = Inbox(), Promise()
+        self._events, self._work = EventQueue(), Promise()
 
     def node(self) -> Any:
         return _ray().get_runtime_context().get_node_id()
 
     def reserve_port(self) -> str:
-        """Bound but not listening, so that only the coordinator can take it."""
+        """Bind a free port without listening, so that it stays free for the coordinator."""
         address = Address(_ray().util.get_node_ip_address(), 0)
         self._holder = socket.socket(address.family)
         self._holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -55,15 +57,15 @@ class _Rank:
         with suppress(OSError):
             os.chdir(folder)
         job = replace(job, command=[sys.executable if x == python else x for x in job.command])
-        redirect(lambda *written: self._output.put(written), speaks=rank == 0)
-        action = partial(supervise, job, rank, self._inbox)
+        redirect(lambda *written: self._output.put(written), prints_messages=rank == 0)
+        action = partial(supervise, job, rank, self._events)
         self._work.run_in_thread(action, "hixl-rank")
 
     def stop(self, number: int) -> None:
-        self._inbox.put(signal.Signals(number))
+        self._events.put(signal.Signals(number))
 
     def poll(self) -> tuple[list[tuple[str, bytes]], tuple[Outcome, bytes] | HixlError | None]:
-        """New output, and once there is no more, how it ended."""
+        """Return new output. After the last output, also return the result or the error."""
         is_done, written = self._work.done(), []
         with suppress(queue.Empty):
             written.append(self._output.get(timeout=0 if is_done else _POLL_S))
@@ -75,10 +77,12 @@ class _Rank:
         return [], error if isinstance(error, HixlError) else self._work.wait()
 
 
-def run_on_ray(job: Job, supervise: Supervise, inbox: Inbox) -> tuple[Outcome, list[bytes]]:
-    """Signals that come to the `inbox` are passed on."""
+def run_on_ray(job: Job, supervise: Supervise, events: EventQueue) -> tuple[Outcome, list[bytes]]:
+    """Run `supervise` in each actor, and forward the signals in `events` to the actors."""
     if job.rank_table or job.rendezvous or job.server_id or job.metrics is not None:
-        raise UsageError("Ray lays out the job: give no rank table, rendezvous, server or metrics")
+        raise UsageError(
+            "--ray cannot be combined with --rank-table, --rendezvous, --server-id or --metrics"
+        )
     ray = _ray()
     ours = {
         name: value for name, value in os.environ.items() if name.startswith(("HIXL_", "HCCL_"))
@@ -91,7 +95,7 @@ def run_on_ray(job: Job, supervise: Supervise, inbox: Inbox) -> tuple[Outcome, l
             except (ConnectionError, ValueError) as error:
                 raise UsageError(f"cannot reach Ray at {job.ray}: {error}") from None
             stack.callback(ray.shutdown)
-        actors = _place(job, Settings.from_environment(env).join_timeout_s, stack)
+        actors = _create_actors(job, Settings.from_environment(env).join_timeout_s, stack)
         nodes = ray.get([actor.node.remote() for actor in actors])
         order = sorted(range(len(actors)), key=lambda index: nodes.index(nodes[index]))
         actors, rendezvous = [actors[i] for i in order], ray.get(actors[0].reserve_port.remote())
@@ -101,8 +105,8 @@ def run_on_ray(job: Job, supervise: Supervise, inbox: Inbox) -> tuple[Outcome, l
         ray.get(
             [each.start.remote(supervise, job, rank, *here) for rank, each in enumerate(actors)]
         )
-        with inbox.taking_signals():
-            return _follow(actors, inbox)
+        with events.catching_signals():
+            return _wait_for_actors(actors, events)
 
 
 def _ray() -> Any:
@@ -113,8 +117,8 @@ def _ray() -> Any:
     return ray
 
 
-def _place(job: Job, timeout_s: float, stack: ExitStack) -> list[Any]:
-    """A CPU for each rank: on as few nodes as can be, or so many on each of several."""
+def _create_actors(job: Job, timeout_s: float, stack: ExitStack) -> list[Any]:
+    """Reserve one CPU for each rank. A list in `nprocs` gives the ranks of each node."""
     ray, nprocs = _ray(), job.nprocs or 1
     is_packed = isinstance(nprocs, SupportsIndex)
     counts = [1] * int(nprocs) if isinstance(nprocs, SupportsIndex) else list(nprocs)
@@ -122,7 +126,7 @@ def _place(job: Job, timeout_s: float, stack: ExitStack) -> list[Any]:
         raise UsageError(f"nprocs must be at least 1, not {job.nprocs}")
     bundles = [{"CPU": count} for count in counts]
     group = ray.util.placement_group(bundles, "PACK" if is_packed else "STRICT_SPREAD")
-    stack.callback(ray.util.remove_placement_group, group)  # which ends the actors
+    stack.callback(ray.util.remove_placement_group, group)  # this also stops the actors
     if not group.wait(min(timeout_s, 1e6)):
         free = ray.available_resources().get("CPU", 0)
         raise WaitTimeoutError(
@@ -131,18 +135,20 @@ def _place(job: Job, timeout_s: float, stack: ExitStack) -> list[Any]:
         )
     within = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
     return [
-        ray.remote(_Rank).options(num_cpus=1, scheduling_strategy=within(group, index)).remote()
+        ray.remote(_RankActor)
+        .options(num_cpus=1, scheduling_strategy=within(group, index))
+        .remote()
         for index, count in enumerate(counts)
         for _ in range(count)
     ]
 
 
-def _follow(actors: list[Any], inbox: Inbox) -> tuple[Outcome, list[bytes]]:
+def _wait_for_actors(actors: list[Any], events: EventQueue) -> tuple[Outcome, list[bytes]]:
     ray, ends = _ray(), {}
     polls = {actor.poll.remote(): rank for rank, actor in enumerate(actors)}
     while polls:
-        while not inbox.items.empty():
-            number = inbox.items.get()
+        while not events.items.empty():
+            number = events.items.get()
             for rank in polls.values():
                 actors[rank].stop.remote(number)
         for ready in ray.wait(list(polls), timeout=_POLL_S)[0]:
@@ -156,7 +162,7 @@ def _follow(actors: list[Any], inbox: Inbox) -> tuple[Outcome, list[bytes]]:
                     write(stream, data)
             if end is None:
                 polls[actors[rank].poll.remote()] = rank
-            elif isinstance(end, UsageError):  # its rank never began, so the others would wait
+            elif isinstance(end, UsageError):  # the rank never started; do not let others wait
                 raise end
             else:
                 ends[rank] = end
@@ -165,4 +171,4 @@ def _follow(actors: list[Any], inbox: Inbox) -> tuple[Outcome, list[bytes]]:
     if lost and not any(outcome.failed_rank is not None for outcome, _ in results):
         raise lost[0]
     worst = max(results, key=lambda each: (each[0].failed_rank is not None, bool(each[0].status)))
-    return worst[0], [left for _, left in results]
+    return worst[0], [data for _, data in results]

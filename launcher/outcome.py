@@ -1,4 +1,4 @@
-"""How a job ended, and whose fault that was."""
+"""How a job ended, and which rank caused its failure."""
 
 import signal
 from collections.abc import Mapping, Sequence
@@ -13,16 +13,36 @@ TIMEOUT_STATUS = 124
 
 @dataclass(frozen=True)
 class Outcome:
-    """`status` is what `hixl run` exits with. `report` is empty on success."""
+    """The result of a job.
+
+    Attributes:
+        status: The exit status of `hixl run`. It is 0 on success, 124 after the time limit, and
+            otherwise the status of `failed_rank`. A signal gives 128 plus its number.
+        failed_rank: The first rank that failed for a reason of its own. None on success, or if a
+            signal, the time limit or the loss of the coordinator stopped the job.
+        report: The text that `hixl run` prints at the end, with the failed rank's traceback.
+            Empty on success.
+        failures: How each failed rank ended, such as `{2: "was killed by SIGKILL"}`.
+    """
 
     status: int
     failed_rank: int | None = None
     report: str = ""
-    failures: Mapping[int, str] = field(default_factory=dict)  # how each failed rank ended
+    failures: Mapping[int, str] = field(default_factory=dict)
 
 
 class JobError(HixlError):
-    """A spawned job ended without an exception that could be raised in its place."""
+    """A job started by `spawn` failed without a Python exception to raise in the caller.
+
+    For example, a rank was killed or exited without a result, or the job exceeded its time limit.
+
+    Args:
+        message: What went wrong.
+        outcome: The result of the job.
+
+    Attributes:
+        outcome: The result of the job, or None if it is not known.
+    """
 
     def __init__(self, message: str, outcome: Outcome | None = None) -> None:
         super().__init__(message)
@@ -30,7 +50,7 @@ class JobError(HixlError):
 
 
 def status_of(returncode: int) -> tuple[int, str]:
-    """As a shell gives it, and in words."""
+    """Convert a `Popen` return code to a shell's exit status and a description."""
     if returncode >= 0:
         return returncode, f"exited with status {returncode}"
     try:
@@ -40,8 +60,8 @@ def status_of(returncode: int) -> tuple[int, str]:
     return 128 - returncode, f"was killed by {name}"
 
 
-def judge(exits: Sequence[Exited], servers: Sequence[str]) -> Outcome:
-    """Blame the first rank that failed of its own accord, or failing that, the first to fail."""
+def outcome_of(exits: Sequence[Exited], servers: Sequence[str]) -> Outcome:
+    """Blame the first rank that failed for its own reason, or else the first that failed."""
     failures = [each for each in exits if each.status]
     if not failures:
         return Outcome(0)
@@ -51,7 +71,7 @@ def judge(exits: Sequence[Exited], servers: Sequence[str]) -> Outcome:
     if others := [each.rank for each in failures if each is not cause]:
         lines.append(f"hixl: {name_ranks(others)} failed or had to be stopped afterwards")
     lines.append(f"hixl: the first to fail was rank {cause.rank}{where}, which {cause.how}")
-    # Before a signal, ordinary output would only look like the cause.
+    # If a signal killed the rank, its last output is not the cause, unless it is a crash report.
     if cause.last_output and (cause.status < 128 or "Fatal Python error" in cause.last_output):
         lines += ["-" * 72, cause.last_output]
     return Outcome(

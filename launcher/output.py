@@ -1,4 +1,4 @@
-"""Passing on what ranks print, in whole lines."""
+"""Forwards the output of the ranks in whole lines, and prints the launcher's own messages."""
 
 import os
 import queue
@@ -15,31 +15,34 @@ from hixl.base.units import KiB, MiB
 
 MAX_LINE_BYTES = 1 * MiB
 _MAX_QUEUED_BYTES = 8 * MiB
-_LAST_WORDS_BYTES = 16 * KiB
+_LAST_OUTPUT_BYTES = 16 * KiB
 _RECENT_LINES = 2000
-_MESSAGE_LINES = 30  # kept from an exception's own line on
+_MESSAGE_LINES = 30  # the most lines of an exception's message that a failure report shows
 _CRASH_MARKS = (b"Traceback (most recent call last)", b"Fatal Python error")
 _CHAIN_MARKS = (b"During handling of the above exception", b"The above exception was the direct")
 
 
 _sink: Callable[[str, bytes], None] | None = None
-_speaks = True
+_prints_messages = True
 
 
-def redirect(sink: Callable[[str, bytes], None], speaks: bool) -> None:
-    """For good, in a process that runs one of a job's many launchers. Only one `speaks`."""
-    global _sink, _speaks
-    _sink, _speaks = sink, speaks
+def redirect(sink: Callable[[str, bytes], None], prints_messages: bool) -> None:
+    """Send all later output of this process to `sink`, as a Ray actor does.
+
+    Only one launcher of a job should have `prints_messages`, or each message would be repeated.
+    """
+    global _sink, _prints_messages
+    _sink, _prints_messages = sink, prints_messages
 
 
-def say(message: str) -> None:
-    """The launcher's own voice."""
+def print_message(message: str) -> None:
+    """Print a message of the launcher itself on stderr."""
     with suppress(OSError):
-        write("stderr", _voiced(message))
+        write("stderr", _format_message(message))
 
 
-def _voiced(message: str) -> bytes:
-    return f"hixl: {message}\n".encode(errors="replace") if _speaks else b""
+def _format_message(message: str) -> bytes:
+    return f"hixl: {message}\n".encode(errors="replace") if _prints_messages else b""
 
 
 def open_log(log_dir: str | os.PathLike[str], rank: int, attempt: int) -> BinaryIO:
@@ -48,7 +51,7 @@ def open_log(log_dir: str | os.PathLike[str], rank: int, attempt: int) -> Binary
 
 
 class Console:
-    """Writes from a thread, so that a reader that stalls cannot stall the supervision."""
+    """Writes output on a separate thread, so that a stalled reader cannot block the launcher."""
 
     def __init__(self, on_broken_pipe: Callable[[], None]) -> None:
         self._on_broken_pipe = on_broken_pipe
@@ -66,11 +69,11 @@ class Console:
         self._bytes_queued += len(data)
         self._queue.put((stream, data))
 
-    def say(self, message: str) -> None:
-        self.write("stderr", _voiced(message))
+    def print_message(self, message: str) -> None:
+        self.write("stderr", _format_message(message))
 
     def close(self, timeout_s: float) -> bool:
-        """Returns whether all has been written."""
+        """Wait for the queued output, and return whether all of it has been written."""
         self._queue.put(None)
         self._thread.join(timeout_s)
         return not self._thread.is_alive()
@@ -85,12 +88,12 @@ class Console:
                 if isinstance(error, BrokenPipeError) and stream == "stdout":
                     self._on_broken_pipe()
                 else:
-                    say(f"cannot write {stream}: {error.strerror}; the job goes on without it")
+                    print_message(f"cannot write {stream}: {error.strerror}; the job keeps running")
             self._bytes_written += len(data)
 
 
 class Relay:
-    """One pipe of one rank."""
+    """Copies one rank's stdout or stderr to the console and to the rank's log file."""
 
     def __init__(
         self, fd: int, console: Console, stream: str, prefix: str, log: BinaryIO | None
@@ -110,7 +113,8 @@ class Relay:
         if not data:
             return None
         text = self._partial + data
-        # A carriage return ends a line too, for progress bars, unless a newline may yet follow.
+        # A carriage return also ends a line, for progress bars. But one at the very end of the
+        # text may be the first half of CRLF.
         end = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
         self._partial = text[end:]
         self._emit(text[:end])
@@ -119,14 +123,14 @@ class Relay:
         return True
 
     def drain(self) -> None:
-        """Bounded, since a rank's child may hold the pipe and write for ever."""
+        """Read the rest, up to a limit: a rank's child may keep the pipe and never stop writing."""
         for _ in range(32):
             if not self.pump():
                 break
         self._finish_line()
 
     def last_output(self) -> str:
-        """The last traceback, with those it is chained to; failing that, the last few lines."""
+        """The last traceback with its chained exceptions, or else the last 10 lines."""
         lines = list(self._recent)
         starts = [n for n, line in enumerate(lines) if any(m in line for m in _CRASH_MARKS)]
         start = starts.pop() if starts else max(0, len(lines) - 10)
@@ -134,7 +138,9 @@ class Relay:
         stop = next(unindented, len(lines)) + _MESSAGE_LINES
         while starts and lines[max(0, start - 2)].startswith(_CHAIN_MARKS):
             start = starts.pop()
-        return b"".join(lines[start:stop])[-_LAST_WORDS_BYTES:].decode(errors="replace").strip("\n")
+        return (
+            b"".join(lines[start:stop])[-_LAST_OUTPUT_BYTES:].decode(errors="replace").strip("\n")
+        )
 
     def _finish_line(self) -> None:
         if self._partial:
@@ -149,8 +155,8 @@ class Relay:
             try:
                 self._log.write(text)
             except OSError as error:
-                self._console.say(
-                    f"cannot write {self._log.name}: {error.strerror}; the job goes on without it"
+                self._console.print_message(
+                    f"cannot write {self._log.name}: {error.strerror}; the job keeps running"
                 )
                 self._log = None
 
@@ -161,11 +167,11 @@ def write(name: str, data: bytes) -> None:
     stream = getattr(sys, name)
     if stream is None:
         return None
-    if stream is not getattr(sys, f"__{name}__"):  # a notebook's, or a test's
+    if stream is not getattr(sys, f"__{name}__"):  # replaced by a notebook or a test
         stream.write(data.decode(errors="replace"))
         data = b""
     stream.flush()
-    while data:  # not through the stream, whose lock a stalled write would keep
+    while data:  # bypass the stream object: a blocked write would hold its lock
         try:
             data = data[os.write(stream.fileno(), data) :]
         except BlockingIOError:

@@ -1,4 +1,4 @@
-"""Starting ranks so that neither they nor their children can outlive the launcher."""
+"""Starts ranks so that neither they nor their children can outlive the launcher."""
 
 import os
 import signal
@@ -9,15 +9,15 @@ from contextlib import suppress
 
 from hixl.errors import UsageError
 
-# Reads until its input closes, which the launcher's death does too. Then it kills the groups on
-# the last line, which ranks may have made for themselves, and its own.
+# The guard is a shell that reads its stdin until the launcher closes it or dies. Then it kills its
+# own process group, and the groups on the last line that it read: a rank may have created its own.
 _GUARD = (
     "trap '' HUP INT TERM; echo; while read -r line; do own=$line; done; kill -s KILL -- $own 0"
 )
 
 
 class ChildProcesses:
-    """A process group of ranks, led by a guard. A rank is in it before it runs."""
+    """The ranks, in one process group that the guard leads. A rank joins it before `exec`."""
 
     def __init__(self) -> None:
         self._guard = subprocess.Popen(
@@ -29,8 +29,8 @@ class ChildProcesses:
             process_group=0,
         )
         assert self._guard.stdout is not None
-        self._guard.stdout.readline()  # the trap is set
-        self._members: list[subprocess.Popen[bytes]] = []
+        self._guard.stdout.readline()  # wait until the guard ignores signals
+        self._ranks: list[subprocess.Popen[bytes]] = []
 
     def start(
         self,
@@ -40,7 +40,7 @@ class ChildProcesses:
         reads_stdin: bool,
         pass_fds: Sequence[int],
     ) -> subprocess.Popen[bytes]:
-        # A terminal would stop a background group that read from it.
+        # A background process group that reads from a terminal is stopped with SIGTTIN.
         inherit = reads_stdin and sys.__stdin__ is not None and not os.isatty(0)
         own_cores = os.sched_getaffinity(0)
         try:
@@ -58,35 +58,35 @@ class ChildProcesses:
             raise UsageError(f"cannot start {command[0]!r}: {error.strerror}") from None
         finally:
             os.sched_setaffinity(0, own_cores)
-        self._members.append(process)
-        self._brief_guard()
+        self._ranks.append(process)
+        self._update_guard()
         return process
 
     def reap(self, process: subprocess.Popen[bytes]) -> int:
-        """The return code of a rank that has ended."""
-        _signal_group(process.pid, signal.SIGKILL)  # afterwards, its id could be anyone's
+        """Return the return code of a rank that has ended, and kill its own process group."""
+        _signal_group(process.pid, signal.SIGKILL)  # before `wait`, which frees the pid for reuse
         returncode = process.wait()
-        self._brief_guard()
+        self._update_guard()
         return returncode
 
     def signal(self, number: int) -> None:
-        """Only unreaped processes are named, so no id can have been reused."""
+        """Signal all ranks. Reaped ranks are skipped, because their pids may have been reused."""
         for leader in (*self._unreaped(), self._guard.pid):
             _signal_group(leader, number)
             _signal_group(leader, signal.SIGCONT)
 
     def close(self) -> None:
         self.signal(signal.SIGKILL)
-        for process in (*self._members, self._guard):
+        for process in (*self._ranks, self._guard):
             with process:  # closes its pipes, and reaps it
                 pass
 
     def _unreaped(self) -> list[int]:
-        return [process.pid for process in self._members if process.returncode is None]
+        return [process.pid for process in self._ranks if process.returncode is None]
 
-    def _brief_guard(self) -> None:
+    def _update_guard(self) -> None:
         assert self._guard.stdin is not None
-        with suppress(BrokenPipeError):  # it died with the ranks
+        with suppress(BrokenPipeError):  # the guard was killed together with the ranks
             self._guard.stdin.write(
                 " ".join(f"-{pid}" for pid in self._unreaped()).encode() + b"\n"
             )

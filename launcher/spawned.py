@@ -1,4 +1,4 @@
-"""The program that `spawn` runs in each rank. It loads nothing that the function does not need."""
+"""The program that `spawn` runs in each rank. It imports as little as possible."""
 
 import fcntl
 import os
@@ -12,7 +12,7 @@ import cloudpickle
 def main(task_fd: int, results_fd: int) -> None:
     rank, attempt = int(os.environ["RANK"]), int(os.environ["HIXL_RESTART_COUNT"])
 
-    def answer(raised: bool, data: bytes) -> None:
+    def write_result(raised: bool, data: bytes) -> None:
         with open(f"/proc/self/fd/{results_fd}", "ab") as results:
             fcntl.flock(results, fcntl.LOCK_EX)
             pickle.dump((attempt, rank, raised, data), results)
@@ -21,14 +21,16 @@ def main(task_fd: int, results_fd: int) -> None:
         with open(f"/proc/self/fd/{task_fd}", "rb") as task:
             sys.path[:], call = pickle.load(task)
         fn, args = pickle.loads(call)
-        answer(False, cloudpickle.dumps(fn(*args)))
+        write_result(False, cloudpickle.dumps(fn(*args)))
     except Exception as error:
-        answer(True, _portable(error, f"Raised by rank {rank}:\n{traceback.format_exc()}"))
+        write_result(
+            True, _pickle_error(error, f"Raised by rank {rank}:\n{traceback.format_exc()}")
+        )
         raise
 
 
-def _portable(error: Exception, note: str) -> bytes:
-    """Not every exception survives pickling; one that does not is sent as its text."""
+def _pickle_error(error: Exception, note: str) -> bytes:
+    """An exception that cannot be pickled is replaced by a `RuntimeError` with its text."""
     try:
         copy = pickle.loads(cloudpickle.dumps(error))
     except Exception:

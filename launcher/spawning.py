@@ -1,7 +1,7 @@
-"""Running a function as a job, for tests and notebooks.
+"""Runs a Python function as a job, for tests and notebooks.
 
-The function and its results are pickled, but cross no socket of ours: they lie in anonymous files
-that only the caller and its own children hold. On Ray, they travel as its own tasks do.
+The function and its results are pickled, but never sent over one of hixl's sockets. They are stored
+in anonymous files that only the caller and its children hold. On Ray, Ray itself transports them.
 """
 
 import io
@@ -19,11 +19,11 @@ from typing import Any
 import cloudpickle
 
 from hixl.errors import UsageError
-from launcher.inbox import Inbox
+from launcher.events import EventQueue
 from launcher.job import Job
 from launcher.layout import count_ranks
 from launcher.outcome import JobError, Outcome
-from launcher.supervisor import supervise, wherever
+from launcher.supervisor import run_here_or_on_ray, supervise
 
 _RANK_PROGRAM = str(Path(__file__).with_name("spawned.py"))
 
@@ -35,11 +35,28 @@ def spawn(
     args: Sequence[Any] = (),
     **options: Any,
 ) -> list[Any]:
-    """Call `fn(*args)` in each of `nprocs` new ranks, and return the results by rank.
+    """Start new processes as the ranks of a job, and call `fn(*args)` in each.
 
-    The first rank to fail has its exception raised here, with its traceback as a note; one that
-    dies raises `JobError`. With `keep_going`, that error takes the rank's place in the list
-    instead. `nprocs` and `options` are those of `Job`.
+    It blocks until all ranks have ended. It works from a notebook, and needs no `__main__` guard.
+
+    Args:
+        fn: The function to call. It is pickled with cloudpickle, so it may be a lambda or closure.
+        nprocs: The number of ranks on one server, or a list with the number on each of several
+            servers. The default is 1, or the size of the `rank_table` option.
+        args: The arguments for `fn`, which are the same on all ranks.
+        **options: Any keyword field of `Job` except `rendezvous` and `server_id`.
+
+    Returns:
+        The result of each rank, in rank order. With `keep_going=True`, a failed rank's entry is
+        its exception or a `JobError`, and that error is not raised.
+
+    Raises:
+        Exception: The exception of the first rank that failed, with its traceback as a note.
+        JobError: A rank died or exited without a result, or the job was stopped.
+        UsageError: An option is invalid, or `fn` or `args` cannot be pickled.
+        WaitTimeoutError: Ray had no room for the ranks in time.
+        PeerLostError: Ray lost the actor of a rank.
+        KeyboardInterrupt: Ctrl-C stopped the job.
     """
     job = Job([], nprocs, **options)
     if job.rendezvous is not None:
@@ -54,25 +71,27 @@ def spawn(
         ) from None
 
     size = count_ranks(job)
-    outcome, results = wherever(job, partial(_run_task, task))
-    answers = _read_answers(results)
+    outcome, pickled = run_here_or_on_ray(job, partial(_run_task, task))
+    results = _parse_results(pickled)
 
     if outcome.status == 128 + signal.SIGINT and outcome.failed_rank is None:
         raise KeyboardInterrupt
     if outcome.status and (outcome.failed_rank is None or not job.keep_going):
         failure = JobError(outcome.report.strip("\n="), outcome)
-        raised, value = answers.get(outcome.failed_rank, (False, None))
+        raised, value = results.get(outcome.failed_rank, (False, None))
         raise value if raised else failure
-    silent = {
+    no_result = {
         rank: JobError(f"rank {rank} {outcome.failures.get(rank, 'ended with no result')}", outcome)
         for rank in range(size)
     }
-    if not job.keep_going and (missing := sorted(silent.keys() - answers.keys())):
-        raise silent[missing[0]]
-    return [answers[rank][1] if rank in answers else silent[rank] for rank in range(size)]
+    if not job.keep_going and (missing := sorted(no_result.keys() - results.keys())):
+        raise no_result[missing[0]]
+    return [results[rank][1] if rank in results else no_result[rank] for rank in range(size)]
 
 
-def _run_task(task: bytes, job: Job, only_rank: int | None, inbox: Inbox) -> tuple[Outcome, bytes]:
+def _run_task(
+    task: bytes, job: Job, only_rank: int | None, events: EventQueue
+) -> tuple[Outcome, bytes]:
     with ExitStack() as stack:
         files = [stack.enter_context(open(os.memfd_create("hixl-spawn"), "w+b")) for _ in range(2)]
         task_file, results_file = files
@@ -80,13 +99,13 @@ def _run_task(task: bytes, job: Job, only_rank: int | None, inbox: Inbox) -> tup
         task_file.flush()
         fds = [file.fileno() for file in files]
         command = [sys.executable, "-P", _RANK_PROGRAM, *map(str, fds)]
-        return supervise(replace(job, command=command), only_rank, inbox, fds), results_file.read()
+        return supervise(replace(job, command=command), only_rank, events, fds), results_file.read()
 
 
-def _read_answers(results: list[bytes]) -> dict[int | None, tuple[bool, Any]]:
-    """By rank, from the last attempt that answered: whether it raised, and what it gave."""
+def _parse_results(pickled: list[bytes]) -> dict[int | None, tuple[bool, Any]]:
+    """Map each rank to `(raised, value)`, for the last attempt that wrote any result."""
     records = []
-    for file in map(io.BytesIO, results):
+    for file in map(io.BytesIO, pickled):
         with suppress(EOFError, pickle.UnpicklingError):  # a rank may have died while writing
             while True:
                 records.append(pickle.load(file))

@@ -1,4 +1,4 @@
-"""A job from start to end: meet the other hosts, then attempt it until it succeeds or may not."""
+"""Runs a job: connects to the other hosts' launchers, starts the ranks, and restarts them."""
 
 import math
 import os
@@ -23,52 +23,71 @@ from hixl.transport.addresses import LOOPBACK, Address
 from hixl.transport.network import Network
 from hixl.transport.secret import shared_secret
 from launcher.attempt import Attempt
-from launcher.inbox import Inbox
+from launcher.events import EventQueue
 from launcher.job import Job
 from launcher.layout import Layout
 from launcher.on_ray import Supervise, run_on_ray
 from launcher.outcome import TIMEOUT_STATUS, Outcome
-from launcher.output import open_log, say
+from launcher.output import open_log, print_message
 from launcher.tracing import Tracing
 
 _MAX_WARNINGS = 3
 
 
-class Terms(NamedTuple):
-    """What a launcher brings to the others."""
+class LauncherInfo(NamedTuple):
+    """What each launcher sends to the others before an attempt."""
 
-    shared: str  # must be the same on all
-    master_port: int
-    name: str
+    options: str  # must be equal on all launchers
+    master_port: int  # only the first launcher's port and name are used
+    job_name: str
 
 
-_CODEC = Codec(Terms)
+_CODEC = Codec(LauncherInfo)
 
 
 def run(job: Job) -> Outcome:
-    """Run the job, passing on its output. A job that cannot start raises `HixlError`."""
-    return wherever(job, _run_command)[0]
+    """Run a job as `hixl run` does, and block until all its ranks have ended.
+
+    The ranks' output goes to this process's stdout and stderr. In the main thread, SIGINT, SIGTERM
+    and SIGHUP are forwarded to the ranks while they run.
+
+    Args:
+        job: The program and its options.
+
+    Returns:
+        How the job ended. A rank that fails does not raise an error here: check `status`.
+
+    Raises:
+        UsageError: An option or the rank table is invalid, the program cannot be started, or the
+            launchers of several hosts have different options or secrets.
+        WaitTimeoutError: Another host's launcher did not connect in time, or Ray had no room.
+        PeerLostError: Another host's launcher or a Ray actor was lost before a rank had failed.
+    """
+    return run_here_or_on_ray(job, _run_command)[0]
 
 
-def wherever(job: Job, run_here: Supervise) -> tuple[Outcome, list[bytes]]:
+def run_here_or_on_ray(job: Job, run_here: Supervise) -> tuple[Outcome, list[bytes]]:
     """Call `run_here` in this process, or in each of Ray's actors."""
-    with closing(Inbox()) as inbox:
+    with closing(EventQueue()) as events:
         if job.ray is None:
-            outcome, left = run_here(job, None, inbox)
-            return outcome, [left]
-        return run_on_ray(job, run_here, inbox)
+            outcome, results = run_here(job, None, events)
+            return outcome, [results]
+        return run_on_ray(job, run_here, events)
 
 
-def _run_command(job: Job, only_rank: int | None, inbox: Inbox) -> tuple[Outcome, bytes]:
-    return supervise(job, only_rank, inbox, pass_fds=()), b""
+def _run_command(job: Job, only_rank: int | None, events: EventQueue) -> tuple[Outcome, bytes]:
+    return supervise(job, only_rank, events, pass_fds=()), b""
 
 
-def supervise(job: Job, only_rank: int | None, inbox: Inbox, pass_fds: Sequence[int]) -> Outcome:
+def supervise(
+    job: Job, only_rank: int | None, events: EventQueue, pass_fds: Sequence[int]
+) -> Outcome:
+    """Run this launcher's ranks, which inherit `pass_fds`, and restart them after a failure."""
     if isinstance(job.command, str) or not job.command:
         raise UsageError("a job's command is a list: the program, then its arguments")
     limit_s = math.inf if job.timeout_s is None else parse_seconds(job.timeout_s)
     deadline = time.monotonic() + limit_s
-    late = Outcome(TIMEOUT_STATUS, None, f"hixl: the job passed its limit of {limit_s:g} s")
+    timed_out = Outcome(TIMEOUT_STATUS, None, f"hixl: the job exceeded its limit of {limit_s:g} s")
     env = {**os.environ, **job.env}
 
     with ExitStack() as stack:
@@ -76,25 +95,28 @@ def supervise(job: Job, only_rank: int | None, inbox: Inbox, pass_fds: Sequence[
         _prepare_host(job, layout)
         settings = _with_faults(job, layout, Settings.from_environment(env))
         tracing = stack.enter_context(closing(Tracing(job, settings)))
-        settings, session = _join(job, layout, settings, inbox, limit_s, stack)
+        settings, session = _connect(job, layout, settings, events, limit_s, stack)
         for number in count():
-            with ExitStack() as held:
+            with ExitStack() as per_attempt:
                 wait_s = min(settings.join_timeout_s, max(deadline - time.monotonic(), 1))
-                master, name = _meet_launchers(job, layout, session, wait_s, held)
-                held.enter_context(inbox.taking_signals())
-                fates: dict[int, str] = {}
-                own = replace(settings, attempt=number, job=name)
-                own = held.enter_context(tracing.attempt(own, layout, fates))
-                attempt = Attempt(job, layout, session, inbox, number, fates)
-                held.enter_context(closing(attempt))
+                master, name = _sync_launchers(job, layout, session, wait_s, per_attempt)
+                per_attempt.enter_context(events.catching_signals())
+                exit_reasons: dict[int, str] = {}
+                rank_settings = replace(settings, attempt=number, job=name)
+                rank_settings = per_attempt.enter_context(
+                    tracing.attempt(rank_settings, layout, exit_reasons)
+                )
+                attempt = Attempt(job, layout, session, events, number, exit_reasons)
+                per_attempt.enter_context(closing(attempt))
                 for placement in layout.local:
-                    attempt.start(
-                        placement, layout.environment(placement, env, own, master), pass_fds
-                    )
-                outcome = attempt.supervise(deadline, late)
-            if outcome.status == 0 or attempt.cut_short or number >= job.max_restarts:
+                    rank_env = layout.environment(placement, env, rank_settings, master)
+                    attempt.start(placement, rank_env, pass_fds)
+                outcome = attempt.supervise(deadline, timed_out)
+            if outcome.status == 0 or attempt.interruption or number >= job.max_restarts:
                 break
-            say(f"restart {number + 1} of {job.max_restarts}, after this:{outcome.report}")
+            print_message(
+                f"restart {number + 1} of {job.max_restarts}, after this failure:{outcome.report}"
+            )
     return outcome
 
 
@@ -109,9 +131,9 @@ def _with_faults(job: Job, layout: Layout, settings: Settings) -> Settings:
 def _prepare_host(job: Job, layout: Layout) -> None:
     warnings = layout.table.warnings if job.rank_table else ()
     for warning in warnings[:_MAX_WARNINGS]:
-        say(f"warning: {warning}")
+        print_message(f"warning: {warning}")
     if (more := len(warnings) - _MAX_WARNINGS) > 0:
-        say(f"warning: {more} more, which `hixl ranktable check` lists")
+        print_message(f"warning: {more} more, which `hixl ranktable check` lists")
     if job.log_dir is not None:
         try:
             open_log(job.log_dir, layout.local[0].rank, 0).close()
@@ -122,8 +144,13 @@ def _prepare_host(job: Job, layout: Layout) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _join(
-    job: Job, layout: Layout, settings: Settings, inbox: Inbox, limit_s: float, stack: ExitStack
+def _connect(
+    job: Job,
+    layout: Layout,
+    settings: Settings,
+    events: EventQueue,
+    limit_s: float,
+    stack: ExitStack,
 ) -> tuple[Settings, Session]:
     if job.rendezvous is None:
         address, secret = Address(LOOPBACK, 0), secrets.token_hex(32)
@@ -131,49 +158,51 @@ def _join(
         address, secret = Address.resolve(job.rendezvous), shared_secret(settings.secret)
         if address.port == 0 or address.ip in ("0.0.0.0", "::"):
             raise UsageError(
-                f"--rendezvous must be an address that all hosts can dial, not {address}"
+                f"--rendezvous must be an address that all hosts can connect to, not {address}"
             )
     settings = replace(settings, secret=secret)
     if layout.is_first:
         address = stack.enter_context(closing(Coordinator(address, settings))).address
     if job.server_id is not None:
-        say(f"server {job.server_id!r} is meeting the others at {address}")
+        print_message(f"server {job.server_id!r} is waiting for the other hosts at {address}")
     network = stack.enter_context(closing(Network(address, settings)))
     hosted = [placement.rank for placement in layout.local]
     session = Session(
-        network, layout.party, min(settings.join_timeout_s, limit_s), 0, hosted, inbox.put
+        network, layout.party, min(settings.join_timeout_s, limit_s), 0, hosted, events.put
     )
     stack.callback(session.close)
     return replace(settings, rendezvous=str(address)), session
 
 
-def _meet_launchers(
-    job: Job, layout: Layout, session: Session, timeout_s: float, held: ExitStack
+def _sync_launchers(
+    job: Job, layout: Layout, session: Session, timeout_s: float, per_attempt: ExitStack
 ) -> tuple[Address, str]:
-    """Returns MASTER_ADDR and MASTER_PORT, and a name that no other attempt at any job has."""
+    """Wait for all launchers. Returns MASTER_ADDR:MASTER_PORT and a unique job name."""
     rendezvous, port = session.network.rendezvous, 0
     if layout.is_first:
-        # Bound but not listening: no other socket is given the port, yet rank 0 can take it.
-        holder = held.enter_context(socket.socket(rendezvous.family))
+        # Bind without listening: the kernel then gives the port to nobody else, but rank 0 can
+        # still bind it.
+        holder = per_attempt.enter_context(socket.socket(rendezvous.family))
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((rendezvous.ip, 0))
         port = holder.getsockname()[1]
-    shared = (
+    options = (
         f"table {layout.fingerprint()}, {job.max_restarts} restarts, keep going {job.keep_going}"
     )
-    own = Terms(shared, port, secrets.token_hex(4))
-    meeting = Meet("launchers", layout.launchers, _CODEC.encode(own))
-    answer = session.meet(meeting, timeout_s)
+    own = LauncherInfo(options, port, secrets.token_hex(4))
+    reply = session.meet(Meet("launchers", layout.launchers, _CODEC.encode(own)), timeout_s)
 
     def servers(parties: Sequence[int]) -> str:
         return ", ".join(repr(layout.server_of(party)) for party in parties)
 
-    if isinstance(answer, Absent):
-        absent = servers(answer.parties)
-        raise WaitTimeoutError(f"no launcher came for server {absent} within {timeout_s:.0f} s")
-    terms = dict(zip(answer.parties, map(_CODEC.decode, answer.values), strict=True))
-    if other := next((each.shared for each in terms.values() if each.shared != shared), None):
-        raise UsageError(f"the hosts' jobs differ: this has {shared}; another has {other}")
-    if gone := [party for party in layout.launchers if party not in terms]:
+    if isinstance(reply, Absent):
+        absent = servers(reply.parties)
+        raise WaitTimeoutError(
+            f"the launcher of server {absent} did not connect within {timeout_s:.0f} s"
+        )
+    infos = dict(zip(reply.parties, map(_CODEC.decode, reply.values), strict=True))
+    if other := next((each.options for each in infos.values() if each.options != options), None):
+        raise UsageError(f"the hosts' jobs differ: this one has {options}; another has {other}")
+    if gone := [party for party in layout.launchers if party not in infos]:
         raise PeerLostError(f"the launcher of server {servers(gone)} is gone")
-    return Address(rendezvous.ip, terms[-1].master_port), terms[-1].name
+    return Address(rendezvous.ip, infos[-1].master_port), infos[-1].job_name

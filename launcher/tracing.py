@@ -1,4 +1,4 @@
-"""The launcher's part in tracing: it holds its ranks' rings, for their dumps and their metrics."""
+"""Keeps the trace rings of the local ranks, to write their dumps and to serve their metrics."""
 
 import socket
 import time
@@ -13,7 +13,7 @@ from hixl.trace.metrics import MetricsServer, ring_metrics
 from hixl.trace.records import Process
 from launcher.job import Job
 from launcher.layout import Layout
-from launcher.output import say
+from launcher.output import print_message
 
 
 class Tracing:
@@ -23,7 +23,7 @@ class Tracing:
         self._collector: Collector | None = None
         self._server = None if job.metrics is None else MetricsServer(job.metrics, self._metrics)
         if self._server is not None:
-            say(f"metrics at {self._server.url}")
+            print_message(f"metrics at {self._server.url}")
 
     def close(self) -> None:
         if self._server is not None:
@@ -31,9 +31,9 @@ class Tracing:
 
     @contextmanager
     def attempt(
-        self, settings: Settings, layout: Layout, fates: Mapping[int, str]
+        self, settings: Settings, layout: Layout, exit_reasons: Mapping[int, str]
     ) -> Iterator[Settings]:
-        """Gives the ranks' settings. By the end, `fates` must say how they ended."""
+        """Yield the ranks' settings. The caller fills `exit_reasons` before the block ends."""
         if not self._folder and self._server is None:
             yield replace(settings, collector="")
             return
@@ -50,7 +50,7 @@ class Tracing:
         try:
             yield replace(settings, trace=self._folder, collector=collector.address)
         finally:
-            collector.close(fates, expected)
+            collector.close(exit_reasons, expected)
 
     def _metrics(self) -> list[Any]:
         if (collector := self._collector) is None:

@@ -1,6 +1,6 @@
-"""Types the commands of a page of the docs, as a reader with several terminals and hosts would.
+"""Runs the commands of a page of the docs, as a reader with several terminals and hosts would.
 
-It must run in namespaces of its own: it takes the docs' addresses, and leaves servers running.
+It must run in its own namespaces: it adds the docs' IP addresses, and leaves servers running.
 """
 
 import re
@@ -33,15 +33,15 @@ def main(commands):
     servers, launchers = [], []
     for number, command in enumerate(commands):
         print(f"$ {command}", flush=True)
-        # Here the docs' hosts are one, so their pools cannot all be its default.
+        # All hosts of the docs are one host here, so each pool needs a different address.
         command = command.replace("pool serve --listen", f"pool serve --address {number} --listen")
         if SERVES.search(command):
             servers.append(start_server(command, Path(f"{number}.log")))
-        elif "--rendezvous" in command:  # each waits for the other
+        elif "--rendezvous" in command:  # the launchers wait for each other
             launchers.append(subprocess.Popen(command, shell=True))
         else:
             subprocess.run(command, shell=True, check=True)
-    time.sleep(0.2)  # for a server that greets, and then fails
+    time.sleep(0.2)  # to notice a server that prints its first line and then fails
     failed = [each.args for each in launchers if each.wait() != 0]
     failed += [each.args for each in servers if each.poll() is not None]
     sys.exit(f"these failed: {failed}" if failed else 0)

@@ -1,4 +1,4 @@
-"""The docs' programs and commands run, and their links lead somewhere."""
+"""The docs' programs and commands run, and their links point to existing files and headings."""
 
 import gzip
 import json
@@ -18,7 +18,7 @@ from tests.support import HIXL, MODEL, ROOT, fetch_model, hixl, isolated, needs,
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 SLOW_PAGES = ("serving.md", "performance.md", "pool.md", "weights.md")
 
-# How these begin, and what runs them instead.
+# Commands that this test skips, by their first words, and what runs them instead.
 ELSEWHERE = {
     "make ": "whoever runs the tests",
     "source .venv": "whoever runs the tests",
@@ -53,7 +53,7 @@ def test_a_program_runs(code, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-def lay_out_what_is_assumed(folder, typed):
+def create_example_files(folder, typed):
     job = PROGRAMS["README.md-0"]
     script(folder, job)
     script(folder, f"#!{sys.executable}\n{job}", "app").chmod(0o755)
@@ -79,13 +79,13 @@ def lay_out_what_is_assumed(folder, typed):
 )
 def test_a_pages_commands_run(name, tmp_path, monkeypatch):
     typed = commands(PAGES[name])
-    if name == "README.md":  # a server of a model takes long to start
+    if name == "README.md":  # serving a model starts slowly, and serving.md already tests it
         typed = [each for each in typed if each not in commands(PAGES["serving.md"])]
     if MODEL in "".join(typed):
         fetch_model()
     for mention, program in (("curl ", "curl"), ("redis://", "redis-server")):
         needs(mention not in "".join(typed) or shutil.which(program), f"this needs {program}")
-    lay_out_what_is_assumed(tmp_path, typed)
+    create_example_files(tmp_path, typed)
     monkeypatch.setenv("PATH", f"{Path(HIXL).parent}:{os.environ['PATH']}")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -94,8 +94,8 @@ def test_a_pages_commands_run(name, tmp_path, monkeypatch):
     command = [*isolated(), sys.executable, "-m", "tests.console", *typed]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    assert '"error"' not in done.stdout  # curl's status says nothing of the answer
-    assert name != "README.md" or "Rank 5 " in done.stdout  # the slow rank that it promises
+    assert '"error"' not in done.stdout  # curl exits with 0 even after an HTTP error
+    assert name != "README.md" or "Rank 5 " in done.stdout  # the README injects this slow rank
 
 
 @pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)

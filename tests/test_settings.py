@@ -1,4 +1,4 @@
-"""docs/settings.md against the source."""
+"""docs/settings.md lists exactly the variables that the source uses, with their defaults."""
 
 import ast
 import re
@@ -17,7 +17,7 @@ DEFAULTS = {name: row[1] for row in ROWS for name in re.findall(r"`(\w+)`", row[
 
 
 def variables_in(source):
-    """Strings that the environment is asked for, or that look as if it might be."""
+    """The environment variables that the source reads, and strings that look like such names."""
     if not re.search("environ|envvar|getenv|HIXL_", source):
         return set()
     strings = {node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)}
@@ -29,8 +29,8 @@ def variables_in(source):
 def test_the_table_has_every_variable_and_no_other():
     files = [path for package in PACKAGES for path in (ROOT / package).rglob("*.py")]
     used = set().union(*(variables_in(path.read_text()) for path in files))
-    assert used - {"STRICT_SPREAD"} == DEFAULTS.keys()  # that one is a strategy of Ray's
-    assert not [path for path in ROOT.glob("hixl/native/*pp") if "getenv" in path.read_text()]
+    assert used - {"STRICT_SPREAD"} == DEFAULTS.keys()  # a placement strategy of Ray
+    assert not [path for path in ROOT.glob("hixl/native/**/*pp") if "getenv" in path.read_text()]
 
 
 def test_the_defaults_in_the_table_are_the_real_ones():

@@ -1,1 +1,1 @@
-"""Timing collectives, as nccl-tests does."""
+"""The programs that `hixl bench` and `hixl tune` run."""

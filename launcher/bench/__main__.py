@@ -58,7 +58,7 @@ def main(sweep: Sweep) -> int:
     results = [row[mode] for row in rows for mode in _MODES if row[mode]]
     wrong = sum(each["wrong"] for each in results)
     mean = statistics.mean(each["busbw"] for each in results)
-    printer.verdict("Out of bounds values", wrong)
+    printer.error_count("Out of bounds values", wrong)
     printer.line(f"# Avg bus bandwidth    : {mean:.3f}")
     printer.results(**setup, rows=rows, wrong=wrong, avg_busbw=mean)
     return int(wrong > 0)

@@ -1,4 +1,4 @@
-"""One rank of `hixl bench moe`: dispatch and combine, beside a plain copy of what they write."""
+"""One rank of `hixl bench moe`: times dispatch and combine, and a plain copy for comparison."""
 
 import json
 import statistics
@@ -32,9 +32,9 @@ class Shape:
 
 
 class Layer:
-    """One rank's batch, evenly routed at random. Expert e multiplies by a small integer.
+    """One rank's tokens, routed uniformly at random. Each expert multiplies by a small integer.
 
-    Values and weights are so coarse that float32 sums them exactly, in any order.
+    Values and weights have so few bits that float32 sums them exactly, in any order.
     """
 
     def __init__(self, shape: Shape, rank: int, size: int) -> None:
@@ -45,7 +45,7 @@ class Layer:
         self.weights = (sixteenths / 16).astype(np.float32)
 
     def expected_rows(self) -> tuple[Array, Array]:
-        """What dispatch gives this rank, and the expert of each row."""
+        """The rows that dispatch must give this rank, and the expert of each row."""
         mine = np.array_split(np.arange(self.shape.num_experts), self.size)[self.rank]
         ids = np.concatenate(self._all_ids).ravel()
         entries = np.flatnonzero(np.isin(ids, mine))
@@ -60,7 +60,7 @@ class Layer:
         return rows
 
     def count_wrong(self, rows: Array, output: Array, tolerance: float = 0) -> int:
-        """The rows that dispatch got wrong by more than `tolerance`, and those of combine."""
+        """Count the wrong rows of dispatch (beyond `tolerance`) and of combine."""
         expected, _ = self.expected_rows()
         if rows.shape != expected.shape:
             return len(expected) or 1
@@ -116,18 +116,18 @@ class MoeSweep:
         token_bytes = self.hidden * as_dtype(self.dtype).itemsize * (5 * self.top_k + 3 * size + 6)
         nbytes = size * max(self.token_counts) * (token_bytes + 16 * self.num_experts)
         if nbytes > host.available_bytes():
-            raise UsageError(f"that needs {format_bytes(nbytes)}, which this host does not have")
+            raise UsageError(f"this needs {format_bytes(nbytes)} of memory, more than is available")
 
     def measure(self, comm: collectives.Communicator, num_tokens: int) -> dict[str, Any]:
         shape = Shape(num_tokens, self.hidden, self.top_k, self.num_experts, self.dtype)
         layer = Layer(shape, comm.rank, comm.size)
-        moe, answers = collectives.ExpertParallel(comm, self.num_experts), layer.expert_output()
+        moe, outputs = collectives.ExpertParallel(comm, self.num_experts), layer.expert_output()
         dispatch = partial(moe.dispatch, layer.tokens, layer.expert_ids, quantize=self.quantize)
         routed = dispatch()
         if self.memory == "device":
-            answers, computed = routed.empty_output(), answers
-            answers[...] = computed
-        combine = partial(moe.combine, answers, routed, layer.weights)
+            outputs, computed = routed.empty_output(), outputs
+            outputs[...] = computed
+        combine = partial(moe.combine, outputs, routed, layer.weights)
         copy = plain_copy(routed.tokens.nbytes + layer.tokens.nbytes)
 
         def timed(call: Callable[[], Any]) -> float:
@@ -165,7 +165,7 @@ def main(sweep: MoeSweep) -> int:
         ratio = (dispatch_us + combine_us) / copy_us
         printer.line(_COLUMNS.format(num_tokens, *times, f"{ratio:.2f}", wrong))
     wrong = sum(row["wrong"] for row in rows)
-    printer.verdict("Wrong rows", wrong)
+    printer.error_count("Wrong rows", wrong)
     printer.results(ranks=comm.size, rows=rows, wrong=wrong)
     return int(wrong > 0)
 

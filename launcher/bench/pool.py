@@ -24,8 +24,8 @@ _SERVER = (
 
 
 @contextmanager
-def pool_elsewhere(capacity_bytes: int) -> Iterator[tuple[kvpool.Client, int]]:
-    """A client, and the pid of its pool."""
+def pool_process(capacity_bytes: int) -> Iterator[tuple[kvpool.Client, int]]:
+    """Start a pool in a new process. Yields a client and the pool's pid."""
     command = [sys.executable, "-P", "-c", _SERVER, str(capacity_bytes)]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -52,7 +52,7 @@ def measure_values(value_bytes: int, count: int, iterations: int) -> dict[str, A
     nbytes = value_bytes * count
     values = contents(0, nbytes + 8)[:nbytes].reshape(count, value_bytes)
     out, puts, gets, wrong = np.empty_like(values), [], [], 0
-    with pool_elsewhere(4 * count * round_up(value_bytes, ALIGNMENT)) as (client, _):
+    with pool_process(4 * count * round_up(value_bytes, ALIGNMENT)) as (client, _):
         for _ in range(5 + iterations):
             keys, out[:] = fresh_keys(count), 0
             puts.append(timed(client.put, keys, values)[0])
@@ -71,7 +71,7 @@ def fill_with_chains(client: kvpool.Client, num_values: int) -> list[list[bytes]
 
 
 def lookup_seconds(client: kvpool.Client, chains: list[list[bytes]], count: int) -> float:
-    """The median, over chains picked at random, all of whose keys must be found."""
+    """The median time to look up a random chain of keys. Every key must be found."""
     picks = np.random.default_rng().integers(len(chains), size=count)
     samples = [timed(client.lookup, chains[pick]) for pick in picks]
     if any(found != LOOKUP_KEYS for _, found in samples):

@@ -1,4 +1,4 @@
-"""Timing one collective over a range of sizes."""
+"""Times one collective over a range of sizes."""
 
 import time
 from collections.abc import Iterator
@@ -35,7 +35,9 @@ class Sweep:
 
     def check(self, size: int) -> None:
         if self.min_bytes > self.max_bytes:
-            raise UsageError(f"-b is {self.min_bytes} bytes, more than -e's {self.max_bytes}")
+            raise UsageError(
+                f"-b is {self.min_bytes} bytes, which is more than -e ({self.max_bytes})"
+            )
         if self.step_bytes and (self.max_bytes - self.min_bytes) // self.step_bytes >= _MAX_SIZES:
             raise UsageError(f"-i gives more than {_MAX_SIZES} sizes")
         if self.step_bytes == 0:
@@ -55,7 +57,7 @@ class Sweep:
             nbytes = nbytes + self.step_bytes if self.step_bytes else max(1, nbytes * self.factor)
 
     def measure(self, comm: Communicator, nbytes: int) -> dict[str, Any]:
-        """One row of the table. Times are the slowest rank's mean."""
+        """Measure one row of the table. Each time is the mean on the slowest rank."""
         dtype, pieces = as_dtype(self.dtype), num_pieces(self.collective, comm.size)
         piece = nbytes // (dtype.itemsize * pieces)
         row: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""One rank of `hixl bench transfer`: rank 0 reads and writes scattered blocks of rank 1's."""
+"""One rank of `hixl bench transfer`: rank 0 reads and writes scattered blocks on rank 1."""
 
 import json
 import sys
@@ -18,7 +18,7 @@ from hixl.base.units import MiB, format_bytes
 from hixl.errors import UsageError
 from launcher.bench.printer import Printer
 
-REGION_BYTES = 256 * MiB  # several times any cache
+REGION_BYTES = 256 * MiB  # several times larger than any CPU cache
 _MAX_BATCHES = 64
 _COLUMNS = "{:>12} {:>8} {:>9} {:>12} {:>8} {:>7}"
 
@@ -40,15 +40,15 @@ class Scatter:
             self.batches = [(int(here[0]), int(there[0])) for here, there in self.batches]
 
     def time(self, move: Callable[[Any, Any, int], object], iterations: int) -> float:
-        """Seconds for one batch. Each takes its turn, so that none is served from a cache."""
-        turns, nbytes = list(islice(cycle(self.batches), iterations)), self.block_bytes
+        """Seconds for one batch. It cycles through the batches, so none comes from a cache."""
+        batches, nbytes = list(islice(cycle(self.batches), iterations)), self.block_bytes
         start = time.perf_counter()
-        for here, there in turns:
+        for here, there in batches:
             move(here, there, nbytes)
         return (time.perf_counter() - start) / iterations
 
     def count_wrong(self, local: Array, remote: Array, iterations: int) -> int:
-        """The blocks of so many batches that differ between the two regions."""
+        """Count the blocks of the first `iterations` batches that differ between the regions."""
         here, there = (
             memory[: len(memory) - len(memory) % self.block_bytes].reshape(-1, self.block_bytes)
             for memory in (local, remote)
@@ -71,7 +71,7 @@ class TransferSweep:
     def check(self) -> None:
         if not 0 < self.min_bytes <= self.max_bytes:
             raise UsageError(
-                f"-b is {self.min_bytes} bytes, but must be from 1 to -e's {self.max_bytes}"
+                f"-b is {self.min_bytes} bytes, but must be between 1 and -e ({self.max_bytes})"
             )
         if 6 * self.region_bytes > host.available_bytes():
             raise UsageError(
@@ -131,7 +131,7 @@ def main(sweep: TransferSweep) -> int:
             )
 
     wrong = sum(row["wrong"] for row in rows)
-    printer.verdict("Wrong blocks", wrong)
+    printer.error_count("Wrong blocks", wrong)
     printer.results(path=remote.path, rows=rows, wrong=wrong)
     return int(wrong > 0)
 

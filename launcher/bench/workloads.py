@@ -1,7 +1,7 @@
 """For each collective: its buffers, its call, and the result it must give.
 
-A *piece* is the count that one rank contributes or receives; the size that is reported is that
-of the larger buffer, as in nccl-tests.
+A *piece* is the number of elements that one rank contributes or receives. The reported size is the
+size of the larger buffer, as in nccl-tests.
 """
 
 from collections.abc import Callable
@@ -23,7 +23,7 @@ COLLECTIVES = (
     *("reduce", "gather", "scatter", "sendrecv", "barrier"),
 )
 
-_PERIOD = 251  # a prime, so that a piece in the wrong place shows
+_PERIOD = 251  # a prime, so that a piece at the wrong offset is detected
 _COMBINE: dict[str, np.ufunc] = {
     "sum": np.add,
     "avg": np.add,
@@ -94,7 +94,7 @@ class Workload:
         self.input[:] = np.resize(self._pattern(self.rank), len(self.input))
 
     def count_wrong(self) -> int:
-        """After `reset` and one call."""
+        """Count the wrong elements of the output, after `reset` and exactly one call."""
         wrong = 0
         for index, expected in enumerate(self._expected()):
             got = self.output[index * self._piece : (index + 1) * self._piece]

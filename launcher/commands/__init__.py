@@ -1,1 +1,1 @@
-"""The subcommands of `hixl`, one to a file."""
+"""The subcommands of `hixl`, one in each file."""

@@ -5,35 +5,37 @@ import sys
 
 import click
 
-from launcher.checkup import examine
 from launcher.commands.shared import json_option
+from launcher.host_checks import check_host
 
 
 @click.command()
 @json_option
 def doctor(as_json: bool) -> None:
-    """Show versions, limits and settings, and try which paths work here.
+    """Check whether hixl works on this host.
 
-    Exits with 1 if no job can run.
+    Shows versions, limits and settings, and runs a small job to test each data path. Also looks
+    for Huawei's Python package, which has the same name, hixl. Each failed check comes with a fix.
+    Exits with status 1 if no job can run.
 
     \b
     Example:
       hixl doctor
     """
-    found = examine()
+    found = check_host()
     if as_json:
         click.echo(json.dumps(found))
     else:
-        versions = ", ".join(f"{name} {its}" for name, its in found["versions"].items() if its)
+        versions = ", ".join(f"{name} {v}" for name, v in found["versions"].items() if v)
         click.echo(f"Versions: {versions}")
-        click.echo(f"Vector instructions, the first in use: {', '.join(found['instructions'])}")
+        click.echo(f"Vector instructions (the first is used): {', '.join(found['instructions'])}")
         click.echo(f"Limits: {'; '.join(f'{k} {v}' for k, v in found['limits'].items())}")
         click.echo("\nSettings")
         for name, setting in found["settings"].items():
             value, source = setting["value"], setting["from"]
             origin = f"(from {source})" if source else "(default)"
             click.echo(f"  {name:24}{'-' if value in (None, '') else value!s:12} {origin}")
-        click.echo("\nPaths")
+        click.echo("\nChecks")
         for check in found["checks"]:
             mark = click.style("ok", "green") if check["works"] else click.style("no", "red")
             click.echo(f"  {mark}  {check['name']}: {check['detail']}")

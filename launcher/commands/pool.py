@@ -20,12 +20,14 @@ from launcher.commands.shared import BYTES, exit_cleanly_on_sigterm, json_option
 
 DEFAULT_ADDRESS = "default"
 
-_policy = click.option("--policy", type=click.Choice(list(POLICIES)), default="adaptive")
+_policy = click.option(
+    "--policy", type=click.Choice(list(POLICIES)), default="adaptive", help="The eviction policy."
+)
 
 
 @click.group(context_settings={"show_default": True})
 def pool() -> None:
-    """Run, watch and size a pool of KV prefixes.
+    """Run or inspect a pool of KV cache prefixes, or estimate the size it needs.
 
     \b
     Example:
@@ -34,19 +36,32 @@ def pool() -> None:
 
 
 @pool.command()
-@click.option("--address", default=DEFAULT_ADDRESS, help="What this host's clients connect to.")
-@click.option("--capacity", "capacity_bytes", type=BYTES, default="1G", help="Of shared memory.")
+@click.option(
+    "--address", default=DEFAULT_ADDRESS, help="The name that clients on this host connect to."
+)
+@click.option(
+    "--capacity",
+    "capacity_bytes",
+    type=BYTES,
+    default="1G",
+    help="Size of the pool in shared memory.",
+)
 @_policy
-@click.option("--disk", metavar="FOLDER", help="Keep every value here too.")
-@click.option("--disk-size", "disk_bytes", type=BYTES, help="The most that the folder may take.")
-@click.option("--listen", metavar="HOST:PORT", help="Share values with other hosts' pools.")
+@click.option("--disk", metavar="FOLDER", help="Also store every value in this folder.")
+@click.option("--disk-size", "disk_bytes", type=BYTES, help="Size limit of the --disk folder.")
+@click.option(
+    "--listen",
+    metavar="HOST:PORT",
+    help="Share values with the pools of other hosts, at this address.",
+)
 @click.option(
     "--directory",
     envvar="HIXL_DIRECTORY",
     metavar="WHERE",
-    help="Another pool's HOST:PORT, or redis://...  [default: this pool's own]",
+    help="The directory that records which host has each value: another pool's HOST:PORT, or a "
+    "redis:// URL.  [default: this pool keeps the directory]",
 )
-@click.option("--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics there.")
+@click.option("--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics at this address.")
 def serve(**options: Any) -> None:
     """Run a pool until stopped.
 
@@ -73,7 +88,9 @@ def serve(**options: Any) -> None:
 @click.argument("address", default=DEFAULT_ADDRESS)
 @json_option
 def stats(address: str, as_json: bool) -> None:
-    """Show a running pool's sizes, hits and pins.
+    """Show a running pool's memory use, hits and pinned values.
+
+    ADDRESS is the --address of `hixl pool serve`, and is `default` if omitted.
 
     \b
     Example:
@@ -101,15 +118,19 @@ def stats(address: str, as_json: bool) -> None:
     "capacities",
     type=click.IntRange(1, 2**40),
     multiple=True,
-    help="Give it again for more sizes.  [default: a sweep]",
+    help="Pool size to simulate, in blocks. May be repeated.  [default: a range of sizes]",
 )
 @_policy
-@click.option("--plot", type=click.Path(path_type=Path), help="Also draw it in this image file.")
+@click.option(
+    "--plot", type=click.Path(path_type=Path), help="Also plot the hit ratios in this image file."
+)
 @json_option
 def replay_trace(
     trace: Path, capacities: tuple[int, ...], policy: str, plot: Path | None, as_json: bool
 ) -> None:
-    """Find the hit ratio that a pool would have on a trace in Mooncake's format.
+    """Compute the hit ratio that a pool would have on a request trace.
+
+    TRACE is a JSON Lines file in Mooncake's format, and may be compressed with gzip.
 
     \b
     Example:

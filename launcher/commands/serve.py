@@ -17,20 +17,47 @@ _COUNT = click.IntRange(0, 256)
 
 @click.command(context_settings={"show_default": True})
 @model_option
-@click.option("--tokenizer", help="As --model, which is the default.")
-@click.option("--prefill", type=_COUNT, default=1, help="Workers that compute prompts.")
-@click.option("--decode", type=_COUNT, default=1, help="Workers that generate.")
-@click.option("--host", default="127.0.0.1", help="Anyone who can reach it can use it.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000)
+@click.option("--tokenizer", help="The model whose tokenizer is used.  [default: --model]")
+@click.option("--prefill", type=_COUNT, default=1, help="Number of prefill workers.")
+@click.option("--decode", type=_COUNT, default=1, help="Number of decode workers.")
+@click.option(
+    "--host", default="127.0.0.1", help="Address of the HTTP server, which has no authentication."
+)
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=8000, help="Port of the HTTP server."
+)
 @cache_option
-@click.option("--pool-size", "pool_bytes", type=BYTES, default="1G", help="0 reuses no prefix.")
-@click.option("--pool", metavar="ADDRESS", help="Use this running pool instead.")
-@click.option("--hand-over", type=click.Choice(["pull", "push"]), default="pull")
-@click.option("--rebalance", is_flag=True, help="Move running requests to keep decoders even.")
-@click.option("--max-requests", type=click.IntRange(1), default=256, help="More get a 429.")
-@click.option("--listen", metavar="HOST:PORT", help="Let `hixl worker` join here.")
+@click.option(
+    "--pool-size",
+    "pool_bytes",
+    type=BYTES,
+    default="1G",
+    help="Size of the prefix pool. 0 turns prefix reuse off.",
+)
+@click.option("--pool", metavar="ADDRESS", help="Use this running pool, and do not start one.")
+@click.option(
+    "--hand-over",
+    type=click.Choice(["pull", "push"]),
+    default="pull",
+    help="pull: the decode worker reads the KV after prefill. push: the prefill worker writes each "
+    "layer while it computes the next.",
+)
+@click.option(
+    "--rebalance", is_flag=True, help="Move running requests to balance the decode workers."
+)
+@click.option(
+    "--max-requests",
+    type=click.IntRange(1),
+    default=256,
+    help="Most requests at one time. Further requests get HTTP 429.",
+)
+@click.option(
+    "--listen", metavar="HOST:PORT", help="Accept workers from `hixl worker` at this address."
+)
 def serve(model: str, tokenizer: str | None, host: str, port: int, **options: Any) -> None:
-    """Serve a model through OpenAI's API, with prefill and decode in different processes.
+    """Serve a model with an OpenAI-compatible API.
+
+    Prefill and decode run in different processes.
 
     \b
     Example:
@@ -53,7 +80,9 @@ def serve(model: str, tokenizer: str | None, host: str, port: int, **options: An
     with listener, Cluster(model, **options) as cluster:
         router, url = cluster.router, f"http://{Address(*listener.getsockname()[:2])}/v1"
         joining = f"; workers can join at {router.address}" if options["listen"] else ""
-        click.echo(f"serving {model} at {url}, up to {router.max_tokens} tokens a request{joining}")
+        click.echo(
+            f"serving {model} at {url}, up to {router.max_tokens} tokens per request{joining}"
+        )
         config = uvicorn.Config(
             create_app(router, text, model), log_level="warning", timeout_graceful_shutdown=3
         )

@@ -1,4 +1,4 @@
-"""What several commands have in common."""
+"""Options and functions that several commands use."""
 
 import json
 import signal
@@ -30,27 +30,39 @@ class _Parsed(click.ParamType[Any]):
 BYTES, SECONDS = _Parsed("size", parse_bytes), _Parsed("seconds", parse_seconds)
 
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
 job_option = click.option(
-    "--job", help="Which running job, as hixl smi names it.  [default: the only]"
+    "--job", help="The name of a running job, from `hixl smi`.  [default: the only job]"
 )
 model_option = click.option(
-    "--model", required=True, help="A Hugging Face model's id or folder, toy, or module:function."
+    "--model",
+    required=True,
+    help="A Hugging Face model id or folder, `toy` for a small built-in model, or MODULE:FUNCTION.",
 )
 cache_option = click.option(
-    "--cache", "cache_bytes", type=BYTES, default="256M", help="A worker's KV."
+    "--cache", "cache_bytes", type=BYTES, default="256M", help="Size of each worker's KV cache."
 )
 
 
 def placement_options(command: Callable[..., None]) -> Callable[..., None]:
     options = (
-        click.option("--rank-table", metavar="FILE", help="Lay out the ranks by an HCCL table."),
-        click.option("--rendezvous", metavar="HOST:PORT", help="Where hosts meet: rank 0's."),
-        click.option("--server-id", help="Start only this server's ranks. Needs --rendezvous."),
+        click.option(
+            "--rank-table",
+            metavar="FILE",
+            help="An HCCL rank table that assigns the ranks to servers.",
+        ),
+        click.option(
+            "--rendezvous",
+            metavar="HOST:PORT",
+            help="For a job on several hosts: an address on the host of rank 0.",
+        ),
+        click.option(
+            "--server-id", help="Start only the ranks of this server. Requires --rendezvous."
+        ),
         click.option(
             "--transport",
             type=click.Choice(TRANSPORTS),
-            help="auto: shared memory within a server. zmq: ZeroMQ everywhere.",
+            help="auto uses shared memory within a server. zmq uses ZeroMQ between all ranks.",
         ),
     )
     for option in reversed(options):
@@ -66,7 +78,7 @@ def settings(**values: object) -> dict[str, str]:
 def measuring_job(
     module: str, options: Any, nprocs: int | None, transport: str | None, **placement: Any
 ) -> Job:
-    """Each rank runs `module`, and is given the dataclass `options` as JSON."""
+    """A benchmark job. Each rank runs `module`, with the dataclass `options` as a JSON argument."""
     return Job(
         [sys.executable, "-P", "-m", module, json.dumps(asdict(options))],
         2 if nprocs is None and placement["rank_table"] is None else nprocs,
@@ -77,19 +89,19 @@ def measuring_job(
 
 
 def follow(views: Iterable[RenderableType], console: Console, in_place: bool) -> None:
-    """Print each, or on a terminal let it replace the last. A plain string is a line of JSON."""
+    """Print each view. With `in_place`, clear the terminal first. A string is a line of JSON."""
     for view in views:
         if isinstance(view, str):
             click.echo(view)
             continue
-        with console:  # in one write, so that it does not flicker
+        with console:  # one write, to avoid flicker
             if in_place:
                 console.clear()
             console.print(view)
 
 
 def exit_cleanly_on_sigterm() -> None:
-    """For a command that serves until it is stopped: what it holds is then closed in order."""
+    """Turn SIGTERM into `SystemExit`, so that a server's `with` blocks close its resources."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
 
 

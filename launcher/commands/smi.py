@@ -19,15 +19,24 @@ from launcher.commands.shared import SECONDS, follow, json_option
 _FIRST_INTERVAL_S = 0.25
 _HEADINGS = "Job", "Rank", "Device", "PID", "Process", "Memory", "CPU", "Traffic", "Operation"
 
-_Row = tuple[DeviceStatus, float, float]  # with its CPU in percent, and its bytes a second
+_Row = tuple[DeviceStatus, float, float]  # status, CPU use in percent, bytes per second
 
 
 @click.command()
 @json_option
-@click.option("--watch", is_flag=True, help="Keep it up to date, until Ctrl-C.")
-@click.option("--interval", "interval_s", type=SECONDS, default=1, help="Of --watch.  [default: 1]")
+@click.option("--watch", is_flag=True, help="Refresh the list until Ctrl-C.")
+@click.option(
+    "--interval",
+    "interval_s",
+    type=SECONDS,
+    default=1,
+    help="Time between refreshes with --watch.  [default: 1]",
+)
 def smi(as_json: bool, watch: bool, interval_s: float) -> None:
-    """List this user's live devices on this host.
+    """List your running devices on this host.
+
+    Shows each device's memory, CPU use, traffic and current operation, and the rank that it is
+    waiting for.
 
     \b
     Example:

@@ -30,12 +30,17 @@ def weights() -> None:
 
 @weights.command()
 @click.argument("path_or_model")
-@click.option("--name", help="What readers attach.  [default: the model's id, or the file's name]")
-@click.option("--listen", metavar="HOST:PORT", help="Let other hosts pull the weights from here.")
+@click.option(
+    "--name", help="The name that readers pass to `attach`.  [default: the model id or file name]"
+)
+@click.option(
+    "--listen", metavar="HOST:PORT", help="Serve the weights to other hosts at this address."
+)
 def serve(path_or_model: str, name: str | None, listen: str | None) -> None:
-    """Publish safetensors files, or a model of the Hugging Face Hub, until stopped.
+    """Publish a checkpoint in shared memory until stopped.
 
-    SIGUSR1 reads them again, as the next version.
+    PATH_OR_MODEL is a safetensors file, a folder of such files, or a Hugging Face model id. On
+    SIGUSR1, the files are read again and published as the next version.
 
     \b
     Example:
@@ -50,7 +55,9 @@ def serve(path_or_model: str, name: str | None, listen: str | None) -> None:
     with Publisher(name, listen=listen) as publisher:
         publisher.publish(locate_checkpoint(path_or_model))
         while True:
-            _say(attach(name), f", to other hosts at {publisher.address}" if listen else "")
+            _print_serving(
+                attach(name), f", to other hosts at {publisher.address}" if listen else ""
+            )
             reloads.get()
             try:
                 publisher.publish(locate_checkpoint(path_or_model))
@@ -62,23 +69,25 @@ def serve(path_or_model: str, name: str | None, listen: str | None) -> None:
 @click.argument("name")
 @click.argument("source", metavar="HOST:PORT")
 def mirror(name: str, source: str) -> None:
-    """Keep the newest version from another host's publisher on this host, until stopped.
+    """Keep a local copy of another host's weights until stopped.
+
+    Copies each new version of NAME from the publisher at HOST:PORT.
 
     \b
     Example:
       hixl weights mirror smol host-a:7200
     """
     exit_cleanly_on_sigterm()
-    held = attach(name, source=source, timeout_s=math.inf)
+    attached = attach(name, source=source, timeout_s=math.inf)
     while True:
-        _say(held, f", from {source}")
-        held = held.wait_for_newer(math.inf)
+        _print_serving(attached, f", from {source}")
+        attached = attached.wait_for_newer(math.inf)
 
 
 @weights.command("list")
 @json_option
 def list_weights(as_json: bool) -> None:
-    """Show the versions that your processes hold on this host.
+    """List the weight versions that your processes hold on this host.
 
     \b
     Example:
@@ -97,6 +106,6 @@ def list_weights(as_json: bool) -> None:
     return Console().print(table)
 
 
-def _say(held: Weights, where: str) -> None:
-    contents = f"{len(held)} tensors, {format_bytes(held.nbytes)}"
-    click.echo(f"serving {held.name!r}, version {held.version} ({contents}){where}")
+def _print_serving(attached: Weights, where: str) -> None:
+    contents = f"{len(attached)} tensors, {format_bytes(attached.nbytes)}"
+    click.echo(f"serving {attached.name!r}, version {attached.version} ({contents}){where}")

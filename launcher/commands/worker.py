@@ -14,11 +14,13 @@ from launcher.commands.shared import cache_option, model_option
 @click.command(context_settings={"show_default": True})
 @click.argument("router", metavar="HOST:PORT")
 @model_option
-@click.option("--role", type=click.Choice(ROLES), default="decode")
+@click.option("--role", type=click.Choice(ROLES), default="decode", help="The phase that it runs.")
 @cache_option
-@click.option("--pool", metavar="ADDRESS", help="This host's pool, for prefixes.")
+@click.option("--pool", metavar="ADDRESS", help="A pool on this host, for reusing prefixes.")
 def worker(router: str, model: str, **options: Any) -> None:
-    """Add a worker to a `hixl serve --listen HOST:PORT`, from this or another host.
+    """Add a worker to a running `hixl serve`, from any host.
+
+    HOST:PORT is the address that was given to `hixl serve --listen`.
 
     \b
     Example:

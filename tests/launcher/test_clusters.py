@@ -1,4 +1,4 @@
-"""Ranks that other launchers start, and the settings that HCCL's users bring."""
+"""Ranks that other launchers start, and HCCL's environment variables."""
 
 import json
 import os
@@ -32,11 +32,11 @@ JOB = """
     comm = collectives.init()
     total = comm.all_reduce(np.full(100_000, comm.rank + 1))[-1].item()
     paths = "".join(comm.path_to(peer)[0] for peer in range(comm.size))
-    helpers = [child.pid for child in psutil.Process().children()]
-    if comm.rank:  # the others go on after rank 0 has ended
+    children = [child.pid for child in psutil.Process().children()]
+    if comm.rank:  # the other ranks keep running after rank 0 has ended
         time.sleep(0.5)
         comm.subgroup(range(1, comm.size)).barrier()
-    report = json.dumps([comm.rank, hixl.current_device().id, total, paths, helpers])
+    report = json.dumps([comm.rank, hixl.current_device().id, total, paths, children])
     os.write(1, report.encode() + b"\\n")
 """
 
@@ -66,7 +66,7 @@ def test_a_job_runs_unchanged_and_leaves_dumps(tmp_path, launcher):
     ranks, devices, totals, paths, _ = zip(*reports(done.stdout), strict=True)
     assert (ranks, {*devices}, {*totals}, {*paths}) == ((0, 1, 2), {0, 1, 2}, {6}, {"sss"})
     assert "3 ranks" in hixl("diagnose", tmp_path / "out").stdout
-    assert not (tmp_path / "config").exists()  # one host needs no secret of the user's
+    assert not (tmp_path / "config").exists()  # a job on one host creates no secret file
 
 
 def start_all(stack, commands_and_settings, stdin=None):
@@ -109,7 +109,9 @@ def test_slurms_variables_on_one_node_and_the_coordinator_ends_with_the_job(tmp_
 
 
 @pytest.mark.parametrize("is_one_host", [True, False])
-def test_ranks_may_run_one_program_after_another_and_a_child_hides_no_death(tmp_path, is_one_host):
+def test_ranks_may_run_one_program_after_another_and_a_ranks_exit_is_seen_despite_its_child(
+    tmp_path, is_one_host
+):
     source = """
         import collectives, hixl, os, sys, time
         comm = collectives.init()
@@ -193,10 +195,10 @@ def test_other_launchers_variables_are_read_innermost_first():
     assert place(**two, **mpi) == ("mpirun", 4, 8, "rack1-gpu007")
     assert place(**two, RANK="5", WORLD_SIZE="6", MASTER_ADDR="a") == ("torchrun", 5, 6, "a")
     assert place(SLURM_PROCID="0", SLURM_NTASKS="8") == ("", 0, 1, "")  # a batch script
-    assert not Settings.from_environment(mpi).job  # several hosts, and no word of where they meet
+    assert not Settings.from_environment(mpi).job  # several hosts, and no rendezvous address
 
 
-def test_hccls_variables_lie_beneath_ours():
+def test_our_variables_override_hccls():
     hccl = {"HCCL_EXEC_TIMEOUT": "7", "HCCL_CONNECT_TIMEOUT": "9", "HCCL_DETERMINISTIC": "strict"}
     hccl |= {"HCCL_IF_IP": "127.0.0.2", "HCCL_SOCKET_IFNAME": "^docker"}
     ours = {"HIXL_TIMEOUT": "3", "HIXL_STRICT_ORDER": "0", "HIXL_INTERFACE": "=lo"}

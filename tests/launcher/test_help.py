@@ -1,4 +1,4 @@
-"""Every `--help` shows how to use its command."""
+"""Every `--help` has a valid example, and describes each option."""
 
 import re
 import shlex
@@ -28,6 +28,12 @@ def test_help_has_an_example_that_parses(name):
     assert examples, shown
     used = [parse(shlex.split(each)) for each in re.split(r"\n|&&", examples[1].strip())]
     assert any(each.startswith(name) for each in used)
+
+
+@pytest.mark.parametrize("name", commands())
+def test_every_option_has_a_description(name):
+    options = [each for each in commands()[name].params if isinstance(each, click.Option)]
+    assert [each.name for each in options if not each.help] == []
 
 
 @pytest.mark.parametrize("line", ["hixl run -n 0 job.py", "hixl pool stats --jason", "hixl worker"])

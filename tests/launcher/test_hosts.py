@@ -1,4 +1,4 @@
-"""One job, several launchers."""
+"""One job with several launchers, as on several hosts."""
 
 import os
 import subprocess
@@ -82,18 +82,18 @@ def test_a_lost_launcher_ends_the_job(start, killed):
     assert status == 1 and ("lost with its server's" if killed else "coordinator") in err
 
 
-def test_a_wrong_secret_is_refused_and_the_job_waits_on(start):
+def test_a_wrong_secret_is_refused_and_the_job_keeps_waiting(start):
     first = start(0)
     status, _, err = finish(start(1, HIXL_SECRET="not the secret of this job"))
     assert status == 2 and "secret" in err
     assert [finish(each)[0] for each in (start(1), first)] == [0, 0]
 
 
-def test_hosts_that_disagree_or_never_come_are_named(start):
+def test_hosts_that_disagree_or_never_connect_are_named(start):
     for status, _, err in map(finish, [start(0), start(1, "", "--keep-going")]):
         assert status == 2 and "jobs differ" in err
     status, _, err = finish(start(0, HIXL_TIMEOUT="1"))
-    assert status == 1 and "no launcher came for server 'server1'" in err
+    assert status == 1 and "the launcher of server 'server1' did not connect" in err
 
 
 def test_across_a_network_links_are_encrypted_and_a_cut_is_noticed(hosts, start):

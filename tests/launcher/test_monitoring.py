@@ -1,4 +1,4 @@
-"""Looking at a job while it runs. Other tests' jobs run too, so each picks its own by name."""
+"""Monitoring a running job. Other tests' jobs run too, so each test selects its job by name."""
 
 import json
 import subprocess

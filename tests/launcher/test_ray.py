@@ -54,9 +54,9 @@ DRIVER = """
 @pytest.mark.slow
 def test_ranks_are_actors_in_a_placement_group(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # its word for: stay on loopback
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # makes Ray use only loopback
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    with tempfile.TemporaryDirectory() as temporary:  # its sockets' paths must be short
+    with tempfile.TemporaryDirectory() as temporary:  # Ray's socket paths must be short
         monkeypatch.setenv("RAY_TMPDIR", temporary)
         monkeypatch.setenv("HOME", temporary)
         command = [*isolated(), sys.executable, script(tmp_path, DRIVER), tmp_path]

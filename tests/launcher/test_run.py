@@ -21,7 +21,7 @@ def running(*arguments, **options):
             process.kill()
 
 
-def test_each_rank_learns_its_place(tmp_path):
+def test_each_rank_gets_its_variables(tmp_path):
     (tmp_path / "table.json").write_text(generate([2, 1]))
     script(tmp_path, "import os, sys, json; print(json.dumps([dict(os.environ), sys.argv[1:]]))")
     done = hixl("run", "--rank-table", "table.json", "-m", "job", "-n", "$(x) y", cwd=tmp_path)
@@ -51,7 +51,7 @@ def test_a_count_of_ranks_after_the_program_is_pointed_out():
     assert not hixl("run", "-n", 1, "true", "-n", 2).stderr
 
 
-def test_pytorch_can_meet_at_the_master_port(tmp_path):
+def test_pytorch_can_connect_to_the_master_port(tmp_path):
     job = "import torch.distributed as d; d.init_process_group('gloo'); d.barrier(); print('met')"
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     assert hixl("run", "-n", 2, script(tmp_path, job), env=env).stdout.count("met") == 2
@@ -70,7 +70,7 @@ def test_ranks_get_their_own_cores_where_there_are_enough(tmp_path):
     assert affinities("-n", 2, "--no-pin") == [cores] * 2
 
 
-def test_lines_are_never_torn_and_logs_have_them_all(tmp_path):
+def test_lines_are_never_split_and_logs_have_them_all(tmp_path):
     job = """
         import os
         for _ in range(40):
@@ -108,13 +108,13 @@ def test_the_cause_comes_last_even_if_it_exits_last(tmp_path):
 def test_a_rank_that_raises_but_cannot_exit_is_still_the_cause(tmp_path):
     job = """
         import collectives, sys, threading, time
-        def chatter():
+        def print_noise():
             threading.main_thread().join()
             print("noise\\n" * 500, file=sys.stderr)
             time.sleep(500)
         comm = collectives.init()
         if comm.rank == 1:
-            threading.Thread(target=chatter).start()
+            threading.Thread(target=print_noise).start()
             raise KeyError("the real cause")
         comm.barrier()
     """
@@ -124,7 +124,7 @@ def test_a_rank_that_raises_but_cannot_exit_is_still_the_cause(tmp_path):
     assert "rank 1, which raised KeyError" in report and "'the real cause'" in report
 
 
-def test_the_job_stops_when_the_reader_of_its_output_leaves():
+def test_the_job_stops_when_the_reader_of_its_output_exits():
     with running("-n", 2, "yes", stdout=subprocess.PIPE) as launcher:
         launcher.stdout.close()
         assert launcher.wait(60) == 128 + signal.SIGPIPE
@@ -134,12 +134,12 @@ def test_the_job_stops_when_the_reader_of_its_output_leaves():
     ("how", "status", "words"),
     [("exit 7", 7, "exited with status 7"), ("kill -KILL $$", 137, "was killed by SIGKILL")],
 )
-def test_a_failure_gives_its_status_and_stops_even_stubborn_ranks(how, status, words):
+def test_a_failure_gives_its_status_and_stops_even_ranks_that_ignore_sigterm(how, status, words):
     done = hixl("run", "-n", 2, "sh", "-c", f'trap "" TERM; [ $RANK = 1 ] && {how}; sleep 500')
     assert done.returncode == status and done.stderr.endswith(f"rank 1, which {words}\n")
 
 
-def test_a_restart_begins_afresh(tmp_path):
+def test_a_restart_starts_a_new_job(tmp_path):
     job = """
         import collectives, os
         comm, attempt = collectives.init(), int(os.environ["HIXL_RESTART_COUNT"])
@@ -156,7 +156,7 @@ def test_a_restart_begins_afresh(tmp_path):
 def test_the_time_limit_holds_even_if_nobody_reads_the_output():
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with running("-n", 2, "--timeout", 1, "yes", "x" * 1000, **pipes) as launcher:
-        assert launcher.wait(60) == 124 and "passed its limit of 1 s" in launcher.stderr.read()
+        assert launcher.wait(60) == 124 and "exceeded its limit of 1 s" in launcher.stderr.read()
 
 
 @pytest.mark.parametrize("moment", ["starting", "blocked"])

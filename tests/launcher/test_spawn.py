@@ -35,7 +35,7 @@ def test_an_exception_that_cannot_be_pickled_keeps_its_text():
 
 
 @pytest.mark.parametrize(("status", "cause"), [(5, "status 5"), (0, "no result")])
-def test_a_rank_that_vanishes_is_a_job_error(status, cause):
+def test_a_rank_without_a_result_is_a_job_error(status, cause):
     with pytest.raises(JobError, match=cause):
         spawn(os._exit, 1, args=[status])
 

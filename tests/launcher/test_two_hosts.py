@@ -61,14 +61,14 @@ def rank():
         assert (out == payload).all()
 
     comm.barrier()
-    print("all is well")
+    print("all checks passed")
     while True:
         time.sleep(0.01)
         comm.barrier()
 
 
-def eavesdrop():
-    """Until its input ends; then says how many bytes crossed, and whether the mark did."""
+def capture_packets():
+    """Capture until stdin ends. Then print the number of bytes, and whether MARK was in them."""
     import select
 
     with socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3)) as tap:
@@ -81,7 +81,7 @@ def eavesdrop():
     print(sum(map(len, packets)), any(MARK in each for each in packets))
 
 
-def test_all_features_cross_unread_and_a_cut_names_the_peer(hosts, tmp_path):
+def test_all_features_are_encrypted_and_a_cut_link_names_the_peer(hosts, tmp_path):
     needs(shutil.which("redis-server"), "this needs redis-server")
     (tmp_path / "table.json").write_text(generate([2, 1]))
 
@@ -98,15 +98,15 @@ def test_all_features_cross_unread_and_a_cut_names_the_peer(hosts, tmp_path):
     with ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         tap = stack.enter_context(
-            subprocess.Popen([*hosts[1], *python("eavesdrop")], cwd=ROOT, **pipes)
+            subprocess.Popen([*hosts[1], *python("capture_packets")], cwd=ROOT, **pipes)
         )
         tap.stdout.readline()
         wrong = launcher(1, HIXL_SECRET="not the secret of this job")
-        _, first, intruder = start_all(stack, [([*hosts[0], *redis], {}), launcher(0), wrong])
-        assert intruder.communicate(timeout=60)[0] == "" and intruder.returncode == 2
+        _, first, refused = start_all(stack, [([*hosts[0], *redis], {}), launcher(0), wrong])
+        assert refused.communicate(timeout=60)[0] == "" and refused.returncode == 2
         (second,) = start_all(stack, [launcher(1)])
         for each in (first, second):
-            assert "all is well" in each.stdout.readline(), each.stderr.read()
+            assert "all checks passed" in each.stdout.readline(), each.stderr.read()
         nbytes, was_seen = tap.communicate()[0].split()
         assert int(nbytes) > 1 << 20 and was_seen == "False"
 

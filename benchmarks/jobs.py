@@ -1,4 +1,4 @@
-"""Each library's job, started as its users would start it, and kept alive between cases."""
+"""Starts a job for each library with that library's own launcher, and keeps it between cases."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from collectives import ranktable
 
 BIN = Path(sys.executable).parent
 ENV = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-# hixl encrypts at any address but loopback's. The benchmarks' network namespace has this one too.
+# hixl encrypts on every address except loopback, so the benchmarks' namespace also has this one.
 OTHER_IP = "192.0.2.1"
 
 _PROGRAM = ["-m", "benchmarks.rank"]
@@ -26,14 +26,14 @@ _OPEN_MPI = {
 
 
 def launch_command(name, ranks):
-    """An MPI is bound to cores where there are enough, and otherwise told to yield, not to spin."""
-    is_crowded = ranks > len(os.sched_getaffinity(0))
+    """MPI ranks are bound to cores if there are enough. Otherwise they yield when idle."""
+    is_oversubscribed = ranks > len(os.sched_getaffinity(0))
     if name == "gloo":
         return [*torchrun(ranks), *_PROGRAM, "gloo"]
     if name in _OPEN_MPI:
-        return [*_open_mpi(name, ranks, is_crowded), sys.executable, *_PROGRAM, "mpi"]
+        return [*_open_mpi(name, ranks, is_oversubscribed), sys.executable, *_PROGRAM, "mpi"]
     if name in peers.MPI_PACKAGES:
-        return [*_hydra(name, ranks, is_crowded), sys.executable, *_PROGRAM, "mpi"]
+        return [*_hydra(name, ranks, is_oversubscribed), sys.executable, *_PROGRAM, "mpi"]
     if name == "hixl-release":
         folder = peers.RELEASE_FOLDER
         command = ["env", "-C", folder, folder / ".venv/bin/hixl"]
@@ -55,33 +55,33 @@ def launch_command(name, ranks):
     return [*environment, BIN / "hixl", "run", "-n", str(ranks), *options, *_PROGRAM, "hixl"]
 
 
-def _open_mpi(name, ranks, is_crowded):
-    options = {"pml": "ob1", "mpi_yield_when_idle": int(is_crowded), **_OPEN_MPI[name]}
+def _open_mpi(name, ranks, is_oversubscribed):
+    options = {"pml": "ob1", "mpi_yield_when_idle": int(is_oversubscribed), **_OPEN_MPI[name]}
     return [
         *(BIN / "mpirun", "-n", str(ranks), "--allow-run-as-root", "--oversubscribe"),
-        *("--bind-to", "none" if is_crowded else "core", "--prtemca", "if_include", "lo"),
+        *("--bind-to", "none" if is_oversubscribed else "core", "--prtemca", "if_include", "lo"),
         *(word for key, value in options.items() for word in ("--mca", key, str(value))),
     ]
 
 
-def _hydra(name, ranks, is_crowded):
+def _hydra(name, ranks, is_oversubscribed):
     """MPICH and Intel MPI have the same launcher, and each ignores the other's variables."""
     folder = peers.FOLDER / name
     environment = {
         "MPI4PY_MPIABI": "mpich",
         "MPI4PY_LIBMPI": folder / "lib/libmpi.so.12",
         "LD_LIBRARY_PATH": folder / "lib",
-        "MPIR_CVAR_ENABLE_HEAVY_YIELD": int(is_crowded and name == "mpich"),
+        "MPIR_CVAR_ENABLE_HEAVY_YIELD": int(is_oversubscribed and name == "mpich"),
         "I_MPI_ROOT": folder,
         "I_MPI_FABRICS": "shm",
-        "I_MPI_PIN": int(not is_crowded),
-        **({"I_MPI_THREAD_YIELD": 2, "I_MPI_SPIN_COUNT": 1} if is_crowded else {}),
+        "I_MPI_PIN": int(not is_oversubscribed),
+        **({"I_MPI_THREAD_YIELD": 2, "I_MPI_SPIN_COUNT": 1} if is_oversubscribed else {}),
     }
     return [
         *("env", *(f"{key}={value}" for key, value in environment.items())),
         *(folder / "bin/mpiexec.hydra", "-launcher", "fork", "-n", str(ranks)),
         *("-hosts", "127.0.0.1", "-localhost", "127.0.0.1"),
-        *(("-bind-to", "core") if name == "mpich" and not is_crowded else ()),
+        *(("-bind-to", "core") if name == "mpich" and not is_oversubscribed else ()),
     ]
 
 
@@ -97,7 +97,7 @@ def torchrun(ranks):
     ]
 
 
-class Contender:
+class LibraryJob:
     def __init__(self, name, ranks):
         address = f"hixl-benchmark-{secrets.token_hex(8)}"
         with socket.socket(socket.AF_UNIX) as listener:
@@ -118,13 +118,13 @@ class Contender:
         return self.run(**case)["seconds"]
 
     def run(self, **case):
-        """The worst rank's figure of each kind."""
+        """Run a case on all ranks, and return the maximum of each figure."""
         for rank in self._ranks:
             rank.sendall(json.dumps(case).encode() + b"\n")
-        answers = [json.loads(rank.recv(4096)) for rank in self._ranks]
-        if any(answer["wrong"] for answer in answers):
+        replies = [json.loads(rank.recv(4096)) for rank in self._ranks]
+        if any(reply["wrong"] for reply in replies):
             raise SystemExit(f"{self._name} gave a wrong result for {case}")
-        return {name: max(answer[name] for answer in answers) for name in answers[0]}
+        return {name: max(reply[name] for reply in replies) for name in replies[0]}
 
     def close(self):
         for rank in self._ranks:

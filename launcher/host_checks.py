@@ -1,4 +1,4 @@
-"""What this host has and allows, and which of hixl's paths work on it, found by trying them."""
+"""The checks of `hixl doctor`: versions, limits and settings, and a test of each data path."""
 
 import os
 import platform
@@ -23,10 +23,11 @@ from hixl.errors import HixlError
 from hixl.streams.compiler import find_compiler
 from hixl.transport.addresses import host_ip
 from hixl.transport.secret import secret_file
+from launcher.conflicts import find_hidden_package
 
 _EXTRAS = {"torch": "models", "ray": "ray", "redis": "redis", "prometheus_client": "metrics"}
-_TRIAL_TIMEOUT_S = 60
-_SETTINGS_ALONE = "HIXL_", "HCCL_", "RANK", "WORLD_SIZE", "OMPI_", "SLURM_"
+_JOB_TIMEOUT_S = 60
+_SETTINGS_PREFIXES = "HIXL_", "HCCL_", "RANK", "WORLD_SIZE", "OMPI_", "SLURM_"
 
 
 class Check(NamedTuple):
@@ -34,13 +35,20 @@ class Check(NamedTuple):
     works: bool
     detail: str
     fix: str = ""
-    is_needed: bool = False  # or without it, hixl is slower or lacks a feature
+    is_needed: bool = False  # whether no job can run without it
 
 
-def examine() -> dict[str, Any]:
+def check_host() -> dict[str, Any]:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     versions = {name: _version(name) for name in ("hixl", "numpy", "pyzmq", *_EXTRAS)}
-    checks = [*_paths(), _encryption(), _network(), _compiler(), *_extras(versions)]
+    checks = [
+        _package_name(),
+        *_paths(),
+        _encryption(),
+        _network(),
+        _compiler(),
+        *_extras(versions),
+    ]
     return {
         "versions": {
             **versions,
@@ -68,7 +76,7 @@ def _version(package: str) -> str | None:
 
 
 def _settings() -> dict[str, dict[str, Any]]:
-    """By our variable: the value, and the variable that gave it."""
+    """For each `HIXL_*` variable: the value in effect, and the variable that set it."""
     settings, listed = Settings.from_environment(), {}
     for setting in settings.variables():
         if settings.chose(setting.name) or not setting.metadata["is_place"]:
@@ -81,11 +89,18 @@ def _settings() -> dict[str, dict[str, Any]]:
     return listed
 
 
+def _package_name() -> Check:
+    """The other case, in which `import hixl` loads the wrong package, stops the command earlier."""
+    if conflict := find_hidden_package():
+        return Check("the name hixl", False, conflict.problem, conflict.fix)
+    return Check("the name hixl", True, "no other package has this name")
+
+
 def _try_paths() -> str:
-    """On three ranks, of which the first two share a server."""
+    """Runs on three ranks, the first two on one server. Rank 0 returns the paths that it used."""
     comm = collectives.init()
     if comm.all_reduce(np.ones(1))[0] != 3:
-        raise HixlError("a sum came out wrong")
+        raise HixlError("all_reduce gave a wrong sum")
     with hixl.Engine() as engine:
         memories = hixl.current_device().zeros(64, "uint8"), np.zeros(64, np.uint8)
         own = [engine.register(each).descriptor for each in memories]
@@ -95,25 +110,25 @@ def _try_paths() -> str:
 
 
 def _paths() -> list[Check]:
-    """In a process of their own, which none of the user's settings reach."""
+    """Run a small job in a separate process, without the user's settings."""
     source = f"import launcher, {__name__} as own; print(launcher.spawn(own._try_paths, [2, 1])[0])"
     env = {
-        name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS_ALONE)
+        name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS_PREFIXES)
     }
-    name, fix = "starting a job", "it needs Linux 5.3, /bin/sh and /proc"
+    name, fix = "starting a job", "use Linux 5.3 or later, with /bin/sh and /proc"
     if not getattr(psutil.net_if_stats().get("lo"), "isup", True):
         return [Check(name, False, "loopback is down", "ip link set lo up", True)]
     try:
-        options: dict[str, Any] = {"env": env, "capture_output": True, "timeout": _TRIAL_TIMEOUT_S}
+        options: dict[str, Any] = {"env": env, "capture_output": True, "timeout": _JOB_TIMEOUT_S}
         done = subprocess.run([sys.executable, "-P", "-c", source], text=True, **options)
     except subprocess.TimeoutExpired:
-        return [Check(name, False, f"three ranks took over {_TRIAL_TIMEOUT_S} s", fix, True)]
+        return [Check(name, False, f"three ranks took over {_JOB_TIMEOUT_S} s", fix, True)]
     if done.returncode:
         errors = [line for line in done.stderr.splitlines() if "Error" in line]
         return [Check(name, False, next(iter(errors), "it failed"), fix, True)]
     within, across, device, ordinary = done.stdout.split()[-4:]
     sharing = "let the processes share a user and a network namespace, and allow memfd_create"
-    peeking = (
+    reading = (
         "allow process_vm_readv: sysctl kernel.yama.ptrace_scope=0, or in Docker --cap-add "
         "SYS_PTRACE; or keep the data in device buffers"
     )
@@ -122,7 +137,7 @@ def _paths() -> list[Check]:
         Check("collectives within a server", within == "shm", within, sharing),
         Check("collectives across servers", across == "zmq", across),
         Check("transfers of device buffers", device == "mapped", device, sharing),
-        Check("transfers of ordinary arrays", ordinary == "process_vm", ordinary, peeking),
+        Check("transfers of ordinary arrays", ordinary == "process_vm", ordinary, reading),
     ]
 
 
@@ -130,13 +145,13 @@ def _encryption() -> Check:
     fix = "install pyzmq's own wheel, or on a network that you trust set HIXL_ENCRYPT=0"
     has_secret = Settings.from_environment().secret or os.path.exists(secret_file())
     detail = "CURVE" if zmq.has("curve") else "libzmq has no CURVE"
-    detail += "" if has_secret else f"; the secret will be made in {secret_file()}"
+    detail += "" if has_secret else f"; the secret will be created in {secret_file()}"
     return Check("encryption between hosts", zmq.has("curve"), detail, fix)
 
 
 def _network() -> Check:
-    fix = "name an interface that is up in HIXL_INTERFACE, or one of its addresses in HIXL_IP"
-    return _tried(
+    fix = "set HIXL_INTERFACE to an interface that is up, or HIXL_IP to one of its addresses"
+    return _check_call(
         "an address for other hosts", lambda: host_ip(Settings.from_environment(), None), fix
     )
 
@@ -146,10 +161,10 @@ def _compiler() -> Check:
         hixl.Kernel("void nothing(int64_t block, int64_t num_blocks) {}", "nothing")
         return find_compiler(Settings.from_environment())[0]
 
-    return _tried("kernels in C", compile_one, "install a C compiler, or name one in CC")
+    return _check_call("kernels in C", compile_one, "install a C compiler, or set CC to its path")
 
 
-def _tried(name: str, action: Callable[[], str], fix: str) -> Check:
+def _check_call(name: str, action: Callable[[], str], fix: str) -> Check:
     try:
         return Check(name, True, action())
     except HixlError as error:

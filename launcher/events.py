@@ -1,4 +1,4 @@
-"""News for the supervising thread, from the session's thread and from signal handlers."""
+"""Passes rank exits (from the session's thread) and signals to the supervising thread."""
 
 import os
 import queue
@@ -10,7 +10,9 @@ from contextlib import contextmanager
 from collectives.bootstrap.messages import Exited
 
 
-class Inbox:
+class EventQueue:
+    """A queue with a file descriptor, `fd`, that becomes readable when an item is added."""
+
     def __init__(self) -> None:
         self.items: queue.SimpleQueue[Exited | signal.Signals] = queue.SimpleQueue()
         self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -23,8 +25,11 @@ class Inbox:
         os.close(self.fd)
 
     @contextmanager
-    def taking_signals(self) -> Iterator[None]:
-        """Only the main thread can. A signal that is ignored, as under nohup, stays so."""
+    def catching_signals(self) -> Iterator[None]:
+        """Queue SIGINT, SIGTERM and SIGHUP. Does nothing outside the main thread.
+
+        A signal that is ignored, as under nohup, stays ignored.
+        """
         previous = {}
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
