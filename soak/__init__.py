@@ -1,1 +1,1 @@
-"""The chaos run, and the run of a million operations. `docs/soak.md` gives the method."""
+"""Fault injection and leak tests with real processes. `docs/soak.md` describes the method."""

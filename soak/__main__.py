@@ -1,4 +1,4 @@
-"""Kill and stop processes at work, and then look for growth over many small operations."""
+"""Kill and stop running processes, and then check many small operations for leaks."""
 
 import argparse
 import os
@@ -17,18 +17,29 @@ def main(arguments=None):
         epilog="example: python -m soak --faults 40 --operations 0 --only pool --seed 7",
     )
     add = parser.add_argument
-    add("--faults", type=int, default=1000, help="how many, over all scenarios")
-    add("--operations", type=int, default=1_000_000, help="how many, over all workloads")
-    add("--seed", type=int, default=0, help="of the faults, their victims and their delays")
+    add("--faults", type=int, default=1000, help="total number of faults in all scenarios")
+    add("--operations", type=int, default=1_000_000, help="total number in the leak test")
+    add("--seed", type=int, default=0, help="chooses the faults, victims and delays")
     add(
         "--only",
         nargs="+",
         default=[""],
         metavar="WORD",
-        help="those with such a word in their name",
+        help="run only the scenarios and workloads whose name contains one of these words",
     )
-    add("--slack", type=float, default=2.0, metavar="S", help="how late a wait may end")
-    add("--jobs", type=int, default=2 * len(os.sched_getaffinity(0)), help="scenes side by side")
+    add(
+        "--slack",
+        type=float,
+        default=2.0,
+        metavar="S",
+        help="seconds that a call may exceed its deadline",
+    )
+    add(
+        "--jobs",
+        type=int,
+        default=2 * len(os.sched_getaffinity(0)),
+        help="number of parallel trials",
+    )
     options = parser.parse_args(arguments)
 
     def chosen(names, count):

@@ -1,7 +1,7 @@
-"""One process of a scene, seen from within: it plays a role in rounds, and checks all that it gets.
+"""The code inside each process of a trial: it runs one role, and verifies all data that it gets.
 
-A *round* is a role's unit of work, and is *clean* if no error cut it short. Between rounds an
-actor holds only what it keeps for life, so that is where it rests and is counted.
+A role works in *rounds*. A round is *clean* if no error ended it early. Between rounds a worker
+holds only its long-lived resources, so its resource usage is measured there.
 """
 
 import ctypes
@@ -20,12 +20,12 @@ import numpy as np
 
 import hixl
 import kvpool
-from soak import census, payloads
+from soak import payloads, usage
 
 DEADLINE_S = 0.4  # the timeout of every wait, and the length of every lease
 POLL_S = 0.004
 
-# What a fault may cause. Any other error is a violation, even if it is one of hixl's.
+# The errors that a fault may cause. Any other error is a violation, even if it is one of hixl's.
 EXPECTED = (
     hixl.AbortedError,
     hixl.PeerLostError,
@@ -40,22 +40,22 @@ EXPECTED = (
 class Shared(ctypes.Structure):
     @classmethod
     def create(cls):
-        """In memory that forked children share, so that it outlives them."""
+        """Allocate it in memory that forked children share, so that it survives their deaths."""
         return cls.from_buffer(mmap.mmap(-1, ctypes.sizeof(cls)))
 
 
-class Cues(Shared):
-    """From the director to all actors."""
+class Control(Shared):
+    """Flags that the controller sets for all workers."""
 
     _fields_ = (
-        ("rest", ctypes.c_bool),
-        ("leave", ctypes.c_bool),
-        ("resumed_at", ctypes.c_double),  # a resumption is progress, so deadlines start again
+        ("idle", ctypes.c_bool),  # stop working, and report resource usage
+        ("exit", ctypes.c_bool),
+        ("resumed_at", ctypes.c_double),  # all deadlines restart when a process is resumed
     )
 
 
-class Vitals(Shared):
-    """From a role's actors, one after another, to the director."""
+class Status(Shared):
+    """What a role reports to the controller. A replacement worker continues the same record."""
 
     _fields_ = (
         ("call", ctypes.c_char * 32),
@@ -66,54 +66,56 @@ class Vitals(Shared):
         ("num_verified", ctypes.c_int64),
     )
 
-    def late_s(self, cues):
-        """How far the call under way is past its deadline."""
-        return time.monotonic() - max(self.began_at, cues.resumed_at) - self.deadline_s
+    def late_s(self, control):
+        """Seconds by which the current call is past its deadline."""
+        return time.monotonic() - max(self.began_at, control.resumed_at) - self.deadline_s
 
 
 class NothingToDoError(Exception):
-    """Ends a round that found no work, without making it clean."""
+    """Ends a round that found no work. The round does not count as clean."""
 
 
-class Actor:
-    def __init__(self, role, seed, board, cues, vitals):
-        self.role, self.board = role, board
+class Worker:
+    def __init__(self, role, seed, store, control, status):
+        self.role, self.board = role, store
         self.random = np.random.default_rng(seed)
-        self._cues, self._vitals = cues, vitals
+        self._control, self._status = control, status
         self._seen = {}
 
-    def play(self, part):
-        """The whole life of the process."""
+    def run(self, function):
+        """The main function of the process. Any error that a thread raises or logs is reported."""
         faulthandler.enable()
         faulthandler.register(signal.SIGUSR1)
-        threading.excepthook = sys.unraisablehook = lambda raised: self._object_to(raised.exc_value)
+        threading.excepthook = sys.unraisablehook = lambda raised: self._report_error(
+            raised.exc_value
+        )
         log = logging.getLogger("hixl")
-        log.addFilter(lambda record: record.exc_info and self._object_to(record.exc_info[1]))
+        log.addFilter(lambda record: record.exc_info and self._report_error(record.exc_info[1]))
         try:
-            part(self)
+            function(self)
         except Exception as error:
-            self._object_to(error)
+            self._report_error(error)
 
-    def repeat(self, play_round, holdings=dict):
-        """Until the cue to leave. `holdings` gives counts to add to the process's census."""
-        while not self._cues.leave:
-            if self._cues.rest:
+    def repeat(self, run_round, extra_usage=dict):
+        """Run rounds until told to exit. `extra_usage` returns more counts to check for leaks."""
+        while not self._control.exit:
+            if self._control.idle:
                 self.board.post(
-                    f"census of {self.role}", [time.monotonic(), census.take() | holdings()]
+                    f"usage of {self.role}", [time.monotonic(), usage.measure() | extra_usage()]
                 )
                 time.sleep(0.1)
                 continue
             try:
-                play_round()
-                self._vitals.num_clean += 1
+                run_round()
+                self._status.num_clean += 1
             except (*EXPECTED, NothingToDoError):
                 time.sleep(POLL_S)
 
     @contextmanager
     def calling(self, call, deadline_s=DEADLINE_S):
-        """Every call that can wait is made in such a block, which the director watches."""
-        vitals = self._vitals
-        vitals.call = call.encode()
+        """Wrap every call that can block in this, so that the controller checks its deadline."""
+        status = self._status
+        status.call = call.encode()
         self.restart_deadline(deadline_s)
         try:
             yield
@@ -121,24 +123,24 @@ class Actor:
             self.board.append("errors", type(error).__name__)
             raise
         finally:
-            vitals.worst_late_s = max(vitals.worst_late_s, vitals.late_s(self._cues))
-            vitals.began_at = math.inf
+            status.worst_late_s = max(status.worst_late_s, status.late_s(self._control))
+            status.began_at = math.inf
 
     def restart_deadline(self, deadline_s):
-        self._vitals.began_at, self._vitals.deadline_s = time.monotonic(), deadline_s
+        self._status.began_at, self._status.deadline_s = time.monotonic(), deadline_s
 
     def verify(self, what, found, expected):
         if difference := payloads.difference(found, expected):
             self.board.append("violations", f"wrong bytes: {self.role}, {what}: {difference}")
-        self._vitals.num_verified += 1
+        self._status.num_verified += 1
 
     def news(self, topic):
-        """The topic's latest value, unless this process has had it before."""
+        """Return the topic's latest value. Ends the round if this process has already seen it."""
         if (value := self.board.latest(topic)) == self._seen.get(topic):
             raise NothingToDoError
         self._seen[topic] = value
         return value
 
-    def _object_to(self, error):
+    def _report_error(self, error):
         trace = "".join(traceback.format_exception(error))
         self.board.append("violations", f"unexpected error: {self.role}:\n{trace}")

@@ -1,4 +1,4 @@
-"""The chaos run: its faults dealt out to scenes, and those played side by side."""
+"""The chaos run: divides the faults among trials, and runs the trials in parallel."""
 
 import gc
 import sys
@@ -6,22 +6,22 @@ import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
-from soak.scene import FAULTS, Scene, play
-from soak.stage import die_with_parent, forking
+from soak.processes import die_with_parent, forking
 from soak.tables import table
+from soak.trial import FAULTS, Trial, run_trial
 
-_MAX_FAULTS_PER_SCENE = 24
+_MAX_FAULTS_PER_TRIAL = 24
 
 
 def run(scenarios, num_faults, seed, slack_s, num_at_once):
     """Prints a report, and returns the violations."""
-    scenes = []
+    trials = []
     for scenario, share in zip(scenarios, _split(num_faults, len(scenarios)), strict=True):
-        counts = _split(share, -(-share // _MAX_FAULTS_PER_SCENE))
-        scenes += [Scene(scenario, *each, seed, slack_s) for each in enumerate(counts)]
-    gc.freeze()  # or each actor's first collection would copy all the pages that it inherits
-    with ProcessPoolExecutor(num_at_once, forking, die_with_parent) as directors:
-        outcomes = list(directors.map(_play_aloud, scenes))
+        counts = _split(share, -(-share // _MAX_FAULTS_PER_TRIAL))
+        trials += [Trial(scenario, *each, seed, slack_s) for each in enumerate(counts)]
+    gc.freeze()  # otherwise each worker's first garbage collection copies all inherited pages
+    with ProcessPoolExecutor(num_at_once, forking, die_with_parent) as controllers:
+        outcomes = list(controllers.map(_run_and_log, trials))
     print(_report(outcomes), flush=True)
     return [_describe(outcome) for outcome in outcomes if outcome.violation]
 
@@ -30,18 +30,18 @@ def _split(total, num_parts):
     return [(total + index) // num_parts for index in reversed(range(num_parts))]
 
 
-def _play_aloud(scene):
-    since, outcome = time.monotonic(), play(scene)
+def _run_and_log(trial):
+    since, outcome = time.monotonic(), run_trial(trial)
     verdict = "FAILED after" if outcome.violation else "passed"
     verdict += f" {len(outcome.faults)} faults in {time.monotonic() - since:.0f} s"
     verdict += outcome.violation and f"\n{outcome.violation}"
-    print(f"{scene.scenario}, scene {scene.number}: {verdict}", file=sys.stderr, flush=True)
+    print(f"{trial.scenario}, trial {trial.number}: {verdict}", file=sys.stderr, flush=True)
     return outcome
 
 
 def _describe(outcome):
     faults = "; ".join(f"{kind} of {victim}" for kind, victim in outcome.faults[-3:]) or "none"
-    where = f"{outcome.scene.scenario}, scene {outcome.scene.number} (last faults: {faults})"
+    where = f"{outcome.trial.scenario}, trial {outcome.trial.number} (last faults: {faults})"
     return f"{where}\n{outcome.violation}"
 
 
@@ -58,9 +58,9 @@ def _report(outcomes):
             sum(bool(outcome.violation) for outcome in chosen),
         ]
 
-    names = dict.fromkeys(outcome.scene.scenario for outcome in outcomes)
-    rows = [row(name, [it for it in outcomes if it.scene.scenario == name]) for name in names]
-    heading = ["scenario", *FAULTS, "in a call", "verified", "errors", "latest", "violations"]
+    names = dict.fromkeys(outcome.trial.scenario for outcome in outcomes)
+    rows = [row(name, [it for it in outcomes if it.trial.scenario == name]) for name in names]
+    heading = ["scenario", *FAULTS, "in a call", "verified", "errors", "overrun", "violations"]
     victims = Counter(victim for outcome in outcomes for _, victim in outcome.faults)
     errors, growth = Counter(), Counter()
     for outcome in outcomes:

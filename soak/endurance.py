@@ -1,4 +1,4 @@
-"""Many small operations with no faults, and a census of each process before and after."""
+"""The leak test: many small operations without faults, with resource usage before and after."""
 
 import itertools
 import sys
@@ -8,15 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import launcher
 from hixl.base.units import KiB
-from soak import census, payloads
+from soak import payloads, usage
 from soak.tables import table
 from soak.workloads import WORKLOADS
 
-# Allocators and caches settle by so much, however many operations there are.
+# Allocators and caches may grow by this much, independent of the number of operations.
 TOLERANCES = {"heap bytes": 128 * KiB, "private bytes": 1024 * KiB, "Python objects": 1000}
 
-_LEAST_WARM_UP = 300
-_LINGERING_S = 0.8  # some things are released by a thread, at its next round
+_MIN_WARM_UP = 300
+_RELEASE_DELAY_S = 0.8  # a background thread releases some resources at its next check
 
 
 def run(names, num_operations, num_at_once):
@@ -31,9 +31,9 @@ def run(names, num_operations, num_at_once):
         if errors := [rank for rank in ranks if isinstance(rank, Exception)]:
             violations.append(f"{name}\n{''.join(traceback.format_exception(errors[0]))}")
             continue
-        growths = [census.growth(*rank) for rank in ranks]
+        growths = [usage.growth(*rank) for rank in ranks]
         rows.append([name, count, *(max(each[what] for each in growths) for what in growths[0])])
-        excesses = filter(None, (census.excess(*rank, TOLERANCES) for rank in ranks))
+        excesses = filter(None, (usage.excess(*rank, TOLERANCES) for rank in ranks))
         violations += [f"{name}\nleak: {excess}" for excess in excesses]
     if rows:
         print(table(["growth over", "operations", *growths[0]], rows), end="\n\n", flush=True)
@@ -41,7 +41,7 @@ def run(names, num_operations, num_at_once):
 
 
 def _spawn(name, count):
-    """For each rank, its two censuses or its error."""
+    """Return each rank's usage before and after, or its error."""
     workload, since = WORKLOADS[name], time.monotonic()
     env = {"HIXL_TRANSPORT": workload.transport, "HIXL_TIMEOUT": "60"}
     ranks = launcher.spawn(
@@ -54,11 +54,11 @@ def _spawn(name, count):
 def measure(name, count):
     operations = WORKLOADS[name].operations()
 
-    def census_after(count):
+    def usage_after(count):
         for found, expected in itertools.islice(operations, count):
             if difference := payloads.difference(found, expected):
                 raise AssertionError(f"wrong bytes: {name}: {difference}")
-        time.sleep(_LINGERING_S)
-        return census.take()
+        time.sleep(_RELEASE_DELAY_S)
+        return usage.measure()
 
-    return census_after(max(count // 10, _LEAST_WARM_UP)), census_after(count)
+    return usage_after(max(count // 10, _MIN_WARM_UP)), usage_after(count)

@@ -1,4 +1,4 @@
-"""Bytes that check themselves: whoever knows a payload's name can make it again."""
+"""Test data that any process can compute again from its name, and so verify."""
 
 import zlib
 
@@ -9,7 +9,7 @@ _NOISE = np.random.default_rng(0).integers(0, 1 << 32, MAX_WORDS, np.uint32)
 
 
 def words(count, *name):
-    """Each word depends on its place and on the name, so a moved or a stale one shows."""
+    """Each uint32 depends on its index and on the name, so a moved or stale value is detected."""
     assert count <= MAX_WORDS
     return _NOISE[:count] + np.uint32(zlib.crc32(repr(name).encode()))
 
@@ -20,7 +20,7 @@ def floats(shape, *name):
 
 
 def difference(found, expected):
-    """How two arrays differ, or nothing if they do not."""
+    """Describe how two arrays differ. Returns an empty string if they are equal."""
     found, expected = np.asarray(found), np.asarray(expected)
     if found.shape != expected.shape:
         return f"its shape is {found.shape}, not {expected.shape}"

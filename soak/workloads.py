@@ -1,6 +1,6 @@
-"""Small operations without end. Each step of a generator makes one, and gives found and expected.
+"""The leak test's workloads: endless generators that yield (found, expected) for each operation.
 
-Where there are two ends but no ranks, both are in one process, so that one census covers them.
+A workload without ranks runs both ends in one process, so that one measurement covers both.
 """
 
 import itertools
@@ -34,7 +34,7 @@ def _collectives():
 
 def _messages():
     comm, arrived = collectives.init(), words(_NUM_WORDS)
-    for step in itertools.count():  # as the tag too, since a program may never use one twice
+    for step in itertools.count():  # also the tag, since a program may use each tag only once
         comm.send(words(_NUM_WORDS, step, comm.rank), 1 - comm.rank, tag=step)
         comm.recv(arrived, 1 - comm.rank, tag=step)
         yield arrived, words(_NUM_WORDS, step, 1 - comm.rank)
@@ -65,7 +65,7 @@ def _transfers(on_device):
 
 
 def _pool():
-    """Every key is new, so that the pool evicts without end."""
+    """Every key is new, so that the pool keeps evicting."""
     with kvpool.Pool(4096) as pool, kvpool.connect(pool.address) as client:
         for step in itertools.count():
             value, place = words(_NUM_WORDS, step), np.zeros(_NUM_WORDS, np.uint32)
@@ -101,7 +101,7 @@ def _weights():
 
 class Workload(NamedTuple):
     operations: Callable
-    share: int  # of every thousand operations
+    share: int  # its part of every 1,000 operations
     num_ranks: int = 1
     transport: str = "auto"
 

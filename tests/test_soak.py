@@ -1,4 +1,4 @@
-"""The chaos run in short, and proof that each of its checks can fail."""
+"""A short chaos run, and tests that each of its checks can fail."""
 
 import os
 import re
@@ -13,9 +13,9 @@ from soak.scenarios import SCENARIOS
 from soak.workloads import WORKLOADS
 from tests.support import ROOT, script
 
-SEED = 8  # in its four faults the pool is killed and stopped for long, and a client survives
+SEED = 8  # its four faults kill the pool and stop it for long, and the survivor is a client
 
-# Defects for the pool's client, which every actor inherits, and what the run must then say.
+# Defects for the pool's client, which every worker inherits, by the violation that each must cause.
 PLANTED = {
     "wrong bytes: client ., get: 1 of": """
         def get(self, keys, out, get=Client.get):
@@ -51,7 +51,7 @@ def run(*arguments, **env):
 
 
 def rows_of(report):
-    """Each row's cells by its name, with the numbers as such."""
+    """Map the name of each row to its cells, as numbers."""
     rows = [line.strip("| ").split("|") for line in report.splitlines() if line.startswith("| ")]
     return {
         name.strip(): [float(cell.strip(" s").replace(",", "")) for cell in cells]
@@ -59,7 +59,7 @@ def rows_of(report):
     }
 
 
-def test_every_scenario_bears_every_kind_of_fault():
+def test_every_scenario_survives_every_kind_of_fault():
     faults = 4 * len(SCENARIOS)
     done = run("-m", "soak", "--faults", faults, "--operations", 0, "--slack", 5, "--jobs", 5)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -87,8 +87,8 @@ def test_planted_defects_are_found():
         )
 
     with ThreadPoolExecutor() as threads:
-        for complaint, done in zip(PLANTED, threads.map(run_with, PLANTED.values()), strict=True):
-            assert done.returncode and re.search(complaint, done.stdout), done.stdout + done.stderr
+        for violation, done in zip(PLANTED, threads.map(run_with, PLANTED.values()), strict=True):
+            assert done.returncode and re.search(violation, done.stdout), done.stdout + done.stderr
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Each scenario is a set of roles, and for each role the function that an `Actor` plays."""
+"""A scenario maps each of its roles to the function that the role's `Worker` runs."""
 
 from soak.scenarios import handover, jobs, pool, steps, transfers, weights
 
@@ -8,14 +8,14 @@ SCENARIOS = {
     "collectives-both": jobs.cast(steps.collective, servers="aabb"),
     "moe-shm": jobs.cast(steps.dispatch_and_combine, servers="aaa"),
     "moe-both": jobs.cast(steps.dispatch_and_combine, servers="aab"),
-    "transfers-mapped": transfers.cast("mapped"),
-    "transfers-process_vm": transfers.cast("process_vm"),
-    "transfers-zmq": transfers.cast("zmq"),
+    "transfers-mapped": transfers.roles("mapped"),
+    "transfers-process_vm": transfers.roles("process_vm"),
+    "transfers-zmq": transfers.roles("zmq"),
     "weights-local": weights.cast(is_remote=False),
     "weights-remote": weights.cast(is_remote=True),
-    "pull-mapped": handover.cast(handover.lender, handover.puller, "auto"),
-    "pull-zmq": handover.cast(handover.lender, handover.puller, "zmq"),
-    "push-mapped": handover.cast(handover.receiver, handover.pusher, "auto"),
-    "push-zmq": handover.cast(handover.receiver, handover.pusher, "zmq"),
-    "pool": pool.CAST,
+    "pull-mapped": handover.roles(handover.lender, handover.puller, "auto"),
+    "pull-zmq": handover.roles(handover.lender, handover.puller, "zmq"),
+    "push-mapped": handover.roles(handover.receiver, handover.pusher, "auto"),
+    "push-zmq": handover.roles(handover.receiver, handover.pusher, "zmq"),
+    "pool": pool.ROLES,
 }

@@ -13,61 +13,61 @@ _NUM_KEYS, _BATCH = 200, 6
 _NUM_WORDS = 16, 1000, 20_000, 60_000
 
 
-def _pool(actor):
+def _pool(worker):
     def serve():
-        """A round is clean if the disk has answered in it."""
-        with actor.calling("stats"):
+        """A round is clean only if a client got a value from the disk during it."""
+        with worker.calling("stats"):
             before = pool.stats()["disk_hits"]
         time.sleep(0.02)
-        with actor.calling("stats"):
+        with worker.calling("stats"):
             stats = pool.stats()
         assert stats["disk_failures"] == 0, "there are damaged values on disk"
         if stats["disk_hits"] == before:
             raise NothingToDoError
 
-    def holdings():
+    def extra_usage():
         stats = pool.stats()
         return {"pinned bytes": stats["pinned_bytes"], "clients": stats["num_clients"]}
 
-    disk = {"disk": actor.board.folder / "disk", "disk_bytes": 10 * MiB}
-    with kvpool.Pool(3 * MiB, address=actor.board.folder.name, **disk) as pool:
-        actor.repeat(serve, holdings)
+    disk = {"disk": worker.board.folder / "disk", "disk_bytes": 10 * MiB}
+    with kvpool.Pool(3 * MiB, address=worker.board.folder.name, **disk) as pool:
+        worker.repeat(serve, extra_usage)
 
 
-def _client(actor):
+def _client(worker):
     client = None
 
     def batch():
-        numbers = actor.random.choice(_NUM_KEYS, _BATCH, replace=False).tolist()
+        numbers = worker.random.choice(_NUM_KEYS, _BATCH, replace=False).tolist()
         values = [words(_NUM_WORDS[number % len(_NUM_WORDS)], number) for number in numbers]
         return [str(number) for number in numbers], values
 
     def use():
         nonlocal client
-        with actor.calling("connect"):
-            client = client or kvpool.connect(actor.board.folder.name)
-        with actor.calling("put", 2 * DEADLINE_S):  # for room, and then for an answer
+        with worker.calling("connect"):
+            client = client or kvpool.connect(worker.board.folder.name)
+        with worker.calling("put", 2 * DEADLINE_S):  # waits for space, then for the reply
             stored = client.put(*batch(), wait_s=DEADLINE_S)
 
         keys, values = batch()
         places = [np.zeros_like(value) for value in values]
-        with actor.calling("get"):
+        with worker.calling("get"):
             found = client.get(keys, places)
         for position in np.flatnonzero(found):
-            actor.verify("get", places[position], values[position])
+            worker.verify("get", places[position], values[position])
 
         keys, values = batch()
-        with actor.calling("borrow"), client.borrow(keys) as views:
+        with worker.calling("borrow"), client.borrow(keys) as views:
             for view, value in zip(views, values, strict=True):
                 if view is not None:
-                    actor.verify("borrow", view.view(np.uint32), value)
+                    worker.verify("borrow", view.view(np.uint32), value)
 
-        with actor.calling("remove"):
+        with worker.calling("remove"):
             client.remove(keys[:1])
         if not (any(stored) and any(found)):
             raise NothingToDoError
 
-    actor.repeat(use)
+    worker.repeat(use)
 
 
-CAST = {"pool": _pool, "client 0": _client, "client 1": _client}
+ROLES = {"pool": _pool, "client 0": _client, "client 1": _client}

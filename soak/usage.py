@@ -1,4 +1,4 @@
-"""What a process holds, and what counts as growth."""
+"""Measures the resources that a process holds, and compares two measurements."""
 
 import ctypes
 import gc
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import hixl
 
-# Not the trace, a ring of a fixed size that takes pages as it fills, nor the ranks' answers.
+# Skip the trace ring, which has a fixed size but gets its pages as it fills, and `spawn`'s files.
 _COUNTED = re.compile("/memfd:(?!hixl-trace|hixl-spawn)")
 
 
@@ -22,15 +22,16 @@ class _HeapInfo(ctypes.Structure):
 _libc = ctypes.CDLL(None)
 _libc.mallinfo2.restype = _HeapInfo
 
-# Python's table of interned strings doubles once when enough have come and gone. Let that be now.
+# Python's table of interned strings doubles once, after enough strings were added and removed.
+# Trigger that now, so that it does not look like a leak.
 for _number in range(50_000):
     sys.intern(f"passing {_number}")
 
 
-def take():
-    while gc.collect():  # what a native object held is found only once that has gone
+def measure():
+    while gc.collect():  # freeing a native object can release more garbage
         pass
-    device_bytes = hixl.current_device().usage().used_bytes  # first, since it may make the device
+    device_bytes = hixl.current_device().usage().used_bytes  # first: it may create the device
     _libc.malloc_trim(0)
     heap = _libc.mallinfo2()
     status = Path("/proc/self/status").read_text()
@@ -57,7 +58,7 @@ def growth(before, after):
 
 
 def excess(before, after, tolerances):
-    """Names all that has grown by more than its tolerance, which is by default none."""
+    """Describe each count that grew by more than its tolerance. The default tolerance is 0."""
     return ", ".join(
         f"{name} went from {before[name]:,} to {after[name]:,}"
         for name, grown in growth(before, after).items()

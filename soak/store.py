@@ -1,4 +1,7 @@
-"""A folder in which a scene's processes leave word. No kill can tear it, or leave it locked."""
+"""A key-value store in a folder, for the processes of a trial.
+
+A process that is killed cannot leave a value half written, or a lock held.
+"""
 
 import os
 from pathlib import Path
@@ -6,15 +9,15 @@ from pathlib import Path
 import msgpack
 
 
-class Board:
+class FileStore:
     def __init__(self, folder):
         self.folder = Path(folder)
 
     def post(self, topic, value):
         """Replace the topic's value."""
-        draft = self.folder / f"draft-{os.getpid()}"
-        draft.write_bytes(msgpack.packb(value))
-        draft.replace(self.folder / topic)
+        temporary = self.folder / f"temporary-{os.getpid()}"
+        temporary.write_bytes(msgpack.packb(value))
+        temporary.replace(self.folder / topic)
 
     def append(self, topic, value):
         with open(self.folder / topic, "ab", buffering=0) as file:
