@@ -1,4 +1,4 @@
-"""A simulated NPU: one device per process, with memory that other processes can map and reach."""
+"""A simulated NPU: one device per process, with memory that other processes can access."""
 
 from hixl import trace, weights
 from hixl.base.work import Work
@@ -24,8 +24,9 @@ from hixl.memory.buffer import Buffer
 from hixl.memory.device import Device, MemoryUsage, current_device
 from hixl.memory.importer import open_buffer
 from hixl.streams.event import Event, open_event
+from hixl.streams.graph import Graph
 from hixl.streams.kernel import Kernel
-from hixl.streams.stream import Graph, Stream
+from hixl.streams.stream import Stream
 
 __all__ = [
     "AbortedError",

@@ -1,4 +1,4 @@
-"""Every error that the library raises on purpose."""
+"""The library's error classes."""
 
 import copy
 from collections.abc import Iterable
@@ -8,27 +8,37 @@ _Error = TypeVar("_Error", bound=BaseException)
 
 
 class HixlError(Exception):
-    """The base of them all."""
+    """The base class of all of hixl's errors."""
 
 
 class UsageError(HixlError, ValueError):
-    """An argument or a setting cannot be used. Nothing was changed."""
+    """An argument or a setting is invalid, or the object is closed. Nothing was changed."""
 
 
 class MismatchError(UsageError):
-    """Ranks made calls that do not belong together. No output was written."""
+    """Ranks made different calls, such as with different shapes. No output was written."""
 
 
 class CompileError(UsageError):
-    """A kernel does not compile, or does not take its arguments. Holds all the compiler said."""
+    """A kernel does not compile, or rejects its arguments. The message has the compiler output."""
 
 
 class QueueFullError(HixlError):
-    """A peer has not kept up, and a queue has reached its limit. It is safe to try again."""
+    """A queue is at its limit, because a peer is too slow. It is safe to try again."""
 
 
 class DeviceMemoryError(HixlError, MemoryError):
-    """An allocation does not fit the device, or the host beneath it."""
+    """The device or its host has too little free memory for an allocation.
+
+    Args:
+        message: The text of the error.
+        requested_bytes: The size of the allocation.
+        free_bytes: The memory that was free, or 0 if that is unknown.
+
+    Attributes:
+        requested_bytes: The size of the allocation.
+        free_bytes: The memory that was free, or 0 if that is unknown.
+    """
 
     def __init__(self, message: str, requested_bytes: int = 0, free_bytes: int = 0) -> None:
         super().__init__(message)
@@ -37,11 +47,11 @@ class DeviceMemoryError(HixlError, MemoryError):
 
 
 class StaleHandleError(HixlError):
-    """What a handle or a descriptor stood for was freed, or its owner is gone."""
+    """A handle or a descriptor refers to memory that was freed, or whose owner is gone."""
 
 
 class _RanksError(HixlError):
-    """An error that some ranks are to blame for, numbered as in the group that raised it."""
+    """An error that names the ranks that caused it."""
 
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
@@ -49,15 +59,27 @@ class _RanksError(HixlError):
 
 
 class PeerLostError(_RanksError):
-    """The `ranks`, or an engine's peer, died or left, and the operation needs them."""
+    """A rank or a peer that the operation needs has died, left or become unreachable.
+
+    Attributes:
+        ranks: The lost ranks, numbered within the communicator. Empty for an engine's peer.
+    """
 
 
 class WaitTimeoutError(_RanksError, TimeoutError):
-    """A wait for the `ranks` passed its deadline."""
+    """A wait or an operation has timed out.
+
+    Attributes:
+        ranks: The ranks that it waited for, numbered within the communicator. May be empty.
+    """
 
 
 class AbortedError(_RanksError):
-    """The `ranks` aborted or closed the communicator, or this process ended the operation."""
+    """A rank aborted or closed the communicator, or this process cancelled the operation.
+
+    Attributes:
+        ranks: The ranks that aborted, numbered within the communicator. May be empty.
+    """
 
 
 def copy_error(error: _Error) -> _Error:

@@ -1,4 +1,4 @@
-"""Seeing any array as NumPy's, and lending NumPy's to other libraries, without a copy."""
+"""Converts between NumPy arrays and the arrays of other libraries, without a copy."""
 
 import importlib
 import sys
@@ -20,7 +20,8 @@ _R = TypeVar("_R")
 _NOT_ARRAYS = (int, float, list, tuple, np.generic)
 _ML_DTYPES = ("bfloat16", "float8_", "float6_", "float4_", "int4", "uint4", "int2", "uint2")
 
-# NumPy's DLPack code knows none of these, so they cross as unsigned integers of the same width.
+# NumPy's DLPack code lacks these dtypes, so they pass through it as unsigned integers of the same
+# width. The keys are DLPack's type codes.
 _DLPACK_UNSIGNED = 1
 _DLPACK_EXTRAS = {
     4: "bfloat16",
@@ -37,14 +38,14 @@ _DLPACK_CODES = {name: code for code, name in _DLPACK_EXTRAS.items()}
 
 
 class Viewable:
-    """A class of ours that `as_array` accepts with no further questions."""
+    """The base of hixl's own array classes. `as_array` just calls their `numpy`."""
 
     def numpy(self) -> Array:
         raise NotImplementedError
 
 
 class RawMemory:
-    """Bytes at an address, for `np.asarray`. Every view refers to this, and so to the `owner`."""
+    """Bytes at an address, for `np.asarray`. Every view keeps this object and its `owner` alive."""
 
     def __init__(self, address: int, nbytes: int, writable: bool, owner: object) -> None:
         self.owner = owner
@@ -57,7 +58,7 @@ class RawMemory:
 
 
 def memory_at(address: int, nbytes: int, *, writable: bool = True, owner: object = None) -> Array:
-    """It keeps the memory's `owner` alive. With none, the caller vouches for the memory."""
+    """View raw memory as bytes. Without an `owner`, the caller must keep the memory valid."""
     return np.asarray(RawMemory(address, nbytes, writable, owner))
 
 
@@ -66,7 +67,7 @@ def as_dtype(dtype: Any) -> DType:
     if type(dtype).__module__ == "torch":
         dtype = str(dtype).removeprefix("torch.")
     if isinstance(dtype, str) and dtype.startswith(_ML_DTYPES):
-        import ml_dtypes  # noqa: F401  (it registers its names, and takes longer than NumPy to load)
+        import ml_dtypes  # noqa: F401  (registers its dtypes; imported late because it is slow)
     try:
         found: DType = np.dtype(dtype)
     except (TypeError, ValueError, SyntaxError):
@@ -78,12 +79,12 @@ def as_dtype(dtype: Any) -> DType:
 
 @lru_cache(256)
 def dtype_name(dtype: DType) -> str:
-    """NumPy takes microseconds to print a dtype."""
+    """`str(dtype)`, cached because NumPy takes microseconds for it."""
     return str(as_dtype(dtype))
 
 
 def portable_name(dtype: DType) -> str:
-    """What `as_dtype` reads back in another process. Structured dtypes have no such name."""
+    """A name that `as_dtype` accepts in another process. Structured dtypes have none."""
     return dtype.name if dtype.isbuiltin == 2 else dtype.str
 
 
@@ -112,7 +113,7 @@ def as_array(value: Any) -> Array:
 
 
 def like(model: Any, array: Array) -> Any:
-    """Give `array` as a tensor to a caller who passed one."""
+    """Return `array` as a tensor if `model` is a tensor, and otherwise unchanged."""
     return to_tensor(array) if is_tensor(model) else array
 
 
@@ -125,7 +126,7 @@ def to_tensor(array: Array) -> Any:
 
 
 def forbid_resizing(value: Any) -> None:
-    """Resizing a tensor frees its memory under any view. PyTorch refuses once NumPy has seen it."""
+    """Pin a tensor's storage, since a resize would free it. `Tensor.numpy()` has that effect."""
     if is_tensor(value):
         torch = sys.modules["torch"]
         torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage()).numpy()
@@ -145,7 +146,7 @@ def to_dlpack(array: Array, **options: Any) -> Any:
 
 
 def is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")  # whoever holds a tensor has imported it
+    torch = sys.modules.get("torch")  # if there is a tensor, PyTorch is already imported
     return torch is not None and isinstance(value, torch.Tensor)
 
 
@@ -155,15 +156,15 @@ def needs_gradient(value: Any) -> bool:
 
 def never_compiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Under `torch.compile`, break the graph and run `function` as it is written."""
-    shielded: list[Callable[_P, _R]] = []
+    uncompiled: list[Callable[_P, _R]] = []
 
     @wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         if "torch._dynamo" not in sys.modules:
             return function(*args, **kwargs)
-        if not shielded:
-            shielded.append(sys.modules["torch"].compiler.disable(function))
-        return shielded[0](*args, **kwargs)
+        if not uncompiled:
+            uncompiled.append(sys.modules["torch"].compiler.disable(function))
+        return uncompiled[0](*args, **kwargs)
 
     return call
 
@@ -177,21 +178,23 @@ class _Exported:
         return to_dlpack(self._array, **options)
 
 
-class _Disguised:
+class _Relabelled:
+    """A DLPack producer whose extra dtype is shown to NumPy as unsigned integers."""
+
     def __init__(self, producer: Any) -> None:
         self._producer = producer
         self.dtype: DType | None = None
 
     def __dlpack__(self, **options: Any) -> Any:
-        if "copy" in options:  # unless forbidden it may lend a copy, where results would be lost
+        if "copy" in options:  # forbid a copy, because results written to it would be lost
             options["copy"] = False
         capsule = self._producer.__dlpack__(**options)
-        self.dtype = _disguise(capsule)
+        self.dtype = _relabel(capsule)
         return capsule
 
 
-def _disguise(capsule: Any) -> DType | None:
-    """Passes an extra dtype off as unsigned integers, and says which it was."""
+def _relabel(capsule: Any) -> DType | None:
+    """Relabel an extra dtype as unsigned integers. Returns that dtype, or None for any other."""
     if (code := _native.dlpack_type_code(capsule)) not in _DLPACK_EXTRAS:
         return None
     _native.set_dlpack_type_code(capsule, _DLPACK_UNSIGNED)
@@ -204,9 +207,9 @@ def _extra_dtype(code: int) -> DType:
 
 
 def _from_dlpack(producer: Any) -> Array:
-    disguised = _Disguised(producer)
-    array = np.from_dlpack(disguised)
-    return array if disguised.dtype is None else array.view(disguised.dtype)
+    relabelled = _Relabelled(producer)
+    array = np.from_dlpack(relabelled)
+    return array if relabelled.dtype is None else array.view(relabelled.dtype)
 
 
 class _Capsule:
@@ -218,19 +221,19 @@ class _Capsule:
 
 
 def _from_tensor(tensor: Any) -> Array:
-    """Not `tensor.numpy()`, which would forbid resizing its storage ever after."""
+    """Avoids `tensor.numpy()`, after which the tensor's storage could never be resized."""
     torch = sys.modules["torch"]
-    if torch.compiler.is_dynamo_compiling():  # asking costs less than shielding every call
+    if torch.compiler.is_dynamo_compiling():  # cheaper than `never_compiled` on every call
         return _from_traced_tensor(tensor)
     if type(tensor) is not torch.Tensor and hasattr(tensor, "trigger_wait"):
         tensor = tensor.trigger_wait()  # the result of a functional collective
     is_plain = tensor.is_cpu and tensor.layout is torch.strided
     if is_plain:
         _check_memory(tensor)
-    # Past Python's side of `__dlpack__`, which takes longer than a small collective does.
-    export = getattr(torch._C, "_to_dlpack_versioned", None)
+    # Skip the Python code of `Tensor.__dlpack__`, which takes longer than a small collective.
+    export = getattr(torch._C, "_to_dlpack_versioned", None)  # noqa: SLF001  (has no public name)
     if export and is_plain and type(tensor) is torch.Tensor:
-        dtype = _disguise(capsule := export(tensor))
+        dtype = _relabel(capsule := export(tensor))
         array = np.from_dlpack(_Capsule(capsule))
         return array if dtype is None else array.view(dtype)
     return _from_dlpack(tensor.detach() if tensor.requires_grad else tensor)
@@ -240,8 +243,10 @@ _from_traced_tensor = never_compiled(_from_tensor)
 
 
 def _check_memory(tensor: Any) -> None:
-    """PyTorch exports these too, and NumPy would then show other numbers than the tensor's."""
+    """Refuse tensors that PyTorch would export, but whose memory does not hold their values."""
     if tensor.is_neg() or tensor.is_conj():
-        raise BufferError("its sign is yet to be applied; call resolve_conj() and resolve_neg()")
+        raise BufferError(
+            "its sign is yet to be applied; call resolve_conj() and resolve_neg()"
+        )
     if tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize and tensor.numel():
         raise BufferError("its storage has been freed, or it only wraps others, as a DTensor does")

@@ -1,10 +1,10 @@
-"""What every owner of a resource has in common."""
+"""The base class of objects that must be closed."""
 
 from typing import Self
 
 
 class Closable:
-    """The end of a `with` block closes it."""
+    """A context manager that calls `close` at the end of its `with` block."""
 
     def close(self) -> None:
         raise NotImplementedError

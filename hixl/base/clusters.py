@@ -1,4 +1,4 @@
-"""Reading a process's place in its job from what torchrun, mpirun or Slurm has told it."""
+"""Reads a process's rank and job from the variables of torchrun, mpirun or Slurm."""
 
 import hashlib
 import re
@@ -6,19 +6,19 @@ import socket
 from collections.abc import Mapping
 from typing import NamedTuple
 
-# Where several hosts meet, unless told. The kernel hands out ports from 32768 up.
+# The default rendezvous ports. They lie below the kernel's ephemeral ports, which start at 32768.
 _PORTS = range(20_000, 29_000)
 
 
 class _Launcher(NamedTuple):
-    """The names of its variables."""
+    """The names of one launcher's environment variables."""
 
     name: str
     size: str
     rank: str
     local_size: str
     local_rank: str
-    job: tuple[str, ...]  # all of these together name the job
+    job: tuple[str, ...]  # all of these together identify the job
 
 
 _MASTER = "MASTER_ADDR", "MASTER_PORT"
@@ -32,15 +32,16 @@ _LAUNCHERS = (
         *("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
         ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
     ),
-    # Not SLURM_NTASKS, which a batch script has too, though it is only one process.
+    # SLURM_NTASKS would be wrong: it is also set for a batch script, which is a single process.
     _Launcher("Slurm", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "", "SLURM_LOCALID", _STEP),
 )
 
 
 def translate(environment: Mapping[str, str]) -> dict[str, str]:
-    """Our own variables, as another launcher implies them.
+    """Derive hixl's variables from those of another launcher.
 
-    A job with no rendezvous is on one host. With no job, nothing says where the ranks meet.
+    The result has no `HIXL_RENDEZVOUS` if the job is on one host. It has no `HIXL_JOB` if the
+    variables do not say how the ranks can find each other.
     """
     launcher = next((each for each in _LAUNCHERS if environment.get(each.size)), None)
     if launcher is None or environment[launcher.size] == "1" or environment.get("HIXL_LAUNCHER"):
@@ -53,7 +54,7 @@ def translate(environment: Mapping[str, str]) -> dict[str, str]:
         "HIXL_DEVICE_ID": environment.get(launcher.local_rank, ""),
         "HIXL_SERVER_ID": socket.gethostname(),
     }
-    # Slurm's too, since programs that it starts often set the same MASTER_PORT each time.
+    # Always include Slurm's ids, because its programs often set the same MASTER_PORT in every job.
     seed = repr([*names, *map(environment.get, (*_STEP, "TORCHELASTIC_RUN_ID"))])
     digest = hashlib.sha256(seed.encode(errors="replace")).hexdigest()
 
@@ -71,5 +72,5 @@ def translate(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def _first_node(nodes: str) -> str:
-    """Of a list such as `rack[1-2]-gpu[007-012,020],login`."""
+    """The first host of a Slurm node list such as `rack[1-2]-gpu[007-012,020],login`."""
     return re.sub(r"\[(\d++)[^][]*\]", r"\1", nodes).partition(",")[0]

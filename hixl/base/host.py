@@ -1,4 +1,4 @@
-"""What the host, or the container around this process, can really give: memory and cores."""
+"""The memory and the cores that this process can use, within the limits of its container."""
 
 import math
 import os
@@ -10,8 +10,8 @@ import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
 
-# Each for both versions of control groups.
-_MEMORY_FILES = (  # the limit, the use, and the prefix of its figures
+# Each tuple lists the files of cgroup v2, and then those of cgroup v1.
+_MEMORY_FILES = (  # the limit, the usage, and the prefix of the keys in memory.stat
     ("memory.max", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
@@ -28,18 +28,18 @@ def available_bytes() -> int:
 
 
 def num_cores() -> int:
-    """How many threads can be kept busy. Under a quota, that is fewer than the cores in sight."""
+    """How many threads can run at once. A CPU quota can make it fewer than the visible cores."""
     return min([len(os.sched_getaffinity(0)), *_quotas()])
 
 
 def _memory_limits() -> Iterator[tuple[int, int]]:
-    """Each with its use."""
+    """Yield the limit and the usage, in bytes, of each cgroup that has a limit."""
     for folder in _control_groups("memory"):
         for limit_file, use_file, prefix in _MEMORY_FILES:
-            with suppress(OSError, ValueError):  # the other version, or "max"
+            with suppress(OSError, ValueError):  # the other cgroup version, or "max"
                 limit, used = (int((folder / name).read_text()) for name in (limit_file, use_file))
                 stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                # The kernel drops cached files before it kills, also those that were read lately.
+                # The kernel drops all cached files, even active ones, before it kills a process.
                 cached = (stats.get(prefix + name, 0) for name in ("active_file", "inactive_file"))
                 yield limit, used - sum(map(int, cached))
 
@@ -47,7 +47,7 @@ def _memory_limits() -> Iterator[tuple[int, int]]:
 def _quotas() -> Iterator[int]:
     for folder in _control_groups("cpu"):
         for names in _QUOTA_FILES:
-            with suppress(OSError, ValueError):  # the other version, or "max"
+            with suppress(OSError, ValueError):  # the other cgroup version, or "max"
                 text = " ".join((folder / name).read_text() for name in names)
                 quota, period = map(int, text.split())
                 if quota > 0:
@@ -55,7 +55,7 @@ def _quotas() -> Iterator[int]:
 
 
 def _control_groups(controller: str) -> Iterator[Path]:
-    """The folders of this process's group, and of those above it."""
+    """The folders of this process's cgroup and of its ancestors."""
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)

@@ -1,8 +1,8 @@
-"""Handles of work that the native core carries on by itself, and the thread that looks after them.
+"""Handles of operations that run in the native core, and the watchdog thread that checks them.
 
-The core moves the bytes with no Python. What is left for Python is to turn an outcome into a result
-or an error, to keep deadlines and to call callbacks. A thread that asks a handle does the first
-itself, so a call that goes well waits for no other thread.
+The core moves the bytes without Python. Python turns the outcome into a result or an error, checks
+the deadlines and runs the callbacks. A thread that polls or waits collects a success by itself, so
+a successful operation never waits for the watchdog.
 """
 
 import logging
@@ -27,28 +27,26 @@ class Task(Protocol):
     def result(self) -> Any: ...
 
 
-Registry: TypeAlias = dict[Any, None]  # of handles, oldest first
+Registry: TypeAlias = dict[Any, None]  # an ordered set of handles, oldest first
 
 
 class NativeWork(Promise):
-    """The core puts it in its `registry` when it starts the task. It leaves when it ends.
+    """The handle of a native task. It is in its `registry` from the task's start until its end.
 
-    A success is collected by whoever looks first. A failure is for the `Watchdog` to explain.
+    The first thread that sees a success completes the handle. The `Watchdog` handles failures.
     """
 
     def __init__(self, task: Task, registry: Registry, context: WorkContext | None) -> None:
         Work.__init__(self, context)
-        self._task: Any = task  # None once it has ended, since it holds the arrays
+        self._task: Any = task  # set to None at the end, to release the arrays
         self._registry = registry
 
     def done(self) -> bool:
-        """Whether it has ended, well or badly."""
         if (task := self._task) is not None and task.has_succeeded():
             self._complete(task.result(), None)
         return self._done
 
     def wait(self, timeout_s: float | None = None) -> Any:
-        """The blocking call's result or error. Passing `timeout_s` does not end the operation."""
         task = self._task
         if task is not None and task.wait(_UNTRACED_WAIT_S, True) and task.has_succeeded():
             self._complete(task.result(), None)
@@ -72,10 +70,10 @@ class NativeWork(Promise):
         task = self._task
         try:
             self._task = None  # first, since a callback may ask for the result
-            Work._complete(self, result, error)
+            Work._complete(self, result, error)  # noqa: SLF001  (faster than `super()`)
         except (KeyboardInterrupt, SystemExit):
             if error is None or not self._done:
-                self._task = task  # so that the watchdog repeats what was cut short
+                self._task = task  # so that the watchdog repeats the interrupted completion
             raise
         finally:
             if self._task is None:
@@ -83,14 +81,15 @@ class NativeWork(Promise):
 
 
 class Watchdog:
-    """A thread that calls `review` whenever the core raises `signal`.
+    """A thread that calls `check` whenever the core raises `signal`.
 
-    While `review` returns True, or the core has just started something, it also does so every nap.
+    It also calls `check` once per check interval (50 ms), as long as `check` returns True or the
+    core has just started a task.
     """
 
-    def __init__(self, name: str, review: Callable[[], bool]) -> None:
+    def __init__(self, name: str, check: Callable[[], bool]) -> None:
         self.signal = Signal()
-        self._review, self.is_closing = review, False
+        self._check, self.is_closing = check, False
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
 
     def start(self) -> None:
@@ -100,7 +99,7 @@ class Watchdog:
         return self._thread.ident == threading.get_ident()
 
     def close(self) -> None:
-        """Returns after one last review, unless that very thread is calling."""
+        """Stop the thread after one last check, and wait for that unless called from the thread."""
         self.is_closing = True
         self.signal.raise_()
         if self._thread.ident is not None and not self.is_its_thread():
@@ -112,8 +111,8 @@ class Watchdog:
             self.signal.wait(has_work)
             is_last = self.is_closing
             try:
-                has_work = self._review()
-            except Exception:  # it keeps every deadline, so it must outlive a callback's fault
-                _log.exception("hixl: the thread %s met an error", self._thread.name)
+                has_work = self._check()
+            except Exception:  # all deadlines depend on this thread, so it must survive
+                _log.exception("hixl: unexpected error in the thread %s", self._thread.name)
                 has_work = True
-        del self._review  # which refers back to this
+        del self._check  # breaks the reference cycle with the owner

@@ -1,4 +1,4 @@
-"""Wording that errors, findings and commands share."""
+"""Formats ranks, counts and times for error messages, findings and commands."""
 
 from collections.abc import Iterable, Mapping
 from itertools import groupby
@@ -14,7 +14,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def ranks_by_value(values: Mapping[int, object]) -> dict[object, str]:
-    """Each distinct value, with the names of the ranks that have it."""
+    """Map each distinct value to the text that names the ranks that have it."""
     holders: dict[object, list[int]] = {}
     for rank in sorted(values):
         holders.setdefault(values[rank], []).append(rank)
@@ -34,7 +34,7 @@ def count(number: int, noun: str) -> str:
 
 
 def seconds(value: float) -> str:
-    """To three digits, in the largest unit that it rounds up to."""
+    """Format a duration with three significant digits, in s, ms or us."""
     for unit, name in ((1, "s"), (1e-3, "ms"), (1e-6, "us")):
         if value >= 99.5 * unit:
             return f"{value / unit:.0f} {name}"
@@ -48,6 +48,6 @@ def sentence(text: str) -> str:
 
 
 def plain(text: str, most: int = 300) -> str:
-    """Text from a dump, on one line, with nothing in it that a terminal would obey."""
+    """Make untrusted text safe to print: one line, no control characters, limited length."""
     shown = "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in text[:most])
     return f"{shown}..." if len(text) > most else shown

@@ -1,4 +1,4 @@
-"""A segment: one sealed memfd, mapped whole. It has no name, and ends with its last user."""
+"""`Segment`: a sealed memfd, mapped whole. It has no path, and is freed with its last user."""
 
 import fcntl
 import mmap
@@ -18,10 +18,10 @@ def round_up(nbytes: int, unit: int) -> int:
 
 
 class Segment:
-    """Address space costs nothing; a range takes memory from `reserve` until `release`."""
+    """A range uses physical memory only between its `reserve` and its `release`."""
 
     def __init__(self, fd: int, segment_id: int, writable: bool = True) -> None:
-        """Map `fd`, and take charge of closing it."""
+        """Map `fd`, and take ownership of it."""
         weakref.finalize(self, os.close, fd).atexit = False
         self.fd = fd
         self.id, self._writable = segment_id, writable
@@ -33,7 +33,7 @@ class Segment:
         fd = os.memfd_create(f"hixl-{label}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         try:
             os.ftruncate(fd, round_up(nbytes, PAGE))
-            # Nobody can shrink it, so no mapping of it can fault past its end.
+            # No process can shrink the file, so an access to a mapping cannot cause SIGBUS.
             seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
             fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
         except OSError:
@@ -42,11 +42,11 @@ class Segment:
         return cls(fd, secrets.randbits(64) | 1)
 
     def view(self, nbytes: int) -> Array:
-        """Its first bytes. They stay mapped for as long as they are viewed."""
+        """View the first `nbytes`. The segment stays mapped while the view exists."""
         return memory_at(self.mapping.address, nbytes, writable=self._writable, owner=self.mapping)
 
     def reserve(self, offset: int, nbytes: int) -> None:
-        """Take the pages now, where a shortage is an exception; at first touch it is SIGBUS."""
+        """Allocate the pages now. At the first access, a shortage would cause SIGBUS instead."""
         try:
             self._prefer_huge_pages(offset, nbytes)
             os.posix_fallocate(self.fd, offset, nbytes)
@@ -55,18 +55,18 @@ class Segment:
             raise DeviceMemoryError(message, nbytes) from None
 
     def release(self, offset: int, nbytes: int) -> None:
-        """Give back every page that lies wholly in the range, whoever has it mapped."""
+        """Free every page that lies wholly in the range, even if other processes map it."""
         if pages := _whole_pages(offset, nbytes, PAGE):
             self.mapping.discard(pages.start, pages.stop - pages.start)
 
     def reopen(self, writable: bool) -> int:
-        """A descriptor for another process. The kernel maps a read-only one in no other way."""
+        """A file descriptor for another process. A read-only one cannot be mapped writable."""
         if writable:
             return os.dup(self.fd)
         return os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY | os.O_CLOEXEC)
 
     def _prefer_huge_pages(self, offset: int, nbytes: int) -> None:
-        """They are quicker to take and to map, and scattered blocks in them miss the TLB less."""
+        """Huge pages are faster to allocate and to map, and cause fewer TLB misses."""
         if pages := _whole_pages(offset, nbytes, _native.HUGE_PAGE):
             for page in pages:
                 os.posix_fallocate(self.fd, page, 1)

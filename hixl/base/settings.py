@@ -1,6 +1,6 @@
-"""What a process learns from its environment, and what a launcher tells it there.
+"""`Settings`: the environment variables that the library reads, including those of a launcher.
 
-The rest of the library takes its variables from here.
+docs/settings.md describes each variable. Other modules read variables through this one.
 """
 
 import ipaddress
@@ -64,18 +64,18 @@ def _seconds_or_none(text: str) -> float:
 
 
 def _determinism(text: str) -> bool:
-    """Results always repeat, so only the strictest level changes anything."""
+    """Results are always reproducible, so only the level `strict` changes anything."""
     if text.lower() not in ("false", "true", "strict"):
         raise UsageError(f"{text!r} is not one of false, true, strict")
     return text.lower() == "strict"
 
 
 class _Alias(NamedTuple):
-    """HCCL's variable for a setting. It counts only if ours is not set, nor the `rival`."""
+    """HCCL's variable for a setting. It is ignored if hixl's variable or `overridden_by` is set."""
 
     variable: str
     parse: Callable[[str], object]
-    rival: str = ""
+    overridden_by: str = ""
 
 
 def _choice(
@@ -91,7 +91,7 @@ def _place(variable: str, parse: Callable[[str], object], default: object) -> An
 
 
 def _borrowed(variable: str, default: str = "") -> Any:
-    """Left as text, so that a wrong one troubles only what uses it."""
+    """Another program's variable. It is not parsed here, so a bad value affects only its user."""
     return field(default=default, metadata={"borrowed": variable})
 
 
@@ -144,7 +144,7 @@ class Settings:
     torchrun_attempt: str = _borrowed("TORCHELASTIC_RESTART_COUNT", "0")
     mooncake_timeout: str = _borrowed("MC_TRANSFER_TIMEOUT", "30")
 
-    # For each setting that is not the default, the variable or the launcher that gave it.
+    # For each setting that is not the default, the variable or the launcher that set it.
     sources: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
@@ -152,11 +152,11 @@ class Settings:
         implied, values, sources = translate(environment), {}, {}
         for setting in cls.variables():
             variable, parse, alias = (setting.metadata[x] for x in ("variable", "parse", "alias"))
-            offers = [(variable, environment.get(variable), parse)]
-            if alias and not environment.get(alias.rival):
-                offers.append((alias.variable, environment.get(alias.variable), alias.parse))
-            offers.append((implied.get("HIXL_LAUNCHER"), implied.get(variable), parse))
-            if given := [(source, text, read) for source, text, read in offers if text]:
+            candidates = [(variable, environment.get(variable), parse)]
+            if alias and not environment.get(alias.overridden_by):
+                candidates.append((alias.variable, environment.get(alias.variable), alias.parse))
+            candidates.append((implied.get("HIXL_LAUNCHER"), implied.get(variable), parse))
+            if given := [(source, text, read) for source, text, read in candidates if text]:
                 source, text, read = given[0]
                 try:
                     values[setting.name], sources[setting.name] = read(text), source
@@ -169,7 +169,7 @@ class Settings:
 
     @classmethod
     def variables(cls) -> list[Field[Any]]:
-        """Our own: the choices and the place."""
+        """The fields of the user's choices and of the place in the job."""
         return [setting for setting in fields(cls) if "variable" in setting.metadata]
 
     @property
@@ -180,7 +180,7 @@ class Settings:
         return name in self.sources
 
     def to_environment(self) -> dict[str, str]:
-        """Defaults are left out, so that they hide no variable that a rank sets for itself."""
+        """The variables for a child. Defaults are left out, so they hide none of its aliases."""
         return {
             setting.metadata["variable"]: str(value)
             for setting in self.variables()

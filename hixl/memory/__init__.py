@@ -1,1 +1,1 @@
-"""Device memory, and how it reaches other processes."""
+"""Device memory, and sharing it with other processes."""

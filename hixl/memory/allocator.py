@@ -1,10 +1,10 @@
-"""Which ranges of a segment are free. This handles integers only."""
+"""Tracks the free ranges of a segment. It handles offsets only, and touches no memory."""
 
 from bisect import bisect_left, insort
 
 
 class Allocator:
-    """Best fit over `nbytes`. A *gap* is a free range; two gaps never touch."""
+    """A best-fit allocator. A *gap* is a free range, and adjacent gaps are always merged."""
 
     def __init__(self, nbytes: int) -> None:
         self._nbytes = nbytes
@@ -18,7 +18,7 @@ class Allocator:
         return self._stop_of.get(0) == self._nbytes
 
     def take(self, nbytes: int) -> int | None:
-        """The offset of a range of this size, if there is room."""
+        """Allocate a range. Returns its offset, or None if no gap is large enough."""
         index = bisect_left(self._by_size, (nbytes, 0))
         if index == len(self._by_size):
             return None
@@ -29,7 +29,7 @@ class Allocator:
         return start
 
     def give_back(self, offset: int, nbytes: int) -> tuple[int, int]:
-        """Returns the start and stop of the gap that the range is now part of."""
+        """Free a range. Returns the start and the stop of the gap that now contains it."""
         start, stop = self._start_of.get(offset, offset), offset + nbytes
         if start != offset:
             self._remove_gap(start)

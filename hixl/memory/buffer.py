@@ -1,4 +1,4 @@
-"""Buffers: typed views of device memory, this process's or another's."""
+"""`Buffer`: an array in the device memory of this process or of another."""
 
 import os
 import weakref
@@ -18,9 +18,9 @@ _DLPACK_CPU = 1
 
 
 class Block(RawMemory):
-    """A range of a mapping. Every view refers to it, so its death means that nobody is left.
+    """A range of a mapping. Every view refers to the block, so it lives while any view does.
 
-    `segment` is set for this process's own memory, which is the only kind it can export.
+    `segment` is set only for this process's own memory. Only such a block can be exported.
     """
 
     def __init__(
@@ -35,7 +35,7 @@ class Block(RawMemory):
         super().__init__(mapping.address + offset, nbytes, writable, owner=mapping)
 
     def grant(self, writable: bool) -> Grant:
-        """Whoever opens it keeps the block alive."""
+        """Describe the block for the exporter. A process that opens it keeps it alive."""
         assert self.segment is not None
         return Grant(self.segment, writable, self.offset, self.nbytes, self)
 
@@ -43,8 +43,14 @@ class Block(RawMemory):
 class Buffer(Viewable, Closable):
     """An array in device memory. NumPy and PyTorch view it without a copy.
 
-    The memory is reused once the buffer is closed or unreferenced, no view of it remains, and
-    every process that opened it has let go or died.
+    Get one from a `Device` or from `open_buffer`. Its memory is reused when the buffer is closed or
+    unreferenced, no view of it remains, and every process that opened it has closed it or died.
+
+    Attributes:
+        shape: The length of each axis.
+        dtype: The NumPy dtype of the elements.
+        nbytes: The size, in bytes.
+        writable: False if the buffer was opened from a read-only handle.
     """
 
     def __init__(
@@ -64,10 +70,29 @@ class Buffer(Viewable, Closable):
         return f"<hixl.Buffer {self.dtype}{list(self.shape)}, {state}>"
 
     def numpy(self) -> Array:
+        """View the buffer as a NumPy array, without a copy.
+
+        Returns:
+            A view that keeps the memory alive, even after `close`.
+
+        Raises:
+            UsageError: The buffer is closed, or was inherited through `fork`.
+        """
         return self._contents()[1].view()
 
     def export(self, *, writable: bool = False) -> bytes:
-        """A handle for `open_buffer`, good for any number of opens until this buffer closes."""
+        """Let other processes of this user on this host map the buffer.
+
+        Args:
+            writable: Whether they may write it.
+
+        Returns:
+            A handle for `open_buffer`. It can be opened any number of times, until this buffer is
+            closed or unreferenced.
+
+        Raises:
+            UsageError: The buffer is closed, belongs to another process, or has a structured dtype.
+        """
         block, _ = self._contents()
         if self._exporter is None or block.segment is None:
             raise UsageError("only its owner can export a buffer; pass on the handle instead")
@@ -83,7 +108,7 @@ class Buffer(Viewable, Closable):
         return self._exports[writable][0]
 
     def close(self) -> None:
-        """Let go of the memory, and make the handles stale. Closing twice is harmless."""
+        """Release the memory and invalidate the handles. Idempotent. `free` is an alias."""
         for _, revoke in self._exports.values():
             revoke()
         self._block = self._array = None
@@ -106,6 +131,6 @@ class Buffer(Viewable, Closable):
         block, array = self._block, self._array
         if block is None or array is None:
             raise UsageError("the buffer is closed")
-        if os.getpid() != self._pid:  # the parent could free it at any moment
+        if os.getpid() != self._pid:  # the parent could free the memory at any moment
             raise UsageError("a forked process must open the buffer: use export() and open_buffer")
         return block, array

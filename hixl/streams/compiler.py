@@ -1,4 +1,4 @@
-"""Turning C source into a loaded library, through a cache on disk."""
+"""Compiles C source and loads the library, with a cache on disk."""
 
 import ctypes
 import hashlib
@@ -31,7 +31,7 @@ def load(files: Mapping[str, str], main: str, flags: Sequence[str]) -> ctypes.CD
     inputs = repr((sorted(files.items()), command, os.stat(compiler[0]).st_mtime, _processor()))
     cached = _cache_folder(settings) / f"{hashlib.sha256(inputs.encode()).hexdigest()[:32]}.so"
     with suppress(OSError):
-        if _is_whole(cached.read_bytes()):
+        if _is_intact(cached.read_bytes()):
             return ctypes.CDLL(str(cached))
 
     with tempfile.TemporaryDirectory(prefix="hixl-") as folder:
@@ -76,7 +76,7 @@ def _cache_folder(settings: Settings) -> Path:
 
 
 def _store(library: bytes, path: Path) -> None:
-    """With its digest appended: loading a truncated library would end the process."""
+    """Append a digest, because loading a truncated library would crash the process."""
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
@@ -84,12 +84,12 @@ def _store(library: bytes, path: Path) -> None:
         draft.replace(path)
 
 
-def _is_whole(stored: bytes) -> bool:
+def _is_intact(stored: bytes) -> bool:
     return hashlib.sha256(stored[:-32]).digest() == stored[-32:]
 
 
 @cache
 def _processor() -> str:
-    """Hosts may share a home folder, and the code is made for this one's instructions."""
+    """This CPU's features. They are in the cache key, since different hosts may share the cache."""
     found = re.search(r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return found[0] if found else ""

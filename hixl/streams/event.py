@@ -1,107 +1,142 @@
-"""Events: marks in a stream that other streams, threads and processes can wait for.
+"""`Event`: a point in a stream that other streams, threads and processes can wait for."""
 
-An event can be *recorded* again and again. Its cell of shared memory counts the records that have
-been enqueued and those that have been reached, so one mechanism serves in and between processes.
-"""
-
-import math
-import threading
-import time
+from collections.abc import Generator
+from typing import Any
 
 import numpy as np
 
-from hixl._native import Counter
-from hixl.base.settings import Settings, parse_seconds
-from hixl.errors import AbortedError, PeerLostError, StaleHandleError, UsageError, WaitTimeoutError
+from hixl.base.settings import parse_seconds
+from hixl.base.work import Work
+from hixl.errors import StaleHandleError, UsageError
 from hixl.memory.buffer import Buffer
-from hixl.memory.device import CELL_BYTES, current_exporter, new_cell
-from hixl.memory.importer import Owner, open_buffer, owner_of
+from hixl.memory.device import current_exporter, new_cell
+from hixl.memory.importer import open_buffer, owner_of
+from hixl.streams.event_state import CELL_SHAPE, EventState
 
 _HANDLE_PREFIX = b"event"
-_CELL_SHAPE = 4, CELL_BYTES // 4  # a row for each counter
 
 
 class Event:
-    """Every question is about the latest record at the time of asking. With none, it is done."""
+    """A point in a stream, which `Stream.record` sets. All methods are thread-safe.
+
+    An event can be recorded many times. Each method refers to the latest record at the time of
+    the call. An event that has never been recorded counts as done. In a coroutine, `await event`
+    does what `synchronize` does.
+    """
 
     def __init__(self) -> None:
-        self._use(Buffer(new_cell(), _CELL_SHAPE, np.dtype("u1"), current_exporter()), None)
+        cell = Buffer(new_cell(), CELL_SHAPE, np.dtype("u1"), current_exporter())
+        self._state = EventState(cell, None)
 
     def done(self) -> bool:
-        number = self._latest()
-        return self._reached.value >= number
+        """Check whether the stream has reached the event. Never blocks.
+
+        Returns:
+            True if it has, even if the stream failed before the event.
+        """
+        number = self._state.latest()
+        return self._state.reached.value >= number
 
     def synchronize(self, timeout_s: float | None = None) -> None:
-        """Raises if the stream failed before the event, or if its process has died."""
-        self._await(self._latest(), None if timeout_s is None else parse_seconds(timeout_s))
+        """Block until the stream has reached the event.
+
+        Args:
+            timeout_s: The longest time to wait, in seconds. By default there is no limit, except
+                `HIXL_TIMEOUT` for another process's event.
+
+        Raises:
+            AbortedError: The stream failed before the event.
+            PeerLostError: The process that owns the event ended before reaching it.
+            WaitTimeoutError: The event was not reached in time.
+        """
+        timeout_s = None if timeout_s is None else parse_seconds(timeout_s)
+        self._state.wait(self._state.latest(), timeout_s)
+
+    def completion(self) -> Work:
+        """Get a handle for the event's latest record. Later records do not delay it.
+
+        Returns:
+            A handle whose `wait` returns None, or raises what `synchronize` raises. Cancelling it
+            ends only this wait, and affects neither the event nor the stream.
+        """
+        return self._state.completion()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        """Like `synchronize`, in a coroutine. Cancelling the coroutine ends only the wait."""
+        work = self.completion()
+        try:
+            yield from work.__await__()
+        finally:
+            work.cancel()
 
     def seconds_since(self, earlier: "Event") -> float:
-        """The time between the moments at which streams reached the two. It waits for both."""
-        for event in (earlier, self):
-            if event._latest() == 0:
+        """Wait for both events, and measure the time between them.
+
+        Args:
+            earlier: The event at the start of the interval. It may be on another stream.
+
+        Returns:
+            The seconds from when `earlier` was reached until this event was reached.
+
+        Raises:
+            UsageError: One of the events has never been recorded.
+            HixlError: What `synchronize` raises for one of the events.
+        """
+        start = state_of(earlier)
+        for state in (start, self._state):
+            if (number := state.latest()) == 0:
                 raise UsageError("an event that has never been recorded has no time")
-            event.synchronize()
-        return (self._time_ns.value - earlier._time_ns.value) / 1e9
+            state.wait(number, None)
+        return (self._state.time_ns.value - start.time_ns.value) / 1e9
 
     def export(self) -> bytes:
-        """A handle for `open_event`, good for as long as this event is referenced."""
-        return _HANDLE_PREFIX + self._cell.export(writable=True)  # sleepers count themselves in it
+        """Let other processes of this user on this host wait for the event.
 
-    def _use(self, cell: Buffer, owner: Owner | None) -> None:
-        self._cell, self._owner = cell, owner
-        self._timeout_s = math.inf if owner is None else Settings.from_environment().timeout_s
-        self._recorded, self._reached, self._failed, self._time_ns = map(Counter, cell.numpy())
-        self._early: set[int] = set()  # reached on one stream, before an earlier one on another
-        self._cause: BaseException | None = None
-        self._lock = threading.Lock()
+        Returns:
+            A handle for `open_event`. It is valid while this process references the event.
 
-    def _latest(self) -> int:
-        self._cell.numpy()  # raises in a forked child
-        return self._recorded.value
+        Raises:
+            UsageError: The event belongs to another process.
+        """
+        # The cell must be writable, because each sleeping thread counts itself in it.
+        return _HANDLE_PREFIX + self._state.cell.export(writable=True)
 
-    def _begin_record(self) -> int:
-        if self._owner is not None:
-            raise UsageError("only the process that made an event can record it")
-        with self._lock:
-            self._recorded.value = number = self._latest() + 1
-        return number
 
-    def _reach(self, number: int, failure: BaseException | None = None) -> None:
-        with self._lock:
-            self._time_ns.value = time.monotonic_ns()
-            if failure is not None:
-                self._cause, self._failed.value = failure, max(number, self._failed.value)
-            self._early.add(number)
-            while (following := self._reached.value + 1) in self._early:
-                self._early.remove(following)
-                self._reached.value = following
+class _OpenedEvent(Event):
+    def __init__(self, state: EventState) -> None:
+        self._state = state
 
-    def _await(self, number: int, timeout_s: float | None) -> None:
-        """By default, only a wait for another process has a limit."""
-        timeout_s = timeout_s or self._timeout_s
-        deadline = time.monotonic() + timeout_s
-        while not self._reached.wait_for(number):
-            if self._owner is not None and self._owner.is_gone() and self._reached.value < number:
-                raise PeerLostError("the event's process ended before its stream reached it")
-            if time.monotonic() > deadline:
-                raise WaitTimeoutError(f"the event was not reached within {timeout_s:g} s")
-        if 0 < number <= self._failed.value:
-            raise AbortedError("the event's stream failed before reaching it") from self._cause
+
+def state_of(event: Event) -> EventState:
+    """Get the event's internal state, or raise `UsageError` if this is not an event."""
+    if not isinstance(event, Event):
+        raise UsageError(f"expected a hixl.Event, not {type(event).__name__}")
+    return event._state  # noqa: SLF001
 
 
 def open_event(handle: bytes) -> Event:
-    """Another process's event, to wait for and to time. Only its owner records it."""
+    """Open an event of another process on this host.
+
+    Args:
+        handle: What the owner's `Event.export` returned.
+
+    Returns:
+        An event to wait for and to time. Only the owner can record it.
+
+    Raises:
+        StaleHandleError: The owner has dropped the event, or has ended.
+        WaitTimeoutError: The owner did not reply within 30 seconds.
+        UsageError: The bytes are not the handle of an event.
+    """
     if not isinstance(handle, bytes) or not handle.startswith(_HANDLE_PREFIX):
         raise UsageError("this is not the handle of an event")
     handle = handle.removeprefix(_HANDLE_PREFIX)
-    event = Event.__new__(Event)
     try:
         cell = open_buffer(handle)
-        if cell.shape != _CELL_SHAPE or cell.dtype != np.uint8 or not cell.writable:
+        if cell.shape != CELL_SHAPE or cell.dtype != np.uint8 or not cell.writable:
             raise UsageError("this is the handle of a buffer, not of an event")
-        event._use(cell, owner_of(handle))
+        return _OpenedEvent(EventState(cell, owner_of(handle)))
     except StaleHandleError:
         raise StaleHandleError(
             "the event is gone: its owner has dropped it, or has ended"
         ) from None
-    return event

@@ -12,7 +12,7 @@ from hixl.streams.kernel import AnyKernel, as_reduction
 
 Op: TypeAlias = str | AnyKernel
 
-# Both are in the order of the enums in native/kernels/kernels.hpp.
+# Both tuples are in the order of the enums in native/kernels/kernels.hpp.
 OPS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
 DTYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
@@ -21,7 +21,7 @@ DTYPES = (
 
 
 class Stage(IntEnum):
-    """Partial results keep the accumulator's type, so that rounding happens once."""
+    """A reduction in one step, or in two. Partial results keep the wider accumulator type."""
 
     WHOLE = 0
     TO_PARTIAL = 1
@@ -45,5 +45,5 @@ def find_kernel(
 
 
 def find_row_kernels(dtype: DType, instructions: str = "") -> _native.RowKernels:
-    """For the weighted sums and the quantising of tokens."""
+    """The kernels that compute weighted sums of MoE tokens, and that quantize them."""
     return _native.row_kernels(DTYPES.index(dtype_name(dtype)), instructions)

@@ -1,81 +1,77 @@
-"""Streams, and graphs of their work."""
+"""`Stream`: a queue of work that runs in order, in the background."""
 
 import inspect
-import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 
 from hixl._native import Launches
 from hixl.base.arrays import Array, Viewable, as_array
 from hixl.base.settings import parse_seconds
-from hixl.base.work import join
-from hixl.errors import UsageError, WaitTimeoutError
-from hixl.streams.event import Event
-from hixl.streams.kernel import AnyKernel, Kernel
-from hixl.streams.worker import Task, Worker
+from hixl.base.work import Promise, Work, join, when_done
+from hixl.errors import UsageError, WaitTimeoutError, copy_error
+from hixl.streams.event import Event, state_of
+from hixl.streams.graph import Capture, Graph, steps_of
+from hixl.streams.kernel import AnyKernel, Kernel, plan_launch
+from hixl.streams.worker import Step, Task, Worker
 
 _MAX_BLOCKS = 2**40
 
-# A task that depends on the moment at which it is enqueued is given as a function that makes it,
-# for the thread that will run it. A graph calls that at every replay.
-Step: TypeAlias = Task | Callable[[threading.Thread], Task]
-
-
-class Graph:
-    """Work captured from a stream. Each replay uses the same arrays, with their contents then."""
-
-    def __init__(self) -> None:
-        self._steps: list[Step] | None = None  # until the capture has ended well
-
-    def _finish(self, captured: Sequence[Step]) -> None:
-        """A run of copies and C kernels becomes one native call."""
-        self._steps = []
-        for is_native, run in itertools.groupby(captured, _is_native):
-            steps: list[Any] = list(run)
-            self._steps += (
-                [Task(Launches.join(tuple(s.run for s in steps)))] if is_native else steps
-            )
-
-
-def _is_native(step: Step) -> bool:
-    return isinstance(step, Task) and isinstance(step.run, Launches)
-
 
 class Stream:
-    """Runs what it is given in order, in the background. Safe from any thread.
+    """Runs work in order, on a background thread. All methods are thread-safe.
 
-    Arguments are checked at the call. After a failure the stream skips its work until
-    `synchronize` has raised that failure, and then goes on.
+    Arguments are checked at the call, and arrays are read when their task runs. After a task has
+    failed, the stream skips all tasks until `synchronize` has raised that failure. In a coroutine,
+    `await stream` does what `synchronize` does. A closed stream, or one that was inherited through
+    `fork`, raises `UsageError`.
     """
 
     def __init__(self) -> None:
         self._worker, self._pid = Worker(), os.getpid()
         self._stop = weakref.finalize(self, self._worker.stop)
-        self._captured: list[Step] | None = None
+        self._capture: Capture | None = None
         self._lock = threading.RLock()
 
     def copy(self, target: Any, source: Any) -> None:
-        """Copy between arrays, tensors or buffers of one shape and dtype."""
+        """Enqueue a copy.
+
+        Args:
+            target: A writable array, CPU tensor or device buffer.
+            source: One with the same shape and dtype. It may overlap `target`.
+
+        Raises:
+            UsageError: The shapes or the dtypes differ, or `target` is read-only.
+        """
         self._enqueue([Task(plan_copy(as_array(target), as_array(source)))])
 
     def launch(self, kernel: AnyKernel, num_blocks: int, *arguments: Any) -> None:
-        """Call `kernel(block, num_blocks, *arguments)` for each block, in any order or at once.
+        """Enqueue `kernel(block, num_blocks, *arguments)` for each block.
 
-        A C kernel takes arrays as pointers, and numbers. A Python one takes anything, and gets
-        device buffers as NumPy arrays.
+        The blocks run in any order, and possibly in parallel.
+
+        Args:
+            kernel: A `Kernel`, or a Python callable.
+            num_blocks: The number of blocks, from 0 to 2^40.
+            *arguments: For a `Kernel`, numbers and contiguous arrays, which become pointers. For a
+                Python callable, any values; it gets device buffers as NumPy arrays.
+
+        Raises:
+            CompileError: The C function does not accept arguments of these types.
+            UsageError: Another argument is invalid.
         """
         if not isinstance(num_blocks, int | np.integer) or not 0 <= num_blocks <= _MAX_BLOCKS:
             raise UsageError(f"num_blocks must be an integer from 0 to 2^40, not {num_blocks!r}")
         num_blocks = int(num_blocks)
         if isinstance(kernel, Kernel):
-            return self._enqueue([Task(kernel._launches(num_blocks, arguments))])
+            self._enqueue([Task(plan_launch(kernel, num_blocks, arguments))])
+            return
         if not callable(kernel):
             raise UsageError(
                 f"a kernel is a hixl.Kernel or a callable, not {type(kernel).__name__}"
@@ -86,10 +82,19 @@ class Stream:
             for block in range(num_blocks):
                 kernel(block, num_blocks, *views)
 
-        return self._enqueue([Task(run)])
+        self._enqueue([Task(run)])
 
     def call(self, function: Callable[..., object], /, *arguments: Any, **options: Any) -> None:
-        """Call it once. If it returns a handle, as a transfer does, the stream waits for that."""
+        """Enqueue one call of a function.
+
+        Args:
+            function: If it returns a `Work`, as `Engine.read` does, the stream waits for that.
+            *arguments: The function's positional arguments.
+            **options: The function's keyword arguments.
+
+        Raises:
+            UsageError: `function` is not callable, or is a coroutine function.
+        """
         if inspect.iscoroutinefunction(function):
             raise UsageError("a stream runs plain functions, not coroutines")
         if not callable(function):
@@ -97,60 +102,121 @@ class Stream:
         self._enqueue([Task(partial(function, *arguments, **options))])
 
     def record(self, event: Event | None = None) -> Event:
-        """Mark this point with `event`, or with a new one."""
-        mark = Event() if event is None else _as_event(event)
+        """Mark the current end of the stream with an event.
+
+        Args:
+            event: The event to record. By default a new one is created.
+
+        Returns:
+            The event, which is done when the stream has reached this point.
+
+        Raises:
+            UsageError: The event belongs to another process.
+        """
+        event = Event() if event is None else event
+        state = state_of(event)
 
         def step(_: threading.Thread) -> Task:
-            reach = partial(mark._reach, mark._begin_record())
+            reach = partial(state.reach, state.begin_record())
             return Task(reach, reach)
 
         self._enqueue([step])
-        return mark
+        return event
 
     def wait(self, event: Event) -> None:
-        """Hold later work back until the event's latest record has been reached."""
-        _as_event(event)
-        self._enqueue([lambda _: Task(partial(event._await, event._latest(), None))])
+        """Make later work wait for an event. The caller does not block.
+
+        Args:
+            event: The stream waits for its latest record at the time of this call. If
+                `event.synchronize()` would raise an error, the stream fails with that error.
+        """
+        state = state_of(event)
+        self._enqueue([lambda _: Task(partial(state.wait, state.latest(), None))])
 
     @contextmanager
     def capture(self) -> Iterator[Graph]:
-        """Within the block, work goes into a graph and does not run."""
+        """Within a `with` block, collect the enqueued work in a graph instead of running it.
+
+        Yields:
+            The graph. It can be replayed after the block has ended without an error.
+
+        Raises:
+            UsageError: The stream is already capturing.
+        """
         with self._lock:
             self._check_usable("capture again")
-            graph, self._captured = Graph(), []
+            capture = self._capture = Capture()
         try:
-            yield graph
-            graph._finish(self._captured)
+            yield Graph(capture)
+            capture.complete()
         finally:
-            self._captured = None
+            self._capture = None
 
     def replay(self, graph: Graph) -> None:
-        if not isinstance(graph, Graph) or graph._steps is None:
-            raise UsageError("replay takes the graph of a capture that has ended without an error")
-        self._enqueue(graph._steps)
+        """Enqueue all the work of a graph.
+
+        Args:
+            graph: From a `capture` of this stream or of another.
+
+        Raises:
+            UsageError: The graph's capture is still running, or ended with an error.
+        """
+        self._enqueue(steps_of(graph))
 
     def done(self) -> bool:
-        """Whether it has nothing left to do."""
+        """Check whether the stream is idle. Never blocks.
+
+        Returns:
+            True if all its work has run or been skipped.
+        """
         return self._worker.num_finished == self._worker.num_submitted
 
     def synchronize(self, timeout_s: float | None = None) -> None:
-        """Wait for all work so far, and raise its first failure. A timeout stops nothing."""
+        """Block until all the work enqueued so far has run or been skipped.
+
+        If a task has failed, this raises its error and clears it, so the stream runs tasks again.
+
+        Args:
+            timeout_s: The longest time to wait, in seconds. By default there is no limit.
+
+        Raises:
+            WaitTimeoutError: The stream is still running after `timeout_s`. Its work continues.
+            UsageError: The stream is capturing, or one of its own tasks made this call.
+            Exception: The error of the first task that failed.
+        """
         timeout_s = None if timeout_s is None else parse_seconds(timeout_s)
-        with self._lock:
-            self._check_usable("be synchronized")
-            if threading.current_thread() is self._worker.thread:
-                raise UsageError("a stream's own work cannot wait for the stream")
-            reached = self._worker.mark()
-        if not join(reached, timeout_s):
+        if not join(reached := self._mark(), timeout_s):
             raise WaitTimeoutError(f"the stream is still running after {timeout_s:g} s")
-        taken = reached.wait()
-        if taken[0] is not None:
-            if self._worker.failure is taken[0]:
-                self._worker.failure = None
-            raise taken.pop()  # held by no name, or its traceback would keep this frame alive
+        self._raise_failure(reached.wait())
+
+    def __await__(self) -> Generator[Any, None, None]:
+        """Like `synchronize`, in a coroutine. Cancelling the coroutine ends only the wait."""
+        self._raise_failure((yield from self._mark().__await__()))
+
+    def completion(self) -> Work:
+        """Get a handle for all the work enqueued so far. Later work does not delay it.
+
+        Returns:
+            A handle whose `wait` returns None, or raises the stream's failure. That does not clear
+            the failure: the stream skips its tasks until `synchronize` or `await stream` has raised
+            it too. Cancelling the handle ends only this wait, and the stream's work continues.
+
+        Raises:
+            UsageError: The stream is capturing, or one of its own tasks made this call.
+        """
+        reached, work = self._mark(), Promise()
+
+        def complete() -> None:
+            if (failure := reached.wait()[0]) is None:
+                work.succeed()
+            else:
+                work.fail(copy_error(failure))  # `fail` would clear the traceback of the original
+
+        when_done(reached, complete)
+        return work
 
     def close(self) -> None:
-        """Synchronize, and end the stream's thread. Twice is harmless."""
+        """Call `synchronize`, and then end the stream's thread even if that raises. Idempotent."""
         if self._stop.alive and os.getpid() == self._pid:
             try:
                 self.synchronize()
@@ -168,32 +234,46 @@ class Stream:
 
     def _enqueue(self, steps: Sequence[Step]) -> None:
         with self._lock:
-            if self._captured is not None:
-                self._captured += steps
+            if self._capture is not None:
+                self._capture.steps += steps
                 return
             self._check_usable("")
             tasks, thread = [], self._worker.thread
             try:
                 for step in steps:
                     tasks.append(step if isinstance(step, Task) else step(thread))
-            finally:  # a task that has been made must be run or skipped: others may wait for it
+            finally:  # every created task must run or be skipped, because others may wait for it
                 self._worker.submit(tasks)
+
+    def _mark(self) -> Work:
+        with self._lock:
+            self._check_usable("be synchronized")
+            if threading.current_thread() is self._worker.thread:
+                raise UsageError("a stream's own work cannot wait for the stream")
+            return self._worker.mark()
+
+    def _raise_failure(self, taken: list[BaseException]) -> None:
+        if taken[0] is not None:
+            if self._worker.failure is taken[0]:
+                self._worker.failure = None
+            raise taken.pop()  # a local variable would form a cycle with the error's traceback
 
     def _check_usable(self, action: str) -> None:
         if os.getpid() != self._pid:
-            raise UsageError("this stream is the parent process's; make a new one")
+            raise UsageError("this stream belongs to the parent process; create a new one")
         if not self._stop.alive:
             raise UsageError("the stream is closed")
-        if self._captured is not None:
+        if self._capture is not None:
             raise UsageError(f"a stream cannot {action} while it is capturing")
 
 
 def enqueue(stream: Stream, step: Step) -> None:
-    """Add a step of the library's own, such as a collective, to a stream or to its capture."""
-    stream._enqueue([step])
+    """Add one of the library's own steps, such as a collective, to a stream or to its capture."""
+    stream._enqueue([step])  # noqa: SLF001
 
 
 def plan_copy(target: Array, source: Array) -> Callable[[], object]:
+    """Check a copy, and return a function that performs it."""
     if (target.shape, target.dtype) != (source.shape, source.dtype):
         kinds = [f"{each.dtype}{list(each.shape)}" for each in (source, target)]
         raise UsageError(f"cannot copy {kinds[0]} to {kinds[1]}")
@@ -204,9 +284,3 @@ def plan_copy(target: Array, source: Array) -> Callable[[], object]:
         if not np.may_share_memory(into, out_of):
             return Launches.of_copy(into, out_of)
     return partial(np.copyto, target, source)
-
-
-def _as_event(event: Any) -> Event:
-    if not isinstance(event, Event):
-        raise UsageError(f"expected a hixl.Event, not {type(event).__name__}")
-    return event

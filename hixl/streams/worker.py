@@ -1,10 +1,10 @@
-"""The thread behind a stream."""
+"""The thread that runs a stream's tasks."""
 
 import logging
 import queue
 import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from hixl.base.work import Promise, Work
 
@@ -12,15 +12,20 @@ _log = logging.getLogger("hixl")
 
 
 class Task(NamedTuple):
-    """`run` may return a `Work`, which is waited for. After a failure, `skip` is called instead."""
+    """If `run` returns a `Work`, the stream waits for it. A failed stream calls `skip` instead."""
 
     run: Callable[[], object]
     skip: Callable[[BaseException], object] | None = None
 
 
+# A task that depends on when it is enqueued is given as a function that creates the task. The
+# function gets the thread that will run the task. A graph calls it again at every replay.
+Step: TypeAlias = Task | Callable[[threading.Thread], Task]
+
+
 class Worker:
     def __init__(self) -> None:
-        self.failure: BaseException | None = None  # until someone takes it
+        self.failure: BaseException | None = None  # kept until the stream has raised it
         self.num_submitted = self.num_finished = 0
         self._queue: queue.SimpleQueue[Sequence[Task] | Promise | None] = queue.SimpleQueue()
         self.thread = threading.Thread(target=self._serve, name="hixl-stream", daemon=True)
@@ -31,7 +36,10 @@ class Worker:
         self._queue.put(tasks)
 
     def mark(self) -> Work:
-        """Done once all that came before it has run or been skipped. It gives `[failure]`."""
+        """Return a `Work` that is done when all earlier tasks have run or been skipped.
+
+        Its result is `[self.failure]` at that time. The list lets the caller drop the reference.
+        """
         reached = Promise()
         self._queue.put(reached)
         return reached
@@ -61,5 +69,5 @@ class Worker:
                     self.failure = failure = error
             elif skip is not None:
                 skip(failure)
-        # The failure's traceback holds this frame, which must not hold it or the arrays in turn.
+        # The failure's traceback keeps this frame alive, so drop the arrays and the failure.
         tasks = run = skip = started = failure = None  # type: ignore[assignment]

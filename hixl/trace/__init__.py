@@ -1,4 +1,4 @@
-"""The trace that every process keeps of its operations, in a bounded ring."""
+"""Tracing: every process records its operations in a ring buffer in shared memory."""
 
 from hixl.trace.live import DeviceStatus, devices, dump_job
 from hixl.trace.marks import dump, serve_metrics, span, step

@@ -1,4 +1,4 @@
-"""A dump: one process's trace at one moment, and the file that holds it. See docs/traces.md."""
+"""`Dump`: a snapshot of one process's trace, and its file format. See docs/traces.md."""
 
 import json
 import os
@@ -46,7 +46,7 @@ class Dump:
     """Times are Unix nanoseconds by the process's own clock."""
 
     process: Process
-    operations: Array = field(default_factory=lambda: np.empty(0, OPERATION))  # as they began
+    operations: Array = field(default_factory=lambda: np.empty(0, OPERATION))  # in start order
     waits: Array = field(default_factory=lambda: np.empty(0, WAIT))
     names: tuple[str, ...] = ("",)
     groups: tuple[Group, ...] = ()
@@ -54,12 +54,12 @@ class Dump:
     non_finite: NonFinite | None = None
     taken_ns: int = 0
     clock_offset_ns: int = 0  # add it to get the time on the coordinator's host
-    fate: str = ""  # how the process ended, if it has
+    fate: str = ""  # how the process ended, or empty; the name is part of the file format
     num_dropped: int = 0  # older operations, which the ring no longer holds
-    is_cut_short: bool = False  # its file lacked the latest operations
+    is_cut_short: bool = False  # the file was truncated, so the latest records are missing
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Nobody ever sees the file half written."""
+        """Write the file atomically."""
         draft = Path(path).with_name(f".{secrets.token_hex(8)}.draft")
         try:
             with draft.open("wb") as file:
@@ -102,7 +102,7 @@ def file_name(process: Process, is_first_of_rank: bool = True) -> str:
 
 
 def decode(data: bytes) -> Dump:
-    """A file that ends early gives the records that it has."""
+    """Parse a dump file. A file that is truncated after its header gives its complete records."""
     if not data.startswith(MAGIC):
         raise UsageError("it is not a hixl trace dump")
     if (start := data.find(b"\n") + 1) == 0:
@@ -155,7 +155,7 @@ def _checked(cls: type[_Part], values: dict[str, Any]) -> _Part:
 
 
 def check_references(dump: Dump) -> None:
-    """So that whoever reads a dump can index by its numbers."""
+    """Check the range of every number that a reader of the dump may use as an index."""
     operations, waits, num_groups = dump.operations, dump.waits, len(dump.groups)
     loads, process = dump.expert_loads, dump.process
     ranks = [

@@ -1,4 +1,4 @@
-"""Faults to rehearse with, as users write them. docs/diagnosis.md has the grammar."""
+"""Parses the faults to inject (`HIXL_INJECT`). docs/diagnosis.md has the grammar."""
 
 import math
 import re
@@ -22,7 +22,7 @@ _NUMBER = r"[0-9]{1,7}"
 class Fault(NamedTuple):
     text: str
     kind: str
-    ranks: tuple[int, ...]  # of a link, the sender and the receiver
+    ranks: tuple[int, ...]  # for a link: the sender and the receiver
     delay_s: float = 0
     bytes_per_s: float = math.inf
     start: int = 0
@@ -34,20 +34,20 @@ class Fault(NamedTuple):
 
 
 def parse_faults(text: str, world_size: int) -> list[Fault]:
-    """Any number of them, with spaces between."""
+    """Parse any number of faults, separated by spaces."""
     return [_parse(each, world_size) for each in text.split()]
 
 
 def _parse(text: str, world_size: int) -> Fault:
     kind, _, rest = text.partition("=")
     if kind not in _FORMS:
-        raise UsageError(f"{text!r} is no fault: expected one of {', '.join(_FORMS)}")
+        raise UsageError(f"{text!r} is not a fault: expected one of {', '.join(_FORMS)}")
     who, *parts = rest.split(":")
     try:
-        runs = _link(who) if kind == "slow-link" else _runs(who)
+        runs = _link(who) if kind == "slow-link" else _rank_ranges(who)
         fault = Fault(text, kind, ())
         for part in parts:
-            fault = _with(fault, part)
+            fault = _apply_option(fault, part)
         if kind.startswith("slow") and fault.delay_s == 0 and fault.bytes_per_s == math.inf:
             raise UsageError("it does not say how slow")
         if fault.stop <= fault.start:
@@ -66,7 +66,7 @@ def _link(text: str) -> list[range]:
     return [range(rank, rank + 1) for rank in map(int, match.groups())]
 
 
-def _runs(text: str) -> list[range]:
+def _rank_ranges(text: str) -> list[range]:
     runs = []
     for part in text.split(","):
         match = re.fullmatch(f"({_NUMBER})(?:-({_NUMBER}))?", part)
@@ -76,7 +76,7 @@ def _runs(text: str) -> list[range]:
     return runs
 
 
-def _with(fault: Fault, part: str) -> Fault:
+def _apply_option(fault: Fault, part: str) -> Fault:
     if not fault.kind.startswith("slow"):
         if match := re.fullmatch(f"(?:from=)?({_NUMBER})", part):
             return fault._replace(start=int(match[1]))
@@ -90,4 +90,4 @@ def _with(fault: Fault, part: str) -> Fault:
         return fault._replace(every=int(match[1]))
     elif fault.kind == "slow-link" and part.endswith("/s") and (rate := parse_bytes(part[:-2])):
         return fault._replace(bytes_per_s=rate)
-    raise UsageError(f"{part!r} means nothing there")
+    raise UsageError(f"{part!r} is not a valid option for this fault")

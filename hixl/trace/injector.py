@@ -1,6 +1,6 @@
-"""What a process does at each operation only when asked: act out faults, and look for NaN.
+"""Optional work at each operation: injecting faults, and checking inputs for NaN and infinity.
 
-Nothing about a fault is recorded. It shows in the trace only as a real one would.
+An injected fault is not recorded as such. In the trace it looks exactly like a real fault.
 """
 
 import atexit
@@ -17,13 +17,13 @@ from hixl.trace.faults import Fault, parse_faults
 from hixl.trace.recorder import Recorder, current_recorder
 from hixl.trace.records import NonFinite
 
-_ONLY_IN_FIRST_ATTEMPT = ("hang", "kill", "nan")  # so that a restart can be rehearsed
+_ONLY_IN_FIRST_ATTEMPT = ("hang", "kill", "nan")  # so that a restarted job can succeed
 
 _log = logging.getLogger("hixl")
 
 
 class FaultInjector:
-    """Ranks are the job's. Until the program marks a step, each operation counts as one."""
+    """Uses world ranks. Until the program marks a step, each operation counts as one step."""
 
     def __init__(self, recorder: Recorder, faults: list[Fault]) -> None:
         self._recorder, self._faults = recorder, faults
@@ -33,27 +33,27 @@ class FaultInjector:
         self._acted: set[Fault] = set()
 
     def before_operation(self, may_be_late: bool = True) -> None:
-        """Call before each operation, and outside its record."""
+        """Call this before each operation, and before its trace record begins."""
         self._num_operations += 1
-        if self._act("kill"):
+        if self._active("kill"):
             os.kill(os.getpid(), signal.SIGKILL)
-        while self._act("hang"):
+        while self._active("hang"):
             time.sleep(3600)
         if may_be_late:
-            for fault in self._act("slow-rank"):
+            for fault in self._active("slow-rank"):
                 time.sleep(fault.delay_s)
 
     def link_delay_s(self, sender: int, receiver: int, nbytes: int, is_first: bool) -> float:
-        """Only an operation's first bytes pay the latency: the rest follow close behind."""
-        faults = self._act("slow-link", (sender, receiver))
+        """The delay to inject for `nbytes`. Latency applies only to an operation's first bytes."""
+        faults = self._active("slow-link", (sender, receiver))
         latency_s = sum(fault.delay_s for fault in faults) if is_first else 0
         return latency_s + sum(nbytes / fault.bytes_per_s for fault in faults)
 
     def inspect(self, values: Array, operation: str, group: int, sequence: int) -> Array:
-        """An operation's input, or a copy of it with a NaN. The caller's array is left alone."""
+        """Check an operation's input. Returns it, or a copy with an injected NaN."""
         if not values.size or not _is_inexact(values.dtype):
             return values
-        for fault in self._act("nan"):
+        for fault in self._active("nan"):
             self._faults = [each for each in self._faults if each is not fault]
             values = values.copy()
             values.flat[0] = np.nan
@@ -69,13 +69,14 @@ class FaultInjector:
     def warn_of_idle_faults(self) -> None:
         if os.getpid() == self._pid and self._num_operations:
             for fault in self._faults:
-                # Either end of a link may be the one to act, and it is usually the receiver.
+                # Either end of a link may inject the delay. Only the receiver warns, as it
+                # usually does.
                 if fault not in self._acted and (
                     fault.kind != "slow-link" or fault.ranks[1] == self._rank
                 ):
                     _log.warning("hixl: fault %s never acted on rank %d", fault.text, self._rank)
 
-    def _act(self, kind: str, link: tuple[int, int] | None = None) -> list[Fault]:
+    def _active(self, kind: str, link: tuple[int, int] | None = None) -> list[Fault]:
         step = marked if (marked := self._recorder.ring.step) >= 0 else self._num_operations
         faults = [
             fault
@@ -87,7 +88,7 @@ class FaultInjector:
 
 
 def current_injector() -> FaultInjector | None:
-    """None unless it has something to do, so that the usual path pays nothing."""
+    """None unless a fault or the check for NaN is enabled, so that normal runs pay nothing."""
     return _injector_of(current_recorder())
 
 

@@ -1,4 +1,4 @@
-"""Finding this user's running processes on this host, by the rings that they hold open."""
+"""Finds this user's running processes on this host, by the trace rings that they have open."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -16,14 +16,39 @@ from hixl.trace.records import Kind, Status
 from hixl.trace.ring import LABEL, RingReader
 
 _TARGET = f"/memfd:hixl-{LABEL} "
-_RECENT = 1024  # operations, among which the current one is looked for
+_RECENT = 1024  # how many of the latest operations are searched for the current one
 
 
 class NotRunningError(UsageError):
-    """No such job is on this host now, though one may be later."""
+    """The job is not running on this host now. It may start later."""
 
 
 class DeviceStatus(NamedTuple):
+    """The state of one running process, as `hixl smi` shows it.
+
+    Attributes:
+        pid: The process id.
+        command: The file name of the program.
+        job: The name of its job, or empty if it is in none.
+        rank: Its world rank, or None if it is in no job.
+        server_id: The id of its server, or empty.
+        device_id: The number of its device.
+        device_used_bytes: The device memory in use.
+        device_capacity_bytes: The size of the device, or 0 if it has not been created yet.
+        resident_bytes: The resident memory of the process.
+        cpu_s: The CPU seconds that it has used since it started.
+        num_operations: The collectives, sends, receives and transfers that it has finished.
+        traffic_bytes: The total size of the successful ones.
+        step: The latest number given to `step`, or None.
+        for_s: How many seconds `operation` has been running, or since it ended. With no
+            operation, the seconds since the process started to trace.
+        operation: The name of the running operation, or else of the latest one, or None.
+        group: The name of that operation's communicator, or None.
+        sequence: That operation's sequence number, or None.
+        is_running: Whether that operation is still running.
+        waiting_for: The world rank that the running operation waits for, or None.
+    """
+
     pid: int
     command: str
     job: str
@@ -33,12 +58,12 @@ class DeviceStatus(NamedTuple):
     device_used_bytes: int
     device_capacity_bytes: int
     resident_bytes: int
-    cpu_s: float  # since it began, like the next two
+    cpu_s: float
     num_operations: int
     traffic_bytes: int
     step: int | None
-    for_s: float  # for which the operation has been running, or has been over
-    operation: str | None = None  # the one that it is in, or else its last
+    for_s: float
+    operation: str | None = None
     group: str | None = None
     sequence: int | None = None
     is_running: bool = False
@@ -46,10 +71,17 @@ class DeviceStatus(NamedTuple):
 
 
 def running_dumps(job: str | None = None, folder: Path | None = None) -> list[Dump]:
-    """Of the named job, of one that dumps to `folder`, or of the only job that is running.
+    """Snapshot the named job, or the job that dumps to `folder`, or the only running job.
 
-    With no job at all, of the processes that are in none. They need not answer, so a hung or
-    stopped one has its dump too.
+    If no job is running, this takes the processes that are in no job. It reads their shared
+    memory directly, so it also works for a hung or stopped process.
+
+    Returns:
+        One dump for each process on this host.
+
+    Raises:
+        NotRunningError: No such process is running.
+        UsageError: Several jobs are running, and none was named.
     """
     processes = [
         reader.process
@@ -68,7 +100,20 @@ def running_dumps(job: str | None = None, folder: Path | None = None) -> list[Du
 
 
 def dump_job(folder: str | os.PathLike[str], job: str | None = None) -> list[Path]:
-    """Write the traces of a running job's processes on this host. `devices` names the jobs."""
+    """Write the traces of a running job's processes on this host, even if they hang.
+
+    Args:
+        folder: Gets one file for each process. It is created if necessary.
+        job: The job's name, as `devices` lists it. The default is the only running job, or if there
+            is none, all processes that are in no job.
+
+    Returns:
+        The paths of the files.
+
+    Raises:
+        UsageError: The job is not running, several jobs are running and none was named, or a file
+            cannot be written.
+    """
     paths: list[Path] = []
     for dump in sorted(running_dumps(job), key=lambda dump: dump.process.started_ns):
         is_first = all(path.name != file_name(dump.process) for path in paths)
@@ -78,7 +123,11 @@ def dump_job(folder: str | os.PathLike[str], job: str | None = None) -> list[Pat
 
 
 def devices() -> list[DeviceStatus]:
-    """Every process of this user on this host that uses hixl."""
+    """List this user's processes on this host that use hixl, even those that hang.
+
+    Returns:
+        The state of each process, sorted by job, rank and process id.
+    """
     found = []
     for reader in _readers():
         with suppress(psutil.Error):
@@ -94,7 +143,7 @@ def _readers(pids: Iterable[int] | None = None) -> Iterator[RingReader]:
 
 
 def _own_ring(pid: int) -> RingReader | None:
-    """A launcher holds its ranks' rings too, and a forked child its parent's."""
+    """Skips other processes' rings: a launcher has its ranks', and a forked child its parent's."""
     with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as links:
         for link in links:
             with suppress(OSError, ValueError, HixlError):

@@ -1,4 +1,4 @@
-"""What a program can add to its trace, and do with it."""
+"""The calls with which a program annotates and exports its own trace."""
 
 import operator
 import os
@@ -14,7 +14,14 @@ from hixl.trace.records import Kind, Status
 
 @never_compiled
 def step(number: int | None = None) -> None:
-    """Mark the start of a step of the program's loop. By default they count from 0."""
+    """Mark the start of an iteration of the program's loop. Later operations carry its number.
+
+    Args:
+        number: From 0 to 2^31 - 1. The default is the previous number plus 1, starting at 0.
+
+    Raises:
+        UsageError: `number` is not an integer in that range.
+    """
     recorder = current_recorder()
     number = recorder.ring.step + 1 if number is None else number
     if not hasattr(number, "__index__") or not 0 <= operator.index(number) < 1 << 31:
@@ -24,7 +31,14 @@ def step(number: int | None = None) -> None:
 
 
 class span(ContextDecorator):
-    """Record how long a `with` block, or each call of a decorated function, takes."""
+    """Record how long a `with` block, or each call of a decorated function, takes.
+
+    Args:
+        name: The span's name in the trace. Only its first 500 characters are kept.
+
+    Raises:
+        UsageError: `name` is not a string.
+    """
 
     def __init__(self, name: str) -> None:
         if not isinstance(name, str):
@@ -42,18 +56,35 @@ class span(ContextDecorator):
         self._entries.pop().end(Status.SUCCEEDED if kind is None else Status.FAILED)
 
     def _recreate_cm(self) -> "span":
-        """Threads that call one decorated function each get their own."""
+        """Give each call of a decorated function its own span, since threads may overlap."""
         return span(self._name)
 
 
 def dump(path: str | os.PathLike[str]) -> None:
-    """Write this process's trace, as it stands, to a file."""
+    """Write this process's current trace to a file.
+
+    Args:
+        path: The file, which is replaced atomically. Its folder must exist.
+
+    Raises:
+        UsageError: The file cannot be written.
+    """
     with closing(current_recorder().reader()) as reader:
         reader.snapshot().save(path)
 
 
 def serve_metrics(where: int | str = 0) -> MetricsServer:
-    """Serve this process's totals to Prometheus, at a port of loopback or at a `HOST:PORT`."""
+    """Serve this process's counters to Prometheus over HTTP, without authentication.
+
+    Args:
+        where: A port on loopback, or a `HOST:PORT`. Port 0 means any free port.
+
+    Returns:
+        The running server.
+
+    Raises:
+        UsageError: `prometheus_client` is not installed, or the address cannot be used.
+    """
 
     def collect() -> list[Any]:
         with closing(recorder.reader()) as reader:

@@ -1,4 +1,4 @@
-"""Serving totals to Prometheus. They are read when it asks, so they cost a job nothing."""
+"""Serves counters to Prometheus. They are read only during a scrape, and cost a job nothing."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -18,7 +18,11 @@ class _Source(NamedTuple):
 
 
 class MetricsServer(Closable):
-    """Answers at `url` until it is closed. It asks for no secret."""
+    """An HTTP server for Prometheus, which runs until it is closed. It has no authentication.
+
+    Attributes:
+        url: The URL to scrape.
+    """
 
     def __init__(self, where: int | str, collect: Callable[[], Iterable[Any]]) -> None:
         try:
@@ -38,13 +42,14 @@ class MetricsServer(Closable):
         self.url = f"http://{Address(address.ip, self._server.server_port)}/metrics"
 
     def close(self) -> None:
+        """Stop the server."""
         self._server.shutdown()
         self._server.server_close()
         self._thread.join()
 
 
 def family(name: str, meaning: str, *labels: str) -> Any:
-    """A counter if its name ends in `_total`, and otherwise a gauge."""
+    """Create a metric family: a counter if its name ends in `_total`, and otherwise a gauge."""
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
@@ -52,16 +57,17 @@ def family(name: str, meaning: str, *labels: str) -> Any:
 
 
 def ring_metrics(readers: Iterable[RingReader]) -> list[Any]:
+    """Read the metric families of some processes from their trace rings."""
     who = "rank", "server", "pid"
     totals = [
         family("operations_total", "Operations that have ended", *who, "kind"),
-        family("operation_bytes_total", "Bytes of those that succeeded", *who, "kind"),
-        family("operation_seconds_total", "Time in them, waiting included", *who, "kind"),
+        family("operation_bytes_total", "Bytes of the operations that succeeded", *who, "kind"),
+        family("operation_seconds_total", "Time in operations, waits included", *who, "kind"),
     ]
     waits = family("wait_seconds_total", "Time spent waiting for a peer", *who, "peer")
     memory = [
         family("device_used_bytes", "Device memory in use", *who),
-        family("device_capacity_bytes", "Device memory in all", *who),
+        family("device_capacity_bytes", "Capacity of the device", *who),
     ]
     for reader in readers:
         process, head = reader.process, reader.head()

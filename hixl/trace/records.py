@@ -1,4 +1,4 @@
-"""What a trace is made of. Dumps store these numbers and layouts, so only add to them."""
+"""The records of a trace. Dump files store these values and layouts, so never change one."""
 
 from enum import IntEnum
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class Kind(IntEnum):
     RECV = 2
     READ = 3
     WRITE = 4
-    WAIT = 5  # the program waits for what runs in the background
+    WAIT = 5  # the program waits for a `Work`
     HANDOVER = 6
     STEP = 7
     SPAN = 8
@@ -67,7 +67,7 @@ WAIT = np.dtype(
 
 
 class Process(NamedTuple):
-    rank: int = -1  # outside a job
+    rank: int = -1  # -1 outside a job
     world_size: int = 0
     job: str = ""
     attempt: int = 0
@@ -80,20 +80,20 @@ class Process(NamedTuple):
 
 
 class Group(NamedTuple):
-    """The first three fields are the same on all its members. Ranks are the job's."""
+    """A communicator, in world ranks. The first three fields are equal on all its members."""
 
     name: str
     members: tuple[int, ...]
     serial: int = 0  # unique in the job, once it has formed
-    neighbours: tuple[int, ...] = ()  # with whom this rank should share memory
-    sharers: tuple[int, ...] = ()  # with whom it does
+    neighbours: tuple[int, ...] = ()  # the local peers, with which this rank should share memory
+    sharers: tuple[int, ...] = ()  # the ranks with which it actually shares memory
     is_crowded: bool = False  # its ranks on this host outnumber their cores
 
 
 class ExpertLoad(NamedTuple):
     group: int
-    experts: tuple[int, ...]  # this rank's
-    rows: tuple[int, ...]  # that each has been given, in all
+    experts: tuple[int, ...]  # the experts on this rank
+    rows: tuple[int, ...]  # the total number of rows that each has received
 
 
 class NonFinite(NamedTuple):

@@ -1,7 +1,7 @@
-"""The shared memory that a process traces into, and reading it from any process.
+"""The layout of a process's trace in shared memory, and a reader that works from any process.
 
-It is one memfd: a head of counters, totals by peer and by expert, *notes* that are only ever
-appended, and two rings. Pages cost nothing until they are used.
+The trace is one memfd. It holds a head of counters, totals by peer and by expert, an append-only
+list of metadata (*notes*), and two ring buffers. A page uses no memory until it is written.
 """
 
 import math
@@ -45,7 +45,7 @@ class Name(NamedTuple):
 
 
 class About(NamedTuple):
-    """A `Group`, as far as it is known. A later note of the same number replaces it."""
+    """What is known so far about a `Group`. A later note with the same number replaces it."""
 
     number: int
     name: str
@@ -59,7 +59,7 @@ class About(NamedTuple):
 class Experts(NamedTuple):
     group: int
     experts: tuple[int, ...]
-    start: int  # of their totals, in `expert_rows`
+    start: int  # the index of their totals in `expert_rows`
 
 
 NOTES = Codec(Process, Folder, Name, About, Experts, NonFinite)
@@ -72,7 +72,7 @@ def layout(capacity: int) -> np.dtype[Any]:
             ("padding", "u1", -HEAD.itemsize % 64),
             ("waited_s", "<f8", MAX_TOTALLED_PEERS),
             ("expert_rows", "<i8", 1 << 17),
-            ("notes", "u1", 16 * MiB),  # each after its length, in 4 bytes
+            ("notes", "u1", 16 * MiB),  # each note follows its 4-byte length
             ("operations", OPERATION, capacity),
             ("waits", WAIT, 4 * capacity),
         ]
@@ -80,14 +80,14 @@ def layout(capacity: int) -> np.dtype[Any]:
 
 
 class RingReader:
-    """Needs nothing of the writer, which may be running, stopped or dead."""
+    """Reads a trace without help from its writer, which may be running, stopped or dead."""
 
     def __init__(self, fd: int) -> None:
-        """Takes charge of closing `fd`."""
+        """Takes ownership of `fd`."""
         self._file = open(fd, "rb", buffering=0)  # noqa: SIM115
         try:
             if (head := self.head())["version"] != LAYOUT_VERSION:
-                raise ValueError("the ring is another version's, or is still being made")
+                raise ValueError("the ring has another layout version, or is still being created")
             self._layout = layout(int(head["capacity"]))
             process, folder = self._notes(2)
             self.process: Process = process
@@ -106,8 +106,8 @@ class RingReader:
         return self._read("waited_s", 0, min(self.process.world_size, MAX_TOTALLED_PEERS))
 
     def snapshot(self, most: int | None = None) -> Dump:
-        """Of the latest `most` operations, or of all that the ring holds."""
-        # In this order, all that a record refers to was there before it was read.
+        """Copy the latest `most` operations, or by default all that the ring holds."""
+        # Read waits, then operations, then notes, so that every reference can be resolved.
         waits, _ = self._latest("waits", 1, most)
         operations, first = self._latest("operations", 0, most)
         waits = waits[waits["operation"] >= first]
@@ -137,7 +137,7 @@ class RingReader:
                     loads.append(ExpertLoad(group, experts, tuple(rows.tolist())))
                 case NonFinite():
                     dump.non_finite = note
-        # A signal may have cost a number its note.
+        # A number can lack its note, if a signal handler interrupted the writer.
         dump.names = tuple(names.get(n, "") for n in range(max(names) + 1))
         dump.groups = tuple(
             groups.get(n, Group("", ())) for n in range(max(groups, default=-1) + 1)
@@ -153,7 +153,7 @@ class RingReader:
         return notes
 
     def _latest(self, ring: str, counter: int, most: int | None) -> tuple[Array, int]:
-        """Records, oldest first, and how many came before them."""
+        """Returns the records, oldest first, and the number of earlier records."""
         (capacity,), stop = self._layout[ring].shape, int(self.head()["counts"][counter])
         start = max(0, stop - min(capacity, most or capacity))
         before_wrap = min(stop - start, capacity - start % capacity)
@@ -167,7 +167,7 @@ class RingReader:
         records = read()
         if statuses is not None:
             records["status"] = statuses
-        # The writer may have lapped the oldest meanwhile, and may be in the middle of one more.
+        # Meanwhile the writer may have overwritten the oldest records, and may be writing one more.
         first = min(stop, max(start, int(self.head()["counts"][counter]) + 1 - capacity))
         return records[first - start :], first
 
@@ -179,12 +179,12 @@ class RingReader:
 
     def _pread(self, nbytes: int, offset: int) -> bytes:
         data = os.pread(self._file.fileno(), nbytes, offset)
-        _native.fence()  # a system call is none
+        _native.fence()  # a system call is not a memory fence
         return data
 
 
 def _now() -> tuple[int, int]:
-    """Ticks and Unix nanoseconds: the tightest of a few tries, since any may be interrupted."""
+    """The time in ticks and in Unix ns. Takes the fastest of a few tries, as any may be delayed."""
     tries = [(_native.ticks(), time.time_ns(), _native.ticks()) for _ in range(4)]
     before, now_ns, after = min(tries, key=lambda each: each[2] - each[0])
     return (before + after) // 2, now_ns

@@ -1,7 +1,7 @@
-"""Finding the tensors in safetensors files, so that they can be read straight into shared memory.
+"""Finds the tensors in safetensors files, so that they can be read straight into shared memory.
 
-A file holds its header's length in 8 bytes, the header as JSON, and then the data. The safetensors
-package would copy each tensor once more, and cannot say which one a truncated file lacks.
+The safetensors library parses and validates each header. The data is read here, because the library
+cannot read into existing memory, and so would need a second copy of each tensor.
 """
 
 import json
@@ -12,12 +12,14 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from hixl.base.arrays import Array, as_dtype, bytes_of
+from safetensors import SafetensorError, safe_open
+
+from hixl.base.arrays import Array, DType, as_dtype, bytes_of
 from hixl.errors import UsageError
 from hixl.weights.manifest import Source
 
-MAX_JSON_BYTES = 100_000_000  # the format's own limit
-MAX_DIMENSIONS = 64  # NumPy's
+MAX_INDEX_BYTES = 100_000_000  # the format has the same limit for a header
+MAX_DIMENSIONS = 64  # NumPy's limit
 _INDEX_SUFFIX = ".safetensors.index.json"
 _DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -62,15 +64,8 @@ def _in_path(path: Path) -> Iterator[tuple[Path, Source]]:
 
 
 def _in_shards(index: Path) -> Iterator[tuple[Path, Source]]:
-    if index.stat().st_size > MAX_JSON_BYTES:
-        raise UsageError(
-            f"{index} is not a checkpoint's index: it is over {MAX_JSON_BYTES:,} bytes"
-        )
-    weight_map = _parse_object(index.read_bytes(), index).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise UsageError(f"{index} is not a checkpoint's index: it has no weight_map")
     shards: dict[Path, dict[str, Source]] = {}
-    for name, shard in weight_map.items():
+    for name, shard in _read_weight_map(index).items():
         is_text = isinstance(shard, str) and shard.isprintable()
         if not is_text or shard.startswith("/") or ".." in PurePosixPath(shard).parts:
             raise UsageError(f"{index} puts tensor {name!r} in {shard!r}, not in a file beside it")
@@ -85,34 +80,39 @@ def _in_shards(index: Path) -> Iterator[tuple[Path, Source]]:
 
 
 def _in_file(path: Path) -> dict[str, Source]:
-    with path.open("rb") as file:
-        status, opening = os.fstat(file.fileno()), file.read(8)
-        length = int.from_bytes(opening, "little")
-        if len(opening) < 8 or length > MAX_JSON_BYTES:
-            why = f"it does not begin with a header of up to {MAX_JSON_BYTES:,} bytes"
-            why = "it is a Git LFS pointer" if opening == b"version " else why
-            raise UsageError(f"{path} is not a safetensors file; {why}")
-        if 8 + length > status.st_size:
-            raise UsageError(f"{path} is truncated: it ends within its header")
-        header = _parse_object(file.read(length), path)
-    header.pop("__metadata__", None)
+    with path.open("rb") as file:  # the library reports every failure to open as "no such file"
+        status = os.fstat(file.fileno())
+        try:
+            with safe_open(path, "numpy") as reader:
+                slices = {name: reader.get_slice(name) for name in reader.offset_keys()}
+        except (SafetensorError, OSError) as error:
+            cause = "it is a Git LFS pointer" if file.read(8) == b"version " else error
+            raise UsageError(f"{path} is truncated or not a safetensors file: {cause}") from None
 
-    sources, start, end_so_far = {}, 8 + length, 0
-    entries = sorted(_parse_entry(name, entry, path) for name, entry in header.items())
-    for begin, end, name, dtype, shape in entries:
-        if start + end > status.st_size:
-            raise UsageError(
-                f"{path} is truncated: tensor {name!r} ends at byte {start + end}, "
-                f"but the file has {status.st_size}"
-            )
-        if begin < end_so_far:
-            raise UsageError(f"in {path}, tensor {name!r} overlaps the one before it")
-        fill = partial(_read_into, path, _fingerprint(status), start + begin, name)
-        sources[name], end_so_far = Source(name, as_dtype(dtype), shape, fill, name), end
-    return sources
+    # The library gives no offsets. But it has checked that the tensors follow each other without
+    # gaps, and that the last one ends with the file.
+    sources, offset = [], status.st_size
+    for name, tensor in reversed(slices.items()):
+        shape = tuple(tensor.get_shape())
+        dtype = _check_tensor(f"in {path}, tensor {name!r}", tensor.get_dtype(), shape)
+        offset -= math.prod(shape) * dtype.itemsize
+        fill = partial(_read_into, path, _fingerprint(status), offset, name)
+        sources.append(Source(name, dtype, shape, fill, name))
+    return {source.name: source for source in reversed(sources)}
 
 
-def _parse_object(text: bytes, path: Path) -> dict[str, Any]:
+def _check_tensor(where: str, dtype: str, shape: tuple[int, ...]) -> DType:
+    """Refuse what the format allows but NumPy cannot represent."""
+    if dtype not in _DTYPES:
+        raise UsageError(f"{where} has dtype {dtype!r}; supported are {', '.join(_DTYPES)}")
+    if len(shape) > MAX_DIMENSIONS:
+        raise UsageError(f"{where} has more than {MAX_DIMENSIONS} dimensions")
+    if math.prod(filter(None, shape)) >= 2**56:  # only an empty tensor gets here
+        raise UsageError(f"{where} has the shape {list(shape)}, which is too large")
+    return as_dtype(_DTYPES[dtype])
+
+
+def _read_weight_map(index: Path) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         parsed: dict[str, Any] = {}
         for key, value in pairs:
@@ -120,44 +120,30 @@ def _parse_object(text: bytes, path: Path) -> dict[str, Any]:
                 raise ValueError(f"{key!r} appears twice")
         return parsed
 
+    refusal = f"{index} is not a checkpoint's index"
+    if index.stat().st_size > MAX_INDEX_BYTES:
+        raise UsageError(f"{refusal}: it is over {MAX_INDEX_BYTES:,} bytes")
     try:
-        parsed = json.loads(text, object_pairs_hook=without_repeats)
+        parsed = json.loads(index.read_bytes(), object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"the JSON in {path} is damaged: {error}") from None
-    if not isinstance(parsed, dict):
-        raise UsageError(f"the JSON in {path} is not an object")
-    return parsed
-
-
-def _parse_entry(name: str, entry: Any, path: Path) -> tuple[int, int, str, str, tuple[int, ...]]:
-    where = f"in {path}, tensor {name!r}"
-    match entry:
-        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]}:
-            if len(shape) > MAX_DIMENSIONS:
-                raise UsageError(f"{where} has more than {MAX_DIMENSIONS} dimensions")
-            if not all(type(n) is int and n >= 0 for n in (*shape, begin, end)):
-                raise UsageError(f"{where} has an impossible shape or data_offsets")
-        case _:
-            raise UsageError(f"{where} lacks a dtype, a shape or two data_offsets")
-    if dtype not in _DTYPES:
-        raise UsageError(f"{where} has dtype {dtype!r}; these work: {', '.join(_DTYPES)}")
-    nbytes = math.prod(shape) * as_dtype(_DTYPES[dtype]).itemsize
-    if nbytes != end - begin or math.prod(filter(None, shape)) >= 2**56:
-        raise UsageError(f"{where} is {dtype}{shape}, which does not fill its {end - begin} bytes")
-    return begin, end, name, _DTYPES[dtype], tuple(shape)
+        raise UsageError(f"the JSON in {index} is damaged: {error}") from None
+    match parsed:
+        case {"weight_map": dict(weight_map)}:
+            return weight_map
+    raise UsageError(f"{refusal}: it has no weight_map")
 
 
 def _read_into(path: Path, fingerprint: object, offset: int, name: str, target: Array) -> None:
-    room = bytes_of(target)
+    remaining = bytes_of(target)
     try:
         with path.open("rb", buffering=0) as file:
             file.seek(offset)
-            while room and (count := file.readinto(room)):
-                room = room[count:]
+            while remaining and (count := file.readinto(remaining)):
+                remaining = remaining[count:]
             is_same = _fingerprint(os.fstat(file.fileno())) == fingerprint
     except OSError as error:
         raise UsageError(f"cannot read tensor {name!r} from {path}: {error.strerror}") from None
-    if room or not is_same:
+    if remaining or not is_same:
         raise UsageError(f"{path} changed while tensor {name!r} was being read")
 
 

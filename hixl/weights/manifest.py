@@ -1,7 +1,7 @@
-"""The layout of a version: one piece of memory that describes itself.
+"""The layout of a version: one range of shared memory that starts with its own manifest.
 
-It holds the manifest's length in 8 bytes, the manifest, and from the next page on, the tensors.
-Tied tensors have one offset.
+The memory holds the manifest's length in 8 bytes, then the manifest, and from the next page on, the
+tensors. Tied tensors have the same offset.
 """
 
 import math
@@ -28,14 +28,14 @@ class Source(NamedTuple):
     name: str
     dtype: DType
     shape: tuple[int, ...]
-    fill: Callable[[Array], object]
+    fill: Callable[[Array], object]  # copies the values into the given array
     identity: Hashable  # the same for tied tensors
 
 
 class Manifest(NamedTuple):
     name: str
     version: int
-    stamp: int  # the time of publication in ns: unlike the number, it never starts again
+    stamp: int  # the time of publication in ns; unlike `version`, it increases across restarts
     nbytes: int  # of the tensors and the gaps between them
     names: tuple[str, ...]
     dtypes: tuple[str, ...]
@@ -63,13 +63,13 @@ class Manifest(NamedTuple):
 
     @classmethod
     def read(cls, fd: int) -> "tuple[Manifest, int]":
-        """Also returns where the tensors begin."""
+        """Returns the manifest, and the offset at which the tensors start."""
         length = int.from_bytes(os.pread(fd, 8, 0), "little")
         found = _CODEC.decode(os.pread(fd, min(length, _MAX_MANIFEST_BYTES), 8))
         return found, round_up(8 + length, PAGE)
 
     def heading(self) -> bytes:
-        """All that comes before the tensors."""
+        """Encode everything that comes before the tensors."""
         encoded = _CODEC.encode(self)
         if len(encoded) > _MAX_MANIFEST_BYTES:
             raise UsageError(f"the names and shapes take more than {_MAX_MANIFEST_BYTES} bytes")
@@ -93,7 +93,7 @@ class Manifest(NamedTuple):
 
 
 class Pointer(NamedTuple):
-    """What a listening publisher keeps under the weights' name, for other hosts to read."""
+    """Names the latest version, for other hosts. It is registered under the weights' name."""
 
     stamp: int
     descriptor: bytes  # of the region that holds the version

@@ -1,4 +1,4 @@
-"""The writable side of a version's memory."""
+"""The memory of a version, as the process that writes it sees it."""
 
 import fcntl
 import os
@@ -11,7 +11,7 @@ from hixl.weights.holders import Offer
 
 
 class Draft:
-    """Memory to write a version into. Several processes share it, so no device counts it."""
+    """Memory to write a version into. It does not count against any device's capacity."""
 
     def __init__(self, nbytes: int) -> None:
         if nbytes > (free := host.available_bytes()):
@@ -21,12 +21,12 @@ class Draft:
         self.bytes = self._segment.view(nbytes)
 
     def reserve(self, offset: int, nbytes: int) -> None:
-        """Before writing there. The offset must begin a page."""
+        """Allocate a range before writing to it. `offset` must be a multiple of the page size."""
         self._segment.reserve(offset, nbytes)
         self._segment.mapping.populate(offset, nbytes)
 
     def offer(self) -> Offer:
-        """From here on, the contents must stay as they are until `is_unused`."""
+        """Let readers attach. The contents must not change again until `is_unused` is True."""
         fd = self._segment.reopen(writable=False)
         try:
             fcntl.flock(fd, fcntl.LOCK_SH)
@@ -36,7 +36,7 @@ class Draft:
         return Offer(fd)
 
     def is_unused(self) -> bool:
-        """Once no process has the offered descriptor or a mapping of it, none can get one."""
+        """Whether no process has the offered descriptor or a mapping of it. This stays True."""
         try:
             fcntl.flock(self._segment.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

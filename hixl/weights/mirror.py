@@ -1,4 +1,4 @@
-"""Bringing a version from another host: one process pulls it, and offers it to the rest."""
+"""Fetches a version from another host. One process pulls it and shares it with its host."""
 
 import sys
 from collections.abc import Callable
@@ -13,22 +13,22 @@ from hixl.weights import holders
 from hixl.weights.manifest import POINTERS, Pointer
 from hixl.weights.memory import Draft
 
-OnProgress: TypeAlias = Callable[[int, int], object]  # bytes so far, and in all
+OnProgress: TypeAlias = Callable[[int, int], object]  # gets the bytes done and the total bytes
 
 _PIECE_BYTES = 32 * MiB
-_PIECE_S = 5.0  # on a slow link. A pull that has begun is not given up sooner
+_PIECE_S = 5.0  # the shortest timeout for one piece, so that a slow pull can finish
 
 
 class Mirror:
     def __init__(self, name: str, source: str, on_progress: OnProgress | None) -> None:
         self._name, self._source = name, source
         self._on_progress = on_progress or self._show_progress
-        self.obstacle = ""
-        # Only what ZeroMQ carries tells the publisher that an old version is still being pulled.
+        self.obstacle = ""  # why the latest `find` returned None
+        # The publisher keeps an old version while it is being pulled, but sees only ZeroMQ reads.
         self._engine = Engine(transport="zmq")
 
-    def look(self, known_stamp: int, timeout_s: float) -> holders.Offer | None:
-        """The source's version, unless that is the known one, or cannot be had just now."""
+    def find(self, known_stamp: int, timeout_s: float) -> holders.Offer | None:
+        """Fetch the source's version. Returns None if it is the known one, or is unavailable."""
         try:
             peer = self._engine.connect(self._source, timeout_s=timeout_s)
             try:
@@ -50,7 +50,7 @@ class Mirror:
 
     def _obtain(self, pointer: Pointer, timeout_s: float) -> holders.Offer | None:
         claim = holders.claim(self._name, f"pulling-{pointer.stamp}")
-        try:  # with the claim in hand, so that nobody finishes between the look and the pull
+        try:  # claim first, so that no process finishes its pull between the search and ours
             with suppress(TimeoutError):
                 fd = holders.obtain(self._name, range(pointer.stamp, pointer.stamp + 1))
                 if fd is not None:
@@ -65,7 +65,7 @@ class Mirror:
                 claim.close()
 
     def _pull(self, remote: RemoteRegion, stamp: int, timeout_s: float) -> holders.Offer:
-        """Each read renews the publisher's patience, so none waits on a large allocation."""
+        """Allocate piece by piece, since the publisher drops a version that is unread for long."""
         self._engine.read(bytearray(1), 0, remote, 0, 1, timeout_s=timeout_s).wait()
         draft = Draft(remote.nbytes)
         self._on_progress(0, remote.nbytes)

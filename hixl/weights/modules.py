@@ -1,4 +1,4 @@
-"""Pointing a `torch.nn.Module`'s parameters and buffers at shared memory."""
+"""Makes the parameters and buffers of a `torch.nn.Module` use shared memory."""
 
 import sys
 from collections.abc import Mapping
@@ -7,14 +7,14 @@ from typing import Any
 from hixl.base.arrays import Array, to_tensor
 from hixl.errors import UsageError
 
-_MAX_FAULTS_SHOWN = 10
+_MAX_PROBLEMS_SHOWN = 10
 
 
 def load_into(module: Any, arrays: Mapping[str, Array], strict: bool) -> None:
-    torch = sys.modules.get("torch")  # whoever holds a module has imported it
+    torch = sys.modules.get("torch")  # if there is a module, PyTorch is already imported
     if torch is None or not isinstance(module, torch.nn.Module):
         raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}")
-    module = getattr(module, "_orig_mod", module)  # past torch.compile
+    module = getattr(module, "_orig_mod", module)  # unwraps torch.compile
     state = module.state_dict(keep_vars=True)
     slots = [
         *module.named_parameters(remove_duplicate=False),
@@ -24,27 +24,27 @@ def load_into(module: Any, arrays: Mapping[str, Array], strict: bool) -> None:
     for name, tensor in slots:
         tied.setdefault(id(tensor), []).append(name)
 
-    owned, changes, faults = dict(slots), [], []
+    owned, changes, problems = dict(slots), [], []
     for names in tied.values():
         old, given = owned[names[0]], [name for name in names if name in arrays]
         if given:
             new = to_tensor(arrays[given[0]])
-            faults += _misfits(given, old, new, arrays)
+            problems += _mismatches(given, old, new, arrays)
             changes.append((names, old, new))
         elif strict and names[0] in state:
-            faults.append(f"{names[0]!r} is in the module, but not in the weights")
+            problems.append(f"{names[0]!r} is in the module, but not in the weights")
         elif strict and old.is_meta:
-            faults.append(f"{names[0]!r} is in no state dict, so it cannot be left on meta")
+            problems.append(f"{names[0]!r} is in no state dict, so it cannot be left on meta")
     if strict:
-        faults += [
+        problems += [
             f"{n!r} is in the weights, but not in the module" for n in arrays if n not in owned
         ]
-    if not changes and not faults:
-        faults.append("they have no name in common")
-    if faults:
-        if (more := len(faults) - _MAX_FAULTS_SHOWN) > 0:
-            faults[_MAX_FAULTS_SHOWN:] = [f"and {more} more"]
-        raise UsageError("the weights do not fit the module:\n  " + "\n  ".join(faults))
+    if not changes and not problems:
+        problems.append("they have no name in common")
+    if problems:
+        if (more := len(problems) - _MAX_PROBLEMS_SHOWN) > 0:
+            problems[_MAX_PROBLEMS_SHOWN:] = [f"and {more} more"]
+        raise UsageError("the weights do not fit the module:\n  " + "\n  ".join(problems))
 
     for names, old, new in changes:
         if not old.is_meta:
@@ -57,7 +57,7 @@ def load_into(module: Any, arrays: Mapping[str, Array], strict: bool) -> None:
             setattr(module.get_submodule(parent), attribute, new)
 
 
-def _misfits(given: list[str], old: Any, new: Any, arrays: Mapping[str, Array]) -> list[str]:
+def _mismatches(given: list[str], old: Any, new: Any, arrays: Mapping[str, Array]) -> list[str]:
     name = given[0]
     if old.shape != new.shape:
         return [f"{name!r} has shape {list(new.shape)}, but the module's is {list(old.shape)}"]

@@ -1,4 +1,4 @@
-"""Publishing: a version is written where nobody can see it, and then offered whole."""
+"""`Publisher`: writes each version in private, and shows it to readers only when complete."""
 
 import math
 import os
@@ -24,8 +24,8 @@ from hixl.weights.checkpoint import find_tensors
 from hixl.weights.manifest import POINTERS, Manifest, Pointer, Source
 from hixl.weights.memory import Draft
 
-_PULL_GRACE_S = 10.0  # a host that has read nothing for so long has given up, or starts again
-_SWEEP_S = 0.5
+PULL_GRACE_S = 10.0  # a replaced version is dropped after no host has read it for this long
+SWEEP_S = 0.5
 
 
 @dataclass
@@ -38,10 +38,24 @@ class _Version:
 
 
 class Publisher(Closable):
-    """The one writer of the weights called `name` on this host. Safe from any thread.
+    """Publishes versions of a named set of tensors in shared memory. All methods are thread-safe.
 
-    With `listen`, a `HOST:PORT`, other hosts can pull them. Fresh memory is slow to fill, so for
-    `spare_s` after a version has been replaced, its memory is kept for a later one.
+    Args:
+        name: What readers pass to `attach`: 1 to 256 printable characters. A name has only one
+            publisher on a host.
+        listen: A `HOST:PORT` from which other hosts can pull the weights. Port 0 means any free
+            port. By default, only this host can attach.
+        spare_s: How many seconds the memory of a replaced version is kept for reuse. Refilling
+            memory is much faster than filling new memory.
+
+    Attributes:
+        name: The name of the weights.
+        version: The number of the latest version. At first it is that of the newest version that
+            readers still hold from an earlier publisher, or 0.
+        address: The `HOST:PORT` for the `source` of `attach`, or None without `listen`.
+
+    Raises:
+        UsageError: The name already has a publisher on this host, or `listen` cannot be used.
     """
 
     def __init__(self, name: str, *, listen: str | None = None, spare_s: float = 10.0) -> None:
@@ -65,13 +79,23 @@ class Publisher(Closable):
         return f"<hixl.weights.Publisher of {self.name!r}, at version {self.version}>"
 
     def publish(self, weights: Any, *, version: int | None = None) -> int:
-        """Copy `weights` into a new version, and return its number: by default, the next.
+        """Copy tensors into a new version. If this fails, the previous version stays the latest.
 
-        They are a `torch.nn.Module`, a mapping of names to arrays or tensors, or the path of a
-        safetensors file, index or folder, or a list of those. On an error, nothing changes.
+        Args:
+            weights: A `torch.nn.Module`; a mapping of names to arrays, CPU tensors or device
+                buffers; or one or more paths of safetensors files, index files or folders.
+            version: The number of the new version. It must be higher than `self.version`, except
+                in this publisher's first call. The default is `self.version + 1`.
+
+        Returns:
+            The number of the new version.
+
+        Raises:
+            UsageError: A tensor, a file or `version` is invalid, or the publisher is closed.
+            DeviceMemoryError: The host has too little free memory.
         """
         if os.getpid() != self._pid:
-            raise UsageError("this publisher is the parent process's")
+            raise UsageError("this publisher belongs to the parent process")
         sources = _as_sources(weights)
         with self._lock:
             if self._closed.is_set():
@@ -87,7 +111,7 @@ class Publisher(Closable):
         return version
 
     def close(self) -> None:
-        """Stop publishing. Readers keep what they have, and offer it on. Twice is harmless."""
+        """Stop publishing. Idempotent. A version stays attachable while any reader holds it."""
         if os.getpid() != self._pid:
             return
         with self._lock:
@@ -114,7 +138,7 @@ class Publisher(Closable):
         spare = next((old for old in self._retired if self._is_free(old)), None)
         self._retired = [old for old in self._retired if old is not spare]
         draft = spare.draft if spare and spare.draft.bytes.nbytes == nbytes else None
-        del spare  # before more memory is asked for
+        del spare  # frees a spare of the wrong size before the allocation
         if draft is None:
             draft = Draft(nbytes)
             draft.reserve(0, nbytes)
@@ -149,10 +173,10 @@ class Publisher(Closable):
         return last_served(self._engine, region)
 
     def _sweep(self) -> None:
-        """Keeps the versions that are being pulled, and recent ones; of the free, only one."""
+        """Drop replaced versions, unless being pulled or recent. Keep at most one unused spare."""
         now, kept, has_spare = time.monotonic(), [], False
         for old in self._retired:
-            if old.region is not None and now > self._last_pulled(old.region) + _PULL_GRACE_S:
+            if old.region is not None and now > self._last_pulled(old.region) + PULL_GRACE_S:
                 old.region.close()
                 old.region = None
             is_free, is_recent = self._is_free(old), now < old.retired_at + self._spare_s
@@ -166,13 +190,13 @@ class Publisher(Closable):
         return old.region is None and old.draft.is_unused()
 
     def _keep_sweeping(self) -> None:
-        while not self._closed.wait(_SWEEP_S):
+        while not self._closed.wait(SWEEP_S):
             with self._lock:
                 self._sweep()
 
 
 def _latest_on_this_host(name: str) -> tuple[int, int]:
-    """The number and stamp of what readers still hold from an earlier publisher."""
+    """The number and the stamp of the newest version that remains from an earlier publisher."""
     key = holders.key_of(name)
     for holder in (each for each in holders.scan() if each.key == key):
         if manifest := holders.describe(holder):
@@ -182,7 +206,7 @@ def _latest_on_this_host(name: str) -> tuple[int, int]:
 
 def _as_sources(weights: Any) -> list[Source]:
     if hasattr(weights, "state_dict"):
-        weights = getattr(weights, "_orig_mod", weights).state_dict()  # past torch.compile
+        weights = getattr(weights, "_orig_mod", weights).state_dict()  # unwraps torch.compile
     elif isinstance(weights, Generator):  # as from named_parameters()
         weights = dict(weights)
     paths = weights if isinstance(weights, list | tuple) else [weights]

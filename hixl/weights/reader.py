@@ -1,4 +1,4 @@
-"""Attaching: finding a version, and viewing it in place."""
+"""`attach` and `Weights`: finding a published version, and viewing it without a copy."""
 
 import logging
 import mmap
@@ -21,15 +21,15 @@ _log = logging.getLogger("hixl")
 
 _POLL_S = 0.02
 _REMOTE_POLL_S = 0.1
-_MENTION_WAIT_S = 3.0
-_LEAST_PATIENCE_S = 1.0  # with another host, however little time is left
+_LOG_AFTER_S = 3.0
+_MIN_REMOTE_TIMEOUT_S = 1.0  # for another host's replies, even if the caller's time is up
 _MAX_STAMP = 2**63
 
 Module = TypeVar("Module")
 
 
 class _Hold:
-    """Keeps a version on offer, until neither it nor any of its mappings is referenced."""
+    """Keeps a version attachable while this object or any of its mappings is referenced."""
 
     def __init__(self, offer: holders.Offer) -> None:
         self._offer = offer
@@ -46,9 +46,15 @@ class _Memory(mmap.mmap):
 
 
 class Weights(Mapping[str, Array], Closable):
-    """One whole version, as read-only NumPy arrays by name. It never changes.
+    """One version: a mapping of tensor names to read-only NumPy arrays. It never changes.
 
-    The version lasts until this is closed or unreferenced, and no array or module uses it.
+    Get one from `attach`. The version stays in memory until this object is closed or unreferenced,
+    and no array or module uses the version.
+
+    Attributes:
+        name: The name under which the weights are published.
+        version: The version's number.
+        nbytes: The size of the tensors, each rounded up to 256 bytes. Tied tensors count once.
     """
 
     def __init__(self, offer: holders.Offer, source: str | None, on_progress: OnProgress | None):
@@ -73,37 +79,72 @@ class Weights(Mapping[str, Array], Closable):
     __eq__, __hash__ = object.__eq__, object.__hash__  # arrays have no plain equality
 
     def tensors(self) -> dict[str, Any]:
-        """The same as PyTorch's tensors. A write to one copies the page, for this call's alone."""
+        """View the weights as PyTorch tensors, without a copy.
+
+        Returns:
+            The tensors by name. They are copy-on-write: only this call's tensors see a write.
+
+        Raises:
+            UsageError: PyTorch is not installed, or the weights are closed.
+        """
         return {name: to_tensor(array) for name, array in self._private_arrays().items()}
 
     def load_into(self, module: Module, *, strict: bool = True) -> Module:
-        """Make a `torch.nn.Module` run on this version, with no copy. It takes on their dtypes.
+        """Make a module's parameters and buffers use this version's memory, without a copy.
 
-        With `strict`, the two must have the same names, apart from tied ones. If anything does
-        not fit, the module is left as it was.
+        Floating-point tensors take the published dtype, and tied tensors stay tied. Writes to the
+        module's tensors are private to it.
+
+        Args:
+            module: A `torch.nn.Module` on the CPU or the `meta` device. It must not be running.
+            strict: Whether the module and the weights must have the same names. Of several tied
+                names, the weights need only one. If False, the other names are ignored.
+
+        Returns:
+            The same module.
+
+        Raises:
+            UsageError: Names, shapes, dtypes or ties do not match. The module is unchanged.
         """
         modules.load_into(module, self._private_arrays(), strict)
         return module
 
     def newer(self) -> "Weights | None":
-        """The newest version, if there is one after this. It does not wait for one."""
+        """Attach a newer version, without waiting for one to be published.
+
+        With a `source`, this blocks while the version is being pulled.
+
+        Returns:
+            The newest version, or None if none was published after this one.
+        """
         try:
             return _find(self.name, self._stamp, self._source, self._on_progress, 0)
         except WaitTimeoutError:
             return None
 
     def wait_for_newer(self, timeout_s: float | None = None) -> "Weights":
-        """The newest version, once there is one after this. It waits through a restart."""
+        """Wait until a newer version is published, even by a restarted publisher, and attach it.
+
+        Args:
+            timeout_s: The longest time to wait, in seconds. The default is `HIXL_TIMEOUT`.
+
+        Returns:
+            The newest version. Versions in between are skipped.
+
+        Raises:
+            WaitTimeoutError: No newer version was available in time.
+        """
         return _find(self.name, self._stamp, self._source, self._on_progress, _limit(timeout_s))
 
     def close(self) -> None:
+        """Release the version. Arrays and modules that use it stay valid. Idempotent."""
         self._held = None
 
     def __reduce__(self) -> Any:
         raise UsageError("weights cannot be pickled; attach them by name in the other process")
 
     def _private_arrays(self) -> dict[str, Array]:
-        """PyTorch has no read-only tensors."""
+        """Map the version copy-on-write, because PyTorch has no read-only tensors."""
         return self._contents()[0].map(mmap.ACCESS_COPY)
 
     def _contents(self) -> tuple[_Hold, dict[str, Array]]:
@@ -119,25 +160,54 @@ def attach(
     timeout_s: float | None = None,
     on_progress: OnProgress | None = None,
 ) -> Weights:
-    """The newest version of the weights called `name`, waiting for the first if need be.
+    """Attach the newest version of some weights. Waits if none has been published yet.
 
-    With `source`, the `HOST:PORT` of their publisher, each version is pulled once for this host.
-    `on_progress(done_bytes, total_bytes)` then replaces the line that a terminal is shown.
+    Args:
+        name: The name that the `Publisher` was given.
+        source: The `HOST:PORT` of a publisher on another host. One process on this host pulls each
+            version, and the others share its copy. By default, only this host is searched.
+        timeout_s: The longest time to wait, in seconds. The default is `HIXL_TIMEOUT`. A pull that
+            has started continues as long as it makes progress.
+        on_progress: Called as `on_progress(done_bytes, total_bytes)` during a pull. By default,
+            progress is printed if stderr is a terminal.
+
+    Returns:
+        The version, mapped without a copy.
+
+    Raises:
+        WaitTimeoutError: No version was available in time. The message says why.
+        DeviceMemoryError: This host has too little free memory for a pull.
+        UsageError: An argument is invalid, or the source has another shared secret.
     """
     return _find(as_name(name), 0, source, on_progress, _limit(timeout_s))
 
 
 class Listing(NamedTuple):
+    """One version that exists on this host, as `published` lists it.
+
+    Attributes:
+        name: The name of the weights.
+        version: The version's number.
+        num_tensors: The number of tensor names.
+        nbytes: The size of the tensors, as in `Weights.nbytes`.
+        num_holders: The number of attachments, plus 1 if it is a running publisher's latest.
+        has_publisher: Whether the name has a running publisher on this host.
+    """
+
     name: str
     version: int
     num_tensors: int
     nbytes: int
-    num_holders: int  # attachments, and the publisher if this is its latest
+    num_holders: int
     has_publisher: bool
 
 
 def published() -> list[Listing]:
-    """Every version that this user's processes hold on this host, by name and then newest first."""
+    """List the versions that this user's processes hold on this host.
+
+    Returns:
+        The versions, sorted by name, and newest first within a name.
+    """
     found, described = holders.scan(), {}
     counts = Counter((key, stamp) for key, stamp, _ in found)
     for holder in found:
@@ -159,36 +229,36 @@ def _limit(timeout_s: float | None) -> float:
 def _find(
     name: str, after: int, source: str | None, on_progress: OnProgress | None, timeout_s: float
 ) -> Weights:
-    since, has_mentioned = time.monotonic(), False
+    since, has_logged = time.monotonic(), False
     with ExitStack() as stack:
-        finder: Mirror | _Nearby = _Nearby(name)
+        finder: Mirror | _LocalFinder = _LocalFinder(name)
         if source is not None:
             finder = stack.enter_context(closing(Mirror(name, str(source), on_progress)))
         while True:
             began = time.thread_time()
-            left_s = max(since + timeout_s - time.monotonic(), _LEAST_PATIENCE_S)
-            if offer := finder.look(after, left_s):
+            left_s = max(since + timeout_s - time.monotonic(), _MIN_REMOTE_TIMEOUT_S)
+            if offer := finder.find(after, left_s):
                 return Weights(offer, source, on_progress)
             waited_s = time.monotonic() - since
             if waited_s >= timeout_s:
                 what = f"newer version of the weights {name!r}" if after else f"weights {name!r}"
                 raise WaitTimeoutError(f"no {what} within {timeout_s:g} s: {finder.obstacle}")
-            if waited_s > _MENTION_WAIT_S and not (after or has_mentioned):
+            if waited_s > _LOG_AFTER_S and not (after or has_logged):
                 _log.warning("hixl: waiting for the weights %r: %s", name, finder.obstacle)
-                has_mentioned = True
-            # A look takes longer where there are many sockets; stay near 1% of a core.
+                has_logged = True
+            # A search takes longer on a host with many sockets. Use about 1% of a core.
             pause_s = min(100 * (time.thread_time() - began), 1.0)
             pause_s = max(pause_s, _POLL_S if source is None else _REMOTE_POLL_S)
             time.sleep(min(pause_s, timeout_s - waited_s))
 
 
-class _Nearby:
+class _LocalFinder:
     """Like a `Mirror`, for versions that are already on this host."""
 
     def __init__(self, name: str) -> None:
         self._name, self._is_stalled = name, False
 
-    def look(self, known_stamp: int, timeout_s: float) -> holders.Offer | None:
+    def find(self, known_stamp: int, timeout_s: float) -> holders.Offer | None:
         try:
             fd = holders.obtain(self._name, range(known_stamp + 1, _MAX_STAMP))
         except TimeoutError:
@@ -200,7 +270,7 @@ class _Nearby:
     @property
     def obstacle(self) -> str:
         if self._is_stalled:
-            return "the processes that hold the newest version do not answer"
+            return "the processes that hold the newest version do not reply"
         if holders.has_publisher(self._name):
             return "their publisher is running, but has published nothing new"
         others = sorted({listing.name for listing in published()} - {self._name})

@@ -1,4 +1,4 @@
-"""A publisher that never rests, and two readers that follow it."""
+"""A publisher that publishes continuously, and two readers that attach each new version."""
 
 import time
 from functools import partial
@@ -10,8 +10,8 @@ from soak.actor import DEADLINE_S, NothingToDoError
 from soak.payloads import words
 
 _TENSORS, _NUM_WORDS = ("first", "middle", "last"), 1 << 17
-_LOOK_S = DEADLINE_S + 1.0  # the last look gives another host 1 s, and a holder here half that
-_PIECE_S = 5.0  # the least that a pull under way waits for its next piece
+_SEARCH_S = DEADLINE_S + 1.0  # the last search waits 1 s for another host, or 0.5 s for a holder
+_PIECE_S = 5.0  # the shortest timeout for one piece of a running pull
 
 
 def cast(is_remote):
@@ -27,9 +27,9 @@ def _publisher(is_remote, actor):
             publishing.publish({"serial": np.array(serial), **tensors})
         time.sleep(actor.random.exponential(0.04 if is_remote else 0.01))
 
-    publisher._PULL_GRACE_S, publisher._SWEEP_S = DEADLINE_S / 2, DEADLINE_S / 8
+    publisher.PULL_GRACE_S, publisher.SWEEP_S = DEADLINE_S / 2, DEADLINE_S / 8
     listen = "127.0.0.1:0" if is_remote else None
-    with actor.calling("starting to publish", _LOOK_S):
+    with actor.calling("starting to publish", _SEARCH_S):
         publishing = Publisher(actor.board.folder.name, listen=listen, spare_s=DEADLINE_S / 4)
     with publishing:
         actor.board.post("source", publishing.address)
@@ -37,14 +37,14 @@ def _publisher(is_remote, actor):
 
 
 def _reader(is_remote, actor):
-    held = held_source = held_serial = None  # the serial is kept apart, in case it is overwritten
+    held = held_source = held_serial = None  # the serial is copied, to detect an overwrite
 
     def verify(what, weights, serial):
         expected = [words(_NUM_WORDS, serial, name) for name in _TENSORS]
         actor.verify(what, [weights[name] for name in _TENSORS], expected)
 
     def on_progress(done_bytes, total_bytes):
-        actor.restart_deadline(_PIECE_S if done_bytes < total_bytes else _LOOK_S)
+        actor.restart_deadline(_PIECE_S if done_bytes < total_bytes else _SEARCH_S)
 
     def follow():
         nonlocal held, held_source, held_serial
@@ -52,16 +52,16 @@ def _reader(is_remote, actor):
         if is_remote and source is None:
             raise NothingToDoError
         if held is None or source != held_source:
-            with actor.calling("attach", _LOOK_S):
+            with actor.calling("attach", _SEARCH_S):
                 held = attach(actor.board.folder.name, source=source, on_progress=on_progress)
             held_source, held_serial = source, int(held["serial"])
-        with actor.calling("wait_for_newer", _LOOK_S):
+        with actor.calling("wait_for_newer", _SEARCH_S):
             newer = held.wait_for_newer()
         verify("a version after its successor came", held, held_serial)
         verify("a new version", newer, serial := int(newer["serial"]))
         assert serial > held_serial, "the versions came out of order"
         held, held_serial = newer, serial
 
-    if is_remote:  # as on another host, it sees no offer of the publisher's, and has to pull
-        holders._prefix = lambda: "hixl-weights/elsewhere/"
+    if is_remote:  # hide the publisher's local offers, so that the reader must pull
+        holders._prefix = lambda: "hixl-weights/elsewhere/"  # noqa: SLF001  (a test's patch)
     actor.repeat(follow)

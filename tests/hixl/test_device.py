@@ -56,19 +56,19 @@ def test_running_out_raises_with_both_figures(device):
     assert device.empty(300 * MiB, "uint8").nbytes == 300 * MiB
 
 
-def test_a_capacity_beyond_the_host_does_not_invite_the_oom_killer():
+def test_a_capacity_beyond_the_host_raises_before_the_oom_killer_acts():
     with pytest.raises(hixl.DeviceMemoryError, match="on the host"):
         hixl.Device(0, 1 << 60).empty(2 * host.total_bytes(), "uint8")
 
 
 def test_pages_are_taken_at_allocation_and_returned_at_once(device):
-    neighbour = device.array(np.arange(5))
+    adjacent = device.array(np.arange(5))
     buffer = device.empty(8 * MiB, "uint8")
     fd = buffer._block.segment.fd
     assert os.fstat(fd).st_blocks * 512 >= 8 * MiB
     buffer.close()
     assert os.fstat(fd).st_blocks * 512 < 3 * MiB
-    assert neighbour.numpy().tolist() == [0, 1, 2, 3, 4]
+    assert adjacent.numpy().tolist() == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_a_forked_child_neither_frees_nor_reads_its_parents_buffers():
     assert spawn(rank, 1) == [(0, True)]
 
 
-def test_a_daemon_thread_in_native_code_does_not_spoil_the_exit(tmp_path):
+def test_a_daemon_thread_in_native_code_does_not_disturb_the_exit(tmp_path):
     job = script(
         tmp_path,
         """

@@ -25,7 +25,7 @@ def stream():
 
 @pytest.fixture
 def barrier(stream):
-    """Holds `stream` up until it is set."""
+    """Blocks `stream` until it is set."""
     released = threading.Event()
     stream.call(released.wait, 60)
     yield released
@@ -260,7 +260,7 @@ def test_misuse_that_would_hang_is_refused(stream, stranger):
     assert os.waitstatus_to_exitcode(parent(f"os.waitpid({child}, 0)[1]")) == 7
 
 
-def test_every_thread_that_waited_for_skipped_work_hears_of_it(stream, barrier):
+def test_every_thread_that_waited_for_skipped_work_gets_the_failure(stream, barrier):
     stream.call(fail)
     with ThreadPoolExecutor(2) as pool:
         waits = [pool.submit(caught, stream.synchronize) for _ in range(2)]

@@ -89,7 +89,7 @@ def test_a_hand_over_is_recorded_on_both_sides(tmp_path):
     assert pull == ("pull", Kind.HANDOVER, Status.SUCCEEDED, 8, 2 * 8 * 8 * 4)
 
 
-def test_a_ring_read_while_it_is_lapped_gives_the_latest_records_whole():
+def test_a_ring_read_while_it_wraps_around_gives_the_latest_records_whole():
     recorder, is_done = Recorder(Settings(trace_records=64)), threading.Event()
     lapped = recorder.begin(Kind.SPAN, "lapped")
 
@@ -123,7 +123,9 @@ def test_names_are_bounded():
     assert names[numbers[0]] == "0 " + "x" * 498 and names[numbers[-1]] == "(too many names)"
 
 
-def test_a_plain_process_dumps_now_and_then_and_at_exit_and_a_fork_apart(stranger, tmp_path):
+def test_a_plain_process_dumps_periodically_and_at_exit_without_its_childs_records(
+    stranger, tmp_path
+):
     process = stranger(HIXL_TRACE=str(tmp_path / "out"), HIXL_TRACE_PERIOD="0.05")
     path = tmp_path / f"out/pid{process.pid}.trace"
     process.run("""
@@ -171,8 +173,8 @@ def test_faults_are_read_as_written():
     [
         ("slow=1:2ms", "expected one of"),
         ("slow-rank=1", "how slow"),
-        ("slow-rank=1:20", "'20' means nothing"),
-        ("slow-rank=1:2ms:every=0", "means nothing"),
+        ("slow-rank=1:20", "'20' is not a valid option"),
+        ("slow-rank=1:2ms:every=0", "'every=0' is not a valid option"),
         ("slow-rank=8:2ms", "no rank 8"),
         ("slow-link=1-1:2ms", "another receiver"),
         ("kill=a", "list of ranks"),

@@ -15,10 +15,10 @@ constexpr size_t kLendableFromBytes = 4 << 10;
 
 PyArrayObject* numpy(nb::handle array) { return reinterpret_cast<PyArrayObject*>(array.ptr()); }
 
-// What Python knows of arrays. It is loaded on first use, and never freed.
+// The Python functions and types that convert arrays. Loaded on first use, and never freed.
 struct Library {
   static const Library& get() {
-    static const Library* loaded = nullptr;  // loading runs Python, so no guard may be held
+    static const Library* loaded = nullptr;  // a static's guard could deadlock with the GIL
     return *(loaded ? loaded : loaded = new Library);
   }
 
@@ -32,6 +32,7 @@ struct Library {
   const nb::object array_of_buffer = nb::steal(PyUnicode_InternFromString("_array"));
 };
 
+// Views any array as a NumPy array. It reads the attribute `Buffer._array` by name.
 nb::object view(nb::handle value) {
   const Library& library = Library::get();
   if (PyArray_CheckExact(value.ptr())) return nb::borrow(value);

@@ -1,4 +1,4 @@
-// The Python face of transfer.hpp.
+// Python bindings of transfer.hpp.
 #include <nanobind/nanobind.h>
 
 #include "base/gil.hpp"
@@ -14,10 +14,12 @@ Blocks::Column column(const View& view) {
   return {reinterpret_cast<const int64_t*>(view.data()), view.nbytes() / sizeof(int64_t)};
 }
 
-// The whole of a small transfer of one block. False, for anything else, sends it the long way.
+// The fast path of Engine.read and Engine.write: copies one small block, and traces it. Returns
+// false in every other case, and the caller then takes the general path. It reads the attributes
+// `Region._local_window` and `RemoteRegion._remote_window` by name.
 bool copy_one(nb::handle local_region, nb::handle local_offset, nb::handle remote_region,
               nb::handle remote_offset, nb::handle length, bool writes) {
-  constexpr size_t kMaxBytes = 64 << 10;  // short enough to keep the GIL
+  constexpr size_t kMaxBytes = 64 << 10;  // small enough to copy while holding the GIL
   static const nb::handle kLocal = PyUnicode_InternFromString("_local_window");
   static const nb::handle kRemote = PyUnicode_InternFromString("_remote_window");
   const auto integer = [](nb::handle value, size_t& out) {

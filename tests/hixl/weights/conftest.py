@@ -7,7 +7,7 @@ from hixl.weights import Publisher
 
 @pytest.fixture
 def name():
-    """Names are the host's, and other tests run beside this one."""
+    """A unique name, because all the tests that run on this host share one namespace."""
     return f"test/{secrets.token_hex(6)}"
 
 

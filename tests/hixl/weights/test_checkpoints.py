@@ -1,14 +1,16 @@
-"""safetensors files, as the real library writes them and as accidents leave them."""
+"""safetensors files, both valid and damaged."""
 
 import json
 import os
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
 import hixl
 from hixl.weights import attach
+from hixl.weights.checkpoint import find_tensors
 
 DTYPES = [
     "float64",
@@ -16,6 +18,8 @@ DTYPES = [
     "float16",
     "bfloat16",
     "float8_e4m3fn",
+    "float8_e5m2",
+    "complex64",
     "int64",
     "int8",
     "uint8",
@@ -26,6 +30,7 @@ TENSORS = {
     "scalar": torch.tensor(2.5),
     "empty": torch.zeros(0, 2),
 }
+INVALID = "model-0.safetensors is truncated or not a safetensors file: .*"
 INDEX = "model.safetensors.index.json"
 
 
@@ -70,6 +75,11 @@ def edit(**fields):
     return lambda path: rewrite(path, lambda header: header["float64"].update(fields))
 
 
+def add_empty(shape):
+    entry = {"dtype": "U8", "shape": shape, "data_offsets": [0, 0]}
+    return lambda path: rewrite(path, lambda header: header.update(extra=entry))
+
+
 def index(text):
     return lambda path: path.with_name(INDEX).write_text(text)
 
@@ -77,26 +87,33 @@ def index(text):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda p: os.truncate(p, p.stat().st_size - 1), "truncated: tensor 'bool' ends at byte"),
-        (lambda p: os.truncate(p, 20), "truncated: it ends within its header"),
-        (lambda p: os.truncate(p, 0), "not a safetensors file"),
-        (lambda p: p.write_text("version https://example.invalid/spec"), "Git LFS pointer"),
+        (lambda p: os.truncate(p, p.stat().st_size - 1), INVALID + "file not fully covered"),
+        (lambda p: os.truncate(p, 20), INVALID + "invalid header length"),
+        (lambda p: os.truncate(p, 0), INVALID + "header too small"),
+        (
+            lambda p: p.write_text("version https://example.invalid/spec"),
+            INVALID + "Git LFS pointer",
+        ),
         (
             lambda p: p.unlink(),
             "tensor 'float64' should be in .*model-0.safetensors, which is missing",
         ),
         (
-            lambda p: rewrite(p, lambda h: h.pop("float64")),
+            lambda p: rewrite(p, lambda h: h.update(other=h.pop("float64"))),
             "tensor 'float64' should be in .* but is not",
         ),
-        (edit(shape=[3, 5]), r"tensor 'float64' is F64\[3, 5\], which does not fill its 96 bytes"),
-        (edit(shape=[-3, -4]), "tensor 'float64' has an impossible shape"),
-        (edit(shape=[0, 2**70], data_offsets=[0, 0]), "tensor 'float64'"),
-        (edit(dtype="F4"), "tensor 'float64' has dtype 'F4'"),
-        (edit(data_offsets=[8, 104]), "overlaps"),
-        (edit(data_offsets=None), "tensor 'float64' lacks"),
+        (edit(shape=[3, 5]), INVALID + "invalid shape, data type, or offset"),
+        (edit(shape=[-3, -4]), INVALID + "integer `-3`"),
+        (add_empty([0, 2**70]), INVALID + "expected usize"),
+        (add_empty([0, 2**60]), "tensor 'extra' has the shape .* too large"),
+        (add_empty([0] * 65), "tensor 'extra' has more than 64 dimensions"),
+        (lambda p: os.truncate(p, p.stat().st_size + 1), INVALID + "file not fully covered"),
+        (edit(dtype="F4", shape=[192]), "tensor 'float64' has dtype 'F4'"),
+        (edit(data_offsets=[8, 104]), INVALID + "invalid offset for tensor"),
+        (edit(data_offsets=None), INVALID + "expected a tuple of size 2"),
         (index("[" * 100_000), "JSON in .* is damaged"),
         (index("{}"), "no weight_map"),
+        (index("[]"), "no weight_map"),
         (index('{"weight_map": {"a": "x", "a": "y"}}'), "'a' appears twice"),
         (index('{"weight_map": {"a": "../x"}}'), "not in a file beside it"),
     ],
@@ -116,3 +133,17 @@ def test_paths_without_a_checkpoint_are_refused(publisher, tmp_path):
     for path, cause in (("", "holds no"), ("absent", "No such file"), ("pipe", "not a regular")):
         with pytest.raises(hixl.UsageError, match=cause):
             publisher.publish(tmp_path / path)
+
+
+def test_a_file_that_changes_after_its_header_was_read_is_refused(tmp_path):
+    save_file({"a": torch.ones(4)}, path := tmp_path / "a.safetensors")
+    (source,) = find_tensors([path])
+    save_file({"a": torch.ones(5)}, path)
+    with pytest.raises(hixl.UsageError, match="changed while tensor 'a' was being read"):
+        source.fill(np.empty(4, "float32"))
+
+
+def test_publishing_a_checkpoint_needs_no_pytorch(name, sharded, stranger):
+    process = stranger()
+    process.run(f"(publisher := hixl.weights.Publisher({name!r})).publish({str(sharded)!r})")
+    assert is_whole(attach(name)) and process("'torch' in sys.modules") is False

@@ -169,7 +169,7 @@ def test_a_reader_may_start_first_and_a_name_has_one_publisher(name, publisher):
     eventually(lambda: not versions(name))
 
 
-def test_a_stalled_holder_is_passed_over_but_never_for_an_older_version(name, stranger):
+def test_a_stalled_holder_is_skipped_but_never_for_an_older_version(name, stranger):
     process = trainer(stranger(), name)
     process("publish(1)")
     old = attach(name)
@@ -178,7 +178,7 @@ def test_a_stalled_holder_is_passed_over_but_never_for_an_older_version(name, st
     process.resume()
     process("publish(2)")
     process.pause()
-    assert "do not answer" in str(caught(attach, name, timeout_s=0.1)) and old.version == 1
+    assert "do not reply" in str(caught(attach, name, timeout_s=0.1)) and old.version == 1
 
 
 def test_a_forked_child_keeps_the_version_that_it_inherited(name, publisher, stranger):
@@ -215,10 +215,10 @@ def test_another_user_gets_nothing(name, publisher, stranger):
     other.run(f"""
         import array, socket
         os.setuid(65534)
-        line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        line.connect("\\0{holder.address}")
+        client = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        client.connect("\\0{holder.address}")
     """)
-    assert other("socket.recv_fds(line, 1, 1)[:2]") == (b"", [])
+    assert other("socket.recv_fds(client, 1, 1)[:2]") == (b"", [])
 
 
 def test_another_host_pulls_each_version_once_and_shares_it(name, hosts, stranger):
@@ -285,4 +285,4 @@ def test_a_stopped_source_does_not_hold_a_reader_long_past_its_timeout(name, str
     process.pause()
     since = time.monotonic()
     error = caught(attach, name, source=source, timeout_s=0.1)
-    assert "did not answer" in str(error) and time.monotonic() - since < 4
+    assert "did not reply" in str(error) and time.monotonic() - since < 4
