@@ -79,7 +79,7 @@ def measure(repeats):
 
 
 def _readers_gib(publisher):
-    """The growth in PSS, with the publisher gone, so that all shared pages count for the readers."""
+    """The growth in PSS. The publisher is closed, so all shared pages count for the readers."""
     command = [sys.executable, "-c", _READER, publisher.name]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with ExitStack() as stack:
