@@ -1,4 +1,4 @@
-"""A diagnosis as a terminal shows it."""
+"""Renders a diagnosis for a terminal."""
 
 from collections.abc import Iterator
 
@@ -38,7 +38,7 @@ def _lines(found: Diagnosis, width: int) -> Iterator[RenderableType]:
 
 
 def _heat_map(heat_map: HeatMap, width: int) -> Iterator[Text]:
-    """Glyphs carry it too, for a terminal or a log that has no colours."""
+    """Shows each value by a glyph as well as a colour, since a log file has no colours."""
     margin, most = max(map(len, heat_map.rows)), heat_map.most
     cell = int(np.clip((width - margin - 1) // len(heat_map.columns), 1, 3))
     axes = f"rows: {heat_map.row_title}; columns: {heat_map.column_title}"

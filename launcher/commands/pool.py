@@ -27,7 +27,7 @@ _policy = click.option(
 
 @click.group(context_settings={"show_default": True})
 def pool() -> None:
-    """Run or inspect a pool of KV cache prefixes, or estimate the size it needs.
+    """Run, inspect or simulate a pool of KV cache prefixes.
 
     \b
     Example:
