@@ -85,7 +85,9 @@ def _in_file(path: Path) -> dict[str, Source]:
         try:
             with safe_open(path, "numpy") as reader:
                 slices = {name: reader.get_slice(name) for name in reader.offset_keys()}
-        except (SafetensorError, OSError) as error:
+        except (OSError, MemoryError) as error:  # the library maps the file, but reads no data
+            raise UsageError(f"cannot map {path}: {error}") from None
+        except SafetensorError as error:
             cause = "it is a Git LFS pointer" if file.read(8) == b"version " else error
             raise UsageError(f"{path} is truncated or not a safetensors file: {cause}") from None
 

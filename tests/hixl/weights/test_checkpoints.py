@@ -147,3 +147,12 @@ def test_publishing_a_checkpoint_needs_no_pytorch(name, sharded, stranger):
     process = stranger()
     process.run(f"(publisher := hixl.weights.Publisher({name!r})).publish({str(sharded)!r})")
     assert is_whole(attach(name)) and process("'torch' in sys.modules") is False
+
+
+def test_a_file_that_cannot_be_mapped_is_refused_by_name(name, stranger, tmp_path):
+    (path := tmp_path / "huge.safetensors").touch()
+    os.truncate(path, 1 << 40)
+    process = stranger()
+    process.run("import resource; resource.setrlimit(resource.RLIMIT_AS, (1 << 38, 1 << 38))")
+    assert process(f"hixl.weights.Publisher({name!r}).publish({str(path)!r})") == "UsageError"
+    assert f"cannot map {path}" in process("last_error")
