@@ -245,8 +245,6 @@ _from_traced_tensor = never_compiled(_from_tensor)
 def _check_memory(tensor: Any) -> None:
     """Refuse tensors that PyTorch would export, but whose memory does not hold their values."""
     if tensor.is_neg() or tensor.is_conj():
-        raise BufferError(
-            "its sign is yet to be applied; call resolve_conj() and resolve_neg()"
-        )
+        raise BufferError("its sign is yet to be applied; call resolve_conj() and resolve_neg()")
     if tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize and tensor.numel():
         raise BufferError("its storage has been freed, or it only wraps others, as a DTensor does")
