@@ -1,4 +1,4 @@
-"""How often `hixl diagnose` is right, beside DeepXTrace's published rule on the same dumps."""
+"""Measure how often `hixl diagnose` is right, and DeepXTrace's rule on the same dumps."""
 
 import random
 import tempfile
@@ -31,7 +31,7 @@ def read(folder):
 
 
 def deepxtrace(folder):
-    """Rows and columns over 3 times the mean of all cells, and other cells over 5 times it."""
+    """Report rows and columns above 3 times the mean cell, and other cells above 5 times."""
     dumps = read(folder)
     waits = np.array([np.bincount(d.waits["peer"], d.waits["waited_s"], len(dumps)) for d in dumps])
     ratios = waits / (waits.mean() + 1e-14)
@@ -49,7 +49,7 @@ def judge(description, wanted, folder):
         (each.kind, each.src, each.dst) if each.kind == "slow_link" else (each.kind, each.rank)
         for each in diagnose(folder).findings
     }
-    # It has no word for a hot expert, so naming the rank is taken as right.
+    # DeepXTrace cannot report a hot expert, so naming the rank counts as right.
     theirs = {
         hot if (hot := ("hot_expert", each[1])) in wanted and len(each) == 2 else each
         for each in deepxtrace(folder)
@@ -60,7 +60,7 @@ def judge(description, wanted, folder):
 
 
 def real_trials(num_jobs, seed, root):
-    """Each job runs once in health, which also gives its step's length, and twice with a fault."""
+    """Run each job once without a fault, which measures its step, and twice with a fault."""
     rounds_per_s = Work.rounds_per_s()
     for number in range(num_jobs):
         rng, shape = random.Random(f"{seed} {number}"), list(SHAPES)[number % len(SHAPES)]
@@ -85,13 +85,13 @@ def real_trials(num_jobs, seed, root):
 
 
 def _fault(rng, shape, size, step_s, work_s, marks, healthy):
-    """What to inject, or a hot expert; and what should then be found."""
+    """Choose a fault. Return what to inject, the hot expert, and the expected findings."""
     delay_s, rank = rng.choice(SHARES) * step_s, rng.randrange(size)
     kinds = ["steady", "steady", "onset", "half", "link", "link"] + ["intermittent"] * 2 * marks
     kind = rng.choice(kinds + ["hot"] * 4 * (shape == "experts"))
     if kind == "hot":
-        draws = min(0.9, delay_s / (work_s / 2) / size)
-        return [], (4 * rank + 1, draws), {("hot_expert", rank)}
+        token_share = min(0.9, delay_s / (work_s / 2) / size)
+        return [], (4 * rank + 1, token_share), {("hot_expert", rank)}
     if kind == "link":
         src, dst, uses = rng.choice(_busy_links(healthy))
         return (
@@ -117,7 +117,7 @@ def _fault(rng, shape, size, step_s, work_s, marks, healthy):
 
 
 def _busy_links(dumps):
-    """Those that carry something in every step, and in how many of its operations."""
+    """Return (sender, receiver, uses per step) for the links that are used in every step."""
     links = []
     for dump in dumps:
         rank, operations = dump.process.rank, dump.operations
@@ -140,7 +140,7 @@ def simulated_trials(num_trials, seed, root):
     for number in range(num_trials):
         rng, size = random.Random(f"{seed} {number}"), 16 << number % 7
         share, rank = rng.choice(SHARES), rng.randrange(size)
-        troubles = {
+        faults = {
             "steady": simulated.Trouble(share, (rank,)),
             "onset": simulated.Trouble(share, (rank,), start=rng.randrange(20, 80)),
             "intermittent": simulated.Trouble(share, (rank,), every=rng.choice([3, 5, 8])),
@@ -148,21 +148,21 @@ def simulated_trials(num_trials, seed, root):
             "half": simulated.Trouble(share, tuple(rng.sample(range(size), size // 2))),
             "link": simulated.Trouble(share, receiver=rank),
         }
-        name, trouble = (
-            rng.choice(list(troubles.items())) if number % 3 else ("healthy", simulated.Trouble())
+        name, fault = (
+            rng.choice(list(faults.items())) if number % 3 else ("healthy", simulated.Trouble())
         )
-        wanted = {("slow_rank", each) for each in trouble.ranks}
-        if trouble.receiver is not None:
+        wanted = {("slow_rank", each) for each in fault.ranks}
+        if fault.receiver is not None:
             wanted = {("slow_link", simulated.sender_to(rank, size), rank)}
         with tempfile.TemporaryDirectory(dir=root) as folder:
             simulated.simulate(
-                Path(folder), size, 400, trouble, rng.choice([0.01, 0.02, 0.04]), number
+                Path(folder), size, 400, fault, rng.choice([0.01, 0.02, 0.04]), number
             )
             yield judge(f"{number}: {size} simulated ranks, {name}, {share}", wanted, Path(folder))
 
 
 def score(trials, method):
-    """Each run weighs the same, however many ranks are at fault in it."""
+    """Each run has the same weight, however many of its ranks are faulty."""
     pairs = [(trial.wanted, trial.found[method]) for trial in trials]
     healthy = [bool(found) for wanted, found in pairs if not wanted]
     return {

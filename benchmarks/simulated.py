@@ -1,7 +1,7 @@
-"""Simulated dumps, of jobs too large for one machine: tensor parallel by data parallel.
+"""Write simulated dumps of a tensor- and data-parallel job that is too large for one machine.
 
-Servers have 8 ranks, and clocks that are hours apart and drift. Each step has three all_reduces
-within a tensor-parallel group of 4, then one across the servers, in a ring.
+Each server has 8 ranks. The servers' clocks differ by hours and drift. Each step has three
+all_reduces within a tensor-parallel group of 4 ranks, and then a ring all_reduce across servers.
 """
 
 from dataclasses import dataclass
@@ -20,7 +20,10 @@ _WITHIN_S, _ACROSS_S = 2e-4, 3e-3
 
 @dataclass(frozen=True)
 class Trouble:
-    """Either `ranks` are late, or the link into `receiver` is slow, by `share` of a step."""
+    """The simulated fault: `ranks` are late, or the link into `receiver` is slow.
+
+    The delay is `share` of a step, in every `every`-th step from step `start` on.
+    """
 
     share: float = 0
     ranks: tuple[int, ...] = ()
@@ -36,15 +39,15 @@ def sender_to(receiver, size):
 def simulate(folder, size, num_operations, trouble=Trouble(), jitter=0.02, seed=0):
     rng, ranks = np.random.default_rng(seed), np.arange(size)
     arrivals, ends, transits = np.zeros((3, num_operations, size))
-    now_s = rng.uniform(0, 20, size)  # loading takes some much longer
-    bias = rng.normal(1, jitter / 4, size)  # no two cards are quite alike
+    now_s = rng.uniform(0, 20, size)  # start-up takes much longer on some ranks
+    bias = rng.normal(1, jitter / 4, size)  # devices differ slightly in speed
     is_far = sender_to(ranks, size) // _SERVER != ranks // _SERVER
     for index in range(num_operations):
         step, phase = divmod(index, OPERATIONS_PER_STEP)
-        is_struck = step >= trouble.start and (step - trouble.start) % trouble.every == 0
-        delay_s = is_struck * trouble.share * STEP_S
+        is_delayed = step >= trouble.start and (step - trouble.start) % trouble.every == 0
+        delay_s = is_delayed * trouble.share * STEP_S
         own_s = STEP_S / OPERATIONS_PER_STEP * bias * rng.lognormal(0, 2 * jitter, size)
-        own_s += (rng.random(size) < 2e-4) * rng.uniform(0, STEP_S, size)  # a collection, or a log
+        own_s += (rng.random(size) < 2e-4) * rng.uniform(0, STEP_S, size)  # a rare pause, as for GC
         own_s[list(trouble.ranks)] += delay_s / OPERATIONS_PER_STEP
         arrivals[index] = now_s + own_s
         if phase < OPERATIONS_PER_STEP - 1:
@@ -80,19 +83,19 @@ def _dump(rank, size, arrivals, ends, transits, offset_s, rate):
     operations["group"], operations["name"], operations["status"] = is_data, 1, Status.SUCCEEDED
     operations["step"] = operations["peer"] = -1
 
-    # It waits for each late member of its own group, and in the ring for the rank before it.
-    mates = tuple(range(first, first + _TENSOR))
-    late_s = arrivals[:, mates] - arrivals[:, [rank]]
-    at, mate = np.nonzero((late_s > 5e-5) & ~is_data[:, None])
+    # A rank waits for each late member of its tensor group, and for the previous rank in the ring.
+    members = tuple(range(first, first + _TENSOR))
+    late_s = arrivals[:, members] - arrivals[:, [rank]]
+    at, member = np.nonzero((late_s > 5e-5) & ~is_data[:, None])
     within, across = np.zeros(len(at), WAIT), np.zeros(is_data.sum(), WAIT)
-    within["operation"], within["peer"], within["waited_s"] = at, first + mate, late_s[at, mate]
+    within["operation"], within["peer"], within["waited_s"] = at, first + member, late_s[at, member]
     across["operation"], across["peer"] = indices[is_data], sender_to(rank, size)
     across["waited_s"] = ends[is_data, rank] - arrivals[is_data, rank]
     across["transit_s"], across["nbytes"] = transits[is_data, rank], 4 << 20
 
     replicas = tuple(range(rank % _TENSOR, size, _TENSOR))
     near = tuple(peer for peer in replicas if peer // _SERVER == rank // _SERVER)
-    groups = Group("tensor", mates, 0, mates, mates), Group("data", replicas, 0, near, near)
+    groups = Group("tensor", members, 0, members, members), Group("data", replicas, 0, near, near)
     server = f"server{rank // _SERVER}"
     process = Process(rank, size, "simulated", 0, server, host=server, started_ns=zero_ns)
     waits = np.concatenate([within, across])

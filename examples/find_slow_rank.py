@@ -1,7 +1,7 @@
-"""Slow down one rank of a job from half-way through, then find it from the dumps alone.
+"""Slow down one rank in the second half of a job, and then find that rank from the dumps.
 
-Its partner in the tensor-parallel group waits for it, and so is late for the data-parallel one.
-That rank is not blamed.
+The other rank of its tensor-parallel group waits for it, and is therefore late in its own
+data-parallel group. The diagnosis reports only the rank that causes the delay.
 """
 
 import argparse
@@ -32,7 +32,7 @@ def train():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--inject", default="slow-rank=5:10ms:from=20", metavar="FAULT")
-    parser.add_argument("--html", type=Path, help="write the page with the pictures here")
+    parser.add_argument("--html", type=Path, help="write an HTML report to this file")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:

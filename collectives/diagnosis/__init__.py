@@ -1,4 +1,4 @@
-"""Finding the slow rank, the slow link or the hang, from hixl's dumps and from other tools'."""
+"""Find slow ranks, slow links and hangs in hixl's dumps and in the files of other tools."""
 
 from collectives.diagnosis.findings import Finding
 from collectives.diagnosis.perfetto import export_timeline

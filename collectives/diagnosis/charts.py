@@ -1,4 +1,4 @@
-"""The numbers behind the pictures. Large jobs are drawn with several ranks to a cell."""
+"""Compute the data for a diagnosis's charts. In a large job, one cell covers several ranks."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collectives.diagnosis.timeline import Lane, Timeline
+from collectives.diagnosis.timeline import RankTrace, Timeline
 from hixl.base.arrays import Array
 from hixl.base.phrases import seconds
 
-MAX_CELLS = 64  # along a side
-TRANSIT = "Waits for data that was on its way"
+MAX_CELLS = 64  # along one side of a heat map
+TRANSIT = "Time spent waiting for data that was already sent"
 _WAITS, _LATENESS = "Who waited for whom", "Lateness over time"
 _TIME_BINS = 60
 _RAMP = (253, 244, 150), (246, 140, 20), (224, 70, 36)  # red, green and blue
@@ -24,13 +24,16 @@ class HeatMap(NamedTuple):
     rows: list[str]
     columns: list[str]
     values: Array  # NaN where nothing is known
-    floor: float | None = None  # of the scale, in seconds, so that noise stays pale; None: no unit
+    # The colour scale reaches at least this many seconds, so that noise stays pale. It is None if
+    # the unit of the values is unknown.
+    floor: float | None = None
 
     def text(self, value: float) -> str:
         return f"{value:,.4g}" if self.floor is None else seconds(value)
 
     @property
     def most(self) -> float:
+        """The value that gets the darkest colour."""
         return float(np.fmax.reduce(self.values, axis=None, initial=self.floor or 0))
 
 
@@ -40,20 +43,22 @@ class Pictures(NamedTuple):
 
 
 class Charts:
-    """Gathers a timeline's pictures, while it is being examined."""
+    """Collects the chart data of a timeline during the analysis."""
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
         self._per_cell, self._labels = _cells(timeline.size)
         self._waits_s, self._transit_s = np.zeros((2, len(self._labels), len(self._labels)))
-        times_s = [lane.arrival_s[[0, -1]] for lane in timeline.lanes.values() if len(lane.own_s)]
+        times_s = [
+            trace.arrival_s[[0, -1]] for trace in timeline.traces.values() if len(trace.own_s)
+        ]
         self._start_s, stop_s = np.median(times_s or [[0, 0]], axis=0)
         self._bin_s = max(stop_s - self._start_s, 1e-9) / _TIME_BINS
         self._late_s = np.full((len(self._labels), _TIME_BINS), np.nan)
         self._step_s = 0.0
 
     def add_waits(self, ranks: Sequence[int], durations_s: Array, blocked_s: Array) -> None:
-        """Each column is one operation, in which all waited for whoever came last."""
+        """Each column is one operation. All its waits are attributed to the last rank to arrive."""
         cells, known = np.array(ranks) // self._per_cell, np.nan_to_num(durations_s, nan=np.inf)
         pairs = cells[:, None] * len(self._labels) + cells[known.argmin(axis=0)]
         waits_s = np.nan_to_num(np.minimum(durations_s - known.min(axis=0), blocked_s))
@@ -67,19 +72,19 @@ class Charts:
         )
 
     def add_lateness(
-        self, lanes: Sequence[Lane], indices: Array, late_s: Array, step_s: float
+        self, traces: Sequence[RankTrace], indices: Array, late_s: Array, step_s: float
     ) -> None:
-        """For each lane and step: an operation of that step, and how late the rank made it."""
+        """For each rank and step, `indices` has one of its operations and `late_s` the delay."""
         self._step_s = max(self._step_s, step_s)
-        for lane, at, values in zip(lanes, indices, late_s, strict=True):
+        for trace, at, values in zip(traces, indices, late_s, strict=True):
             if not (is_known := ~np.isnan(values)).any():
                 continue
-            times_s, values = lane.arrival_s[at[is_known]], values[is_known]
+            times_s, values = trace.arrival_s[at[is_known]], values[is_known]
             bins = np.clip((times_s - self._start_s) / self._bin_s, 0, _TIME_BINS - 1).astype(int)
             counts, sums = (np.bincount(bins, each, _TIME_BINS) for each in (None, values))
-            # A step may be long, so an empty bin shows the one before it.
+            # A step can be longer than a bin, so an empty bin repeats the previous bin.
             latest = np.maximum.accumulate(np.where(counts > 0, np.arange(_TIME_BINS), 0))
-            row = self._late_s[lane.rank // self._per_cell]
+            row = self._late_s[trace.rank // self._per_cell]
             np.fmax(row, (sums / np.where(counts, counts, np.nan))[latest], out=row)
 
     def pictures(self) -> Pictures:
@@ -122,7 +127,7 @@ def matrix_pictures(phase: str, matrices: list[Array]) -> list[HeatMap]:
 
 
 def shade(value: float, most: float) -> str:
-    """From pale yellow to dark red; grey for what is not known."""
+    """Return a colour from pale yellow to dark red, or grey for an unknown value."""
     if np.isnan(value):
         return "#d0d7de"
     colour = (np.interp(value / (most or 1), (0, 0.5, 1), channel) for channel in _RAMP)

@@ -1,8 +1,8 @@
-"""Telling a fault from noise, in one suspect's delay at each step.
+"""Decide whether a series of delays, one for each step, is a fault or only noise.
 
-A step is a *hit* if its delay passes a threshold. An *episode* is the stretch from some step on in
-which hits come far more often than they do among the suspect's healthy fellows, by the likelihood
-ratio of the two rates. Thresholds double, so that a large fault stands out of large noise.
+A step is a *hit* if its delay reaches a threshold. An *episode* is a range of steps in which a rank
+or link has far more hits than healthy ones have, measured by the likelihood ratio of the two rates.
+Several thresholds are tried, each twice the last, so a large fault is found even in large noise.
 """
 
 import math
@@ -20,7 +20,7 @@ _MIN_ODDS_RATIO = 5.0
 _MIN_GAP = 1.4  # times the lowest threshold
 _MIN_COST = 0.01  # of the time since the onset
 _STEADY = 0.8  # of the steps
-# The operating system takes a core away for a few milliseconds now and then, from anyone.
+# Rare, short delays are ignored: the operating system preempts every process now and then.
 _RARE, _LONGER_THAN_PREEMPTION_S = 0.05, 0.02
 
 
@@ -28,7 +28,7 @@ class Episode(NamedTuple):
     hits: Array  # the indices of the steps
     num_steps: int  # from the first hit to the last
     delay_s: float  # the median
-    is_over: bool
+    is_over: bool  # the hits stopped well before the end of the trace
     log_ratio: float
 
     @property
@@ -36,61 +36,69 @@ class Episode(NamedTuple):
         return len(self.hits) >= _STEADY * self.num_steps
 
 
-class Background:
-    """How often the calmer half of some fellows are hit. NaN is a step that is not known."""
+class Baseline:
+    """The normal rate of hits at each threshold, from the half of `others` with the fewest hits.
 
-    def __init__(self, fellows: list[Array] | Array, step_s: float, least_rate: float = 0) -> None:
+    `others` holds the delay in each step for each comparable rank or link. NaN means unknown.
+    """
+
+    def __init__(self, others: list[Array] | Array, step_s: float, min_rate: float = 0) -> None:
         least_s = max(_MIN_SHARE_OF_STEP * step_s, _MIN_DELAY_S)
         self.step_s, self.thresholds_s = step_s, least_s * 2.0 ** np.arange(_NUM_THRESHOLDS)
-        self.num_fellows = max(1, len(fellows))
-        doubt = least_s / self.thresholds_s  # a hit may have been missed, though hardly a large one
-        self.rates = least_rate * doubt
-        known = [np.sort(delays[~np.isnan(delays)]) for delays in fellows]
+        self.num_others = max(1, len(others))
+        # A short trace may contain no hit by chance. Allow for that, less at higher thresholds.
+        uncertainty = least_s / self.thresholds_s
+        self.rates = min_rate * uncertainty
+        known = [np.sort(delays[~np.isnan(delays)]) for delays in others]
         if known := [each for each in known if len(each)]:
             steps = np.array([len(each) for each in known])
             hits = steps[:, None] - [np.searchsorted(each, self.thresholds_s) for each in known]
-            calm = np.argsort(hits / steps[:, None], axis=0)[: max(1, len(steps) // 2)]
-            seen = (np.take_along_axis(hits, calm, 0).sum(0) + doubt) / (steps[calm].sum(0) + 2)
+            healthy = np.argsort(hits / steps[:, None], axis=0)[: max(1, len(steps) // 2)]
+            seen = (np.take_along_axis(hits, healthy, 0).sum(0) + uncertainty) / (
+                steps[healthy].sum(0) + 2
+            )
             self.rates = np.maximum(self.rates, seen)
 
 
-def find_episode(delays_s: Array, background: Background) -> Episode | None:
+def find_episode(delays_s: Array, baseline: Baseline) -> Episode | None:
     known = np.flatnonzero(~np.isnan(delays_s))
     found = [
         episode._replace(hits=known[episode.hits])
-        for threshold_s, rate in zip(background.thresholds_s, background.rates, strict=True)
-        if (episode := _episode_above(delays_s[known], threshold_s, rate, background))
+        for threshold_s, rate in zip(baseline.thresholds_s, baseline.rates, strict=True)
+        if (episode := _episode_above(delays_s[known], threshold_s, rate, baseline))
     ]
     return max(found, key=lambda episode: episode.log_ratio, default=None)
 
 
 def _episode_above(
-    delays_s: Array, threshold_s: float, usual: float, background: Background
+    delays_s: Array, threshold_s: float, usual: float, baseline: Baseline
 ) -> Episode | None:
     length, hits = len(delays_s), np.flatnonzero(delays_s >= threshold_s)
-    least_hits = int(np.clip(0.6 * length, 3, 5))
-    if len(hits) < least_hits or hits[-1] < min(length / 2, max(5, length / 10)):  # warming up
+    min_hits = int(np.clip(0.6 * length, 3, 5))
+    # Hits that occur only at the beginning are warm-up.
+    if len(hits) < min_hits or hits[-1] < min(length / 2, max(5, length / 10)):
         return None
 
-    starts = hits[: len(hits) - least_hits + 1]
+    starts = hits[: len(hits) - min_hits + 1]
     counts, spans = len(hits) - np.arange(len(starts)), length - starts
     rates = np.minimum(counts / spans, 1 - 1e-9)
     log_ratios = counts * np.log(rates / usual)
     log_ratios += (spans - counts) * np.log((1 - rates) / (1 - usual))
     log_ratios *= rates / (1 - rates) >= _MIN_ODDS_RATIO * usual / (1 - usual)
     best = int(log_ratios.argmax())
-    if log_ratios[best] < _MIN_LOG_RATIO + math.log(background.num_fellows):
+    if log_ratios[best] < _MIN_LOG_RATIO + math.log(baseline.num_others):
         return None
 
     hits = hits[best:]
-    hits = hits[np.argmax(delays_s[hits] <= 5 * np.median(delays_s[hits])) :]  # or start-up made it
+    # Leading hits that are much larger than the rest come from start-up.
+    hits = hits[np.argmax(delays_s[hits] <= 5 * np.median(delays_s[hits])) :]
     lasted, delay_s = int(hits[-1] - hits[0]) + 1, float(np.median(delays_s[hits]))
     is_over = length - 1 - hits[-1] > max(10, 5 * lasted / len(hits))
     episode = Episode(hits, lasted, delay_s, bool(is_over), float(log_ratios[best]))
-    is_cheap = delays_s[hits].sum() < _MIN_COST * spans[best] * background.step_s
+    is_cheap = delays_s[hits].sum() < _MIN_COST * spans[best] * baseline.step_s
     is_preemption = rates[best] < _RARE and delay_s < _LONGER_THAN_PREEMPTION_S
-    # Hits that hardly differ from the steps between them are the tail of an ordinary spread.
+    # Hits that barely exceed the steps between them are only ordinary variation.
     between_s = np.delete(delays_s[hits[0] : hits[-1] + 1], hits - hits[0]).clip(0)
-    least_gap_s = _MIN_GAP * background.thresholds_s[0]
+    least_gap_s = _MIN_GAP * baseline.thresholds_s[0]
     is_tail = not episode.is_steady and delay_s - np.median(between_s) < least_gap_s
     return None if is_cheap or is_preemption or is_tail else episode

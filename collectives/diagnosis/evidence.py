@@ -1,94 +1,109 @@
-"""Putting a late rank's episode into words: for what, by how much, and where its time went."""
+"""Build the finding for a late rank: which operations, how late, and where the time went."""
 
 import numpy as np
 
 from collectives.diagnosis.episodes import Episode
 from collectives.diagnosis.findings import Finding
 from collectives.diagnosis.grid import Grid
-from collectives.diagnosis.onsets import course_of
-from collectives.diagnosis.timeline import Lane, describe, quartile, runs
+from collectives.diagnosis.onsets import describe_onset
+from collectives.diagnosis.timeline import (
+    RankTrace,
+    describe_operations,
+    indices_by_key,
+    lower_quartile,
+)
 from hixl.base.arrays import Array
-from hixl.base.phrases import plain, seconds, sentence
+from hixl.base.phrases import count, seconds
 from hixl.trace.records import Kind
 
 
 def describe_lateness(
     kind: str, grid: Grid, row: int, episode: Episode, own_s: Array, delays_s: Array
 ) -> Finding:
-    lane, late = grid.lanes[row], _late_operations(grid, row, episode)
-    if kind == "hot_expert" and lane.load_s[late].any():
-        late = late[lane.load_s[late] > 0]
-    operations, awaited_s = lane.operations[late], lane.awaited_s[late]
-    names = sorted(lane.dump.names[i] for i in np.unique(operations["name"]))
-    groups = [lane.dump.groups[i] for i in np.unique(operations["group"])]
-    lost_s, delay_s, when = float(delays_s[episode.hits].sum()), episode.delay_s, " in each step"
-    if (operations["kind"] == Kind.COLLECTIVE).all():  # a pipeline's waits hide and add up
+    trace, late = grid.traces[row], _late_operations(grid, row, episode)
+    if kind == "hot_expert" and trace.load_s[late].any():
+        late = late[trace.load_s[late] > 0]
+    operations, lateness_s = trace.operations[late], trace.lateness_s[late]
+    names = [trace.dump.names[i] for i in np.unique(operations["name"])]
+    groups = [trace.dump.groups[i] for i in np.unique(operations["group"])]
+    called, of_groups = describe_operations(trace.dump, operations)
+    who, lost_s = f"rank {trace.rank}", float(delays_s[episode.hits].sum())
+    delay_s, is_steady = episode.delay_s, episode.is_steady
+    if (operations["kind"] == Kind.COLLECTIVE).all():
         times_a_step = max(1, round(len(late) / len(episode.hits)))
-        delay_s = min(float(np.median(awaited_s)), delay_s / times_a_step)
-        called = plain(" and ".join(names)) if len(names) < 3 else "operation"
-        when = f" for each {called}" if episode.is_steady else f" for {called}"
-    elif not episode.is_steady:
-        when = ""
-    course = course_of(episode, lane, late[0], late[-1], lost_s)
+        delay_s = min(float(np.median(lateness_s)), delay_s / times_a_step)
+        late_for = f"for {'each ' * is_steady}{called}{of_groups}"
+    else:  # the waits in a pipeline overlap, so only the delay of a whole step is meaningful
+        late_for = f"{'in each step' if is_steady else 'per step'} for {called}{of_groups}"
+    onset = describe_onset(episode, trace, late[0], late[-1], lost_s)
 
-    sample = episode.hits[:: 1 + len(episode.hits) * len(grid.lanes) // 20_000]
-    mine_s, usual_s = (np.median(each) for each in (own_s[row, sample], quartile(own_s[:, sample])))
+    sample = episode.hits[:: 1 + len(episode.hits) * len(grid.traces) // 20_000]
+    mine_s, usual_s = (
+        np.median(each) for each in (own_s[row, sample], lower_quartile(own_s[:, sample]))
+    )
     evidence = [
-        f"the others waited {seconds(awaited_s.mean())} for it on average, {len(late):,} times, in "
-        f"{' and '.join(map(describe, groups[:3]))}; once it had come, each "
-        f"took {seconds(lane.duration_s[late].mean())}",
-        f"in a step it spent {seconds(mine_s)} on its own, and they {seconds(usual_s)}",
+        f"other ranks waited for {who} in {count(len(late), 'operation')}, for "
+        f"{seconds(lateness_s.mean())} on average; after {who} arrived, an operation took "
+        f"{seconds(trace.duration_s[late].mean())} on average",
+        f"in a typical step, {who} spent {seconds(mine_s)} outside communication calls, and a "
+        f"healthy rank spent {seconds(usual_s)}",
     ]
-    expert, because = None, ""
+    expert, cause = None, ""
     if kind == "slow_rank":
-        evidence += _slow_span(lane, grid.lanes, delay_s)
+        evidence += _slow_span(trace, grid.traces, delay_s)
     else:
-        expert, because, lines = _overload(grid, row, late)
+        expert, cause, lines = _overload(grid, row, late)
         evidence += lines
     return Finding(
         kind=kind,
-        rank=lane.rank,
-        summary=sentence(
-            f"rank {lane.rank} {'was' if episode.is_over else 'has been'} {seconds(delay_s)} late"
-            f"{when}{course.how_often} {course.since}"
-            f"{because}, {course.cost}"
+        rank=trace.rank,
+        summary=(
+            f"Rank {trace.rank} {'was' if episode.is_over else 'has been'} {seconds(delay_s)} late "
+            f"{late_for} {onset.when}{cause}. {onset.cost}"
         ),
         evidence=tuple(evidence),
         group=groups[0].name if len(groups) == 1 else None,
         operation=names[0] if len(names) == 1 else None,
         expert=expert,
         delay_s=delay_s,
-        **course.fields,
+        **onset.fields,
     )
 
 
 def _late_operations(grid: Grid, row: int, episode: Episode) -> Array:
-    """Of all the rank's operations in the steps that were hit, those it was really late for."""
-    lane, ends = grid.lanes[row], grid.indices[row, np.append(grid.step_starts, -1)]
+    """Return the operations in the episode's steps for which the rank was really late."""
+    trace, ends = grid.traces[row], grid.indices[row, np.append(grid.step_starts, -1)]
     bounds = np.sort([ends[episode.hits], ends[episode.hits + 1]], axis=0).T
     indices = np.unique(np.concatenate([np.arange(start, stop) + 1 for start, stop in bounds]))
-    ordered_s = np.sort(lane.awaited_s[indices])
-    typical_s = ordered_s[np.searchsorted(np.cumsum(ordered_s), ordered_s.sum() / 4)]  # by time
-    return indices[lane.awaited_s[indices] >= min(typical_s, episode.delay_s) / 4]
+    ordered_s = np.sort(trace.lateness_s[indices])
+    # The lower quartile, weighted by time, so that many tiny waits do not count.
+    typical_s = ordered_s[np.searchsorted(np.cumsum(ordered_s), ordered_s.sum() / 4)]
+    return indices[trace.lateness_s[indices] >= min(typical_s, episode.delay_s) / 4]
 
 
 def _overload(grid: Grid, row: int, late: Array) -> tuple[int | None, str, list[str]]:
-    """The hottest expert, the cause in words, and the evidence."""
+    """Return the expert with the most tokens, the cause as a clause, and the evidence."""
     columns = 1 + np.flatnonzero(grid.is_after_experts & (grid.indices[row, 1:] >= late[0]))
-    rows = grid.gather(lane.operations["amount"] for lane in grid.lanes)[:, columns]
-    mine, usual = (np.nansum(each) / max(len(columns), 1) for each in (rows[row], quartile(rows)))
-    evidence = [f"it had {mine:,.0f} tokens each time and they {usual:,.0f}, so the card is sound"]
-    expert, share = _hottest_expert(grid.lanes[row])
+    rows = grid.gather(trace.operations["amount"] for trace in grid.traces)[:, columns]
+    mine, usual = (
+        np.nansum(each) / max(len(columns), 1) for each in (rows[row], lower_quartile(rows))
+    )
+    rank = grid.traces[row].rank
+    evidence = [
+        f"rank {rank} processed {mine:,.0f} tokens per dispatch, and a healthy rank {usual:,.0f}; "
+        "the extra tokens explain the delay, so the device itself is not slow"
+    ]
+    expert, share = _hottest_expert(grid.traces[row])
     if expert is None:
-        return None, " because it has too many tokens", evidence
-    evidence.append(f"expert {expert} got {share:.0%} of its tokens")
-    return expert, f" because its expert {expert} draws too many tokens", evidence
+        return None, ", because it receives too many tokens", evidence
+    evidence.append(f"expert {expert} received {share:.0%} of the tokens sent to rank {rank}")
+    return expert, f", because its expert {expert} receives too many tokens", evidence
 
 
-def _hottest_expert(lane: Lane) -> tuple[int | None, float]:
+def _hottest_expert(trace: RankTrace) -> tuple[int | None, float]:
     loads = [
         pair
-        for load in lane.dump.expert_loads
+        for load in trace.dump.expert_loads
         for pair in zip(load.rows, load.experts, strict=True)
     ]
     if not (total := sum(rows for rows, _ in loads)):
@@ -97,25 +112,28 @@ def _hottest_expert(lane: Lane) -> tuple[int | None, float]:
     return expert, rows / total
 
 
-def _slow_span(lane: Lane, lanes: list[Lane], delay_s: float) -> list[str]:
-    """The narrowest of the program's spans that holds the extra time."""
-    if not (mine := _span_lengths_s(lane)):
+def _slow_span(trace: RankTrace, traces: list[RankTrace], delay_s: float) -> list[str]:
+    """Name the shortest `hixl.trace.span` that contains the rank's extra time."""
+    if not (mine := _span_lengths_s(trace)):
         return []
-    others = [_span_lengths_s(each) for each in lanes[:: 1 + len(lanes) // 8] if each is not lane]
+    others = [
+        _span_lengths_s(each) for each in traces[:: 1 + len(traces) // 8] if each is not trace
+    ]
     usual = {name: min((each[name] for each in others if name in each), default=0) for name in mine}
     longer = [name for name in mine if mine[name] - usual[name] >= delay_s / 4]
     return [
-        f"its span {name[:100]!r} takes {seconds(mine[name])}, theirs {seconds(usual[name])}"
+        f"the span {name[:100]!r} takes {seconds(mine[name])} on rank {trace.rank}, and "
+        f"{seconds(usual[name])} on a healthy rank"
         for name in sorted(longer, key=mine.__getitem__)[:1]
     ]
 
 
-def _span_lengths_s(lane: Lane) -> dict[str, float]:
-    every = lane.dump.operations
+def _span_lengths_s(trace: RankTrace) -> dict[str, float]:
+    every = trace.dump.operations
     spans = every[(every["kind"] == Kind.SPAN) & (every["end"] > 0)]
     lengths_s = (spans["end"] - spans["arrival"]) * 1e-9
     return {
-        lane.dump.names[spans["name"][part[0]]]: float(lengths_s[part].mean())
-        for part in runs(spans["name"])
+        trace.dump.names[spans["name"][part[0]]]: float(lengths_s[part].mean())
+        for part in indices_by_key(spans["name"])
         if len(part) > 2
     }

@@ -1,14 +1,40 @@
-"""A finding, and the order in which findings are told."""
+"""`Finding`, and the order in which findings are listed."""
 
 from dataclasses import dataclass
 
-# Whatever stops or spoils a job comes before whatever slows it.
-_GRAVITY = {"non_finite": 3, "mismatch": 2, "missing_rank": 1}
+# Problems that stop a job or corrupt its results come before problems that only slow it down.
+_SEVERITY = {"non_finite": 3, "mismatch": 2, "missing_rank": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """Ranks are the job's. A field that does not apply, or that the dumps cannot give, is None."""
+    """One problem in a job, such as a slow rank or a hang.
+
+    Ranks are global ranks, not ranks within a group. A field is None if it does not apply, or if
+    the input does not contain it.
+
+    Attributes:
+        kind: `"non_finite"`, `"mismatch"`, `"missing_rank"`, `"slow_rank"`, `"hot_expert"`,
+            `"slow_link"`, `"slow_receiver"` or `"slow_path"`.
+        rank: The rank that causes the problem. None for a `slow_link`.
+        src: The sending rank of a `slow_link` or `slow_path`.
+        dst: The receiving rank of a `slow_link` or `slow_path`.
+        summary: What happened, in one to three sentences.
+        evidence: The observations that support the finding, one for each line of the report.
+        group: The name of the affected group.
+        operation: The name of the affected operation. For a wait matrix, the phase.
+        expert: For a `hot_expert`, the expert on `rank` that received the most tokens.
+        delay_s: The typical delay of one affected operation, in seconds. For a late rank in a
+            pipeline, the delay of one step.
+        lost_s: The total time lost, in seconds. For a hang, how long the ranks waited. Ranks that
+            are late together share one loss, so do not add their values.
+        lost_share: The share of time lost while the problem lasted, from 0 to 1. For a wait matrix,
+            the share of the total wait time.
+        onset_s: When the problem began, in seconds after the job started.
+        onset_step: The step in which the problem began, as marked by `hixl.trace.step`. For wait
+            matrices, the round, counted from 1.
+        onset_sequence: The sequence number, within its group, of the first affected operation.
+    """
 
     kind: str
     rank: int | None = None
@@ -19,19 +45,19 @@ class Finding:
     group: str | None = None
     operation: str | None = None
     expert: int | None = None
-    delay_s: float | None = None  # each time that it strikes
-    lost_s: float | None = None  # in all
-    lost_share: float | None = None  # of the time since the onset; in a matrix, of all waiting
-    onset_s: float | None = None  # after the job began
-    onset_step: int | None = None  # as the program marked it; in a log, the round
-    onset_sequence: int | None = None  # in the group
+    delay_s: float | None = None
+    lost_s: float | None = None
+    lost_share: float | None = None
+    onset_s: float | None = None
+    onset_step: int | None = None
+    onset_sequence: int | None = None
 
 
 def worst_first(findings: list[Finding]) -> list[Finding]:
-    """Each culprit once for each kind, as it showed most plainly."""
+    """Sort the findings, and keep only the worst for each kind and rank or link."""
     ordered = sorted(
         findings,
-        key=lambda each: (_GRAVITY.get(each.kind, 0), each.lost_s or 0, each.lost_share or 0),
+        key=lambda each: (_SEVERITY.get(each.kind, 0), each.lost_s or 0, each.lost_share or 0),
         reverse=True,
     )
     distinct: dict[tuple[object, ...], Finding] = {}

@@ -1,8 +1,9 @@
-"""Findings from wait matrices, where `M[i][j]` is how long rank i waited for rank j.
+"""Analyse wait matrices, in which `M[i][j]` is how long rank i waited for rank j.
 
-A late rank is waited for but does not wait, so the smaller of `M[i][j]` and `M[j][i]` is what
-that pair costs in health, however many ranks are slow. Its median, taken apart for pairs within
-a server and across servers, is the *level* that cells are held against.
+Other ranks wait for a late rank, but the late rank does not wait for them. So the smaller of
+`M[i][j]` and `M[j][i]` is the pair's normal wait, however many ranks are slow. Cells are compared
+with the median of these values, the *level*. Pairs within a server and pairs across servers each
+have their own level.
 """
 
 from collections import defaultdict
@@ -15,15 +16,15 @@ from collectives.diagnosis.findings import Finding
 from hixl.base.arrays import Array
 from hixl.base.phrases import count, sentence
 
-_LINE_RATIO, _CELL_RATIO = 2.5, 4.0  # a whole row or column is evidence enough at less
-_LEAST_LEVEL = 5  # of whole numbers, which cannot show small ones
-_DWARFED = 0.1  # of the worst fault's extra wait in a cell
+_LINE_RATIO, _CELL_RATIO = 2.5, 4.0  # times the level: for a row or column, and for one cell
+_MIN_LEVEL = 5  # in a matrix of integers, where smaller values are too coarse
+_NEGLIGIBLE = 0.1  # faults below this share of the worst fault's extra wait are dropped
 _MAX_SERVER_SIZE = 64
 
 
-class Rounds(NamedTuple):
-    source: str  # what kind of file, in words
-    phases: dict[str, list[Array]]  # a row that is not known is NaN
+class WaitMatrices(NamedTuple):
+    source: str  # the kind of file, as shown to the user
+    phases: dict[str, list[Array]]  # a matrix for each round; unknown rows are NaN
     notes: list[str]
 
 
@@ -40,8 +41,8 @@ class _Excess(NamedTuple):
     total: float
 
 
-def find_in_rounds(rounds: Rounds) -> Iterator[Finding]:
-    for phase, matrices in rounds.phases.items():
+def find_in_matrices(waits: WaitMatrices) -> Iterator[Finding]:
+    for phase, matrices in waits.phases.items():
         seen: dict[_Culprit, dict[int, _Excess]] = defaultdict(dict)
         for number, matrix in enumerate(matrices):
             for culprit, excess in _examine(matrix).items():
@@ -59,7 +60,7 @@ def _examine(matrix: Array) -> dict[_Culprit, _Excess]:
     level = _level(matrix)
     ratios, extra = matrix / level, matrix - level
     is_high = (ratios >= _LINE_RATIO) & (extra >= level.max())
-    # Some pairs never talk, as when only like-numbered cards cross between servers.
+    # Some pairs never communicate, for example if only equal device ids connect across servers.
     is_used = ~np.isnan(matrix) & ((matrix > 0) | ~_is_sparse(matrix))
     found = {}
 
@@ -78,16 +79,18 @@ def _examine(matrix: Array) -> dict[_Culprit, _Excess]:
     enough = np.maximum(0.6 * is_used.sum(axis=1), 2)
     for rank in np.flatnonzero(is_high.sum(axis=1) >= enough).tolist():
         blame(_Culprit("slow_receiver", rank), np.s_[rank, :])
-    is_stark = is_high & (ratios >= _stark_ratio(ratios[is_used])) & (extra >= 2 * level.max())
-    cells = np.argwhere(is_stark)[np.argsort(-extra[is_stark])][:size]
+    is_outlier = is_high & (ratios >= _outlier_ratio(ratios[is_used])) & (extra >= 2 * level.max())
+    cells = np.argwhere(is_outlier)[np.argsort(-extra[is_outlier])][:size]
     for dst, src in cells.tolist():
         blame(_Culprit("slow_link", src=src, dst=dst), (dst, src))
     worst = max((excess.cell for excess in found.values()), default=0)
-    return {culprit: excess for culprit, excess in found.items() if excess.cell >= _DWARFED * worst}
+    return {
+        culprit: excess for culprit, excess in found.items() if excess.cell >= _NEGLIGIBLE * worst
+    }
 
 
-def _stark_ratio(ratios: Array) -> float:
-    """Among many cells that vary much, some are high by chance."""
+def _outlier_ratio(ratios: Array) -> float:
+    """Return the ratio above which one cell is a fault. A large, noisy matrix needs more."""
     if len(logs := np.log(ratios[ratios > 0])) < 100:
         return _CELL_RATIO
     middle, high = np.quantile(logs, [0.5, 0.84])  # a standard deviation apart
@@ -96,7 +99,7 @@ def _stark_ratio(ratios: Array) -> float:
 
 
 def _is_sparse(matrix: Array) -> np.bool_:
-    """Whether the pairs that wait both ways are some, but few."""
+    """Check whether many pairs never communicate, so that a zero means an unused pair."""
     return np.bool_(
         len(matrix) <= np.sum(np.minimum(matrix, matrix.T) > 0) < 0.75 * np.sum(matrix >= 0)
     )
@@ -105,8 +108,8 @@ def _is_sparse(matrix: Array) -> np.bool_:
 def _level(matrix: Array) -> Array:
     size, pairs = len(matrix), np.fmin(matrix, matrix.T)
     known = matrix[~np.isnan(matrix)]
-    is_whole = bool(np.all(known == np.round(known)))
-    least = _LEAST_LEVEL if is_whole else max(known.max(initial=0) * 1e-6, 1e-300)
+    is_integer = bool(np.all(known == np.round(known)))
+    least = _MIN_LEVEL if is_integer else max(known.max(initial=0) * 1e-6, 1e-300)
     rows, columns = np.nonzero(pairs > 0)
     if len(rows) < min(size, 4):
         return np.full((size, size), float(least))
@@ -115,7 +118,7 @@ def _level(matrix: Array) -> Array:
     logs = np.log(pairs[rows, columns])
 
     def fit(server_size: int) -> tuple[float, int, float, float]:
-        """How badly servers of that size explain the pairs, and the two levels."""
+        """Return the fitting error for this server size, the size, and the two log levels."""
         is_within = rows // server_size == columns // server_size
         if is_within.all() or not is_within.any():
             return np.abs(logs - np.median(logs)).sum(), size, np.median(logs), np.median(logs)
@@ -135,25 +138,29 @@ def _finding(
     first, ratio = min(by_round), float(np.median([each.ratio for each in by_round.values()]))
     share = sum(each.total for each in by_round.values()) / sum(totals[first:])
     times = f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.1f}"
-    what, shape = {
-        "slow_rank": (f"rank {culprit.rank} is late: the others wait", f"column {culprit.rank}"),
-        "slow_receiver": (f"rank {culprit.rank} receives slowly: it waits", f"row {culprit.rank}"),
-        "slow_link": (
-            f"the link from rank {culprit.src} to rank {culprit.dst} is slow: its receiver waits",
-            f"row {culprit.dst}, column {culprit.src}",
-        ),
-    }[culprit.kind]
+    rank, src, dst = culprit.rank, culprit.src, culprit.dst
+    waits = f"{times} times as long as usual"
+    if culprit.kind == "slow_rank":
+        what, cells = f"rank {rank} is late: the other ranks wait {waits} for it", f"column {rank}"
+    elif culprit.kind == "slow_receiver":
+        what, cells = f"rank {rank} receives data slowly: it waits {waits}", f"row {rank}"
+    else:
+        what = f"the link from rank {src} to rank {dst} is slow: rank {dst} waits {waits} for it"
+        cells = f"row {dst}, column {src}"
     since = f" since round {first + 1}" if len(totals) > 1 else ""
     where = f" in {phase}" if phase else ""
     cell = np.median([each.cell for each in by_round.values()])
-    evidence = [f"{shape} of the {phase or 'wait'} matrix is {cell:,.4g} above the usual level"]
+    evidence = [
+        f"{cells} of the {phase or 'wait'} matrix is {cell:,.4g} above the usual wait, in the "
+        "file's time unit"
+    ]
     if len(totals) > 1:
-        evidence.append(f"in {len(by_round)} of {count(len(totals), 'round')}")
+        evidence.append(f"this was seen in {len(by_round)} of {count(len(totals), 'round')}")
     return Finding(
         **culprit._asdict(),
         summary=sentence(
-            f"{what} {times} times as long as usual{where}{since}, "
-            f"which is {share:.0%} of all the waiting"
+            f"{what}{where}{since}. "
+            f"The extra wait is {share:.0%} of the total wait time of all ranks"
         ),
         evidence=tuple(evidence),
         operation=phase or None,

@@ -1,61 +1,68 @@
-"""Ranks that made another call than the rest."""
+"""Find ranks that called a different operation, or used different arguments, than the others."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
+from collectives.diagnosis.calls import MAX_EVIDENCE_LINES, Call, minority_ranks
 from collectives.diagnosis.findings import Finding
 from collectives.diagnosis.timeline import Timeline
-from collectives.diagnosis.visits import MAX_LINES, Visit, odd_ones
 from hixl.base.phrases import plain, ranks_by_value, sentence
 from hixl.trace.records import Kind, Status
 
-_MAX_MISMATCHES = 64  # of one rank
+_MAX_MISMATCHES = 64  # for each rank
 
 
 def find_mismatches(timeline: Timeline) -> Iterator[Finding]:
-    meetings: dict[object, dict[int, Visit]] = defaultdict(dict)
+    by_operation: dict[object, dict[int, Call]] = defaultdict(dict)
     for rank, dump in timeline.dumps.items():
         every = dump.operations
         chosen = every[(every["status"] == Status.MISMATCH) & (every["kind"] <= Kind.RECV)]
-        for visit in (Visit(dump, record) for record in chosen[:_MAX_MISMATCHES]):
-            meetings[visit.place or _detail(visit)].setdefault(rank, visit)
-    for visits in meetings.values():
-        calls = {rank: _call(visit) for rank, visit in visits.items()}
-        evidence = tuple(f"{who}: {call}" for call, who in ranks_by_value(calls).items())
-        for rank, what in _odd_calls(timeline, visits, calls):
+        for call in (Call(dump, record) for record in chosen[:_MAX_MISMATCHES]):
+            by_operation[call.collective_id or _detail(call)].setdefault(rank, call)
+    for calls in by_operation.values():
+        signatures = {rank: _signature(call) for rank, call in calls.items()}
+        evidence = tuple(
+            f"{who}: called {text}" for text, who in ranks_by_value(signatures).items()
+        )
+        for rank, what in _differing_calls(timeline, calls, signatures):
             yield Finding(
                 kind="mismatch",
                 rank=rank,
                 summary=sentence(what),
-                evidence=evidence[:MAX_LINES],
-                **visits.get(rank, visits[min(visits)]).fields(),
+                evidence=evidence[:MAX_EVIDENCE_LINES],
+                **calls.get(rank, calls[min(calls)]).fields(),
             )
 
 
-def _odd_calls(
-    timeline: Timeline, visits: dict[int, Visit], calls: dict[int, str]
+def _differing_calls(
+    timeline: Timeline, calls: dict[int, Call], signatures: dict[int, str]
 ) -> Iterator[tuple[int, str]]:
-    first = visits[min(visits)]
-    members = first.dump.groups[first.record["group"]].members if first.place else ()
-    if len(set(calls.values())) == 1 and len(absent := set(members) - timeline.dumps.keys()) == 1:
+    first = calls[min(calls)]
+    members = first.dump.groups[first.record["group"]].members if first.collective_id else ()
+    if (
+        len(set(signatures.values())) == 1
+        and len(absent := set(members) - timeline.dumps.keys()) == 1
+    ):
         yield (
             min(absent),
-            f"rank {min(absent)}, whose dump is missing, made another call at {first}",
+            f"rank {min(absent)}, whose dump is missing, made a call that does not match "
+            f"{first} on the other ranks",
         )
         return
-    for rank in odd_ones(calls):
-        other = next((each for each in calls if calls[each] != calls[rank]), None)
-        if other is None or not first.place:
-            yield rank, f"the {visits[rank]} on rank {rank} did not match: {_detail(visits[rank])}"
+    for rank in minority_ranks(signatures):
+        other = next((each for each in signatures if signatures[each] != signatures[rank]), None)
+        if other is None or not first.collective_id:
+            yield rank, f"rank {rank} had a mismatch in {calls[rank]}: {_detail(calls[rank])}"
         else:
-            theirs = f"rank {other} called {calls[other]}"
-            yield rank, f"rank {rank} called {calls[rank]} where {theirs}, at {visits[other]}"
+            theirs = f"rank {other} called {signatures[other]}"
+            where = f"The mismatch is in {calls[other]}"
+            yield rank, f"rank {rank} called {signatures[rank]}, but {theirs}. {where}"
 
 
-def _detail(visit: Visit) -> str:
-    return plain(visit.dump.names[visit.record["detail"]])
+def _detail(call: Call) -> str:
+    return plain(call.dump.names[call.record["detail"]])
 
 
-def _call(visit: Visit) -> str:
-    name, detail = plain(visit.name), _detail(visit)
+def _signature(call: Call) -> str:
+    name, detail = plain(call.name), _detail(call)
     return f"{name} ({detail})" if detail and name != "barrier" else name

@@ -1,32 +1,37 @@
-"""When an episode began and what it has cost, as fields of a finding and in words."""
+"""Describe when an episode began and how much time it cost, as fields of a finding and as text."""
 
 from typing import Any, NamedTuple
 
 from collectives.diagnosis.episodes import Episode
-from collectives.diagnosis.timeline import Lane
+from collectives.diagnosis.timeline import RankTrace
 from hixl.base.phrases import plain, seconds
 
 
-class Course(NamedTuple):
+class Onset(NamedTuple):
     fields: dict[str, Any]
-    how_often: str  # empty if it is steady
-    since: str
-    cost: str
+    when: str  # such as "in 10 of 28 steps since step 12 (1.2 s into the job)"
+    cost: str  # a whole sentence
 
 
-def course_of(episode: Episode, lane: Lane, first: int, last: int, lost_s: float) -> Course:
-    """`first` and `last` are the lane's operations at the episode's two ends."""
-    operation = lane.operations[first]
-    onset_s = float(lane.arrival_s[first] - lane.own_s[first])
+def describe_onset(
+    episode: Episode, trace: RankTrace, first: int, last: int, lost_s: float
+) -> Onset:
+    """`first` and `last` are the indices in `trace` of the first and last delayed operations."""
+    operation = trace.operations[first]
+    onset_s = float(trace.arrival_s[first] - trace.own_s[first])
     stop = last if episode.is_over else -1
-    elapsed_s = float(lane.arrival_s[stop] + lane.duration_s[stop]) - onset_s
+    elapsed_s = float(trace.arrival_s[stop] + trace.duration_s[stop]) - onset_s
     share = min(1.0, lost_s / max(elapsed_s, 1e-9))
     if episode.hits[0] > max(1, episode.num_steps / len(episode.hits)) or episode.is_over:
-        since = f"since {_moment(lane, first)} ({seconds(onset_s)} in)"
+        since = f"since {_describe_position(trace, first)} ({seconds(onset_s)} into the job)"
     else:
-        since = "since before the oldest record" if lane.dump.num_dropped else "since the start"
+        since = (
+            "since before the oldest recorded operation"
+            if trace.dump.num_dropped
+            else "since the start"
+        )
     if episode.is_over:
-        since = f"{since.replace('since', 'from', 1)} until {_moment(lane, last)}"
+        since = f"{since.replace('since', 'from', 1)} until {_describe_position(trace, last)}"
     fields = {
         "lost_s": lost_s,
         "lost_share": share,
@@ -34,13 +39,13 @@ def course_of(episode: Episode, lane: Lane, first: int, last: int, lost_s: float
         "onset_step": int(operation["step"]) if operation["step"] >= 0 else None,
         "onset_sequence": int(operation["sequence"]) if operation["sequence"] >= 0 else None,
     }
-    how_often = "" if episode.is_steady else f" in {len(episode.hits)} of {episode.num_steps} steps"
-    cost = f"which has cost the job {seconds(lost_s)}, or {share:.0%} of that time"
-    return Course(fields, how_often, since, cost)
+    how_often = "" if episode.is_steady else f"in {len(episode.hits)} of {episode.num_steps} steps "
+    cost = f"This has cost the job {seconds(lost_s)}, or {share:.0%} of the time in that period."
+    return Onset(fields, how_often + since, cost)
 
 
-def _moment(lane: Lane, index: int) -> str:
-    step, sequence = lane.operations[["step", "sequence"]][index].tolist()
-    if lane.is_marked and step >= 0:
+def _describe_position(trace: RankTrace, index: int) -> str:
+    step, sequence = trace.operations[["step", "sequence"]][index].tolist()
+    if trace.has_step_marks and step >= 0:
         return f"step {step}"
-    return f"{plain(lane.name(index))} number {sequence if sequence >= 0 else index}"
+    return f"{plain(trace.name(index))} number {sequence if sequence >= 0 else index}"

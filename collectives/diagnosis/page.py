@@ -1,4 +1,7 @@
-"""A diagnosis as one web page. It is built as a tree, so no text can ever become markup."""
+"""Render a diagnosis as one HTML page.
+
+The page is built as an element tree, so text from a dump can never become markup.
+"""
 
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, tostring
@@ -95,7 +98,7 @@ def _draw_heat_map(parent: Element, heat_map: HeatMap) -> None:
     rows, columns, most = heat_map.rows, heat_map.columns, heat_map.most
     width = _HEIGHT if rows == columns else 900
     pitch, rise = width / len(columns), _HEIGHT / len(rows)
-    scale = f"The darkest is {heat_map.text(most)}. Point at a cell for its value."
+    scale = f"The darkest colour is {heat_map.text(most)}. Hover over a cell to see its value."
     svg = _figure(parent, heat_map.title, scale, width, heat_map.column_title)
     turned = f"translate(12 {_HEIGHT / 2}) rotate(-90)"
     _add(svg, "text", heat_map.row_title, transform=turned, text_anchor="middle")
@@ -114,7 +117,7 @@ def _draw_heat_map(parent: Element, heat_map: HeatMap) -> None:
         corner = {"x": round(_LEFT + column * pitch, 2), "y": round(row * rise, 2)}
         cell = _add(svg, "rect", fill=shade(value, most), **corner, **size)
         where = f"{heat_map.row_title} {rows[row]}, {heat_map.column_title} {columns[column]}"
-        _add(cell, "title", f"{where}: {'not known' if np.isnan(value) else heat_map.text(value)}")
+        _add(cell, "title", f"{where}: {'unknown' if np.isnan(value) else heat_map.text(value)}")
 
 
 def _draw_loads(
@@ -122,7 +125,7 @@ def _draw_loads(
 ) -> None:
     shown = sorted(sorted(rows, key=rows.__getitem__)[-_MAX_BARS:])
     most, pitch = max(rows.values()), min(40, 900 / len(shown))
-    scale = f"The tallest is {count(most, 'token')}. Shades alternate by rank."
+    scale = f"The tallest bar is {count(most, 'token')}. The colour alternates between ranks."
     svg = _figure(parent, "Expert load", scale, pitch * len(shown), "expert")
     _label_columns(svg, [str(expert) for expert, _ in shown], pitch)
     for index, (expert, rank) in enumerate(shown):

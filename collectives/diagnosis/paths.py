@@ -1,11 +1,11 @@
-"""Ranks that reach their own server by ZeroMQ, where their like use memory."""
+"""Find ranks that use ZeroMQ within their own server, where other ranks use shared memory."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from collectives.diagnosis.findings import Finding
-from collectives.diagnosis.timeline import Lane, Timeline
+from collectives.diagnosis.timeline import RankTrace, Timeline, describe_path
 from hixl.base.phrases import name_ranks, seconds, sentence
 from hixl.trace.records import PATHS, Kind
 
@@ -13,29 +13,30 @@ _ZMQ = PATHS.index("zmq")
 
 
 def find_slow_paths(timeline: Timeline) -> list[Finding]:
-    lanes = timeline.lanes.values()
-    return [*(each for lane in lanes for each in _in_groups(lane)), *_in_transfers(timeline)]
+    traces = timeline.traces.values()
+    return [*(each for trace in traces for each in _in_groups(trace)), *_in_transfers(timeline)]
 
 
-def _in_groups(lane: Lane) -> Iterator[Finding]:
-    """The one that fell back shares memory with nobody, and is not its server's first."""
-    for group in lane.dump.groups:
-        if len(group.sharers) == 1 and lane.rank in group.neighbours[1:]:
-            apart = [peer for peer in group.neighbours if peer != lane.rank]
-            waits = lane.dump.waits[np.isin(lane.dump.waits["peer"], apart)]
+def _in_groups(trace: RankTrace) -> Iterator[Finding]:
+    """A rank fell back if it shares memory with no peer and is not its server's first rank."""
+    for group in trace.dump.groups:
+        if len(group.sharers) == 1 and trace.rank in group.neighbours[1:]:
+            local_peers = [peer for peer in group.neighbours if peer != trace.rank]
+            waits = trace.dump.waits[np.isin(trace.dump.waits["peer"], local_peers)]
             lost_s = float(waits["transit_s"].sum(dtype=float))
             yield Finding(
                 kind="slow_path",
-                rank=lane.rank,
-                src=apart[0],
-                dst=lane.rank,
+                rank=trace.rank,
+                src=local_peers[0],
+                dst=trace.rank,
                 summary=sentence(
-                    f"rank {lane.rank} has reached {name_ranks(apart)} of its own server by ZeroMQ "
-                    f"since the start, which has cost about {seconds(lost_s)}"
+                    f"rank {trace.rank} uses ZeroMQ instead of shared memory in group "
+                    f"{group.name[:100]!r} to reach {name_ranks(local_peers)} on the same server. "
+                    f"This has cost about {seconds(lost_s)} since the start"
                 ),
                 evidence=(
-                    f"it could not map the shared memory of group {group.name!r}: is it in another "
-                    "container, or run by another user?",
+                    f"rank {trace.rank} could not map the group's shared memory; check whether it "
+                    "runs in another container or as another user",
                 ),
                 group=group.name,
                 lost_s=lost_s,
@@ -48,31 +49,35 @@ def _in_transfers(timeline: Timeline) -> Iterator[Finding]:
     ids: dict[str, int] = {}
     for rank, dump in timeline.dumps.items():
         servers[rank] = ids.setdefault(dump.process.server_id, len(ids))
-    near = {}
-    for rank, lane in timeline.lanes.items():
-        peers = np.minimum(lane.operations["peer"], timeline.size)
-        is_near = (servers[peers] == servers[rank]) & (peers != rank)
-        near[rank] = np.flatnonzero(is_near & (lane.operations["kind"] >= Kind.READ))
-    paths = {rank: timeline.lanes[rank].operations["path"][at] for rank, at in near.items()}
+    local = {}
+    for rank, trace in timeline.traces.items():
+        peers = np.minimum(trace.operations["peer"], timeline.size)
+        is_local = (servers[peers] == servers[rank]) & (peers != rank)
+        local[rank] = np.flatnonzero(is_local & (trace.operations["kind"] >= Kind.READ))
+    paths = {rank: timeline.traces[rank].operations["path"][at] for rank, at in local.items()}
     faster = {PATHS[path] for each in paths.values() for path in np.unique(each)} - {"zmq"}
     if not faster:
         return
-    for rank, lane in timeline.lanes.items():
-        slow = near[rank][paths[rank] == _ZMQ]
-        for peer in np.unique(lane.operations["peer"][slow]).tolist():
-            at = slow[lane.operations["peer"][slow] == peer]
-            reads = lane.operations["kind"][at[0]] == Kind.READ
-            lost_s = float(lane.duration_s[at].sum())
+    for rank, trace in timeline.traces.items():
+        slow = local[rank][paths[rank] == _ZMQ]
+        for peer in np.unique(trace.operations["peer"][slow]).tolist():
+            at = slow[trace.operations["peer"][slow] == peer]
+            reads = trace.operations["kind"][at[0]] == Kind.READ
+            lost_s = float(trace.duration_s[at].sum())
             yield Finding(
                 kind="slow_path",
                 rank=rank,
                 src=peer if reads else rank,
                 dst=rank if reads else peer,
                 summary=sentence(
-                    f"rank {rank} reaches the memory of rank {peer}, on its own server, by ZeroMQ, "
-                    f"which has taken {seconds(lost_s)}"
+                    f"rank {rank} {'reads from' if reads else 'writes to'} rank {peer} over "
+                    f"ZeroMQ, although both are on the same server. These transfers have taken "
+                    f"{seconds(lost_s)} in total"
                 ),
-                evidence=(f"other transfers within a server go by {' or '.join(sorted(faster))}",),
+                evidence=(
+                    "other transfers within a server use a faster path: "
+                    + " or ".join(map(describe_path, sorted(faster))),
+                ),
                 lost_s=lost_s,
-                onset_s=float(lane.arrival_s[at[0]]),
+                onset_s=float(trace.arrival_s[at[0]]),
             )

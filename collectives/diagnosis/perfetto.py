@@ -1,4 +1,4 @@
-"""Writing dumps as a timeline in Chrome's trace format, which Perfetto opens."""
+"""Export dumps as a timeline in Chrome's trace format, which Perfetto opens."""
 
 import gzip
 import json
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from collectives.diagnosis.sources import load
-from collectives.diagnosis.timeline import Timeline, runs
+from collectives.diagnosis.timeline import Timeline, indices_by_key
 from hixl.errors import UsageError
 from hixl.trace.dumps import Dump
 from hixl.trace.records import PATHS, Kind, Status
@@ -30,12 +30,26 @@ _MAX_ROWS = 64  # of one track, for operations that overlap
 
 
 def export_timeline(*paths: str | os.PathLike[str], output: str | os.PathLike[str]) -> list[str]:
-    """Gzipped if `output` ends in `.gz`. Returns notes on whatever was left out."""
+    """Write the operations of all ranks as one timeline for Perfetto.
+
+    Args:
+        *paths: Files or folders, of any kind that `diagnose` reads. Wait matrices are ignored,
+            because they have no timestamps.
+        output: The JSON file to write. It is gzipped if its name ends in `.gz`. An existing file
+            is replaced.
+
+    Returns:
+        Notes about input that was skipped or ignored.
+
+    Raises:
+        UsageError: A named file cannot be read, no file has timestamps, or `output` cannot be
+            written.
+    """
     inputs, notes = load([Path(path) for path in paths])
     timelines = [each for each in inputs if isinstance(each, Timeline)]
     if not timelines:
-        raise UsageError("a wait matrix has no times, so it makes no timeline")
-    dumps = [dump for each in timelines for dump in (*each.dumps.values(), *each.helpers)]
+        raise UsageError("a wait matrix has no timestamps, so it cannot be exported as a timeline")
+    dumps = [dump for each in timelines for dump in (*each.dumps.values(), *each.other_processes)]
     starts = [
         int(d.operations["arrival"].min()) + d.clock_offset_ns for d in dumps if len(d.operations)
     ]
@@ -66,9 +80,12 @@ def _events(dump: Dump, pid: int, zero_ns: int) -> Iterator[dict[str, Any]]:
     }
 
     ends_ns = np.maximum(operations["end"], operations["arrival"])
-    steps = np.flatnonzero(operations["kind"] == Kind.STEP)  # each lasts until the next
+    steps = np.flatnonzero(operations["kind"] == Kind.STEP)  # a step lasts until the next step
     ends_ns[steps] = np.append(operations["arrival"][steps], ends_ns.max(initial=0))[1:]
-    waits = {int(dump.waits["operation"][part[0]]): part for part in runs(dump.waits["operation"])}
+    waits = {
+        int(dump.waits["operation"][part[0]]): part
+        for part in indices_by_key(dump.waits["operation"])
+    }
     open_until: dict[tuple[str, int], list[int]] = {}
     tids: dict[tuple[str, int], int] = {}
     for index in np.argsort(operations["arrival"], kind="stable").tolist():
@@ -98,7 +115,7 @@ def _events(dump: Dump, pid: int, zero_ns: int) -> Iterator[dict[str, Any]]:
 def _free_row(
     open_until: dict[tuple[str, int], list[int]], kind: Kind, arrival_ns: int, end_ns: int
 ) -> tuple[str, int]:
-    """The slices of one row must lie apart, or for spans, wholly inside each other."""
+    """Find a row in which the slice overlaps no other. A span may lie fully inside another."""
     for number in range(_MAX_ROWS):
         stack = open_until.setdefault(row := (_TRACKS[kind], number), [])
         while stack and stack[-1] <= arrival_ns:

@@ -1,8 +1,7 @@
-"""A job's dumps, arranged for comparing its ranks.
+"""A job's dumps, arranged so that its ranks can be compared.
 
-A rank's *own time* is all that it does not spend blocked, in a call or in a wait for one, and its
-*lane* is its finished operations in order. Only lengths of time are compared between ranks, so no
-clocks need agree.
+A rank's *own time* is the time that it is not blocked in a call, or in a wait for a background
+operation. Only durations are compared between ranks, so their clocks do not need to agree.
 """
 
 from collections import defaultdict
@@ -14,95 +13,129 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from hixl.base.arrays import Array
-from hixl.base.phrases import name_ranks
+from hixl.base.phrases import name_ranks, plain
 from hixl.trace.dumps import Dump
 from hixl.trace.records import Group, Kind, Status
 
 GroupKey: TypeAlias = tuple[str, int, int]
 
 _MIN_STEPS = 8
-_MAX_ANCHORS_TRIED = 32
+_MAX_SIGNATURES_TRIED = 32
 
 
-class Lane:
+class RankTrace:
+    """The successful operations of one rank, in the order in which they began.
+
+    Each array has one entry for each operation.
+
+    Attributes:
+        dump_indices: The operation's index in `dump.operations`.
+        arrival_s: When the rank entered the operation, in seconds after the job started.
+        blocked_s: How long the rank was blocked during the operation. For a background operation,
+            this can be less than `duration_s`.
+        own_s: The own time since the previous operation.
+        queued_s: The part of `own_s` that the rank spent waiting for a CPU core.
+        load_s: The part of `own_s` that extra MoE tokens explain. Set by `find_late_ranks`.
+        lateness_s: How long the other ranks waited for this rank. Set by `find_late_ranks`.
+        is_crowded: The host has more ranks than cores.
+    """
+
     def __init__(self, dump: Dump) -> None:
         self.dump, self.rank = dump, dump.process.rank
         every = dump.operations
         is_timed = (every["status"] == Status.SUCCEEDED) & (every["end"] >= every["arrival"])
         chosen = np.flatnonzero(is_timed & (every["kind"] < Kind.WAIT))
-        self.origins = chosen[np.argsort(every["arrival"][chosen], kind="stable")]
-        self.operations = operations = every[self.origins]
+        self.dump_indices = chosen[np.argsort(every["arrival"][chosen], kind="stable")]
+        self.operations = operations = every[self.dump_indices]
 
         zero_ns = dump.process.started_ns or int(operations["arrival"][:1].sum())
         self.arrival_s = (operations["arrival"] - float(zero_ns)) * 1e-9
         self.duration_s = (operations["end"] - operations["arrival"]) * 1e-9
         blocks = every[is_timed & (every["kind"] <= Kind.WAIT) & (every["is_background"] == 0)]
         before, after = (_blocked_until(blocks, operations[x]) for x in ("arrival", "end"))
-        self.blocked_s = (after - before) * 1e-9  # during each; work may hide one in the background
+        self.blocked_s = (after - before) * 1e-9
         own_ns = operations["arrival"] - before
-        self.own_s = np.diff(own_ns, prepend=own_ns[:1]) * 1e-9  # since the one before
-        self.queued_s = self.own_s * operations["queued"] / 255  # for a core of a crowded host
-        self.load_s = np.zeros(len(operations))  # the part of it that extra tokens explain
-        self.awaited_s = np.zeros(len(operations))  # how long the others waited for it in each
+        self.own_s = np.diff(own_ns, prepend=own_ns[:1]) * 1e-9
+        self.queued_s = self.own_s * operations["queued"] / 255
+        self.load_s = np.zeros(len(operations))
+        self.lateness_s = np.zeros(len(operations))
         self.is_crowded = any(group.is_crowded for group in dump.groups)
 
     @property
     def work_s(self) -> Array:
+        """The own time, without the time spent waiting for a core."""
         return self.own_s - self.queued_s
 
     @cached_property
-    def is_marked(self) -> bool:
+    def has_step_marks(self) -> bool:
         return int(np.count_nonzero(np.diff(self.operations["step"]))) >= _MIN_STEPS
 
     @cached_property
     def steps(self) -> Array:
-        """A number for each operation's step, which rises by one. They need not be marked."""
-        if self.is_marked:
+        """The step of each operation, numbered from 0. Without marks, steps are inferred."""
+        if self.has_step_marks:
             is_last = np.diff(self.operations["step"], append=-1) != 0
         else:
-            is_last = self._anchors()
+            is_last = self._infer_step_ends()
         return np.cumsum(is_last) - is_last
 
     def name(self, index: int) -> str:
         return self.dump.names[self.operations["name"][index]]
 
-    def _anchors(self) -> Array:
-        """The rarest operation that recurs at even intervals ends a step; or else, each does."""
+    def _infer_step_ends(self) -> Array:
+        """Assume that a step ends with the rarest operation that repeats at regular intervals.
+
+        If there is no such operation, each operation is a step.
+        """
         operations = self.operations
-        looks = operations["nbytes"] * (operations["amount"] == 0)
+        signatures = operations["nbytes"] * (operations["amount"] == 0)
         for part in ("name", "group", "peer"):
-            looks = looks * 1_000_003 + operations[part]
-        distinct, counts = np.unique(looks, return_counts=True)
+            signatures = signatures * 1_000_003 + operations[part]
+        distinct, counts = np.unique(signatures, return_counts=True)
         recurring = np.flatnonzero(counts >= _MIN_STEPS)
-        for index in recurring[np.argsort(counts[recurring], kind="stable")][:_MAX_ANCHORS_TRIED]:
-            gaps = np.diff(np.flatnonzero(is_anchor := looks == distinct[index]))
+        for index in recurring[np.argsort(counts[recurring], kind="stable")][
+            :_MAX_SIGNATURES_TRIED
+        ]:
+            gaps = np.diff(np.flatnonzero(is_step_end := signatures == distinct[index]))
             usual = np.sort(gaps)[len(gaps) // 2]
-            if np.mean(gaps == usual) >= 0.8 and usual * len(gaps) >= len(looks) / 2:
-                return is_anchor
-        return np.ones(len(looks), bool)
+            if np.mean(gaps == usual) >= 0.8 and usual * len(gaps) >= len(signatures) / 2:
+                return is_step_end
+        return np.ones(len(signatures), bool)
 
 
-class Seat(NamedTuple):
-    lane: Lane
-    indices: Array  # in the lane
+class Participant(NamedTuple):
+    trace: RankTrace
+    indices: Array  # into `trace.operations`
 
 
-class Circle(NamedTuple):
-    """Ranks that wait for each other: a group, or the two ends of a stream of messages."""
+class SyncGroup(NamedTuple):
+    """Ranks that wait for each other: a group, or a sender and its receiver."""
 
     name: str
-    seats: list[Seat]
-    is_messages: bool
+    participants: list[Participant]
+    is_point_to_point: bool
 
 
 @dataclass
 class Timeline:
-    source: str  # what kind of files, in words
-    dumps: dict[int, Dump]  # by rank
-    shows_stalls: bool = True  # a profiler's window opens and closes anywhere
-    has_ends: bool = True  # or the reader has had to infer them
-    is_too_short: bool = False  # to tell whether a rank is slow
-    helpers: list[Dump] = field(default_factory=list)  # of the ranks' other processes
+    """The dumps of one job.
+
+    Attributes:
+        source: The kind of files, as shown to the user.
+        dumps: The dump of each rank.
+        can_show_hangs: False for profiler output, which can start and stop in any operation.
+        has_end_times: False if the reader had to infer when operations ended.
+        is_too_short: There are too few steps to decide whether a rank is slow.
+        other_processes: The dumps of the ranks' other processes, such as children.
+        notes: What is missing or was ignored.
+    """
+
+    source: str
+    dumps: dict[int, Dump]
+    can_show_hangs: bool = True
+    has_end_times: bool = True
+    is_too_short: bool = False
+    other_processes: list[Dump] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @cached_property
@@ -110,34 +143,41 @@ class Timeline:
         return max(max(rank + 1, dump.process.world_size) for rank, dump in self.dumps.items())
 
     @cached_property
-    def lanes(self) -> dict[int, Lane]:
-        return {rank: Lane(dump) for rank, dump in sorted(self.dumps.items())}
+    def traces(self) -> dict[int, RankTrace]:
+        return {rank: RankTrace(dump) for rank, dump in sorted(self.dumps.items())}
 
-    def circles(self) -> Iterator[Circle]:
-        seats: dict[tuple[GroupKey, tuple[int, ...] | None], list[Seat]] = defaultdict(list)
-        for rank, lane in self.lanes.items():
-            operations, groups = lane.operations, lane.dump.groups
+    def sync_groups(self) -> Iterator[SyncGroup]:
+        participants: dict[tuple[GroupKey, tuple[int, ...] | None], list[Participant]] = (
+            defaultdict(list)
+        )
+        for rank, trace in self.traces.items():
+            operations, groups = trace.operations, trace.dump.groups
             shared = np.flatnonzero((operations["group"] >= 0) & (operations["sequence"] >= 0))
             group, kind, peer = (operations[x][shared] for x in ("group", "kind", "peer"))
             peer = np.where(kind == Kind.COLLECTIVE, -1, peer)
-            for part in runs((group.astype(np.int64) << 32) + ((peer + 1) << 8) + kind):
+            for part in indices_by_key((group.astype(np.int64) << 32) + ((peer + 1) << 8) + kind):
                 first = part[0]
-                ends = _ends(kind[first], rank, int(peer[first]))
-                seats[key_of(groups[group[first]]), ends].append(Seat(lane, shared[part]))
-        for ((name, *_), ends), members in seats.items():
+                ends = _sender_and_receiver(kind[first], rank, int(peer[first]))
+                participants[group_key(groups[group[first]]), ends].append(
+                    Participant(trace, shared[part])
+                )
+        for ((name, *_), ends), members in participants.items():
             if len(members) > 1:
-                yield Circle(name, members, ends is not None)
+                yield SyncGroup(name, members, ends is not None)
 
 
-def _ends(kind: int, rank: int, peer: int) -> tuple[int, ...] | None:
-    """Of a message. Some profilers name neither, but number their pair's messages alike."""
+def _sender_and_receiver(kind: int, rank: int, peer: int) -> tuple[int, ...] | None:
+    """Return None for a collective, and an empty tuple if the peer is not recorded.
+
+    Profilers that record no peer give a message the same sequence number on both ranks.
+    """
     if kind == Kind.COLLECTIVE:
         return None
     return () if peer < 0 else (rank, peer) if kind == Kind.SEND else (peer, rank)
 
 
 def _blocked_until(blocks: Array, times: Array) -> Array:
-    """How much of the time before each the `blocks` cover, in nanoseconds. They may overlap."""
+    """For each time, return how many nanoseconds before it the overlapping `blocks` cover."""
     blocks = blocks[np.argsort(blocks["arrival"], kind="stable")]
     ends = np.append(0, np.maximum.accumulate(blocks["end"]))
     totals = np.append(0, np.cumsum(ends[1:] - np.maximum(blocks["arrival"], ends[:-1])))
@@ -145,27 +185,40 @@ def _blocked_until(blocks: Array, times: Array) -> Array:
     return totals[begun] - np.maximum(0, ends[begun] - times)
 
 
-def describe(group: Group) -> str:
-    """The names of a job's groups need not differ."""
-    words = f"group {group.name[:100]!r}"
+def describe_group(group: Group) -> str:
+    """Name a group. Groups from `split` can share a name, so their ranks are listed too."""
+    text = f"group {group.name[:100]!r}"
     if group.members and "/" in group.name:
-        words += f" ({name_ranks(group.members)[:100]})"
-    return words
+        text += f" ({name_ranks(group.members)[:100]})"
+    return text
 
 
-def key_of(group: Group) -> GroupKey:
-    """The same on all members."""
+def describe_operations(dump: Dump, operations: Array) -> tuple[str, str]:
+    """Name some records' operations and groups, as in "all_reduce" and " of group 'world'"."""
+    names = sorted(plain(dump.names[index]) for index in np.unique(operations["name"]))
+    groups = [dump.groups[index] for index in np.unique(operations["group"]) if index >= 0]
+    where = " and ".join(map(describe_group, groups[:3])) + " and others" * (len(groups) > 3)
+    return " and ".join(names[:3]) + " and others" * (len(names) > 3), where and f" of {where}"
+
+
+def describe_path(path: str) -> str:
+    names = {"shm": "shared memory", "zmq": "ZeroMQ", "mapped": "mapped memory"}
+    return names.get(path, path)
+
+
+def group_key(group: Group) -> GroupKey:
+    """Return a key that identifies the group, and is the same on all its members."""
     return group.name, hash(group.members), group.serial
 
 
-def runs(keys: Array) -> list[Array]:
-    """The indices that share each key, in their order."""
+def indices_by_key(keys: Array) -> list[Array]:
+    """For each distinct key, in sorted order, return the indices at which it occurs."""
     order = np.argsort(keys, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else []
 
 
-def quartile(values: Array) -> Array:
-    """Of each column's known values, the one a quarter of the way up: a healthy rank's."""
+def lower_quartile(values: Array) -> Array:
+    """Return each column's lower quartile, ignoring NaN. It represents a healthy rank."""
     known = np.count_nonzero(~np.isnan(values), axis=0)
     at = np.maximum(known - 1, 0) // 4
     return np.take_along_axis(np.sort(values, axis=0), at[None], axis=0)[0]

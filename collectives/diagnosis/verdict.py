@@ -1,4 +1,4 @@
-"""From files to a diagnosis."""
+"""Run all checks on the inputs, and combine their findings into a `Diagnosis`."""
 
 import os
 from dataclasses import asdict, dataclass, field
@@ -10,13 +10,13 @@ from collectives.diagnosis.findings import Finding, worst_first
 from collectives.diagnosis.hangs import find_hangs
 from collectives.diagnosis.lateness import find_late_ranks
 from collectives.diagnosis.links import find_slow_links
-from collectives.diagnosis.matrices import Rounds, find_in_rounds
+from collectives.diagnosis.matrices import WaitMatrices, find_in_matrices
 from collectives.diagnosis.mismatches import find_mismatches
 from collectives.diagnosis.non_finite import find_non_finite
 from collectives.diagnosis.page import render_page
 from collectives.diagnosis.paths import find_slow_paths
 from collectives.diagnosis.sources import load
-from collectives.diagnosis.sources.own import timeline_of
+from collectives.diagnosis.sources.hixl_dumps import timeline_of
 from collectives.diagnosis.timeline import Timeline
 from hixl.base.phrases import count, name_ranks
 from hixl.trace.live import running_dumps
@@ -24,15 +24,30 @@ from hixl.trace.live import running_dumps
 
 @dataclass(frozen=True)
 class Diagnosis:
-    verdict: str  # one sentence
-    findings: list[Finding]  # worst first
+    """The result of `diagnose` or `diagnose_running`.
+
+    Attributes:
+        verdict: The summary of the worst finding, followed by the other ranks that have a finding
+            of the same kind. If there are no findings, it says so.
+        findings: All findings, worst first.
+        sources: A line for each input, with its kind and its numbers of ranks and records.
+        notes: What was missing, truncated or ignored. If there are notes, the answer is partial.
+    """
+
+    verdict: str
+    findings: list[Finding]
     sources: list[str]
-    notes: list[str]  # on whatever was missing or left out
+    notes: list[str]
     _pictures: Pictures = field(repr=False)
-    _has_ended: bool = field(repr=False)  # as far as the dumps say
+    _has_ended: bool = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `hixl diagnose --json` prints."""
+        """Convert the diagnosis to the object that `hixl diagnose --json` prints.
+
+        Returns:
+            A dict with the keys `verdict`, `findings`, `sources`, `is_partial` and `notes`. Each
+            finding is a dict of its fields that are not None.
+        """
         findings = [
             {name: value for name, value in asdict(each).items() if value is not None}
             for each in self.findings
@@ -41,21 +56,62 @@ class Diagnosis:
         return {"verdict": self.verdict, "findings": findings, **context}
 
     def to_html(self) -> str:
-        """One page, which needs no other file and runs no script."""
+        """Render the diagnosis and its charts as a web page.
+
+        Returns:
+            One HTML document, which needs no other file and contains no script.
+        """
         return render_page(self.verdict, self.findings, self.sources, self.notes, self._pictures)
 
 
+def pictures_of(diagnosis: Diagnosis) -> Pictures:
+    """Return the chart data, for rendering in a terminal."""
+    return diagnosis._pictures  # noqa: SLF001
+
+
+def has_job_ended(diagnosis: Diagnosis) -> bool:
+    """Check whether every dump records how its process ended."""
+    return diagnosis._has_ended  # noqa: SLF001
+
+
 def diagnose(*paths: str | os.PathLike[str]) -> Diagnosis:
-    """Of files and folders of any kind that docs/diagnosis.md lists. Others raise `UsageError`."""
+    """Find slow ranks, slow links, hangs, mismatched calls and NaNs in a job's dumps.
+
+    The kind of each file is detected from its content. A file in a folder that cannot be read is
+    skipped, with a note in the result.
+
+    Args:
+        *paths: Files, or folders to search recursively. They may hold hixl dumps, PyTorch Flight
+            Recorder dumps or profiler traces, Ascend profiler output, DeepXTrace logs, or wait
+            matrices in JSON, CSV or npy. Files may be gzipped.
+
+    Returns:
+        The diagnosis. Its `findings` are empty if no problem was found.
+
+    Raises:
+        UsageError: No path is given, a named file cannot be read, no file can be read at all, or
+            there are more than 100,000 files.
+    """
     return examine(*load([Path(path) for path in paths]))
 
 
 def diagnose_running(
     job: str | None = None, folder: str | os.PathLike[str] | None = None
 ) -> Diagnosis:
-    """Of this host's part of a running job: the one named, or tracing to `folder`, or the only.
+    """Diagnose a job that is running on this host.
 
-    Other hosts' latest dumps in `folder` count too.
+    The traces are read from the ranks' shared memory, so this also works if the job hangs.
+
+    Args:
+        job: The job's name, as `hixl smi` shows it. By default, the only running job.
+        folder: The job's `--trace` folder. It selects the job, and the dumps in it are used for
+            the ranks on other hosts.
+
+    Returns:
+        The diagnosis of the job up to now.
+
+    Raises:
+        UsageError: No such job is running, several jobs match, or no dump in `folder` can be read.
     """
     dumps = running_dumps(job, None if folder is None else Path(folder))
     if folder is not None and any(Path(folder).glob("*.trace")):
@@ -66,12 +122,13 @@ def diagnose_running(
     return examine([timeline_of(dumps)], [])
 
 
-def examine(inputs: list[Timeline | Rounds], notes: list[str]) -> Diagnosis:
+def examine(inputs: list[Timeline | WaitMatrices], notes: list[str]) -> Diagnosis:
+    """Run all checks on loaded inputs. `notes` holds the notes from loading, and is extended."""
     findings: list[Finding] = []
     sources, pictures = [], Pictures([], {})
     for each in inputs:
-        if isinstance(each, Rounds):
-            findings += find_in_rounds(each)
+        if isinstance(each, WaitMatrices):
+            findings += find_in_matrices(each)
             for phase, matrices in each.phases.items():
                 pictures.heat_maps.extend(matrix_pictures(phase, matrices))
             sources.append(
@@ -80,22 +137,22 @@ def examine(inputs: list[Timeline | Rounds], notes: list[str]) -> Diagnosis:
         else:
             charts = Charts(each)
             hangs = []
-            if each.shows_stalls:
+            if each.can_show_hangs:
                 hangs = list(find_hangs(each))
                 findings += [*find_non_finite(each), *find_mismatches(each), *hangs]
             delays = [*find_late_ranks(each, charts), *find_slow_links(each, charts)]
             findings += [*delays, *find_slow_paths(each)]
             heat_maps, expert_rows = charts.pictures()
-            # They show only operations that ended, so beside a hang they would point elsewhere.
+            # Heat maps show only finished operations, so for a hang they suggest the wrong rank.
             pictures.heat_maps.extend(heat_maps if delays or not hangs else [])
             pictures.expert_rows.update(expert_rows)
             records = sum(len(dump.operations) for dump in each.dumps.values())
             sources.append(
                 f"{each.source}: {count(len(each.dumps), 'rank')}, {count(records, 'record')}"
             )
-            notes += _gaps(each)
+            notes += _missing_data_notes(each)
             if each.is_too_short and not findings:
-                notes.append("the ranks share too few operations to tell whether one is slow")
+                notes.append("there are too few common operations to decide whether a rank is slow")
         notes += each.notes
     findings = worst_first(findings)
     dumps = [dump for each in inputs if isinstance(each, Timeline) for dump in each.dumps.values()]
@@ -104,27 +161,32 @@ def examine(inputs: list[Timeline | Rounds], notes: list[str]) -> Diagnosis:
     return Diagnosis(verdict, findings, sources, notes, pictures, has_ended)
 
 
-def _gaps(timeline: Timeline) -> list[str]:
+def _missing_data_notes(timeline: Timeline) -> list[str]:
     missing = set(range(timeline.size)) - timeline.dumps.keys()
     cut = [rank for rank, dump in timeline.dumps.items() if dump.is_cut_short]
     notes = []
     if missing:
-        notes.append(f"the files of {name_ranks(missing)} are missing, out of {timeline.size}")
+        notes.append(
+            f"there is no file for {name_ranks(missing)} (the job has {timeline.size} ranks)"
+        )
     if cut:
-        notes.append(f"the files of {name_ranks(cut)} are truncated")
+        notes.append(f"the data of {name_ranks(cut)} is truncated")
     return notes
 
 
 def _verdict(findings: list[Finding], servers: dict[int, str], is_partial: bool) -> str:
     if not findings:
-        where = " in what could be read" if is_partial else ""
+        where = " in the available data" if is_partial else ""
         return f"No slow rank, slow link or hang was found{where}."
     worst = findings[0]
-    alike = {each.rank for each in findings if each.kind == worst.kind and each.rank is not None}
-    if len(alike) < 2 or worst.rank is None:
+    same_kind = {
+        each.rank for each in findings if each.kind == worst.kind and each.rank is not None
+    }
+    if len(same_kind) < 2 or worst.rank is None:
         return worst.summary
     server = servers.get(worst.rank, "")
-    its_ranks = {rank for rank, its in servers.items() if its == server}
-    is_server = len(alike) < len(servers) and alike == its_ranks
-    whole = f", which is the rest of server {server!r}" if is_server else ""
-    return f"{worst.summary[:-1]}; likewise {name_ranks(alike - {worst.rank})}{whole}."
+    server_ranks = {rank for rank, server_id in servers.items() if server_id == server}
+    is_server = len(same_kind) < len(servers) and same_kind == server_ranks
+    others = name_ranks(same_kind - {worst.rank})
+    whole = f", so all ranks of server {server!r} are affected" if is_server else ""
+    return f"{worst.summary} The same problem was found on {others}{whole}."

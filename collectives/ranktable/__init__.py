@@ -1,4 +1,4 @@
-"""HCCL rank tables: which device of which server each rank is."""
+"""Read, check and write HCCL rank tables, which assign each rank to a device on a server."""
 
 from collectives.ranktable.model import Fault, Placement, RankTable, RankTableError
 from collectives.ranktable.reader import load, parse

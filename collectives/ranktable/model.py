@@ -1,4 +1,4 @@
-"""What a rank table says, whichever dialect it said it in."""
+"""The contents of a rank table, independent of its format."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,15 @@ MAX_RANKS = 65_536
 
 
 class Fault(NamedTuple):
-    path: str  # such as $.server_list[0].device[2].rank_id
+    """A problem in a rank table. Warnings have this type too.
+
+    Attributes:
+        path: The JSON path of the value, such as `$.server_list[0].device[2].rank_id`. It is `$`
+            for a problem with the whole file.
+        message: What is wrong with the value.
+    """
+
+    path: str
     message: str
 
     def __str__(self) -> str:
@@ -18,6 +26,17 @@ class Fault(NamedTuple):
 
 
 class RankTableError(UsageError):
+    """A rank table cannot be read, or is invalid.
+
+    Args:
+        message: The error's text, which lists the faults.
+        faults: The problems that were found.
+
+    Attributes:
+        faults: A tuple of up to 1,000 `Fault`s. It is empty if the file cannot be read or is too
+            large.
+    """
+
     def __init__(self, message: str, faults: Sequence[Fault] = ()) -> None:
         super().__init__(message)
         self.faults = tuple(faults)
@@ -25,7 +44,17 @@ class RankTableError(UsageError):
 
 @dataclass(frozen=True)
 class Placement:
-    """The server's name and the device's address are labels: nothing dials or resolves them."""
+    """The server and the device of one rank.
+
+    The server id and the address are only labels. hixl never resolves, binds or connects to them.
+
+    Attributes:
+        rank: The rank in the job, from 0.
+        server_id: The name of the server. In version 2.0, the `net_instance_id` of layer 0.
+        device_id: The number of the device on its server, from 0 to 1023.
+        device_ip: The device's address as the table gives it, or None if there is none.
+        super_pod_id: The super pod of the server. None except in version 1.2 with super pods.
+    """
 
     rank: int
     server_id: str
@@ -36,13 +65,22 @@ class Placement:
 
 @dataclass(frozen=True)
 class RankTable:
-    format: str  # 1.0, 1.2, 2.0, legacy-cloud or legacy-lab
-    ranks: tuple[Placement, ...]  # by rank
+    """A valid rank table, as `load` and `parse` return it.
+
+    Attributes:
+        format: `"1.0"`, `"1.2"`, `"2.0"`, `"legacy-cloud"` or `"legacy-lab"`.
+        ranks: The placement of each rank, indexed by rank.
+        warnings: The problems that did not make the table invalid. After 1,000 of them, a last
+            warning says that the rest are not listed.
+    """
+
+    format: str
+    ranks: tuple[Placement, ...]
     warnings: tuple[Fault, ...] = ()
 
     @property
     def servers(self) -> dict[str, list[Placement]]:
-        """In the order of their first ranks."""
+        """The placements for each server id. Servers are ordered by their lowest rank."""
         servers: dict[str, list[Placement]] = {}
         for placement in self.ranks:
             servers.setdefault(placement.server_id, []).append(placement)

@@ -1,11 +1,12 @@
-"""From a file to a checked table."""
+"""Load a rank table from a file or from text, and check it."""
 
 import os
 from pathlib import Path
 
 from collectives.ranktable import dialects
-from collectives.ranktable.document import Node, Report, TooManyFaults, read_json
+from collectives.ranktable.document import Node, Report, TooManyFaultsError
 from collectives.ranktable.model import Fault, RankTable, RankTableError
+from collectives.ranktable.syntax import read_json
 from hixl.base.phrases import count
 from hixl.base.units import MiB, format_bytes
 
@@ -13,13 +14,23 @@ MAX_FILE_BYTES = 256 * MiB
 
 
 def load(path: str | os.PathLike[str], *, strict: bool = False) -> RankTable:
-    """Raises `RankTableError` with every fault.
+    """Read and check a rank table file.
 
-    What HCCL would refuse but has only one meaning is a warning, or if `strict`, a fault.
+    Args:
+        path: A JSON file of at most 256 MiB, in UTF-8, UTF-16 or UTF-32.
+        strict: Refuse everything that HCCL would refuse. By default, a problem that leaves the
+            meaning clear, such as a comment or an unquoted number, is only a warning.
+
+    Returns:
+        The table, with its warnings.
+
+    Raises:
+        RankTableError: The file cannot be read, is too large, or has faults. The error lists up to
+            1,000 faults.
     """
     try:
         with open(path, "rb") as file:
-            _check_size(os.fstat(file.fileno()).st_size, str(path))  # a pipe's is 0
+            _check_size(os.fstat(file.fileno()).st_size, str(path))  # a pipe reports size 0
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise RankTableError(f"cannot read the rank table {path}: {error.strerror}") from None
@@ -30,7 +41,18 @@ def load(path: str | os.PathLike[str], *, strict: bool = False) -> RankTable:
 
 
 def parse(text: str | bytes, *, strict: bool = False) -> RankTable:
-    """As `load`, from the file's contents."""
+    """Check a rank table that is already in memory.
+
+    Args:
+        text: The JSON text, of at most 256 MiB. Bytes may be UTF-8, UTF-16 or UTF-32.
+        strict: Refuse everything that HCCL would refuse, as in `load`.
+
+    Returns:
+        The table, with its warnings.
+
+    Raises:
+        RankTableError: The text is too large or has faults. The error lists up to 1,000 faults.
+    """
     data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
     return _read(data, Report(strict), "the rank table")
 
@@ -40,7 +62,7 @@ def _check_size(nbytes: int, name: str) -> None:
         raise RankTableError(f"{name} is larger than {format_bytes(MAX_FILE_BYTES)}")
 
 
-def _refusal(heading: str, faults: list[Fault]) -> RankTableError:
+def _table_error(heading: str, faults: list[Fault]) -> RankTableError:
     return RankTableError("\n  ".join([heading, *map(str, faults)]), faults)
 
 
@@ -50,17 +72,18 @@ def _read(data: bytes, report: Report, name: str) -> RankTable:
     try:
         root = read_json(data, report)
         table = _read_dialect(root) if root else None
-    except TooManyFaults:
-        raise _refusal(
-            f"{name} was read as far as its first {len(faults):,} faults:", faults
+    except TooManyFaultsError:
+        raise _table_error(
+            f"{name} was read only up to the first {len(faults):,} faults:", faults
         ) from None
     if faults:
-        raise _refusal(f"{name} has {count(len(faults), 'fault')}:", faults)
+        raise _table_error(f"{name} has {count(len(faults), 'fault')}:", faults)
     assert root is not None and table is not None
     for server_id, placements in table.servers.items():
         if placements[-1].rank - placements[0].rank >= len(placements):
             root.warn(
-                f"the ranks of server {server_id!r} are not consecutive, as HCCL's manual asks"
+                f"the ranks of server {server_id!r} are not consecutive; "
+                "HCCL's manual asks for consecutive ranks"
             )
     return RankTable(table.format, table.ranks, tuple(report.warnings))
 
@@ -71,15 +94,17 @@ def _read_dialect(root: Node) -> RankTable | None:
         version = node.text()
     elif root["server_list"].present and not root["group_list"].present:
         version = "1.2" if root["super_pod_list"].present else "1.0"
-        node.lapse(f"is missing; the table has the form of version {version}")
+        node.strict_fault(f"is missing; the table has the form of version {version}")
     else:
         version = "legacy-lab" if root["deploy_mode"].present else "legacy-cloud"
 
     status = root["status"]
     if status.value == "initializing":
-        return status.fault('is "initializing": whatever writes this table has not finished')
+        return status.fault(
+            'is "initializing": the program that writes this table has not finished'
+        )
     if status.value != "completed" and (status.present or version != "2.0"):
-        (status.fault if status.present else status.lapse)(status.complaint('"completed"'))
+        (status.fault if status.present else status.strict_fault)(status.must_be('"completed"'))
 
     match version:
         case "1.0" | "1.2":
@@ -89,5 +114,5 @@ def _read_dialect(root: Node) -> RankTable | None:
         case "legacy-lab" | "legacy-cloud" if not node.present:
             return RankTable(version, dialects.read_groups(root, lab=version == "legacy-lab"))
         case str():
-            node.fault(node.complaint('"1.0", "1.2", "2.0", or absent in a legacy table'))
+            node.fault(node.must_be('"1.0", "1.2", "2.0", or absent in a legacy table'))
     return None

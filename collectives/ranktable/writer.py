@@ -1,20 +1,35 @@
-"""Writing a table for a simulated cluster."""
+"""Write a rank table for a simulated cluster."""
 
 import ipaddress
 import json
 from collections.abc import Sequence
 
+from collectives.ranktable.devices import MAX_DEVICE_ID
 from collectives.ranktable.model import MAX_RANKS
-from collectives.ranktable.roster import MAX_DEVICE_ID
 from hixl.errors import UsageError
 
-_FIRST_ADDRESS = ipaddress.IPv4Address("127.1.0.1")  # a label, and harmless if taken for more
+_FIRST_ADDRESS = ipaddress.IPv4Address("127.1.0.1")  # loopback, in case a tool connects to it
 
 
 def generate(devices_per_server: Sequence[int]) -> str:
-    """A version 1.0 table, as JSON, with a server for each entry."""
+    """Create a version 1.0 rank table.
+
+    Servers are named `server0`, `server1` and so on, and ranks are numbered server by server.
+    Device addresses count up from 127.1.0.1.
+
+    Args:
+        devices_per_server: The number of devices on each server, each from 1 to 1024.
+
+    Returns:
+        The table as JSON text.
+
+    Raises:
+        UsageError: There is no server, a number is out of range, or the total is above 65,536.
+    """
     if not devices_per_server or not all(1 <= n <= MAX_DEVICE_ID + 1 for n in devices_per_server):
-        raise UsageError(f"a table needs a server, and each needs 1 to {MAX_DEVICE_ID + 1} devices")
+        raise UsageError(
+            f"a table needs at least one server, with 1 to {MAX_DEVICE_ID + 1} devices each"
+        )
     if sum(devices_per_server) > MAX_RANKS:
         raise UsageError(f"a table holds at most {MAX_RANKS} ranks")
     servers, first_rank = [], 0

@@ -11,6 +11,7 @@ from rich.console import Console, RenderableType
 
 from collectives import diagnosis
 from collectives.diagnosis import Diagnosis
+from collectives.diagnosis.verdict import has_job_ended
 from hixl.errors import UsageError
 from hixl.trace.live import NotRunningError
 from launcher.commands.shared import SECONDS, follow, job_option, json_option
@@ -20,10 +21,22 @@ from launcher.terminal import render
 @click.command()
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
 @json_option
-@click.option("--html", type=click.Path(path_type=Path), help="Also write one page with pictures.")
-@click.option("--check", is_flag=True, help="Exit with 1 if anything is found.")
-@click.option("--watch", is_flag=True, help="Follow a running job until it ends.")
-@click.option("--interval", "interval_s", type=SECONDS, default=2, help="Of --watch.  [default: 2]")
+@click.option(
+    "--html", type=click.Path(path_type=Path), help="Also write an HTML report with charts."
+)
+@click.option("--check", is_flag=True, help="Exit with status 1 if there is a finding.")
+@click.option(
+    "--watch",
+    is_flag=True,
+    help="Repeat until the job ends, or with --check until the first finding.",
+)
+@click.option(
+    "--interval",
+    "interval_s",
+    type=SECONDS,
+    default=2,
+    help="Seconds between updates with --watch.  [default: 2]",
+)
 @job_option
 def diagnose(
     paths: tuple[Path, ...],
@@ -34,11 +47,11 @@ def diagnose(
     interval_s: float,
     job: str | None,
 ) -> None:
-    """Find the slow rank, the slow link or the hang.
+    """Find slow ranks, slow links and hangs in a job.
 
-    PATHS are files or folders of hixl's dumps, DeepXTrace logs, wait matrices (JSON, CSV, npy),
-    PyTorch Flight Recorder dumps or profiler traces, or Ascend profiler output. With none, it
-    looks at the job that is running on this host.
+    PATHS are files or folders of hixl dumps, DeepXTrace logs, wait matrices (JSON, CSV, npy),
+    PyTorch Flight Recorder dumps or profiler traces, or Ascend profiler output. Without PATHS,
+    the command reads the job that is running on this host.
 
     \b
     Examples:
@@ -47,7 +60,7 @@ def diagnose(
       hixl diagnose --watch
     """
     if job and paths:
-        raise UsageError("--job chooses a running job, so it goes without PATHS")
+        raise UsageError("--job selects a running job, so it cannot be used with PATHS")
     console = Console(highlight=False, soft_wrap=not sys.stdout.isatty())
 
     def show(found: Diagnosis) -> RenderableType | str:
@@ -71,26 +84,26 @@ def diagnose(
 def _watch(
     paths: tuple[Path, ...], job: str | None, interval_s: float, stops_at_finding: bool
 ) -> Iterator[Diagnosis]:
-    """From the ranks' memory if they run here, and otherwise from the files as they change."""
+    """Yield each changed diagnosis. Read the ranks' memory if they run here, or else the files."""
     folder = paths[0] if len(paths) == 1 else None
-    has_run, last, excuse = False, None, ""
+    has_run, last, last_reason = False, None, ""
     while not (stops_at_finding and last and last.findings):
         found, is_running = None, False
         try:
             if folder or not paths:
                 found, is_running = diagnosis.diagnose_running(job, folder), True
         except NotRunningError as error:
-            why = str(error)
+            reason = str(error)
         if not is_running and paths:
             try:
                 found = diagnosis.diagnose(*paths)
             except UsageError as error:
-                why = str(error)
-        if found is None and not has_run and why != excuse:
-            click.echo(f"hixl: waiting: {(excuse := why)}", err=True)
+                reason = str(error)
+        if found is None and not has_run and reason != last_reason:
+            click.echo(f"hixl: waiting: {(last_reason := reason)}", err=True)
         if found is not None and (last is None or found.to_dict() != last.to_dict()):
             yield (last := found)
-        if not is_running and (has_run or (found is not None and found._has_ended)):
+        if not is_running and (has_run or (found is not None and has_job_ended(found))):
             return
         has_run |= is_running
         time.sleep(interval_s)

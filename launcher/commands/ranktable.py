@@ -23,11 +23,13 @@ def ranktable() -> None:
 
 
 @ranktable.command()
-@click.option("--strict", is_flag=True, help="Refuse what HCCL would refuse.")
+@click.option("--strict", is_flag=True, help="Refuse everything that HCCL would refuse.")
 @click.option("--json", "as_json", is_flag=True, help="Print the ranks, or the faults, as JSON.")
 @click.argument("file")
 def check(file: str, strict: bool, as_json: bool) -> None:
-    """Draw a table's topology, or list its faults.
+    """Check a rank table, and show its servers and ranks or list its faults.
+
+    FILE is the table, or - for standard input. The exit status is 2 if the table has faults.
 
     \b
     Example:
@@ -51,11 +53,26 @@ def check(file: str, strict: bool, as_json: bool) -> None:
 
 
 @ranktable.command("generate")
-@click.option("--servers", type=click.IntRange(1, 65_536), default=1, show_default=True)
 @click.option(
-    "--devices", type=click.IntRange(1, 64), default=8, show_default=True, help="On each."
+    "--servers",
+    type=click.IntRange(1, 65_536),
+    default=1,
+    show_default=True,
+    help="Number of servers.",
 )
-@click.option("-o", "--output", type=Path, help="Write a new file, rather than printing.")
+@click.option(
+    "--devices",
+    type=click.IntRange(1, 64),
+    default=8,
+    show_default=True,
+    help="Number of devices on each server.",
+)
+@click.option(
+    "-o",
+    "--output",
+    type=Path,
+    help="Write to this file, which must not exist, instead of printing.",
+)
 def generate_table(servers: int, devices: int, output: Path | None) -> None:
     """Write a version 1.0 table for a simulated cluster.
 
@@ -75,7 +92,8 @@ def generate_table(servers: int, devices: int, output: Path | None) -> None:
 
 
 def _draw(table: RankTable) -> None:
-    # Imported here, so that `hixl run` starts sooner. Labels are Text: a name is never markup.
+    # Imported here, so that `hixl run` starts sooner. `Text` keeps rich from parsing a name as
+    # markup.
     from rich.console import Console
     from rich.text import Text
     from rich.tree import Tree

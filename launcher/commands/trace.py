@@ -12,7 +12,7 @@ from launcher.commands.shared import job_option
 
 @click.group()
 def trace() -> None:
-    """Take dumps from a running job, and turn dumps into a timeline.
+    """Save the traces of a running job, or export them as a timeline.
 
     \b
     Example:
@@ -24,7 +24,7 @@ def trace() -> None:
 @click.argument("folder", type=click.Path(path_type=Path))
 @job_option
 def dump(folder: Path, job: str | None) -> None:
-    """Write the traces of a running job to FOLDER, even if it hangs.
+    """Write the traces of a running job to FOLDER, even if the job hangs.
 
     \b
     Example:
@@ -35,9 +35,17 @@ def dump(folder: Path, job: str | None) -> None:
 
 @trace.command()
 @click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option("-o", "--output", default="timeline.json", show_default=True, help="May end in .gz.")
+@click.option(
+    "-o",
+    "--output",
+    default="timeline.json",
+    show_default=True,
+    help="The file to write. It is gzipped if its name ends in .gz.",
+)
 def export(paths: tuple[Path, ...], output: str) -> None:
-    """Write one timeline of all ranks, for Perfetto.
+    """Export dumps as one timeline of all ranks, which Perfetto opens.
+
+    PATHS are files or folders, as for `hixl diagnose`.
 
     \b
     Example:

@@ -142,10 +142,11 @@ def test_a_fault_is_named_by_its_path(make, path, value, cause):
         .replace("[\n", '[ // a "note"\n/* } */')
         .replace("{", '{"url": "a://b",', 1),
         generate([2, 2]).replace("}\n  ]", "},\n  ]"),
+        generate([2, 2]).replace("[\n", '[ # a "note"\n'),
     ],
-    ids=range(11),
+    ids=range(12),
 )
-def test_what_is_unambiguous_is_forgiven_unless_strict(text):
+def test_an_unambiguous_deviation_is_a_warning_unless_strict(text):
     table = parse(text)
     assert ranks_of(table) == RANKS and table.warnings
     assert faults(text, strict=True) == list(map(str, table.warnings))
@@ -166,8 +167,18 @@ def test_no_value_in_any_place_crashes_the_reader(make):
      (b'{"a": "\xe9"}', "UTF-8"), ('"' * 10**6 + "/*" * 10**5, "not JSON")],
     ids=range(6),
 )  # fmt: skip
-def test_what_is_no_table_says_why(text, cause):
+def test_a_file_that_is_not_a_table_gives_the_cause(text, cause):
     assert cause in faults(text)[0]
+
+
+def test_comments_change_neither_strings_nor_positions_nor_repeated_keys():
+    text = json.dumps(edited(v10(), "server_list[0].server_id", "a#b//c"), indent=1)
+    table = parse(text.replace("{", '{\n/* " # */ "status": "#", # x', 1))
+    assert table.ranks[0].server_id == "a#b//c"
+    comments, repeated = map(str, table.warnings)
+    assert "line 2, column 1" in comments and repeated.startswith("$.status: is given twice")
+    assert "line 4, column 6" in faults('{ # \u00e9\n// \u00e9\n/* */\n"\u00e9": }')[0]
+    assert "nesting" in faults("/**/" + "[" * 10**5)[0]
 
 
 def test_the_command_draws_or_lists_every_fault(tmp_path):

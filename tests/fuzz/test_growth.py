@@ -1,7 +1,7 @@
-"""Ten times the input costs about ten times the processor time, where a square would cost 100.
+"""Ten times the input must cost about ten times the CPU time. Quadratic code would cost 100 times.
 
-Each row makes an input of size n, and gives the call that handles it. Some are ordinary, and some
-are shaped to make a careless parser go back over what it has read.
+Each case builds an input of size n, and returns the call that handles it. Some inputs are ordinary,
+and some are designed to make a parser backtrack.
 """
 
 import gc
@@ -86,7 +86,7 @@ def tensors(n):
 
 
 def index_of_one_shard(n, folder):
-    """It spells the shard's name in another way for each tensor."""
+    """The index spells the shard's path differently for each tensor."""
     (folder / "shard").write_bytes(tensors(n))
     shards = {f"t{i}": f"{i:b}".replace("0", "./").replace("1", ".//") + "shard" for i in range(n)}
     (folder / "index.json").write_text(json.dumps({"weight_map": shards}))
@@ -118,8 +118,8 @@ def cycle_blocks(n):
         allocator.change([block], -1)
 
 
-def give_up_sends(n):
-    """Last first, from the sender's queue and from among the receiver's unmatched sends."""
+def cancel_sends(n):
+    """Cancel in reverse order, which searches the sender's queue and the unmatched sends."""
     settings = Settings(world_size=1)
     with closing(line := Line.for_world(settings)):
         comm, data = Communicator(line.session, settings, "world", [0]), bytes(20_000)
@@ -141,6 +141,11 @@ def nodes(n):
 CASES = {
     "rank table": (20, call(ranktable.parse, lambda n: ranktable.generate([8] * n))),
     "rank table of quotes": (3000, call(refusal(ranktable.parse), lambda n: '/*"\\' * n)),
+    "rank table with comments": (
+        20,
+        call(ranktable.parse, lambda n: ranktable.generate([8] * n).replace("\n", " # x\n")),
+    ),
+    "rank table of hashes": (3000, call(refusal(ranktable.parse), lambda n: '#\n"\\"/*' * n)),
     "dumps, by operations": (400, lambda n, folder: own_dumps(8, n, folder)),
     "dumps, by ranks": (8, lambda n, folder: own_dumps(n, 48, folder)),
     "flight recorder": (300, foreign(sources.flight_recorder)),
@@ -160,7 +165,7 @@ CASES = {
     "eviction": (60, call(evict, int)),
     "allocator": (1000, call(fragment, int)),
     "blocks": (200, call(cycle_blocks, int)),
-    "sends given up": (400, call(give_up_sends, int)),
+    "cancelled sends": (400, call(cancel_sends, int)),
     "prefix keys": (20_000, call(partial(prefix_keys, spec=SPEC), np.arange)),
     "chat": (1000, call(Chat.model_validate_json, chat)),
     "faults": (300, call(partial(parse_faults, world_size=8), lambda n: "hang=0-7:1 " * n)),
@@ -169,7 +174,7 @@ CASES = {
 
 
 def cpu_s(action):
-    gc.disable()  # a collection costs as much as all that earlier tests have left in the process
+    gc.disable()  # the cost of a collection depends on what earlier tests left in the process
     try:
         started = time.thread_time()
         with budget():
@@ -184,4 +189,4 @@ def test_the_cost_grows_no_faster_than_the_input(name, tmp_path_factory):
     n, prepare = CASES[name]
     small, large = (prepare(size, tmp_path_factory.mktemp("input")) for size in (n, 10 * n))
     allowed_s = MAX_RATIO * max(NOISE_S, min(cpu_s(small), cpu_s(small)))
-    assert any(cpu_s(large) < allowed_s for _ in range(3))  # noise only ever adds
+    assert any(cpu_s(large) < allowed_s for _ in range(3))  # noise can only add time

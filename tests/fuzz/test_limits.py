@@ -1,4 +1,4 @@
-"""Input past a limit in docs/limits.md is refused soon, in little memory, and told the limit."""
+"""Input beyond a limit in docs/limits.md is refused quickly, with an error that names the limit."""
 
 import gzip
 import json
@@ -15,7 +15,7 @@ import kvpool
 import launcher
 from collectives import ranktable
 from collectives.diagnosis import diagnose
-from collectives.diagnosis.sources.foreign import Scribe
+from collectives.diagnosis.sources.builder import DumpBuilder
 from hixl.base.codec import DecodeError
 from hixl.base.settings import Settings
 from hixl.base.units import GiB, KiB, MiB
@@ -38,7 +38,7 @@ def refused(phrase, function, *arguments, error=hixl.UsageError, **options):
 
 
 def nested(depth, width=1):
-    """Each level holds the one below `width` times, which a pickle writes down once."""
+    """Each level refers `width` times to the level below, which a pickle stores only once."""
     value = []
     for _ in range(depth):
         value = [value] * width
@@ -71,7 +71,10 @@ def checkpoint(path):
 
 ROW = json.dumps([0] * 4096)
 
-# The reader, the file's content, and the phrase. A pair is a beginning and a size, with a hole.
+PICKLE = b"\x80\x04"
+
+# The reader, the file's content, and a phrase of the error. A pair is the first bytes and the size
+# of a sparse file.
 FILES = {
     "table's size": (ranktable.load, lambda: (b"{", GiB), "larger than 256 MiB"),
     "table's ranks": (ranktable.load, lambda: servers_of([{}] * 65_537), "at most 65536"),
@@ -89,6 +92,16 @@ FILES = {
     "pickle's depth": (diagnose, lambda: pickle.dumps(trace_of(nested(250))), "200 deep"),
     "pickle's loop": (diagnose, lambda: b"\x80\x02]q\x00h\x00a.", "200 deep"),
     "pickle's repeats": (diagnose, lambda: pickle.dumps(trace_of(nested(40, 9))), "100 times"),
+    "pickle's memo": (diagnose, lambda: PICKLE + b"Nr\xff\xff\xff\x0f.", "memo index"),
+    "pickle's length": (diagnose, lambda: PICKLE + b"B\xff\xff\xff\xff", "damaged"),
+    "pickle's integer": (diagnose, lambda: pickle.dumps({1 << 64: 0}), "64 bits"),
+    "pickle's deep key": (diagnose, lambda: PICKLE + b"})" + b"\x85" * 300_000 + b"Ns.", "damaged"),
+    "pickle's shared key": (
+        diagnose,
+        lambda: PICKLE + b"})" + b"q\x00h\x00\x86" * 60 + b"Ns.",
+        "damaged",
+    ),
+    "pickle's persistent id": (diagnose, lambda: PICKLE + b")Q.", "more than plain data"),
     "matrix's size": (diagnose, lambda: forms.JSON.dump([[0] * 4097] * 2), "4,096 columns"),
     "matrix's holes": (diagnose, lambda: b"[" + f"[{ROW}],".encode() * 50, "1 rows of 4096"),
     "log's size": (diagnose, lambda: b"[" + b"1 " * 4097 + b"]", "4,096"),
@@ -134,11 +147,11 @@ def test_a_folder_of_too_many_files_is_refused(tmp_path, monkeypatch):
     refused("more than 2 files", diagnose, tmp_path)
 
 
-def test_another_tools_dump_has_no_more_names_than_a_record_can_number():
-    scribe = Scribe(0)
+def test_another_tools_dump_has_no_more_names_than_a_record_can_index():
+    builder = DumpBuilder(0)
     for number in range(65_536):
-        scribe.add(str(number), 1, 2)
-    refused("more than 65,536 names", scribe.finish, is_cut_short=False)
+        builder.add(str(number), 1, 2)
+    refused("more than 65,536 names", builder.finish, is_cut_short=False)
 
 
 def test_warnings_on_a_rank_table_are_listed_up_to_a_limit():
@@ -148,7 +161,7 @@ def test_warnings_on_a_rank_table_are_listed_up_to_a_limit():
 
 
 def test_a_message_cannot_claim_more_memory_than_its_bytes_could_fill():
-    """A thousand arrays within each other, each of which says that it has 500,000 items."""
+    """A thousand nested arrays, each of which claims to have 500,000 items."""
     frame = ((b"\xdd" + (500_000).to_bytes(4)) * 1000).ljust(512 * KiB, b"\0")
     tracemalloc.start()
     try:
@@ -162,7 +175,7 @@ def test_a_message_cannot_claim_more_memory_than_its_bytes_could_fill():
     ("body", "field"),
     [(Completion, {"prompt": ["x"] * 400_000}), (Chat, {"messages": [{}] * 400_000})],
 )
-def test_a_request_that_is_all_faults_is_refused_at_the_first(body, field):
+def test_a_request_with_many_errors_is_refused_at_the_first(body, field):
     text = json.dumps({"model": "toy", **field})
     error = refused("validation error", body.model_validate_json, text, error=ValueError)
     assert error.error_count() < 10

@@ -1,4 +1,4 @@
-"""Reading files of every kind that can be diagnosed. A file is known by its content alone."""
+"""Read every supported kind of input. A file's kind is detected from its content, not its name."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -6,14 +6,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from collectives.diagnosis.matrices import Rounds
-from collectives.diagnosis.sources import ascend, flight_recorder, matrices, own, profiler
+from collectives.diagnosis.matrices import WaitMatrices
+from collectives.diagnosis.sources import ascend, flight_recorder, hixl_dumps, matrices, profiler
 from collectives.diagnosis.sources.files import (
     File,
-    Irrelevant,
+    IrrelevantFileError,
+    distinguishing_numbers,
     find_in,
     list_files,
-    telling_numbers,
 )
 from collectives.diagnosis.timeline import Timeline
 from hixl.base.phrases import count, plain
@@ -26,39 +26,43 @@ _MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, Overf
 _Join = Callable[[list[Any]], Timeline]
 
 
-def load(paths: Sequence[Path]) -> tuple[list[Timeline | Rounds], list[str]]:
-    """Also gives notes. Within a folder, a file that cannot be read is one, unless all are."""
+def load(paths: Sequence[Path]) -> tuple[list[Timeline | WaitMatrices], list[str]]:
+    """Read files and folders. Return the inputs, and notes about the files that were skipped.
+
+    A bad file in a folder is skipped. It is an error if the caller named that file, or if no file
+    can be read.
+    """
     if not paths:
         raise UsageError("name a file or a folder of dumps")
-    inputs: list[Timeline | Rounds] = []
+    inputs: list[Timeline | WaitMatrices] = []
     parts: dict[_Join, list[Any]] = defaultdict(list)
-    refusals, companions = [], []
+    errors, irrelevant = [], []
     files = dict(list_files(paths))
-    numbers, find_once = telling_numbers(files), cache(find_in)
+    numbers, find_once = distinguishing_numbers(files), cache(find_in)
     for path, is_named in files.items():
         try:
             join, part = _read(File(path, numbers.get(path), find_once))
-        except Irrelevant as error:
-            companions.append(f"{path}: {error}")
+        except IrrelevantFileError as error:
+            irrelevant.append(f"{path}: {error}")
         except UsageError as error:
             if is_named:
                 raise UsageError(plain(f"{path}: {error}", 2000)) from None
-            refusals.append(f"{path}: {error}")
+            errors.append(f"{path}: {error}")
         else:
             (inputs if join is None else parts[join]).append(part)
     if not inputs and not parts:
         folders = ", ".join(map(str, paths))
-        raise UsageError(plain([*refusals, *companions, f"{folders}: there is no file"][0], 2000))
-    notes = [plain(f"skipped {why}", 2000) for why in refusals[:_MAX_NOTED_FILES]]
-    if (more := len(refusals) - len(notes)) > 0:
+        raise UsageError(plain([*errors, *irrelevant, f"{folders}: there are no files"][0], 2000))
+    notes = [plain(f"skipped {why}", 2000) for why in errors[:_MAX_NOTED_FILES]]
+    if (more := len(errors) - len(notes)) > 0:
         notes.append(f"skipped {count(more, 'more file')}")
     return [*(join(each) for join, each in parts.items()), *inputs], notes
 
 
 def _read(file: File) -> tuple[_Join | None, Any]:
-    """What the file holds, and the function that joins it to the other ranks' files."""
+    """Return the function that joins this file with the other ranks' files, and its content."""
     if file.data.startswith(MAGIC):
-        return own.timeline_of, decode(file.data)
+        return hixl_dumps.timeline_of, decode(file.data)
     if not file.is_structured:
         return None, matrices.read_table(file)
     for reader in (flight_recorder, profiler, ascend):
@@ -68,11 +72,11 @@ def _read(file: File) -> tuple[_Join | None, Any]:
             except UsageError:
                 raise
             except _MALFORMED as error:
-                raise UsageError(f"it is a damaged {reader.SOURCE}: {_damage(error)}") from None
+                raise UsageError(f"damaged {reader.SOURCE}: {_describe_damage(error)}") from None
     return None, matrices.read_document(file)
 
 
-def _damage(error: Exception) -> str:
+def _describe_damage(error: Exception) -> str:
     match error:
         case KeyError():
             return f"the field {error} is missing"

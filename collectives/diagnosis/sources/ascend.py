@@ -1,11 +1,11 @@
-"""The Ascend profiler's `communication.json`. Only starts and elapsed times are dependable."""
+"""Read the Ascend profiler's `communication.json`. Only start and elapsed times are reliable."""
 
 import re
 from contextlib import suppress
 from typing import Any
 
-from collectives.diagnosis.sources.files import File, Irrelevant
-from collectives.diagnosis.sources.foreign import Scribe, timeline_of
+from collectives.diagnosis.sources.builder import DumpBuilder, timeline_of
+from collectives.diagnosis.sources.files import File, IrrelevantFileError
 from collectives.diagnosis.timeline import Timeline
 from hixl.errors import UsageError
 from hixl.trace.dumps import Dump
@@ -15,7 +15,7 @@ SOURCE = "Ascend communication file"
 
 _TIMES = "Communication Time Info"
 _OPERATOR = re.compile(r"(?:hcom_)?([^@]{0,200}?)_++\d++_(\d{1,15})(?:_\d++)?@(.*)")
-_COMPANION_KEYS = {"parallel_group_info", "distributed_args", "ENV_VARIABLES", "rank_id"}
+_METADATA_KEYS = {"parallel_group_info", "distributed_args", "ENV_VARIABLES", "rank_id"}
 
 
 def recognises(document: Any) -> bool:
@@ -23,21 +23,21 @@ def recognises(document: Any) -> bool:
         return False
     first = next(iter(document.values()))
     is_steps = isinstance(first, dict) and bool({"collective", "p2p"} & first.keys())
-    return is_steps or bool(_COMPANION_KEYS & document.keys())
+    return is_steps or bool(_METADATA_KEYS & document.keys())
 
 
 def read(file: File) -> Dump:
     operators = [
         (step, section, key, operator[_TIMES])
         for step, sections in file.document.items()
-        if not _COMPANION_KEYS & file.document.keys()
+        if not _METADATA_KEYS & file.document.keys()
         for section in ("collective", "p2p")
         for key, operator in sections.get(section, {}).items()
         if _TIMES in operator and not key.startswith("Total")
     ]
     if not operators:
-        raise Irrelevant("it is the Ascend profiler's, but has no times; use communication.json")
-    scribe = Scribe(*_place(file))
+        raise IrrelevantFileError("this Ascend profiler file has no times; use communication.json")
+    builder = DumpBuilder(*_rank_and_world_size(file))
     for step, section, key, times in operators:
         if file.is_cut_short and "Elapse Time(ms)" not in times:
             continue
@@ -46,22 +46,22 @@ def read(file: File) -> Dump:
             match.groups() if (match := _OPERATOR.fullmatch(key)) else (key, -1, "")
         )
         is_shared = section == "collective" or name.lower() == "batchsendrecv"
-        scribe.add(
+        builder.add(
             *(name, arrival_ns, arrival_ns + round(1e6 * float(times["Elapse Time(ms)"]))),
             kind=Kind.COLLECTIVE if section == "collective" else Kind.SEND,
-            group=scribe.group(group) if is_shared else -1,
+            group=builder.group(group) if is_shared else -1,
             sequence=int(sequence),
             step=int(number[0]) if (number := re.search(r"\d{1,9}", step)) else -1,
         )
-    return scribe.finish(file.is_cut_short)
+    return builder.finish(file.is_cut_short)
 
 
 def join(dumps: list[Dump]) -> Timeline:
-    return timeline_of(SOURCE, dumps, shows_stalls=False)
+    return timeline_of(SOURCE, dumps, can_show_hangs=False)
 
 
-def _place(file: File) -> tuple[int, int]:
-    """The rank and the world's size, from the files beside it or above it, or from its folder."""
+def _rank_and_world_size(file: File) -> tuple[int, int]:
+    """Look in the metadata files in the file's folder and its parent, and then at the path."""
     rank, size = None, 0
     for folder in file.path.absolute().parents[:2]:
         for path in file.find_in(folder, "profiler_metadata.json*"):

@@ -1,4 +1,4 @@
-"""Files as they come: in folders, gzipped, in any Unicode, and perhaps cut short."""
+"""Find and read input files, which may be gzipped or truncated, and UTF-8, UTF-16 or UTF-32."""
 
 import gzip
 import io
@@ -14,12 +14,11 @@ from typing import Any
 
 import jiter
 
-from collectives.diagnosis.sources.pickles import load_plain_data
 from hixl.base.units import GiB, MiB, format_bytes
 from hixl.errors import UsageError
 from hixl.trace.records import MAX_RANKS
 
-MAX_FILE_BYTES = 2 * GiB  # once it is unzipped
+MAX_FILE_BYTES = 2 * GiB  # after decompression
 MAX_FILES = 100_000
 
 _RANK = re.compile(r"rank[-_ =]?(\d+)", re.IGNORECASE)
@@ -27,12 +26,12 @@ _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _JSON = re.compile(r'\s*(\{|\[\s*[\[{"\]])')
 
 
-class Irrelevant(UsageError):
-    """A file that a tool writes beside those that are of use."""
+class IrrelevantFileError(UsageError):
+    """A file that a profiler writes next to the useful ones. It is skipped without a note."""
 
 
 def list_files(paths: Sequence[Path]) -> Iterator[tuple[Path, bool]]:
-    """Each once, with whether it was named itself. Hidden files in folders are left out."""
+    """Yield each file once, and whether it is one of `paths`. Skip hidden files in folders."""
     seen: set[str] = set()
     for path in paths:
         for found in _walk(path) if path.is_dir() else [path]:
@@ -43,8 +42,11 @@ def list_files(paths: Sequence[Path]) -> Iterator[tuple[Path, bool]]:
                 yield found, found is path
 
 
-def telling_numbers(paths: Iterable[Path]) -> dict[Path, int]:
-    """Of files whose names differ only in numbers, the number that differs most."""
+def distinguishing_numbers(paths: Iterable[Path]) -> dict[Path, int]:
+    """Find the number in each file name that is most likely the rank.
+
+    Among names that differ only in numbers, this is the number with the most distinct values.
+    """
     alike: dict[tuple[str, ...], dict[Path, list[int]]] = defaultdict(dict)
     for path in paths:
         if numbers := re.findall(r"\d+", path.name):
@@ -64,13 +66,9 @@ def _walk(folder: Path) -> Iterator[Path]:
         yield from (path for path in paths if path.is_file())
 
 
-def _decode(data: bytes) -> str:
-    return data.decode(json.detect_encoding(data), "replace")
-
-
 def _check_size(nbytes: int) -> None:
     if nbytes > MAX_FILE_BYTES:
-        raise UsageError(f"it holds more than {format_bytes(MAX_FILE_BYTES)}")
+        raise UsageError(f"the file holds more than {format_bytes(MAX_FILE_BYTES)}")
 
 
 def find_in(folder: Path, pattern: str) -> list[Path]:
@@ -78,16 +76,18 @@ def find_in(folder: Path, pattern: str) -> list[Path]:
 
 
 class File:
+    """The content of one input file.
+
+    `number` comes from `distinguishing_numbers`. Files that are read together share a cached
+    `find_in`, so that each folder is listed only once.
+    """
+
     def __init__(
         self,
         path: Path,
         number: int | None = None,
         find_in: Callable[[Path, str], list[Path]] = find_in,
     ) -> None:
-        """`number` is the one in its name that tells it from files that are named like it.
-
-        Files that are read together share a `find_in` that remembers, so a folder is listed once.
-        """
         self.path, self._number, self.find_in, self.is_cut_short = path, number, find_in, False
         try:
             with path.open("rb") as raw:
@@ -96,12 +96,10 @@ class File:
                 self.data = self._read_all(gzip.GzipFile(fileobj=raw) if is_zipped else raw)
         except (OSError, zlib.error) as error:
             raise UsageError(getattr(error, "strerror", None) or str(error)) from None
-        if self.data.isspace() or not _decode(self.data[:8]):  # a byte-order mark is no content
-            raise UsageError("it is empty")
 
     @cached_property
     def text(self) -> str:
-        return _decode(self.data)
+        return self.data.decode(json.detect_encoding(self.data), "replace")
 
     @property
     def is_structured(self) -> bool:
@@ -109,8 +107,11 @@ class File:
 
     @cached_property
     def document(self) -> Any:
-        """Of JSON or a pickle. One that ends early gives as much as it has."""
+        """The parsed JSON or pickle. For a truncated file, the part before the cut."""
         if _PICKLE.match(self.data):
+            # Imported here, so that `pickle` is loaded only when a file needs it.
+            from collectives.diagnosis.sources.pickles import load_plain_data
+
             document, is_whole = load_plain_data(self.data)
             self.is_cut_short |= not is_whole
             return document
@@ -119,15 +120,20 @@ class File:
             return jiter.from_json(data)
         except ValueError as error:
             if not str(error).startswith("EOF"):
-                raise UsageError(f"it is not valid JSON: {error}") from None
+                raise UsageError(f"the file is not valid JSON: {error}") from None
         self.is_cut_short = True
         try:  # the last number may have lost digits
             return jiter.from_json(data.rstrip(b"0123456789.eE+-"), partial_mode=True)
         except ValueError as error:
-            raise UsageError(f"it is truncated: {error}") from None
+            raise UsageError(f"the file is truncated: {error}") from None
 
     def rank_in_path(self) -> int:
-        """The number after "rank" in its name, that which tells it apart, or its folder's."""
+        """Infer the rank from the path.
+
+        The first of these is used: the number after "rank" in the file name, the number that
+        distinguishes the file from similar ones, the number after "rank" in a folder name, the
+        last number in the file name, and the number at the end of the folder name.
+        """
         name, *folders = self.path.absolute().parts[:-4:-1]
         numbers = [*_RANK.findall(name), *([] if self._number is None else [self._number])]
         numbers += [number for folder in folders for number in _RANK.findall(folder)]
@@ -135,7 +141,7 @@ class File:
         for number in numbers:
             if int(number) < MAX_RANKS:
                 return int(number)
-        raise UsageError("nothing says which rank it is of; put that in its name, as in rank3.json")
+        raise UsageError("the file's rank is unknown; put it in the file name, as in rank3.json")
 
     def _read_all(self, source: io.BufferedIOBase) -> bytes:
         data = io.BytesIO()

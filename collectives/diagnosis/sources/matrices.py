@@ -1,4 +1,4 @@
-"""Wait matrices: DeepXTrace's logs, and plain ones in JSON, CSV or npy."""
+"""Read wait matrices from DeepXTrace logs, and from JSON, CSV or npy files."""
 
 import csv
 import io
@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from collectives.diagnosis.matrices import Rounds
-from collectives.diagnosis.sources.files import File, Irrelevant
+from collectives.diagnosis.matrices import WaitMatrices
+from collectives.diagnosis.sources.files import File, IrrelevantFileError
 from hixl.base.arrays import Array
 from hixl.base.phrases import name_ranks
 from hixl.errors import UsageError
@@ -17,8 +17,8 @@ from hixl.errors import UsageError
 MAX_SIZE = 4096
 
 _UNKNOWN = (
-    "it is not a hixl dump, a DeepXTrace log, a wait matrix, a Flight Recorder dump, a profiler's "
-    "trace or an Ascend communication.json"
+    "the file is not a hixl dump, a DeepXTrace log, a wait matrix, a Flight Recorder dump, a "
+    "PyTorch profiler trace or an Ascend communication.json"
 )
 _LOG_ROW = re.compile(r"(?:rank=(\d{1,7})\s*)?\[(\s*+\d[\d\s]*+)\]\s*+$")
 _LOG_PHASE = re.compile(r"(Dispatch|Combine) Wait Recv", re.IGNORECASE)
@@ -27,8 +27,8 @@ _NUMBER = re.compile(r"[-+]?(?:\d++\.?\d*+|\.\d++)(?:e[-+]?\d++)?|nan|-?inf", re
 _GROUPED = re.compile(r"\d{1,3}(?:([,. '\u00a0\u202f])\d{3})(?:\1\d{3})*")
 
 
-def read_document(file: File) -> Rounds:
-    """A list of rows, a list of such matrices, or an object that has some of those."""
+def read_document(file: File) -> WaitMatrices:
+    """Read a list of rows, a list of such matrices, or an object with one of those per phase."""
     document = file.document
     named = document.items() if isinstance(document, dict) else [("", document)]
     found = {
@@ -36,7 +36,7 @@ def read_document(file: File) -> Rounds:
     }
     if not found:
         raise UsageError(
-            "it is truncated before anything of use" if file.is_cut_short else _UNKNOWN
+            "the file is truncated before any useful data" if file.is_cut_short else _UNKNOWN
         )
     phases = {}
     for name, value in found.items():
@@ -47,34 +47,39 @@ def read_document(file: File) -> Rounds:
             for rows in many
             if rows and rows[0]
         ]
-    return _rounds(file, "wait matrix", phases)
+    return _wait_matrices(file, "wait matrix", phases)
 
 
-def read_table(file: File) -> Rounds:
+def read_table(file: File) -> WaitMatrices:
+    """Read a file that is neither JSON nor a pickle: npy, a DeepXTrace log or CSV."""
     if file.data.startswith(b"\x93NUMPY"):
         return _read_npy(file)
+    if not file.text or file.text.isspace():
+        raise UsageError("the file is empty")
     lines = file.text.splitlines()
     if "[Diagnose]" in file.text or any(_LOG_ROW.search(line) for line in lines[:1000]):
         return _read_log(file, lines)
     if lines[0].startswith(("Step,", "Device_id,")):
-        raise Irrelevant("it is a profiler's table, not a wait matrix")
-    return _rounds(file, "wait matrix", {"": [_read_csv(lines)]})
+        raise IrrelevantFileError("the file is a profiler's summary table, not a wait matrix")
+    return _wait_matrices(file, "wait matrix", {"": [_read_csv(lines)]})
 
 
-def _read_npy(file: File) -> Rounds:
+def _read_npy(file: File) -> WaitMatrices:
     try:
         array = np.lib.format.read_array(io.BytesIO(file.data), allow_pickle=False)
-    except Exception as error:  # its header is Python's syntax, and can fail in many ways
-        raise UsageError(f"it is not a whole array of numbers: {error}") from None
+    except Exception as error:  # NumPy parses the header as Python, which raises many types
+        raise UsageError(f"the file is not a complete npy array of numbers: {error}") from None
     if array.ndim not in (2, 3) or array.dtype.kind not in "iuf" or not array.size:
-        raise UsageError(f"it holds {array.dtype} of shape {array.shape}, not a matrix of numbers")
-    return _rounds(
+        raise UsageError(
+            f"the file holds {array.dtype} of shape {array.shape}, not a matrix of numbers"
+        )
+    return _wait_matrices(
         file, "wait matrix", {"": [_matrix(m) for m in array.reshape(-1, *array.shape[-2:])]}
     )
 
 
-def _read_log(file: File, lines: list[str]) -> Rounds:
-    """A matrix begins at a heading, or where a rank comes again."""
+def _read_log(file: File, lines: list[str]) -> WaitMatrices:
+    """A new matrix begins at a heading, or when a rank appears again."""
     blocks: list[tuple[str, dict[int, list[str]]]] = []
     phase, size, is_open = "", 0, False
     for line in lines:
@@ -88,25 +93,25 @@ def _read_log(file: File, lines: list[str]) -> Rounds:
             _check_size(size)
             if len(values) != size or rank >= size:
                 raise UsageError(
-                    f"the row of rank {rank} has {len(values)} numbers, among {size} ranks"
+                    f"the row of rank {rank} has {len(values)} numbers, but there are {size} ranks"
                 )
             if not is_open or rank in rows:
                 blocks.append((phase, rows := {}))
             rows[rank], is_open = values, True
     if not blocks:
-        raise UsageError("it is a DeepXTrace log with no matrix: set DEEPEP_DIAGNOSE_LOG_DETAILS=1")
+        raise UsageError("this DeepXTrace log has no matrix: set DEEPEP_DIAGNOSE_LOG_DETAILS=1")
     phases: dict[str, list[Array]] = {}
     for phase, rows in blocks:
-        size = len(next(iter(rows.values())))  # a later heading may have given another
-        if len(rows) >= size / 16:  # so that a small file cannot claim much memory
+        size = len(next(iter(rows.values())))  # a later heading may have changed the size
+        if len(rows) >= size / 16:  # so that a small file cannot allocate a large matrix
             matrix = np.full((size, size), np.nan)
             matrix[list(rows)] = np.array(list(rows.values()), float)
             phases.setdefault(phase, []).append(_matrix(matrix))
-    return _rounds(file, "DeepXTrace log", phases)
+    return _wait_matrices(file, "DeepXTrace log", phases)
 
 
 def _read_csv(lines: list[str]) -> Array:
-    """Titles, headings, labels and empty cells around the numbers are left aside."""
+    """Ignore titles, headings, row labels and empty cells around the numbers."""
     sample = [line for line in lines if line.strip()][-20:]
     delimiter = next(
         (d for d in "\t;|," if sum(d in line for line in sample) > len(sample) / 2), " "
@@ -159,8 +164,8 @@ def _number(text: str, delimiter: str, line: int) -> float | None:
             return float(text.replace(grouped[1], ""))
         if grouped[1] == "," and not text.startswith("0"):
             raise UsageError(
-                f"line {line}: {text!r} may hold thousands or decimals; "
-                "save it with a decimal point and no thousands"
+                f"line {line}: the comma in {text!r} may separate thousands or decimals; "
+                "save the file with decimal points and no thousands separators"
             )
     text = text.replace(",", ".") if delimiter != "," else text
     return float(text) if _NUMBER.fullmatch(text) else None
@@ -172,7 +177,7 @@ def _check_size(size: int) -> None:
 
 
 def _matrix(rows: Any, is_cut_short: bool = False) -> Array:
-    """The rows that a file has lost are NaN."""
+    """Check the rows and convert them to an array. Rows lost by truncation become NaN."""
     size = len(rows[0]) if isinstance(rows[0], list | np.ndarray) else 0
     _check_size(size)
     if is_cut_short and isinstance(rows[-1], list) and len(rows[-1]) < size:
@@ -188,23 +193,29 @@ def _matrix(rows: Any, is_cut_short: bool = False) -> Array:
     try:
         matrix[: len(rows)] = np.array(rows, float)
     except OverflowError:
-        raise UsageError("a number is too large to be a wait") from None
+        raise UsageError("a number is too large to be a wait time") from None
     for row, column in np.argwhere((matrix < 0) | (matrix > 1e200))[:1]:
-        raise UsageError(f"row {row}, column {column}: {matrix[row, column]:g} cannot be a wait")
+        raise UsageError(
+            f"row {row}, column {column}: {matrix[row, column]:g} cannot be a wait time"
+        )
     return matrix
 
 
-def _rounds(file: File, source: str, phases: dict[str, list[Array]]) -> Rounds:
+def _wait_matrices(file: File, source: str, phases: dict[str, list[Array]]) -> WaitMatrices:
     phases = {phase: matrices for phase, matrices in phases.items() if matrices}
     every = [matrix for matrices in phases.values() for matrix in matrices]
     if not every or np.isnan(every[0]).all():
-        raise UsageError("it holds too few numbers to tell anything")
+        raise UsageError("the file holds too few numbers for a diagnosis")
     if len({len(matrix) for matrix in every}) > 1:
-        raise UsageError("its matrices differ in size")
+        raise UsageError("the matrices in the file differ in size")
     lacking = {
         rank for matrix in every for rank in np.flatnonzero(np.isnan(matrix).any(axis=1)).tolist()
     }
-    notes = [f"{file.path} is truncated or lacks waits of {name_ranks(lacking)}"] if lacking else []
+    notes = (
+        [f"{file.path} is truncated or lacks the wait times of {name_ranks(lacking)}"]
+        if lacking
+        else []
+    )
     if file.is_cut_short and not notes:
         notes.append(f"{file.path} is truncated")
-    return Rounds(source, phases, notes)
+    return WaitMatrices(source, phases, notes)

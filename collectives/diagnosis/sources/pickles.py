@@ -1,107 +1,129 @@
-"""Reading a pickle of plain data. Its opcodes are only listed, so nothing in it can ever run."""
+"""Load a pickle of plain data with the standard unpickler, without running any code from it.
 
+Refusing `find_class`, as Python's documentation advises, stops a pickle from running code. It does
+not limit memory or time. `_rewrite` and `_measure` guard against what small files can still do:
+
+- One large memo index makes the unpickler fill a table of that length: gigabytes from 9 bytes.
+- Dict keys and set items are hashed while loading. A deeply nested tuple crashes the interpreter,
+  a 127-byte tuple of shared tuples needs 2**60 steps, and very large integers can all collide.
+- Shared lists and dicts load quickly, but the code that reads them follows every reference.
+
+False lengths need no guard, because the unpickler only sees opcodes whose data is complete.
+"""
+
+import io
+import pickle
 import pickletools
-from typing import Any
+from typing import Any, NoReturn
 
 from hixl.errors import UsageError
 
-MAX_DEPTH = 200  # as for JSON
+MAX_DEPTH = 200  # the same as for JSON
 MAX_VALUES_PER_BYTE = 100
 
-_LITERALS = {
-    *("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINBYTES", "SHORT_BINBYTES"),
-    *("BINUNICODE", "SHORT_BINUNICODE", "BINSTRING", "SHORT_BINSTRING"),
+_PLAIN_OPCODES = {
+    *("PROTO", "FRAME", "STOP", "MARK", "MEMOIZE", "BINPUT", "LONG_BINPUT", "BINGET"),
+    *("LONG_BINGET", "NONE", "NEWTRUE", "NEWFALSE", "BININT", "BININT1", "BININT2", "LONG1"),
+    *("BINFLOAT", "BINBYTES", "SHORT_BINBYTES", "BINUNICODE", "SHORT_BINUNICODE", "BINSTRING"),
+    *("SHORT_BINSTRING", "EMPTY_LIST", "APPEND", "APPENDS", "EMPTY_DICT", "SETITEM", "SETITEMS"),
+    *("EMPTY_TUPLE", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3"),
 }
-_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
-_EMPTY = {"EMPTY_LIST": list, "EMPTY_TUPLE": list, "EMPTY_DICT": dict}
-_TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError("classes and functions are not loaded")
+
+    def persistent_load(self, items: tuple[Any, ...]) -> list[Any]:
+        """Convert a tuple to a list. `_rewrite` adds these calls, and refuses the file's own."""
+        return list(items)
 
 
 def load_plain_data(data: bytes) -> tuple[Any, bool]:
-    """Tuples become lists, as in JSON. Also says whether the pickle was whole."""
-    document, is_whole = _load(data)
-    # A pickle can refer to one value from many places, and a reader visits it from each.
+    """Return the value, with lists in place of tuples, and whether the pickle was complete."""
+    try:
+        rewritten, is_whole, num_open_marks = _rewrite(data)
+        if is_whole:
+            document = _load(rewritten + pickle.STOP)
+        else:
+            document = _load_truncated(rewritten, num_open_marks)
+    except UsageError:
+        raise
+    except (pickle.UnpicklingError, LookupError, TypeError, AttributeError, ValueError):
+        raise UsageError("the file is a damaged pickle") from None
     if _measure([document], MAX_DEPTH + 1, {})[0] > MAX_VALUES_PER_BYTE * len(data):
-        raise UsageError(f"this pickle unfolds to more than {MAX_VALUES_PER_BYTE} times its size")
+        raise UsageError(f"the pickle expands to more than {MAX_VALUES_PER_BYTE} times its size")
     return document, is_whole
 
 
-def _measure(container: Any, room: int, known: dict[int, tuple[int, int]]) -> tuple[int, int]:
-    """Its number of values, where 64 characters count as one, and its depth."""
-    if id(container) not in known and room > 0:
+def _load(data: bytes) -> Any:
+    return _Unpickler(io.BytesIO(data), encoding="latin-1").load()
+
+
+def _rewrite(data: bytes) -> tuple[bytes, bool, int]:
+    """Check the opcodes, and copy the complete ones except STOP.
+
+    Returns:
+        The copy, whether STOP was reached, and the number of marks that are still open.
+    """
+    source, copy, num_open_marks = io.BytesIO(data), bytearray(), 0
+    try:
+        for opcode, argument, start in pickletools.genops(source):
+            if (name := opcode.name) not in _PLAIN_OPCODES:
+                raise UsageError(
+                    f"the pickle holds more than plain data ({name}); it is not loaded"
+                )
+            if name == "LONG_BINPUT" and int(argument or 0) > len(data):
+                raise UsageError("the pickle has a memo index that is larger than the file")
+            if name == "LONG1" and int(argument or 0).bit_length() > 64:
+                raise UsageError("the pickle has an integer of more than 64 bits")
+            if name not in ("FRAME", "STOP"):  # frames are optional, and a truncated one fails
+                copy += data[start : source.tell()]
+            if "TUPLE" in name:
+                copy += pickle.BINPERSID  # makes it a list, which cannot be hashed
+            num_open_marks += (name == "MARK") - (name in ("APPENDS", "SETITEMS", "TUPLE"))
+    except ValueError as error:
+        if isinstance(error, UsageError) or "unknown" in str(error):  # an unknown opcode
+            raise
+        return bytes(copy), False, num_open_marks
+    return bytes(copy), True, num_open_marks
+
+
+def _load_truncated(data: bytes, num_open_marks: int) -> Any:
+    """Recover the start of a dump whose writer was killed. The unpickler alone returns nothing."""
+    # LIST collects the items since the last mark. Each such list ends with the next inner one.
+    levels = [_load(pickle.MARK + data + pickle.LIST * (num_open_marks + 1) + pickle.STOP)]
+    for _ in range(num_open_marks):
+        levels.append(levels[-1].pop())
+    while len(levels) > 1:
+        items = levels.pop()
+        container = levels[-1][-1] if levels[-1] else None
+        if isinstance(container, dict):
+            container.update(zip(items[::2], items[1::2], strict=False))
+        elif isinstance(container, list):
+            container.extend(items)
+    stack = levels[0]
+    while len(stack) > 2 and isinstance(stack[-3], dict):  # a dict of one item is set with no mark
+        value, key = stack.pop(), stack.pop()
+        stack[-1][key] = value
+    return stack[0]
+
+
+def _measure(container: Any, depth_left: int, known: dict[int, tuple[int, int]]) -> tuple[int, int]:
+    """Return the number of values, counting every reference, and the depth.
+
+    64 characters count as one value. `known` caches the results by `id`.
+    """
+    if id(container) not in known and depth_left > 0:
         items = [*container, *container.values()] if type(container) is dict else container
         count, depth = len(items), 0
         for item in items:
             if (kind := type(item)) is str or kind is bytes:
                 count += len(item) >> 6
             elif kind is list or kind is dict:
-                its_count, its_depth = _measure(item, room - 1, known)
-                count, depth = count + its_count, max(depth, its_depth)
+                item_count, item_depth = _measure(item, depth_left - 1, known)
+                count, depth = count + item_count, max(depth, item_depth)
         known[id(container)] = count, depth + 1
-    if room == 0 or known[id(container)][1] > room:
-        raise UsageError(f"it is a pickle that nests more than {MAX_DEPTH} deep")
+    if depth_left == 0 or known[id(container)][1] > depth_left:
+        raise UsageError(f"the pickle nests more than {MAX_DEPTH} deep")
     return known[id(container)]
-
-
-def _load(data: bytes) -> tuple[Any, bool]:
-    stacks: list[list[Any]] = [[]]  # one more for each open mark
-    memo: dict[int, Any] = {}
-    try:
-        try:
-            for opcode, argument, _ in pickletools.genops(data):
-                _obey(opcode.name, argument, stacks, memo)
-        except ValueError as error:
-            if isinstance(error, UsageError) or "unknown" in str(error):
-                raise
-            return _salvage(stacks), False
-        return stacks[0][0], True
-    except UsageError:
-        raise
-    except (IndexError, KeyError, TypeError, AttributeError, ValueError):
-        raise UsageError("it is a damaged pickle") from None
-
-
-def _obey(name: str, argument: Any, stacks: list[list[Any]], memo: dict[int, Any]) -> None:
-    stack = stacks[-1]
-    if name in ("BINGET", "LONG_BINGET"):
-        stack.append(memo[argument])
-    elif name in _LITERALS:
-        stack.append(argument)
-    elif name in ("BINPUT", "LONG_BINPUT", "MEMOIZE"):
-        memo[len(memo) if argument is None else argument] = stack[-1]
-    elif name == "MARK":
-        stacks.append([])
-    elif name in _EMPTY:
-        stack.append(_EMPTY[name]())
-    elif name in _CONSTANTS:
-        stack.append(_CONSTANTS[name])
-    elif name in ("APPENDS", "SETITEMS"):
-        _fill(stacks[-2][-1], stacks.pop())
-    elif name in ("APPEND", "SETITEM"):
-        items = [stack.pop() for _ in range(1 + (name == "SETITEM"))]
-        _fill(stack[-1], items[::-1])
-    elif name in _TUPLES:
-        stack[-_TUPLES[name] :] = [stack[-_TUPLES[name] :]]
-    elif name == "TUPLE":
-        stacks[-2].append(stacks.pop())
-    elif name not in ("PROTO", "FRAME", "STOP"):
-        raise UsageError(f"it is a pickle of more than plain data ({name}), which is not loaded")
-
-
-def _fill(container: Any, items: list[Any]) -> None:
-    if isinstance(container, dict):
-        container.update(zip(items[::2], items[1::2], strict=False))
-    else:
-        container.extend(items)
-
-
-def _salvage(stacks: list[list[Any]]) -> Any:
-    """Give each container that was still open what had been read for it."""
-    while len(stacks) > 1:
-        items = stacks.pop()
-        if stacks[-1] and isinstance(stacks[-1][-1], list | dict):
-            _fill(stacks[-1][-1], items)
-    stack = stacks[0]
-    while len(stack) > 2 and isinstance(stack[-3], dict):  # of one item, which takes no mark
-        _fill(stack[-3], [stack.pop(), stack.pop()][::-1])
-    return stack[0]

@@ -1,4 +1,4 @@
-"""Traces of PyTorch's profiler. With NCCL the time is in kernels; with Gloo, in annotations."""
+"""Read traces of PyTorch's profiler. NCCL times come from kernels, Gloo's from annotations."""
 
 import re
 from bisect import bisect
@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from collectives.diagnosis.sources.builder import DumpBuilder, kind_of, timeline_of
 from collectives.diagnosis.sources.files import File
-from collectives.diagnosis.sources.foreign import Scribe, kind_of, timeline_of
-from collectives.diagnosis.timeline import Timeline, runs
+from collectives.diagnosis.timeline import Timeline, indices_by_key
 from hixl.base.arrays import Array
 from hixl.errors import UsageError
 from hixl.trace.dumps import Dump
@@ -46,33 +46,37 @@ def read(file: File) -> Dump:
         if (match := _ANNOTATION.match(span["name"])) and span.get("cat") != "gpu_user_annotation"
     ]
     if not found:
-        raise UsageError("it is a profiler's trace, but holds no collective")
-    scribe = Scribe(
+        raise UsageError("this profiler trace contains no collective")
+    builder = DumpBuilder(
         about["rank"] if "rank" in about else file.rank_in_path(), about.get("world_size", 0)
     )
     for span, match in found:
         args, start_us = span.get("args", {}), float(span["ts"])
         name = str(args.get("Collective name", match[1]))
-        # Old traces name no group, but each has its stream, and all_to_all is a SendRecv there.
+        # Old traces have no group names, but each group has its own stream. They record all_to_all
+        # as SendRecv.
         kind = Kind.COLLECTIVE if name == "SendRecv" else kind_of(name)
         group = args.get("Process Group Name", f"stream {span.get('tid')}" if kernels else "world")
         arrival_ns, at = base_ns + round(1e3 * start_us), bisect(steps, (start_us, 1 << 31))
-        scribe.add(
+        builder.add(
             *(name, arrival_ns, arrival_ns + round(1e3 * float(span["dur"]))),
             kind=kind,
-            group=scribe.group(str(group)) if kind is Kind.COLLECTIVE else -1,
+            group=builder.group(str(group)) if kind is Kind.COLLECTIVE else -1,
             step=steps[at - 1][1] if at else -1,
             size=hash(str(args.get("In msg nelems", args.get("Input Dims")))),
         )
-    return scribe.finish(file.is_cut_short)
+    return builder.finish(file.is_cut_short)
 
 
 def join(dumps: list[Dump]) -> Timeline:
-    """Operations are numbered in their order. Where a rank lacks some, by when they end."""
-    timeline = timeline_of(SOURCE, dumps, shows_stalls=False)
+    """Join the traces, and number each group's operations in order.
+
+    If a rank has fewer operations than the others, match them by the nearest end time.
+    """
+    timeline = timeline_of(SOURCE, dumps, can_show_hangs=False)
     groups: dict[str, list[tuple[Array, Array]]] = defaultdict(list)
     for dump in timeline.dumps.values():
-        for at in runs(dump.operations["group"]):
+        for at in indices_by_key(dump.operations["group"]):
             if (group := dump.operations["group"][at[0]]) >= 0:
                 groups[dump.groups[group].name].append((dump.operations, at))
     for members in groups.values():

@@ -16,7 +16,7 @@ def load(path):
 
 
 def lockstep(size=4, num_rounds=40, late=(), delay_s=0.02, seed=0):
-    """Arrivals and ends, in seconds, by rank and round: 10 ms of work, then 1 ms together."""
+    """Return arrival and end times in seconds, by rank and round: 10 ms of work, a 1 ms call."""
     work_s = np.random.default_rng(seed).normal(0.01, 1e-4, (size, num_rounds))
     work_s[list(late)] += delay_s
     ends_s = np.cumsum(work_s.max(axis=0) + 1e-3)

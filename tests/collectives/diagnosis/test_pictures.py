@@ -57,14 +57,14 @@ def browser(tmp_path):
         yield driver
 
 
-def test_the_terminal_shows_the_verdict_and_a_heat_map_and_obeys_no_name(dumps):
+def test_the_terminal_shows_the_verdict_and_a_heat_map_and_escapes_names(dumps):
     done = command("diagnose", dumps)
     assert done.returncode == 0 and done.stdout.startswith("Rank 1 has been")
     assert "\n0 ·· ██" in done.stdout and "[bold]" in done.stdout and "\x1b" not in done.stdout
     assert command("diagnose", "--check", dumps).returncode == 1
 
 
-def test_the_page_in_a_browser(dumps, tmp_path, browser):
+def test_the_html_report_shows_charts_and_escapes_names(dumps, tmp_path, browser):
     printed = command("diagnose", "--json", "--html", tmp_path / "page.html", dumps).stdout
     browser.get((tmp_path / "page.html").as_uri())
 
@@ -93,6 +93,6 @@ def test_the_timeline_has_every_record_in_slices_that_nest(dumps, tmp_path):
     for name in ("dispatch", "combine", "send", "recv", "exchange", HOSTILE):
         assert sum(event["name"] == name for event in events) == 20
     assert sum(event["args"].get("waited for rank 1, us", 0) > 25_000 for event in events) >= 8
-    for row in rows.values():  # Perfetto drops a slice that straddles the end of another
+    for row in rows.values():  # Perfetto drops a slice that overlaps the end of another
         spans = [(event["ts"], event["ts"] + event["dur"]) for event in row]
         assert not any(a < c < b - 1e-3 and b < d - 1e-3 for a, b in spans for c, d in spans)

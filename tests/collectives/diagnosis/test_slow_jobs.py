@@ -21,24 +21,25 @@ def run(folder, shape, *inject, nprocs=4, num_steps=24, marks=True, hot=None, **
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_d2_the_late_rank_is_blamed_and_waiting_is_told_from_transit(tmp_path, path):
+def test_the_late_rank_is_reported_and_its_delay_is_not_transit_time(tmp_path, path):
     found = diagnose(run(tmp_path, "data_parallel", "slow-rank=1:50ms", marks=False, **PATHS[path]))
     (finding,) = found.findings
     assert (finding.kind, finding.rank, finding.operation) == ("slow_rank", 1, "all_reduce")
     assert 0.04 < finding.delay_s < 0.07 and 0.8 < finding.lost_s < 2
-    assert found.verdict.startswith("Rank 1 has been") and "since the start" in found.verdict
+    assert found.verdict.startswith("Rank 1 has been")
+    assert "late for each all_reduce of group 'world' since the start" in found.verdict
     waits = load(tmp_path / "rank0.trace").waits
-    for_it = waits[waits["peer"] == 1]
-    assert np.median(for_it["waited_s"]) > 0.04 > 0.01 > np.median(for_it["transit_s"])
+    for_rank_1 = waits[waits["peer"] == 1]
+    assert np.median(for_rank_1["waited_s"]) > 0.04 > 0.01 > np.median(for_rank_1["transit_s"])
 
 
 @pytest.mark.parametrize("shape", ["data_parallel", "pipeline"])
 @pytest.mark.slow
-def test_d2_no_delay_no_blame(tmp_path, shape):
+def test_a_healthy_job_has_no_finding(tmp_path, shape):
     assert culprits(run(tmp_path, shape, nprocs=[2, 2])) == set()
 
 
-def test_an_intermittent_fault_has_its_onset_at_two_ranks(tmp_path):
+def test_an_intermittent_fault_and_its_onset_are_found_with_two_ranks(tmp_path):
     found = diagnose(
         run(tmp_path, "buckets", "slow-rank=0:25ms:from=12:every=3", nprocs=2, num_steps=40)
     )
@@ -50,10 +51,8 @@ def test_an_intermittent_fault_has_its_onset_at_two_ranks(tmp_path):
 @pytest.mark.slow
 def test_a_whole_server_can_be_slow(tmp_path):
     found = diagnose(run(tmp_path, "data_parallel", "slow-rank=2-3:40ms", nprocs=[2, 2]))
-    assert {each.rank for each in found.findings} == {
-        2,
-        3,
-    } and "the rest of server" in found.verdict
+    assert {each.rank for each in found.findings} == {2, 3}
+    assert "so all ranks of server 'server1' are affected" in found.verdict
 
 
 @pytest.mark.parametrize("shape", ["tensor_by_data", "pipeline"])
@@ -71,7 +70,7 @@ def test_ranks_that_pass_a_delay_on_are_not_blamed(tmp_path, shape):
         ("experts", "slow-link=1-0:30ms", {"nprocs": [1, 2]}),
     ],
 )
-def test_a_slow_link_is_told_from_a_slow_rank(tmp_path, shape, fault, options):
+def test_a_slow_link_is_distinguished_from_a_slow_rank(tmp_path, shape, fault, options):
     assert culprits(run(tmp_path, shape, fault, **options)) == {("slow_link", 1, 0)}
 
 
@@ -82,12 +81,12 @@ def test_a_slow_link_in_a_pipeline(tmp_path):
 
 @pytest.mark.parametrize(("link", "kind"), [("{}-2", "slow_receiver"), ("2-{}", "slow_rank")])
 @pytest.mark.slow
-def test_when_all_links_of_a_rank_are_slow_it_is_the_rank(tmp_path, link, kind):
+def test_when_all_links_of_a_rank_are_slow_the_rank_is_reported(tmp_path, link, kind):
     faults = [f"slow-link={link.format(peer)}:20ms" for peer in (0, 1, 3, 4, 5)]
     assert culprits(run(tmp_path, "data_parallel", *faults, nprocs=6)) == {(kind, 2)}
 
 
-def test_a_hot_expert_is_told_from_a_slow_card(tmp_path):
+def test_a_hot_expert_is_distinguished_from_a_slow_device(tmp_path):
     found = diagnose(run(tmp_path, "experts", "slow-rank=0:40ms", hot=(9, 0.9))).findings
     assert {(each.kind, each.rank, each.expert) for each in found} == {
         ("hot_expert", 2, 9),
@@ -96,7 +95,7 @@ def test_a_hot_expert_is_told_from_a_slow_card(tmp_path):
 
 
 def overlap(extra_s):
-    """Rank 1 always starts the sum 20 ms later, which the others' work hides."""
+    """Rank 1 always starts the all_reduce 20 ms late, but the other rank is still computing."""
     comm, values = collectives.init(), np.zeros(8)
     for _ in range(15):
         time.sleep(before_s := (0.02 + extra_s) * (comm.rank == 1))
@@ -128,7 +127,7 @@ def load_slowly():
 
 def test_the_evidence_names_the_span_that_holds_the_delay(tmp_path):
     launcher.spawn(load_slowly, 2, trace=tmp_path)
-    assert "its span 'load' takes" in diagnose(tmp_path).findings[0].evidence[-1]
+    assert "the span 'load' takes" in diagnose(tmp_path).findings[0].evidence[-1]
 
 
 def read_from_all(transport_of_last):
@@ -164,10 +163,10 @@ def test_a_rank_that_fell_back_to_sockets_is_named(tmp_path):
     assert culprits(tmp_path) == {("slow_path", 2)}
 
 
-def test_an_injected_fault_leaves_no_word_in_the_dumps(tmp_path, capfd):
+def test_an_injected_fault_is_not_recorded_in_the_dumps(tmp_path, capfd):
     faults = "slow-rank=1:1234us", "slow-link=0-1:1234us", "kill=0:99"
     run(tmp_path, "data_parallel", *faults, nprocs=2, num_steps=3)
     headers = [path.read_bytes().partition(b"\n")[0] for path in sorted(tmp_path.glob("*.trace"))]
     assert len(headers) == 2
-    assert not any(word in each for each in headers for word in (b"slow-", b"1234us", b"inject"))
+    assert not any(text in each for each in headers for text in (b"slow-", b"1234us", b"inject"))
     assert capfd.readouterr().err.count("never acted") == 1

@@ -1,4 +1,4 @@
-"""Other tools' files: PyTorch's own, and made-up ones in the shapes that the tools document."""
+"""Read other tools' files: real ones from PyTorch, and synthetic ones in documented formats."""
 
 import gzip
 import io
@@ -13,6 +13,7 @@ import pytest
 import hixl
 import launcher
 from collectives.diagnosis import diagnose
+from collectives.diagnosis.sources.pickles import load_plain_data
 from tests.collectives.diagnosis.support import culprits, lockstep
 
 EPOCH_NS = 1_700_000_000 * 10**9
@@ -48,7 +49,7 @@ def train_with_gloo(folder):
 
 
 @pytest.mark.slow
-def test_what_pytorch_really_writes(tmp_path):
+def test_files_written_by_pytorch(tmp_path):
     for name in ("profiler", "json", "pickle", "hung"):
         (tmp_path / name).mkdir()
     launcher.spawn(train_with_gloo, 3, args=[tmp_path], env={"GLOO_SOCKET_IFNAME": "lo"})
@@ -120,7 +121,7 @@ MAKERS = [flight_recorder, profiler, ascend]
 
 
 @pytest.mark.parametrize("make", MAKERS)
-def test_each_kind_is_known_by_its_content(tmp_path, make):
+def test_each_kind_is_detected_from_its_content(tmp_path, make):
     write_job(tmp_path, make, late=())
     assert culprits(tmp_path) == set()
     for encode in (
@@ -146,7 +147,7 @@ def test_flight_recorder_durations_need_no_clock(tmp_path):
     assert culprits(tmp_path) == LATE
 
 
-def test_flight_recorder_shows_another_call(tmp_path):
+def test_flight_recorder_shows_a_mismatched_call(tmp_path):
     odd = write_job(tmp_path, flight_recorder, late=())[3]
     document = json.loads(odd.read_text())
     document["entries"][-1]["input_sizes"] = [[5]]
@@ -166,8 +167,8 @@ def test_a_truncated_file_and_a_missing_rank_give_a_partial_answer(tmp_path, mak
     paths[0].write_bytes(data[: len(data) * 3 // 4])
     assert culprits(tmp_path) == LATE
     assert diagnose(tmp_path).notes == [
-        "the files of rank 1 are missing, out of 4",
-        "the files of rank 0 are truncated",
+        "there is no file for rank 1 (the job has 4 ranks)",
+        "the data of rank 0 is truncated",
     ]
 
 
@@ -177,7 +178,7 @@ def test_an_ascend_rank_is_read_from_the_file_beside_it(tmp_path):
     assert culprits(tmp_path) == {("slow_rank", 10)}
 
 
-def test_a_rank_is_the_number_that_tells_the_files_apart(tmp_path):
+def test_a_rank_is_the_number_that_differs_between_file_names(tmp_path):
     for rank, path in enumerate(write_job(tmp_path, flight_recorder)):
         path.rename(tmp_path / f"node7_trace_{rank}_v2.json")
     assert culprits(tmp_path) == LATE
@@ -193,11 +194,25 @@ class Trap:
 
 @pytest.mark.parametrize("protocol", [2, 4])
 def test_a_pickle_cannot_run_anything(tmp_path, protocol):
-    trap = {"entries": [Trap(str(tmp_path / "sprung"))]}
+    trap = {"entries": [Trap(str(tmp_path / "created"))]}
     (tmp_path / "rank0").write_bytes(pickle.dumps(trap, protocol))
     with pytest.raises(hixl.UsageError, match=r"rank0: .* more than plain data"):
         diagnose(tmp_path / "rank0")
-    assert not (tmp_path / "sprung").exists()
+    assert not (tmp_path / "created").exists()
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_a_pickle_that_is_cut_anywhere_gives_its_beginning(protocol):
+    entries = [{"group": ("0", "default"), "sizes": [(1, 2, 3, 4), ()]}, {"id": 1 << 40}]
+    data = pickle.dumps(document := {"entries": entries, "version": "2"}, protocol)
+    as_json = json.loads(json.dumps(document))
+    assert load_plain_data(data) == (as_json, True)
+    assert load_plain_data(data[:-1]) == (as_json, False)
+    for size in range(data.index(b"entries"), len(data)):
+        start, is_whole = load_plain_data(data[:size])
+        assert not is_whole and isinstance(start, dict)
+        if size > data.index(b"id"):
+            assert start["entries"][0] == as_json["entries"][0]
 
 
 MATRIX = [[0, 12, 9500, 11], [13, 0, 9400, 12], [11, 14, 0, 10], [12, 11, 9600, 0]]
@@ -251,16 +266,20 @@ def test_a_matrix_reads_the_same_in_any_form(tmp_path, form):
 @pytest.mark.parametrize(("form", "lost"), [("csv", 7), ("json", 9), ("log", 20)])
 def test_a_truncated_matrix_gives_a_partial_answer(tmp_path, form, lost):
     (tmp_path / "waits").write_bytes(FORMS[form][:-lost])
-    assert culprits(tmp_path) == LATE and "lacks waits of rank 3" in diagnose(tmp_path).notes[0]
+    assert (
+        culprits(tmp_path) == LATE
+        and "lacks the wait times of rank 3" in diagnose(tmp_path).notes[0]
+    )
 
 
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (b"", "it is empty"),
-        ("".encode("utf-8-sig"), "it is empty"),
-        (b"Dear diary,\nnothing happened.\n", "it is not a hixl dump"),
-        (b'{"name": 1}', "it is not a hixl dump"),
+        (b"", "the file is empty"),
+        ("".encode("utf-8-sig"), "the file is empty"),
+        (b"Some text,\nbut no numbers.\n", "the file is not a hixl dump"),
+        (b'{"name": 1}', "the file is not a hixl dump"),
+        (" \r\n".encode("utf-16"), "the file is empty"),
         (b"[[1, 2], [3, 4]] x", "not valid JSON"),
         (b"[" * 100_000, "not valid JSON"),
         (b"[[1, 2], [3]]", "row 1 does not have 2"),

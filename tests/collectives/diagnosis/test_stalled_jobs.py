@@ -1,4 +1,4 @@
-"""Real jobs that hang, lose a rank, disagree or go to NaN."""
+"""Real jobs that hang, lose a rank, make mismatched calls or produce NaN."""
 
 import os
 import signal
@@ -39,20 +39,20 @@ def ten_reductions():
 
 
 @pytest.mark.parametrize("path", ["shm", "both"])
-def test_d1_the_rank_that_never_entered_is_named_with_where_all_stood(tmp_path, path):
+def test_the_rank_that_never_entered_is_named_with_the_state_of_every_rank(tmp_path, path):
     found = fail(ten_reductions, tmp_path, inject=["hang=2:5"], **PATHS[path])
     (finding,) = found.findings
     assert (finding.kind, finding.rank, finding.onset_sequence) == ("missing_rank", 2, 5)
     assert found.verdict.startswith("Rank 2 never entered all_reduce number 5 of group 'world'")
     assert finding.evidence == (
         "ranks 0, 1, 3: timed out in all_reduce number 5 of group 'world'",
-        "rank 2: finished all_reduce number 4 of group 'world'",
+        "rank 2: last finished all_reduce number 4 of group 'world'",
     )
     assert "Who waited" not in found.to_html()  # earlier waits would point at another rank
 
 
 def overlapping_groups():
-    """With a hang nobody times out, so a bystander makes the launcher end the job."""
+    """No rank times out here, so rank 4 exits to make the launcher end the job."""
     comm = collectives.init()
     groups = [comm.split(None if comm.rank == 4 else x) for x in (comm.rank // 2, comm.rank % 2)]
     if comm.rank == 4:
@@ -63,15 +63,15 @@ def overlapping_groups():
             group.barrier()
 
 
-@pytest.mark.parametrize(("fault", "fate"), [("kill", "killed by SIGKILL"), ("hang", "stopped")])
+@pytest.mark.parametrize(("fault", "ending"), [("kill", "killed by SIGKILL"), ("hang", "stopped")])
 @pytest.mark.slow
-def test_those_who_wait_in_turn_are_not_blamed(tmp_path, fault, fate):
+def test_ranks_that_wait_indirectly_are_not_blamed(tmp_path, fault, ending):
     found = fail(overlapping_groups, tmp_path, 5, inject=[f"{fault}=3:9"])
     assert [(each.kind, each.rank) for each in found.findings] == [("missing_rank", 3)]
-    assert fate in found.verdict
+    assert ending in found.verdict
 
 
-def test_a_restart_is_spared_the_kill_and_keeps_the_first_dumps(tmp_path):
+def test_a_restarted_job_is_not_killed_again_and_keeps_the_first_dumps(tmp_path):
     launcher.spawn(ten_reductions, 2, trace=tmp_path, inject=["kill=1:3"], max_restarts=1)
     assert culprits(tmp_path) == set() and "earlier job or attempt" in diagnose(tmp_path).notes[0]
     assert culprits(tmp_path / "rank0.trace", tmp_path / "rank1.trace") == {("missing_rank", 1)}
@@ -124,7 +124,7 @@ def differ():
     comm.barrier()
 
 
-def test_the_rank_with_another_call_is_named(tmp_path):
+def test_the_rank_with_a_different_call_is_named(tmp_path):
     launcher.spawn(differ, 3, trace=tmp_path)
     assert culprits(tmp_path) == {("mismatch", 1)}
     assert "Rank 1 called all_reduce (dtype float32, count 9, op sum)" in diagnose(tmp_path).verdict
@@ -148,18 +148,18 @@ def chain_to_a_deadlock():
     comm.recv(np.ones(1), [1, 0, 0, 2][comm.rank])
 
 
-def test_only_the_ranks_in_a_ring_are_blamed_for_it(tmp_path):
+def test_only_the_ranks_in_the_cycle_are_blamed_for_a_deadlock(tmp_path):
     fail(chain_to_a_deadlock, tmp_path)
     assert culprits(tmp_path) == {("mismatch", 0), ("mismatch", 1)}
 
-    # As a cut cable leaves them when both sides are waiting. No real cut can be timed so.
+    # Edit the dumps to look like a network failure while both sides wait, which is hard to time.
     for path in tmp_path.glob("*.trace"):
         dump = decode(path.read_bytes())
         operations = dump.operations.copy()
         operations["status"][operations["status"] == Status.TIMED_OUT] = Status.PEER_LOST
         replace(dump, operations=operations).save(path)
     assert culprits(tmp_path) == {("missing_rank", 0)}
-    assert diagnose(tmp_path).verdict.startswith("Rank 0 was cut off from ranks 1, 2 in ")
+    assert diagnose(tmp_path).verdict.startswith("Rank 0 lost its connection to ranks 1, 2 in ")
 
 
 def die_waiting():
@@ -186,7 +186,7 @@ def poll_and_listen(folder):
     time.sleep(0.5)
 
 
-def test_a_receive_that_nobody_is_blocked_on_and_a_last_poll_are_no_hang(tmp_path):
+def test_a_background_receive_and_a_final_poll_are_not_hangs(tmp_path):
     launcher.spawn(poll_and_listen, 2, args=[tmp_path], trace=tmp_path / "end")
     assert culprits(*tmp_path.glob("listening*")) == culprits(tmp_path / "end") == set()
 
@@ -194,7 +194,7 @@ def test_a_receive_that_nobody_is_blocked_on_and_a_last_poll_are_no_hang(tmp_pat
 def spread_nan():
     comm, values = collectives.init(), np.ones(8, "float32")
     groups = comm.split(comm.rank // 2), comm.split(comm.rank % 2)
-    for step in range(100):  # which laps the ring
+    for step in range(100):  # more operations than the trace's ring buffer holds
         hixl.trace.step(step)
         for group in groups:
             group.all_reduce(values, "avg")
@@ -213,7 +213,7 @@ def test_inputs_are_not_checked_unless_that_is_asked_for(tmp_path):
     assert culprits(tmp_path) == set()
 
 
-def test_a_job_that_is_stopped_in_good_health_has_no_finding(tmp_path):
+def test_a_healthy_job_that_is_stopped_has_no_finding(tmp_path):
     def forever():
         comm = collectives.init()
         while True:

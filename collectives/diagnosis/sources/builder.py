@@ -1,4 +1,4 @@
-"""Writing another tool's records down as a dump of ours."""
+"""Convert another tool's records to hixl dumps, so that the same analysis applies to them."""
 
 from collections import Counter
 
@@ -10,10 +10,12 @@ from hixl.errors import UsageError
 from hixl.trace.dumps import Dump, check_references
 from hixl.trace.records import OPERATION, Group, Kind, Process, Status
 
-MAX_NAMES = 1 << 16  # a record has 16 bits for one
+MAX_NAMES = 1 << 16  # a record stores the index of a name in 16 bits
 
 
-class Scribe:
+class DumpBuilder:
+    """Builds the dump of one rank, one operation at a time."""
+
     def __init__(self, rank: int, world_size: int = 0) -> None:
         self._process = Process(int(rank), int(world_size))
         self._names: dict[str, int] = {"": 0}
@@ -21,6 +23,7 @@ class Scribe:
         self._records: list[tuple[int | bytes, ...]] = []
 
     def group(self, name: str, members: tuple[int, ...] = ()) -> int:
+        """Return the index of the named group, and add the group if it is new."""
         return self._groups.setdefault(name, (len(self._groups), Group(name, members)))[0]
 
     def add(
@@ -37,7 +40,7 @@ class Scribe:
         size: int = 0,
         detail: str = "",
     ) -> None:
-        """`size` only tells operations apart, so any unit will do."""
+        """Add an operation. `size` only distinguishes operations, so it may have any unit."""
         names = (self._names.setdefault(text, len(self._names)) for text in (name, detail))
         times = int(arrival_ns), int(end_ns), int(sequence), size % (1 << 62), 0
         self._records.append(
@@ -46,9 +49,9 @@ class Scribe:
 
     def finish(self, is_cut_short: bool) -> Dump:
         if self._process.rank < 0:
-            raise UsageError("its rank is negative")
+            raise UsageError("the rank in the file is negative")
         if len(self._names) > MAX_NAMES:
-            raise UsageError(f"it has more than {MAX_NAMES:,} names and shapes of operations")
+            raise UsageError(f"the file has more than {MAX_NAMES:,} names and shapes of operations")
         operations = np.array(self._records, OPERATION)
         dump = Dump(self._process, operations[np.argsort(operations["arrival"], kind="stable")])
         dump.names, dump.is_cut_short = tuple(self._names), is_cut_short
@@ -58,13 +61,13 @@ class Scribe:
 
 
 def timeline_of(source: str, dumps: list[Dump], **traits: bool) -> Timeline:
-    """Of a rank's several files, the one that ends last."""
+    """Join dumps. If a rank has several, prefer a complete dump, and then the latest."""
     dumps.sort(key=lambda dump: (not dump.is_cut_short, dump.operations["arrival"].max(initial=0)))
     timeline = Timeline(f"{source}s", {dump.process.rank: dump for dump in dumps}, **traits)  # type: ignore[arg-type]
     counts = Counter(dump.process.rank for dump in dumps)
     if repeated := [rank for rank, number in counts.items() if number > 1]:
         timeline.notes.append(
-            f"there are several files of {name_ranks(repeated)}; the latest were used"
+            f"there are several files of {name_ranks(repeated)}; only the latest were used"
         )
     return timeline
 

@@ -1,17 +1,17 @@
-"""One rank's record of an operation that did not end well, and words for it."""
+"""One rank's record of one operation, as the checks for hangs and mismatches use it."""
 
 from collections import Counter
 from typing import Any, NamedTuple
 
-from collectives.diagnosis.timeline import GroupKey, describe, key_of
+from collectives.diagnosis.timeline import GroupKey, describe_group, group_key
 from hixl.base.phrases import plain
 from hixl.trace.dumps import Dump
 from hixl.trace.records import Kind
 
-MAX_LINES = 12  # of evidence
+MAX_EVIDENCE_LINES = 12
 
 
-class Visit(NamedTuple):
+class Call(NamedTuple):
     dump: Dump
     record: Any
 
@@ -24,11 +24,11 @@ class Visit(NamedTuple):
         return self.dump.names[self.record["name"]]
 
     @property
-    def place(self) -> tuple[GroupKey, int] | None:
-        """The same for all who take part in a collective."""
+    def collective_id(self) -> tuple[GroupKey, int] | None:
+        """The group and sequence number, the same on all ranks. None for send and recv."""
         if self.record["kind"] != Kind.COLLECTIVE or self.record["group"] < 0:
             return None
-        return key_of(self.dump.groups[self.record["group"]]), int(self.record["sequence"])
+        return group_key(self.dump.groups[self.record["group"]]), int(self.record["sequence"])
 
     @property
     def waited_s(self) -> float:
@@ -36,10 +36,11 @@ class Visit(NamedTuple):
 
     @property
     def last_seen_ns(self) -> int:
-        """By the job's clock."""
+        """The last time that the rank is known to have been in the call, on the job's clock."""
         return int(max(self.record["end"], self.record["arrival"])) + self.dump.clock_offset_ns
 
     def fields(self) -> dict[str, Any]:
+        """Return the fields of a `Finding` that identify this call."""
         record, dump = self.record, self.dump
         zero_ns = dump.process.started_ns or int(dump.operations["arrival"][0])
         return {
@@ -51,20 +52,21 @@ class Visit(NamedTuple):
         }
 
     def __str__(self) -> str:
-        record, words = self.record, plain(self.name)
+        record, text = self.record, plain(self.name)
         if record["kind"] in (Kind.SEND, Kind.RECV) and record["peer"] >= 0:
-            words += f" {'to' if record['kind'] == Kind.SEND else 'from'} rank {record['peer']}"
+            text += f" {'to' if record['kind'] == Kind.SEND else 'from'} rank {record['peer']}"
         elif record["sequence"] > 0:
-            words += f" number {record['sequence']}"
+            text += f" number {record['sequence']}"
         if record["group"] >= 0:
-            words += f" of {describe(self.dump.groups[record['group']])}"
+            text += " of " if record["kind"] == Kind.COLLECTIVE else " in "
+            text += describe_group(self.dump.groups[record["group"]])
         if record["step"] >= 0:
-            words += f" in step {record['step']}"
-        return words
+            text += f" in step {record['step']}"
+        return text
 
 
-def odd_ones(choices: dict[int, Any]) -> list[int]:
-    """Those outside the largest camp; if none is the largest, all."""
+def minority_ranks(choices: dict[int, Any]) -> list[int]:
+    """Return the ranks whose value is not the most common one, or all ranks if there is a tie."""
     (usual, most), *rest = Counter(choices.values()).most_common(2)
     is_tied = not rest or rest[0][1] == most
     return [rank for rank, choice in sorted(choices.items()) if is_tied or choice != usual]

@@ -1,9 +1,9 @@
-"""The rules on devices, ranks and addresses that all dialects share."""
+"""The checks on devices, ranks and addresses that all formats share."""
 
 import ipaddress
 from itertools import islice
 
-from collectives.ranktable.document import Distinct, Node
+from collectives.ranktable.document import DuplicateChecker, Node
 from collectives.ranktable.model import MAX_RANKS, Placement
 from hixl.base.phrases import name_ranks
 
@@ -11,14 +11,14 @@ MAX_DEVICE_ID = 1023
 _MAX_HCCL_DEVICE_ID = 64
 
 
-class Roster:
-    """Collects a table's devices."""
+class DeviceCollector:
+    """Collects a table's devices, and checks that their ranks and addresses are consistent."""
 
     def __init__(self) -> None:
         self._placements: list[Placement] = []
         self._rank_nodes: list[tuple[Node, int | None]] = []
-        self._ranks = Distinct()
-        self._addresses = Distinct(vital=False)
+        self._ranks = DuplicateChecker()
+        self._addresses = DuplicateChecker(essential=False)
         self._first_address: tuple[int, str] | None = None
 
     def add(
@@ -30,30 +30,33 @@ class Roster:
         device_ip: str | None = None,
         super_pod_id: str | None = None,
     ) -> None:
-        """None stands for a value whose fault has been reported."""
+        """Add a device. A value is None if its fault has already been reported."""
         self._rank_nodes.append((rank_node, rank))
         self._ranks.add(rank_node, rank)
         if rank is not None and server_id is not None and device_id is not None:
             self._placements.append(Placement(rank, server_id, device_id, device_ip, super_pod_id))
 
     def device_ip(self, node: Node, required: bool) -> str | None:
-        """Where none is `required`, it may be missing, empty, or a list with commas."""
+        """Read `device_ip`. Unless `required`, it may be missing, empty or a list with commas."""
         if not node.present or node.value == "":
             if required:
-                node.fault("is missing; a device needs one when the job spans several servers")
+                node.fault(
+                    "is missing; a device needs an address when the job spans several servers"
+                )
             return None
         if (text := node.text()) is None:
             return None
         for part in [text] if required else text.split(","):
-            if address := check_ip(node, part if required else part.strip(), vital=True):
+            if address := check_ip(node, part if required else part.strip(), essential=True):
                 self._addresses.add(node, address)
                 self._first_address = self._first_address or (address.version, node.path)
                 version, first = self._first_address
                 if address.version != version:
-                    node.lapse(f"is IPv{address.version}, but {first} is IPv{version}")
+                    node.strict_fault(f"is IPv{address.version}, but {first} is IPv{version}")
         return text
 
     def finish(self, parent: Node) -> tuple[Placement, ...]:
+        """Check that the ranks are 0 to N-1, and return the placements in rank order."""
         size = len(self._rank_nodes)
         if size > MAX_RANKS:
             parent.fault(f"has {size} devices; at most {MAX_RANKS} are allowed")
@@ -69,24 +72,25 @@ class Roster:
 
 
 def check_ip(
-    node: Node, text: str, vital: bool = False
+    node: Node, text: str, essential: bool = False
 ) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """Check the syntax of an address. The address is never resolved or connected to."""
     try:
         return ipaddress.ip_address(text)
     except ValueError:
         pass
     if text.count(".") == 3 and not text.strip("0123456789.*xX") and text.strip("0123456789."):
-        return node.lapse(f"{node} is masked, so it is not an IP address")
-    return (node.fault if vital else node.lapse)(f"{node} is not an IP address")
+        return node.strict_fault(f"{node} is masked, so it is not an IP address")
+    return (node.fault if essential else node.strict_fault)(f"{node} is not an IP address")
 
 
 def read_device_id(node: Node, quoted: bool = True) -> int | None:
-    """A simulated server may have more devices than any real one."""
+    """Read a device id. A simulated server may have more devices than HCCL allows."""
     device_id = node.number(0, MAX_DEVICE_ID, quoted)
     if device_id is not None and device_id > _MAX_HCCL_DEVICE_ID:
-        node.lapse(f"is {device_id}, but no Ascend server has a device past {_MAX_HCCL_DEVICE_ID}")
+        node.strict_fault(f"is {device_id}, but HCCL allows at most {_MAX_HCCL_DEVICE_ID}")
     return device_id
 
 
 def check_port(node: Node, quoted: bool = True) -> int | None:
-    return node.number(1, 65_535, quoted, vital=False) if node.present else None
+    return node.number(1, 65_535, quoted, essential=False) if node.present else None
