@@ -105,7 +105,11 @@ FILES = {
     "matrix's size": (diagnose, lambda: forms.JSON.dump([[0] * 4097] * 2), "4,096 columns"),
     "matrix's holes": (diagnose, lambda: b"[" + f"[{ROW}],".encode() * 50, "1 rows of 4096"),
     "log's size": (diagnose, lambda: b"[" + b"1 " * 4097 + b"]", "4,096"),
-    "header's size": (checkpoint, lambda: ((10**8 + 1).to_bytes(8, "little"), GiB), "100,000,000"),
+    "header's size": (
+        checkpoint,
+        lambda: ((10**8 + 1).to_bytes(8, "little"), 10**8 + 9),
+        "header too large",
+    ),
     "tensor's axes": (checkpoint, lambda: tensor_of([1] * 65), "64 dimensions"),
     "trace's line": (read_trace, lambda: (b"{", GiB), "longer than 16777216"),
 }
