@@ -1,4 +1,8 @@
-"""What every `import torch` calls, through an entry point. So it loads nothing of hixl's yet."""
+"""Registers the PyTorch backend "hixl".
+
+Every `import torch` calls this module through an entry point, so it imports nothing from hixl until
+a process group is created.
+"""
 
 from typing import Any
 

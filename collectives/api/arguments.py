@@ -1,4 +1,4 @@
-"""Checks of arguments. Those of the operations themselves are in `native/collectives`."""
+"""Argument checks. The arguments of the operations are checked in `native/collectives`."""
 
 import operator
 from typing import Any

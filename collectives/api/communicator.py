@@ -1,8 +1,5 @@
-"""The communicator: a group's operations, their order, and the group's life."""
+"""`Communicator`: the operations of a group, and making, aborting and closing groups."""
 
-import os
-import threading
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -10,78 +7,60 @@ from typing import Any, Self
 from collectives.api.arguments import as_integer, as_rank
 from collectives.api.on_stream import on_stream
 from collectives.api.operations import Operations
-from collectives.bootstrap.messages import Absent, Meet
 from collectives.bootstrap.session import Session
-from collectives.runtime.group import Group
-from collectives.runtime.journal import SET_UP
-from collectives.runtime.links import Links
-from collectives.runtime.supervisor import Supervisor
+from collectives.runtime.runtime import CLOSE_GRACE_S as CLOSE_GRACE_S
+from collectives.runtime.runtime import Runtime, open_runtimes
 from collectives.runtime.values import pack
-from hixl._native import CHECK_INTERVAL_S, all_gather_values
+from hixl._native import all_gather_values
 from hixl.base.arrays import never_compiled
-from hixl.base.fork import after_fork
 from hixl.base.phrases import name_ranks
 from hixl.base.settings import Settings, parse_seconds
 from hixl.base.work import Work
-from hixl.errors import AbortedError, MismatchError, PeerLostError, UsageError, WaitTimeoutError
+from hixl.errors import PeerLostError, UsageError
 from hixl.streams.stream import Stream
-from hixl.transport.network import linger_s_for
 
-CLOSE_GRACE_S = 5.0
-
-unclosed: dict["Communicator", None] = {}  # oldest first
+unclosed = open_runtimes
 
 
 class Communicator(Operations[Any]):
-    """One rank's end of a group; get the first from `init`.
+    """One rank's handle of a group of ranks. `collectives.init` returns the first one.
 
-    Any thread may call it. Collectives run one at a time, so with several threads it is the
-    program that must give them the same order on every rank.
+    It has the blocking form of every method of `Operations`. Any thread may call it. Collectives
+    run one at a time, so a program with several threads must itself make sure that they call them
+    in the same order on every rank. Leaving a `with` block closes the communicator. If an
+    exception ends the block, pending operations fail at once.
+
+    Attributes:
+        nonblocking: The same operations, each of which returns a `Work` at once. Blocking and
+            non-blocking collectives run in the order in which they were called.
     """
 
     def __init__(self, session: Session, settings: Settings, name: str, members: Sequence[int]):
-        self._settings = settings
-        self._group = group = Group(session, name, members, settings.join_timeout_s)
-        self._supervisor = supervisor = Supervisor(group)
-        try:
-            self._links = Links(group, settings, supervisor)
-        except BaseException as error:
-            group.journal.end_step_with(error)
-            if not isinstance(error, MismatchError):
-                group.fail(error)
-            session.forget(group.id)
-            raise
-        self._lineage = group.id  # of the group that this one was shrunk from, if it was
-        place = group.rank, group.size, self._links.core
-        super().__init__(*place, None)
-        self.nonblocking: Operations[Work] = Operations(*place, never_compiled(supervisor.start))
-        self._in_step: Operations[Any] = Operations(*place, supervisor.run_in_step)
-        self._closing = threading.Lock()
-        self._pid = os.getpid()
-        unclosed[self] = None
-        try:
-            supervisor.open()
-            supervisor.step(SET_UP, self._in_step.barrier)  # proves the links
-        except BaseException:
-            self.close()
-            raise
-        group.timeout_s = settings.timeout_s
+        self._runtime = runtime = Runtime(session, settings, name, members)
+        self._group, self._links = runtime.group, runtime.links
+        rank, size, core = runtime.group.rank, runtime.group.size, runtime.core
+        super().__init__(rank, size, core, None)
+        start = never_compiled(runtime.supervisor.start)
+        self.nonblocking: Operations[Work] = Operations(rank, size, core, start)
 
     def __repr__(self) -> str:
         return f"<collectives.Communicator {self._group.name!r}: rank {self.rank} of {self.size}>"
 
     def __deepcopy__(self, memo: object) -> Self:
-        """A rank has one end of a group, so the copies of a model share it."""
+        """Return this same object, so that the copies of a model share their communicator."""
         return self
 
     @property
     def world_ranks(self) -> tuple[int, ...]:
-        """Each member's rank in the job."""
+        """The rank in the job of each member, in the order of the group's ranks."""
         return self._group.members
 
     @property
     def timeout_s(self) -> float:
-        """How long a wait may go without progress."""
+        """How many seconds an operation may make no progress before `WaitTimeoutError`.
+
+        It can be set to any positive number at any time, and applies to this rank only.
+        """
         return self._group.timeout_s
 
     @timeout_s.setter
@@ -89,132 +68,158 @@ class Communicator(Operations[Any]):
         self._group.timeout_s = parse_seconds(seconds)
 
     def path_to(self, peer: int) -> str:
-        """The link to a peer: "shm" or "zmq"."""
+        """Find out which transport connects this rank to a peer.
+
+        Args:
+            peer: A rank of this group.
+
+        Returns:
+            "shm" for shared memory, or "zmq" for the network.
+
+        Raises:
+            UsageError: `peer` is not a rank of this group.
+        """
         peer = as_rank("peer", peer, self.size)
         return "shm" if self._links.topology.shares_memory(self.rank, peer) else "zmq"
 
     def on(self, stream: Stream) -> Operations[Work | None]:
-        """The same operations, enqueued on `stream`. Each gives a handle, unless it is captured."""
+        """Get the operations in a form that runs on a stream, in order with its other work.
+
+        If the stream has failed and skips one of these operations, the communicator is aborted.
+
+        Args:
+            stream: The stream on which to enqueue the operations.
+
+        Returns:
+            The same operations. Each returns a `Work`, or None while the stream captures a graph.
+
+        Raises:
+            UsageError: `stream` is not a `hixl.Stream`.
+        """
         if not isinstance(stream, Stream):
             raise UsageError(f"expected a hixl.Stream, not {type(stream).__name__}")
-        return on_stream(self, stream)
+        return on_stream(self._runtime, stream)
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
-        """Group the ranks by `color`, in order of `key`, then rank. All call it; None opts out."""
+        """Divide the group into new groups. This is a collective, so every rank must call it.
+
+        Args:
+            color: Ranks that pass the same integer form one group. With None, this rank joins none.
+            key: Orders the ranks in the new group. Ranks with equal keys keep their order.
+
+        Returns:
+            The communicator of this rank's new group, or None if `color` is None.
+
+        Raises:
+            UsageError: `color` or `key` is not an integer.
+            PeerLostError: A rank has died or left.
+            WaitTimeoutError: A rank did not make the call in time.
+            AbortedError: The communicator has been aborted or closed.
+        """
         color = None if color is None else as_integer("color", color)
-        choice = pack([color, as_integer("key", key)])
-        choices = self._supervisor.step(
-            "split", all_gather_values, self._core, choice, self._supervisor.run_in_step
+        own, supervisor = pack([color, as_integer("key", key)]), self._runtime.supervisor
+        gathered = supervisor.step(
+            "split", all_gather_values, self._core, own, supervisor.run_in_step
         )
         if color is None:
             return None
-        ranked = sorted((key, rank) for rank, (its, key) in enumerate(choices) if its == color)
-        return self._derive(f"{self._group.name}/{color}", [rank for _, rank in ranked])
+        ordered = sorted((key, rank) for rank, (each, key) in enumerate(gathered) if each == color)
+        return self._create(f"{self._group.name}/{color}", [rank for _, rank in ordered])
 
     def subgroup(self, ranks: Iterable[int]) -> "Communicator | None":
-        """A group of `ranks`, in that order. Only they need call it; any other gets None."""
+        """Make a new group of some ranks. Only those ranks need to call it.
+
+        Args:
+            ranks: Ranks of this group, in their new order. All callers must pass the same.
+
+        Returns:
+            The communicator of the new group, or None if this rank is not in `ranks`.
+
+        Raises:
+            UsageError: An entry of `ranks` is not a rank of this group, or appears twice.
+            PeerLostError: One of `ranks` has died.
+            WaitTimeoutError: One of `ranks` did not make the call in time.
+        """
         chosen = [as_rank("a rank", rank, self.size) for rank in ranks]
         if len(set(chosen)) < len(chosen):
             raise UsageError(f"a rank appears twice in {chosen}")
         if self.rank not in chosen:
             return None
-        return self._derive(f"{self._group.name}/{name_ranks(chosen)}", chosen)
+        return self._create(f"{self._group.name}/{name_ranks(chosen)}", chosen)
 
     def abort(self, reason: str = "no reason given") -> None:
-        """Fail all pending and later operations of this group, on every rank."""
-        message = f"rank {self.rank} aborted group {self._group.name!r}: {reason}"
-        self._group.fail(AbortedError(message, [self.rank]))
+        """Make all pending and later operations of this group raise `AbortedError`, on every rank.
+
+        Any thread may call it, and it does not block. If the group has already failed, the first
+        error stays. Other communicators are not affected.
+
+        Args:
+            reason: Appears in the error message on every rank.
+        """
+        self._group.abort(reason)
 
     def shrink(self) -> "Communicator":
-        """Close this communicator and form one of the ranks still alive, all of which call it."""
-        group, session = self._group, self._group.session
-        lost = [rank for rank, member in enumerate(group.members) if member in session.lost]
+        """Close this communicator, and make a new one of the ranks that are still alive.
+
+        Every living rank must call it. Pending operations fail.
+
+        Returns:
+            The new communicator. The surviving ranks keep their order.
+
+        Raises:
+            WaitTimeoutError: A living rank did not make the call within `timeout_s`.
+            PeerLostError: The connection to the job's coordinator was lost.
+        """
+        group, original_id = self._group, self._runtime.original_id
+        lost = [rank for rank, member in enumerate(group.members) if member in group.session.lost]
         if lost:
-            group.fail(group.loss(f"group {group.name!r}", lost))
+            group.fail(group.peer_lost_error(f"group {group.name!r}", lost))
         self.abort("it is shrinking the group")
         self.close()
-        # By lineage, so that those who see a second death sooner and later still meet.
-        meeting = Meet(f"survivors of {self._lineage}", group.members, b"")
         while True:
-            answer = session.meet(meeting, self.timeout_s)
-            if isinstance(answer, Absent):
-                absent = [group.members.index(party) for party in answer.parties]
-                message = f"timed out after {self.timeout_s:g} s: {name_ranks(absent)} never came"
-                raise WaitTimeoutError(f"shrinking group {group.name!r} {message}", absent)
+            # If a second rank dies now, some survivors retry here, and others shrink the new
+            # group. The key uses the original id, so that all of them still find each other.
+            survivors = group.find_survivors(f"survivors of {original_id}")
             try:
-                shrunk = self._derive(group.name, sorted(map(group.members.index, answer.parties)))
+                shrunk = self._create(group.name, survivors)
             except PeerLostError:
-                session.check()
+                group.session.check()
             else:
-                shrunk._lineage = self._lineage
+                runtime_of(shrunk).original_id = original_id
                 return shrunk
 
     def close(self) -> None:
-        """Give pending operations 5 s, fail what is left, and leave. Twice is harmless."""
-        self._close(CLOSE_GRACE_S)
+        """Wait up to 5 seconds for pending operations, fail the rest, and leave the group.
+
+        Idempotent. Communicators that are still open are closed when the process exits.
+        """
+        self._runtime.close(CLOSE_GRACE_S)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, *details: object) -> None:
-        self._close(CLOSE_GRACE_S if kind is None else 0)
+        self._runtime.close(CLOSE_GRACE_S if kind is None else 0)
 
-    def _close(self, grace_s: float) -> None:
-        if os.getpid() != self._pid:
-            return
-        if self._group.steps.is_mine() or self._core.is_inside():  # a signal handler
-            self.abort("it was closed in the middle of a call")  # the rest is done at exit
-            return
-        with self._closing:
-            if self not in unclosed:
-                return
-            deadline = time.monotonic() + grace_s
-            while self._is_busy() and self._group.failure is None and time.monotonic() < deadline:
-                time.sleep(CHECK_INTERVAL_S / 10)
-            self._group.seal()
-            self._supervisor.backlog.close()
-            with self._group.steps:
-                messages_sent = self._close_core()
-            self._supervisor.close()
-            self._group.leave(messages_sent)
-            del unclosed[self]
+    def _create(self, name: str, ranks: Sequence[int]) -> "Communicator":
+        settings = replace(self._runtime.settings, timeout_s=self.timeout_s)
+        members = [self.world_ranks[rank] for rank in ranks]
+        return Communicator(self._group.session, settings, name, members)
 
-    def _close_core(self) -> list[int]:
-        """What was sent gets time to leave, unless a collective has failed halfway."""
-        group = self._group
-        is_in_step = group.steps.done == group.steps.begun
-        gone = [rank for rank in range(self.size) if group.departure(rank)]
-        return self._core.close(
-            linger_s_for(group.timeout_s) if is_in_step else CHECK_INTERVAL_S, gone
-        )
 
-    def _is_busy(self) -> bool:
-        steps, supervisor = self._group.steps, self._supervisor
-        is_unreviewed = any(not work.done() for work in list(supervisor.collectives))
-        return steps.backlogged or steps.holder != 0 or is_unreviewed or self._core.is_busy()
-
-    def _derive(self, name: str, ranks: Sequence[int]) -> "Communicator":
-        settings = replace(self._settings, timeout_s=self.timeout_s)
-        return Communicator(
-            self._group.session, settings, name, [self.world_ranks[r] for r in ranks]
-        )
+def runtime_of(comm: Communicator) -> Runtime:
+    """The internals of a communicator, for the library's own modules."""
+    return comm._runtime  # noqa: SLF001
 
 
 def close_communicators(session: Session, grace_s: float) -> bool:
-    """Close all open communicators on `session`, newest first. Returns whether none is left open.
+    """Close all open communicators on `session`, newest first.
 
-    One stays open if this thread is in the middle of a call on it, as in a signal handler.
+    Returns:
+        Whether none is left open. A communicator stays open if this thread is inside a call on it,
+        as in a signal handler.
     """
-    for communicator in reversed(list(unclosed)):
-        if communicator._group.session is session:
-            communicator._close(grace_s)
-    return all(each._group.session is not session for each in list(unclosed))
-
-
-@after_fork
-def _reset_after_fork() -> None:
-    """A forked child shares its parent's slots and sockets, and must touch neither."""
-    for communicator in unclosed:
-        communicator._group.seal("belongs to the parent process")
-        communicator._supervisor.disown()
-    unclosed.clear()
+    for runtime in reversed(list(open_runtimes)):
+        if runtime.group.session is session:
+            runtime.close(grace_s)
+    return all(runtime.group.session is not session for runtime in list(open_runtimes))

@@ -3,48 +3,51 @@
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from collectives.api.operations import Operations
+from collectives.runtime.group import Group
+from collectives.runtime.handles import StreamMessagesWork
+from collectives.runtime.runtime import Runtime
 from hixl._native import Call, CollectiveCall
-from hixl.base.work import Promise, Work
+from hixl.base.work import Work
 from hixl.errors import AbortedError
 from hixl.streams.stream import Stream, enqueue
 from hixl.streams.worker import Task
 
-if TYPE_CHECKING:
-    from collectives.api.communicator import Communicator
+
+def on_stream(runtime: Runtime, stream: Stream) -> Operations[Work | None]:
+    group = runtime.group
+    return Operations(group.rank, group.size, runtime.core, partial(_enqueue, runtime, stream))
 
 
-def on_stream(comm: "Communicator", stream: Stream) -> Operations[Work | None]:
-    return Operations(comm.rank, comm.size, comm._core, partial(_enqueue, comm, stream))
-
-
-def _enqueue(comm: "Communicator", stream: Stream, call: Call) -> Work | None:
-    """An operation that a failed stream skips aborts the group, so that no peer waits for it."""
-    latest: Promise | None = None
+def _enqueue(runtime: Runtime, stream: Stream, call: Call) -> Work | None:
+    """Returns None while the stream captures a graph. Each replay then calls `make_task` anew."""
+    supervisor = runtime.supervisor
+    work: Work | None = None
 
     def make_task(thread: threading.Thread) -> Task:
-        nonlocal latest
-        run: Callable[[Callable[[], object]], Work]
+        nonlocal work
+        run: Callable[[Callable[[], object]], Work | None]
         if isinstance(call, CollectiveCall):
-            backlog, name = comm._supervisor.backlog, call.name
-            turn = backlog.book(thread)
-            latest, run = turn.work, partial(backlog.take, turn)
+            reservation, name = supervisor.backlog.reserve(thread), call.name
+            work, run = reservation.work, partial(supervisor.backlog.run, reservation)
         else:
-            latest, name = Promise(), "a send or receive"
-            run = latest.run
+            work, name = StreamMessagesWork(supervisor.stream_messages_context), "a send or receive"
+            run = partial(supervisor.run_on_stream, work)
 
         def skip(failure: BaseException) -> None:
-            run(partial(_give_up, comm, name, failure)).error()
+            if skipped := run(partial(_abort, runtime.group, name, failure)):
+                skipped.error()  # marks the error as seen, because the stream reports its cause
 
         return Task(partial(run, call.run), skip)
 
     enqueue(stream, make_task)
-    return latest
+    return work
 
 
-def _give_up(comm: "Communicator", operation: str, failure: BaseException) -> NoReturn:
+def _abort(group: Group, operation: str, failure: BaseException) -> NoReturn:
+    """A failed stream skips its operations. Abort the group, so that no peer waits for them."""
     reason = f"its stream skipped {operation} after {type(failure).__name__}: {failure}"
-    comm.abort(reason)
-    raise AbortedError(f"rank {comm.rank} aborted the group: {reason}", [comm.rank])
+    group.abort(reason)
+    raise AbortedError(f"rank {group.rank} aborted the group: {reason}", [group.rank])

@@ -1,1 +1,1 @@
-"""Sending tokens to the ranks of their experts, and the answers back."""
+"""Expert parallelism: sends tokens to the ranks of their experts, and the outputs back."""

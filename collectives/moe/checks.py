@@ -1,4 +1,4 @@
-"""The checks of one rank's arguments. Each raises `UsageError`."""
+"""Checks of one rank's MoE arguments. Each raises `UsageError` for an invalid value."""
 
 from typing import Any
 
@@ -10,9 +10,9 @@ from hixl.base.arrays import Array, as_array, dtype_name
 from hixl.errors import UsageError
 
 DTYPES = ("float32", "float16", "bfloat16")
-MAX_HIDDEN = 1 << 17  # so that a token fits a slot
-MAX_SLOTS = 256
-MAX_VALUES_PER_TOKEN = 1 << 22  # in all its slots, so that they fit a frame
+MAX_HIDDEN = 1 << 17  # so that one token fits into a shared-memory slot
+MAX_SLOTS = 256  # per token: top_k plus the shared experts
+MAX_VALUES_PER_TOKEN = 1 << 22  # summed over its slots, so that they fit into one message
 MAX_ALIGNMENT = 4096
 
 
@@ -23,7 +23,7 @@ def as_count(name: str, value: Any, least: int, most: int) -> int:
 
 
 def as_rows(name: str, value: Any, num_slots: int) -> Array:
-    rows = _named(name, value)
+    rows = _as_named_array(name, value)
     if rows.ndim != 2:
         raise UsageError(f"{name} has shape {rows.shape}, but must be [rows, hidden]")
     if dtype_name(rows.dtype) not in DTYPES:
@@ -34,7 +34,7 @@ def as_rows(name: str, value: Any, num_slots: int) -> Array:
 
 
 def as_expert_ids(value: Any, num_shared: int) -> Array:
-    ids = _named("expert_ids", value)
+    ids = _as_named_array("expert_ids", value)
     if ids.ndim != 2:
         raise UsageError(f"expert_ids has shape {ids.shape}, but must be [tokens, top_k]")
     if ids.dtype.kind not in "iu" and ids.size:
@@ -44,12 +44,12 @@ def as_expert_ids(value: Any, num_shared: int) -> Array:
 
 
 def require_in_range(ids: Array, mask: Array | None, num_experts: int) -> None:
-    """What the mask leaves out may hold anything."""
-    is_strange = (ids < -1) | (ids >= num_experts)
+    """A slot that the mask leaves out may hold any id."""
+    is_invalid = (ids < -1) | (ids >= num_experts)
     if mask is not None:
-        is_strange &= mask
-    if is_strange.any():
-        token, slot = np.argwhere(is_strange)[0]
+        is_invalid &= mask
+    if is_invalid.any():
+        token, slot = np.argwhere(is_invalid)[0]
         raise UsageError(
             f"expert_ids[{token}, {slot}] is {ids[token, slot]}, "
             f"but must be from 0 to {num_experts - 1}, or -1 for an unused slot"
@@ -57,8 +57,8 @@ def require_in_range(ids: Array, mask: Array | None, num_experts: int) -> None:
 
 
 def as_mask(value: Any, shape: tuple[int, ...]) -> Array:
-    """One entry for each slot."""
-    mask = _named("mask", value)
+    """Returns a mask with one entry for each slot."""
+    mask = _as_named_array("mask", value)
     if mask.dtype != bool or mask.shape not in (shape, shape[:1]):
         wanted = f"bool of {shape[:1]} or {shape}"
         raise UsageError(f"mask is {mask.dtype} of shape {mask.shape}, but must be {wanted}")
@@ -66,7 +66,7 @@ def as_mask(value: Any, shape: tuple[int, ...]) -> Array:
 
 
 def as_code(value: Any) -> str | None:
-    """A plain string, also for a subclass of `str`."""
+    """Returns a plain `str` even for a subclass, so that all ranks compute the same digest."""
     code = next((name for name in CODES if isinstance(value, str) and value == name), None)
     if code is None and value is not None:
         raise UsageError(f"quantize is {value!r:.60}, but must be 'int8', 'fp8' or None")
@@ -74,10 +74,10 @@ def as_code(value: Any) -> str | None:
 
 
 def as_weights(value: Any, num_tokens: int, num_slots: int, num_shared: int) -> Array:
-    """A new float32 array with an entry for each slot. What was not given is 1."""
+    """Returns a new float32 array with one entry for each slot. Missing weights are 1."""
     weights = np.ones((num_tokens, num_slots), np.float32)
     if value is not None:
-        given = _named("weights", value)
+        given = _as_named_array("weights", value)
         shapes = {weights.shape, (num_tokens, num_slots - num_shared)}
         if given.shape not in shapes:
             wanted = " or ".join(map(str, sorted(shapes)))
@@ -88,7 +88,7 @@ def as_weights(value: Any, num_tokens: int, num_slots: int, num_shared: int) -> 
     return weights
 
 
-def _named(name: str, value: Any) -> Array:
+def _as_named_array(name: str, value: Any) -> Array:
     try:
         return as_array(value)
     except UsageError as error:

@@ -1,7 +1,9 @@
-"""Dispatch and combine on checked arrays, each within one step of a group.
+"""Dispatch and combine on checked arrays. Each runs inside one step of the group.
 
-The ranks gather every token's seats, so each knows all routes and no later message needs a
-header. `native/moe/routes.hpp` and `native/moe/shuffle.hpp` define the words, and move the rows.
+The ranks first gather the physical expert ids of all tokens. So every rank knows all routes, and no
+later message needs a header. The rows then move in *rounds*, each of which covers the same range of
+tokens on every rank. In a round, the rows for one rank on another server form one *packet*.
+`native/moe/routes.hpp` computes the routes, and `native/moe/shuffle.hpp` moves the rows.
 """
 
 import time
@@ -13,11 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collectives.api.communicator import Communicator
-from collectives.moe.agreement import Opening, Terms
+from collectives.api.operations import Operations
+from collectives.moe.handshake import Handshake, Signature
 from collectives.moe.placement import Placement
 from collectives.moe.recycler import shared_recycler
-from collectives.moe.stats import PhaseStats
+from collectives.moe.stats import PhaseStats, zero_stats
+from collectives.runtime.runtime import Runtime
 from hixl import _native
 from hixl.base.arrays import Array, DType, as_dtype, dtype_name
 from hixl.base.phrases import name_ranks
@@ -27,30 +30,32 @@ from hixl.streams.reductions import find_row_kernels
 
 # Measured with `hixl bench moe`.
 _LANE_BYTES = 512 * KiB
-_STREAM_FROM_BYTES = 16 * MiB  # of the rows of a whole server
-_LAP_BYTES = 2 * MiB  # the most that a rank takes in from other servers for its own tokens
+_BYPASS_CACHE_FROM_BYTES = 16 * MiB  # of a whole server's rows; larger writes bypass the CPU cache
+_ROUND_BYTES = 2 * MiB  # the most that a rank receives from other servers for its own tokens
 
 _BYTE = np.dtype(np.uint8)
 
 
 class Code(NamedTuple):
+    """A quantization format."""
+
     dtype: str
-    group: int | None  # values that share a scale; None is the whole token
+    group: int | None  # how many values share a scale; None means the whole token
 
 
 CODES = {"int8": Code("int8", None), "fp8": Code("float8_e4m3fn", 128)}
 
 
 class Gradient(IntFlag):
-    """What a rank wants of a backward pass, in which all ranks must then take part."""
+    """The gradients that a rank needs. If any rank needs one, all must run the backward pass."""
 
     OF_ROWS = auto()
     OF_WEIGHTS = auto()
-    IMPOSSIBLE = auto()  # its rows are no tensor
+    IMPOSSIBLE = auto()  # the rank's rows are not a tensor
 
 
 class Batch(NamedTuple):
-    """One dispatch's routing. A *table* has an entry for every slot of every rank's tokens."""
+    """The routes of one dispatch. A *table* has one entry for each slot of each rank's tokens."""
 
     routes: _native.Routes
     step: int
@@ -60,89 +65,103 @@ class Batch(NamedTuple):
 
 
 class Exchange:
-    def __init__(self, comm: Communicator, placement: Placement) -> None:
-        self.comm, self._core, self._journal = comm, comm._core, comm._group.journal
-        self._supervisor = comm._supervisor
+    def __init__(self, runtime: Runtime, placement: Placement) -> None:
+        self._group, self._core, self.supervisor = runtime.group, runtime.core, runtime.supervisor
+        self.rank, self._trace = runtime.group.rank, runtime.group.trace
         self._recycler = shared_recycler(on_device=False)
         self.device_recycler = shared_recycler(on_device=True)
-        self._opening = Opening(comm._in_step, self._journal)
-        rank, topology = comm.rank, comm._links.topology
+        rank, topology = self.rank, runtime.links.topology
+        self._in_step: Operations[Any]
+        self._in_step = Operations(rank, topology.size, self._core, self.supervisor.run_in_step)
+        self._handshake = Handshake(self._in_step, self._trace)
         self._server = server = topology.server_of[rank]
-        self._afar = [peer for peer in topology.ranks if peer not in server]
+        self._remote_ranks = [peer for peer in topology.ranks if peer not in server]
+        # Dispatch sends to one proxy on each other server. This rank is the proxy of its clients.
         self._proxies = [topology.proxy(each, rank) for each in topology.servers if each != server]
-        self._clients = [peer for peer in self._afar if topology.proxy(server, peer) == rank]
+        self._clients = [
+            peer for peer in self._remote_ranks if topology.proxy(server, peer) == rank
+        ]
         index = {peer: index for index, peer in enumerate(server)}
-        self._seating = _native.ExpertMap(
+        self._expert_map = _native.ExpertMap(
             rank,
-            placement.rank_of_seat,
+            placement.rank_of_physical,
             [topology.server_of[peer][0] for peer in topology.ranks],
             [index.get(peer, -1) for peer in topology.ranks],
             [topology.proxy(server, peer) for peer in topology.ranks],
         )
 
     def reset_stats(self) -> None:
-        self.dispatches, self.combines = (PhaseStats._zeros(self.comm.size) for _ in range(2))
+        self.dispatch_stats = zero_stats(self._group.size)
+        self.combine_stats = zero_stats(self._group.size)
 
-    def refuse(self, operation: str, why: str) -> Any:
-        """Take part only so far as to make every rank raise."""
-        self._agree(operation, why, self.dispatches)
+    def reject(self, operation: str, error: str) -> Any:
+        """Report this rank's invalid argument in the handshake, which raises on every rank."""
+        self._run_handshake(operation, error, self.dispatch_stats)
 
-    def route(self, terms: Terms, seats: Array, alignment: int, wants: int) -> tuple[Batch, int]:
-        """Open a dispatch. Also gives all the gradients that any rank `wants`."""
-        num_tokens, wishes, *_ = self._agree("dispatch", terms, self.dispatches, len(seats), wants)
-        wanted, num_slots = _all_wanted("dispatch", wishes), seats.shape[1]
+    def route(
+        self, signature: Signature, physical_ids: Array, alignment: int, own_gradients: int
+    ) -> tuple[Batch, int]:
+        """Start a dispatch. Returns its routes, and the `Gradient` flags of all ranks combined."""
+        num_tokens, flags, *_ = self._run_handshake(
+            "dispatch", signature, self.dispatch_stats, len(physical_ids), own_gradients
+        )
+        gradients = _merge_gradients("dispatch", flags)
+        num_slots = physical_ids.shape[1]
         sizes = tuple(n * num_slots for n in num_tokens)
         starts = [0, *accumulate(sizes[:-1])]
-        table = self.gather_table(seats, sizes)
-        routes = _native.Routes(self._seating, table, starts, num_tokens, num_slots, alignment)
-        return Batch(routes, self.comm._group.steps.begun, num_tokens, num_slots, sizes), wanted
+        table = self.gather_table(physical_ids, sizes)
+        routes = _native.Routes(self._expert_map, table, starts, num_tokens, num_slots, alignment)
+        return Batch(routes, self._group.steps.begun, num_tokens, num_slots, sizes), gradients
 
-    def reopen(self, operation: str, batch: Batch, tokens: Array) -> None:
-        """Open another dispatch along a batch's routes."""
-        self._agree(operation, _terms_in(batch, tokens), self.dispatches)
+    def reuse_routes(self, operation: str, batch: Batch, tokens: Array) -> None:
+        """Start another dispatch along the routes of `batch`."""
+        self._run_handshake(operation, _batch_signature(batch, tokens), self.dispatch_stats)
 
     def gather_table(self, entries: Array, sizes: tuple[int, ...]) -> Array:
-        issue = self._supervisor.run_in_step
+        issue = self.supervisor.run_in_step
         table: Array = _native.all_gather_v(self._core, entries.ravel(), sizes, None, issue)
         return table
 
     def sum_tables(self, table: Array, batch: Batch) -> Array:
-        """Of all ranks' tables, the entries for this rank's tokens."""
-        mine: Array = self.comm._in_step.reduce_scatter_v(table, batch.table_sizes)
+        """Sum the tables of all ranks, and return the entries for this rank's tokens."""
+        mine: Array = self._in_step.reduce_scatter_v(table, batch.table_sizes)
         return mine.reshape(-1, batch.num_slots)
 
     def dispatch(
         self, batch: Batch, tokens: Array, quantize: str | None = None
     ) -> tuple[Array, Array]:
-        """The rows for this rank's seats, and their scales, of which there may be none a row."""
-        routes, hidden, stats = batch.routes, tokens.shape[1], self.dispatches
+        """Returns the rows for this rank's experts, and their scales (empty if unquantized)."""
+        routes, hidden, stats = batch.routes, tokens.shape[1], self.dispatch_stats
         dtype, group = _encoding(tokens.dtype, hidden, quantize)
         rows = self._recycler.empty((routes.num_rows, hidden), dtype)
         scales = np.empty((routes.num_rows, -(-hidden // group) if quantize else 0), np.float32)
-        streams = self._is_large(rows)
+        is_large = self._is_large(rows)
         phase = _native.Dispatch(
             *(routes, find_row_kernels(tokens.dtype), hidden, quantize or "", group),
-            *(np.ascontiguousarray(self._journal.inspect(tokens)), rows, scales, streams),
+            *(np.ascontiguousarray(self._trace.inspect(tokens)), rows, scales, is_large),
         )
         wire_bytes = hidden * dtype.itemsize + scales.shape[1] * scales.itemsize
         self._count(stats, routes, np.frombuffer(routes.tokens_from(), np.int64), wire_bytes)
-        self._run(phase, batch, self._proxies, self._clients, wire_bytes, streams, stats)
+        self._run(phase, batch, self._proxies, self._clients, wire_bytes, is_large, stats)
         return rows, scales
 
     def combine(
-        self, operation: str, batch: Batch, rows: Array, weights: Array, wants: int = 0
+        self, operation: str, batch: Batch, rows: Array, weights: Array, own_gradients: int = 0
     ) -> tuple[Array, int]:
-        """The sums, and all the gradients that any rank `wants`."""
-        rows, stats = np.ascontiguousarray(self._journal.inspect(rows)), self.combines
+        """Returns the weighted sums, and the `Gradient` flags of all ranks combined."""
+        rows, stats = np.ascontiguousarray(self._trace.inspect(rows)), self.combine_stats
         routes, hidden, address = batch.routes, rows.shape[1], rows.ctypes.data
-        # Empty rows are not lent: a batch with no tokens has no lap to return the loan in.
-        loan = _native.locate(address, rows.nbytes) if rows.size else (0, 0)
-        terms = _terms_in(batch, rows)
-        segments, offsets, wishes = self._agree(operation, terms, stats, *loan, wants)
-        wanted = _all_wanted(operation, wishes)
+        # An empty array is not lent. A batch without tokens has no round, so this rank could free
+        # the array before a peer has mapped it.
+        location = _native.locate(address, rows.nbytes) if rows.size else (0, 0)
+        signature = _batch_signature(batch, rows)
+        segments, offsets, flags = self._run_handshake(
+            operation, signature, stats, *location, own_gradients
+        )
+        gradients = _merge_gradients(operation, flags)
 
         def find(index: int, peer: int) -> int:
-            if peer == self.comm.rank:
+            if peer == self.rank:
                 return address
             return self._borrow(index, segments[peer]) + offsets[peer]
 
@@ -154,34 +173,35 @@ class Exchange:
         self._count(
             stats, routes, np.frombuffer(routes.rows_from(), np.int64), hidden * rows.itemsize
         )
-        self._run(phase, batch, self._afar, self._afar, token_bytes, self._is_large(rows), stats)
-        return output, wanted
+        remote = self._remote_ranks
+        self._run(phase, batch, remote, remote, token_bytes, self._is_large(rows), stats)
+        return output, gradients
 
     def _borrow(self, index: int, segment_id: int) -> int:
-        """If the peer cannot lend it, this ends with the group's account of what became of it."""
+        """Map a local peer's segment. Retries until the group reports a timeout or a lost peer."""
         since = time.monotonic()
         while not (address := self._core.borrow(index, segment_id)):
             time.sleep(_native.CHECK_INTERVAL_S)
-            self._journal.still_waiting(self._server[index])
-            self.comm._group.check(self._server[index], time.monotonic() - since)
+            self._trace.still_waiting(self._server[index])
+            self._group.check(self._server[index], time.monotonic() - since)
         return address
 
-    def _agree(
-        self, operation: str, terms: Terms, stats: PhaseStats, *facts: int
+    def _run_handshake(
+        self, operation: str, signature: Signature, stats: PhaseStats, *values: int
     ) -> list[tuple[int, ...]]:
-        agreement = self._opening.agree(operation, terms, facts)
-        stats.waited_s += agreement.waited_s
-        return agreement.facts
+        result = self._handshake.run(operation, signature, values)
+        stats.waited_s += result.waited_s
+        return result.values
 
     def _count(self, stats: PhaseStats, routes: _native.Routes, rows: Array, nbytes: int) -> None:
-        """Each peer is about to give this rank so many `rows`, of `nbytes` each."""
+        """Record that `rows[peer]` rows of `nbytes` each are about to come from each peer."""
         stats.tokens += rows
-        counts, entry = rows.tolist(), self._journal.steps.entry
+        counts, entry = rows.tolist(), self._trace.steps.entry
         entry.nbytes, entry.amount = sum(counts) * nbytes, routes.num_rows
-        self._journal.expect((peer, count * nbytes) for peer, count in enumerate(counts))
+        self._trace.count_shared_bytes((peer, count * nbytes) for peer, count in enumerate(counts))
 
     def _is_large(self, rows: Array) -> bool:
-        return rows.nbytes * len(self._server) >= _STREAM_FROM_BYTES
+        return rows.nbytes * len(self._server) >= _BYPASS_CACHE_FROM_BYTES
 
     def _run(
         self,
@@ -193,47 +213,48 @@ class Exchange:
         is_large: bool,
         stats: PhaseStats,
     ) -> None:
-        """`token_bytes` is the most that one token can add to a parcel."""
-        longest, wait_times = max(batch.num_tokens), self._journal.steps.wait_times
+        """`token_bytes` is the most that one token can add to a packet."""
+        longest, wait_times = max(batch.num_tokens), self._trace.steps.wait_times
         before_s = wait_times.waited_s()
-        # Between cores that share no cache, a detour through memory takes half the time. Between
-        # those that do it takes a fifth more, and for a pair of ranks it never pays.
-        streams_lanes = is_large and len(self._server) > 2
-        if not self._afar:
-            phase.run(self._core, 0, longest, _LANE_BYTES, streams_lanes, {})
+        # Bypassing the cache halves the time between cores that share no cache. Between cores that
+        # share one it adds a fifth, and with only two ranks it never helps.
+        lanes_bypass_cache = is_large and len(self._server) > 2
+        if not self._remote_ranks:
+            phase.run(self._core, 0, longest, _LANE_BYTES, lanes_bypass_cache, {})
         else:
-            lap = max(1, min(longest, _LAP_BYTES // token_bytes))
-            rooms = self._recycler.empty((len(receivers), lap * token_bytes), _BYTE)
-            for start in range(0, longest, lap):
-                stop = start + lap
+            round_tokens = max(1, min(longest, _ROUND_BYTES // token_bytes))
+            buffers = self._recycler.empty((len(receivers), round_tokens * token_bytes), _BYTE)
+            for start in range(0, longest, round_tokens):
+                stop = start + round_tokens
                 outgoing = [
-                    (to, room[: phase.pack(start, stop, to, room)])
-                    for to, room in zip(receivers, rooms, strict=True)
+                    (to, buffer[: phase.pack(start, stop, to, buffer)])
+                    for to, buffer in zip(receivers, buffers, strict=True)
                 ]
-                parcels = _native.exchange(self._core, outgoing, senders)
-                phase.run(self._core, start, stop, _LANE_BYTES, streams_lanes, parcels)
-                stats.zmq_bytes[senders] += np.array([len(parcels[s]) for s in senders], np.int64)
-        self._supervisor.act_out_slow_links()
+                packets = _native.exchange(self._core, outgoing, senders)
+                phase.run(self._core, start, stop, _LANE_BYTES, lanes_bypass_cache, packets)
+                stats.zmq_bytes[senders] += np.array([len(packets[s]) for s in senders], np.int64)
+        self.supervisor.simulate_slow_links()
         stats.waited_s += np.subtract(wait_times.waited_s(), before_s)
         stats.calls += 1
 
 
-def _all_wanted(operation: str, wishes: tuple[int, ...]) -> int:
-    wanted: int = reduce(or_, wishes)
-    if wanted == Gradient.IMPOSSIBLE:
+def _merge_gradients(operation: str, flags: tuple[int, ...]) -> int:
+    """`flags` holds the `Gradient` flags of each rank."""
+    gradients: int = reduce(or_, flags)
+    if gradients == Gradient.IMPOSSIBLE:
         return 0
-    if wanted > Gradient.IMPOSSIBLE:
-        who = name_ranks(rank for rank, wish in enumerate(wishes) if wish & Gradient.IMPOSSIBLE)
-        raise MismatchError(f"{operation} needs a gradient, but the rows of {who} are no tensor")
-    return wanted
+    if gradients > Gradient.IMPOSSIBLE:
+        who = name_ranks(rank for rank, each in enumerate(flags) if each & Gradient.IMPOSSIBLE)
+        raise MismatchError(f"{operation} needs a gradient, but the rows of {who} are not a tensor")
+    return gradients
 
 
-def terms_of(rows: Array) -> tuple[tuple[str, object], ...]:
+def signature_of(rows: Array) -> tuple[tuple[str, object], ...]:
     return ("hidden size", rows.shape[1]), ("dtype", dtype_name(rows.dtype))
 
 
-def _terms_in(batch: Batch, rows: Array) -> Terms:
-    return ("step of the dispatch", batch.step), *terms_of(rows)
+def _batch_signature(batch: Batch, rows: Array) -> Signature:
+    return ("step of the dispatch", batch.step), *signature_of(rows)
 
 
 def _encoding(dtype: DType, hidden: int, quantize: str | None) -> tuple[DType, int]:

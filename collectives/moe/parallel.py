@@ -1,37 +1,46 @@
-"""Expert parallelism: the calls that users make, and the steps that they become."""
+"""`ExpertParallel`: dispatch and combine for a mixture-of-experts layer."""
 
 import copy
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache, partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from collectives.api.communicator import Communicator
+from collectives.api.communicator import Communicator, runtime_of
 from collectives.moe import checks
-from collectives.moe.exchange import Exchange, Gradient, terms_of
-from collectives.moe.placement import MAX_SEATS, Placement
+from collectives.moe.layer import Layer, Step
+from collectives.moe.placement import MAX_PHYSICAL_EXPERTS, Placement
 from collectives.moe.routed import Routed
 from collectives.moe.stats import ExpertStats
-from hixl.base.arrays import is_tensor, like, needs_gradient, never_compiled
-from hixl.base.work import Promise, Work, when_done
+from hixl.base.arrays import never_compiled
+from hixl.base.work import Promise, Work, WorkContext
 from hixl.errors import UsageError
-
-# A step returns one of these, for the caller's thread: autograd orders its nodes by thread.
-_Finish: TypeAlias = Callable[[], Any]
-_Step: TypeAlias = Callable[[], _Finish]
 
 
 class ExpertParallel:
-    """Sends tokens to the ranks of their experts, and sums what comes back.
+    """Sends tokens to the ranks that hold their experts, and sums the experts' outputs.
 
-    `placement` lists each rank's experts, of which some may have several copies. By default rank
-    0 has the first block of them, and so on, and every rank has the shared experts. Those take
-    the ids from `num_experts` on, and get every active token.
+    Creating one does not communicate. `dispatch` and `combine` are collectives of `comm`. If one
+    rank passes them an invalid argument, all ranks raise `MismatchError`, and can then continue.
 
-    Making one is local. Its calls are collectives of `comm`, and what one rank does wrong in a
-    call raises `MismatchError` on all, which can then go on.
+    Args:
+        comm: The ranks that hold the experts.
+        num_experts: The number of routed experts on all ranks together, at most 2**20.
+        placement: One list of expert ids for each rank. Every expert must appear, and an expert
+            that appears several times has replicas. By default, the routed experts are divided
+            into even blocks in rank order, and every rank has all shared experts.
+        num_shared_experts: The number of experts that get every token that is not masked. Their
+            ids start at `num_experts`.
+
+    Attributes:
+        num_experts: The number of routed experts.
+        placement: A tuple of expert ids for each rank.
+        local_experts: The ids of this rank's experts, in the order of their rows in a `Routed`.
+
+    Raises:
+        UsageError: An argument is invalid.
     """
 
     def __init__(
@@ -44,26 +53,23 @@ class ExpertParallel:
     ) -> None:
         if not isinstance(comm, Communicator):
             raise UsageError(f"comm must be a Communicator, not {type(comm).__name__}")
-        self.num_experts = checks.as_count("num_experts", num_experts, 1, MAX_SEATS)
+        self.num_experts = checks.as_count("num_experts", num_experts, 1, MAX_PHYSICAL_EXPERTS)
         shared = checks.as_count("num_shared_experts", num_shared_experts, 0, checks.MAX_SLOTS - 1)
-        self._placement = Placement(comm.rank, comm.size, self.num_experts, shared, placement)
-        self.placement = self._placement.by_rank
-        self.local_experts = self.placement[comm.rank]
-        self._comm, self._exchange = comm, Exchange(comm, self._placement)
-        self._traced_rows = comm._group.journal.expert_rows(tuple(self.local_experts))
-        self.reset_stats()
+        layout = Placement(comm.rank, comm.size, self.num_experts, shared, placement)
+        self.placement, self.local_experts = layout.by_rank, layout.by_rank[comm.rank]
+        self._comm, self._layer = comm, Layer(runtime_of(comm), layout)
 
     def __repr__(self) -> str:
         held = f"{len(self.local_experts)} on rank {self._comm.rank}"
         return f"<collectives.ExpertParallel: {self.num_experts} experts, {held}>"
 
     def __deepcopy__(self, memo: object) -> "ExpertParallel":
-        """The same placement on the same communicator, with statistics that start from zero."""
+        """Keep the placement and share the communicator. The copy's statistics start from zero."""
         return ExpertParallel(
             self._comm,
             self.num_experts,
             placement=self.placement,
-            num_shared_experts=self._placement.num_shared,
+            num_shared_experts=self._layer.placement.num_shared,
         )
 
     @never_compiled
@@ -76,126 +82,91 @@ class ExpertParallel:
         alignment: int = 1,
         quantize: str | None = None,
     ) -> Routed:
-        """Send `tokens[t]` to each of `expert_ids[t]` that is not -1.
+        """Send each token to the ranks of its experts. Every rank calls it, even with no tokens.
 
-        `mask` is False for tokens, or for slots, to leave out. Each expert's rows start at a
-        multiple of `alignment`. `quantize` is "int8" or "fp8".
+        Args:
+            tokens: Shape `(num_tokens, hidden)`, in float32, float16 or bfloat16. Only
+                `num_tokens` may differ between ranks. With a tensor, the call is differentiable.
+            expert_ids: Integers of shape `(num_tokens, top_k)`. Each entry is a *slot*, which holds
+                an id from 0 to `num_experts - 1`, or -1 if it is unused.
+            mask: Booleans of shape `(num_tokens,)` or `(num_tokens, top_k)`. False leaves out that
+                token or slot, whatever its id.
+            alignment: Each expert's rows start at a multiple of this number, at most 4096. The
+                padding rows are zeros.
+            quantize: "int8" (one scale per token), "fp8" (one scale per 128 values), or None.
+
+        Returns:
+            The rows for this rank's experts, and the routing that `combine` needs.
+
+        Raises:
+            MismatchError: An argument is invalid on some rank, or the ranks' calls differ.
+            PeerLostError: A rank has died or left.
+            WaitTimeoutError: The call made no progress for the communicator's `timeout_s`.
+            AbortedError: The communicator has been aborted or closed.
         """
-        step = self._prepare_dispatch(tokens, expert_ids, mask, alignment, quantize)
-        routed: Routed = self._comm._supervisor.step("dispatch", step)()
+        step = self._layer.prepare_dispatch(tokens, expert_ids, mask, alignment, quantize)
+        routed: Routed = self._layer.supervisor.step("dispatch", step)()
         return routed
 
     @never_compiled
     def combine(self, expert_output: Any, routed: Routed, weights: Any = None) -> Any:
-        """For each token, the sum over its slots of weight times row, in float32 and slot order.
+        """Send the experts' outputs back to the tokens' ranks, and sum them with weights.
 
-        `expert_output` has a row for each of `routed.tokens`. `weights` is `[tokens, top_k]`,
-        with further columns for the shared experts unless theirs are 1.
+        The sum is taken in float32 and in slot order, and is rounded once.
+
+        Args:
+            expert_output: One row for each row of `routed.tokens`, in float32, float16 or bfloat16.
+                Its width and dtype may differ from those of the tokens, but not between ranks.
+            routed: What this object's `dispatch` returned. All ranks must pass the same batch.
+            weights: Shape `(num_tokens, top_k)`, or `(num_tokens, top_k + num_shared_experts)` to
+                weight the shared experts too. A weight that is not given is 1.
+
+        Returns:
+            One row for each token that this rank dispatched, with the width and dtype of
+            `expert_output`. It is a tensor if `expert_output` is.
+
+        Raises:
+            MismatchError: An argument is invalid on some rank, or the ranks' calls differ.
+            PeerLostError: A rank has died or left.
+            WaitTimeoutError: The call made no progress for the communicator's `timeout_s`.
+            AbortedError: The communicator has been aborted or closed.
         """
-        return self._comm._supervisor.step(
-            "combine", self._prepare_combine(expert_output, routed, weights)
-        )()
+        step = self._layer.prepare_combine(expert_output, routed, weights)
+        return self._layer.supervisor.step("combine", step)()
 
     @property
     def nonblocking(self) -> "NonBlocking":
-        return NonBlocking(self)
+        """`dispatch` and `combine` in a form that returns a `Work` at once."""
+        return NonBlocking(self._layer)
 
     def stats(self) -> ExpertStats:
-        """A copy of the totals so far. Each call's backward pass counts as the other call."""
-        num_ids = self.num_experts + self._placement.num_shared
-        load = np.zeros(num_ids, np.int64)
-        np.add.at(load, self._placement.expert_of_seat, self._seat_load)
-        return ExpertStats(
-            *copy.deepcopy((self._exchange.dispatches, self._exchange.combines)), load
-        )
+        """Get this rank's statistics since `reset_stats`. This does not communicate.
+
+        The backward pass of `combine` counts as a dispatch, and that of `dispatch` as a combine.
+
+        Returns:
+            A copy of the totals so far.
+        """
+        placement, exchange = self._layer.placement, self._layer.exchange
+        load = np.zeros(self.num_experts + placement.num_shared, np.int64)
+        np.add.at(load, placement.expert_of_physical, self._layer.physical_load)
+        return ExpertStats(*copy.deepcopy((exchange.dispatch_stats, exchange.combine_stats)), load)
 
     def reset_stats(self) -> None:
-        self._exchange.reset_stats()
-        self._seat_load = np.zeros(len(self._placement.expert_of_seat), np.int64)
-
-    def _prepare_dispatch(
-        self, tokens: Any, expert_ids: Any, mask: Any, alignment: int, quantize: str | None
-    ) -> _Step:
-        placement, exchange = self._placement, self._exchange
-        try:
-            ids = checks.as_expert_ids(expert_ids, placement.num_shared)
-            active = None if mask is None else checks.as_mask(mask, ids.shape)
-            checks.require_in_range(ids, active, self.num_experts)
-            values = checks.as_rows("tokens", tokens, ids.shape[1] + placement.num_shared)
-            if len(values) != len(ids):
-                raise UsageError(f"there are {len(values)} tokens, but expert_ids for {len(ids)}")
-            quantize = checks.as_code(quantize)
-            alignment = checks.as_count("alignment", alignment, 1, checks.MAX_ALIGNMENT)
-            seats = placement.seat(ids, active)
-        except UsageError as error:
-            return partial(exchange.refuse, "dispatch", str(error))
-        terms = (
-            ("num_experts", self.num_experts),
-            ("num_shared_experts", placement.num_shared),
-            ("placement", placement.digest),
-            *terms_of(values),
-            ("top_k", ids.shape[1]),
-            ("alignment", alignment),
-            ("quantize", quantize),
-        )
-        wants, versions = _wish(tokens), _versions(tokens)
-
-        def step() -> _Finish:
-            batch, wanted = exchange.route(terms, seats, alignment, wants)
-            rows, scales = exchange.dispatch(batch, values, quantize)
-            counts = np.frombuffer(batch.routes.counts(), np.int64)
-            self._seat_load += counts
-            self._traced_rows += (own_counts := counts[placement.own_seats].copy())
-            starts = np.frombuffer(batch.routes.first_rows(), np.int64)[placement.own_seats]
-
-            routed = Routed(exchange, batch, values.dtype, quantize)
-            routed.tokens = like(tokens, rows)
-            routed.scales = like(tokens, scales) if quantize else None
-            routed.tokens_per_expert = like(tokens, own_counts)
-            routed.offsets = like(tokens, np.concatenate([starts, [len(rows)]]))
-
-            def track() -> Any:
-                _require_unchanged(versions, tokens)
-                return _autograd().track_dispatch(exchange, routed, tokens)
-
-            return track if wanted else lambda: routed
-
-        return step
-
-    def _prepare_combine(self, expert_output: Any, routed: Routed, weights: Any) -> _Step:
-        try:
-            if not isinstance(routed, Routed) or routed._exchange is not self._exchange:
-                raise UsageError("routed must be what this ExpertParallel's dispatch returned")
-            batch, num_shared = routed._batch, self._placement.num_shared
-            rows = checks.as_rows("expert_output", expert_output, batch.num_slots)
-            if len(rows) != (num_rows := batch.routes.num_rows):
-                raise UsageError(f"expert_output has {len(rows)} rows, but {num_rows} were routed")
-            num_tokens = batch.num_tokens[self._comm.rank]
-            factors = checks.as_weights(weights, num_tokens, batch.num_slots, num_shared)
-        except UsageError as error:
-            return partial(self._exchange.refuse, "combine", str(error))
-        wants = _wish(expert_output, routed._anchor, weights)
-        versions = _versions(expert_output, weights)
-
-        def step() -> _Finish:
-            output, wanted = self._exchange.combine("combine", batch, rows, factors, wants)
-            result = like(expert_output, output)
-
-            def track() -> Any:
-                _require_unchanged(versions, expert_output, weights)
-                done = self._exchange, batch, factors, wanted, result
-                return _autograd().track_combine(*done, expert_output, weights, routed._anchor)
-
-            return track if wanted else lambda: result
-
-        return step
+        """Set this rank's statistics to zero."""
+        self._layer.reset_stats()
 
 
 class NonBlocking:
-    """The same calls, in the background. They take their turns among the group's collectives."""
+    """The calls of an `ExpertParallel`, run in the background in order with other collectives.
 
-    def __init__(self, moe: ExpertParallel) -> None:
-        self._moe = moe
+    Do not change the arguments until `wait` has returned. If a gradient is needed, the result
+    enters the autograd graph at the first `wait`, so all ranks must wait in the same order. That
+    `wait` raises `UsageError` if an input tensor has been changed in place.
+    """
+
+    def __init__(self, layer: Layer) -> None:
+        self._layer = layer
 
     @never_compiled
     def dispatch(
@@ -207,57 +178,60 @@ class NonBlocking:
         alignment: int = 1,
         quantize: str | None = None,
     ) -> Work:
-        step = self._moe._prepare_dispatch(tokens, expert_ids, mask, alignment, quantize)
+        """Start `ExpertParallel.dispatch`, which describes the arguments and errors in full.
+
+        Args:
+            tokens: Shape `(num_tokens, hidden)`.
+            expert_ids: Integers of shape `(num_tokens, top_k)`, with -1 for an unused slot.
+            mask: False for the tokens or slots to leave out.
+            alignment: Each expert's rows start at a multiple of this number.
+            quantize: "int8", "fp8" or None.
+
+        Returns:
+            A handle whose `wait` returns the `Routed`, or raises the call's error.
+
+        Raises:
+            UsageError: The communicator is closed.
+        """
+        step = self._layer.prepare_dispatch(tokens, expert_ids, mask, alignment, quantize)
         return self._start("dispatch", step)
 
     @never_compiled
     def combine(self, expert_output: Any, routed: Routed, weights: Any = None) -> Work:
-        step = self._moe._prepare_combine(expert_output, routed, weights)
-        return self._start("combine", step)
+        """Start `ExpertParallel.combine`, which describes the arguments and errors in full.
 
-    def _start(self, operation: str, step: _Step) -> Work:
-        supervisor = self._moe._comm._supervisor
-        return _Finishing(supervisor.backlog.add(partial(supervisor.step, operation, step)))
+        Args:
+            expert_output: One row for each row of `routed.tokens`.
+            routed: What `dispatch` returned.
+            weights: Shape `(num_tokens, top_k)`, optionally with columns for the shared experts.
+
+        Returns:
+            A handle whose `wait` returns the weighted sums, or raises the call's error.
+
+        Raises:
+            UsageError: The communicator is closed.
+        """
+        return self._start("combine", self._layer.prepare_combine(expert_output, routed, weights))
+
+    def _start(self, operation: str, step: Step) -> Work:
+        supervisor = self._layer.supervisor
+        return supervisor.backlog.add(partial(supervisor.step, operation, step), _StepWork)
 
 
-class _Finishing(Promise):
-    """A step's handle. Whoever waits first finishes it."""
+class _StepWork(Promise):
+    """The handle of a `Step`. The first thread that waits calls the step's `Finish` function."""
 
-    __slots__ = ("_finishing",)
+    __slots__ = ("_finish_lock",)
 
-    def __init__(self, step: Work) -> None:
-        super().__init__(step._context)
-        self._finishing = threading.Lock()
-        when_done(step, partial(self.run, lambda: cache(step.wait())))
+    def __init__(self, context: WorkContext | None) -> None:
+        super().__init__(context)
+        self._finish_lock = threading.Lock()
+
+    def succeed(self, result: Any = None) -> None:
+        super().succeed(cache(result))
 
     @never_compiled
     def wait(self, timeout_s: float | None = None) -> Any:
         finish = super().wait(timeout_s)
-        with self._finishing:
+        with self._finish_lock:
             return finish()
-
-
-def _wish(rows: Any, anchor: Any = None, weights: Any = None) -> int:
-    """As a plain integer, which is quicker to combine than a flag."""
-    wish = 0 if is_tensor(rows) else int(Gradient.IMPOSSIBLE)
-    if needs_gradient(rows) or needs_gradient(anchor):
-        wish |= int(Gradient.OF_ROWS)
-    if needs_gradient(weights):
-        wish |= int(Gradient.OF_WEIGHTS)
-    return wish
-
-
-def _versions(*inputs: Any) -> list[int]:
-    """PyTorch counts the changes that are made to a tensor in place."""
-    return [each._version for each in inputs if is_tensor(each) and not each.is_inference()]
-
-
-def _require_unchanged(versions: list[int], *inputs: Any) -> None:
-    if _versions(*inputs) != versions:
-        raise UsageError("an input was changed in place before wait(), which spoils the gradient")
-
-
-def _autograd() -> Any:
-    from collectives.moe import autograd  # loads PyTorch, as the caller has
-
-    return autograd

@@ -1,4 +1,7 @@
-"""Memory for results, reused once nothing views it. Fresh pages cost more than filling them."""
+"""Allocates results, and reuses their memory once no array refers to it.
+
+The page faults of new memory take longer than writing the result.
+"""
 
 import math
 import threading
@@ -13,18 +16,18 @@ from hixl.memory.device import current_device
 
 _FROM_BYTES = 256 * KiB
 _MAX_SPARES = 4
-_MAX_PASSED_OVER = 8  # requests that a spare may fail to suit
-_LINE = 64
+_MAX_MISSES = 8  # a spare buffer is freed after this many requests that did not use it
+_CACHE_LINE_BYTES = 64
 
 
 class Recycler:
-    """Safe from any thread. Its spares go when it does."""
+    """Thread-safe. Its spare buffers are freed together with it."""
 
     def __init__(self, on_device: bool) -> None:
         self._on_device = on_device
         self._lock = threading.Lock()
-        self._returned: deque[Array] = deque(maxlen=_MAX_SPARES)  # by the garbage collector
-        self._spares: list[tuple[Array, int]] = []  # with the times each was passed over
+        self._returned: deque[Array] = deque(maxlen=_MAX_SPARES)  # filled by finalizers, unlocked
+        self._spares: list[tuple[Array, int]] = []  # each with its number of misses
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -37,15 +40,18 @@ class Recycler:
             except MemoryError:
                 self._drop_spares()
                 memory = self._allocate(nbytes)
-        loan = RawMemory(memory.ctypes.data, memory.nbytes, writable=True, owner=memory)
-        weakref.finalize(loan, _give_back, weakref.ref(self), memory).atexit = False
-        return np.ndarray(shape, dtype, np.asarray(loan))
+        view = RawMemory(memory.ctypes.data, memory.nbytes, writable=True, owner=memory)
+        weakref.finalize(view, _give_back, weakref.ref(self), memory).atexit = False
+        return np.ndarray(shape, dtype, np.asarray(view))
+
+    def give_back(self, memory: Array) -> None:
+        self._returned.append(memory)
 
     def _allocate(self, nbytes: int) -> Array:
         if self._on_device:
             return current_device().empty(nbytes, np.uint8).numpy()
-        memory = np.empty(nbytes + _LINE, np.uint8)
-        return memory[-memory.ctypes.data % _LINE :]
+        memory = np.empty(nbytes + _CACHE_LINE_BYTES, np.uint8)
+        return memory[-memory.ctypes.data % _CACHE_LINE_BYTES :]
 
     def _drop_spares(self) -> None:
         with self._lock:
@@ -57,25 +63,25 @@ class Recycler:
             spares = self._spares
             while self._returned:
                 spares.append((self._returned.popleft(), 0))
-            suited = (m for m, _ in reversed(spares) if nbytes <= len(m) <= nbytes * 3 // 2)
-            found = next(suited, None) if nbytes >= _FROM_BYTES else None
+            fitting = (m for m, _ in reversed(spares) if nbytes <= len(m) <= nbytes * 3 // 2)
+            found = next(fitting, None) if nbytes >= _FROM_BYTES else None
             self._spares = [
-                (memory, times + 1)
-                for memory, times in spares[-_MAX_SPARES:]
-                if memory is not found and times < _MAX_PASSED_OVER
-                if found is not None or not nbytes // 4 < len(memory) < nbytes  # outgrown
+                (memory, misses + 1)
+                for memory, misses in spares[-_MAX_SPARES:]
+                if memory is not found and misses < _MAX_MISSES
+                if found is not None or not nbytes // 4 < len(memory) < nbytes  # too small by now
             ]
             return found
 
 
 def _give_back(owner: weakref.ref[Recycler], memory: Array) -> None:
     if recycler := owner():
-        recycler._returned.append(memory)
+        recycler.give_back(memory)
 
 
 _shared: weakref.WeakValueDictionary[bool, Recycler] = weakref.WeakValueDictionary()
 
 
 def shared_recycler(on_device: bool) -> Recycler:
-    """One for all the layers of a model, for as long as any of them lives."""
+    """All MoE layers of the process share one recycler, which lives as long as any of them."""
     return _shared.setdefault(on_device, Recycler(on_device))

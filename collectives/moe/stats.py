@@ -1,7 +1,6 @@
-"""What one rank has counted of its exchanges."""
+"""One rank's statistics of dispatch and combine."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
@@ -10,20 +9,39 @@ from hixl.base.arrays import Array
 
 @dataclass
 class PhaseStats:
-    """Totals for dispatch or for combine. Each array is by peer, this rank included."""
+    """The totals of either dispatch or combine. Each array is indexed by rank, this one included.
+
+    Attributes:
+        calls: How many calls have finished.
+        waited_s: Seconds spent waiting for that rank to make the call, and then for its data. A
+            wait for forwarded data counts against the rank that forwards it.
+        tokens: How many rows came from that rank. Dispatch counts a token once, even if it goes to
+            several local experts. Combine counts every row.
+        zmq_bytes: Bytes of rows that came from that rank over the network, including those that
+            this rank forwarded.
+    """
 
     calls: int
-    waited_s: Array  # for that peer to make the call, and then for its data
-    tokens: Array  # that came from it: in dispatch each token once, in combine each row
-    zmq_bytes: Array  # of rows that it sent this rank over ZeroMQ, also to be passed on
-
-    @classmethod
-    def _zeros(cls, size: int) -> Self:
-        return cls(0, np.zeros(size), np.zeros(size, np.int64), np.zeros(size, np.int64))
+    waited_s: Array
+    tokens: Array
+    zmq_bytes: Array
 
 
 @dataclass(frozen=True)
 class ExpertStats:
+    """What `ExpertParallel.stats` returns.
+
+    Attributes:
+        dispatch: The totals of dispatch, and of the backward pass of combine.
+        combine: The totals of combine, and of the backward pass of dispatch.
+        expert_load: By expert id, the rows that it got from all ranks, summed over its replicas.
+    """
+
     dispatch: PhaseStats
     combine: PhaseStats
-    expert_load: Array  # by expert: the rows that it got from all ranks, over all its copies
+    expert_load: Array
+
+
+def zero_stats(size: int) -> PhaseStats:
+    """Empty totals for a group of `size` ranks."""
+    return PhaseStats(0, np.zeros(size), np.zeros(size, np.int64), np.zeros(size, np.int64))

@@ -1,1 +1,1 @@
-"""What runs behind a communicator: its group, links, algorithm table and failure checks."""
+"""The internals of a communicator: its group, links, algorithm table and failure checks."""

@@ -1,9 +1,11 @@
-"""The order of a communicator's steps that have been called for, but must wait to run in Python.
+"""The queue of a communicator's steps that have been called but must run later, in Python.
 
-Those are steps on streams and of MoE, and any collective that is called while one of them waits.
+It holds collectives on streams, non-blocking MoE and PyTorch calls, non-blocking collectives that
+the native core cannot start at once, and every non-blocking collective that is called after one of
+these while that one is pending.
 
-Each books a *turn* when it is called for. It then runs on the backlog's own thread or on a
-stream's, after the turn before it. So all ranks keep to their program's order.
+A step reserves its place in the queue when the program calls it. It runs after the previous step
+has ended, on the backlog's thread or on a stream's. So every rank keeps the order of its program.
 """
 
 import queue
@@ -11,93 +13,135 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from collectives.runtime.journal import Journal
-from hixl._native import CHECK_INTERVAL_S
-from hixl.base.work import Promise, Work, WorkContext, join, set_context
+from collectives.runtime.group import Group
+from hixl.base.native_work import Registry
+from hixl.base.work import Promise, Work, WorkContext, join
 from hixl.errors import UsageError
 
+CANCELLED = "a collective was cancelled"  # the reason with which `Work.cancel` aborts the group
 
-class Turn(NamedTuple):
+
+class Reservation(NamedTuple):
     work: Promise
     previous: Work | None
 
 
 class Backlog:
-    def __init__(self, journal: Journal, context: WorkContext) -> None:
-        self._steps, self._context = journal.steps, context
-        self._booked: dict[Work, threading.Thread] = {}  # oldest first, with who is to run it
-        self._running: threading.Thread | None = None
-        self._closed = False
+    """Completes its handles in call order, on which the order of their callbacks depends.
+
+    `started` holds the collectives that run in the native core. All of them were called before
+    every step in the backlog, because the core starts none while `steps.backlogged` is set.
+    """
+
+    def __init__(self, group: Group, started: Registry, context: WorkContext) -> None:
+        self._group, self._steps, self._started = group, group.steps, started
+        self._use_context(context._replace(abort=self._abort))
+        self._pending: dict[Promise, threading.Thread] = {}  # oldest first, each with its runner
+        self._running: dict[threading.Thread, Promise] = {}
+        self._is_closed = False
         self._lock = threading.RLock()
-        self._queue: queue.SimpleQueue[tuple[Turn, Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[Reservation, Callable[[], Any]] | None]
+        self._queue = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="hixl-collectives", daemon=True)
 
-    def add(self, action: Callable[[], Any]) -> Work:
-        """Run it on the backlog's own thread, which starts with the first."""
+    def add(self, action: Callable[[], Any], work_type: type[Promise] = Promise) -> Work:
+        """Run `action` on the backlog's thread, which starts on first use."""
         with self._lock:
-            turn = self.book(self._thread)
-            set_context(turn.work, self._context)
-            self._queue.put((turn, action))
+            reservation = self._reserve(work_type(self._context), self._thread)
+            self._queue.put((reservation, action))
             if self._thread.ident is None:
                 self._thread.start()
-        return turn.work
+        return reservation.work
+
+    def reserve(self, runner: threading.Thread) -> Reservation:
+        """Reserve a place for a step on a stream. `runner` must call `run`, or later steps hang."""
+        with self._lock:
+            return self._reserve(Promise(self._stream_context), runner)
+
+    def run(self, reservation: Reservation, action: Callable[[], Any]) -> Work:
+        """Wait for the previous step, then run `action`, unless the step has been cancelled."""
+        (work, previous), thread = reservation, threading.current_thread()
+        if previous is not None:
+            join(previous, is_traced=False)
+        with self._lock:
+            if work.done():
+                return work
+            self._running[thread] = work
+        try:
+            work.succeed(action())
+        except BaseException as error:
+            self._wait_for_started()  # `action` may have failed before it waited for them
+            work.fail(error)
+        # Only now may the core start a later collective, which therefore cannot end first.
+        with self._lock:
+            del self._running[thread]
+            self._remove(work)
+        return work
 
     def is_its_thread(self) -> bool:
         return self._thread.ident == threading.get_ident()
 
-    def book(self, runner: threading.Thread) -> Turn:
-        """The `runner` must then `take` it, or no later turn comes."""
-        with self._lock:
-            if self._closed:
-                raise UsageError("the communicator is closed")
-            turn = Turn(Promise(), next(reversed(self._booked), None))
-            self._booked[turn.work] = runner
-            self._steps.backlogged = True
-        return turn
-
-    def take(self, turn: Turn, action: Callable[[], Any]) -> Work:
-        work, previous = turn
-        while (
-            previous is not None
-            and not join(previous, CHECK_INTERVAL_S, is_traced=False)
-            and not self._closed
-        ):
-            pass
-
-        def run() -> Any:
-            self._running = threading.current_thread()
-            try:
-                return action()
-            finally:
-                with self._lock:
-                    del self._booked[work]
-                    self._running, self._steps.backlogged = None, bool(self._booked)
-
-        return work.run(run)
-
     def drain(self) -> None:
-        """Wait for all that has been booked, unless called in one of those very turns."""
-        me = threading.current_thread()
-        if self._running is me:
+        """Wait for all pending steps, unless this thread is running one of them."""
+        thread = threading.current_thread()
+        if thread in self._running:
             return
         with self._lock:
-            if me in self._booked.values():
+            if thread in self._pending.values():
                 raise UsageError(
-                    "a function on a stream called a collective while later ones wait on that "
-                    "stream; use comm.on(stream) for all of them"
+                    "a function on a stream called a collective while later collectives are queued "
+                    "on that stream; use comm.on(stream) for all of them"
                 )
-            latest = next(reversed(self._booked), None)
+            latest = next(reversed(self._pending), None)
         if latest is not None:
             join(latest)
 
     def close(self) -> None:
+        """Fail the pending steps and stop the thread. The group must have failed already."""
         with self._lock:
-            self._closed = True
+            self._is_closed = True
             self._queue.put(None)
+        self._fail_pending()
         if self._thread.ident is not None:
             self._thread.join()
+        self._use_context(self._context._replace(abort=None))  # breaks a reference cycle
+
+    def _use_context(self, context: WorkContext) -> None:
+        self._context, self._stream_context = context, context._replace(trace_wait=None)
+
+    def _reserve(self, work: Promise, runner: threading.Thread) -> Reservation:
+        if self._is_closed:
+            raise UsageError("the communicator is closed")
+        reservation = Reservation(work, next(reversed(self._pending), None))
+        self._pending[work] = runner
+        self._steps.backlogged = True
+        return reservation
+
+    def _remove(self, work: Promise) -> None:
+        self._pending.pop(work, None)
+        self._steps.backlogged = bool(self._pending)
+
+    def _abort(self) -> None:
+        self._group.abort(CANCELLED)
+        self._fail_pending()
+
+    def _fail_pending(self) -> None:
+        """Fail the steps in order, without waiting for streams that may never reach them."""
+        with self._lock:
+            pending = list(self._pending.items())
+        for work, runner in pending:
+            self._wait_for_started()
+            with self._lock:
+                if self._running.get(runner) is not work and (error := self._group.error()):
+                    work.fail(error)
+                    self._remove(work)
+            join(work, is_traced=False)
+
+    def _wait_for_started(self) -> None:
+        for work in list(self._started):
+            join(work, is_traced=False)
 
     def _serve(self) -> None:
         while item := self._queue.get():
-            self.take(*item)
+            self.run(*item)
             del item  # so that no array is held while the thread is idle

@@ -1,4 +1,4 @@
-"""Mapping the device memory that ranks of the same server lend."""
+"""Maps the device memory that local peers lend, so that this rank can read it in place."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -8,26 +8,26 @@ from hixl.errors import StaleHandleError, WaitTimeoutError
 from hixl.memory.importer import open_segment
 
 _MAX_SEGMENTS = 1024
-_PATIENCE_S = 0.25  # the communicator stands still meanwhile, so the core asks again instead
+_OPEN_TIMEOUT_S = 0.25  # short, because it blocks the communicator; the core retries
 
 
-class Borrowed:
-    """The core calls it for each new segment. See `native/collectives/peer_memory.hpp`.
+class BorrowedSegments:
+    """The core calls this object for each new segment. See `native/collectives/peer_memory.hpp`.
 
-    Keeping an old mapping costs only address space.
+    Old mappings are kept, up to a limit, because they cost only address space.
     """
 
     def __init__(self, exporters: Sequence[str]) -> None:
-        """`exporters` gives, for each rank of the server, where it lends its device memory."""
+        """`exporters` holds the address of the memory exporter of each rank of this server."""
         self._exporters = exporters
         self._mappings: dict[int, Mapping] = {}
-        # One of these may be an operand of the running step, which has one for each peer.
+        # Unmapped later: the running step may still read an evicted segment of each peer.
         self._evicted: deque[Mapping] = deque(maxlen=2 * len(exporters))
 
     def __call__(self, peer: int, segment_id: int) -> tuple[int, int]:
-        """Its address, or 0 if the peer does not give it, and a segment to forget, or 0."""
+        """Returns the segment's address (0 if unavailable), and an evicted segment's id (or 0)."""
         try:
-            segment = open_segment(self._exporters[peer], segment_id, _PATIENCE_S)
+            segment = open_segment(self._exporters[peer], segment_id, _OPEN_TIMEOUT_S)
         except (StaleHandleError, WaitTimeoutError):
             return 0, 0
         evicted_id = next(iter(self._mappings)) if len(self._mappings) >= _MAX_SEGMENTS else 0

@@ -1,7 +1,7 @@
-"""Looking at a call that is slow or has failed: whether to give it up, and with which error.
+"""Checks of a slow or failed call: whether to stop it, and which error to raise.
 
-Each review returns if the call has succeeded or may go on. Otherwise it raises, and the call then
-touches no memory any more.
+A check returns if the call has succeeded or may continue. Otherwise the check raises, and from
+then on the call touches no memory.
 """
 
 import time
@@ -19,11 +19,12 @@ from hixl.errors import (
 )
 from hixl.trace.records import Status
 
-# A collective that still moves is left to finish: a faster rank may have finished it, and aborted.
+# A collective that still makes progress may finish even if the group has failed, because a faster
+# rank may have finished the same collective before it aborted.
 _STALLED_S = CHECK_INTERVAL_S / 2
 
 
-def review_collective(group: Group, call: CollectiveCall) -> None:
+def check_collective(group: Group, call: CollectiveCall) -> None:
     if not call.has_ended():
         try:
             peer, idle_s = call.waiting()
@@ -38,24 +39,26 @@ def review_collective(group: Group, call: CollectiveCall) -> None:
         if call.is_mismatch:
             raise explain_mismatch(group, call)
         call.raise_error()
-        raise _closed(group)
+        raise _closed_error(group)
 
 
-def review_messages(group: Group, call: MessagesCall, not_before: float = 0.0) -> None:
-    """A transfer's timeout runs from its last progress, or from the time `not_before`."""
+def check_messages(
+    group: Group, call: MessagesCall, timeout_start: float, is_cancelled: bool
+) -> None:
+    """A transfer's timeout counts from its last progress, or from `timeout_start` if later."""
     errors: dict[int, HixlError] = {}
-    if not call.has_ended() and _hopeless_transfers(group, call, not_before):
-        call.core.sweep()  # what a peer sent before it went still counts
-        if errors := _hopeless_transfers(group, call, not_before):
+    if not call.has_ended() and _transfer_errors(group, call, timeout_start, is_cancelled):
+        call.core.sweep()  # first receive what has arrived, also from peers that have since exited
+        if errors := _transfer_errors(group, call, timeout_start, is_cancelled):
             call.cancel()
     if not call.has_ended() or call.has_succeeded():
         return
-    failure, culprit, reason = call.failure()
+    failure, failed_index, reason = call.failure()
     if failure is not Failure.CANCELLED or not errors:
-        errors = {culprit: _explain(group, call, failure, culprit, reason)}
+        errors = {failed_index: _explain(group, call, failure, failed_index, reason)}
     for index in range(len(call)):
         if index in errors:
-            group.journal.end(call.entry(index), errors[index])
+            group.trace.end(call.entry(index), errors[index])
         call.entry(index).end(Status.FAILED)
     raise errors.pop(min(errors))
 
@@ -66,57 +69,61 @@ def describe(call: MessagesCall, index: int) -> str:
     return f"{'send to' if is_send else 'recv from'} {who} (tag {tag})"
 
 
-def _hopeless_transfers(
-    group: Group, call: MessagesCall, not_before: float
+def _transfer_errors(
+    group: Group, call: MessagesCall, timeout_start: float, is_cancelled: bool
 ) -> dict[int, HixlError]:
-    longest_s = time.monotonic() - not_before
+    """The error of each pending transfer that must stop, by its index in the call."""
+    max_idle_s = time.monotonic() - timeout_start
     return {
         index: error
         for index, idle_s in call.waiting()
-        if (error := _reason_to_give_up(group, call, index, min(idle_s, longest_s)))
+        if (error := _transfer_error(group, call, index, min(idle_s, max_idle_s), is_cancelled))
     }
 
 
-def _reason_to_give_up(
-    group: Group, call: MessagesCall, index: int, idle_s: float
+def _transfer_error(
+    group: Group, call: MessagesCall, index: int, idle_s: float, is_cancelled: bool
 ) -> HixlError | None:
     if error := group.error():
         return error
+    if is_cancelled:
+        return AbortedError(f"{describe(call, index)} was cancelled", [group.rank])
     _, peer, _ = call.describe(index)
     peers = [peer] if peer >= 0 else [rank for rank in range(group.size) if rank != group.rank]
-    if peers and all(_has_said_all(group, call, each) for each in peers):
-        return group.loss(describe(call, index), peers)
+    if peers and all(_will_send_nothing_more(group, call, each) for each in peers):
+        return group.peer_lost_error(describe(call, index), peers)
     if group.session.is_disconnected:
         return PeerLostError(f"{describe(call, index)} failed: lost the job's coordinator")
     if idle_s > group.timeout_s:
-        doing = f"{describe(call, index)} in group {group.name!r}"
-        return WaitTimeoutError(f"{doing} timed out after {group.timeout_s:g} s", peers)
+        operation = f"{describe(call, index)} in group {group.name!r}"
+        return WaitTimeoutError(f"{operation} timed out after {group.timeout_s:g} s", peers)
     return None
 
 
-def _has_said_all(group: Group, call: MessagesCall, peer: int) -> bool:
-    """It has gone, and all that it had sent has come."""
-    if not group.departure(peer):
+def _will_send_nothing_more(group: Group, call: MessagesCall, peer: int) -> bool:
+    """Whether the peer has exited, and all the messages that it sent have arrived."""
+    if not group.exit_reason(peer):
         return False
     num_sent = group.left[peer].messages_sent[group.rank] if peer in group.left else 0
     return call.core.num_received(peer) >= num_sent
 
 
 def _explain(
-    group: Group, call: MessagesCall, failure: Failure, culprit: int, reason: str
+    group: Group, call: MessagesCall, failure: Failure, index: int, reason: str
 ) -> HixlError:
     match failure:
         case Failure.MISMATCH:
             return MismatchError(reason)
         case Failure.GIVEN_UP:
-            _, peer, _ = call.describe(culprit)
-            return AbortedError(f"{describe(call, culprit)} failed: rank {peer} gave it up", [peer])
+            _, peer, _ = call.describe(index)
+            cause = f"rank {peer} cancelled its matching call, or that call failed"
+            return AbortedError(f"{describe(call, index)} failed: {cause}", [peer])
         case Failure.TOO_MANY:
             return UsageError(f"more than {MAX_PENDING} sends and receives would be pending")
         case Failure.BROKEN:
             group.fail(HixlError(reason))
-    return _closed(group)
+    return _closed_error(group)
 
 
-def _closed(group: Group) -> HixlError:
+def _closed_error(group: Group) -> HixlError:
     return group.error() or AbortedError(f"the communicator of group {group.name!r} is closed")

@@ -1,8 +1,8 @@
-"""A group: who is in it, how far each has come, and whether a wait should go on.
+"""A group of ranks: its members, each member's progress, and whether a wait should continue.
 
-A *step* is one collective call; the set-up is step 0. Ranks are numbered within the group. Once
-a step fails on any rank the ranks are out of step for good, so the group fails on all of them,
-with the first rank's error.
+A *step* is one collective call. The set-up of the group is step 0. Ranks are numbered within the
+group. After a step has failed on any rank, the ranks cannot be synchronized again. So the group
+then fails on all of them, with the error of the first rank.
 """
 
 import time
@@ -11,7 +11,7 @@ from typing import Any
 
 from collectives.bootstrap.messages import Absent, Failed, Left, Meet, Met, Position, Probe, Victim
 from collectives.bootstrap.session import OnNotice, Session
-from collectives.runtime.journal import Journal
+from collectives.runtime.tracing import GroupTrace
 from hixl._native import CHECK_INTERVAL_S
 from hixl.base.phrases import name_ranks, ranks_by_value
 from hixl.errors import (
@@ -28,52 +28,52 @@ _PROBE_TIMEOUT_S = 0.5
 
 class Group:
     def __init__(self, session: Session, name: str, members: Sequence[int], timeout_s: float):
-        """Meet the other `members`, given as world ranks, who must use the same `name`."""
+        """Wait for the other `members` (world ranks), which must pass the same `name`."""
         self.session, self.name, self.members = session, name, tuple(members)
         self.rank, self.size = self.members.index(session.party), len(members)
         self.timeout_s = timeout_s
-        self.journal = Journal(name, self.members, self.rank)
-        self.steps = self.journal.steps
+        self.trace = self.journal = GroupTrace(name, self.members, self.rank)
+        self.steps = self.trace.steps
         self.failure: Failed | None = None
-        self.left: dict[int, Left] = {}
+        self.left: dict[int, Left] = {}  # by rank, for those that have closed the communicator
         self._positions: dict[int, Position] = {}
-        self._failed_by: int | None = None  # if it was another rank
-        self._blamed: tuple[int, ...] = ()
+        self._failed_by: int | None = None  # set if another rank reported the failure
+        self._reported_causes: tuple[int, ...] = ()
         self.id = 0
         try:
-            self.id = self._meet(f"{name} of {self.members}", b"", self._on_notice).serial
+            self.id = self._rendezvous(f"{name} of {self.members}", b"", self._on_notice).serial
         except BaseException as error:
-            self.journal.end_step_with(error)
+            self.trace.end_step_with(error)
             raise
-        self.journal.meet(self.id)
+        self.trace.set_group_id(self.id)
 
     def exchange(self, topic: str, value: bytes) -> list[bytes]:
-        """Every rank's value, by rank, through the coordinator."""
-        met = self._meet(f"{topic} in {self.id}", value)
-        values = dict(zip(met.parties, met.values, strict=True))
+        """Gather one value from every rank, in rank order, through the coordinator."""
+        reply = self._rendezvous(f"{topic} in {self.id}", value)
+        values = dict(zip(reply.parties, reply.values, strict=True))
         return [values[member] for member in self.members]
 
     def check(self, peer: int, waited_s: float) -> None:
         """Raise if there is a reason to stop waiting for `peer` in the current step."""
-        self._raise_if_hopeless()
+        self._raise_if_step_cannot_finish()
         if waited_s > self.timeout_s:
             raise self._explain_timeout(peer)
 
-    def pause(self, peer: int, seconds: float) -> None:
-        """Wait for `peer` for just so long, as on a slow link."""
+    def simulate_wait(self, peer: int, seconds: float) -> None:
+        """Sleep, with the same checks and trace records as a real wait for `peer`."""
         since = time.monotonic()
         while (left_s := since + seconds - time.monotonic()) > 0:
             time.sleep(min(left_s, CHECK_INTERVAL_S))
-            self.journal.still_waiting(peer)
+            self.trace.still_waiting(peer)
             self.check(peer, time.monotonic() - since)
 
     def error(self) -> HixlError | None:
-        """What the group failed with, if it has. Each call gives a new exception."""
+        """The error with which the group has failed, if any. Each call makes a new exception."""
         if self.failure is None:
             return None
         _, kind, message, ranks = self.failure
         if self._failed_by is not None:
-            self._blame(ranks if kind == PeerLostError.__name__ else [self._failed_by])
+            self._report_causes(ranks if kind == PeerLostError.__name__ else [self._failed_by])
         return _ERRORS.get(kind, AbortedError)(message, ranks)
 
     def raise_if_failed(self) -> None:
@@ -88,92 +88,103 @@ class Group:
             reason = f"{type(cause).__name__}: {cause}".removesuffix(": ")
             cause = AbortedError(f"rank {self.rank} left {self._step()}: {reason}", [self.rank])
         self._set_failure(Failed(self.id, type(cause).__name__, str(cause), cause.ranks))
-        self._tell_peers(self.failure)
+        self._notify_peers(self.failure)
 
-    def end_step_with(self, error: BaseException) -> None:
-        if isinstance(error, MismatchError):
-            self.steps.done += 1  # all ranks stopped at the same point, so all can go on
-        else:
-            self.fail(error)
-        self.journal.end_step_with(error)
+    def abort(self, reason: str) -> None:
+        message = f"rank {self.rank} aborted group {self.name!r}: {reason}"
+        self.fail(AbortedError(message, [self.rank]))
 
-    def seal(self, why: str = "is closed") -> None:
-        """Fail the group on this rank alone. Peers may still be finishing the last step."""
+    def fail_locally(self, why: str = "is closed") -> None:
+        """Fail the group on this rank only. Peers may still be finishing the last step."""
         message = f"the communicator of group {self.name!r} {why}"
         self._set_failure(Failed(self.id, AbortedError.__name__, message, (self.rank,)))
 
+    def end_step_with(self, error: BaseException) -> None:
+        if isinstance(error, MismatchError):
+            self.steps.done += 1  # all ranks stopped at the same point, so all can continue
+        else:
+            self.fail(error)
+        self.trace.end_step_with(error)
+
     def leave(self, messages_sent: Sequence[int]) -> None:
-        self._tell_peers(Left(self.id, self.steps.done, tuple(messages_sent)))
+        self._notify_peers(Left(self.id, self.steps.done, tuple(messages_sent)))
         self.session.forget(self.id)
 
-    def departure(self, rank: int) -> str | None:
-        """How a rank went, if it has."""
+    def exit_reason(self, rank: int) -> str | None:
+        """How a rank died or left, as a phrase that follows "rank 3". None if it is still there."""
         if lost := self.session.lost.get(self.members[rank]):
             return lost.how
         return "closed the communicator" if rank in self.left else None
 
-    def loss(self, doing: str, ranks: Sequence[int]) -> PeerLostError:
-        """Names those that went of their own accord, rather than those that followed them."""
-        followers = {
-            party for party, _, is_secondary in list(self.session.lost.values()) if is_secondary
-        }
-        ranks = [rank for rank in ranks if self.members[rank] not in followers] or ranks
-        self._blame(ranks)
-        fates = "; ".join(f"{self.describe(rank)} {self.departure(rank)}" for rank in ranks)
-        return PeerLostError(f"{doing} failed: {fates}", ranks)
+    def peer_lost_error(self, operation: str, ranks: Sequence[int]) -> PeerLostError:
+        """If possible, leaves out the ranks that exited only because another rank had failed."""
+        lost = list(self.session.lost.values())
+        secondary = {party for party, _, is_secondary in lost if is_secondary}
+        ranks = [rank for rank in ranks if self.members[rank] not in secondary] or ranks
+        self._report_causes(ranks)
+        reasons = "; ".join(f"{self._name_rank(rank)} {self.exit_reason(rank)}" for rank in ranks)
+        return PeerLostError(f"{operation} failed: {reasons}", ranks)
 
-    def describe(self, rank: int) -> str:
+    def find_survivors(self, key: str) -> list[int]:
+        """Wait until every member has called this with `key` or died. Returns those that called."""
+        reply = self.session.meet(Meet(key, self.members, b""), self.timeout_s)
+        if isinstance(reply, Absent):
+            raise self._absent_error(f"shrinking group {self.name!r}", reply)
+        return sorted(map(self.members.index, reply.parties))
+
+    def _name_rank(self, rank: int) -> str:
         member = self.members[rank]
         return f"rank {rank}" + ("" if member == rank else f" (world rank {member})")
 
     def _set_failure(self, failure: Failed) -> None:
         self.failure, self.steps.has_failed = self.failure or failure, True
 
-    def _blame(self, ranks: Sequence[int]) -> None:
-        if (blamed := tuple(self.members[rank] for rank in ranks)) != self._blamed:
-            self._blamed = blamed
-            self.session.send(Victim(blamed))
+    def _report_causes(self, ranks: Sequence[int]) -> None:
+        """Inform the coordinator that if this rank fails now, `ranks` are the real cause."""
+        if (causes := tuple(self.members[rank] for rank in ranks)) != self._reported_causes:
+            self._reported_causes = causes
+            self.session.send(Victim(causes))
 
     def _step(self) -> str:
         if self.steps.begun <= 0:
             return f"the set-up of group {self.name!r}"
         return f"{self.steps.operation} (step {self.steps.begun} of group {self.name!r})"
 
-    def _check_meeting(self) -> None:
-        self.journal.still_waiting(None)
-        self._raise_if_hopeless()
-
-    def _raise_if_hopeless(self) -> None:
-        # Looks at losses first: the notices that explain them are sent, and so stored, before.
-        gone = [rank for rank in range(self.size) if self.departure(rank)]
+    def _raise_if_step_cannot_finish(self) -> None:
+        # Read the exits before the failure. A rank reports a failure before it exits, so in this
+        # order the failure that explains an exit is never missed.
+        gone = [rank for rank in range(self.size) if self.exit_reason(rank)]
         self.raise_if_failed()
-        # A rank that left in good order has handed over all it owed for the steps it finished.
-        missed = [
-            r
-            for r in gone
-            if r not in self.left or self.left[r].steps_done < max(0, self.steps.begun)
-        ]
-        if missed:
-            raise self.loss(self._step(), missed)
+        # A rank that closed the communicator has sent all its data for the steps that it finished.
+        step = max(0, self.steps.begun)
+        if missing := [r for r in gone if r not in self.left or self.left[r].steps_done < step]:
+            raise self.peer_lost_error(self._step(), missing)
         self.session.check()
 
-    def _meet(self, key: str, value: bytes, on_notice: OnNotice | None = None) -> Met:
-        meeting = Meet(key, self.members, value)
-        answer = self.session.meet(meeting, self.timeout_s, self._check_meeting, on_notice)
-        if isinstance(answer, Absent):
-            absent = [self.members.index(party) for party in answer.parties]
-            message = f"timed out after {self.timeout_s:g} s: {name_ranks(absent)} never came"
-            raise WaitTimeoutError(f"{self._step()} {message}", absent)
-        if missing := [r for r, member in enumerate(self.members) if member not in answer.parties]:
-            self.session.forget(answer.serial)
-            time.sleep(CHECK_INTERVAL_S)  # for the launcher's word on how they went
-            raise self.error() or self.loss(self._step(), missing)
-        return answer
+    def _rendezvous(self, key: str, value: bytes, on_notice: OnNotice | None = None) -> Met:
+        request = Meet(key, self.members, value)
+        reply = self.session.meet(request, self.timeout_s, self._check_rendezvous, on_notice)
+        if isinstance(reply, Absent):
+            raise self._absent_error(self._step(), reply)
+        if missing := [r for r, member in enumerate(self.members) if member not in reply.parties]:
+            self.session.forget(reply.serial)
+            time.sleep(CHECK_INTERVAL_S)  # gives the launcher time to report how they exited
+            raise self.error() or self.peer_lost_error(self._step(), missing)
+        return reply
+
+    def _check_rendezvous(self) -> None:
+        self.trace.still_waiting(None)
+        self._raise_if_step_cannot_finish()
+
+    def _absent_error(self, operation: str, reply: Absent) -> WaitTimeoutError:
+        absent = [self.members.index(party) for party in reply.parties]
+        message = f"timed out after {self.timeout_s:g} s: {name_ranks(absent)} never joined"
+        return WaitTimeoutError(f"{operation} {message}", absent)
 
     def _explain_timeout(self, peer: int) -> HixlError:
-        """Ask every rank where it stands: the peer I wait for may only be waiting for another."""
+        """Ask every rank for its position, because `peer` may itself be waiting for another."""
         positions = self._positions = {self.rank: self._position()}
-        self._tell_peers(Probe(self.id))
+        self._notify_peers(Probe(self.id))
         deadline = time.monotonic() + _PROBE_TIMEOUT_S
         while len(positions) + len(self.left) < self.size and time.monotonic() < deadline:
             time.sleep(CHECK_INTERVAL_S / 10)
@@ -181,29 +192,29 @@ class Group:
             return error
 
         ranks = range(self.size)
-        stands = {rank: self._standing(rank) for rank in ranks}
+        states = {rank: self._describe_position(rank) for rank in ranks}
         late = [r for r, p in list(positions.items()) if p.steps_begun < self.steps.begun]
         silent = [rank for rank in ranks if rank not in positions and rank not in self.left]
         causes = []
         if late:
             causes.append(f"{name_ranks(late)} never entered it")
         if silent:
-            causes.append(f"no answer from {name_ranks(silent)}")
-        cause = "; ".join(causes) or f"nothing came from {self.describe(peer)}"
+            causes.append(f"no reply from {name_ranks(silent)}")
+        cause = "; ".join(causes) or f"no data arrived from {self._name_rank(peer)}"
         lines = [f"{self._step()} timed out after {self.timeout_s:g} s: {cause}"]
-        lines += [f"  {who}: {stand}" for stand, who in ranks_by_value(stands).items()]
+        lines += [f"  {who}: {state}" for state, who in ranks_by_value(states).items()]
         return WaitTimeoutError("\n".join(lines), sorted(late + silent) or [peer])
 
-    def _standing(self, rank: int) -> str:
+    def _describe_position(self, rank: int) -> str:
         if (position := self._positions.get(rank)) is None:
-            return self.departure(rank) or "stopped, cut off, or holding the GIL"
+            return self.exit_reason(rank) or "stopped, unreachable, or holding the GIL"
         _, begun, done, operation = position
         return f"{'finished' if done == begun else 'in'} step {begun} ({operation})"
 
     def _position(self) -> Position:
         return Position(self.id, self.steps.begun, self.steps.done, self.steps.operation)
 
-    def _tell_peers(self, notice: Any) -> None:
+    def _notify_peers(self, notice: Any) -> None:
         self.session.tell((m for m in self.members if m != self.session.party), notice)
 
     def _on_notice(self, sender: int, notice: Any) -> None:
@@ -214,7 +225,7 @@ class Group:
                 self._set_failure(notice)
             case Left():
                 self.left[rank] = notice
-            case Probe(group):  # may come before this rank has learnt the id
+            case Probe(group):  # may arrive before this rank knows the group's id
                 self.session.tell([sender], self._position()._replace(group=group))
             case Position():
                 self._positions[rank] = notice

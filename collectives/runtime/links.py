@@ -1,4 +1,4 @@
-"""Connecting a new group: shared memory within each server, and listeners between servers."""
+"""Connects the ranks of a new group: shared memory within a server, sockets between servers."""
 
 import logging
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from collectives.runtime import tuning
-from collectives.runtime.borrowing import Borrowed
+from collectives.runtime.borrowing import BorrowedSegments
 from collectives.runtime.group import Group
 from collectives.runtime.supervisor import Supervisor
 from collectives.runtime.topology import Topology
@@ -27,88 +27,91 @@ from hixl.transport.addresses import own_ip
 
 SLOT_BYTES = 1 * MiB  # measured with `hixl bench`
 MAX_MESSAGE_BYTES = 16 * MiB
-_ENCRYPTED_WINDOW_BYTES = 4 * MiB  # what a peer may send ahead on one channel
+_ENCRYPTED_WINDOW_BYTES = 4 * MiB  # how much a peer may send ahead on one channel
 
 _log = logging.getLogger("hixl")
 
 
 class PeerInfo(NamedTuple):
-    """What a rank says of itself."""
+    """The first message of the set-up, in which each rank describes itself."""
 
     server_id: str
     host: str
     cores: tuple[int, ...]
     exporter: str
-    choices: str  # the settings that all ranks must share
-    process: tuple[int, ...]  # its id, and the address and value of a word that only it has
+    shared_settings: str  # those that must be equal on all ranks
+    process: tuple[int, ...]  # its pid, and the address and value of its canary
 
 
-class Sharing(NamedTuple):
-    token: int  # for a leader's segment
+class SegmentToken(NamedTuple):
+    token: int  # opens this rank's segment; 0 unless it is the leader of its server
 
 
-class Joined(NamedTuple):
-    leader: int  # of the ranks that this one really shares memory with
+class MappedSegment(NamedTuple):
+    leader: int  # the rank whose segment this rank has mapped
 
 
-class Listening(NamedTuple):
-    ip: str  # empty on one server
+class ListenerInfo(NamedTuple):
+    ip: str  # empty if the group is on one server
     port: int
-    can_read_server: bool  # whether the kernel lets it copy from all ranks of its server
-    table: str  # rank 0's from `hixl tune`, if it has one
+    can_read_server: bool  # whether the kernel lets this rank read the memory of all local peers
+    table: str  # on rank 0, the stored table from `hixl tune`, if there is one
 
 
-_CODEC = Codec(PeerInfo, Sharing, Joined, Listening)
-_Message = TypeVar("_Message", PeerInfo, Sharing, Joined, Listening)
+_CODEC = Codec(PeerInfo, SegmentToken, MappedSegment, ListenerInfo)
+_Message = TypeVar("_Message", PeerInfo, SegmentToken, MappedSegment, ListenerInfo)
 
 
 class Links:
-    """One rank's ends of them, in its `core`. All ranks of the group build theirs together."""
+    """Sets up one rank's links, and the native `core` that owns them. All ranks take part."""
 
     def __init__(self, group: Group, settings: Settings, supervisor: Supervisor) -> None:
         self._group = group
-        cards = self._exchange(_own_card(settings))
-        if listed := name_difference(dict(enumerate(card.choices for card in cards))):
+        infos = self._exchange(_own_info(settings))
+        if listed := name_difference(dict(enumerate(info.shared_settings for info in infos))):
             raise MismatchError(f"the ranks' settings differ: {listed}")
-        self.topology, shared = self._share_memory(cards, settings)
+        self.topology, shared = self._share_memory(infos, settings)
         server = self.topology.server_of[group.rank]
-        is_crowded = _is_crowded(cards, cards[group.rank].host)
-        self.core = self._connect(cards, settings, supervisor, shared, is_crowded)
-        mates = _mates(cards, group.rank) if settings.transport == "auto" else server
-        group.journal.link(mates, server, is_crowded)
+        is_crowded = _is_crowded(infos, infos[group.rank].host)
+        self.core = self._connect(infos, settings, supervisor, shared, is_crowded)
+        expected = _local_ranks(infos, group.rank) if settings.transport == "auto" else server
+        group.trace.record_links(expected, server, is_crowded)
 
     def _exchange(self, message: _Message) -> list[_Message]:
         values = self._group.exchange(type(message).__name__, _CODEC.encode(message))
         return [_CODEC.decode(value) for value in values]
 
-    def _share_memory(self, cards: list[PeerInfo], settings: Settings) -> tuple[Topology, Segment]:
-        """Each server's first rank makes its segment. One that cannot map it stands alone."""
+    def _share_memory(self, infos: list[PeerInfo], settings: Settings) -> tuple[Topology, Segment]:
+        """Create or map the server's segment. The first rank of a server, its *leader*, creates it.
+
+        A rank that cannot map its leader's segment becomes a server of its own.
+        """
         me, exporter = self._group.rank, current_exporter()
-        mates = _mates(cards, me)
-        leader = me if settings.transport == "zmq" else mates[0]
+        local_ranks = _local_ranks(infos, me)
+        leader = me if settings.transport == "zmq" else local_ranks[0]
         shared = (
-            _create_segment(1 if settings.transport == "zmq" else len(mates))
+            _create_segment(1 if settings.transport == "zmq" else len(local_ranks))
             if leader == me
             else None
         )
         token = exporter.grant(Grant(shared, writable=True)) if shared else 0
         try:
-            offered = self._exchange(Sharing(token))[leader].token
+            offered = self._exchange(SegmentToken(token))[leader].token
             if shared is None:
                 try:
-                    shared = open_segment(cards[leader].exporter, offered, self._group.timeout_s)
+                    shared = open_segment(infos[leader].exporter, offered, self._group.timeout_s)
                 except StaleHandleError:
                     leader, shared = me, _create_segment(1)
-            leaders = [joined.leader for joined in self._exchange(Joined(leader))]
+            leaders = [mapped.leader for mapped in self._exchange(MappedSegment(leader))]
         finally:
             exporter.revoke(token)
-        if leader != mates[0] and settings.transport != "zmq":
-            _warn_of_fallback(cards[me].server_id)
+        if leader != local_ranks[0] and settings.transport != "zmq":
+            _warn_of_fallback(infos[me].server_id)
         return Topology(leaders), shared
 
     def _connect(
         self,
-        cards: list[PeerInfo],
+        infos: list[PeerInfo],
         settings: Settings,
         supervisor: Supervisor,
         shared: Segment,
@@ -116,7 +119,7 @@ class Links:
     ) -> Core:
         group, topology, network = self._group, self.topology, self._group.session.network
         server = topology.server_of[group.rank]
-        processes = [cards[rank].process for rank in server]
+        processes = [infos[rank].process for rank in server]
         can_read = all(can_read_process(*process) for process in processes)
         table = "" if group.rank else tuning.stored_table(settings, tuning.shape_of(topology))
         ip, transport, listener = "", None, None
@@ -126,7 +129,7 @@ class Links:
             listener = transport.listen(ip, 0)
         try:
             everyone = self._exchange(
-                Listening(ip, listener.port if listener else 0, can_read, table)
+                ListenerInfo(ip, listener.port if listener else 0, can_read, table)
             )
             self.addresses = [(each.ip, each.port) for each in everyone if each.ip]
             table = everyone[0].table
@@ -142,7 +145,7 @@ class Links:
                 is_crowded=is_crowded,
                 is_strict=settings.strict_order,
                 table=tuning.to_native(self.table),
-                map=Borrowed([cards[rank].exporter for rank in server]),
+                map=BorrowedSegments([infos[rank].exporter for rank in server]),
                 processes=processes if can_lend_ordinary else [],
                 peers=[
                     (*address, self._token(group.rank, peer), self._token(peer, group.rank))
@@ -159,7 +162,7 @@ class Links:
         return self._group.session.network.token("link", self._group.id, sender, receiver)[1:]
 
 
-def _own_card(settings: Settings) -> PeerInfo:
+def _own_info(settings: Settings) -> PeerInfo:
     return PeerInfo(
         settings.server_id,
         Path("/proc/sys/kernel/random/boot_id").read_text(),
@@ -170,19 +173,20 @@ def _own_card(settings: Settings) -> PeerInfo:
     )
 
 
-def _mates(cards: Sequence[PeerInfo], rank: int) -> list[int]:
-    return [peer for peer, card in enumerate(cards) if card.server_id == cards[rank].server_id]
+def _local_ranks(infos: Sequence[PeerInfo], rank: int) -> list[int]:
+    return [peer for peer, info in enumerate(infos) if info.server_id == infos[rank].server_id]
 
 
-def _is_crowded(cards: Sequence[PeerInfo], host: str) -> bool:
-    here = [card for card in cards if card.host == host]
-    return len(here) > len({core for card in here for core in card.cores})
+def _is_crowded(infos: Sequence[PeerInfo], host: str) -> bool:
+    """Whether the host has more ranks of this group than CPU cores for them."""
+    here = [info for info in infos if info.host == host]
+    return len(here) > len({core for info in here for core in info.cores})
 
 
 def _create_segment(size: int) -> Segment:
-    """A server can end up smaller than it was planned, and then has larger rings.
+    """Create a segment for up to `size` ranks. Fewer ranks may need more: their rings are larger.
 
-    A ring is reserved by its writer, on first use.
+    The pages of a ring are not reserved here. Its writer reserves them on first use.
     """
     nbytes = max(Core.shared_bytes(n, SLOT_BYTES) for n in range(1, size + 1))
     segment = Segment.create(nbytes, "group")

@@ -1,6 +1,7 @@
-"""What all ranks must agree on in a call, and the error that says how they differ.
+"""A call's signature: the arguments that must be equal on all ranks, and the error if they differ.
 
-Only a digest of it crosses with each call. The ranks compare the rest once the digests differ.
+Each call sends only a digest of its signature. The ranks exchange their full signatures only after
+they have found that the digests differ.
 """
 
 import hashlib
@@ -16,13 +17,13 @@ from hixl.errors import MismatchError, UsageError
 from hixl.streams.kernel import Kernel, kernel_name
 from hixl.streams.reductions import Op, Stage, find_kernel
 
-_MAX_DTYPE_CHARACTERS = 24  # in a message's envelope; a longer name ends in its digest
+_MAX_DTYPE_CHARACTERS = 24  # in a message's header; a longer name is cut and gets a digest
 _ROOTED = {"broadcast", "reduce", "gather", "scatter", "broadcast_value", "gather_values"}
-_OF_ROWS = {"all_gather_v", "all_to_all_v"}
+_UNEVEN = {"all_gather_v", "all_to_all_v"}
 
 
 class Signature(NamedTuple):
-    """A field that the operation lacks is empty."""
+    """A field is empty if the operation has no such argument."""
 
     operation: str
     dtype: str = ""
@@ -34,7 +35,7 @@ class Signature(NamedTuple):
 
 class Report(NamedTuple):
     signature: tuple[str, ...]
-    misfit: str  # if the rank's `out` has turned out to be of the wrong size
+    out_error: str  # not empty if the rank's `out` does not have the size of the result
 
 
 _CODEC = Codec(Report)
@@ -42,7 +43,7 @@ _CODEC = Codec(Report)
 
 @never_compiled
 def element_type(dtype: DType, op: Op | None) -> ElementType:
-    """With no `op`, for data that is only moved."""
+    """`op` is None for an operation that only moves data."""
     if not (op is None or isinstance(op, str | Kernel) or callable(op)):
         raise UsageError(
             f"op must be a name or a kernel, not {type(op).__name__}; an output goes in out="
@@ -51,19 +52,19 @@ def element_type(dtype: DType, op: Op | None) -> ElementType:
 
 
 def explain_mismatch(group: Group, call: CollectiveCall) -> MismatchError:
-    """Every rank of the group must call this."""
+    """Exchange the signatures and list their differences. Every rank must call this."""
     own = _signature_of(call, group.steps.operation)
-    reports = group.exchange("calls", _CODEC.encode(Report(own, _misfit(call, group.rank))))
-    signatures, misfits = zip(*map(_CODEC.decode, reports), strict=True)
+    reports = group.exchange("calls", _CODEC.encode(Report(own, _out_error(call, group.rank))))
+    signatures, out_errors = zip(*map(_CODEC.decode, reports), strict=True)
     lines = []
     for index, field in enumerate(Signature._fields):
         values = {rank: each[index] for rank, each in enumerate(signatures) if each[index]}
         if listed := name_difference(values):
             lines.append(f"  {field}: {listed}")
-    if not lines and any(misfits):
-        return MismatchError(next(filter(None, misfits)))
+    if not lines and any(out_errors):
+        return MismatchError(next(filter(None, out_errors)))
     given = list(own._asdict().items())[1:]
-    group.journal.describe_call(", ".join(f"{field} {value}" for field, value in given if value))
+    group.trace.describe_call(", ".join(f"{field} {value}" for field, value in given if value))
     step = group.steps.begun
     title = f"the ranks of group {group.name!r} made different calls at step {step}"
     return MismatchError("\n".join([title, *lines]))
@@ -89,15 +90,15 @@ def _signature_of(call: CollectiveCall, operation: str) -> Signature:
     if array is None:
         return Signature(operation, root=root)
     dtype = dtype_name(array.dtype)
-    if call.name in _OF_ROWS:
+    if call.name in _UNEVEN:
         return Signature(operation, dtype, row_shape=str(array.shape[1:]))
     count = str(tuple(call.counts) or call.count)
     return Signature(operation, dtype, count, _op_name(call.op), root)
 
 
-def _misfit(call: CollectiveCall, rank: int) -> str:
+def _out_error(call: CollectiveCall, rank: int) -> str:
     out = call.target
-    if call.name not in _OF_ROWS or out is None or out.nbytes == call.result_bytes:
+    if call.name not in _UNEVEN or out is None or out.nbytes == call.result_bytes:
         return ""
     needed = call.result_bytes // out.itemsize
     return f"{call.name}: rank {rank}'s out has {out.size} elements, but its result has {needed}"

@@ -1,93 +1,103 @@
-"""What a communicator's native core leaves to Python: the order of steps, and calls that go wrong.
+"""The Python half of a communicator's native core. It orders steps and checks slow calls.
 
-The core calls the methods here by name (`native/collectives/call.cpp`). A call that goes well, on a
-communicator where nothing else is going on, needs none of them.
+The core uses the methods and attributes of `Supervisor` by name (`native/collectives/call.cpp`).
+A call that succeeds quickly, on an otherwise idle communicator, calls none of them.
+
+The supervisor must not keep a reference to the core. The core refers to the supervisor, and the
+garbage collector cannot see that reference.
 """
 
-import math
-import time
+import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from collectives.runtime.backlog import Backlog
-from collectives.runtime.call_checks import describe, review_collective, review_messages
+from collectives.runtime import call_checks
+from collectives.runtime.backlog import CANCELLED, Backlog
 from collectives.runtime.group import Group
+from collectives.runtime.handles import CallWork, MessagesWork, StreamMessagesWork
 from collectives.runtime.signatures import element_type
 from collectives.runtime.values import unpack
 from hixl._native import CHECK_INTERVAL_S, Call, CollectiveCall, MessagesCall
 from hixl.base.arrays import never_compiled
-from hixl.base.native_work import NativeWork, Registry, Watchdog
-from hixl.base.work import CallbackQueue, Promise, Work, WorkContext, join
+from hixl.base.native_work import Registry, Watchdog
+from hixl.base.work import CallbackQueue, Work, WorkContext, join
 from hixl.errors import HixlError, UsageError
-
-
-class Messages(NativeWork):
-    """The handle of sends and receives. Each fails when it has made no progress for too long."""
-
-    _not_before = 0.0
-
-    def hold_deadline(self) -> None:
-        self._not_before = math.inf
-
-    def restart_deadline(self) -> None:
-        self._not_before = time.monotonic()
 
 
 class Supervisor:
     element_type, unpack = staticmethod(element_type), staticmethod(unpack)
 
     def __init__(self, group: Group) -> None:
-        self._group, self._journal, self._steps = group, group.journal, group.steps
-        self._context = WorkContext(CallbackQueue(), group.journal.recorder.trace_wait)
-        self._watchdog = Watchdog("hixl-watchdog", self._review_all)
-        self.backlog = Backlog(group.journal, self._context)
+        self._group, self._trace, self._steps = group, group.trace, group.steps
+        self._watchdog = Watchdog("hixl-watchdog", self._check_all)
+        self.signal = self._watchdog.signal
+        # The handles of the non-blocking calls that the core has started, oldest first.
         self.collectives: Registry = {}
         self.messages: Registry = {}
-        self.signal, self.has_injector = self._watchdog.signal, group.journal.injector is not None
+        self._stream_messages: dict[int, StreamMessagesWork] = {}  # running now, by thread id
+
+        # All handles share one callback queue. They differ in what `cancel` does.
+        callbacks, trace_wait = CallbackQueue(), group.trace.recorder.trace_wait
+        self._context = WorkContext(callbacks, trace_wait, partial(group.abort, CANCELLED))
+        self._messages_context = WorkContext(callbacks, trace_wait, self.signal.raise_)
+        self.stream_messages_context = WorkContext(callbacks)
+        self.backlog = Backlog(group, self.collectives, self._context)
+
+        self.has_injector = group.trace.injector is not None
         self.lost, self.left = group.session.lost, group.left
-        self.message_entry = group.journal.message_entry
-        self.name_in_trace = group.journal.recorder.name
+        self.message_entry = group.trace.message_entry
+        self.name_in_trace = group.trace.recorder.name
         self.end_step_with = group.end_step_with
 
     def open(self) -> None:
         self._watchdog.start()
 
     def close(self) -> None:
-        """Once the core has been closed, this fails the handles of what that has cancelled."""
+        """Fail the handles of the calls that closing the core has cancelled."""
         self._watchdog.close()
 
-    def disown(self) -> None:
-        """In a forked child, where none of the parent's threads is in a call."""
+    def reset_after_fork(self) -> None:
+        """The child has none of the parent's threads, so no call is in progress there."""
         self._steps.holder, self._steps.backlogged = 0, False
-        self.backlog = Backlog(self._journal, self._context)
         self.collectives.clear()
+        self._context.callbacks.reset()
+        self.backlog = Backlog(self._group, self.collectives, self._context)
 
     def start(self, call: Call) -> Work:
-        """Start it now if it can be, and otherwise in its turn."""
+        """Start a non-blocking call in the core if possible. Otherwise queue it in the backlog."""
         if type(call) is MessagesCall:
-            work: Work = Messages(call, self.messages, self._context)
+            work: Work = MessagesWork(call, self.messages, self._messages_context)
         else:
-            work = NativeWork(call, self.collectives, self._context)
+            work = CallWork(call, self.collectives, self._context)
         if not call.start(work):
             return self.backlog.add(call.run)
-        if self._watchdog.is_closing:  # its last review may have come too early
-            self._review_all()
+        if self._watchdog.is_closing:  # its last check may have run before this call started
+            self._check_all()
         return work
+
+    def run_on_stream(self, work: StreamMessagesWork, action: Callable[[], Any]) -> Work | None:
+        """Run a blocking send or receive on a stream's thread, so that `work` can cancel it."""
+        if work.start():
+            self._stream_messages[thread_id := threading.get_ident()] = work
+            work.run(action)
+            del self._stream_messages[thread_id]
+        return work.outcome_for_stream()
 
     @never_compiled
     def step(self, operation: str, action: Callable[..., Any], *arguments: Any) -> Any:
-        """Make `action` the group's next step. Its collectives must use `run_in_step`."""
+        """Run `action` as the group's next step. Collectives inside it must use `run_in_step`."""
         group, steps = self._group, self._steps
         if steps.is_mine():
             raise UsageError(f"a signal handler called {operation} during {steps.operation}")
         if steps.backlogged:
             self.backlog.drain()
         with steps:
-            self._finish_earlier_collectives()
+            self._wait_for_earlier_collectives()
             if group.failure is not None and (failure := group.error()):
-                self._journal.refuse(operation, failure)
+                self._trace.record_rejected_call(operation, failure)
                 raise failure
-            self._journal.begin_step(operation, self.backlog.is_its_thread())
+            self._trace.begin_step(operation, self.backlog.is_its_thread())
             try:
                 result = action(*arguments)
             except BaseException as error:
@@ -103,82 +113,93 @@ class Supervisor:
         if not self.has_injector:
             return call.run_in_step()
         if call.source is not None:
-            call.source = self._journal.inspect(call.source)
+            call.source = self._trace.inspect(call.source)
         result = call.run_in_step()
-        self.act_out_slow_links()
+        self.simulate_slow_links()
         return result
 
-    def act_out_slow_links(self) -> None:
-        """Wait for as long as injected faults would have delayed what has come in this step."""
-        for peer, delay_s in self._journal.take_link_delays():
-            self._group.pause(peer, delay_s)
+    def simulate_slow_links(self) -> None:
+        """Sleep for as long as injected slow links would have delayed this step's incoming data."""
+        for peer, delay_s in self._trace.take_link_delays():
+            self._group.simulate_wait(peer, delay_s)
             self._steps.wait_times.add(peer, delay_s, delay_s, 0)
 
     @never_compiled
     def check_messages(self, call: MessagesCall) -> None:
-        """Before sends and receives, when a rank has gone or faults are injected."""
-        group, journal = self._group, self._journal
+        """Runs before a send or receive if the group failed, a rank left or faults are injected."""
+        group, trace = self._group, self._trace
         group.raise_if_failed()
         transfers = [call.describe(index) for index in range(len(call))]
-        if journal.injector is not None:
-            journal.injector.before_operation(
-                may_be_late=any(is_send for is_send, _, _ in transfers)
-            )
+        if trace.injector is not None:
+            trace.injector.before_operation(may_be_late=any(is_send for is_send, _, _ in transfers))
         for index, (is_send, peer, _) in enumerate(transfers):
-            if is_send and group.departure(peer):
+            if is_send and group.exit_reason(peer):
+                error = group.peer_lost_error(call_checks.describe(call, index), [peer])
                 call.entry(index).begin()
-                journal.end(call.entry(index), error := group.loss(describe(call, index), [peer]))
+                trace.end(call.entry(index), error)
                 raise error
-            if journal.injector is not None and is_send:
-                call.replace_array(index, journal.inspect(call.array(index), "send"))
-            elif journal.injector is not None and peer >= 0:
-                call.delay(index, journal.delay_s(peer, call.array(index).nbytes, is_first=True))
+            if trace.injector is not None and is_send:
+                call.replace_array(index, trace.inspect(call.array(index), "send"))
+            elif trace.injector is not None and peer >= 0:
+                call.delay(index, trace.delay_s(peer, call.array(index).nbytes, is_first=True))
 
     @never_compiled
     def wait_for_slow_call(self, call: Call) -> None:
-        """A blocking call that has taken a nap already, or has failed."""
+        """Take over a blocking call that has failed, or has run for one check interval."""
         try:
+            work = self._stream_messages.get(threading.get_ident())
             while True:
-                self._review(call)
+                self._check(call, is_cancelled=work is not None and work.is_cancelled)
                 if call.has_succeeded():
                     return
                 call.wait(CHECK_INTERVAL_S, False)
         except BaseException as error:
             if isinstance(call, MessagesCall) and not isinstance(error, HixlError):
-                self._group.fail(error)  # as when Ctrl-C takes a rank out of a collective
+                self._group.fail(error)  # as when Ctrl-C interrupts a collective
                 call.cancel()
                 for index in range(len(call)):
-                    self._journal.end(call.entry(index), error)
+                    self._trace.end(call.entry(index), error)
             raise
 
-    def _finish_earlier_collectives(self) -> None:
+    def _wait_for_earlier_collectives(self) -> None:
         for work in list(self.collectives):
             if not work.done():
                 if self._watchdog.is_its_thread():
                     raise UsageError("a callback made a blocking call while others were pending")
                 join(work)
 
-    def _review(self, call: Call, not_before: float = 0.0) -> None:
+    def _check(self, call: Call, timeout_start: float = 0.0, *, is_cancelled: bool) -> None:
         if isinstance(call, MessagesCall):
-            review_messages(self._group, call, not_before)
+            call_checks.check_messages(self._group, call, timeout_start, is_cancelled)
         else:
             assert isinstance(call, CollectiveCall)
-            review_collective(self._group, call)
+            call_checks.check_collective(self._group, call)
 
-    def _review_all(self) -> bool:
-        for work in [*self.collectives, *self.messages]:
-            if not work.done() and (call := work._task) is not None:
-                try:
-                    self._review(call, getattr(work, "_not_before", 0.0))
-                except BaseException as error:
-                    self._fail(work, call, error)
+    def _check_all(self) -> bool:
+        """Check every non-blocking call. Returns whether any is still pending."""
+        is_earlier_pending = False
+        for work in list(self.collectives):
+            # Handles must complete in call order, so a queued call does not fail ahead of its turn.
+            if (call := work.pending_call()) is not None and (
+                call.has_begun or not is_earlier_pending
+            ):
+                self._check_work(work, call)
+                is_earlier_pending = not work.done()
+        for work in list(self.messages):
+            if (call := work.pending_call()) is not None:
+                self._check_work(work, call)
         return bool(self.collectives or self.messages)
 
-    def _fail(self, work: Promise, call: Call, error: BaseException) -> None:
-        call.cancel()
-        if isinstance(call, CollectiveCall) and call.has_begun:
-            self._group.end_step_with(error)
-            call.core.resume()
-        elif isinstance(call, CollectiveCall):
-            self._journal.refuse(call.name, error)
-        work.fail(error.with_traceback(None) if isinstance(error, HixlError) else error)
+    def _check_work(self, work: CallWork, call: Call) -> None:
+        try:
+            self._check(call, work.timeout_start, is_cancelled=work.is_cancelled)
+        except BaseException as error:
+            call.cancel()
+            has_begun = isinstance(call, CollectiveCall) and call.has_begun
+            if has_begun:
+                self._group.end_step_with(error)
+            elif isinstance(call, CollectiveCall):
+                self._trace.record_rejected_call(call.name, error)
+            work.fail(error)
+            if has_begun:
+                call.core.resume()  # last, so that no later collective ends before this one

@@ -7,10 +7,10 @@ Ranks: TypeAlias = tuple[int, ...]
 
 
 class Topology:
-    """A *server* is a set of ranks that share memory. Everything else crosses the network."""
+    """A *server* is a set of ranks that share memory. Data between servers uses the network."""
 
     def __init__(self, labels: Sequence[int]) -> None:
-        """The ranks of a server are those with the same label."""
+        """`labels` has one entry per rank. Ranks with the same label are on the same server."""
         self.labels, self.size = list(labels), len(labels)
         self.ranks = tuple(range(self.size))
         by_label: dict[int, list[int]] = {}
@@ -27,5 +27,5 @@ class Topology:
         return self.server_of[rank] is self.server_of[peer]
 
     def proxy(self, server: Ranks, rank: int) -> int:
-        """Who acts for `rank` on `server`. Spreading this duty spreads the network traffic."""
+        """The rank of `server` that forwards data for `rank`. It varies, to spread the traffic."""
         return rank if self.server_of[rank] is server else server[rank % len(server)]

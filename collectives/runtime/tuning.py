@@ -1,7 +1,8 @@
-"""The table that chooses how each operation runs at each size: its defaults, and what is stored.
+"""The table that chooses how each operation runs at each size: its defaults, and its file.
 
-`hixl tune` measures a table for one *shape* of group, such as 4 ranks on one server or 8+8, and
-stores it. Rank 0 of a group reads the file and gives its table to the others, so all agree.
+`hixl tune` measures and stores a table for one *shape* of group, which is the number of ranks on
+each server, such as "4" or "8+8". Rank 0 of a group reads the file and sends its table to the other
+ranks, so all ranks use the same table.
 """
 
 import json
@@ -24,9 +25,10 @@ MAX_FILE_BYTES = 16 * MiB
 OPERATIONS = tuple(Operation.__members__)
 NEVER = 1 << 62
 
-# From which size device memory is lent, ordinary memory is lent, and copies bypass the cache.
-# Lending an array that the program has just written costs more than a copy, until it is large.
-# Where the best choice depends on whether the cores share a cache, this is the one that loses less.
+# Three sizes in bytes, from which device memory is lent (peers read it in place), ordinary memory
+# is lent, and copies bypass the CPU cache. Lending an array that the program has just written is
+# slower than copying it, unless the array is large. Where the best size depends on whether the
+# cores share a cache, these are the sizes with the smaller loss in the worse case.
 _THRESHOLDS = {
     **dict.fromkeys(("send", "broadcast", "scatter"), (16 * MiB, 16 * MiB, 32 * KiB)),
     **dict.fromkeys(("reduce", "gather"), (32 * MiB, NEVER, 64 * KiB)),
@@ -49,7 +51,7 @@ Table: TypeAlias = dict[str, list[Choice]]
 
 
 def default_table(topology: Topology) -> Table:
-    """The limits were measured with `hixl tune`, on 2 to 8 ranks."""
+    """The thresholds were measured with `hixl tune`, on 2 to 8 ranks."""
     table = {}
     for operation in OPERATIONS:
         latency_up_to = _latency_up_to(operation, topology.size, len(topology.servers))
@@ -64,7 +66,10 @@ def default_table(topology: Topology) -> Table:
 
 
 def _latency_up_to(operation: str, size: int, num_servers: int) -> int:
-    """The latency algorithms give everything to one rank, or to all, so the limits are on that."""
+    """The largest size in bytes for which the latency algorithm is the default.
+
+    That algorithm sends all data to one rank or to every rank, so the limit falls as groups grow.
+    """
     if num_servers == 1 or operation == "send":
         return 64 * KiB // max(1, size - 1) if operation == "all_reduce" else 0
     if operation == "all_to_all":
@@ -86,7 +91,7 @@ def set_choice(table: _native.Table, operation: str, size_class: int, choice: Ch
 
 
 def shape_of(topology: Topology) -> str:
-    """Such as "4", "8+8", or for 64 servers of 8, "64x8"."""
+    """For example "4", "8+8", or "64x8" for 64 servers with 8 ranks each."""
     runs = [(len(list(run)), size) for size, run in groupby(map(len, topology.servers))]
     return "+".join(f"{n}x{size}" if n > 2 else "+".join([str(size)] * n) for n, size in runs)
 
@@ -101,7 +106,7 @@ def table_path(settings: Settings) -> Path:
 
 
 def stored_table(settings: Settings, shape: str) -> str:
-    """As JSON, for `parse_table`; empty if there is none for this shape."""
+    """The stored table for `shape`, as JSON for `parse_table`. Empty if there is none."""
     if is_off(settings):
         return ""
     path = table_path(settings)
@@ -112,7 +117,7 @@ def stored_table(settings: Settings, shape: str) -> str:
     try:
         parse_table(text := json.dumps(stored))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise _damaged(path, f"its table for {shape} has a wrong entry: {error}") from None
+        raise _bad_file_error(path, f"its table for {shape} has a wrong entry: {error}") from None
     return text
 
 
@@ -126,7 +131,7 @@ def parse_table(text: str) -> Table:
 
 
 def check_storable(path: Path) -> None:
-    """So that a measurement is not wasted. Raises `UsageError`."""
+    """Raise `UsageError` before a long measurement if its result could not be stored."""
     _read_tables(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -136,7 +141,7 @@ def check_storable(path: Path) -> None:
 
 
 def store_table(path: Path, shape: str, table: Table) -> None:
-    """Keeps the file's tables for other shapes. The file is replaced whole."""
+    """Replace the file atomically, keeping its tables for other shapes."""
     tables = {**_read_tables(path), shape: {name: _rows(table[name]) for name in OPERATIONS}}
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -146,7 +151,7 @@ def store_table(path: Path, shape: str, table: Table) -> None:
 
 
 def _rows(choices: Sequence[Choice]) -> list[dict[str, Any]]:
-    """A row for each change. It holds for sizes above `above_bytes`."""
+    """One row wherever the choice changes. A row applies to sizes above its `above_bytes`."""
     return [
         {"above_bytes": (1 << n) // 2, **choice._asdict()}
         for n, choice in enumerate(choices)
@@ -169,16 +174,16 @@ def _read_tables(path: Path) -> dict[str, Any]:
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return {}
     except (OSError, ValueError, RecursionError) as error:
-        raise _damaged(path, str(error)) from None
+        raise _bad_file_error(path, str(error)) from None
     if not isinstance(document, dict) or not isinstance(document.get("tables"), dict):
-        raise _damaged(path, "it has no tables")
+        raise _bad_file_error(path, "it has no tables")
     if document.get("format") != FORMAT:
-        raise _damaged(path, f"its format is {document.get('format')!r:.20}, not {FORMAT}")
+        raise _bad_file_error(path, f"its format is {document.get('format')!r:.20}, not {FORMAT}")
     tables: dict[str, Any] = document["tables"]
     return tables
 
 
-def _damaged(path: Path, why: str) -> UsageError:
+def _bad_file_error(path: Path, why: str) -> UsageError:
     return UsageError(
         f"cannot use the tuning file {path}: {why:.200}. Delete it, or set HIXL_TUNING=off"
     )

@@ -1,4 +1,4 @@
-"""Small Python values as bytes, for the collectives that carry them."""
+"""Packs small Python values with msgpack, for `broadcast_value` and similar collectives."""
 
 from functools import partial
 from typing import Any
@@ -16,17 +16,17 @@ unpack = partial(msgpack.unpackb, strict_map_key=False)
 
 def pack(value: Any) -> bytes:
     try:
-        packed: bytes = msgpack.Packer(default=_plain, buf_size=512).pack(value)  # type: ignore[call-arg]
+        packed: bytes = msgpack.Packer(default=_from_numpy_scalar, buf_size=512).pack(value)  # type: ignore[call-arg]
         if len(packed) <= MAX_VALUE_BYTES:
-            unpack(packed)  # a map with a tuple for a key packs, but would fail every receiver
+            unpack(packed)  # a dict with a tuple key can be packed, but not unpacked
             return packed
     except (TypeError, ValueError, OverflowError) as error:
         raise UsageError(f"msgpack cannot carry this value: {error}") from None
     limit = format_bytes(MAX_VALUE_BYTES)
-    raise UsageError(f"the value packs to {len(packed)} bytes; past {limit}, send an array")
+    raise UsageError(f"the value packs to {len(packed)} bytes, over {limit}; send an array")
 
 
-def _plain(value: Any) -> Any:
+def _from_numpy_scalar(value: Any) -> Any:
     if isinstance(value, np.generic) and not isinstance(item := value.item(), np.generic):
         return item
     raise TypeError(f"it holds a {type(value).__name__} that has no msgpack form")

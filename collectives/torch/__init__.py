@@ -1,7 +1,11 @@
-"""Importing this makes `init_process_group("hixl")` work. Installing hixl does the same."""
+"""The `torch.distributed` backend "hixl".
+
+PyTorch registers it automatically when hixl is installed. If PyTorch's autoloading is off, import
+this module first.
+"""
 
 from _hixl_autoload import register_backend
-from collectives.torch.group import communicator_of
+from collectives.torch.api import communicator_of
 
 __all__ = ["communicator_of"]
 

@@ -1,4 +1,4 @@
-"""Our handles and errors, as PyTorch expects them."""
+"""Adapts hixl's `Work` and errors to what PyTorch expects."""
 
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -8,24 +8,24 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from collectives.runtime.supervisor import Messages
+from collectives.runtime.handles import MessagesWork
 from hixl.base.work import Work, when_done
 from hixl.errors import HixlError
 
-# A future's callbacks may wait for further collectives, so they cannot run on the thread that runs
-# those.
+# A future's callback may wait for later collectives and their futures. So the callbacks run on
+# several threads, none of which runs collectives.
 _callbacks = ThreadPoolExecutor(8, "hixl-torch-futures")
 
 
 class TorchWork(dist.Work):
     def __init__(self, work: Work | None, tensors: list[Any]) -> None:
-        """With no `work`, it has succeeded. DDP crashes unless the result is a list of tensors."""
+        """`work` is None for a call that has already succeeded. DDP needs a list as the result."""
         super().__init__()
         self._work, self._tensors = work, tensors
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if isinstance(self._work, Messages) and not timeout:  # which takes the group's place
-            self._work.restart_deadline()
+        if isinstance(self._work, MessagesWork) and not timeout:  # a timeout replaces the group's
+            self._work.restart_timeout()
         if self._work is not None:
             try:
                 self._work.wait(timeout.total_seconds() if timeout else None)
@@ -54,7 +54,7 @@ class TorchWork(dist.Work):
     source_rank = _source_rank
 
     def get_future(self) -> Any:
-        """DDP crashes on a future that `set_exception` has failed, but not on a failed callback."""
+        """Errors come from a `then` callback, because DDP crashes after `set_exception`."""
         ended = torch.futures.Future()
         future = ended.then(lambda _: self.wait() and self._tensors)
         once = [ended.set_result]  # `end` may be called twice, and a pop is atomic
@@ -66,7 +66,7 @@ class TorchWork(dist.Work):
                 return
             try:
                 _callbacks.submit(set_result, None)
-            except RuntimeError:  # the interpreter is ending
+            except RuntimeError:  # the interpreter is shutting down
                 set_result(None)
 
         if self._work is None or self._work.done():
@@ -77,7 +77,7 @@ class TorchWork(dist.Work):
 
 
 def for_torch(error: HixlError) -> BaseException:
-    """Still ours, but also the `RuntimeError` that programs written for Gloo catch."""
+    """Copy an error into a class that is also the `RuntimeError` that Gloo programs catch."""
     kind: Any = type(error)
     both = _with_torch_base(kind)(*error.args)
     both.__dict__.update(error.__dict__)
@@ -89,8 +89,8 @@ def _with_torch_base(kind: type[HixlError]) -> type[BaseException]:
     if issubclass(kind, RuntimeError):
         return kind
 
-    def plainly(self: BaseException) -> Any:
+    def reduce_to_base(self: BaseException) -> Any:
         return kind, self.args, self.__dict__
 
-    members = {"__module__": kind.__module__, "__reduce__": plainly}
+    members = {"__module__": kind.__module__, "__reduce__": reduce_to_base}
     return type(kind.__name__, (kind, dist.DistBackendError), members)

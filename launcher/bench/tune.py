@@ -1,4 +1,4 @@
-"""One rank of `hixl tune`: it races each operation's implementations, size class by size class."""
+"""One rank of `hixl tune`. It times each operation's implementations in each size class."""
 
 import json
 import sys
@@ -12,6 +12,7 @@ import numpy as np
 
 import collectives
 from collectives import Communicator
+from collectives.api.communicator import runtime_of
 from collectives.runtime import tuning
 from collectives.runtime.tuning import Choice
 from hixl.base.units import KiB, format_bytes
@@ -19,9 +20,9 @@ from hixl.errors import HixlError
 from launcher.bench.printer import Printer
 from launcher.bench.workloads import Workload, num_pieces, on_device
 
-_SMALLEST_CLASS = 10  # below 1 KiB the default is never in doubt
+_SMALLEST_CLASS = 10  # below 1 KiB, the default is always the best choice
 _SAMPLE_S = 0.004
-_MARGIN = 1.1  # over the default, in three samples of four; less may be noise
+_MARGIN = 1.1  # the speed-up needed in three of four samples; less may be noise
 
 
 @dataclass(frozen=True)
@@ -33,14 +34,14 @@ class Tuning:
 
 class Tuner:
     def __init__(self, comm: Communicator, repeats: int) -> None:
-        self._comm, self._links, self._repeats = comm, comm._links, repeats
+        self._comm, self._links, self._repeats = comm, runtime_of(comm).links, repeats
         self.table = tuning.default_table(self._links.topology)
         self._native = tuning.to_native(self.table)
 
     def tune(self, operation: str, size_class: int) -> float:
-        """Puts the best choice into `table`. Returns how many times as fast as the default it is.
+        """Put the fastest choice into `table`, and return its speed-up over the default.
 
-        Ordinary and device memory share the algorithm. It is chosen on ordinary memory.
+        Ordinary and device memory use the same algorithm, which is measured on ordinary memory.
         """
         topology, default = self._links.topology, self.table[operation][size_class]
         copied_up_to = 16 * KiB if operation == "send" else 4 * KiB  # whatever the table says
@@ -49,33 +50,35 @@ class Tuner:
         has_algorithms = operation == "all_reduce" or is_relayable
         algorithms = ("bandwidth", "latency") if has_algorithms else (default.algorithm,)
         copying = default._replace(lends_ordinary=False)
-        ways = [
+        variants = [
             copying._replace(past_cache=False),
             copying._replace(past_cache=True),
             default._replace(lends_ordinary=True),
         ]
         choices = [
-            way._replace(algorithm=algorithm)
-            for algorithm, way in product(algorithms, ways if may_lend else [default])
+            variant._replace(algorithm=algorithm)
+            for algorithm, variant in product(algorithms, variants if may_lend else [default])
         ]
-        best, gain = self._race(operation, size_class, default, choices, is_on_device=False)
+        best, gain = self._find_fastest(operation, size_class, default, choices, is_on_device=False)
         choices = [best._replace(lends_device=not best.lends_device)] * may_lend
-        best, more = self._race(operation, size_class, best, choices, is_on_device=True)
+        best, device_gain = self._find_fastest(
+            operation, size_class, best, choices, is_on_device=True
+        )
         self.table[operation][size_class] = best
         self._use(operation, size_class, best)
-        return max(gain, more)
+        return max(gain, device_gain)
 
-    def _race(
+    def _find_fastest(
         self,
         operation: str,
         size_class: int,
-        incumbent: Choice,
-        challengers: Sequence[Choice],
+        baseline: Choice,
+        candidates: Sequence[Choice],
         is_on_device: bool,
     ) -> tuple[Choice, float]:
-        samples: dict[Choice, list[float]] = {each: [] for each in (incumbent, *challengers)}
+        samples: dict[Choice, list[float]] = {each: [] for each in (baseline, *candidates)}
         if len(samples) == 1:
-            return incumbent, 1.0
+            return baseline, 1.0
         work = self._workload(operation, 3 << size_class - 2, is_on_device)
         for choice in samples:
             self._use(operation, size_class, choice)
@@ -84,13 +87,13 @@ class Tuner:
         for _, choice in product(range(self._repeats), samples):
             self._use(operation, size_class, choice)
             samples[choice].append(self._time(work, iterations))
-        # A machine's speed drifts, so each sample is compared with its neighbour in time.
+        # A machine's speed drifts, so samples of the same repetition are compared.
         gains = {
-            choice: float(np.quantile(np.divide(samples[incumbent], seconds), 0.25))
+            choice: float(np.quantile(np.divide(samples[baseline], seconds), 0.25))
             for choice, seconds in samples.items()
         }
         best, gain = max(gains.items(), key=lambda each: each[1])
-        return (best, gain) if gain >= _MARGIN else (incumbent, 1.0)
+        return (best, gain) if gain >= _MARGIN else (baseline, 1.0)
 
     def _workload(self, operation: str, nbytes: int, is_on_device: bool) -> Workload:
         comm, dtype = self._comm, np.dtype("float32")
@@ -111,10 +114,10 @@ class Tuner:
             raise HixlError(f"{work.collective} gave a wrong result with {choice}")
 
     def _time(self, work: Workload, iterations: int) -> float:
-        """The slowest rank's, so all ranks come to the same choice.
+        """Seconds per call on the slowest rank, so that all ranks make the same choice.
 
-        As in a real program, the input is written before each call. Otherwise the peers would find
-        lent memory in their own caches.
+        As in a real program, the input is written before each call. Otherwise a peer that reads it
+        in place would still have it in its own CPU cache.
         """
         call, write = work.call(self._comm), work.input.view(np.uint8).fill
         call()
@@ -134,7 +137,7 @@ def _describe(choice: Choice) -> str:
 def main(options: Tuning) -> None:
     comm = collectives.init()
     tuner, printer = Tuner(comm, options.repeats), Printer(comm.rank, as_json=False)
-    shape, num_changes = tuning.shape_of(comm._links.topology), 0
+    shape, num_changes = tuning.shape_of(runtime_of(comm).links.topology), 0
     classes = range(_SMALLEST_CLASS, (options.max_bytes - 1).bit_length() + 1)
     printer.line(f"Tuning groups of shape {shape}, up to {format_bytes(1 << classes[-1])}")
     for operation, size_class in product(tuning.OPERATIONS, classes):

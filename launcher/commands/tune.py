@@ -1,4 +1,4 @@
-"""`hixl tune`."""
+"""The `hixl tune` command."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -16,22 +16,28 @@ from launcher.layout import count_ranks
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("-p", "-n", "--nprocs", type=click.IntRange(2, 1024), help="Ranks.  [default: 2]")
-@click.option("-e", "--maxbytes", "max_bytes", type=BYTES, default="16M", help="Largest size.")
-@click.option("--repeats", type=click.IntRange(1), default=7, help="Samples of each choice.")
+@click.option(
+    "-p", "-n", "--nprocs", type=click.IntRange(2, 1024), help="Number of ranks.  [default: 2]"
+)
+@click.option(
+    "-e", "--maxbytes", "max_bytes", type=BYTES, default="16M", help="Largest size to measure."
+)
+@click.option(
+    "--repeats", type=click.IntRange(1), default=7, help="How often to time each implementation."
+)
 @click.option(
     "-o",
     "--output",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="The file of tables.  [default: HIXL_TUNING, or hixl/tuning.json in the cache folder]",
+    help="The tuning file.  [default: HIXL_TUNING, or hixl/tuning.json in the cache folder]",
 )
 @placement_options
 def tune(
     nprocs: int | None, max_bytes: int, repeats: int, output: Path | None, **placement: Any
 ) -> None:
-    """Measure which implementation is fastest for each operation and size, and store that.
+    """Find the fastest implementation of each collective at each size, and store the result.
 
-    Later groups with the same number of ranks on each server use the stored table.
+    Later jobs use the stored table for groups with the same number of ranks on each server.
 
     \b
     Example:

@@ -1,4 +1,7 @@
-"""What a job's ranks do in one step. All draw the same from its `seed`, and know all inputs."""
+"""One step of a job's ranks.
+
+All ranks draw the same random numbers from `seed`, so each can compute every rank's input.
+"""
 
 from itertools import product
 
@@ -6,17 +9,18 @@ import numpy as np
 
 import hixl
 from collectives import ExpertParallel, Recv, Send
+from collectives.api.communicator import runtime_of
 from collectives.runtime import tuning
 from hixl._native import NUM_SIZE_CLASSES
 from soak.actor import DEADLINE_S
 from soak.payloads import floats, words
 
-_STEP_S = DEADLINE_S + 0.5  # after a timeout, a rank asks the others where they stand
-_COUNTS = 1, 1, 300, 300, 6000, 6000, 20_000, 100_000  # of a piece; the last takes several passes
+_STEP_S = DEADLINE_S + 0.5  # after a timeout, a rank asks the others for their position
+_COUNTS = 1, 1, 300, 300, 6000, 6000, 20_000, 100_000  # per piece; the last needs several passes
 _HIDDEN, _TOP_K, _NUM_EXPERTS = 256, 2, 6
 _NUM_TOKENS = 0, 1, 8, 30, 30, 100, 300, 1100
 
-# Every implementation, also at sizes for which no table would choose it.
+# One table for each implementation, which also runs at sizes where it would never be chosen.
 _TABLES = [
     tuning.to_native(dict.fromkeys(tuning.OPERATIONS, [tuning.Choice(*choice)] * NUM_SIZE_CLASSES))
     for choice in product(("bandwidth", "latency"), *[(False, True)] * 3)
@@ -30,11 +34,11 @@ def collective(actor, comm, seed):
     pieces, total = inputs.reshape(size, size, count), inputs.sum(axis=0, dtype=np.uint32)
     right, left = (me + 1) % size, (me - 1) % size
     mine = _in_either_memory(actor, inputs[me])
-    comm._core.use_table(_TABLES[random.integers(len(_TABLES))])
-    # The way to call is each rank's own choice.
+    runtime_of(comm).core.use_table(_TABLES[random.integers(len(_TABLES))])
+    # Each rank decides by itself whether to make a blocking or a non-blocking call.
     calls = comm.nonblocking if actor.random.random() < 0.25 else comm
 
-    def pass_round():
+    def send_in_a_ring():
         arrived = np.empty_like(mine)
         _result(calls.batch([Send(mine, right), Recv(arrived, left)]))
         return arrived
@@ -50,7 +54,7 @@ def collective(actor, comm, seed):
         "all_gather_v": (all_gather_v, np.concatenate([pieces[r, :r] for r in range(size)])),
         "reduce_scatter": (lambda: calls.reduce_scatter(mine), total.reshape(size, count)[me]),
         "all_to_all": (lambda: calls.all_to_all(mine), pieces[:, me]),
-        "send and recv": (pass_round, inputs[left]),
+        "send and recv": (send_in_a_ring, inputs[left]),
     }
     name = str(random.choice(list(operations)))
     call, expected = operations[name]
@@ -70,14 +74,14 @@ def dispatch_and_combine(actor, comm, seed):
     with actor.calling("dispatch", _STEP_S):
         routed = moe.dispatch(_in_either_memory(actor, tokens[me]), experts[me])
     all_tokens, all_experts = np.concatenate(tokens), np.concatenate(experts)
-    due = [all_tokens[(all_experts == expert).any(axis=1)] for expert in moe.local_experts]
-    actor.verify("dispatch", routed.tokens, np.concatenate(due))
+    expected = [all_tokens[(all_experts == expert).any(axis=1)] for expert in moe.local_experts]
+    actor.verify("dispatch", routed.tokens, np.concatenate(expected))
 
-    answers = routed.empty_output() if actor.random.random() < 0.5 else np.empty_like(routed.tokens)
+    outputs = routed.empty_output() if actor.random.random() < 0.5 else np.empty_like(routed.tokens)
     factors = np.repeat(moe.local_experts, routed.tokens_per_expert)
-    answers[:] = routed.tokens * factors[:, None].astype(np.float32)
+    outputs[:] = routed.tokens * factors[:, None].astype(np.float32)
     with actor.calling("combine", _STEP_S):
-        combined = moe.combine(answers, routed)
+        combined = moe.combine(outputs, routed)
     actor.verify("combine", combined, tokens[me] * experts[me].sum(axis=1, keepdims=True))
 
 

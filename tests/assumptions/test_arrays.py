@@ -1,4 +1,4 @@
-"""What DLPack's producers may do, and what PyTorch's does."""
+"""Assumptions about DLPack producers, and about PyTorch's tensors."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ import hixl
 from hixl.base.arrays import as_array, to_tensor
 
 
-def test_a_producer_may_not_lend_a_copy():
+def test_a_producer_may_not_export_a_copy():
     class Copying:
         def __dlpack__(self, *, copy=None, **options):
             if copy is False:
@@ -18,7 +18,7 @@ def test_a_producer_may_not_lend_a_copy():
         as_array(Copying())
 
 
-def test_a_producer_from_before_versions_is_read_but_never_written():
+def test_a_producer_without_dlpack_versions_is_read_but_never_written():
     class Old:
         def __dlpack__(self, stream=None):
             return np.arange(3).__dlpack__()
@@ -28,7 +28,7 @@ def test_a_producer_from_before_versions_is_read_but_never_written():
 
 
 @pytest.mark.parametrize("kind", ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"])
-def test_each_float8_of_pytorch_crosses_both_ways(kind):
+def test_each_float8_of_pytorch_converts_both_ways(kind):
     import torch
 
     tensor = torch.tensor([0.5, 1, 4]).to(getattr(torch, f"float8_{kind}"))

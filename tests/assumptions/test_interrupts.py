@@ -19,17 +19,17 @@ def ctrl_c():
 
 
 def interrupted(position, action, handler=ctrl_c):
-    """Whether `action` reached the call or return at `position`, where `handler` ran."""
+    """Run `handler` at call or return number `position` of `action`. Returns whether it ran."""
     returns = itertools.count()
 
-    def strike(frame, event, argument):
+    def on_event(frame, event, argument):
         may_handle = event in ("call", "return", "c_return") and frame.f_code.co_name != "__del__"
         if may_handle and next(returns) == position:
             handler()
 
     gc.disable()  # a finalizer that the collector calls would swallow the interrupt
     try:
-        sys.setprofile(strike)
+        sys.setprofile(on_event)
         action()
     except KeyboardInterrupt:
         pass
@@ -39,7 +39,7 @@ def interrupted(position, action, handler=ctrl_c):
     return next(returns) > position
 
 
-def test_the_engine_serves_on_wherever_closing_a_peer_is_cut_short():
+def test_the_engine_keeps_serving_wherever_closing_a_peer_is_interrupted():
     with hixl.Engine(timeout_s=20) as engine, hixl.Engine() as other:
         for position in itertools.count():
             peer = engine.connect(other.descriptor)
@@ -49,14 +49,16 @@ def test_the_engine_serves_on_wherever_closing_a_peer_is_cut_short():
         assert position > 3
 
 
-def test_a_communicator_closes_wherever_the_start_of_a_receive_is_cut_short():
+def test_a_communicator_closes_wherever_the_start_of_a_receive_is_interrupted():
     def rank():
         world = collectives.init()
         for position in itertools.count():
             with world.subgroup([0]) as comm:
-                was_cut = interrupted(position, partial(comm.nonblocking.recv, np.ones(1), 0))
+                was_interrupted = interrupted(
+                    position, partial(comm.nonblocking.recv, np.ones(1), 0)
+                )
                 comm.abort()
-            if not was_cut:
+            if not was_interrupted:
                 break
         return position
 
@@ -65,16 +67,16 @@ def test_a_communicator_closes_wherever_the_start_of_a_receive_is_cut_short():
 
 def test_a_handler_that_sends_never_repeats_or_loses_a_message():
     def rank():
-        comm, due = collectives.init(), {0: [], 1: []}
+        comm, sent = collectives.init(), {0: [], 1: []}
 
         def send(tag, value):
-            comm.send(array.array("q", [value]), 0, tag)  # Python is needed to view it
-            due[tag].append(value)
+            comm.send(array.array("q", [value]), 0, tag)  # its conversion runs Python code
+            sent[tag].append(value)
 
         position = 0
         while interrupted(position, partial(send, 0, position), partial(send, 1, position)):
             position += 1
-        for tag, values in due.items():
+        for tag, values in sent.items():
             send(tag, -1)
             assert [comm.recv(np.array(0), 0, tag) for _ in values] == values
         return position
@@ -91,16 +93,16 @@ def test_a_handler_may_close_a_communicator_at_any_point_of_a_send():
                 comm.send(bytearray(8), 0)
 
         def close(comm):
-            comm.abort()  # or the receive would be given its 5 s
+            comm.abort()  # otherwise close would wait 5 s for the receive
             comm.close()
 
         for position in itertools.count():
             with world.subgroup([0]) as comm:
                 pending = comm.nonblocking.recv(np.ones(1), 0, tag=1)
-                was_cut = interrupted(position, partial(send, comm), partial(close, comm))
+                was_interrupted = interrupted(position, partial(send, comm), partial(close, comm))
                 comm.abort()
             assert isinstance(pending.error(), hixl.AbortedError)
-            if not was_cut:
+            if not was_interrupted:
                 break
         return position
 

@@ -1,4 +1,4 @@
-"""Many checks in one job, since starting ranks takes longer than most checks do."""
+"""Runs many checks in one job, because starting ranks takes longer than most checks do."""
 
 import traceback
 
@@ -11,7 +11,7 @@ class Checklist(dict):
         return check
 
     def run(self):
-        """On one rank: each check's outcome, up to the first that fails."""
+        """Run on each rank. Returns each check's outcome, up to the first failure."""
         comm, outcomes = collectives.init(), {}
         for name, check in self.items():
             try:

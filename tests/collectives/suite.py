@@ -23,12 +23,12 @@ def peak_rss():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def everyones(comm, shape, dtype="float32"):
+def all_inputs(comm, shape, dtype="float32"):
     return [data(rank, shape, dtype) for rank in range(comm.size)]
 
 
 def total(comm, arrays, op="sum"):
-    """What the group must get, to the bit."""
+    """The exact bits that the group's reduction must give."""
     by_server = {}
     for rank, server in enumerate(comm.all_gather_values(os.environ["HIXL_SERVER_ID"])):
         by_server.setdefault(server, []).append(rank)
@@ -45,10 +45,10 @@ def memories(comm):
 @check
 def every_dtype_and_reduction(comm):
     for dtype, op in valid_reductions():
-        arrays = everyones(comm, 131, dtype)
+        arrays = all_inputs(comm, 131, dtype)
         assert_same(comm.all_reduce(arrays[comm.rank].copy(), op), total(comm, arrays, op))
     for dtype, op in (("bfloat16", "avg"), ("float16", "sum"), ("int64", "avg")):
-        arrays = everyones(comm, 10_007, dtype)  # a prime, so no two windows hold the same
+        arrays = all_inputs(comm, 10_007, dtype)  # a prime, so no two windows hold the same
         count = 2_200_003 // arrays[0].itemsize
         got = comm.all_reduce(np.resize(arrays[comm.rank], count), op)
         assert_same(got, np.resize(total(comm, arrays, op), count))
@@ -57,7 +57,7 @@ def every_dtype_and_reduction(comm):
 @check
 def all_reduce_and_reduce(comm):
     for count in COUNTS:
-        arrays = everyones(comm, count)
+        arrays = all_inputs(comm, count)
         mine, expected, root = arrays[comm.rank], total(comm, arrays), count % comm.size
         for place in memories(comm):
             source, out = place(mine), place(np.zeros_like(mine))
@@ -73,7 +73,7 @@ def all_reduce_and_reduce(comm):
 @check
 def gathers_and_broadcast(comm):
     for count in COUNTS:
-        arrays, root = everyones(comm, count, "int32"), count % comm.size
+        arrays, root = all_inputs(comm, count, "int32"), count % comm.size
         stacked = np.stack(arrays)
         for place in memories(comm):
             assert_same(comm.all_gather(place(arrays[comm.rank])), stacked)
@@ -90,15 +90,15 @@ def gathers_and_broadcast(comm):
 @check
 def scatters_and_all_to_all(comm):
     for count in COUNTS:
-        arrays, root = everyones(comm, (comm.size, -(-count // 2))), count % comm.size
+        arrays, root = all_inputs(comm, (comm.size, -(-count // 2))), count % comm.size
         mine, summed = arrays[comm.rank], total(comm, arrays)[comm.rank]
-        dealt = np.stack([array[comm.rank] for array in arrays])
+        exchanged = np.stack([array[comm.rank] for array in arrays])
         for place in memories(comm):
             assert_same(comm.reduce_scatter(place(mine)), summed)
             whole = np.asarray(place(mine))
             assert_same(comm.reduce_scatter(whole, out=whole[comm.rank]), summed)
-            assert_same(comm.all_to_all(place(mine)), dealt)
-            assert_same(comm.all_to_all(whole := place(mine), out=whole), dealt)
+            assert_same(comm.all_to_all(place(mine)), exchanged)
+            assert_same(comm.all_to_all(whole := place(mine), out=whole), exchanged)
             source, out = place(mine) if comm.rank == root else None, np.empty_like(summed)
             assert_same(comm.scatter(source, root, out=out), arrays[root][comm.rank])
 
@@ -109,7 +109,7 @@ def uneven_rows(comm):
         rows = np.random.default_rng(most).integers(most, size=(comm.size, comm.size))
         arrays = [data(rank, (rows[rank].sum(), 3)) for rank in range(comm.size)]
         parts = [np.split(a, row.cumsum()[:-1]) for a, row in zip(arrays, rows, strict=True)]
-        alike = everyones(comm, (rows[0].sum(), 3))
+        alike = all_inputs(comm, (rows[0].sum(), 3))
         summed = np.split(total(comm, alike), rows[0].cumsum()[:-1])[comm.rank]
         for place in memories(comm):
             mine = place(arrays[comm.rank])
@@ -164,7 +164,7 @@ def pair_lanes_stay_in_step_through_mismatches(comm):
 
 @check
 def unusual_arrays(comm):
-    arrays = everyones(comm, (6, 8))
+    arrays = all_inputs(comm, (6, 8))
     strided = arrays[comm.rank].copy()
     comm.all_reduce(strided.T[::2])
     assert_same(strided[:, ::2], total(comm, arrays)[:, ::2])
@@ -178,7 +178,7 @@ def unusual_arrays(comm):
     unaligned = np.zeros(8 * 5000 + 1, "uint8")[1:].view("float64")
     assert (comm.all_reduce(np.add(unaligned, 1, out=unaligned)) == comm.size).all()
 
-    arrays = everyones(comm, 300_001)
+    arrays = all_inputs(comm, 300_001)
     expected = total(comm, arrays)[:-1]
     for _ in range(2):  # an output that overlaps its input, but not exactly
         shifted = arrays[comm.rank].copy()
@@ -188,7 +188,7 @@ def unusual_arrays(comm):
 @check
 def bad_arguments_are_refused_before_anything_moves(comm):
     good, frozen = np.ones(4), np.ones(4)
-    comm.all_reduce(frozen)  # so that the call is known, and only the flag differs
+    comm.all_reduce(frozen)  # the same call succeeds while the array is writable
     frozen.flags.writeable = False
     refusals = {
         "read-only": lambda: comm.all_reduce(frozen),
@@ -211,7 +211,7 @@ def bad_arguments_are_refused_before_anything_moves(comm):
         "msgpack": lambda: comm.all_gather_values({1, 2}),
         "cannot carry": lambda: comm.all_gather_values({(1, 2): 3}),
     }
-    if comm.rank == comm.size - 1:  # alone: the others would notice anything that moved
+    if comm.rank == comm.size - 1:  # only one rank, so the others would notice any data sent
         for cause, call in refusals.items():
             error = caught(call)
             assert isinstance(error, hixl.UsageError) and cause in str(error), repr(error)
@@ -265,7 +265,7 @@ def non_blocking_calls_finish_unwaited_and_in_order(comm):
     assert_same(incoming, data(left, 2_000_000, "int32"))
 
     gathered = comm.nonblocking.all_gather_v(np.arange(comm.rank))
-    comm.all_reduce(arrays[1], "max")  # a blocking call waits its turn
+    comm.all_reduce(arrays[1], "max")  # a blocking call waits for the earlier ones
     assert gathered.done() and len(gathered.wait()) == sum(range(comm.size))
 
 

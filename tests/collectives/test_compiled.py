@@ -13,13 +13,13 @@ def test_collectives_give_the_same_under_torch_compile():
         comm = collectives.init()
 
         def program(x):
-            summed, spread, heard = x * 2, x + 1, torch.empty_like(x)
+            summed, spread, received = x * 2, x + 1, torch.empty_like(x)
             comm.all_reduce(summed)
             comm.broadcast(spread.T, root=1)
             peer = 1 - comm.rank
-            comm.batch([collectives.Send(x, peer), collectives.Recv(heard, peer)])
+            comm.batch([collectives.Send(x, peer), collectives.Recv(received, peer)])
             return (
-                summed + spread + heard,
+                summed + spread + received,
                 comm.all_gather(x) - 1,
                 comm.all_gather_v(x[comm.rank :]),
                 comm.reduce_scatter(x * 3, "max"),

@@ -27,26 +27,26 @@ def forever(comm, array):
 
 
 @every_path
-@pytest.mark.parametrize(("victim", "memory"), [(0, "device"), (2, "host")])
-def test_survivors_name_a_rank_killed_in_a_collective_and_go_on(options, victim, memory):
+@pytest.mark.parametrize(("dead", "memory"), [(0, "device"), (2, "host")])
+def test_survivors_name_a_rank_killed_in_a_collective_and_go_on(options, dead, memory):
     def rank():
         comm = collectives.init()
         array = hixl.current_device().zeros(1 << 20) if memory == "device" else np.zeros(1 << 20)
-        doom = comm.broadcast_value(time.monotonic() + 0.3)
-        if comm.rank == victim:
-            threading.Timer(doom - time.monotonic(), die).start()
+        kill_time = comm.broadcast_value(time.monotonic() + 0.3)
+        if comm.rank == dead:
+            threading.Timer(kill_time - time.monotonic(), die).start()
         error = caught(forever, comm, array)
-        delay_s = time.monotonic() - doom
+        delay_s = time.monotonic() - kill_time
         comm = comm.shrink()
         return error, delay_s, comm.all_gather(np.array(comm.world_ranks[comm.rank])).tolist()
 
     results = spawn(rank, **options, keep_going=True)
-    assert isinstance(results.pop(victim), JobError)
+    assert isinstance(results.pop(dead), JobError)
     for error, delay_s, members in results:
-        assert isinstance(error, hixl.PeerLostError) and error.ranks == (victim,)
-        assert f"rank {victim} " in str(error) and "all_reduce" in str(error)
-        assert delay_s < 20  # no timeout ended it; benchmarks/ holds it to its target
-        assert members == [rank for rank in range(4) if rank != victim]
+        assert isinstance(error, hixl.PeerLostError) and error.ranks == (dead,)
+        assert f"rank {dead} " in str(error) and "all_reduce" in str(error)
+        assert delay_s < 20  # shows that no timeout ended the call; benchmarks/ measures the delay
+        assert members == [rank for rank in range(4) if rank != dead]
 
 
 @every_path
@@ -89,7 +89,7 @@ def test_a_row_and_a_column_shrink_apart():
 
 
 @every_path
-def test_a_timeout_names_the_rank_that_never_came(options, tmp_path):
+def test_a_timeout_names_the_rank_that_never_joined(options, tmp_path):
     def rank():
         comm = collectives.init()
         for _ in range(4):
@@ -111,7 +111,7 @@ def test_a_timeout_names_the_rank_that_never_came(options, tmp_path):
         ]
 
 
-def test_only_the_absent_are_blamed_for_a_group_that_never_forms(tmp_path):
+def test_only_the_absent_ranks_are_named_for_a_group_that_never_forms(tmp_path):
     def rank():
         comm = collectives.init()
         if comm.rank == 3:
@@ -126,7 +126,7 @@ def test_only_the_absent_are_blamed_for_a_group_that_never_forms(tmp_path):
 
 
 @pytest.mark.parametrize("memory", ["host", "device"])
-def test_a_stalled_reader_never_returns_what_its_lender_has_since_overwritten(memory):
+def test_a_stalled_reader_never_returns_lent_data_that_was_overwritten(memory):
     def rank():
         comm = use(collectives.init(), LENDING)
         reader = comm.broadcast_value(os.getpid(), root=1)
@@ -135,7 +135,7 @@ def test_a_stalled_reader_never_returns_what_its_lender_has_since_overwritten(me
         if comm.rank == 1:
             array.fill(1)
             work = comm.nonblocking.broadcast(array)
-            time.sleep(0.5)  # it has posted its tick, and is waiting
+            time.sleep(0.5)  # by now the broadcast has started, and waits for rank 0
             os.kill(reader, signal.SIGSTOP)
             return caught(work.wait)
         eventually(lambda: psutil.Process(reader).status() == psutil.STATUS_STOPPED)
@@ -146,7 +146,7 @@ def test_a_stalled_reader_never_returns_what_its_lender_has_since_overwritten(me
         return error
 
     for error in spawn(rank, 2):
-        assert isinstance(error, TimeoutError) and "no answer from rank 1" in str(error)
+        assert isinstance(error, TimeoutError) and "no reply from rank 1" in str(error)
 
 
 @every_path
@@ -169,7 +169,7 @@ def test_abort_reaches_all_pending_work_but_no_other_group(options):
 
 
 @every_path
-def test_a_signal_ends_a_wait_and_the_others_hear_of_it(options, tmp_path):
+def test_a_signal_ends_a_wait_and_the_others_are_notified(options, tmp_path):
     def rank():
         comm = collectives.init()
         if comm.rank == 3:
@@ -210,7 +210,7 @@ def test_a_rank_that_exits_early_is_named(options):
 
 @pytest.mark.parametrize("nprocs", [2, [1, 1]], ids=["shm", "zmq"])
 class TestPointToPoint:
-    def test_a_send_to_an_exited_peer_fails_but_its_last_words_arrive(self, nprocs):
+    def test_a_send_to_an_exited_peer_fails_but_its_last_message_arrives(self, nprocs):
         def rank():
             comm = collectives.init()
             peer = comm.broadcast_value(os.getpid(), root=1)
@@ -224,7 +224,7 @@ class TestPointToPoint:
 
         assert spawn(rank, nprocs)[0] == ([0, 1, 2, 3, 4], {hixl.PeerLostError})
 
-    def test_a_flood_to_a_paused_peer_is_held_back_and_arrives_in_order(self, nprocs):
+    def test_many_sends_to_a_paused_peer_are_held_back_and_arrive_in_order(self, nprocs):
         def rank():
             comm = collectives.init()
             if comm.rank == 0:
@@ -250,7 +250,7 @@ class TestPointToPoint:
 
         assert spawn(rank, nprocs)[1] == list(range(100))
 
-    def test_a_timeout_or_a_mismatch_spoils_only_its_own_transfer(self, nprocs):
+    def test_a_timeout_or_a_mismatch_fails_only_its_own_transfer(self, nprocs):
         def rank():
             comm = collectives.init()
             peer, large = 1 - comm.rank, np.zeros(100_000 + comm.rank)
@@ -279,7 +279,7 @@ class TestPointToPoint:
         assert spawn(rank, nprocs) == [hixl.AbortedError] * 2
 
 
-def test_a_rank_that_cannot_map_its_servers_memory_falls_back_and_says_so(capfd):
+def test_a_rank_that_cannot_map_its_servers_memory_falls_back_and_warns(capfd):
     def rank():
         def refuse(*_):
             raise hixl.StaleHandleError("another container")
@@ -293,7 +293,7 @@ def test_a_rank_that_cannot_map_its_servers_memory_falls_back_and_says_so(capfd)
     assert capfd.readouterr().err.count("falls back to ZeroMQ") == 1
 
 
-def test_ranks_with_different_settings_all_say_so():
+def test_ranks_with_different_settings_all_raise():
     def rank():
         return str(caught(collectives.init, strict_order=os.environ["RANK"] == "1"))
 

@@ -1,4 +1,4 @@
-"""One suite, on every kind of path. Each job runs all of `suite.py`; each check reports alone."""
+"""One suite, on every kind of path. Each job runs all of `suite.py`; each check is one test."""
 
 import copy
 import functools
@@ -41,7 +41,7 @@ SLOW = ["7 shm", "3+1+2", "2+3 strict", "2 lending", "3+2 lending", "2+1+1 relay
 def run_checks(choice, encrypts):
     if choice:
         tuning.default_table = lambda _: always(choice)
-    if encrypts:  # as off loopback; only the control messages stay plain
+    if encrypts:  # as between hosts, except that the control messages stay unencrypted
         plain = Network.transport
 
         def transport(network, *arguments):
@@ -106,8 +106,8 @@ def test_sixty_four_ranks(options):
     def rank():
         comm = collectives.init()
         total = comm.all_reduce(np.full(100_003, comm.rank))
-        dealt = comm.all_to_all(np.arange(64) + 100 * comm.rank)
-        return (total == 2016).all() and (dealt == 100 * np.arange(64) + comm.rank).all()
+        exchanged = comm.all_to_all(np.arange(64) + 100 * comm.rank)
+        return (total == 2016).all() and (exchanged == 100 * np.arange(64) + comm.rank).all()
 
     assert spawn(rank, **options) == [True] * 64
 

@@ -1,4 +1,4 @@
-"""The ranks' plans, run together with no process at all."""
+"""The ranks' plans, simulated together in one process."""
 
 from collections import Counter, defaultdict
 from itertools import groupby
@@ -173,23 +173,23 @@ def test_all_to_all(servers):
 
 
 def opening_of(servers, plans):
-    """Who hears from whom in each of its rounds, and who writes an output there."""
+    """For each round of the opening: whom each rank receives from, and who writes an output."""
     for rounds in rounds_in_step(servers, plans):
-        heard, writers = {}, set()
+        senders, writers = {}, set()
         for rank, each in rounds.items():
             peers = [peer for peer, _ in groupby(receive.peer for receive in each.receives)]
-            heard[rank] = peers if each.is_across else sorted(rounds)
+            senders[rank] = peers if each.is_across else sorted(rounds)
             places = [step.target for step in each.steps] + [x.place for x in each.receives]
             writers |= {rank for place in places if place.space == 1 and place.piece != NOTHING}
-        if any(set(peers) - {rank} for rank, peers in heard.items()) or len(servers) == 1:
-            yield heard, writers
+        if any(set(peers) - {rank} for rank, peers in senders.items()) or len(servers) == 1:
+            yield senders, writers
         if not plans[0].is_relayed:
             return
 
 
 @pytest.mark.parametrize("operation", [name for name in Operation.__members__ if name != "send"])
 @every_algorithm
-def test_every_opening_is_the_barriers_and_nobody_writes_before_hearing_from_all(
+def test_every_opening_is_the_barriers_and_nobody_writes_before_receiving_from_all(
     servers, operation, algorithm
 ):
     plans, size = plans_of(servers, operation, algorithm, len(servers) - 1), len(servers)
@@ -198,9 +198,9 @@ def test_every_opening_is_the_barriers_and_nobody_writes_before_hearing_from_all
         return  # the barrier runs first
     opening = list(opening_of(servers, plans))
     barrier = list(opening_of(servers, plans_of(servers, "all_reduce", Algorithm.latency)))
-    assert [heard for heard, _ in opening] == [heard for heard, _ in barrier]
+    assert [senders for senders, _ in opening] == [senders for senders, _ in barrier]
     known = {rank: {rank} for rank in range(size)}
-    for heard, writers in opening:
-        known |= {r: known[r].union(*(known[peer] for peer in heard[r])) for r in heard}
+    for senders, writers in opening:
+        known |= {r: known[r].union(*(known[peer] for peer in senders[r])) for r in senders}
         assert all(len(known[rank]) == size for rank in writers)
     assert all(len(each) == size for each in known.values())

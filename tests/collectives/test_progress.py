@@ -1,4 +1,4 @@
-"""Work goes on whatever the program's threads do, and whatever becomes of a lender."""
+"""Operations make progress whatever the program's threads do, and even if a lending rank stops."""
 
 import ctypes
 import os
@@ -38,27 +38,27 @@ def test_a_large_all_reduce_ends_while_the_program_holds_the_gil(nprocs):
     assert spawn(rank, nprocs) == [(True, True)] * 2
 
 
-def test_a_rank_whose_calls_all_end_at_once_still_answers_a_new_peer():
+def test_a_rank_whose_calls_all_end_at_once_still_accepts_a_new_peer():
     def rank():
-        comm, word = collectives.init(), np.zeros(1, int)
+        comm, message = collectives.init(), np.zeros(1, int)
         if comm.rank == 0:
             for _ in range(1000):
-                comm.send(word, 1)
+                comm.send(message, 1)
                 time.sleep(0.001)
         elif comm.rank == 3:
             time.sleep(0.1)
-            comm.send(word, 0)  # ends once rank 0 has accepted the connection
+            comm.send(message, 0)  # ends once rank 0 has accepted the connection
         ended = time.monotonic()
         comm.barrier()
         return ended
 
-    last_send, _, _, news = spawn(rank, [2, 2])
-    assert news < last_send
+    last_send, _, _, first_contact = spawn(rank, [2, 2])
+    assert first_contact < last_send
 
 
 @each_path
 @pytest.mark.slow
-def test_transfers_that_wait_their_turn_do_not_time_out(nprocs):
+def test_transfers_that_wait_behind_others_do_not_time_out(nprocs):
     def rank():
         comm, array = use(collectives.init(), LENDING), np.ones(32 * MiB, "u1")
         comm.barrier()
@@ -121,7 +121,7 @@ def test_a_staged_receive_is_copied_out_only_once():
         task = work._task
         comm.send(np.ones(10), 0)
         work.wait().fill(2)
-        return task.result().tolist()  # as a second thread would, that had seen it end
+        return task.result().tolist()  # as a second thread would after seeing the task end
 
     assert spawn(rank, 1) == [[2] * 10]
 
@@ -130,7 +130,7 @@ def test_a_kept_traceback_of_a_failed_call_disturbs_no_later_one():
     def rank():
         comm, kept = collectives.init(), []
         for calls, count in [(comm, 1 + comm.rank), (comm.nonblocking, 1)] * 2:
-            try:  # both from one line, so that both calls lie at one place on the stack
+            try:  # one source line, so that both calls get the same address on the C++ stack
                 assert calls.all_reduce(np.ones(count)).wait() == 2
             except hixl.HixlError as error:
                 kept.append(error)

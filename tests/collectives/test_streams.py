@@ -24,7 +24,7 @@ def abs_max(block, num_blocks, total, other, count):
 
 
 def contribution(rank, count):
-    """No two ranks' values have one magnitude, so the order cannot matter."""
+    """No two ranks have values of equal magnitude, so the order of reduction does not matter."""
     return np.random.default_rng(rank).integers(-1000, 1000, count, "int32") * 8 + rank
 
 
@@ -41,9 +41,9 @@ def reduce_by_kernels():
                 assert np.array_equal(comm.all_reduce(mine, kernel), expected)
                 checked += 1
     differing = caught(comm.all_reduce, parts[0], abs_max if comm.rank else "max")
-    unfit = caught(comm.all_reduce, np.zeros(1), hixl.Kernel(ABS_MAX, "abs_max"))
+    wrong_dtype = caught(comm.all_reduce, np.zeros(1), hixl.Kernel(ABS_MAX, "abs_max"))
     assert isinstance(differing, hixl.MismatchError) and "abs_max" in str(differing)
-    assert isinstance(unfit, hixl.CompileError)
+    assert isinstance(wrong_dtype, hixl.CompileError)
 
     def broken(*_):
         raise OSError("the cause")

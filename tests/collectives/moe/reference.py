@@ -1,4 +1,4 @@
-"""Generated batches, and what one process with plain loops makes of them."""
+"""Generated batches, and a slow reference implementation in one process."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ class Batch(NamedTuple):
 
 
 def batches(seed, counts, hidden=40, top_k=3, num_experts=11, dtype="float32", unused=0.2):
-    """One for each rank. Low ids are more popular, and an id may come twice in a row."""
+    """One batch for each rank. Low ids are more frequent, and a token may list an id twice."""
     rng, made = np.random.default_rng(seed), []
     for count in counts:
         ids = (rng.random((count, top_k)) ** 2 * num_experts).astype(np.int64)
@@ -45,8 +45,8 @@ def layer(batch):
     total = np.zeros(batch.tokens.shape, np.float32)
     for (token, slot), number in np.ndenumerate(batch.ids):
         if number >= 0:
-            answer = expert(int(number), batch.tokens[token]).astype(np.float32)
-            total[token] += batch.weights[token, slot] * answer
+            output = expert(int(number), batch.tokens[token]).astype(np.float32)
+            total[token] += batch.weights[token, slot] * output
     return total.astype(batch.tokens.dtype)
 
 

@@ -1,4 +1,4 @@
-"""What every rank checks, on every kind of path."""
+"""The checks that every rank of `test_exchange.py` runs."""
 
 import time
 
@@ -97,8 +97,8 @@ def a_mask_leaves_out_tokens_or_slots(comm):
         routed = moe.dispatch(tokens, np.where(mask.reshape(20, -1), ids, 99), mask=mask)
         for number, rows in zip(moe.local_experts, routed.per_expert(), strict=True):
             assert_same(rows, rows_for(number, masked))
-        spoilt = np.where(masked[comm.rank].ids < 0, np.nan, weights)
-        output = moe.combine(run_experts(moe, routed), routed, spoilt)
+        with_nans = np.where(masked[comm.rank].ids < 0, np.nan, weights)
+        output = moe.combine(run_experts(moe, routed), routed, with_nans)
         assert_same(output, reference.layer(masked[comm.rank]))
 
 
@@ -169,8 +169,8 @@ def three_batches_in_flight_keep_their_own_routing(comm):
     for index in (2, 0, 1):
         routed = dispatches[index].wait()
         assert dispatches[index].wait() is routed
-        answers = run_experts(moe, routed, on_device=True)
-        combines[index] = moe.nonblocking.combine(answers, routed, mine[index].weights)
+        outputs = run_experts(moe, routed, on_device=True)
+        combines[index] = moe.nonblocking.combine(outputs, routed, mine[index].weights)
     for index, work in combines.items():
         assert_same(work.wait(), reference.layer(mine[index]))
 
@@ -187,9 +187,9 @@ def a_token_crosses_to_a_rank_once_and_to_a_server_once(comm):
     assert stats.combine.tokens.tolist() == [
         (owners[comm.rank] == r).sum() for r in range(comm.size)
     ]
-    near = [r for r in range(comm.size) if r == comm.rank or comm.path_to(r) == "shm"]
-    wanted = [np.isin(o, near).any(axis=1).sum() * (r not in near) for r, o in enumerate(owners)]
-    crossed = comm.all_gather(stats.dispatch.zmq_bytes)[near].sum(axis=0)
+    local = [r for r in range(comm.size) if r == comm.rank or comm.path_to(r) == "shm"]
+    wanted = [np.isin(o, local).any(axis=1).sum() * (r not in local) for r, o in enumerate(owners)]
+    crossed = comm.all_gather(stats.dispatch.zmq_bytes)[local].sum(axis=0)
     assert crossed.tolist() == [160 * count for count in wanted]
 
 
@@ -211,11 +211,11 @@ def waits_are_charged_to_the_late_rank_and_the_right_phase(comm):
 @check
 def one_ranks_bad_argument_raises_on_all_and_they_go_on(comm):
     moe, everyone = ExpertParallel(comm, 11), batches(16, [6] * comm.size)
-    (tokens, ids, weights), culprit = everyone[comm.rank], comm.size // 2
+    (tokens, ids, weights), bad_rank = everyone[comm.rank], comm.size // 2
 
     def refused(call, good, **bad):
-        error = caught(call, **good | (bad if comm.rank == culprit else {}))
-        assert isinstance(error, hixl.MismatchError) and f"on rank {culprit}: " in str(error)
+        error = caught(call, **good | (bad if comm.rank == bad_rank else {}))
+        assert isinstance(error, hixl.MismatchError) and f"on rank {bad_rank}: " in str(error)
         return str(error)
 
     good = {"tokens": tokens, "expert_ids": ids}

@@ -1,4 +1,4 @@
-"""Each job runs all of `suite.py`; each check reports alone."""
+"""Each job runs all of `suite.py`; each check is one test."""
 
 import functools
 import os
@@ -48,13 +48,13 @@ def test_survivors_of_a_death_go_on_with_a_new_placement(options):
     def rank():
         comm = collectives.init()
         moe, mine = ExpertParallel(comm, 11), batches(0, [200] * 4, hidden=2048)[comm.rank]
-        answers = hixl.current_device().array(moe.dispatch(mine.tokens, mine.ids).tokens)
+        outputs = hixl.current_device().array(moe.dispatch(mine.tokens, mine.ids).tokens)
         if comm.rank == 1:
             threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGKILL)).start()
 
         def forever():
             while True:
-                moe.combine(answers, moe.dispatch(mine.tokens, mine.ids))
+                moe.combine(outputs, moe.dispatch(mine.tokens, mine.ids))
 
         error, after = caught(forever), caught(moe.dispatch, mine.tokens, mine.ids)
         comm = comm.shrink()
@@ -72,10 +72,10 @@ def test_a_device_buffer_with_no_rows_may_be_freed_as_soon_as_combine_returns():
         comm, device = collectives.init(), hixl.current_device()
         moe, comm.timeout_s = ExpertParallel(comm, 3), 5
         routed = moe.dispatch(np.ones((0, 8), "f4"), np.zeros((0, 1), int))
-        borrow = Exchange._borrow  # a peer that came for the rows would come late
-        Exchange._borrow = lambda *loan: time.sleep(comm.rank / 2) or borrow(*loan)
-        with device.empty((1, 8)) as answers:
-            shape = moe.combine(answers.numpy()[:0], routed).shape
+        borrow = Exchange._borrow  # delays any peer that tries to map the rows
+        Exchange._borrow = lambda *arguments: time.sleep(comm.rank / 2) or borrow(*arguments)
+        with device.empty((1, 8)) as outputs:
+            shape = moe.combine(outputs.numpy()[:0], routed).shape
         device.empty(65 << 20, "u1")  # too large for their segment, which is therefore dropped
         comm.barrier()
         return shape
@@ -101,7 +101,7 @@ def test_a_rank_that_never_dispatches_is_named(options):
 @every_path
 @pytest.mark.slow
 def test_working_memory_stays_within_twice_the_inputs_and_outputs(options):
-    """All go to rank 0, so the others get back eight times as many rows as they hold."""
+    """All tokens go to rank 0, so the others get back eight times as many rows as they hold."""
 
     def resident(field):
         return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])

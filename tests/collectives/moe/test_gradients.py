@@ -30,14 +30,14 @@ def inputs(seed, dtype):
 def dense(matrices, tokens, ids, weights, has_shared):
     import torch
 
-    answers = torch.einsum("th,ehk->tek", tokens, matrices).tanh().float()
-    picked = answers[torch.arange(len(ids))[:, None], ids]
+    outputs = torch.einsum("th,ehk->tek", tokens, matrices).tanh().float()
+    picked = outputs[torch.arange(len(ids))[:, None], ids]
     output = (picked * (weights * (ids >= 0))[..., None]).sum(dim=1)
-    return output + answers[:, -1] * has_shared
+    return output + outputs[:, -1] * has_shared
 
 
 def experts(moe, matrices, routed):
-    """As a user might, it leaves a rank with no rows out of the graph."""
+    """Like typical user code, this leaves a rank without rows out of the autograd graph."""
     import torch
 
     output = torch.zeros(routed.tokens.shape, dtype=matrices.dtype)
@@ -91,13 +91,13 @@ def check_a_checkpoint_with_a_rank_that_saves_nothing(comm):
     assert torch.equal(again.grad, plain.grad)
 
 
-def check_what_would_spoil_a_gradient_is_refused(comm):
+def check_calls_with_a_wrong_gradient_are_refused(comm):
     import torch
 
     moe, ids = ExpertParallel(comm, NUM_EXPERTS), torch.zeros(2, 1, dtype=int)
     tokens = torch.ones(2, 4, requires_grad=True) * 1
     error = caught(moe.dispatch, tokens.detach().numpy() if comm.rank == 2 else tokens, ids)
-    assert isinstance(error, hixl.MismatchError) and "rank 2 are no tensor" in str(error)
+    assert isinstance(error, hixl.MismatchError) and "rank 2 are not a tensor" in str(error)
     work = moe.nonblocking.dispatch(tokens, ids)
     comm.barrier()
     tokens.mul_(5)
@@ -128,9 +128,9 @@ def test_a_compiled_layer_gives_the_same():
 
         def layer(tokens):
             routed = moe.nonblocking.dispatch(tokens, ids, quantize="int8").wait()
-            answers = routed.empty_output(hidden=3, dtype=torch.bfloat16)
-            answers[:] = torch.cat(routed.per_expert())[:, :3] * 2
-            return comm.all_reduce(torch.ones(1)) * moe.combine(answers, routed)
+            outputs = routed.empty_output(hidden=3, dtype=torch.bfloat16)
+            outputs[:] = torch.cat(routed.per_expert())[:, :3] * 2
+            return comm.all_reduce(torch.ones(1)) * moe.combine(outputs, routed)
 
         tokens = torch.ones(2, 4, requires_grad=True)
         output = torch.compile(layer, backend="eager")(tokens)
@@ -151,7 +151,7 @@ def test_gradients_match_a_dense_layer(nprocs):
         compare(comm, torch.bfloat16, 0.03)
         compare(comm, torch.float32, 0.05, quantize="int8")
         check_a_checkpoint_with_a_rank_that_saves_nothing(comm)
-        check_what_would_spoil_a_gradient_is_refused(comm)
+        check_calls_with_a_wrong_gradient_are_refused(comm)
         check_a_module_that_holds_a_layer_can_be_copied(comm)
 
         moe, (tokens, ids, weights, _) = (

@@ -1,4 +1,4 @@
-"""What needs no second process."""
+"""MoE tests that need only one rank."""
 
 import weakref
 
@@ -33,7 +33,7 @@ def moe(request, monkeypatch, comm):
     return ExpertParallel(comm, 11)
 
 
-def through(moe, tokens, code):
+def dispatch_to_expert_0(moe, tokens, code):
     return moe.dispatch(tokens, np.zeros((len(tokens), 1), int), quantize=code)
 
 
@@ -50,7 +50,10 @@ def test_quantisation_rounds_to_nearest_and_keeps_its_bound(moe, dtype, code):
     exponents = rng.uniform(-20, 0, (300, 333)) + rng.uniform(-130, 13, (300, 1))
     tokens = (rng.standard_normal((300, 333)) * 2**exponents).astype(as_dtype(dtype))
     tokens[0], tokens[1] = 0, np.arange(333) % 128 / 2 - 63.5  # ties
-    routed, (values, scales) = through(moe, tokens, code), reference.quantized(tokens, code)
+    routed, (values, scales) = (
+        dispatch_to_expert_0(moe, tokens, code),
+        reference.quantized(tokens, code),
+    )
     assert_same(routed.tokens, values)
     assert_same(routed.scales, scales)
 
@@ -65,22 +68,22 @@ def test_quantisation_rounds_to_nearest_and_keeps_its_bound(moe, dtype, code):
 
 @every_code
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-def test_a_non_finite_value_spoils_its_own_group_visibly(moe, code, value):
+def test_a_non_finite_value_turns_only_its_own_group_into_nan(moe, code, value):
     tokens = np.ones((2, 256), np.float32)
     tokens[1, 200] = value
-    is_nan = np.isnan(through(moe, tokens, code).dequantize())
+    is_nan = np.isnan(dispatch_to_expert_0(moe, tokens, code).dequantize())
     assert is_nan.sum(axis=1).tolist() == [0, 256 if code == "int8" else 128] and is_nan[1, 200]
 
 
 @every_code
 def test_the_largest_float_stays_finite(moe, code):
     tokens = np.full((1, 4), np.finfo(np.float32).max)
-    assert np.allclose(through(moe, tokens, code).dequantize(), tokens)
+    assert np.allclose(dispatch_to_expert_0(moe, tokens, code).dequantize(), tokens)
 
 
 @every_dtype
-def test_any_nan_in_the_weights_stays_one(moe, dtype):
-    routed = through(moe, np.ones((1, 70), as_dtype(dtype)), None)
+def test_any_nan_in_the_weights_gives_nan(moe, dtype):
+    routed = dispatch_to_expert_0(moe, np.ones((1, 70), as_dtype(dtype)), None)
     weights = np.array([[0x7FFFFFFF]], np.uint32).view(np.float32)
     assert np.isnan(moe.combine(routed.tokens, routed, weights)).all()
 
@@ -117,7 +120,7 @@ def test_memory_is_reused_only_once_its_last_view_is_gone():
     assert recycler.empty((500, 512), dtype).ctypes.data == address
 
 
-def test_a_spare_goes_when_batches_stay_smaller():
+def test_a_spare_is_freed_when_batches_stay_smaller():
     recycler, dtype = Recycler(on_device=False), np.dtype(np.uint8)
     memory = weakref.ref(recycler.empty((1 << 22,), dtype).base.base.owner)
     assert memory() is not None
@@ -126,7 +129,7 @@ def test_a_spare_goes_when_batches_stay_smaller():
     assert memory() is None
 
 
-def test_spares_and_slack_give_way_when_the_device_is_full():
+def test_spares_and_headroom_are_dropped_when_the_device_is_full():
     def rank():
         recycler, dtype = Recycler(on_device=True), np.dtype(np.uint8)
         return [recycler.empty((size << 20,), dtype).nbytes >> 20 for size in (40, 20, 60)]

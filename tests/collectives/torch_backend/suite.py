@@ -1,4 +1,4 @@
-"""Run by four ranks. Most checks make the same calls on our world and on a group of Gloo's."""
+"""Run by four ranks. Most checks make the same calls on the hixl group and on a Gloo group."""
 
 import copy
 import time
@@ -44,7 +44,7 @@ def run():
 
 
 def like_gloo(calls):
-    """`calls(rank, options)` gives tensors, which must be Gloo's exactly."""
+    """`calls(rank, options)` yields tensors, which must equal Gloo's exactly."""
 
     def compare(rank):
         for is_async in (False, True):
@@ -154,7 +154,7 @@ def point_to_point(rank):
 
 
 @check
-def work_is_pending_until_all_have_come(rank):
+def work_is_pending_until_all_ranks_have_called(rank):
     x = torch.ones(2)
     if rank == 3:
         dist.recv(torch.zeros(1), 0)
@@ -168,14 +168,14 @@ def work_is_pending_until_all_have_come(rank):
 
 
 @check
-def a_standing_receive_times_out_only_while_it_is_waited_for(rank):
+def a_pending_receive_times_out_only_while_it_is_waited_for(rank):
     group = dist.new_group(timeout=timedelta(seconds=30))
     group.set_timeout(timedelta(seconds=0.2))
-    standing, lonely = (dist.irecv(torch.zeros(1), (rank + 1) % 4, group, tag) for tag in (0, 1))
+    matched, unmatched = (dist.irecv(torch.zeros(1), (rank + 1) % 4, group, tag) for tag in (0, 1))
     time.sleep(0.5)
     dist.send(torch.ones(1), (rank - 1) % 4, group)
     dist.barrier()
-    assert standing.wait() and isinstance(caught(lonely.wait), TimeoutError)
+    assert matched.wait() and isinstance(caught(unmatched.wait), TimeoutError)
 
 
 @check
@@ -191,7 +191,7 @@ def a_wait_for_a_message_may_be_given_longer_than_the_groups_timeout(rank):
 
 
 @check
-def a_monitored_barrier_names_all_who_are_late(rank):
+def a_monitored_barrier_names_all_late_ranks(rank):
     group = dist.new_group()
     group.monitored_barrier()
     assert "GLOO" in str(caught(dist.monitored_barrier, group))  # PyTorch's own refusal
@@ -211,7 +211,7 @@ def subgroups(rank):
 
 
 @check
-def mistakes_are_exceptions_of_both_families(rank):
+def errors_are_both_hixl_errors_and_runtime_errors(rank):
     error = caught(dist.all_reduce, torch.zeros(2 + (rank == 1)))
     assert isinstance(error, hixl.MismatchError) and isinstance(error, RuntimeError)
     assert "dense" in str(caught(dist.all_reduce, torch.ones(2).to_sparse()))
@@ -224,7 +224,7 @@ def model():
 
 
 def train(net, ranks, num_steps=5):
-    """The losses on each of `ranks`' data, whose mean gradient is followed."""
+    """Train on the mean gradient of the data of `ranks`. Returns the losses by step and rank."""
     optimizer, losses = torch.optim.SGD(net.parameters(), 0.05), []
     for step in range(num_steps):
         optimizer.zero_grad()

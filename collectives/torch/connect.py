@@ -1,4 +1,4 @@
-"""A communicator for a new process group, however PyTorch's ranks were started."""
+"""Creates the communicator of a new process group, however PyTorch's ranks were started."""
 
 import json
 import os
@@ -21,23 +21,23 @@ from hixl.base.settings import Settings
 from hixl.trace.recorder import current_recorder
 from hixl.transport.addresses import Address, host_ip
 
-WORLD = "torch"  # the name of its communicator
+WORLD = "torch"  # the name of the default process group's communicator
 
-# For ranks that no hixl launcher started: each line, with the members that it was made for. Later
-# groups among those share it. Members may end their groups at different times, so a line lasts as
-# long as PyTorch's world does.
-_lines: dict[Line, frozenset[int]] = {}
+# If no hixl launcher started the ranks: each connection to a coordinator, with the ranks for which
+# it was made. Later groups of those ranks reuse it. Ranks may destroy their groups at different
+# times, so a connection stays open as long as PyTorch's default group does.
+_connections: dict[Line, frozenset[int]] = {}
 _world: Callable[[], Any] = lambda: None  # noqa: E731
 
 
-def form(options: Any) -> Communicator:
-    """Only its members call this."""
+def create_communicator(options: Any) -> Communicator:
+    """Only the members of the new group call this."""
     global _world
     members = tuple(options.global_ranks_in_group or range(options.group_size))
     is_world = not dist.is_initialized()
     size = options.group_size if is_world else dist.get_world_size()
     settings, rank = Settings.from_environment(), members[options.group_rank]
-    # PyTorch's timeout holds, unless it is only the default and ours has been chosen.
+    # PyTorch's timeout applies, unless it is the default value and HIXL_TIMEOUT is set.
     if options.timeout != dist.constants.default_pg_timeout or not settings.chose("timeout_s"):
         settings = replace(settings, timeout_s=options.timeout.total_seconds())
 
@@ -45,31 +45,33 @@ def form(options: Any) -> Communicator:
         session: Session = world.session_for(settings)
     else:
         if is_world or (_world() is not dist.group.WORLD and dist.get_backend() != "hixl"):
-            hang_up()
+            disconnect_all()
             _world = _world if is_world else weakref.ref(dist.group.WORLD)
         host = settings.server_id or socket.gethostname()
         settings = replace(settings, rank=rank, world_size=size, server_id=host)
-        if not (known := [each for each, its in _lines.items() if its.issuperset(members)]):
-            known.append(_meet(options, settings, members))
-            _lines[known[0]] = frozenset(members)
+        if not (
+            known := [each for each, ranks in _connections.items() if ranks.issuperset(members)]
+        ):
+            known.append(_connect(options, settings, members))
+            _connections[known[0]] = frozenset(members)
         session = known[0].session
     return Communicator(
         session, settings, WORLD if is_world else f"{WORLD}/{options.group_id}", members
     )
 
 
-def hang_up() -> None:
-    while _lines:
-        _lines.popitem()[0].close()
+def disconnect_all() -> None:
+    while _connections:
+        _connections.popitem()[0].close()
 
 
-def _meet(options: Any, settings: Settings, members: tuple[int, ...]) -> Line:
-    """Through the group's store, which learns where the coordinator is, but no secret."""
-    # A store can outlive its ranks, as torchrun's does. So each rank's word is for this time only.
+def _connect(options: Any, settings: Settings, members: tuple[int, ...]) -> Line:
+    """Start or join a coordinator. The group's store carries its address, but no secret."""
+    # A store can outlive its ranks, as torchrun's does. So each connection uses a new key prefix.
     store, index = options.store, options.group_rank
-    turn = store.add(f"hixl/turn/{index}", 1)
-    store = dist.PrefixStore(f"hixl/{settings.torchrun_attempt}/{turn}", store)
-    store.set(f"place/{index}", _place())
+    generation = store.add(f"hixl/turn/{index}", 1)
+    store = dist.PrefixStore(f"hixl/{settings.torchrun_attempt}/{generation}", store)
+    store.set(f"place/{index}", _network_identity())
 
     def publish(address: Address) -> None:
         store.set("job", json.dumps([job, rendezvous and str(address)]))
@@ -80,17 +82,17 @@ def _meet(options: Any, settings: Settings, members: tuple[int, ...]) -> Line:
         job, rendezvous = secrets.token_hex(4), ""
         if len({store.get(f"place/{each}") for each in range(len(members))}) > 1:
             rendezvous = str(Address(host_ip(settings, settings.master_address), 0))
-    current_recorder(replace(settings, job=settings.job or job))  # which so learns its rank
+    current_recorder(replace(settings, job=settings.job or job))  # gives the trace this rank
     settings = replace(settings, job=job, rendezvous=rendezvous)
     return (
         Line.joining(settings) if index > 0 else Line.hosting(settings, len(members) - 1, publish)
     )
 
 
-def _place() -> str:
-    """Ranks with the same one reach each other over loopback, and by abstract Unix sockets."""
+def _network_identity() -> str:
+    """Ranks with equal results can reach each other over loopback and abstract Unix sockets."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     return f"{boot} {os.readlink('/proc/self/ns/net')} {os.geteuid()}"
 
 
-after_fork(_lines.clear)
+after_fork(_connections.clear)
