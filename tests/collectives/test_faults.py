@@ -95,11 +95,11 @@ def test_a_timeout_names_the_rank_that_never_joined(options, tmp_path):
         for _ in range(4):
             comm.barrier()
         if comm.rank == 2:
-            eventually((tmp_path / "timed out").exists)
+            eventually(lambda: len(list(tmp_path.glob("timed out*"))) == 3)
         else:
             comm.timeout_s = 1
         error = caught(comm.all_reduce, np.ones(3))
-        (tmp_path / "timed out").touch()
+        (tmp_path / f"timed out {comm.rank}").touch()
         return error
 
     for error in spawn(rank, **options):
