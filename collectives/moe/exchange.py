@@ -1,8 +1,8 @@
 """Dispatch and combine on checked arrays. Each runs inside one step of the group.
 
 The ranks first gather the physical expert ids of all tokens. So every rank knows all routes, and no
-later message needs a header. The rows then move in *rounds*, each of which covers the same range of
-tokens on every rank. In a round, the rows for one rank on another server form one *packet*.
+later message needs a header. The rows then move in *chunks*, each of which covers the same range of
+tokens on every rank. In a chunk, the rows for one rank on another server form one *packet*.
 `native/moe/routes.hpp` computes the routes, and `native/moe/shuffle.hpp` moves the rows.
 """
 
@@ -31,7 +31,7 @@ from hixl.streams.reductions import find_row_kernels
 # Measured with `hixl bench moe`.
 _LANE_BYTES = 512 * KiB
 _BYPASS_CACHE_FROM_BYTES = 16 * MiB  # of a whole server's rows; larger writes bypass the CPU cache
-_ROUND_BYTES = 2 * MiB  # the most that a rank receives from other servers for its own tokens
+_CHUNK_BYTES = 2 * MiB  # the most that a rank receives from other servers for its tokens in a chunk
 
 _BYTE = np.dtype(np.uint8)
 
@@ -151,7 +151,7 @@ class Exchange:
         """Returns the weighted sums, and the `Gradient` flags of all ranks combined."""
         rows, stats = np.ascontiguousarray(self._trace.inspect(rows)), self.combine_stats
         routes, hidden, address = batch.routes, rows.shape[1], rows.ctypes.data
-        # An empty array is not lent. A batch without tokens has no round, so this rank could free
+        # An empty array is not lent. A batch without tokens has no chunk, so this rank could free
         # the array before a peer has mapped it.
         location = _native.locate(address, rows.nbytes) if rows.size else (0, 0)
         signature = _batch_signature(batch, rows)
@@ -222,10 +222,10 @@ class Exchange:
         if not self._remote_ranks:
             phase.run(self._core, 0, longest, _LANE_BYTES, lanes_bypass_cache, {})
         else:
-            round_tokens = max(1, min(longest, _ROUND_BYTES // token_bytes))
-            buffers = self._recycler.empty((len(receivers), round_tokens * token_bytes), _BYTE)
-            for start in range(0, longest, round_tokens):
-                stop = start + round_tokens
+            chunk_tokens = max(1, min(longest, _CHUNK_BYTES // token_bytes))
+            buffers = self._recycler.empty((len(receivers), chunk_tokens * token_bytes), _BYTE)
+            for start in range(0, longest, chunk_tokens):
+                stop = start + chunk_tokens
                 outgoing = [
                     (to, buffer[: phase.pack(start, stop, to, buffer)])
                     for to, buffer in zip(receivers, buffers, strict=True)

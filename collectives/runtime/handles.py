@@ -4,6 +4,7 @@ import math
 import time
 from typing import Any
 
+from hixl._native import CHECK_INTERVAL_S
 from hixl.base.native_work import NativeWork
 from hixl.base.work import Promise, Work
 from hixl.errors import AbortedError
@@ -14,6 +15,13 @@ class CallWork(NativeWork):
 
     is_cancelled = False
     timeout_start = 0.0  # by `time.monotonic`; idle time before it does not count for the timeout
+
+    def done(self) -> bool:
+        # While another thread completes the handle, `_task` is None before `_done` is set. Wait for
+        # that thread, or a later collective could appear to end first.
+        return super().done() or (
+            self._task is None and super(NativeWork, self)._join(CHECK_INTERVAL_S)
+        )
 
     def pending_call(self) -> Any:
         """The native call, or None once the handle is complete."""

@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ import collectives
 import hixl
 from collectives import ExpertParallel, Recv, Send
 from collectives.runtime.backlog import Backlog
+from collectives.runtime.handles import CallWork
 from launcher import spawn
 from tests.collectives.checklist import Checklist
 from tests.support import caught, eventually
@@ -289,6 +291,21 @@ def test_suite(nprocs):
         failures = [f"{name}: {each}" for name, each in outcomes.items() if each != "passed"]
         assert not failures, f"rank {rank}: {failures[0]}"
         assert outcomes.keys() == CHECKS.keys()
+
+
+def test_a_handle_that_another_thread_is_completing_counts_as_done(monkeypatch):
+    complete, is_inside = hixl.Work._complete, threading.Event()
+
+    def complete_slowly(*arguments):
+        is_inside.set()
+        time.sleep(0.1)
+        complete(*arguments)
+
+    monkeypatch.setattr(hixl.Work, "_complete", complete_slowly)
+    monkeypatch.setattr("collectives.runtime.handles.CHECK_INTERVAL_S", 20)
+    work = CallWork(SimpleNamespace(has_succeeded=lambda: True, result=lambda: 5), {}, None)
+    threading.Thread(target=work.done).start()
+    assert is_inside.wait(20) and work.done() and work.wait() == 5
 
 
 def test_a_forked_child_cannot_cancel_its_parents_receive():
