@@ -18,9 +18,7 @@ if sys.argv[1:] == ["target"]:
     cache.numpy()[:] = np.arange(SHAPE[0])[:, None]
     print(engine.register(cache).descriptor.hex(), flush=True)
     sender, message, _ = engine.receive()
-    print(
-        f"target: {sender!r} sent {message!r}, and block 0 now holds {cache.numpy()[0, 0]}"
-    )
+    print(f"target: {sender!r} sent {message!r}, and block 0 now holds {cache.numpy()[0, 0]}")
     sys.exit()
 
 with subprocess.Popen([sys.executable, __file__, "target"], stdout=subprocess.PIPE) as target:

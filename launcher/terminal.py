@@ -8,6 +8,7 @@ from rich.text import Text
 
 from collectives.diagnosis import Diagnosis
 from collectives.diagnosis.charts import TRANSIT, HeatMap, shade
+from collectives.diagnosis.verdict import pictures_of
 from hixl.base.phrases import count, plain
 
 _MAX_FINDINGS = 10
@@ -30,7 +31,7 @@ def _lines(found: Diagnosis, width: int) -> Iterator[RenderableType]:
     if (more := len(found.findings) - _MAX_FINDINGS) > 0:
         yield Text(f"\nAnd {count(more, 'more finding')}, which --json lists.")
     is_of_links = any(each.kind in ("slow_link", "slow_receiver") for each in found.findings)
-    for heat_map in found._pictures.heat_maps:
+    for heat_map in pictures_of(found).heat_maps:
         is_wanted = heat_map.title != TRANSIT or is_of_links
         if is_wanted and heat_map.rows == heat_map.columns and heat_map.most:
             yield from _heat_map(heat_map, width)
