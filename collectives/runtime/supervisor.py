@@ -179,7 +179,7 @@ class Supervisor:
         """Check every non-blocking call. Returns whether any is still pending."""
         is_earlier_pending = False
         for work in list(self.collectives):
-            # Handles must complete in call order, so a queued call does not fail ahead of its turn.
+            # Handles must complete in call order, so a queued call waits for the earlier ones.
             if (call := work.pending_call()) is not None and (
                 call.has_begun or not is_earlier_pending
             ):

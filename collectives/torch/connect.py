@@ -69,7 +69,7 @@ def _connect(options: Any, settings: Settings, members: tuple[int, ...]) -> Line
     """Start or join a coordinator. The group's store carries its address, but no secret."""
     # A store can outlive its ranks, as torchrun's does. So each connection uses a new key prefix.
     store, index = options.store, options.group_rank
-    generation = store.add(f"hixl/turn/{index}", 1)
+    generation = store.add(f"hixl/generation/{index}", 1)
     store = dist.PrefixStore(f"hixl/{settings.torchrun_attempt}/{generation}", store)
     store.set(f"place/{index}", _network_identity())
 
