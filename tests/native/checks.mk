@@ -3,7 +3,7 @@
 .PHONY: sanitize aarch64 core-address core-thread core-aarch64
 
 GATE_TESTS := $(addprefix tests/hixl/engine/test_faults.py::test_, \
-	no_write_lands_once_deregistration_has_returned nothing_lands_once_cancellation_has_returned \
+	no_write_arrives_once_deregistration_has_returned nothing_is_written_once_cancellation_has_returned \
 	closing_either_region_here_ends_a_transfer)
 THREADED_TESTS := tests/hixl/test_streams.py tests/hixl/engine/test_transfers.py $(GATE_TESTS)
 FUZZ_TESTS := tests/fuzz/test_parsers.py

@@ -1,7 +1,7 @@
 """Once a region has closed, no write arrives in it and no read from it succeeds.
 
 A separate model, which does not check the code. It describes `Gate` in
-hixl/native/engine/transfer.hpp, `copy_blocks` in transfer.cpp, and hixl/engine/region.py.
+hixl/native/engine/transfer.hpp, `copy_blocks` in transfer.cpp, and hixl/engine/registration.py.
 The checker's memory starts as 0, so here a gate has a "shut" bit where the code has an "open" bit.
 """
 
