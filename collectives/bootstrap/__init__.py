@@ -1,1 +1,1 @@
-"""The control plane: how ranks and launchers find each other and learn who is gone."""
+"""The bootstrap: how ranks and launchers find each other, form groups and learn who has exited."""

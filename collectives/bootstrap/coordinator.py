@@ -1,157 +1,116 @@
-"""The coordinator: one thread in a job that holds its meetings and reports its losses."""
+"""The coordinator: a job's one service that runs its meetings and reports lost ranks."""
 
 import itertools
-import os
-import threading
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-import zmq
+from msgspec.structs import replace
 
 from collectives.bootstrap.messages import (
-    CONTROL,
-    MAX_MESSAGE_BYTES,
     Absent,
-    Bye,
-    Clock,
     Exited,
-    Hello,
-    InUseError,
+    Forward,
+    Forwarded,
+    GetTime,
+    Join,
+    Leave,
     Lost,
     Meet,
     Met,
-    Refused,
-    Tell,
-    Told,
     Victim,
-    Welcome,
     Withdraw,
 )
-from hixl.base.codec import DecodeError
+from hixl import rpc
 from hixl.base.settings import Settings
+from hixl.base.work import Promise
 from hixl.errors import UsageError
 from hixl.transport.addresses import Address
-from hixl.transport.network import Network, next_event
 
+SERVICE = "coordinator"
 LOST_WITH_LAUNCHER_STATUS = 1
 
 
 @dataclass
 class _Meeting:
     members: tuple[int, ...]
-    values: dict[int, bytes] = field(default_factory=dict)
+    arrived: dict[int, tuple[bytes, Promise]] = field(default_factory=dict)  # value and reply
     withdrawn: set[int] = field(default_factory=set)
 
 
 class Coordinator:
-    def __init__(self, address: Address, settings: Settings) -> None:
-        """Listen at `address`; with port 0, at a free port."""
-        self._network = Network(address, settings)
-        self._socket = self._network.socket(
-            zmq.ROUTER, MAX_MESSAGE_BYTES, sndhwm=0, **self._network.heartbeats()
-        )
-        try:
-            self.address = self._network.listen(self._socket, address)
-        except zmq.ZMQError as error:
-            self._socket.close()
-            self._network.close()
-            kind = InUseError if error.errno == zmq.EADDRINUSE else UsageError
-            raise kind(f"cannot listen at {address}: {os.strerror(error.errno or 0)}") from None
-        self._events = self._socket.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+    """Listens at `address`; port 0 is any free port. Only the reactor changes its state."""
 
-        self._routes: dict[int, bytes] = {}  # by party
-        self._parties: dict[bytes, int] = {}  # by route
-        self._by_descriptor: dict[int, bytes] = {}
-        self._closed_descriptors: set[int] = set()
-        self._hung_up: list[bytes] = []  # routes whose last words may be unread
-        self._hosted: dict[int, tuple[int, ...]] = {}
+    def __init__(self, address: Address, settings: Settings) -> None:
+        self._connections: dict[int, rpc.Connection] = {}  # by party
+        self._parties: dict[rpc.Connection, int] = {}
+        self._local_ranks: dict[int, tuple[int, ...]] = {}  # by launcher
         self._serials = itertools.count(1)
         self._attempt = 0
         self._meetings: dict[str, _Meeting] = {}
         self._lost: dict[int, Lost] = {}
-        self._victims: dict[int, tuple[int, ...]] = {}  # and whom each blames
-        self._crashed: set[int] = set()
+        self._victims: dict[int, tuple[int, ...]] = {}  # with the ranks that each blames
+        self._crashed: set[int] = set()  # ranks that left with an exception
         self._exited: set[int] = set()
 
-        self._stop = os.eventfd(0)
-        self._thread = threading.Thread(target=self._serve, name="hixl-coordinator", daemon=True)
-        self._thread.start()
+        for_parties: dict[type, Callable[[int, Any], object]] = {
+            Meet: self._meet,
+            Withdraw: self._withdraw,
+            Forward: self._forward,
+            Victim: self._note_victim,
+            Exited: self._note_exit,
+            Leave: self._leave,
+            GetTime: lambda party, request: time.time_ns(),
+        }
+        handlers = {kind: partial(self._from_party, each) for kind, each in for_parties.items()}
+        self._endpoint = rpc.Endpoint(
+            SERVICE, {Join: self._join, **handlers}, self._on_disconnect, settings
+        )
+        try:
+            self._endpoint.listen_tcp(address)
+        except BaseException:
+            self.close()
+            raise
+        self.address = self._endpoint.address
 
     def close(self) -> None:
-        os.eventfd_write(self._stop, 1)
-        self._thread.join()
-        self._socket.disable_monitor()
-        self._events.close(linger=0)
-        self._socket.close(linger=1000)
-        self._network.close()
-        os.close(self._stop)
+        self._endpoint.close()
+
+    @property
+    def num_joined(self) -> int:
+        return len(self._connections)
 
     def all_have_left(self) -> bool:
-        """Whether all who have joined have gone."""
-        return all(party in self._lost for party in list(self._routes))
+        """Return whether every party that has joined is gone."""
+        return all(party in self._lost for party in list(self._connections))
 
-    def _serve(self) -> None:
-        poller = zmq.Poller()
-        for source in (self._socket, self._events, self._stop):
-            poller.register(source, zmq.POLLIN)
-        while self._stop not in (ready := dict(poller.poll())):
-            frames = self._socket.recv_multipart(copy=False) if self._socket in ready else []
-            # Between reading a message and handling it: its descriptor may be a reused one.
-            while self._events.poll(0):
-                self._note(*next_event(self._events))
-            if len(frames) == 2:
-                with suppress(DecodeError):
-                    self._dispatch(frames[0].bytes, frames[1])
-            while self._hung_up and not self._socket.poll(0):  # last words come first
-                self._hang_up(self._hung_up.pop(0))
+    def _join(self, connection: rpc.Connection, join: Join) -> None:
+        if join.party >= 0 and not self._is_current(join.attempt):
+            raise UsageError("the job has been restarted since this rank started")
+        if join.party in self._connections or join.party in self._lost:
+            who = f"rank {join.party}" if join.party >= 0 else "that server's launcher"
+            raise rpc.InUseError(f"{who} has already joined this job")
+        self._connections[join.party], self._parties[connection] = connection, join.party
+        self._local_ranks[join.party] = join.local_ranks
+        for lost in self._lost.values():
+            connection.notify(lost)
 
-    def _note(self, event: int, descriptor: int) -> None:
-        if event == zmq.EVENT_ACCEPTED:
-            self._closed_descriptors.discard(descriptor)
-        else:
-            self._closed_descriptors.add(descriptor)
-            self._hung_up.append(self._by_descriptor.pop(descriptor, b""))
-
-    def _watch(self, route: bytes, descriptor: int) -> None:
-        """A greeting may be read after its connection's end, or even its descriptor's reuse."""
-        if descriptor in self._closed_descriptors:
-            self._hung_up.append(route)
-        else:
-            self._hung_up.append(self._by_descriptor.get(descriptor, b""))
-            self._by_descriptor[descriptor] = route
-
-    def _dispatch(self, route: bytes, frame: zmq.Frame) -> None:
-        if route in self._parties:
-            self._handle(self._parties[route], CONTROL.decode(frame.buffer))
-        elif len(frame) < 1 << 16 and isinstance(hello := CONTROL.decode(frame.buffer), Hello):
-            if refusal := self._objection(hello):
-                self._socket.send_multipart([route, CONTROL.encode(refusal)])
-                return
-            self._routes[hello.party], self._parties[route] = route, hello.party
-            self._watch(route, int(frame.get(zmq.SRCFD)))
-            self._hosted[hello.party] = hello.hosted
-            for message in (Welcome(), *self._lost.values()):
-                self._send([hello.party], message)
-
-    def _objection(self, hello: Hello) -> Refused | None:
-        if not self._network.verifies(hello.token, "control"):
-            return Refused("its secret is not this job's")
-        if hello.party >= 0 and not self._is_current(hello.attempt):
-            return Refused("the job has been restarted since this rank began")
-        if hello.party in self._routes or hello.party in self._lost:
-            who = f"rank {hello.party}" if hello.party >= 0 else "that server's launcher"
-            return Refused(f"{who} has already joined this job", is_taken=True)
-        return None
+    def _from_party(
+        self, handler: Callable[[int, Any], object], connection: rpc.Connection, message: object
+    ) -> object:
+        if connection in self._parties:
+            return handler(self._parties[connection], message)
+        connection.close()  # it has not joined, or it is a rank of an earlier attempt
+        return Promise()
 
     def _is_current(self, attempt: int) -> bool:
-        """The first word of a new attempt clears away the ranks of the last."""
+        """The first message of a new attempt removes the ranks of the previous one."""
         if attempt > self._attempt:
             self._attempt = attempt
-            for rank in [party for party in self._routes if party >= 0]:
-                del self._parties[self._routes.pop(rank)]
+            for rank in [party for party in self._connections if party >= 0]:
+                self._parties.pop(self._connections.pop(rank), None)
             for state in (self._meetings, self._victims, self._crashed, self._exited):
                 state.clear()
             self._lost = {party: lost for party, lost in self._lost.items() if party < 0}
@@ -159,84 +118,89 @@ class Coordinator:
                 self._report_ranks_of(launcher)
         return attempt == self._attempt
 
-    def _handle(self, party: int, message: Any) -> None:
-        match message:
-            case Meet(key, members, value):
-                self._meetings.setdefault(key, _Meeting(members)).values[party] = value
-                self._conclude(key)
-            case Withdraw(key) if key in self._meetings:
-                self._withdraw(party, key)
-            case Tell(parties, notice):
-                self._send(parties, Told(party, notice))
-            case Victim(blamed):
-                self._victims[party] = blamed
-                for other in blamed:  # one whose own culprits live on has recovered since
-                    if not self._lost.keys() & self._victims.get(other, ()):
-                        self._victims.pop(other, None)
-            case Exited() if message.rank >= 0 and self._is_current(message.attempt):
-                self._report(message)
-            case Clock(asked_ns):
-                self._send([party], Clock(asked_ns, time.time_ns()))
-            case Bye(exception):
-                self._send([party], message)
-                if exception:
-                    self._crashed.add(party)
-                self._lose(party, f"raised {exception}" if exception else "exited")
+    # Meetings.
 
-    def _hang_up(self, route: bytes) -> None:
-        if (party := self._parties.get(route)) is None:
+    def _meet(self, party: int, meet: Meet) -> Promise:
+        meeting, reply = self._meetings.setdefault(meet.key, _Meeting(meet.members)), Promise()
+        meeting.arrived[party] = meet.value, reply
+        self._finish_if_complete(meet.key)
+        return reply
+
+    def _withdraw(self, party: int, withdraw: Withdraw) -> None:
+        meeting = self._meetings.get(withdraw.key)
+        if meeting is None or party not in meeting.arrived:
             return
-        if party not in self._lost:
-            self._lose(party, "died or lost its connection")
-        self._report_ranks_of(party)
+        _, reply = meeting.arrived.pop(party)
+        meeting.withdrawn.add(party)
+        awaited = self._awaited(meeting)
+        never_came = tuple(each for each in awaited if each not in meeting.withdrawn)
+        reply.succeed(Absent(never_came or tuple(set(awaited) - {party})))
+        if not meeting.arrived:
+            del self._meetings[withdraw.key]
+
+    def _awaited(self, meeting: _Meeting) -> list[int]:
+        return [p for p in meeting.members if p not in meeting.arrived and p not in self._lost]
+
+    def _finish_if_complete(self, key: str) -> None:
+        if not self._awaited(self._meetings[key]):
+            arrived = self._meetings.pop(key).arrived
+            present = tuple(sorted(arrived.keys() - self._lost.keys()))
+            met = Met(next(self._serials), present, tuple(arrived[party][0] for party in present))
+            for party in present:
+                arrived[party][1].succeed(met)
+
+    def _forward(self, party: int, forward: Forward) -> None:
+        self._notify(forward.parties, Forwarded(party, forward.notice))
+
+    # Lost parties.
+
+    def _note_victim(self, party: int, victim: Victim) -> None:
+        self._victims[party] = victim.blamed
+        for blamed in victim.blamed:  # if the ranks that it had blamed are alive, it had recovered
+            if not self._lost.keys() & self._victims.get(blamed, ()):
+                self._victims.pop(blamed, None)
+
+    def _note_exit(self, launcher: int, exited: Exited) -> None:
+        if exited.rank >= 0 and self._is_current(exited.attempt):
+            self._report(exited)
+
+    def _leave(self, party: int, leave: Leave) -> None:
+        if leave.exception:
+            self._crashed.add(party)
+        self._lose(party, f"raised {leave.exception}" if leave.exception else "exited")
+
+    def _on_disconnect(self, connection: rpc.Connection) -> None:
+        if (party := self._parties.pop(connection, None)) is not None:
+            if party not in self._lost:
+                self._lose(party, "died or lost its connection")
+            self._report_ranks_of(party)
 
     def _report_ranks_of(self, launcher: int) -> None:
-        for rank in self._hosted[launcher]:
+        for rank in self._local_ranks[launcher]:
             how = "was lost with its server's launcher"
             self._report(Exited(self._attempt, rank, LOST_WITH_LAUNCHER_STATUS, how, "", False))
 
-    def _report(self, ended: Exited) -> None:
-        if ended.rank not in self._exited:
-            self._exited.add(ended.rank)
-            if ended.is_secondary and ended.rank in self._crashed:
-                how = f"{self._lost[ended.rank].how}, and then did not exit"
-                ended = ended._replace(status=1, how=how, is_secondary=False)
-            is_secondary = ended.is_secondary or ended.rank in self._victims
-            self._send(
-                [p for p in self._routes if p < 0], ended._replace(is_secondary=is_secondary)
-            )
-            if ended.rank not in self._crashed:
-                self._lose(ended.rank, ended.how)
+    def _report(self, exited: Exited) -> None:
+        if exited.rank in self._exited:
+            return
+        self._exited.add(exited.rank)
+        if exited.is_secondary and exited.rank in self._crashed:
+            how = f"{self._lost[exited.rank].how}, and then did not exit"
+            exited = replace(exited, status=1, how=how, is_secondary=False)
+        is_secondary = exited.is_secondary or exited.rank in self._victims
+        launchers = [party for party in self._connections if party < 0]
+        self._notify(launchers, replace(exited, is_secondary=is_secondary))
+        if exited.rank not in self._crashed:
+            self._lose(exited.rank, exited.how)
 
     def _lose(self, party: int, how: str) -> None:
-        """A later call can improve on `how`: the launcher knows more than a closed socket says."""
+        """A later call may improve `how`: a launcher knows more than a closed connection shows."""
         self._lost[party] = Lost(party, how, party in self._victims)
-        self._send(self._routes, self._lost[party])
+        self._notify(self._connections, self._lost[party])
         for key in list(self._meetings):
-            self._conclude(key)
+            self._finish_if_complete(key)
 
-    def _awaited(self, meeting: _Meeting) -> tuple[int, ...]:
-        return tuple(p for p in meeting.members if p not in meeting.values and p not in self._lost)
-
-    def _withdraw(self, party: int, key: str) -> None:
-        meeting = self._meetings[key]
-        if meeting.values.pop(party, None) is not None:
-            meeting.withdrawn.add(party)
-            awaited = self._awaited(meeting)
-            never_came = tuple(p for p in awaited if p not in meeting.withdrawn)
-            self._send([party], Absent(key, never_came or tuple(set(awaited) - {party})))
-        if not meeting.values:
-            del self._meetings[key]
-
-    def _conclude(self, key: str) -> None:
-        if not self._awaited(self._meetings[key]):
-            values = self._meetings.pop(key).values
-            present = tuple(sorted(values.keys() - self._lost.keys()))
-            met = Met(key, next(self._serials), present, tuple(values[p] for p in present))
-            self._send(present, met)
-
-    def _send(self, parties: Iterable[int], message: Any) -> None:
-        data = CONTROL.encode(message)
+    def _notify(self, parties: Iterable[int], message: rpc.Message) -> None:
         for party in parties:
-            if party in self._routes and party not in self._lost:
-                self._socket.send_multipart([self._routes[party], data])
+            if party in self._connections and party not in self._lost:
+                self._connections[party].notify(message)

@@ -1,42 +1,57 @@
-"""How the ranks of a job on one host, knowing only its name, find its coordinator and secret."""
+"""How the ranks of a job on one host find its coordinator and secret from the job's name alone."""
 
 import os
 import time
 from contextlib import suppress
-from typing import NamedTuple
 
-from hixl.base.codec import Codec, DecodeError
-from hixl.errors import WaitTimeoutError
+from hixl import rpc
+from hixl.errors import PeerLostError, WaitTimeoutError
 from hixl.transport import unix
 
-_POLL_S = 0.02
+_RETRY_S = 0.02
 
 
-class Admission(NamedTuple):
+class JoinInfo(rpc.Message):
     ip: str
     port: int
     secret: str
-    door: str  # the name that it is handed out under
-    num_visitors: int  # after whom that name is free for the next job
 
 
-class Trouble(NamedTuple):
-    reason: str
-    is_taken: bool
+class GetJoinInfo(rpc.Request[JoinInfo]):
+    pass
 
 
-DOOR = Codec(Admission, Trouble)
-
-
-def door_name(job: str) -> str:
+def _address(job: str) -> str:
     return f"\0hixl-job/{os.geteuid()}/{job}"
 
 
-def knock(job: str, timeout_s: float) -> Admission:
+def serve_join_info(job: str, info: JoinInfo, num_ranks: int) -> None:
+    """Answer `num_ranks` requests. After those, the name is free for the next job."""
+    try:
+        bound = unix.bind(_address(job))
+    except OSError as error:
+        raise rpc.InUseError(
+            f"another job on this host has the same name or MASTER_PORT ({error.strerror})"
+        ) from None
+
+    def get_join_info(rank: rpc.Connection, request: GetJoinInfo) -> JoinInfo:
+        nonlocal num_ranks
+        if (num_ranks := num_ranks - 1) <= 0:
+            endpoint.stop_listening()
+        if num_ranks < 0:
+            raise PeerLostError("all ranks of this job have joined")
+        return info
+
+    endpoint = rpc.Endpoint("discovery", {GetJoinInfo: get_join_info})
+    endpoint.listen_unix(bound)
+
+
+def request_join_info(job: str, timeout_s: float) -> JoinInfo:
+    """Wait until rank 0 has started the job's coordinator."""
     deadline = time.monotonic() + timeout_s
     while (left_s := deadline - time.monotonic()) > 0:
-        with suppress(OSError, DecodeError), unix.dial(door_name(job), left_s + _POLL_S) as door:
-            if isinstance(answer := DOOR.decode(door.recv(4096)), Admission):
-                return answer
-        time.sleep(_POLL_S)
+        with suppress(PeerLostError, WaitTimeoutError):
+            connection = rpc.BlockingConnection(_address(job), "the coordinator", left_s)
+            return connection.call(GetJoinInfo(), left_s + _RETRY_S)
+        time.sleep(_RETRY_S)
     raise WaitTimeoutError(f"rank 0 did not join the job on this host within {timeout_s:g} s", [0])

@@ -1,127 +1,101 @@
-"""Control messages. All pass through the job's coordinator.
+"""The messages between a job's coordinator and its ranks and launchers.
 
-A *party* is a rank, by its number in the world, or a launcher, by a negative number. A *meeting*
-gathers one value from each of its members, and ends when each has either come or been lost.
+A *party* is a rank, numbered as in the world, or a launcher, with a negative number. A *meeting* is
+an all-gather through the coordinator: it ends when each member has sent its value or has been lost.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+from hixl import rpc
 from hixl.base.codec import Codec
-from hixl.base.units import MiB
-from hixl.errors import UsageError
-
-MAX_MESSAGE_BYTES = 32 * MiB
-
-
-class InUseError(UsageError):
-    """Another process has this address or this party's place. It may be about to end."""
-
 
 # To the coordinator.
 
 
-class Hello(NamedTuple):
-    token: bytes
+class Join(rpc.Request[None]):
     party: int
-    attempt: int
-    hosted: tuple[int, ...]  # a launcher's ranks
+    attempt: int  # how often the job has been restarted
+    local_ranks: tuple[int, ...]  # of a launcher
 
 
-class Meet(NamedTuple):
+class Met(rpc.Message, tag=True):
+    serial: int  # unique in the job
+    parties: tuple[int, ...]  # the members that are not lost
+    values: tuple[bytes, ...]
+
+
+class Absent(rpc.Message, tag=True):
+    parties: tuple[int, ...]  # the members that the meeting was still waiting for
+
+
+class Meet(rpc.Request[Met | Absent]):
     key: str
     members: tuple[int, ...]
     value: bytes
 
 
-class Withdraw(NamedTuple):
-    """Leave a meeting. It is answered with `Absent`, unless `Met` is already on its way."""
+class Withdraw(rpc.Message):
+    """Leave a meeting. The `Meet` gets the reply `Absent`, unless `Met` was already sent."""
 
     key: str
 
 
-class Tell(NamedTuple):
-    """Pass on a notice."""
+class Forward(rpc.Message):
+    """Send a notice to other parties, who receive it as `Forwarded`."""
 
     parties: tuple[int, ...]
     notice: bytes
 
 
-class Victim(NamedTuple):
-    """Another rank's failure has reached me: if I fail now, I am not the cause."""
+class Victim(rpc.Message):
+    """The sender has seen other ranks fail. If it fails now, they are the cause."""
 
     blamed: tuple[int, ...]
 
 
-class Bye(NamedTuple):
-    """Answered with itself, once everything sent before it has been handled."""
-
-    exception: str  # the name of the one that is ending the process, if any
+class Leave(rpc.Request[None]):
+    exception: str  # the class name of the exception that is ending the process, if any
 
 
-class Clock(NamedTuple):
-    """Answered with itself, and the coordinator's Unix time."""
-
-    asked_ns: int
-    answered_ns: int
+class GetTime(rpc.Request[int]):
+    """The reply is the coordinator's Unix time in nanoseconds."""
 
 
 # From the coordinator.
 
 
-class Welcome(NamedTuple):
-    pass
-
-
-class Refused(NamedTuple):
-    reason: str
-    is_taken: bool = False
-
-
-class Met(NamedTuple):
-    key: str
-    serial: int  # unique in the job
-    parties: tuple[int, ...]
-    values: tuple[bytes, ...]
-
-
-class Absent(NamedTuple):
-    key: str
-    parties: tuple[int, ...]
-
-
-class Told(NamedTuple):
+class Forwarded(rpc.Message):
     sender: int
     notice: bytes
 
 
-class Lost(NamedTuple):
+class Lost(rpc.Message):
     party: int
-    how: str  # completes "rank 3 ..."
-    is_secondary: bool
+    how: str  # completes the sentence "rank 3 ..."
+    is_secondary: bool  # it failed because another rank had
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.party, self.how, self.is_secondary))
 
 
-class Exited(NamedTuple):
-    """From a rank's launcher, and on to every launcher in one order."""
+class Exited(rpc.Message):
+    """A rank's launcher sends this, and the coordinator passes it to all launchers in one order."""
 
     attempt: int
     rank: int
     status: int
     how: str
     last_output: str
-    is_secondary: bool  # its failure followed from another's
+    is_secondary: bool
 
 
-CONTROL = Codec(
-    *(Hello, Meet, Withdraw, Tell, Victim, Bye),
-    *(Welcome, Refused, Met, Absent, Told, Lost, Exited, Clock),
-)
-
-# Notices, between the members of a group.
+# Notices, which the members of a group send each other with `Forward`.
 
 
 class Failed(NamedTuple):
     group: int
-    kind: str
+    kind: str  # the error's class name
     message: str
     ranks: tuple[int, ...]
 
@@ -133,12 +107,12 @@ class Left(NamedTuple):
 
 
 class Probe(NamedTuple):
+    """Asks for the receiver's `Position`."""
+
     group: int
 
 
 class Position(NamedTuple):
-    """The answer to a probe."""
-
     group: int
     steps_begun: int
     steps_done: int

@@ -1,43 +1,41 @@
-"""What an owner of memory and its importers say to each other, over an abstract Unix socket.
+"""The messages between the owner of device memory (the exporter) and its importers.
 
-An importer sends `Open` and is answered by `Opened`, with the segment's descriptor attached, or
-by `Stale`. It holds the memory until it sends `Close` or its connection ends.
+An importer sends `Open`, and gets the segment's file descriptor. The owner keeps that memory
+allocated until the importer sends `Close` or its connection ends.
 """
 
 from typing import NamedTuple
 
+from hixl import rpc
 from hixl.base.codec import Codec
 
-MAX_MESSAGE_BYTES = 1024
 ADDRESS_PREFIX = "hixl-device-"
+MAX_HANDLE_BYTES = 1024
 
 
 class Handle(NamedTuple):
-    address: str  # random, so it is also the owner's incarnation
+    """What `Buffer.export` encodes."""
+
+    address: str  # random, so it never names a later process
     token: int
     dtype: str
     shape: tuple[int, ...]
 
 
-class Open(NamedTuple):
-    token: int
-    hold: int  # the importer's number for this one opening
+CODEC = Codec(Handle)
 
 
-class Opened(NamedTuple):
+class Opened(rpc.WithFds):
     segment_id: int
     offset: int
     nbytes: int
     writable: bool
-    hold: int
 
 
-class Stale(NamedTuple):
-    hold: int
+class Open(rpc.Request[Opened]):
+    token: int
+    number: int  # chosen by the importer, for its `Close`
 
 
-class Close(NamedTuple):
-    hold: int
-
-
-CODEC = Codec(Handle, Open, Opened, Stale, Close)
+class Close(rpc.Message):
+    number: int

@@ -1,39 +1,44 @@
-"""Holding other processes' rings, so that their dumps are written whatever becomes of them.
-
-A process connects, and sends its ring's descriptor. Anything it sends later asks for a dump.
-"""
+"""The collector: it keeps processes' trace rings, so that dumps are written even after a crash."""
 
 import logging
 import os
+import queue
 import secrets
-import selectors
-import socket
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
-from hixl.errors import UsageError
+from hixl import rpc
+from hixl.base.work import Promise, join
+from hixl.errors import HixlError, UsageError
 from hixl.trace.dumps import Dump, file_name
 from hixl.trace.records import Process
 from hixl.trace.ring import RingReader
 from hixl.transport import unix
 
-_HAND_OVER_TIMEOUT_S = 10.0
-_SETTLE_S = 0.3  # a failure reaches all ranks within this, and they then share one round of dumps
+_CONNECT_TIMEOUT_S = 10.0
+_DUMP_DELAY_S = 0.3  # a failure reaches all ranks within this, so they share one round of dumps
 
 _log = logging.getLogger("hixl")
 
 
-def hand_over(ring_fd: int, address: str) -> socket.socket | None:
-    """Gives the line to the collector, or None if it is gone or out of reach."""
-    with suppress(OSError), ExitStack() as on_failure:
-        line = on_failure.enter_context(unix.dial("\0" + address, _HAND_OVER_TIMEOUT_S))
-        socket.send_fds(line, [b"!"], [ring_fd])
-        line.setblocking(False)
-        on_failure.pop_all()
-        return line
+class AddRing(rpc.WithFds, rpc.Request[None]):
+    """Carries the descriptor of the sender's ring."""
+
+
+class RequestDump(rpc.Message):
+    """Asks for a dump of all rings soon, because the sender has met a failure."""
+
+
+def send_ring(ring_fd: int, address: str) -> rpc.BlockingConnection | None:
+    """Return the connection to the collector, or None if that cannot take the ring."""
+    with suppress(HixlError, OSError):
+        connection = rpc.BlockingConnection("\0" + address, "the collector", _CONNECT_TIMEOUT_S)
+        connection.call(AddRing([os.dup(ring_fd)]), _CONNECT_TIMEOUT_S)
+        return connection
     return None
 
 
@@ -48,107 +53,94 @@ def make_folder(folder: str | os.PathLike[str]) -> Path:
 
 
 class Collector:
-    def __init__(self, folder: str, period_s: float, *, is_launchers: bool) -> None:
-        """With no `folder`, it only holds the rings. A launcher's hears from all processes."""
-        self._is_launchers, self._settle_s = is_launchers, _SETTLE_S
-        self.address = f"hixl-collector-{secrets.token_hex(12)}"
-        self.lock = threading.Lock()  # others hold it while they read the `rings`
-        self.rings: dict[RingReader, bool] = {}  # with whether each is its rank's first
-        self._ranks: set[int] = set()
-        self._folder = make_folder(folder) if folder else None
-        self._period_s, self._due = period_s, time.monotonic() + period_s
-        self._has_warned = False
-        self._listener = unix.listen("\0" + self.address)
-        self._stop = os.eventfd(0)
-        self._selector = selectors.PollSelector()
-        for source in (self._listener, self._stop):
-            self._selector.register(source, selectors.EVENT_READ)
-        self._thread = threading.Thread(target=self._serve, name="hixl-collector", daemon=True)
-        self._thread.start()
+    """Dumps every ring to `folder` once per period. With no `folder`, it only keeps the rings.
 
-    def close(self, fates: Mapping[int, str], expected: Iterable[Process] = ()) -> None:
-        """Write the last dumps. A rank that never made a ring gets an empty one."""
-        os.eventfd_write(self._stop, 1)
-        self._thread.join()
-        for key in list(self._selector.get_map().values()):
-            if isinstance(key.fileobj, socket.socket):
-                key.fileobj.close()
-        os.close(self._stop)
+    A launcher's collector gets the rings of all its ranks and of their child processes. Any other
+    gets only that of its own process.
+    """
+
+    def __init__(self, folder: str, period_s: float, *, is_launchers: bool) -> None:
+        self.address = f"hixl-collector-{secrets.token_hex(12)}"
+        self.lock = threading.Lock()  # hold it to use the `rings`
+        self.rings: dict[RingReader, bool] = {}  # True for the first ring of each rank
+        self._is_launchers = is_launchers
+        self._folder = make_folder(folder) if folder else None
+        self._ranks: set[int] = set()
+        self._has_warned = False
+        self._readers: dict[rpc.Connection, RingReader] = {}
+        self._period_s, self._dump_delay_s = period_s, _DUMP_DELAY_S
+        self._dump_at = time.monotonic() + period_s
+        self._writer_tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        handlers: rpc.Handlers = {AddRing: self._add_ring, RequestDump: self._request_dump}
+        self._endpoint = rpc.Endpoint("collector", handlers, self._on_disconnect)
+        self._endpoint.listen_unix(unix.bind("\0" + self.address))
+        self._writer = Promise().run_in_thread(self._write_dumps, "hixl-dumps")
+
+    def close(self, endings: Mapping[int, str], expected: Iterable[Process] = ()) -> None:
+        """Write the last dumps, with how each rank ended. One with no ring gets an empty dump."""
+        self._endpoint.close()
+        self._writer_tasks.put(None)
+        join(self._writer)
         for process in expected:
             if self._folder is not None and process.rank not in self._ranks:
-                empty = Dump(process, taken_ns=time.time_ns(), fate=fates.get(process.rank, ""))
-                with self._only_warning():
+                empty = Dump(process, taken_ns=time.time_ns(), fate=endings.get(process.rank, ""))
+                with self._warning_on_error():
                     empty.save(self._folder / file_name(process))
         for reader in list(self.rings):
-            self._dump(reader, fates.get(reader.process.rank, ""))
-            self._drop(reader)
+            self._dump_and_drop(reader, endings.get(reader.process.rank, ""))
 
-    def _serve(self) -> None:
-        while True:
-            ready = self._selector.select(min(self._due - time.monotonic(), 3600))
-            if [key.fileobj for key, _ in ready] == [self._stop]:  # all that was sent is in
-                return
-            for key, _ in ready:
-                if key.fileobj is self._listener:
-                    self._admit()
-                elif isinstance(key.fileobj, socket.socket):
-                    self._hear(key.fileobj, key.data)
-            if time.monotonic() >= self._due:
-                for reader in self.rings:
-                    self._dump(reader)
-                self._due = time.monotonic() + self._period_s
-
-    def _admit(self) -> None:
-        try:
-            if line := unix.accept(self._listener):
-                self._selector.register(line, selectors.EVENT_READ)
-        except OSError:  # out of descriptors: give up on newcomers, who dump for themselves
-            self._selector.unregister(self._listener)
-            self._listener.close()
-
-    def _hear(self, line: socket.socket, reader: RingReader | None) -> None:
-        message = b""
-        with self._only_warning():
-            message, fds = unix.receive(line, 16, int(reader is None))
-            if message and reader is None:
-                if not fds:
-                    raise UsageError("a trace is lost, since there are too many open files")
-                self._selector.modify(line, selectors.EVENT_READ, self._hold(RingReader(fds[0])))
-            elif message and (due := time.monotonic() + self._settle_s) < self._due:
-                self._due, self._settle_s = due, 2 * self._settle_s  # a program may fail on purpose
-        if not message:
-            self._selector.unregister(line)
-            line.close()
-            if reader and not self.rings[reader]:  # a rank may have any number of helpers
-                self._dump(reader, "exited")
-                self._drop(reader)
-
-    def _hold(self, reader: RingReader) -> RingReader:
+    def _add_ring(self, sender: rpc.Connection, request: AddRing) -> None:
+        (fd,) = request.fds
+        reader = self._readers[sender] = RingReader(fd)
         with self.lock:
             self.rings[reader] = reader.process.rank not in self._ranks
         self._ranks.add(reader.process.rank)
-        return reader
 
-    def _drop(self, reader: RingReader) -> None:
+    def _request_dump(self, sender: rpc.Connection, message: RequestDump) -> None:
+        self._writer_tasks.put(self._dump_sooner)
+
+    def _on_disconnect(self, sender: rpc.Connection) -> None:
+        """A rank's ring is kept to the end. Its children's are not, as there may be very many."""
+        if (reader := self._readers.pop(sender, None)) and not self.rings[reader]:
+            self._writer_tasks.put(partial(self._dump_and_drop, reader, "exited"))
+
+    def _write_dumps(self) -> None:
+        """The writer's thread: the disk may be slow, so the reactor never writes."""
+        while True:
+            with suppress(queue.Empty):
+                wait_s = min(max(0, self._dump_at - time.monotonic()), threading.TIMEOUT_MAX)
+                if (task := self._writer_tasks.get(timeout=wait_s)) is None:
+                    return
+                task()
+            if time.monotonic() >= self._dump_at:
+                for reader in list(self.rings):
+                    self._dump(reader, "")
+                self._dump_at = time.monotonic() + self._period_s
+
+    def _dump_sooner(self) -> None:
+        if (dump_at := time.monotonic() + self._dump_delay_s) < self._dump_at:
+            self._dump_at = dump_at
+            self._dump_delay_s *= 2  # a program may fail often on purpose
+
+    def _dump_and_drop(self, reader: RingReader, ending: str) -> None:
+        self._dump(reader, ending)
         with self.lock:
             del self.rings[reader]
             reader.close()
 
-    def _dump(self, reader: RingReader, fate: str = "") -> None:
+    def _dump(self, reader: RingReader, ending: str) -> None:
         if self._folder is not None:
-            with self._only_warning():
+            with self._warning_on_error():
                 dump = reader.snapshot()
-                dump.fate = fate
+                dump.fate = ending
                 is_rank = self.rings[reader] if self._is_launchers else bool(dump.groups)
                 dump.save(self._folder / file_name(dump.process, is_rank))
 
     @contextmanager
-    def _only_warning(self) -> Iterator[None]:
-        """Neither a full disk nor one bad ring must end the job, or cost the other dumps."""
+    def _warning_on_error(self) -> Iterator[None]:
+        """A full disk or one bad ring must neither end the job nor cost the other dumps."""
         try:
             yield
-        except ConnectionError:
-            pass
         except Exception as error:
             if not self._has_warned:
                 _log.warning("hixl: %s", error)

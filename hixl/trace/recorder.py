@@ -1,4 +1,4 @@
-"""This process's ring: making it, naming things in it, and handing it to whoever dumps it."""
+"""This process's trace ring: creating it, adding names to it, and sending it to a collector."""
 
 import atexit
 import itertools
@@ -8,20 +8,19 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from hixl import _native
+from hixl import _native, rpc
 from hixl.base.arrays import Array
 from hixl.base.fork import after_fork
 from hixl.base.segment import Segment
 from hixl.base.settings import Settings
 from hixl.base.work import Work, peek_error, when_done
 from hixl.trace import ring
-from hixl.trace.collector import Collector, hand_over
+from hixl.trace.collector import Collector, RequestDump, send_ring
 from hixl.trace.records import Group, Kind, Process, Status
 
 MAX_NAME_LENGTH = 500
@@ -30,7 +29,7 @@ _TOO_MANY = "(too many names)"
 
 
 class Recorder:
-    """Safe from any thread. When the room for notes runs out, new things go unnamed."""
+    """Thread-safe. When the ring's space for notes is full, new names and groups are left out."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -59,7 +58,7 @@ class Recorder:
             self.name(name)
         head["pid"], head["capacity"] = os.getpid(), capacity
         head["version"] = ring.LAYOUT_VERSION  # last: readers wait for it
-        self._line = self._find_collector()
+        self._collector = self._find_collector()
 
     def reader(self) -> ring.RingReader:
         return ring.RingReader(os.dup(self._segment.fd))
@@ -95,7 +94,7 @@ class Recorder:
             self.ring.watch_run_queue()
 
     def expert_rows(self, group: int, experts: tuple[int, ...]) -> Array:
-        """Totals to add to. Layers with the same experts on this rank share them."""
+        """Return the experts' row counters. Layers with the same local experts share them."""
         with self._lock:
             if (group, experts) not in self._expert_rows:
                 start = self._num_expert_rows
@@ -107,7 +106,7 @@ class Recorder:
             return self._expert_rows[group, experts]
 
     def note(self, note: Any) -> bool:
-        """Returns whether it could be made."""
+        """Append a note to the ring. Returns False if there is no space for it."""
         body = ring.NOTES.encode(note)
         data = np.frombuffer(len(body).to_bytes(4) + body, np.uint8)
         with self._lock:
@@ -129,15 +128,14 @@ class Recorder:
         self.ring.clock_offset_ns = self._head["clock_offset_ns"] = offset_ns
 
     def ask_for_dump(self) -> None:
-        if self._line is not None:
-            with suppress(OSError):
-                self._line.send(b"!", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+        if self._collector is not None:
+            self._collector.notify(RequestDump())
 
-    def _find_collector(self) -> socket.socket | None:
-        """The launcher's, or if dumps are wanted all the same, one in this process."""
+    def _find_collector(self) -> rpc.BlockingConnection | None:
+        """Connect to the launcher's collector. Without one, start one here if dumps are wanted."""
         settings, pid = self.settings, os.getpid()
-        if settings.collector and (line := hand_over(self._segment.fd, settings.collector)):
-            return line
+        if settings.collector and (connection := send_ring(self._segment.fd, settings.collector)):
+            return connection
         if not settings.trace:
             return None
         collector = Collector(settings.trace, settings.trace_period_s, is_launchers=False)
@@ -147,7 +145,7 @@ class Recorder:
             if os.getpid() == pid:
                 collector.close({self.process.rank: "exited"})
 
-        return hand_over(self._segment.fd, collector.address)
+        return send_ring(self._segment.fd, collector.address)
 
 
 def end_with(entry: _native.Entry, work: Work) -> None:
@@ -178,7 +176,7 @@ _lock = threading.RLock()
 
 
 def current_recorder(settings: Settings | None = None) -> Recorder:
-    """Made on first use, by default with the environment's settings."""
+    """Return this process's recorder. The first call creates it, with `settings` if given."""
     global _recorder
     if _recorder is None:
         with _lock:

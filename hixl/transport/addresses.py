@@ -1,4 +1,4 @@
-"""Addresses, and which of this host's to give to others."""
+"""IP addresses and ports, and choosing the address of this host that peers should use."""
 
 import ipaddress
 import socket
@@ -30,6 +30,13 @@ class Address(NamedTuple):
         _, _, _, _, (ip, *_) = min(found)  # IPv4 before IPv6
         return cls(str(ip), int(port))
 
+    @classmethod
+    def numeric(cls, ip: str, port: int) -> "Address":
+        """Check an address without resolving anything. Raises `ValueError` if it is not valid."""
+        if not 0 < port < 65536:
+            raise ValueError(f"{port} is not a port")
+        return cls(str(ipaddress.ip_address(ip)), port)
+
     def __str__(self) -> str:
         return f"[{self.ip}]:{self.port}" if self.is_ipv6 else f"{self.ip}:{self.port}"
 
@@ -46,8 +53,18 @@ class Address(NamedTuple):
         return ipaddress.ip_address(self.ip).is_loopback
 
 
+def listen_address(listen: str | None, settings: Settings) -> Address:
+    """Return where a service listens: at `listen`, else on the job's network, else on loopback."""
+    if listen is None:
+        job = Address.resolve(settings.rendezvous) if settings.rendezvous else Address(LOOPBACK, 0)
+        return Address(own_ip(job, settings), 0)
+    if (address := Address.resolve(str(listen))).ip in ("0.0.0.0", "::"):
+        raise UsageError(f"listen must be an address that peers can connect to, not {address}")
+    return address
+
+
 def own_ip(other: Address, settings: Settings) -> str:
-    """Where to listen in a job that meets at `other`. One on loopback stays on loopback."""
+    """Return the IP to listen on in a job whose rendezvous is `other`. Loopback stays loopback."""
     if not other.is_loopback:
         return host_ip(settings, other.ip)
     is_chosen = settings.ip and ipaddress.ip_address(settings.ip).is_loopback
@@ -55,7 +72,7 @@ def own_ip(other: Address, settings: Settings) -> str:
 
 
 def host_ip(settings: Settings, other: str | None) -> str:
-    """This host's address for others: the chosen one, the one toward `other`, or the likeliest."""
+    """Return this host's IP: the configured one, the one on the route to `other`, or the first."""
     if settings.ip:
         with socket.socket(Address(settings.ip, 0).family) as probe:
             try:
@@ -76,7 +93,7 @@ def _resolved(host: str) -> Address:
 
 
 def _ip_of_interface(settings: Settings) -> str:
-    """In HCCL's syntax: a list of prefixes; after `^` those to avoid, and after `=` whole names."""
+    """The setting has HCCL's syntax: name prefixes, which `^` excludes and `=` makes exact."""
     pattern = settings.interface or "^lo"
     names, is_exact = tuple(pattern.lstrip("^=").split(",")), "=" in pattern[:2]
     are_up = [

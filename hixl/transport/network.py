@@ -1,8 +1,8 @@
-"""ZeroMQ sockets as a job uses them: bounded in size, tied to its secret, private by default.
+"""Creating TCP and ZeroMQ sockets with a job's size limits, secret and encryption.
 
-Everything is derived from the one secret. A *token* proves knowledge of it for one purpose.
-Off loopback, sockets also speak CURVE; the listener's public key is never sent, so only a holder
-of the secret can complete a handshake.
+All keys are derived from the one shared secret. A *token* proves that a process knows the secret,
+for one purpose. Off loopback, sockets are also encrypted with CURVE. The listener's public key is
+never sent, so only a process that has the secret can complete a handshake.
 """
 
 import hashlib
@@ -11,7 +11,7 @@ import inspect
 import os
 import signal
 import struct
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -32,7 +32,7 @@ FAILED_HANDSHAKE = (
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
     | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 )
-# Dialling again could only reach a stranger; but with -1, libzmq drops what is still unread.
+# A reconnect could only reach another process. But with -1, libzmq drops unread messages.
 NEVER_RECONNECT_MS = 1 << 29
 _MAX_UNSENT_MESSAGES = 128  # on a channel with no window. Past that, libzmq drops them
 
@@ -44,7 +44,7 @@ def new_context() -> zmq.Context[Socket]:
 
 
 def end_context(context: zmq.Context[Socket]) -> None:
-    """Wait while its closed sockets linger. pyzmq gives that up at any signal, even a timer's."""
+    """Wait until its closed sockets have sent all. pyzmq would stop waiting at any signal."""
     urgent = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
     usual = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
@@ -55,36 +55,39 @@ def end_context(context: zmq.Context[Socket]) -> None:
 
 
 def linger_s_for(timeout_s: float) -> float:
-    """How long last messages may take to leave. Even the shortest timeout gives them a chance."""
+    """Return how long a closing socket may take to send its last messages: at least 1 s."""
     return min(timeout_s + 1.0, 10.0)
 
 
 def keep_freed_messages() -> None:
-    """glibc would give each message's pages back and fault them in again, at half the speed.
+    """Stop glibc from returning each message's pages to the kernel, which halves the speed.
 
-    It keeps up to twice the largest block that it has seen freed; see mallopt(3).
+    glibc keeps up to twice the largest block that it has seen freed; see mallopt(3).
     """
     np.empty(8 * MiB, np.uint8)
 
 
 def next_event(monitor: Socket) -> tuple[int, int]:
-    """A monitor's event and its value. pyzmq's own reader would load asyncio."""
+    """Read a monitor's next event and its value. pyzmq's own function would import asyncio."""
     event, value = struct.unpack("=Hi", monitor.recv_multipart()[0])
     return event, value
 
 
-def disown_listeners(addresses: Container[Address]) -> None:
-    """In a forked child: drop the copies of these listeners and of their connections.
+def disown_listeners(listening: Collection[Address], connected: Collection[Address] = ()) -> None:
+    """In a forked child: drop the inherited TCP sockets at, or connected to, these addresses.
 
-    They would hide the parent's death, and keep its port. ZeroMQ does not say which they are.
+    They would keep the parent's ports in use, and hide its death from its peers. ZeroMQ does not
+    say which descriptors they are. Each is replaced by /dev/null, so that its number is not reused.
     """
-    for connection in psutil.Process().net_connections("tcp"):
-        if connection.laddr and Address(*connection.laddr) in addresses:
-            os.close(connection.fd)
+    if listening or connected:
+        with open(os.devnull, "rb") as nothing:
+            for each in psutil.Process().net_connections("tcp"):
+                if tuple(each.laddr) in listening or tuple(each.raddr) in connected:
+                    os.dup2(nothing.fileno(), each.fd, inheritable=False)
 
 
 class Network:
-    """The network on which `rendezvous` lies. Closing it flushes its closed sockets."""
+    """Creates sockets for the network of `rendezvous`. `close` waits for their last messages."""
 
     def __init__(
         self, rendezvous: Address, settings: Settings, context: zmq.Context[Socket] | None = None
@@ -95,24 +98,21 @@ class Network:
         self._context = context or new_context()
 
     def token(self, *purpose: object) -> bytes:
-        """The first byte is not zero, so a token can serve as a routing id."""
+        """Return the token that proves knowledge of the secret for this purpose."""
         message = "\0".join(map(str, purpose)).encode()
         return b"t" + hmac.digest(self.settings.secret.encode(), message, hashlib.sha256)[:16]
 
-    def verifies(self, token: bytes, *purpose: object) -> bool:
-        return hmac.compare_digest(token, self.token(*purpose))
-
     def socket(self, kind: int, max_frame_bytes: int, **options: int | bytes) -> Socket:
-        """A peer that sends a larger frame is disconnected."""
+        """Create a ZeroMQ socket, which disconnects a peer that sends a larger frame."""
         created = self._context.socket(kind)
         options = {"linger": 0, "ipv6": self.rendezvous.is_ipv6, **options}
         _set_options(created, {**options, "maxmsgsize": max_frame_bytes})
         return created
 
     def heartbeats(self) -> dict[str, int]:
-        """Options that notice a cut link. Loopback has none, so a debugger may pause a rank.
+        """Return the options that detect a cut network. None on loopback, so ranks can be debugged.
 
-        A socket at its `rcvhwm` hears no heartbeat, so no honest peer must be able to fill it.
+        A socket that has reached its `rcvhwm` reads no heartbeats, so normal use must not reach it.
         """
         if self.rendezvous.is_loopback:
             return {}
@@ -120,24 +120,24 @@ class Network:
         return {"heartbeat_ivl": max(1, timeout_ms // 10), "heartbeat_timeout": timeout_ms}
 
     def listen(self, listener: Socket, address: Address | None = None) -> Address:
-        """Bind, by default to a free port of this host, and say where."""
+        """Bind, by default to a free port of this host, and return the address."""
         address = address or Address(own_ip(self.rendezvous, self.settings), 0)
         _set_options(listener, self._listening_options())
         listener.bind(f"tcp://{address}")
         endpoint = listener.getsockopt_string(zmq.LAST_ENDPOINT)
         return Address(address.ip, int(endpoint.rpartition(":")[2]))
 
-    def dial(self, dialler: Socket, address: Address) -> None:
-        _set_options(dialler, self._dialling_options())
-        dialler.connect(f"tcp://{address}")
+    def connect(self, client: Socket, address: Address) -> None:
+        _set_options(client, self._connecting_options())
+        client.connect(f"tcp://{address}")
 
     def transport(
         self, max_payload_bytes: int, window_bytes: int = 0, *, notices_cuts: bool = False
     ) -> Transport:
-        """For the native core's channels: encrypted through libzmq, or else plain TCP.
+        """Return the transport for the native core's channels: libzmq's CURVE, or plain TCP.
 
-        `window_bytes` is that of `native/transport/curve.hpp`. Only channels that are always read
-        may ask to notice cuts.
+        `native/transport/curve.hpp` explains `window_bytes`. `notices_cuts` turns on heartbeats,
+        which is safe only for channels that are read all the time.
         """
         heartbeats = self.heartbeats() if notices_cuts else {}
         if not self._encrypted:
@@ -147,10 +147,10 @@ class Network:
         both = {"sndhwm": most_unsent, "rcvhwm": 0, "ipv6": self.rendezvous.is_ipv6, **heartbeats}
         limit = struct.pack("q", max_payload_bytes + KiB)  # encryption adds a few bytes
         listening = {**both, "maxmsgsize": limit, **self._listening_options()}
-        dialling = {**both, "maxmsgsize": limit, **self._dialling_options()}
-        dialling["reconnect_ivl"] = NEVER_RECONNECT_MS
+        connecting = {**both, "maxmsgsize": limit, **self._connecting_options()}
+        connecting["reconnect_ivl"] = NEVER_RECONNECT_MS
         library, context = inspect.getfile(zmq.backend.Context), self._context.underlying
-        return Transport.curve(library, context, _raw(listening), _raw(dialling), window_bytes)
+        return Transport.curve(library, context, _raw(listening), _raw(connecting), window_bytes)
 
     def close(self) -> None:
         end_context(self._context)
@@ -159,7 +159,7 @@ class Network:
         keys: Options = {"curve_server": 1, "curve_secretkey": self._listener_key}
         return {"backlog": 1024, **(keys if self._encrypted else {})}
 
-    def _dialling_options(self) -> Options:
+    def _connecting_options(self) -> Options:
         if not self._encrypted:
             return {}
         public, secret = zmq.curve_keypair()
@@ -178,7 +178,7 @@ def _set_options(socket: Socket, options: Options) -> None:
 
 
 def _raw(options: Options) -> dict[int, bytes]:
-    """As `zmq_setsockopt` takes them."""
+    """Return the options in the form that `zmq_setsockopt` takes."""
     return {
         int(zmq.SocketOption[name.upper()]): struct.pack("i", x) if isinstance(x, int) else x
         for name, x in options.items()

@@ -1,4 +1,4 @@
-"""The secret that launchers, ranks and engines prove to each other."""
+"""The secret with which launchers, ranks, engines and services authenticate each other."""
 
 import os
 import secrets
@@ -13,13 +13,13 @@ MIN_LENGTH = 16
 
 
 def secret_file() -> Path:
-    """It begins with a bare `~` for a user with no home, as in many containers."""
+    """Return the file's path. It begins with `~` if the user has no home, as in many containers."""
     folder = Settings.from_environment().config_home or os.path.expanduser("~/.config")
     return Path(folder, "hixl", "secret")
 
 
 def shared_secret(given: str) -> str:
-    """For those who meet at an address: HIXL_SECRET, or else the user's file, made at need."""
+    """Return `given` (HIXL_SECRET), or else the user's secret file, which is created if missing."""
     secret, source = given, "HIXL_SECRET"
     if not secret:
         path = secret_file()
@@ -37,7 +37,7 @@ def shared_secret(given: str) -> str:
 
 
 def _create(path: Path) -> None:
-    """Launchers may race to do this: the first link wins, and is never seen half written."""
+    """Several launchers may do this at once. The first link wins, and its file is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
         print(secrets.token_hex(32), file=draft, flush=True)

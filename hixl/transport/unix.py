@@ -1,136 +1,127 @@
-"""Unix sockets between the processes of one user. They keep message bounds, and carry descriptors.
+"""Unix sockets between the processes of one user. They keep message bounds and carry descriptors.
 
-An address begins with a zero byte, so it is abstract: it needs no file, and ends with its socket.
-No permissions guard such a name, so both ends ask the kernel who the other is. None of these
-sockets takes its timeout from `socket.setdefaulttimeout`.
+An address begins with a zero byte, so it is abstract: it needs no file, and disappears with its
+socket. No file permissions protect such a name, so both ends ask the kernel for the other's user.
 
-The end of a line is how one process learns that another has died. So a forked child, which would
-keep its parent's lines open, closes them all.
+A process learns of a peer's death from the end of their connection. A forked child would keep its
+parent's connections open, so it closes them all.
 """
 
 import array
-import errno
 import os
 import select
 import socket
 import struct
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 from hixl.base.fork import after_fork
+from hixl.errors import HixlError, PeerLostError, WaitTimeoutError
 
-LONGEST_S = 1e6  # that a socket accepts as its timeout
 _RETRY_S = 0.02
+_MAX_FDS = 4  # in one message
+_FD_SPACE = socket.CMSG_LEN(_MAX_FDS * array.array("i").itemsize)
+_CLOSE_ON_EXEC = int(socket.MSG_CMSG_CLOEXEC)
+
+
+class _Socket(socket.socket):
+    """Never blocks, whatever `socket.setdefaulttimeout` says. Closes with its last reference."""
+
+    def __init__(self, fileno: int | None = None) -> None:
+        super().__init__(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, fileno)
+        self.setblocking(False)
+        _sockets.add(self)
+
+    def __del__(self) -> None:
+        self.close()
+
+
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+CLOSED: socket.socket = socket.socket.__new__(socket.socket)  # every call on it raises OSError
 
 
 def bind(address: str) -> socket.socket:
-    """Hold the name. Callers are refused until the socket listens."""
+    """Take the address. Connections are refused until the socket listens."""
     with ExitStack() as on_failure:
-        holder = on_failure.enter_context(_new_socket())
-        holder.settimeout(None)  # only a blocking accept learns of a shutdown
-        holder.bind(address)
+        bound = on_failure.enter_context(_Socket())
+        bound.bind(address)
         on_failure.pop_all()
-    return holder
+    return bound
 
 
-def listen(address: str) -> socket.socket:
-    listener = bind(address)
-    listener.listen(socket.SOMAXCONN)
-    return listener
+def adopt(other: socket.socket) -> socket.socket:
+    """Take over a socket that was created elsewhere."""
+    return _Socket(other.detach())
 
 
 def accept(listener: socket.socket) -> socket.socket | None:
-    """The next caller, unless it is another user's."""
-    caller, _ = listener.accept()
-    _sockets.add(caller)
-    if not _is_same_user(caller):
-        caller.close()
-        return None
-    caller.settimeout(None)
-    return caller
+    """Return the next connection, or None if it was another user's."""
+    accepted = adopt(listener.accept()[0])
+    return accepted if _is_same_user(accepted) else None
 
 
-def callers(listener: socket.socket) -> Iterator[socket.socket]:
-    """All of this user's, until the listener is shut down."""
+def connect(address: str, name: str, timeout_s: float) -> socket.socket:
+    """Connect to a process of this user. `name` is what error messages call it."""
+    deadline = time.monotonic() + timeout_s
+    try:
+        connected = _Socket()
+    except OSError as error:
+        raise HixlError(f"cannot connect to {name}: {error.strerror}") from None
     while True:
         try:
-            caller = accept(listener)
-        except OSError as error:
-            if error.errno == errno.EINVAL:
-                return
-            time.sleep(_RETRY_S)  # out of descriptors: the caller stays queued until one is free
-        else:
-            if caller is not None:
-                yield caller
-
-
-def dial(address: str, timeout_s: float) -> socket.socket:
-    """A line with that timeout. `ConnectionError` means that nobody of this user listens there."""
-    deadline = time.monotonic() + timeout_s
-    with ExitStack() as on_failure:
-        line = on_failure.enter_context(_new_socket())
-        line.settimeout(min(timeout_s, LONGEST_S))
-        while not _connect(line, address):
+            connected.connect(address)
+            if _is_same_user(connected):
+                return connected
+        except BlockingIOError:  # the listener's queue is full. Unlike TCP, Unix does not wait
             if time.monotonic() > deadline:
-                raise TimeoutError
+                raise WaitTimeoutError(f"{name} did not answer within {timeout_s:g} s") from None
             time.sleep(_RETRY_S)
-        if not _is_same_user(line):
-            raise ConnectionRefusedError
-        on_failure.pop_all()
-    return line
+            continue
+        except (OSError, ValueError):
+            pass
+        connected.close()
+        raise PeerLostError(f"{name} is not running")
 
 
-def receive(line: socket.socket, nbytes: int, num_fds: int) -> tuple[bytes, list[int]]:
-    """A message and its descriptors, less any that this process has no room for.
+def send_with_fds(connected: socket.socket, data: bytes, fds: Sequence[int]) -> None:
+    attached = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds)
+    connected.sendmsg([data], [attached], socket.MSG_NOSIGNAL)
 
-    Python's own `recv_fds` ignores its flags, so a program started just then would inherit them.
+
+def receive(connected: socket.socket, buffer: memoryview) -> tuple[bytes, Sequence[int]] | None:
+    """Return a message and its descriptors, or None if none has come. At the end, raise OSError.
+
+    `socket.recv_fds` ignores its flags, so a program started at that moment would inherit them.
     """
-    fds = array.array("i")
-    room = socket.CMSG_LEN(num_fds * fds.itemsize)
-    data, attachments, _, _ = line.recvmsg(nbytes, room, socket.MSG_CMSG_CLOEXEC)
-    for level, kind, attached in attachments:
-        if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
-            fds.frombytes(attached)
-    return data, list(fds)
+    try:
+        nbytes, attachments, _, _ = connected.recvmsg_into([buffer], _FD_SPACE, _CLOSE_ON_EXEC)
+    except BlockingIOError:
+        return None
+    if not nbytes and not attachments:
+        raise ConnectionResetError
+    return bytes(buffer[:nbytes]), array.array("i", attachments[0][2]) if attachments else ()
 
 
-def has_hung_up(line: socket.socket) -> bool:
+def is_disconnected(connected: socket.socket) -> bool:
     poller = select.poll()
-    poller.register(line, select.POLLHUP)
+    poller.register(connected, select.POLLHUP)
     return bool(poller.poll(0))
 
 
-def peer_pid(line: socket.socket) -> int:
-    """0 if this PID namespace cannot see it."""
-    return _peer_ids(line)[0]
+def peer_pid(connected: socket.socket) -> int:
+    """Return 0 if this PID namespace cannot see the peer."""
+    return _peer_ids(connected)[0]
 
 
-def _new_socket() -> socket.socket:
-    created = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    _sockets.add(created)
-    return created
+def _is_same_user(connected: socket.socket) -> bool:
+    return _peer_ids(connected)[1] == os.geteuid()
 
 
-def _connect(line: socket.socket, address: str) -> bool:
-    """False while the listener's queue is full: unlike TCP's, this call does not wait for room."""
-    try:
-        line.connect(address)
-    except BlockingIOError:
-        return False
-    except (OSError, ValueError):
-        raise ConnectionRefusedError from None
-    return True
-
-
-def _is_same_user(line: socket.socket) -> bool:
-    return _peer_ids(line)[1] == os.geteuid()
-
-
-def _peer_ids(line: socket.socket) -> tuple[int, int]:
-    pid, uid, _ = struct.unpack("iII", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+def _peer_ids(connected: socket.socket) -> tuple[int, int]:
+    credentials = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    pid, uid, _ = struct.unpack("iII", credentials)
     return pid, uid
 
 

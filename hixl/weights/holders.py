@@ -1,11 +1,12 @@
-"""Finding a version on this host. There is no registry: whoever holds a version offers it.
+"""Finding a version of the weights on this host. There is no registry: every holder offers it.
 
-An *offer* is an abstract Unix socket, with the weights and the stamp in its address, that hands a
-read-only descriptor to any caller of the same user. The kernel lists such sockets, and removes them
-with their process. So a version can be attached for as long as anybody uses it.
+An *offer* is an abstract Unix socket whose address contains a digest of the weights' name and the
+version's timestamp. It sends a read-only file descriptor to any process of the same user. The
+kernel lists such sockets and removes them with their process, so a version can be attached for as
+long as any process uses it.
 
 The descriptor carries a shared `flock`, which lasts until its last copy and its last mapping are
-gone, in whatever process. That is how a publisher knows when it may reuse the memory.
+gone, in all processes. That is how a publisher knows when it may reuse the memory.
 """
 
 import errno
@@ -14,13 +15,13 @@ import os
 import re
 import secrets
 import socket
-import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from hixl.errors import HixlError
+from hixl import rpc
+from hixl.errors import PeerLostError
 from hixl.transport import unix
 from hixl.weights.manifest import Manifest
 
@@ -33,41 +34,46 @@ class Holder(NamedTuple):
     address: str
 
 
+class GetVersion(rpc.Request[rpc.WithFds]):
+    """Asks a holder for the descriptor of its version."""
+
+
 class Offer:
-    """Owns a version's descriptor, and offers it until `withdraw`."""
+    """Owns a version's file descriptor, and offers it until `withdraw` or `close`."""
 
     def __init__(self, fd: int) -> None:
-        try:
+        with ExitStack() as on_failure:
+            on_failure.callback(os.close, fd)
+            self.fd = fd
             self.manifest, self.start = Manifest.read(fd)
-            listener = claim(self.manifest.name, f"{self.manifest.stamp}/{secrets.token_hex(6)}")
-            assert listener is not None
-        except BaseException:
-            os.close(fd)
-            raise
-        self.fd, self._listener = fd, listener
-        listener.listen(socket.SOMAXCONN)
-        self._thread = threading.Thread(target=self._serve, name="hixl-weights", daemon=True)
-        self._thread.start()
+            self._endpoint = rpc.Endpoint("weights", {GetVersion: self._get_version})
+            bound = claim(self.manifest.name, f"{self.manifest.stamp}/{secrets.token_hex(6)}")
+            assert bound is not None
+            self._reactor, self._is_offered = rpc.current_reactor(), True
+            self._endpoint.listen_unix(bound)
+            on_failure.pop_all()
 
     def withdraw(self) -> None:
-        """Never blocks, so the garbage collector may call it."""
-        with suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
+        """Like `close`, but never blocks, so the garbage collector may call it."""
+        self._is_offered = False
+        self._reactor.call_soon(self._close)
 
     def close(self) -> None:
-        self.withdraw()
-        self._thread.join()
+        self._reactor.call_and_wait(self._close)
 
-    def _serve(self) -> None:
-        for caller in unix.callers(self._listener):
-            with caller, suppress(OSError):
-                socket.send_fds(caller, [b"w"], [self.fd])
-        self._listener.close()
-        os.close(self.fd)
+    def _close(self) -> None:
+        if not self._endpoint.is_closed:
+            self._endpoint.close()
+            os.close(self.fd)
+
+    def _get_version(self, reader: rpc.Connection, request: GetVersion) -> rpc.WithFds:
+        if not self._is_offered:
+            raise PeerLostError("the holder has let go of the version")
+        return rpc.WithFds([os.dup(self.fd)])
 
 
 def claim(name: str, role: str) -> socket.socket | None:
-    """A role that one process of this host has at a time, until it closes the socket or dies."""
+    """Take a role that only one process of this host can have, until it closes the socket."""
     try:
         holder = unix.bind(f"\0{_prefix()}{key_of(name)}/{role}")
     except OSError as error:
@@ -82,7 +88,7 @@ def key_of(name: str) -> str:
 
 
 def scan() -> list[Holder]:
-    """Newest first."""
+    """List the holders of all weights on this host, newest version first."""
     pattern = rf" @({_prefix()}([0-9a-f]{{32}})/([0-9]{{1,19}})/[0-9a-f]+)$"
     found = set(re.findall(pattern, _socket_table(), re.MULTILINE))
     holders = (Holder(key, int(stamp), address) for address, key, stamp in found)
@@ -94,16 +100,16 @@ def has_publisher(name: str) -> bool:
 
 
 def obtain(name: str, stamps: range) -> int | None:
-    """A descriptor of the newest version among `stamps`, if there is one.
+    """Return a descriptor of the newest version among `stamps`, if there is one.
 
-    Raises `TimeoutError` if its holders are all stalled: an older version would be no answer.
+    Raises `TimeoutError` if none of its holders answers, since an older version would be wrong.
     """
     key, asked, stalled = key_of(name), set[Holder](), 0
 
     def candidates() -> Iterator[Holder]:
         return (h for h in scan() if h.key == key and h.stamp in stamps and h not in asked)
 
-    # Looks afresh each time, since a holder that is gone may have been replaced by a newer one.
+    # Scans again each time, since a holder that is gone may have been replaced by a newer one.
     while (holder := next(candidates(), None)) and holder.stamp >= stalled:
         asked.add(holder)
         try:
@@ -117,19 +123,16 @@ def obtain(name: str, stamps: range) -> int | None:
 
 
 def ask(holder: Holder) -> int | None:
-    """None if it is gone, or is another user's."""
+    """Return the holder's descriptor, or None if the holder is gone or is another user's."""
     try:
-        with unix.dial(f"\0{holder.address}", _ANSWER_S) as line:
-            data, fds = unix.receive(line, 1, 1)
-    except ConnectionError:
+        connection = rpc.BlockingConnection(f"\0{holder.address}", "the holder", _ANSWER_S)
+        return connection.call(GetVersion(), _ANSWER_S).fds[0]
+    except PeerLostError:
         return None
-    if data and not fds:
-        raise HixlError("this process has too many open files to attach weights")
-    return fds[0] if fds else None
 
 
 def describe(holder: Holder) -> Manifest | None:
-    """None if it is gone or stalled."""
+    """Return the holder's manifest, or None if it is gone or does not answer."""
     with suppress(TimeoutError):
         if (fd := ask(holder)) is not None:
             try:

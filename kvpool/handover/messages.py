@@ -1,7 +1,7 @@
-"""What the two sides of a hand-over say.
+"""The ticket of a hand-over, and the messages between its two sides.
 
-The *holder* puts a *lease* on blocks of its cache, and gives out its *ticket*. The other side turns
-tickets into a *claim*, and does all the moving: it pulls from the blocks, or pushes into them.
+The *holder* puts a *lease* on blocks of its cache, and gives out the lease's *ticket*. The other
+side turns tickets into a *claim*, and moves the bytes: it pulls from or pushes into the blocks.
 """
 
 from contextlib import suppress
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hixl import rpc
 from hixl.base.codec import Codec, DecodeError
 from hixl.errors import UsageError
 from kvpool.paged.reshard import Side
@@ -16,14 +17,14 @@ from kvpool.paged.spec import CacheSpec
 
 
 class Ticket(NamedTuple):
-    holder: bytes  # its engine's descriptor
+    holder: bytes  # the descriptor of its courier's endpoint
     lease: int
     lease_s: float
     start: int  # the tokens that it covers
     stop: int
     spec: str
     regions: tuple[bytes, ...]  # a descriptor for each span
-    seal: bytes  # of a region that is closed before the blocks can be reused; empty for a push
+    guard: bytes  # of a 1-byte region that closes before the blocks are reused; empty for a push
     planes: tuple[int, ...]
     spans: tuple[int, ...]
     blocks: tuple[int, ...]
@@ -34,7 +35,7 @@ class Ticket(NamedTuple):
     def decode(cls, data: bytes) -> "Ticket":
         with suppress(DecodeError, OverflowError):
             ticket = CODEC.decode_with_checksum(data) if isinstance(data, bytes) else None
-            if isinstance(ticket, cls) and ticket._is_consistent():
+            if isinstance(ticket, cls) and _is_consistent(ticket):
                 return ticket
         raise UsageError("this is not the ticket of a lease, or it is damaged")
 
@@ -44,25 +45,31 @@ class Ticket(NamedTuple):
         spec = CacheSpec._decode(self.spec)
         return Side(spec, planes, spans, blocks, self.token_stride, self.head_stride)
 
-    def _is_consistent(self) -> bool:
-        """Enough to plan by. Whether its offsets lie in their regions is for the engine to say."""
-        spec = self.side().spec
-        return (
-            self.lease_s > 0
-            and 0 <= self.start <= self.stop <= len(self.blocks) * spec.block_size
-            and len(self.planes) == len(self.spans) == spec.num_layers * spec.num_parts
-            and 0 <= min(self.spans) <= max(self.spans) < len(self.regions)
-            and max(abs(self.token_stride), abs(self.head_stride)) < 1 << 63
-        )
+
+def _is_consistent(ticket: Ticket) -> bool:
+    """Check what planning needs. The engine checks that the offsets lie in their regions."""
+    spec = ticket.side().spec
+    return (
+        ticket.lease_s > 0
+        and 0 <= ticket.start <= ticket.stop <= len(ticket.blocks) * spec.block_size
+        and len(ticket.planes) == len(ticket.spans) == spec.num_layers * spec.num_parts
+        and 0 <= min(ticket.spans) <= max(ticket.spans) < len(ticket.regions)
+        and max(abs(ticket.token_stride), abs(ticket.head_stride)) < 1 << 63
+    )
 
 
-class Renew(NamedTuple):
+CODEC = Codec(Ticket)
+
+
+class Attach(rpc.Request[None]):
+    """A claim has begun. The lease then lasts as long as this connection."""
+
     lease: int
     claim: int
 
 
-class Finished(NamedTuple):
-    """A push says which heads of which layers it has written."""
+class Finish(rpc.Request[None]):
+    """A claim has moved these heads of these layers."""
 
     lease: int
     claim: int
@@ -70,10 +77,7 @@ class Finished(NamedTuple):
     layers: tuple[int, ...]
 
 
-class Abandoned(NamedTuple):
+class Abandon(rpc.Message):
     lease: int
     claim: int
     reason: str
-
-
-CODEC = Codec(Ticket, Renew, Finished, Abandoned)

@@ -11,7 +11,7 @@ from kvpool.pool.directory import Directory
 from kvpool.pool.messages import MAX_KEYS, Update
 
 _GATHER_S = 0.01
-_HEARTBEAT_S = 1.0
+_REFRESH_S = 1.0  # renews the entry in Redis, and finds out whether the directory has restarted
 
 _log = logging.getLogger("hixl")
 
@@ -55,7 +55,7 @@ class Announcer:
                     )
                 self._is_in_step = self.is_connected = False
             if self._is_in_step or not self.is_connected:
-                self._wake.wait(_HEARTBEAT_S)
+                self._wake.wait(_REFRESH_S)
                 self._wake.clear()
             time.sleep(_GATHER_S)
         if self.is_connected:

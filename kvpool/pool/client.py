@@ -1,6 +1,5 @@
 """Using a pool. The client copies for itself; the pool only says where."""
 
-import json
 import logging
 import os
 import time
@@ -13,7 +12,7 @@ import numpy as np
 from hixl.base.arrays import Array
 from hixl.base.closable import Closable
 from hixl.base.settings import Settings, parse_seconds
-from hixl.errors import PeerLostError, UsageError, WaitTimeoutError
+from hixl.errors import PeerLostError, UsageError
 from kvpool.errors import PoolFullError
 from kvpool.keys import as_keys, as_version
 from kvpool.paged.cache import PagedCache
@@ -90,7 +89,7 @@ class Client(Closable):
         with self._unless_lost():
             for start, joined in _in_messages(chain):
                 if count == start:
-                    count += int(unpack(self._connect().ask(messages.Lookup, joined).numbers)[0])
+                    count += self._connect().call(messages.Lookup(joined))
         return count
 
     def contains(self, keys: Keys) -> list[bool]:
@@ -99,8 +98,7 @@ class Client(Closable):
         found = np.zeros(len(chain), bool)
         with self._unless_lost():
             for start, joined in _in_messages(chain):
-                answer = self._connect().ask(messages.Contains, joined)
-                found[start : start + MAX_KEYS] = unpack(answer.numbers)
+                found[start : start + MAX_KEYS] = self._connect().call(messages.Contains(joined))
         return found.tolist()
 
     @contextmanager
@@ -116,19 +114,16 @@ class Client(Closable):
 
     def remove(self, keys: Keys) -> list[bool]:
         """From every tier; say which were on this host. Those who have borrowed one keep it."""
-        answers = (
-            self._connect().ask(messages.Remove, each) for _, each in _in_messages(as_keys(keys))
-        )
-        return [bool(number) for answer in answers for number in unpack(answer.numbers)]
+        requests = (messages.Remove(joined) for _, joined in _in_messages(as_keys(keys)))
+        return [was_held for each in requests for was_held in self._connect().call(each)]
 
     def invalidate(self, version: str | int) -> int:
         """Remove all that was put with `version`; say how many were on this host."""
-        return int(unpack(self._connect().ask(messages.Invalidate, as_version(version)).numbers)[0])
+        return self._connect().call(messages.Invalidate(as_version(version)))
 
     def stats(self) -> dict[str, Any]:
         """See `Pool.stats`."""
-        stats: dict[str, Any] = json.loads(self._connect().ask(messages.Describe).json)
-        return stats
+        return self._connect().call(messages.GetStats())
 
     def close(self) -> None:
         self._closed, self._connection = True, None
@@ -156,23 +151,22 @@ class Client(Closable):
         with self._unless_lost(), ExitStack() as holds:
             connection, reserved = self._connect(), []
             for start, joined in _in_messages(keys):
-                serial = holds.enter_context(connection.holding())
+                hold = holds.enter_context(connection.hold())
                 part = slice(start, start + MAX_KEYS)
-                fields = joined, pack(values.sizes[part]), version
+                reserve = messages.Reserve(hold, joined, pack(values.sizes[part]), version)
                 try:
-                    answer = connection.ask(messages.Reserve, *fields, serial=serial)
+                    offsets = unpack(connection.call(reserve))
                 except PoolFullError:
                     if not start:
                         raise
                     break  # it is this batch's own beginning that fills the pool
-                offsets = unpack(answer.numbers)
                 drafts = np.flatnonzero(offsets >= 0)
                 values.copy(start + drafts, connection.writable.ctypes.data + offsets[drafts], True)
-                reserved.append((serial, part, offsets != ABSENT))
+                reserved.append((hold, part, offsets != ABSENT))
                 if ABSENT in offsets:
                     break
-            for serial, part, are_held in reversed(reserved):
-                connection.ask(messages.Commit, serial)
+            for hold, part, are_held in reversed(reserved):
+                connection.call(messages.Commit(hold))
                 stored[part] = are_held
         return stored.tolist()
 
@@ -199,9 +193,9 @@ class Client(Closable):
             with self._unless_lost():
                 connection = self._connect()
                 for start, joined in _in_messages(keys):
-                    serial = holds.enter_context(connection.holding())
-                    answer = connection.ask(messages.Pin, joined, serial=serial)
-                    offsets, sizes = unpack(answer.numbers).reshape(2, -1)
+                    hold = holds.enter_context(connection.hold())
+                    reply = connection.call(messages.Pin(hold, joined))
+                    offsets, sizes = unpack(reply).reshape(2, -1)
                     hits = np.flatnonzero(offsets >= 0)
                     found.append((connection.readable, start + hits, offsets[hits], sizes[hits]))
             yield found
@@ -210,7 +204,7 @@ class Client(Closable):
         if self._closed:
             raise UsageError("the client is closed")
         connection = self._connection
-        if connection is None or os.getpid() != self._pid or connection.is_lost:
+        if connection is None or os.getpid() != self._pid or connection.is_lost():
             self._connection = None
             self._connection = connection = Connection(self.address, self._timeout_s)
             self._pid = os.getpid()
@@ -225,9 +219,6 @@ class Client(Closable):
             if was_connected:
                 _log.warning("hixl: %s; every key misses until there is one again", error)
             self._connection = None
-        except WaitTimeoutError:
-            self._connection = None  # a release may not have got through; hanging up is one
-            raise
 
 
 def _in_messages(keys: list[bytes]) -> Iterator[tuple[int, bytes]]:

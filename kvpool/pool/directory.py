@@ -1,21 +1,20 @@
-"""Which pool holds which key. It is only a hint, and all of it can be said again.
+"""The directory, which lists the keys of each pool. It is only a hint, and can be rebuilt.
 
-A member that has not been heard from for `TTL_S` is forgotten. Every method may raise `HixlError`.
+A pool that is silent for `TTL_S` is removed from it. Every method may raise `HixlError`.
 """
 
 import threading
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
 import numpy as np
 
+from hixl import rpc
 from hixl.base.arrays import Array
 from hixl.errors import HixlError, UsageError
 from kvpool.keys import split
-from kvpool.mail import Mailroom
-from kvpool.pool.messages import Locate, Located, Update, Verdict
+from kvpool.pool.messages import Locate, Update
 
 TTL_S = 10
 TIMEOUT_S = 2.0
@@ -23,62 +22,52 @@ TIMEOUT_S = 2.0
 
 class Directory(Protocol):
     def update(self, update: Update) -> bool:
-        """Also renews the member. False means that it was unknown, and must begin anew."""
+        """Returns False if the member was unknown, and must send all its keys again."""
 
     def locate(self, keys: Sequence[bytes]) -> dict[str, Array]:
-        """For every member, a bool for each key."""
+        """Return, for every member, a bool for each key."""
 
 
 class Embedded:
+    """The directory in this pool's own process. The federation removes members that disconnect."""
+
     def __init__(self) -> None:
         self._keys: dict[str, set[bytes]] = {}
-        self._heard_at: dict[str, float] = {}
         self._lock = threading.Lock()
 
     def update(self, update: Update) -> bool:
         with self._lock:
-            self._expire()
-            if update.anew:
+            if update.reset:
                 self._keys[update.member] = set()
             if (keys := self._keys.get(update.member)) is not None:
-                self._heard_at[update.member] = time.monotonic()
                 keys.update(split(update.added))
                 keys.difference_update(split(update.removed))
             return keys is not None
 
     def locate(self, keys: Sequence[bytes]) -> dict[str, Array]:
         with self._lock:
-            self._expire()
             return {
                 member: np.fromiter(map(held.__contains__, keys), bool, len(keys))
                 for member, held in self._keys.items()
             }
 
-    def answer(self, question: Update | Locate) -> Verdict | Located:
-        if isinstance(question, Update):
-            return Verdict(self.update(question))
-        found = self.locate(split(question.keys))
-        return Located(tuple(found), tuple(np.packbits(each).tobytes() for each in found.values()))
-
-    def _expire(self) -> None:
-        for member, heard_at in list(self._heard_at.items()):
-            if time.monotonic() > heard_at + TTL_S:
-                del self._keys[member], self._heard_at[member]
+    def remove(self, member: str) -> None:
+        with self._lock:
+            self._keys.pop(member, None)
 
 
 class InAnotherPool:
-    def __init__(self, mail: Mailroom, address: str) -> None:
-        self._mail, self._address = mail, address
+    def __init__(self, connect: Callable[[], rpc.Connection]) -> None:
+        self._connect = connect
 
     def update(self, update: Update) -> bool:
-        verdict: Verdict = self._mail.ask(self._mail.line(self._address), update, TIMEOUT_S)
-        return verdict.yes
+        return self._connect().call(update, TIMEOUT_S)
 
     def locate(self, keys: Sequence[bytes]) -> dict[str, Array]:
-        found = self._mail.ask(self._mail.line(self._address), Locate(b"".join(keys)), TIMEOUT_S)
+        found = self._connect().call(Locate(b"".join(keys)), TIMEOUT_S)
         return {
             member: np.unpackbits(np.frombuffer(bits, np.uint8), count=len(keys)).astype(bool)
-            for member, bits in zip(found.members, found.holdings, strict=True)
+            for member, bits in found.items()
         }
 
 
@@ -104,7 +93,7 @@ class InRedis:
 
     def update(self, update: Update) -> bool:
         name, batch = self._KEYS.format(update.member), self._redis.pipeline()
-        if update.anew:
+        if update.reset:
             batch.unlink(name).sadd(name, self._WHOLE)
         if update.added:
             batch.sadd(name, *split(update.added))

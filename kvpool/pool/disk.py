@@ -13,6 +13,7 @@ import struct
 import threading
 import time
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -42,6 +43,7 @@ class Disk:
         self.capacity_bytes, self.used_bytes, self.num_failures = capacity_bytes, 0, 0
         self.index = Index("lru")
         self._folder, self._on_changed = folder, on_changed
+        self._touched: deque[Sequence[bytes]] = deque()
         self._lock, self._warned_at = threading.Lock(), -_WARN_EVERY_S
         try:
             self._claim = _claim(folder)
@@ -92,10 +94,13 @@ class Disk:
         return False
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        with self._lock:
-            found = list(filter(None, map(self.index.entries.get, keys)))
-            self.index.pin(found)
-            self.index.unpin(found)
+        """Mark the values as recently used. Never blocks: if the lock is taken, it is put off."""
+        self._touched.append(keys)
+        if self._lock.acquire(blocking=False):
+            try:
+                self._apply_touches()
+            finally:
+                self._lock.release()
 
     def remove(self, keys: Iterable[bytes]) -> list[bytes]:
         removed = []
@@ -132,7 +137,14 @@ class Disk:
             self._add(stored)
         self._make_room(0)
 
+    def _apply_touches(self) -> None:
+        while self._touched:
+            found = list(filter(None, map(self.index.entries.get, self._touched.popleft())))
+            self.index.pin(found)
+            self.index.unpin(found)
+
     def _make_room(self, nbytes: int) -> bool:
+        self._apply_touches()
         if nbytes > self.capacity_bytes:
             return False
         while self.used_bytes + nbytes > self.capacity_bytes:

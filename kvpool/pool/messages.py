@@ -1,27 +1,25 @@
-"""What clients say to their pool, and what pools say to each other and to their directory.
+"""The requests that a pool handles: from its clients, and from the pools of other hosts.
 
-Keys and versions travel joined end to end, and numbers as little-endian int64.
+Keys and versions are sent joined end to end, and lists of numbers as little-endian int64.
 """
 
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from hixl import rpc
 from hixl.base.arrays import Array
-from hixl.base.codec import Codec
-from hixl.base.units import KiB
 from hixl.errors import UsageError
 
 MAX_KEYS = 4096  # in one message; clients split longer batches
-MAX_MESSAGE_BYTES = 192 * KiB
 MAX_NAME_BYTES = 64
 ABSENT, PRESENT = -1, -2  # in place of an offset
 
 
 def socket_name(address: str) -> str:
-    """A pool's address names an abstract Unix socket, apart from other users' pools."""
+    """Return the abstract Unix socket of a pool. Each user has separate names."""
     if (
         not isinstance(address, str)
         or not address.isprintable()
@@ -41,141 +39,100 @@ def unpack(data: bytes) -> Array:
     return np.frombuffer(data, "<i8")
 
 
-# A client's request is answered under its serial, which also names the hold that it makes.
+# From a client; `service.py` has the handlers. The client chooses the number of each `hold`.
 
 
-class Hello(NamedTuple):
-    """Answered with a writable and a read-only descriptor of the pool's memory."""
-
-    serial: int
+class MapMemory(rpc.Request[rpc.WithFds]):
+    """The reply has a writable and a read-only descriptor of the pool's memory."""
 
 
-class Lookup(NamedTuple):
-    serial: int
+class Lookup(rpc.Request[int]):
+    """The reply is how many of the first keys are stored."""
+
     keys: bytes
 
 
-class Contains(NamedTuple):
-    serial: int
+class Contains(rpc.Request[list[bool]]):
     keys: bytes
 
 
-class Pin(NamedTuple):
-    serial: int
+class Pin(rpc.Request[bytes]):
+    """The reply has each value's offset or `ABSENT`, and then each value's size."""
+
+    hold: int
     keys: bytes
 
 
-class Reserve(NamedTuple):
-    serial: int
+class Reserve(rpc.Request[bytes]):
+    """The reply has for each key the offset to write at, `PRESENT`, or `ABSENT` for no room."""
+
+    hold: int
     keys: bytes
     sizes: bytes
     version: bytes
 
 
-class Commit(NamedTuple):
-    serial: int
-    hold: int
-
-
-class Release(NamedTuple):
-    """It has no answer."""
+class Commit(rpc.Request[None]):
+    """Publish the values that were written after a `Reserve`, and release its hold."""
 
     hold: int
 
 
-class Remove(NamedTuple):
-    serial: int
+class Release(rpc.Message):
+    hold: int
+
+
+class Remove(rpc.Request[list[bool]]):
     keys: bytes
 
 
-class Invalidate(NamedTuple):
-    serial: int
+class Invalidate(rpc.Request[int]):
     version: bytes
 
 
-class Describe(NamedTuple):
-    serial: int
+class GetStats(rpc.Request[dict[str, Any]]):
+    pass
 
 
-class Numbers(NamedTuple):
-    serial: int
-    numbers: bytes
+# From another pool; `federation.py` has the handlers. A *member* names a pool in the directory: its
+# HOST:PORT, a slash, and a random part that changes when it restarts.
 
 
-class Described(NamedTuple):
-    serial: int
-    json: str
-
-
-class Refused(NamedTuple):
-    serial: int
-    is_full: bool
-    reason: str
-
-
-CLIENTS = Codec(
-    Hello,
-    Lookup,
-    Pin,
-    Reserve,
-    Commit,
-    Release,
-    Remove,
-    Invalidate,
-    Describe,
-    Numbers,
-    Described,
-    Refused,
-    Contains,
-)
-
-
-# Between hosts. A *member* is a pool's HOST:PORT, a slash, and its incarnation.
-
-
-class Update(NamedTuple):
-    """Answered with whether the directory knew the member. `anew` first forgets all of it."""
+class Update(rpc.Request[bool]):
+    """The reply is whether the directory knew the member. `reset` first removes all its keys."""
 
     member: str
     added: bytes
     removed: bytes
-    anew: bool
+    reset: bool
 
 
-class Locate(NamedTuple):
+class Locate(rpc.Request[dict[str, bytes]]):
+    """The reply has, for each member, one bit per key."""
+
     keys: bytes
 
 
-class Located(NamedTuple):
-    members: tuple[str, ...]
-    holdings: tuple[bytes, ...]  # for each member, a bit for each key
-
-
-class Lend(NamedTuple):
-    keys: bytes
-
-
-class Lent(NamedTuple):
-    loan: int
-    region: bytes
+class PinnedForPeer(rpc.Message):
+    region: bytes  # the descriptor of the pool's memory
     offsets: bytes
     sizes: bytes
     versions: bytes
 
 
-class Return(NamedTuple):
-    """Answered with whether the loan had lasted until then."""
-
-    loan: int
-
-
-class Forget(NamedTuple):
+class PinForPeer(rpc.Request[PinnedForPeer]):
+    hold: int
     keys: bytes
-    version: bytes  # empty for none
 
 
-class Verdict(NamedTuple):
-    yes: bool
+class Unpin(rpc.Request[None]):
+    """A reply proves that the connection, and so the pins, have lasted until now."""
+
+    hold: int
 
 
-POOLS = Codec(Update, Locate, Located, Lend, Lent, Return, Forget, Verdict)
+class Forget(rpc.Request[None]):
+    """Remove the keys, or if `version` is not empty, all values of that version."""
+
+    keys: bytes
+    version: bytes

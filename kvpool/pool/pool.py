@@ -1,15 +1,14 @@
-"""A pool as a service: it listens for this host's clients, and gives each a thread."""
+"""The pool: its tiers, and the endpoint that serves this host's clients."""
 
 import errno
 import os
 import secrets
-import socket
-import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from hixl import rpc
 from hixl.base.closable import Closable
 from hixl.base.fork import after_fork
 from hixl.errors import UsageError
@@ -17,14 +16,14 @@ from hixl.trace.metrics import MetricsServer, family
 from hixl.transport import unix
 from kvpool.pool.federation import Federation
 from kvpool.pool.messages import socket_name
-from kvpool.pool.session import Session
+from kvpool.pool.service import Service
 from kvpool.pool.store import ALIGNMENT
 from kvpool.pool.tiers import Tiers
 
 _COUNTERS = "hits", "misses", "disk_hits", "remote_hits", "put_bytes", "got_bytes"
 _MAX_HOLDERS_SHOWN = 100
 
-_unclosed: set["Pool"] = set()
+_unclosed: dict["Pool", Tiers] = {}
 
 
 class Pool(Closable):
@@ -62,7 +61,7 @@ class Pool(Closable):
 
         with ExitStack() as stack:
             try:
-                self._listener = stack.enter_context(unix.bind(socket_name(self.address)))
+                bound = stack.enter_context(unix.bind(socket_name(self.address)))
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
                     raise
@@ -74,19 +73,18 @@ class Pool(Closable):
             federation = None if listen is None else Federation(tiers, listen, directory)
             if federation is not None:
                 stack.callback(federation.close)
-            self._parts: tuple[Tiers, Federation | None] | None = tiers, federation
-            self._sessions: dict[socket.socket, threading.Thread] = {}
+            service = Service(tiers, federation, self.stats)
+            self._parts: tuple[Tiers, Service] | None = tiers, service
+            endpoint = rpc.Endpoint("pool", service.handlers, service.on_disconnect)
+            stack.enter_context(endpoint)
+            stack.callback(tiers.store.freeze)  # runs first, while the clients are still connected
             self.metrics_url: str | None = None
             if metrics is not None:
                 self.metrics_url = stack.enter_context(MetricsServer(metrics, self._metrics)).url
+            endpoint.listen_unix(bound)
             self._resources = stack.pop_all()
         self.network_address = federation and federation.address
-        self._listener.listen(socket.SOMAXCONN)
-        self._thread = threading.Thread(
-            target=self._admit, args=self._parts, name="hixl-pool", daemon=True
-        )
-        self._thread.start()
-        _unclosed.add(self)
+        _unclosed[self] = tiers
 
     def __repr__(self) -> str:
         return f"<kvpool.Pool at {self.address!r}>"
@@ -95,7 +93,7 @@ class Pool(Closable):
         """Sizes, counts since the start, and who has pinned how many bytes."""
         if self._parts is None:
             raise UsageError("the pool is closed")
-        tiers = self._parts[0]
+        tiers, service = self._parts
         store, disk, counts = tiers.store, tiers.disk, tiers.counts()
         return {
             "policy": self._policy,
@@ -109,25 +107,15 @@ class Pool(Closable):
             "disk_used_bytes": disk.used_bytes if disk else 0,
             "disk_values": len(disk.index.entries) if disk else 0,
             "disk_failures": disk.num_failures if disk else 0,
-            "num_clients": len(self._sessions),
+            "num_clients": len(service.clients),
             "holders": dict(list(store.holders().items())[:_MAX_HOLDERS_SHOWN]),
         }
 
     def close(self) -> None:
         """Its clients get misses from then on; what they have borrowed stays. Twice is harmless."""
-        if self not in _unclosed:
-            return
-        _unclosed.discard(self)
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._thread.join()
-        if self._parts is not None:
-            self._parts[0].store.freeze()
-        for line, thread in list(self._sessions.items()):
-            with suppress(OSError):
-                line.shutdown(socket.SHUT_RDWR)
-            thread.join()
-        self._resources.close()
-        self._parts = None
+        if _unclosed.pop(self, None) is not None:
+            self._resources.close()
+            self._parts = None
 
     def _metrics(self) -> Iterator[Any]:
         for name, value in self.stats().items():
@@ -141,22 +129,6 @@ class Pool(Closable):
                 metric.add_metric([self.address], value)
                 yield metric
 
-    def _admit(self, tiers: Tiers, federation: Federation | None) -> None:
-        for line in unix.callers(self._listener):
-            arguments = line, tiers, federation
-            thread = threading.Thread(
-                target=self._serve, args=arguments, name="hixl-pool", daemon=True
-            )
-            self._sessions[line] = thread
-            thread.start()
-
-    def _serve(self, line: socket.socket, tiers: Tiers, federation: Federation | None) -> None:
-        with line:
-            try:
-                Session(line, tiers, federation, self.stats).serve()
-            finally:
-                del self._sessions[line]
-
 
 def _check_size(name: str, nbytes: Any) -> None:
     if not hasattr(nbytes, "__index__") or not ALIGNMENT <= nbytes <= 2**46:
@@ -166,7 +138,7 @@ def _check_size(name: str, nbytes: Any) -> None:
 @after_fork
 def _reset_after_fork() -> None:
     """An inherited lock would keep the next pool out of the disk's folder."""
-    for pool in _unclosed:
-        if pool._parts and pool._parts[0].disk:
-            pool._parts[0].disk.close()
+    for tiers in _unclosed.values():
+        if tiers.disk is not None:
+            tiers.disk.close()
     _unclosed.clear()

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from kvpool.pool.store import Hold, Store
 
 _GROWTH_BYTES = 8 * MiB
 _HOST_MARGIN_BYTES = 64 * MiB
+_REMOVAL_BATCH, _REMOVAL_PAUSE_S = 1024, 1e-4
 
 _log = logging.getLogger("hixl")
 
@@ -33,7 +35,7 @@ class Tiers:
         self._backed_bytes, self._has_warned = 0, False
         self._counts: Counter[str] = Counter()
         self._removed: dict[Hold, set[bytes]] = {}  # keys and versions, during each promotion
-        self._lock = threading.Lock()  # of those two
+        self._lock, self._counts_lock = threading.Lock(), threading.Lock()
 
     def has(self, key: bytes) -> bool:
         return key in self.store.index.entries or bool(self.disk and key in self.disk.index.entries)
@@ -46,12 +48,14 @@ class Tiers:
         return list({*self.store.keys(version), *(self.disk.keys(version) if self.disk else ())})
 
     def pin(self, keys: Sequence[bytes], owner: str) -> Hold:
-        """Those on the disk are brought back into memory."""
-        hold = self.store.hold(keys, owner, is_use=True)
+        """Pin the values that are in memory. It does not wait for the disk."""
         if self.disk is not None:
             self.disk.touch(keys)
+        return self.store.hold(keys, owner, is_use=True)
+
+    def load_from_disk(self, hold: Hold) -> None:
+        if self.disk is not None:
             self.promote(hold, "disk_hits", self._read_from_disk)
-        return hold
 
     def promote(self, hold: Hold, counter: str, fill: Callable[[Hold], None]) -> None:
         """`fill` reserves drafts for missing keys, and discards those that it cannot fill."""
@@ -66,7 +70,7 @@ class Tiers:
                 self.store.discard(
                     hold, [at for at, it in drafts if {it.key, it.version} & removed]
                 )
-                self._counts[counter] += len(hold.drafts)
+                self.count(**{counter: len(hold.drafts)})
                 self.store.commit(hold)
         finally:
             with self._lock:
@@ -88,17 +92,22 @@ class Tiers:
             for removed in self._removed.values():
                 removed.update(keys, [version])
             keys = self.keys(version) if version else keys
-            return {*(self.disk.remove(keys) if self.disk else ()), *self.store.remove(keys)}
+            found = set(self.disk.remove(keys) if self.disk else ())
+            for start in range(0, len(keys), _REMOVAL_BATCH):
+                if start:
+                    time.sleep(_REMOVAL_PAUSE_S)  # so that other clients get the store's lock
+                found.update(self.store.remove(keys[start : start + _REMOVAL_BATCH]))
+            return found
 
     def view(self, entry: Entry) -> Array:
         return self.memory[entry.offset : entry.offset + entry.nbytes]
 
     def count(self, **amounts: int) -> None:
-        with self._lock:
+        with self._counts_lock:
             self._counts.update(amounts)
 
     def counts(self) -> Counter[str]:
-        with self._lock:
+        with self._counts_lock:
             return self._counts.copy()
 
     def _read_from_disk(self, hold: Hold) -> None:

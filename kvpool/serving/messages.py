@@ -5,14 +5,12 @@ all but the last, and can get that from a prefill, from another decode, or by co
 first hand-over, a move and a recovery are one and the same, and any worker can do any part.
 """
 
-from typing import NamedTuple
+from hixl import rpc
 
-from hixl.base.codec import Codec
-
-MAX_TOKENS = 32_768  # of a job, so that it and a ticket fit one notification
+MAX_TOKENS = 32_768  # of a job
 
 
-class Job(NamedTuple):
+class Job(rpc.Message):
     id: int
     tokens: tuple[int, ...]
     num_wanted: int
@@ -23,7 +21,7 @@ class Job(NamedTuple):
     salt: str
 
 
-class Join(NamedTuple):
+class Join(rpc.Request[None]):
     name: str
     role: str
     pid: int
@@ -34,85 +32,61 @@ class Join(NamedTuple):
     stop_tokens: tuple[int, ...]
 
 
-class Joined(NamedTuple):
-    refusal: str
-
-
-class Status(NamedTuple):
-    """Also the heartbeat."""
-
+class Status(rpc.Message):
     used_blocks: int
 
 
-class Prefill(NamedTuple):
+class Prefill(rpc.Message):
     """Compute, and push to the ticket. Without one, lend the blocks and answer `Offered`."""
 
-    job: bytes
+    job: Job
     ticket: bytes
 
 
-class Decode(NamedTuple):
+class Decode(rpc.Message):
     """Pull from the ticket. Without one, or if that fails, compute."""
 
-    job: bytes
+    job: Job
     ticket: bytes
 
 
-class Expect(NamedTuple):
+class Expect(rpc.Message):
     """Answer `Offered`, and decode once the KV has been pushed. If it is not, compute."""
 
-    job: bytes
+    job: Job
 
 
-class Yield(NamedTuple):
+class Yield(rpc.Message):
     """Stop decoding, lend the blocks and answer `Offered`."""
 
     id: int
 
 
-class Abort(NamedTuple):
+class Abort(rpc.Message):
     id: int
 
 
-class Leave(NamedTuple):
+class Leave(rpc.Message):
     """Once the work and the leases that are left have ended."""
 
 
-class Offered(NamedTuple):
+class Offered(rpc.Message):
     id: int
     ticket: bytes  # empty if there is no KV to hand over
 
 
-class Tokens(NamedTuple):
+class Tokens(rpc.Message):
     ids: tuple[int, ...]
     tokens: tuple[int, ...]
 
 
-class Report(NamedTuple):
+class Report(rpc.Message):
     id: int
     cached_tokens: int
     moved_bytes: int
     recomputations: int
 
 
-class Failed(NamedTuple):
+class Failed(rpc.Message):
     id: int
     reason: str
-
-
-CODEC = Codec(
-    Job,
-    Join,
-    Joined,
-    Status,
-    Prefill,
-    Decode,
-    Expect,
-    Yield,
-    Abort,
-    Leave,
-    Offered,
-    Tokens,
-    Report,
-    Failed,
-)

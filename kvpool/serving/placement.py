@@ -1,12 +1,11 @@
 """Choosing workers. It sends nothing, and handles only counts and keys."""
 
-import time
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from hixl import Peer
+from hixl import rpc
 from kvpool.serving.messages import Join
 
 ROLES = ("prefill", "decode", "both")
@@ -20,8 +19,7 @@ class Member:
 
     join: Join
     role: str
-    line: Peer
-    heard_at: float = field(default_factory=time.monotonic)
+    connection: rpc.Connection
     used_blocks: int = 0
     keys: OrderedDict[bytes, None] = field(default_factory=OrderedDict)  # that it has computed
 

@@ -3,10 +3,12 @@
 import itertools
 import time
 from collections.abc import Callable
-from typing import Any
 
+from msgspec.structs import replace
+
+from hixl import rpc
 from hixl.errors import HixlError
-from kvpool.serving.messages import CODEC, Abort, Decode, Expect, Job, Prefill, Report, Yield
+from kvpool.serving.messages import Abort, Decode, Expect, Job, Prefill, Report, Yield
 from kvpool.serving.placement import Member
 from kvpool.serving.request import Request
 
@@ -16,15 +18,13 @@ _job_ids = itertools.count(1)
 class RequestState:
     """Each start and each move is a new job, so whatever is said about an old one is ignored."""
 
-    def __init__(
-        self, request: Request, job: Job, keys: list[bytes], send: Callable[[Member, Any], object]
-    ):
+    def __init__(self, request: Request, job: Job, keys: list[bytes]) -> None:
         self.request, self.keys = request, keys
         self.job_id = self.num_restarts = self.queued_blocks = 0
         self.decoder: Member | None = None  # none while it waits for a worker
         self.source: Member | None = None  # whose KV it is waiting for
         self.progressed_at = time.monotonic()
-        self._template, self._send = job, send
+        self._template = job
         self._orders: list[tuple[Member, int]] = []  # that may still hold blocks
         self._on_offer: Callable[[bytes], None] | None = None
 
@@ -53,7 +53,7 @@ class RequestState:
             self._order(destination, Decode(self._next_job(), ticket))
 
         self._on_offer = go_on
-        self._send(self.decoder, Yield(self.job_id))
+        self.decoder.connection.notify(Yield(self.job_id))
         self._go_to(destination, self.decoder)
 
     def hear_offer(self, ticket: bytes) -> None:
@@ -81,7 +81,7 @@ class RequestState:
     def withdraw(self) -> None:
         """Have every worker drop what it has of this request."""
         for member, job_id in self._orders:
-            self._send(member, Abort(job_id))
+            member.connection.notify(Abort(job_id))
         self._orders, self._on_offer, self.job_id, self.queued_blocks = [], None, 0, 0
         self.decoder = self.source = None
 
@@ -89,17 +89,15 @@ class RequestState:
         self.withdraw()
         self.request._end(reason, error)
 
-    def _next_job(self) -> bytes:
+    def _next_job(self) -> Job:
         self.job_id, answer = next(_job_ids), self.request.tokens
         tokens = (*self.request.prompt, *answer)
         num_wanted = self._template.num_wanted - len(answer)
-        return CODEC.encode(
-            self._template._replace(id=self.job_id, tokens=tokens, num_wanted=num_wanted)
-        )
+        return replace(self._template, id=self.job_id, tokens=tokens, num_wanted=num_wanted)
 
     def _go_to(self, decoder: Member, source: Member | None) -> None:
         self.decoder, self.source, self.request.worker = decoder, source, decoder.join.name
 
-    def _order(self, member: Member, order: Any) -> None:
+    def _order(self, member: Member, order: rpc.Message) -> None:
         self._orders.append((member, self.job_id))
-        self._send(member, order)
+        member.connection.notify(order)

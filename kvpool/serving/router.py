@@ -7,12 +7,12 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import hixl
+from hixl import rpc
+from hixl._native import CHECK_INTERVAL_S
 from hixl.base.closable import Closable
 from hixl.base.settings import Settings
-from hixl.base.work import join
 from hixl.errors import (
     AbortedError,
     HixlError,
@@ -21,11 +21,11 @@ from hixl.errors import (
     UsageError,
     WaitTimeoutError,
 )
+from hixl.transport.addresses import listen_address
 from kvpool.keys import as_tokens, prefix_keys
-from kvpool.mail import Mailroom, is_lost
 from kvpool.paged.spec import CacheSpec, check_compatible
 from kvpool.serving import messages, placement
-from kvpool.serving.messages import CODEC, Job, Join
+from kvpool.serving.messages import Job, Join
 from kvpool.serving.placement import LEAVING, ROLES, Member
 from kvpool.serving.request import Request
 from kvpool.serving.request_state import RequestState
@@ -40,7 +40,7 @@ class WorkerInfo(NamedTuple):
     role: str
     pid: int
     num_requests: int  # that it decodes, or is about to
-    used_blocks: int  # as of its last heartbeat
+    used_blocks: int  # as of its last report
 
 
 class Router(Closable):
@@ -60,14 +60,25 @@ class Router(Closable):
     ) -> None:
         self.hand_over, self.rebalance, self.max_requests = hand_over, rebalance, max_requests
         self._settings = Settings.from_environment()
-        self._members: dict[bytes, Member] = {}  # by their engines' descriptors
+        self._members: dict[rpc.Connection, Member] = {}
         self._journeys: dict[Request, RequestState] = {}
         self._model: Join | None = None  # as the first worker described it
         self._lock, self._closed = threading.RLock(), False
-        self._ticked_at = time.monotonic()
-        self._mail = Mailroom(hixl.Engine(listen=listen), CODEC, self._hear, self._review)
-        self.descriptor, self.address = self._mail.engine.descriptor, self._mail.engine.address
-        self._mail.start()
+        updates = messages.Tokens, messages.Offered, messages.Report, messages.Failed
+        handlers: rpc.Handlers = {
+            Join: self._join,
+            messages.Status: self._on_status,
+            **dict.fromkeys(updates, self._on_update),
+        }
+        address = listen_address(listen, self._settings)
+        self._endpoint = rpc.Endpoint("router", handlers, self._on_disconnect)
+        try:
+            self._endpoint.listen_tcp(address, needs_secret=listen is not None)
+        except BaseException:
+            self._endpoint.close()
+            raise
+        self.descriptor, self.address = self._endpoint.descriptor, str(self._endpoint.address)
+        self._endpoint.every(CHECK_INTERVAL_S, self._check)
 
     @property
     def hand_over(self) -> str:
@@ -128,7 +139,7 @@ class Router(Closable):
                 raise QueueFullError(f"{len(self._journeys)} requests are already under way")
             decoder = None if worker is None else self._member(worker)
             request = Request(tokens, lambda it: self._end(it, "cancelled"))
-            self._journeys[request] = journey = RequestState(request, job, keys, self._send)
+            self._journeys[request] = journey = RequestState(request, job, keys)
             self._start(journey, decoder)
         return request
 
@@ -163,18 +174,15 @@ class Router(Closable):
 
     def close(self) -> None:
         """Fail the requests that are under way, and send the workers home. Twice is harmless."""
-        if self._mail.engine._is_closed():  # as it is for a forked child
+        if self._endpoint.is_closed:  # as it is in a forked child
             return
         with self._lock:
             self._closed = True
             for request in list(self._journeys):
                 self._end(request, "error", AbortedError("the router was closed"))
-            farewells = [self._send(member, messages.Leave()) for member in self._members.values()]
-            self._members.clear()
-        deadline = time.monotonic() + 2
-        for farewell in farewells:
-            join(farewell, deadline - time.monotonic())
-        self._mail.close()
+            while self._members:
+                self._members.popitem()[0].notify(messages.Leave())
+        self._endpoint.close()
 
     def _described(self) -> Join:
         if self._model is None:
@@ -186,9 +194,6 @@ class Router(Closable):
         if name not in staying:
             raise UsageError(f"no worker has the name {name!r}; these do: {', '.join(staying)}")
         return staying[name]
-
-    def _send(self, member: Member, message: Any) -> hixl.Work:
-        return self._mail.send(member.line, message)
 
     def _loads(self) -> Counter[Member | None]:
         return Counter(journey.decoder for journey in self._journeys.values())
@@ -213,14 +218,10 @@ class Router(Closable):
             if journey := self._journeys.pop(request, None):
                 journey.end(reason, error)
 
-    def _hear(self, message: Any, sender: bytes) -> Any:
+    def _on_update(self, connection: rpc.Connection, message: rpc.Message) -> None:
         with self._lock:
-            if isinstance(message, Join):
-                return messages.Joined(self._admit(message, sender))
-            if (member := self._members.get(sender)) is None:  # given up for dead, or dismissed
-                self._mail.send(self._mail.line(sender), messages.Leave())
-                return None
-            member.heard_at = time.monotonic()
+            if (member := self._members.get(connection)) is None:  # it has been dismissed
+                return
             jobs = {journey.job_id: journey for journey in self._journeys.values()}
             match message:
                 case messages.Tokens(ids, tokens):
@@ -234,41 +235,50 @@ class Router(Closable):
                 case messages.Failed(job_id, cause) if job_id in jobs:
                     error = HixlError(f"the model failed on worker {member.join.name!r}: {cause}")
                     self._end(jobs[job_id].request, "error", error)
-                case messages.Status(used_blocks):
-                    member.used_blocks = used_blocks
-            return None
 
-    def _admit(self, join: Join, sender: bytes) -> str:
-        """Returns why not."""
+    def _on_status(self, connection: rpc.Connection, status: messages.Status) -> None:
+        if member := self._members.get(connection):
+            member.used_blocks = status.used_blocks
+
+    def _join(self, connection: rpc.Connection, join: Join) -> None:
+        with self._lock:
+            try:
+                self._check_can_join(join)
+            except UsageError as error:
+                raise UsageError(f"the router refused this worker: {error}") from None
+            self._model = self._model or join
+            self._members[connection] = Member(join, join.role, connection)
+        connection.limit_silence(self._settings.heartbeat_timeout_s)
+
+    def _check_can_join(self, join: Join) -> None:
         first = self._model or join
-        if self._closed or join.role not in ROLES:
-            return "it is closed" if self._closed else f"a role is one of {', '.join(ROLES)}"
+        if self._closed:
+            raise UsageError("it is closed")
+        if join.role not in ROLES:
+            raise UsageError(f"a role is one of {', '.join(ROLES)}")
         if any(member.join.name == join.name for member in self._members.values()):
-            return f"it has a worker named {join.name!r}"
-        try:
-            check_compatible(CacheSpec._decode(join.spec), CacheSpec._decode(first.spec))
-        except UsageError as error:
-            return str(error)
+            raise UsageError(f"it has a worker named {join.name!r}")
+        check_compatible(CacheSpec._decode(join.spec), CacheSpec._decode(first.spec))
         if join.weight_version != first.weight_version:
-            return f"it serves weights {first.weight_version!r}, not {join.weight_version!r}"
-        if self._model and join.max_tokens < self.max_tokens:
-            return f"its cache must hold {self.max_tokens} tokens, as the others' do"
-        self._model, self._members[sender] = first, Member(join, join.role, self._mail.line(sender))
-        return ""
+            raise UsageError(
+                f"it serves weights {first.weight_version!r}, not {join.weight_version!r}"
+            )
+        if join.max_tokens < first.max_tokens:
+            raise UsageError(f"its cache must hold {first.max_tokens} tokens, as the others' do")
 
-    def _review(self) -> None:
+    def _on_disconnect(self, connection: rpc.Connection) -> None:
+        with self._lock:
+            if member := self._members.pop(connection, None):
+                self._lose(member)
+
+    def _check(self) -> None:
+        """Start requests that lack a worker, time out stalled ones, and move running ones."""
         with self._lock:
             now, timeout_s = time.monotonic(), self._settings.timeout_s
-            was_paused, self._ticked_at = now > self._ticked_at + 1, now
-            for sender, member in list(self._members.items()):
-                member.heard_at = now if was_paused else member.heard_at
-                if (
-                    is_lost(member.line)
-                    or now > member.heard_at + self._settings.heartbeat_timeout_s
-                ):
-                    self._lose(self._members.pop(sender))
-                elif member.role == LEAVING and self._drain(member):
-                    self._send(self._members.pop(sender), messages.Leave())
+            for connection, member in list(self._members.items()):
+                if member.role == LEAVING and self._drain(member):
+                    del self._members[connection]
+                    connection.notify(messages.Leave())
             for request, journey in list(self._journeys.items()):
                 if now > journey.progressed_at + timeout_s:
                     late = WaitTimeoutError(f"no token came for {timeout_s:g} s")

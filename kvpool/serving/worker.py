@@ -1,31 +1,28 @@
 """A worker: one process with a model and a cache, which does what its router says."""
 
 import logging
-import math
 import os
 import queue
 import socket
-import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from typing import Any
 from weakref import WeakValueDictionary
 
-import hixl
+from hixl import rpc
 from hixl.base.units import MiB
 from hixl.errors import HixlError, PeerLostError, UsageError
 from kvpool.handover.claim import Claim
 from kvpool.handover.courier import Courier
-from kvpool.mail import Mailroom, is_lost
 from kvpool.paged.cache import PagedCache
 from kvpool.pool.client import connect
 from kvpool.serving import messages
-from kvpool.serving.messages import CODEC, Abort, Decode, Expect, Leave, Prefill, Yield
+from kvpool.serving.messages import Abort, Decode, Expect, Leave, Prefill, Yield
 from kvpool.serving.model import Model
 from kvpool.serving.prefixes import Prefixes
 from kvpool.serving.scheduler import Scheduler, Task
 
 DEFAULT_CACHE_BYTES = 256 * MiB
-_HEARTBEAT_S = 0.5
+_STATUS_PERIOD_S = 0.5
 _IDLE_S = 0.1
 _JOIN_TIMEOUT_S = 10.0
 _POOL_TIMEOUT_S = 5.0
@@ -59,7 +56,6 @@ class Worker:
         self._listen, self._lease_s = listen and f"{listen}:0", lease_s
         self._orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._claims: WeakValueDictionary[int, Claim] = WeakValueDictionary()  # by job
-        self._told_at = math.inf
 
     def run(self, router: bytes | str) -> None:
         """Work for the router with that `descriptor` or `address`, until it says to leave.
@@ -74,18 +70,20 @@ class Worker:
             self._courier = stack.enter_context(
                 Courier(self._cache, lease_s=self._lease_s, listen=self._listen)
             )
-            engine = hixl.Engine(self.name, listen=self._listen)
-            self._mail = stack.enter_context(
-                closing(Mailroom(engine, CODEC, self._hear, self._beat))
-            )
-            self._router = engine.connect(router, timeout_s=_JOIN_TIMEOUT_S)
-            self._mail.start()
+            handlers: rpc.Handlers = {
+                **dict.fromkeys((Prefill, Decode, Expect), self._on_job),
+                **dict.fromkeys((Yield, Leave), lambda _, order: self._orders.put(order)),
+                Abort: self._on_abort,
+            }
+            endpoint = stack.enter_context(rpc.Endpoint("router", handlers))
+            self._router = endpoint.connect(router, "the router")
             self._join()
+            endpoint.every(_STATUS_PERIOD_S, self._send_status)
             scheduler = Scheduler(
                 self._model,
                 self._courier,
                 self._prefixes,
-                self._tell,
+                self._router.notify,
                 lambda: self._orders.put(None),
             )
             self._serve(scheduler)
@@ -103,9 +101,7 @@ class Worker:
             min(int(model.max_tokens), room, messages.MAX_TOKENS),
             tuple(map(int, model.stop_tokens)),
         )
-        if refusal := self._mail.ask(self._router, join, _JOIN_TIMEOUT_S).refusal:
-            raise UsageError(f"the router refused this worker: {refusal}")
-        self._told_at = 0
+        self._router.call(join, _JOIN_TIMEOUT_S)
 
     def _serve(self, scheduler: Scheduler) -> None:
         is_leaving = is_busy = False
@@ -120,10 +116,12 @@ class Worker:
                         scheduler.give_away(job_id)
                     case Leave():
                         is_leaving = True
-            if is_lost(self._router) and self._orders.empty():
-                if is_leaving:
-                    return
-                raise PeerLostError("the router has closed or died")
+            if (failure := self._router.failure) and self._orders.empty():
+                if isinstance(failure, rpc.SilenceError):  # its requests have gone to other workers
+                    _log.warning("hixl: %s", failure)
+                elif not is_leaving:
+                    raise PeerLostError("the router has closed or died")
+                return
             is_busy = scheduler.advance()
 
     def _take_orders(self, timeout_s: float) -> list[Any]:
@@ -133,28 +131,23 @@ class Worker:
             return []
         return [first, *(self._orders.get() for _ in range(self._orders.qsize()))]
 
-    def _hear(self, order: Any, sender: bytes) -> None:
-        """A ticket is claimed here and now, so that it is renewed however busy the model is."""
-        if isinstance(order, Prefill | Decode | Expect):
-            ticket = b"" if isinstance(order, Expect) else order.ticket
-            order = Task(CODEC.decode(order.job), type(order))
-            try:
-                if ticket:
-                    order.claim = self._claims[order.job.id] = self._courier.claim(ticket)
-            except HixlError as error:
-                _log.warning(
-                    "hixl: a hand-over was refused, so the KV will be recomputed: %s", error
-                )
-                if order.kind is Prefill:
-                    return
-        elif isinstance(order, Abort) and (claim := self._claims.get(order.id)):
-            claim.abort("its job was withdrawn")  # the scheduler may be waiting on it
+    def _on_job(self, router: rpc.Connection, order: Prefill | Decode | Expect) -> None:
+        """The ticket is claimed at once, so that its lease lasts however busy the model is."""
+        task = Task(order.job, type(order))
+        try:
+            if not isinstance(order, Expect) and order.ticket:
+                task.claim = self._claims[order.job.id] = self._courier.claim(order.ticket)
+        except HixlError as error:
+            _log.warning("hixl: a hand-over was refused, so the KV will be recomputed: %s", error)
+            if task.kind is Prefill:
+                return
+        self._orders.put(task)
+
+    def _on_abort(self, router: rpc.Connection, order: Abort) -> rpc.Blocking | None:
         self._orders.put(order)
+        if claim := self._claims.get(order.id):  # the scheduler may be waiting for it
+            return rpc.Blocking(lambda: claim.abort("its job was withdrawn"))
+        return None
 
-    def _beat(self) -> None:
-        if time.monotonic() > self._told_at + _HEARTBEAT_S:
-            self._told_at = time.monotonic()
-            self._tell(messages.Status(self._prefixes.num_used))
-
-    def _tell(self, message: Any) -> None:
-        self._mail.send(self._router, message)
+    def _send_status(self) -> None:
+        self._router.notify(messages.Status(self._prefixes.num_used))

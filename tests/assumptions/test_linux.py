@@ -32,7 +32,7 @@ def test_an_owner_whose_queue_is_full_is_slow_and_not_gone():
     name = f"hixl-test-{secrets.token_hex(8)}"
     with unix.bind(f"\0{name}") as listener:
         listener.listen(0)
-        with unix.dial(f"\0{name}", 1):
+        with unix.connect(f"\0{name}", "it", 1):
             with pytest.raises(hixl.WaitTimeoutError):
                 Owner(name, 0.05)
             threading.Timer(0.05, lambda: listener.accept()[0].close()).start()
@@ -43,11 +43,12 @@ def test_a_descriptor_arrives_closed_to_new_programs_and_none_beyond_the_room():
     mine, its = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     reading, writing = os.pipe2(os.O_NONBLOCK)
     with mine, its, open(reading, "rb", buffering=0) as pipe:
-        socket.send_fds(its, [b"!"], [writing] * 3)
+        socket.send_fds(its, [b"!"], [writing] * 9)
         os.close(writing)
-        data, (fd,) = unix.receive(mine, 1, 1)
-        assert data == b"!" and not os.get_inheritable(fd)
-        os.close(fd)
+        data, fds = unix.receive(mine, memoryview(bytearray(1)))
+        assert data == b"!" and len(fds) == 4 and not any(map(os.get_inheritable, fds))
+        for fd in fds:
+            os.close(fd)
         eventually(lambda: pipe.read(1) == b"")  # no copy is left open
 
 

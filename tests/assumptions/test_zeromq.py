@@ -8,14 +8,14 @@ import zmq
 
 import collectives
 from collectives.bootstrap.coordinator import Coordinator
-from collectives.bootstrap.messages import InUseError
 from collectives.bootstrap.session import Session
 from hixl import UsageError, WaitTimeoutError
 from hixl.base.settings import Settings
+from hixl.rpc import InUseError
 from hixl.transport.addresses import LOOPBACK, Address
 from hixl.transport.network import Network
 from launcher import spawn
-from tests.support import HOST_IPS, caught, reserved_port
+from tests.support import HOST_IPS, caught, eventually, reserved_port
 
 
 def test_a_peer_that_holds_the_gil_under_a_full_window_is_not_taken_for_cut_off(hosts, stranger):
@@ -41,7 +41,7 @@ def test_a_signal_does_not_cut_short_the_wait_for_unsent_messages():
     timer = threading.Timer(0.02, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
     with reserved_port() as nobody:
         outlet, since = network.socket(zmq.PUSH, 1), time.monotonic()
-        network.dial(outlet, Address(*nobody.getsockname()))
+        network.connect(outlet, Address(*nobody.getsockname()))
         outlet.send(b"last words")
         outlet.close(linger=300)
         timer.start()
@@ -61,7 +61,7 @@ def test_whoever_takes_a_lost_coordinators_port_is_not_dialled():
             with closing(coordinator):
                 session = Session(network, 0, 10)
             with closing(session):
-                session._thread.join(20)
+                eventually(lambda: session.is_disconnected)
                 time.sleep(0.1)  # for ZeroMQ's own thread to hear of it
                 successor.listen()
                 successor.settimeout(0.4)

@@ -84,7 +84,7 @@ class Leasing(RuleBasedStateMachine):
         self.uses.remove(use)
         self.mover.cache.release([use.block])
         if (loan := use.loan).has_succeeded is None:
-            eventually(lambda: use.claim._id in loan.lease._ended or loan.lease.done())
+            eventually(lambda: use.claim._state._id in loan.lease._ended or loan.lease.done())
             loan.endings.append(went_well)
             loan.pushed |= use.moved
             if loan.num_readers:
@@ -113,7 +113,7 @@ class Leasing(RuleBasedStateMachine):
         """The ticket may be of a lease that has ended."""
         claim, (block,) = self.mover.claim(loan.lease.ticket), self.mover.cache.allocate(1)
         fill(self.mover.cache, block, 0 if loan.num_readers else loan.stamp)
-        eventually(lambda: claim._id in loan.lease._lines or loan.lease.done())
+        eventually(lambda: claim._state._id in loan.lease._attached or loan.lease.done())
         self.uses.append(Use(claim, loan, block))
         self.move(-1, layers)
 
@@ -155,7 +155,9 @@ class Leasing(RuleBasedStateMachine):
     @rule(loan=loans, expires=st.booleans())
     def take_back(self, loan, expires):
         if expires:
-            loan.lease._deadline = 0
+            loan.lease._attached.clear()
+            loan.lease._expires_at = 0
+            loan.lease._expire_if_due()
         else:
             loan.lease.abort()
         self.end_loan(loan, has_succeeded=False)
@@ -169,9 +171,10 @@ class Leasing(RuleBasedStateMachine):
     @while_claimed
     @rule()
     def lose_the_mover(self):
-        """Its engine goes without a word, as at its process's death."""
-        self.mover._mail.close()
+        """Its connections end with no last message, as when its process dies."""
+        self.mover._endpoint.close()
         for use in list(self.uses):
+            use.claim.abort()
             self.end_use(use, went_well=False)
         self.mover.close()
         self.mover = self.courier(100)

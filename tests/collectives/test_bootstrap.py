@@ -10,9 +10,11 @@ import zmq
 import collectives
 import hixl
 from collectives.bootstrap.coordinator import Coordinator
-from collectives.bootstrap.messages import CONTROL, MAX_MESSAGE_BYTES, Hello, Meet
+from collectives.bootstrap.messages import Join, Meet
 from collectives.bootstrap.session import Session
+from hixl.base.codec import VERSION, encode
 from hixl.base.settings import Settings
+from hixl.rpc.zeromq_socket import MAX_FRAME_BYTES
 from hixl.transport.addresses import LOOPBACK, Address
 from hixl.transport.network import Network
 from launcher import spawn
@@ -34,18 +36,18 @@ def pester(kind, address, messages):
 def test_the_coordinator_refuses_strangers_and_serves_on():
     with closing(Coordinator(Address(LOOPBACK, 0), SETTINGS)) as coordinator:
         address, meeting = coordinator.address, Meet("key", (0,), b"value")
-        forged = CONTROL.encode(meeting._replace(value=b"forged"))
+        forged = encode(("Meet", 1, Meet("key", (0,), b"forged")))
         junk = [
             [b""],
             [pickle.dumps(print)],
             [forged],
             [b"a", b"b"],
-            [bytes(MAX_MESSAGE_BYTES + 1)],
+            [bytes(MAX_FRAME_BYTES + 2000)],
         ]
         pester(zmq.DEALER, address, junk)
         with (
-            closing(Network(address, Settings(secret="another"))) as network,
-            pytest.raises(hixl.UsageError, match="secret is not this job's"),
+            closing(Network(address, Settings(secret="another job's secret"))) as network,
+            pytest.raises(hixl.UsageError, match="has another secret"),
         ):
             Session(network, 0, 10)
         with (
@@ -102,11 +104,13 @@ def test_a_rank_that_goes_before_its_greeting_is_read_counts_as_lost(stranger):
     address = Address(*host("tuple(coordinator.address)"))
     for party in range(8):
         network = Network(address, SETTINGS)
-        with closing(network), network.socket(zmq.DEALER, MAX_MESSAGE_BYTES, linger=5000) as rank:
-            network.dial(rank, address)
-            rank.send(CONTROL.encode(Hello(b"no token", party, 0, ())))
+        with closing(network), network.socket(zmq.DEALER, MAX_FRAME_BYTES, linger=5000) as rank:
+            network.connect(rank, address)
+            rank.send(encode(("hello", 0, (VERSION, b"no token"))))
             rank.recv()  # a refusal, so the connection stands
             host.pause()
-            rank.send(CONTROL.encode(Hello(network.token("control"), party, 0, ())))
+            token = network.token("rpc", "coordinator", address.port)
+            rank.send(encode(("hello", 0, (VERSION, token))))
+            rank.send(encode(("Join", 1, Join(party, 0, ()))))
         host.resume()
     eventually(lambda: host("sorted(coordinator._lost)") == list(range(8)))

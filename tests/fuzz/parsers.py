@@ -9,11 +9,11 @@ import asyncio
 import gzip
 import importlib
 import json
+import logging
 import os
 import re
 import secrets
-import socket
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import get_args
@@ -30,7 +30,8 @@ from collectives.bootstrap.coordinator import Coordinator
 from collectives.diagnosis import diagnose, export_timeline
 from collectives.runtime import tuning
 from collectives.runtime.topology import Topology
-from hixl.base.codec import DecodeError
+from hixl import rpc
+from hixl.base.codec import DecodeError, decode, encode
 from hixl.base.settings import Settings
 from hixl.base.units import KiB, parse_bytes
 from hixl.engine.messages import Descriptor
@@ -49,8 +50,6 @@ from kvpool.pool import messages as pool_messages
 from kvpool.pool.disk import Disk
 from kvpool.pool.index import Entry
 from kvpool.pool.replay import read_trace, replay
-from kvpool.pool.session import Session
-from kvpool.pool.tiers import Tiers
 from kvpool.serving import Cluster
 from kvpool.serving.text import Bytes
 from tests.collectives import test_ranktable as tables
@@ -58,7 +57,7 @@ from tests.collectives.diagnosis import test_sources as sources
 from tests.fuzz import forms, links
 from tests.fuzz.forms import Parser
 from tests.kvpool.kv import SPEC, scattered
-from tests.support import ROOT
+from tests.support import ROOT, eventually
 
 
 def _text(data):
@@ -68,10 +67,10 @@ def _text(data):
 # Messages.
 
 
-def _protocols():
+def _codecs():
     for package in ("hixl", "collectives", "kvpool", "launcher"):
         for path in sorted((ROOT / package).rglob("*.py")):
-            for name in re.findall(r"^(\w+) = Protocol\(", path.read_text(), re.MULTILINE):
+            for name in re.findall(r"^(\w+) = Codec\(", path.read_text(), re.MULTILINE):
                 yield ".".join(path.relative_to(ROOT).with_suffix("").parts), name
 
 
@@ -81,8 +80,8 @@ def _example(annotation):
     return {bool: True, int: 300, float: 1.5, str: "text", bytes: b"bytes"}[annotation]
 
 
-def wire(module, name, folder):
-    protocol = getattr(importlib.import_module(module), name)
+def encoded_values(module, name, folder):
+    codec = getattr(importlib.import_module(module), name)
 
     def has_type(value, annotation):
         if parameters := get_args(annotation):
@@ -90,81 +89,99 @@ def wire(module, name, folder):
         return type(value) is annotation
 
     def read(data):
-        message = protocol.decode(data)
-        assert all(map(has_type, message, type(message).__annotations__.values()))
+        value = codec.decode(data)
+        assert all(map(has_type, value, type(value).__annotations__.values()))
 
-    messages = [cls(*map(_example, schema)) for cls, schema in protocol._schemas]
-    yield Parser(list(map(protocol.encode, messages)), read, forms.MSGPACK, DecodeError)
+    values = [cls(*map(_example, cls.__annotations__.values())) for cls in codec._types.values()]
+    yield Parser(list(map(codec.encode, values)), read, forms.MSGPACK, DecodeError)
+
+
+def _frames(*messages):
+    return [encode((type(each).__name__, 1000, each)) for each in messages]
+
+
+@contextmanager
+def _no_handler_bug():
+    """The RPC layer logs an error if a handler raises what is not one of hixl's errors."""
+    records, log = [], logging.getLogger("hixl")
+    log.addFilter(keep := lambda record: record.levelno >= logging.ERROR and records.append(record))
+    try:
+        yield
+    finally:
+        log.removeFilter(keep)
+    assert not [record.exc_info for record in records]
 
 
 def pool_requests(folder):
-    """Whatever a client says between a reservation and its commit, it leaves nothing pinned."""
-    tiers, said, keys = Tiers(4 * KiB, "adaptive", None, 0), pool_messages, bytes(range(32))
-    reserve = said.Reserve(1, keys, said.pack([100, 1000]), bytes(8))
+    """Whatever a client sends between a reservation and its commit, it leaves nothing pinned."""
+    said, keys = pool_messages, bytes(range(32))
+    reserve = partial(said.Reserve, keys=keys, sizes=said.pack([100, 1000]), version=bytes(8))
 
     def read(data):
-        client, line = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with client, line:
-            client.send(said.CLIENTS.encode(reserve))
-            client.send(data[: 100 * KiB])
-            client.send(said.CLIENTS.encode(said.Commit(9, 1)))
-            client.shutdown(socket.SHUT_WR)
-            Session(line, tiers, None, dict).serve()
-        sizes = [max(entry.nbytes, 1) for entry in tiers.store.index.entries.values()]
-        assert tiers.store.index.pinned_bytes == 0
-        assert tiers.store.used_bytes == sum(-(-size // 64) * 64 for size in sizes)
+        with _no_handler_bug():
+            client = rpc.BlockingConnection(said.socket_name(pool.address), "the pool", 60)
+            client.call(said.Contains(b""), 60)
+            client.notify(reserve(1))
+            client._socket.send(data[: 100 * KiB], ())
+            with suppress(hixl.HixlError):
+                client.call(said.Commit(1), 60)
+            del client
+            eventually(lambda: not pool._parts[0].store._holds)
+        store = pool._parts[0].store
+        sizes = [max(entry.nbytes, 1) for entry in store.index.entries.values()]
+        assert store.index.pinned_bytes == 0
+        assert store.used_bytes == sum(-(-size // 64) * 64 for size in sizes)
 
-    requests = [
-        *(kind(2, keys) for kind in (said.Lookup, said.Contains, said.Pin, said.Remove)),
-        *(reserve._replace(serial=2), said.Commit(2, 1), said.Release(1)),
-        said.Invalidate(2, bytes(8)),
-    ]
-    yield Parser(list(map(said.CLIENTS.encode, requests)), read, forms.MSGPACK)
+    frames = _frames(
+        *(kind(keys) for kind in (said.Lookup, said.Contains, said.Remove)),
+        *(said.Pin(2, keys), reserve(2), said.Commit(1), said.Release(1)),
+        said.Invalidate(bytes(8)),
+    )
+    frames += [encode((kind, 1, ("UsageError", ""))) for kind in ("cancel", "error", "close")]
+    with kvpool.Pool(4 * KiB) as pool:
+        yield Parser(frames, read, forms.MSGPACK, error=())
 
 
 def coordinator_requests(folder):
-    """Whatever one party says, the coordinator goes on serving the next."""
+    """Whatever one party sends, the coordinator goes on serving the next."""
     said, settings = control, Settings(secret="a secret for the fuzzer")
 
     def read(data):
         with (
+            _no_handler_bug(),
             closing(Coordinator(Address(LOOPBACK, 0), settings)) as coordinator,
             closing(Network(coordinator.address, settings)) as network,
-            closing(control_session.Session(network, -1, 60, hosted=[0, 1])) as speaker,
         ):
-            speaker.send(said.Meet("key", (-1, 0), b""))
-            speaker._outbox.put(data)
-            speaker.close()
+            with closing(control_session.Session(network, -1, 60, local_ranks=[0, 1])) as sender:
+                sender.send(said.Meet("key", (-1, 0), b""))
+                sender._coordinator._socket.send(data, ())
             with closing(control_session.Session(network, -2, 60)) as witness:
                 assert witness.meet(said.Meet("own", (-2,), b"!"), 60).values == (b"!",)
 
-    requests = [
+    frames = _frames(
         *(said.Meet("key", (-1, 0), b"value"), said.Withdraw("key"), said.Victim((0, 1))),
-        *(said.Tell((-1, 0), said.NOTICES.encode(said.Probe(1))), said.Clock(1, 0)),
-        *(said.Exited(0, 1, 3, "exited", "last words", True), said.Bye("OSError")),
-    ]
-    yield Parser(list(map(said.CONTROL.encode, requests)), read, forms.MSGPACK, error=())
+        *(said.Forward((-1, 0), said.NOTICES.encode(said.Probe(1))), said.GetTime()),
+        *(said.Exited(0, 1, 3, "exited", "output", True), said.Leave("OSError")),
+    )
+    yield Parser(frames, read, forms.MSGPACK, error=())
 
 
-def news_of_a_lease(folder):
-    """A push counts as done only if the news names every layer and head."""
-    said, (cache, blocks) = handover, scattered(SPEC, 40)
-    whole = said.Finished(0, 1, tuple(SPEC.heads), tuple(range(SPEC.num_layers)))
+def end_of_a_claim(folder):
+    """A push counts as done only if its message names every layer and head."""
+    cache, blocks = scattered(SPEC, 40)
+    whole = handover.Finish(0, 1, tuple(SPEC.heads), tuple(range(SPEC.num_layers)))
 
     def read(data):
         lease = courier.expect(blocks, 40)
         try:
-            if not isinstance(news := said.CODEC.decode(data), said.Ticket):
-                news = news._replace(lease=Ticket.decode(lease.ticket).lease)
-            courier._hear(news, courier._engine.descriptor)
+            lease.finish_claim(finish := decode(data, handover.Finish))
             if lease.done() and lease.error() is None:
-                assert (set(news.heads), set(news.layers)) == (set(whole.heads), set(whole.layers))
+                assert {*finish.heads} == {*whole.heads} and {*finish.layers} == {*whole.layers}
         finally:
             lease.abort()
 
-    samples = [said.CODEC.encode(each) for each in (whole, said.Abandoned(0, 1, "a reason"))]
     with kvpool.Courier(cache) as courier:
-        yield Parser(samples, read, forms.MSGPACK, DecodeError)
+        yield Parser([encode(whole)], read, forms.MSGPACK, DecodeError)
 
 
 def http_bodies(route, body, folder):
@@ -404,7 +421,7 @@ _TABLES = [name for name in sources.FORMS if name not in ("json", "phases", "log
 
 # Each with its number of mutants in the tests. Those that cost more get fewer.
 PARSERS = {
-    **{".".join(each): (200, partial(wire, *each)) for each in _protocols()},
+    **{".".join(each): (200, partial(encoded_values, *each)) for each in _codecs()},
     "ZMTP frames": (500, links.zmtp_frames),
     "engine controls": (300, links.engine_controls),
     "engine transfers": (300, links.engine_transfers),
@@ -412,7 +429,7 @@ PARSERS = {
     "coordinator requests": (60, coordinator_requests),
     "frames of a peer": (60, links.messages_of_a_peer),
     "tuning file": (300, tuning_file),
-    "news of a lease": (200, news_of_a_lease),
+    "end of a claim": (200, end_of_a_claim),
     "completion": (100, partial(http_bodies, "/v1/completions", {"prompt": [1, 2]})),
     "chat": (100, partial(http_bodies, "/v1/chat/completions", {"messages": _MESSAGES})),
     "buffer handle": (500, buffer_handle),

@@ -1,6 +1,7 @@
 from typing import NamedTuple
 
 import msgpack
+import numpy as np
 import pytest
 
 from hixl import UsageError
@@ -18,12 +19,17 @@ CODEC = Codec(Sample)
 
 @pytest.mark.parametrize(
     "value",
-    [7, [], [2, 0, "a", []], [1, 1, "a", []], [1, -1, "a", []], [1, 0, "a"], [1, 0, b"a", []],
-     [1, 0, "a", [True]], [1, 0, [], []], {"a": 1, "b": 2}],
+    [7, [], [1, "Sample", ["a", []]], [2, "Other", ["a", []]], [2, "Sample", ["a"]],
+     [2, "Sample", [b"a", []]], [2, "Sample", ["a", [True]]], [2, "Sample", [[], []]], {"a": 1}],
 )  # fmt: skip
 def test_a_message_off_its_schema_is_refused(value):
     with pytest.raises(DecodeError):
         CODEC.decode(msgpack.packb(value))
+
+
+def test_a_value_keeps_its_type_and_subclasses_of_str_count_as_text():
+    assert CODEC.decode(msgpack.packb([2, "Sample", ["a", [1]]])) == Sample("a", (1,))
+    assert type(CODEC.decode(CODEC.encode(Sample(np.str_("a"), ()))).name) is str
 
 
 def test_settings_survive_the_environment():

@@ -9,7 +9,7 @@ import pytest
 
 import hixl
 from hixl.base.units import MiB
-from hixl.memory.protocol import CODEC, Handle, Stale
+from hixl.memory.protocol import CODEC, Handle
 from tests.support import eventually, needs
 
 
@@ -98,8 +98,10 @@ def test_a_damaged_handle_is_refused(device):
             hixl.open_buffer(bad)
 
 
-@pytest.mark.parametrize("frame", [b"\xc1", b"x" * 50_000, CODEC.encode(Stale(1))], ids=len)
-def test_the_owner_hangs_up_on_nonsense_and_serves_on(device, frame):
+@pytest.mark.parametrize(
+    "frame", [b"\xc1", b"x" * 50_000, CODEC.encode(Handle("", 1, "", ()))], ids=len
+)
+def test_the_owner_disconnects_on_nonsense_and_serves_on(device, frame):
     buffer = device.zeros(8)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as client:
         client.connect("\0" + CODEC.decode_with_checksum(buffer.export()).address)

@@ -61,24 +61,26 @@ def sabotaged():
     act, move = os.environ["SABOTAGE"], Claim._move
 
     def move_in_halves(claim, pushes, blocks, layers, start):
-        for layer in range(claim._cache.spec.num_layers) if layers is None else layers:
+        for layer in range(claim._state._cache.spec.num_layers) if layers is None else layers:
             if act == "corrupt" and pushes:
-                claim._cache.planes(layer)[1][blocks] *= -1
+                claim._state._cache.planes(layer)[1][blocks] *= -1
             move(claim, pushes, blocks, [layer], start)
             claim.wait()
             if act == "corrupt" and not pushes:
-                claim._cache.planes(layer)[1][blocks] *= -1
+                claim._state._cache.planes(layer)[1][blocks] *= -1
             if act != "corrupt" and layer == 1:
                 kill(claim)
+
+    def holder_pid(claim):
+        ticket = claim._state._holders[0].ticket
+        return int(claim._state._engine.connect(ticket.regions[0]).name.split("/")[1])
 
     def kill(claim):
         try:
             os.mkdir(os.environ["SABOTAGE_MARK"])
         except FileExistsError:
             return
-        victim = (
-            os.getpid() if act == "kill mover" else int(claim._shares[0].line.name.split("/")[1])
-        )
+        victim = os.getpid() if act == "kill mover" else holder_pid(claim)
         os.kill(victim, signal.SIGKILL)
         time.sleep(0.2)
 

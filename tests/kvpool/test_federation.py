@@ -107,12 +107,16 @@ def test_a_restarted_directory_fills_again_by_itself(near, far, directory):
     assert get(near, KEYS) == [True] * 6
 
 
-def test_a_loan_that_ran_out_is_a_miss(near, far):
-    lender, other = far()
-    lender.run("""
-        from kvpool.pool.federation import Federation
-        lend = Federation._lend
-        Federation._lend = lambda it, *rest: (lent := lend(it, *rest), it._recall(lent.loan))[0]
+def test_a_value_whose_pin_ended_during_the_read_is_a_miss(near, far):
+    holder, other = far()
+    holder.run("""
+        from kvpool.pool.holds import Holds
+        add = Holds.add
+        def add_and_disconnect(holds, peer, *rest):
+            if not peer.pid:
+                peer.close()
+            return add(holds, peer, *rest)
+        Holds.add = add_and_disconnect
     """)
     put(other, KEYS)
     eventually(lambda: near.lookup(KEYS) == 6)

@@ -1,5 +1,6 @@
 """Hand-overs: never wrong bytes, and never a leaked block."""
 
+import asyncio
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,7 +11,9 @@ import pytest
 import hixl
 import kvpool
 from hixl.base.work import join
+from hixl.engine.region import registration_of
 from kvpool import Courier, LeaseLostError, PagedCache
+from kvpool.handover.messages import Abandon, Attach, Finish
 from tests.kvpool.kv import SPEC, load, scattered, share, store, truth
 from tests.support import caught, eventually
 
@@ -216,7 +219,7 @@ def test_the_blocks_come_back_whatever_becomes_of_the_other_side(side, other, mo
     lease = getattr(courier, mode)(blocks, NUM_TOKENS)
     courier.cache.release(blocks)
     process.run(f"claim = courier.claim({lease.ticket})")
-    eventually(lambda: lease._lines)
+    eventually(lambda: lease._attached)
     process("claim.abort('no longer wanted')") if fate == "abort" else getattr(process, fate)()
     expected = {"abort": "no longer wanted", "kill": "died", "pause": "expired"}[fate]
     assert expected in str(caught(lease.wait, 20)) and is_all_free(courier)
@@ -232,16 +235,15 @@ def test_an_aborted_push_cannot_touch_the_next_request(side, other, transport, f
     writer, (courier, blocks) = other(BIG), side(BIG, 16)
     cache, lease = courier.cache, courier.expect(blocks, 16)
     cache.release(blocks)
-    writer.tell(
-        f"[claim.push(blocks) or claim.wait() for claim in [courier.claim({lease.ticket})] * 10**6]"
-    )
+    writer.tell(f"[claim.push(blocks).wait() for claim in [courier.claim({lease.ticket})] * 10**6]")
     eventually(lambda: cache.planes(0)[0][blocks[0]].any())
 
     def is_stalled_in_a_write():
         writer.resume()
         time.sleep(0.003)
         writer.pause()
-        return transport == "zmq" or not all(gate.is_idle() for gate in lease._regions[0]._gates())
+        gates = registration_of(lease._regions[0]).gates()
+        return transport == "zmq" or not all(gate.is_idle() for gate in gates)
 
     eventually(is_stalled_in_a_write)
     lease.abort()
@@ -271,21 +273,56 @@ def test_a_dead_holder_fails_the_claim_and_frees_its_blocks(side, other):
 
 
 def test_late_and_repeated_notices_do_no_harm(side):
-    from kvpool.handover.messages import Abandoned, Finished, Renew
-
     (holder, blocks), (reader, _) = side(), side()
     holder.lend(blocks, 1).abort()
-    lease, line = (
-        holder.lend(blocks, 1, num_readers=2),
-        reader._mail.line(holder._engine.descriptor),
-    )
-    for notice in [Renew(0, 5), Abandoned(0, 5, "late"), Finished(1, 5, (), ()), Renew(1, 5)] * 2:
-        reader._mail.send(line, notice).wait()
-    line.notify(b"nonsense").wait()
+    lease = holder.lend(blocks, 1, num_readers=2)
+    connection = reader._endpoint.connect(holder._endpoint.descriptor, "the holder")
+    for message in [Attach(0, 5), Abandon(0, 5, "late"), Finish(1, 5, (), ()), Attach(1, 5)] * 2:
+        connection.notify(message)
+    connection.call(Finish(0, 5, (), ()), 20)
     assert not join(lease, 0.2) and holder.cache.references(blocks[0]) == 2
     reader.claim(lease.ticket).finish()
     lease.wait(20)
     assert holder.cache.references(blocks[0]) == 1
+
+
+@pytest.mark.parametrize("mode", ["pull", "push"])
+def test_a_claim_can_be_polled_awaited_and_called_back(side, mode):
+    whole, called = truth(SPEC, NUM_TOKENS), []
+    (sender, its), (receiver, blocks) = side(whole=whole), side()
+    lease = sender.lend(its, NUM_TOKENS) if mode == "pull" else receiver.expect(blocks, NUM_TOKENS)
+    mover, own = (receiver, blocks) if mode == "pull" else (sender, its)
+
+    async def move(claim, layer):
+        getattr(claim, mode)(own, [layer])
+        await claim
+
+    with mover.claim(lease.ticket) as claim:
+        getattr(claim, mode)(own, [0]).add_done_callback(called.append)
+        eventually(lambda: called and called[0].error() is None)
+        asyncio.run(move(claim, 1))
+        getattr(claim, mode)(own, [2])
+        eventually(claim.done)
+        assert np.array_equal(load(receiver.cache, blocks, NUM_TOKENS), whole)
+    lease.wait(20)
+    assert claim.done() and not claim.completion().cancel() and not lease.cancel()
+
+
+def test_a_pull_from_a_stopped_holder_times_out_and_can_be_cancelled(side, other):
+    holder, (courier, blocks) = other(lease_s=500), side()
+    claim = courier.claim(holder(f"(lease := courier.lend(blocks, {NUM_TOKENS})).ticket"))
+    holder("lease.cancel(), (lease := courier.lend(blocks, 1)).ticket[:0]")
+    assert holder("courier.lend(blocks, 1).cancel()") is True
+    assert isinstance(caught(claim.pull(blocks).wait, 20), LeaseLostError)
+
+    claim = courier.claim(holder("lease.ticket"))
+    courier.claim(holder("courier.lend(blocks, 1).ticket")).pull(blocks)  # opens the cache
+    holder.pause()
+    pulling = claim.completion()  # it has yet to open the lease's guard
+    assert not pulling.done() and isinstance(caught(claim.wait, 0.1), hixl.WaitTimeoutError)
+    assert pulling.cancel() and isinstance(caught(pulling.wait), hixl.AbortedError)
+    holder.resume()
+    assert holder("lease.wait(20)") == "LeaseLostError" and "cancelled" in holder("last_error")
 
 
 def test_a_dropped_claim_frees_both_sides(side):

@@ -1,5 +1,6 @@
 """One host's pool, in memory."""
 
+import os
 import socket
 import textwrap
 import threading
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 
 import hixl
 import kvpool
+from hixl import rpc
 from hixl.base.units import KiB, MiB
 from kvpool import Pool, connect, prefix_keys
 from kvpool.pool import messages
@@ -235,23 +237,46 @@ def test_a_lost_pool_costs_misses_until_there_is_another(stranger, caplog):
         assert put(client, ["a"]) == get(client, ["a"]) == [True]
 
 
-@pytest.mark.parametrize(
-    "frame",
-    [
-        b"\xc1",
-        b"x" * 200_000,
-        messages.Pin(1, b"odd"),
-        messages.Commit(1, 9),
-        messages.Reserve(1, bytes(16), b"", bytes(8)),
-    ],
-    ids=range(5),
-)
-def test_the_pool_hangs_up_on_nonsense_and_serves_on(pool, client, frame):
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line:
-        line.connect(messages.socket_name(pool.address))
-        line.send(frame if type(frame) is bytes else messages.CLIENTS.encode(frame))
-        assert line.recv(100) == b""
+@pytest.mark.parametrize("frame", [b"\xc1", b"x" * 200_000], ids=len)
+def test_the_pool_disconnects_on_nonsense_and_serves_on(pool, client, frame):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as raw:
+        raw.connect(messages.socket_name(pool.address))
+        raw.send(frame)
+        assert raw.recv(100) == b""
     assert put(client, ["a"]) == [True]
+
+
+def test_a_request_that_makes_no_sense_is_refused(pool):
+    raw = rpc.BlockingConnection(messages.socket_name(pool.address), "the pool", 10)
+    raw.call(messages.Pin(1, bytes(16)), 10)
+    for request in (
+        messages.Pin(2, b"odd"),
+        messages.Pin(1, bytes(16)),
+        messages.Commit(9),
+        messages.Reserve(2, bytes(16), b"", bytes(8)),
+        messages.Reserve(2, bytes(16), messages.pack([-1]), bytes(8)),
+    ):
+        assert isinstance(caught(raw.call, request, 10), hixl.UsageError)
+
+
+def test_a_slow_disk_delays_no_other_client(tmp_path, monkeypatch):
+    with Pool(MiB, disk=tmp_path / "disk", disk_bytes=MiB) as pool:
+        slow, other, release = connect(pool.address), connect(pool.address), threading.Event()
+        put(other, ["a"])
+        # A write renames its file under the disk's lock.
+        monkeypatch.setattr(os, "replace", lambda *names: release.wait(60) and os.rename(*names))
+        (writer := threading.Thread(target=put, args=[slow, ["b"]])).start()
+        eventually(lambda: list(tmp_path.glob("disk/*/draft-*")))
+        assert get(other, ["a"]) == [True] and other.lookup(["a", "b"]) == 1
+        assert writer.is_alive()
+        release.set(), writer.join()
+        assert get(other, ["b"]) == [True]
+
+
+def test_clients_cost_the_pool_no_threads(pool):
+    before = threading.active_count()
+    clients = [connect(pool.address) for _ in range(50)]
+    assert clients[0].stats()["num_clients"] == 50 and threading.active_count() <= before
 
 
 def test_keys_are_fixed_and_differ_wherever_the_kv_would(stranger):
@@ -317,4 +342,5 @@ def test_a_call_that_timed_out_holds_nothing(stranger):
     server.pause()
     assert isinstance(caught(put, client, list(map(str, range(4096))), 8), hixl.WaitTimeoutError)
     server.resume()
-    eventually(lambda: server("pool.stats()['num_clients'], pool.stats()['used_bytes']") == (0, 0))
+    eventually(lambda: server("pool._parts[1]._holds._holds != {}"))  # it has read the request
+    eventually(lambda: server("pool.stats()['pinned_bytes'], pool.stats()['used_bytes']") == (0, 0))
