@@ -141,15 +141,19 @@ def simulated_trials(num_trials, seed, root):
         rng, size = random.Random(f"{seed} {number}"), 16 << number % 7
         share, rank = rng.choice(SHARES), rng.randrange(size)
         faults = {
-            "steady": simulated.Trouble(share, (rank,)),
-            "onset": simulated.Trouble(share, (rank,), start=rng.randrange(20, 80)),
-            "intermittent": simulated.Trouble(share, (rank,), every=rng.choice([3, 5, 8])),
-            "server": simulated.Trouble(share, tuple(range(rank // 8 * 8, rank // 8 * 8 + 8))),
-            "half": simulated.Trouble(share, tuple(rng.sample(range(size), size // 2))),
-            "link": simulated.Trouble(share, receiver=rank),
+            "steady": simulated.SimulatedFault(share, (rank,)),
+            "onset": simulated.SimulatedFault(share, (rank,), start=rng.randrange(20, 80)),
+            "intermittent": simulated.SimulatedFault(share, (rank,), every=rng.choice([3, 5, 8])),
+            "server": simulated.SimulatedFault(
+                share, tuple(range(rank // 8 * 8, rank // 8 * 8 + 8))
+            ),
+            "half": simulated.SimulatedFault(share, tuple(rng.sample(range(size), size // 2))),
+            "link": simulated.SimulatedFault(share, receiver=rank),
         }
         name, fault = (
-            rng.choice(list(faults.items())) if number % 3 else ("healthy", simulated.Trouble())
+            rng.choice(list(faults.items()))
+            if number % 3
+            else ("healthy", simulated.SimulatedFault())
         )
         wanted = {("slow_rank", each) for each in fault.ranks}
         if fault.receiver is not None:

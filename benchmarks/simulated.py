@@ -19,7 +19,7 @@ _WITHIN_S, _ACROSS_S = 2e-4, 3e-3
 
 
 @dataclass(frozen=True)
-class Trouble:
+class SimulatedFault:
     """The simulated fault: `ranks` are late, or the link into `receiver` is slow.
 
     The delay is `share` of a step, in every `every`-th step from step `start` on.
@@ -36,7 +36,7 @@ def sender_to(receiver, size):
     return (receiver - _TENSOR) % size
 
 
-def simulate(folder, size, num_operations, trouble=Trouble(), jitter=0.02, seed=0):
+def simulate(folder, size, num_operations, trouble=SimulatedFault(), jitter=0.02, seed=0):
     rng, ranks = np.random.default_rng(seed), np.arange(size)
     arrivals, ends, transits = np.zeros((3, num_operations, size))
     now_s = rng.uniform(0, 20, size)  # start-up takes much longer on some ranks
@@ -99,4 +99,6 @@ def _dump(rank, size, arrivals, ends, transits, offset_s, rate):
     server = f"server{rank // _SERVER}"
     process = Process(rank, size, "simulated", 0, server, host=server, started_ns=zero_ns)
     waits = np.concatenate([within, across])
-    return Dump(process, operations, waits, ("", "all_reduce"), groups, fate="exited with status 0")
+    return Dump(
+        process, operations, waits, ("", "all_reduce"), groups, exit_reason="exited with status 0"
+    )

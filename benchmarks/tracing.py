@@ -13,7 +13,7 @@ import numpy as np
 
 import collectives
 import launcher
-from benchmarks.simulated import Trouble, simulate
+from benchmarks.simulated import SimulatedFault, simulate
 from benchmarks.turns import in_turns
 from hixl.base.units import KiB
 from hixl.trace.recorder import current_recorder
@@ -49,7 +49,7 @@ def recording_cost(nbytes, rounds):
 def diagnose_at(size, num_operations):
     """The command's seconds and peak bytes."""
     with tempfile.TemporaryDirectory() as folder:
-        simulate(Path(folder), size, num_operations, Trouble(0.2, (77,)))
+        simulate(Path(folder), size, num_operations, SimulatedFault(0.2, (77,)))
         command = [sys.executable, "-c", _COMMAND, "diagnose", "--json", folder]
         since = time.perf_counter()
         done = subprocess.run(command, capture_output=True, text=True, check=True)

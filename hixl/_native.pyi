@@ -116,7 +116,7 @@ class Signal:
 class LinkState(Enum):
     OPEN = 0
     REFUSED = 1  # nothing listens at the address
-    HUNG_UP = 2  # disconnected
+    DISCONNECTED = 2  # disconnected
     BROKEN = 3  # the peer violated the wire format
 
 class Channel:
@@ -158,7 +158,7 @@ class Transport:
         /,
     ) -> Transport: ...
     def listen(self, ip: str, port: int, /) -> Listener: ...
-    def dial(self, ip: str, port: int, /) -> Channel:
+    def connect(self, ip: str, port: int, /) -> Channel:
         """Start to connect. This does not block."""
 
 NUM_SIZE_CLASSES: int
@@ -265,7 +265,7 @@ class Core:
     def shared_bytes(size: int, slot_bytes: int, /) -> int: ...
     @staticmethod
     def reserved_bytes(size: int, slot_bytes: int, /) -> int: ...
-    def is_inside(self) -> bool:
+    def holds_lock(self) -> bool:
         """Whether the calling thread holds the core's lock, as a user's kernel does."""
     def is_busy(self) -> bool: ...
     def use_table(self, table: Table, /) -> None:
@@ -352,7 +352,7 @@ class CollectiveCall(Call):
 class Failure(Enum):
     CANCELLED = 0
     MISMATCH = 1
-    GIVEN_UP = 2  # the peer cancelled its side
+    CANCELLED_BY_PEER = 2  # the peer cancelled its side
     BROKEN = 3
     TOO_MANY = 4
 
@@ -529,7 +529,7 @@ def extents(arrays: list[Any], /) -> bytes:
 MAX_WAITING: int  # exchanges on one link
 MAX_WAITING_BYTES: int  # of control messages on one link
 
-class AnswerCode(Enum):
+class ReplyCode(Enum):
     ACCEPTED = 0
     STALE = 1
     READ_ONLY = 2
@@ -549,7 +549,7 @@ class Exchange(_Task):
 
     id: Final[int]
     failure: Final[ExchangeFailure]
-    code: Final[AnswerCode]
+    code: Final[ReplyCode]
     def start(self, work: object, registry: dict[Any, None], signal: Signal, /) -> bool:
         """Put `work` into `registry`, and start. Return False if the link's queue is full."""
 
@@ -568,7 +568,7 @@ class EngineLink:
 
 class EngineClient:
     def __init__(self, signal: Signal, /) -> None: ...
-    def dial(self, transport: Transport, ip: str, port: int, /) -> EngineLink: ...
+    def connect(self, transport: Transport, ip: str, port: int, /) -> EngineLink: ...
     def close(self) -> None: ...
 
 class EngineServer:
@@ -581,7 +581,7 @@ class EngineServer:
         """Return when the region was last read or written, by `time.monotonic`, or 0."""
     def take_controls(self) -> list[tuple[int, int, bytes]]:
         """Take the queued control messages, each with its connection and its serial number."""
-    def answer(self, connection: int, serial: int, message: bytes, /) -> None: ...
+    def reply(self, connection: int, serial: int, message: bytes, /) -> None: ...
     def close(self, linger_s: float, /) -> None: ...
 
 class Launches:

@@ -130,14 +130,14 @@ class Attempt:
     ) -> None:
         self._selector.unregister(pidfd)
         self._running.remove(rank)
-        status, how = status_of(self._processes.reap(process))
+        status, reason = status_of(self._processes.reap(process))
         for relay in relays:
             relay.drain()
         last_output = relays[1].last_output() if status else ""
         if self.interruption:  # also for status 0, or other hosts would report success
-            status, how = self.interruption.status, "was stopped by its launcher"
-        self._exit_reasons[rank] = "was stopped by its launcher" if self._stopping else how
-        self._session.send(Exited(self._number, rank, status, how, last_output, self._stopping))
+            status, reason = self.interruption.status, "was stopped by its launcher"
+        self._exit_reasons[rank] = "was stopped by its launcher" if self._stopping else reason
+        self._session.send(Exited(self._number, rank, status, reason, last_output, self._stopping))
 
     def _handle_events(self) -> None:
         os.eventfd_read(self._events.fd)
@@ -160,7 +160,7 @@ class Attempt:
             self._failed_at = min(self._failed_at, time.monotonic())
         elif ended.status and not self._stopping and not self._all_have_exited():
             self._console.print_message(
-                f"rank {ended.rank} {ended.how}; the other ranks keep running"
+                f"rank {ended.rank} {ended.reason}; the other ranks keep running"
             )
 
     def _interrupt(self, outcome: Outcome, signal_number: int) -> None:

@@ -70,10 +70,10 @@ def outcome_of(exits: Sequence[Exited], servers: Sequence[str]) -> Outcome:
     lines = ["", "=" * 72]
     if others := [each.rank for each in failures if each is not cause]:
         lines.append(f"hixl: {name_ranks(others)} failed or had to be stopped afterwards")
-    lines.append(f"hixl: the first to fail was rank {cause.rank}{where}, which {cause.how}")
+    lines.append(f"hixl: the first to fail was rank {cause.rank}{where}, which {cause.reason}")
     # If a signal killed the rank, its last output is not the cause, unless it is a crash report.
     if cause.last_output and (cause.status < 128 or "Fatal Python error" in cause.last_output):
         lines += ["-" * 72, cause.last_output]
     return Outcome(
-        cause.status, cause.rank, "\n".join(lines), {each.rank: each.how for each in failures}
+        cause.status, cause.rank, "\n".join(lines), {each.rank: each.reason for each in failures}
     )

@@ -13,7 +13,7 @@ from itertools import count
 from typing import NamedTuple
 
 from collectives.bootstrap.coordinator import Coordinator
-from collectives.bootstrap.messages import Absent, Meet
+from collectives.bootstrap.messages import Gather, Missing
 from collectives.bootstrap.session import Session
 from hixl.base.codec import Codec
 from hixl.base.settings import Settings, parse_seconds
@@ -190,12 +190,12 @@ def _sync_launchers(
         f"table {layout.fingerprint()}, {job.max_restarts} restarts, keep going {job.keep_going}"
     )
     own = LauncherInfo(options, port, secrets.token_hex(4))
-    reply = session.meet(Meet("launchers", layout.launchers, _CODEC.encode(own)), timeout_s)
+    reply = session.gather(Gather("launchers", layout.launchers, _CODEC.encode(own)), timeout_s)
 
     def servers(parties: Sequence[int]) -> str:
         return ", ".join(repr(layout.server_of(party)) for party in parties)
 
-    if isinstance(reply, Absent):
+    if isinstance(reply, Missing):
         absent = servers(reply.parties)
         raise WaitTimeoutError(
             f"the launcher of server {absent} did not connect within {timeout_s:.0f} s"

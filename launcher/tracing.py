@@ -45,7 +45,7 @@ class Tracing:
             for each in layout.local
         ]
         collector = self._collector = Collector(
-            self._folder, settings.trace_period_s, is_launchers=True
+            self._folder, settings.trace_period_s, for_launcher=True
         )
         try:
             yield replace(settings, trace=self._folder, collector=collector.address)

@@ -13,7 +13,7 @@ import time
 
 import psutil
 
-from soak.actor import Control, Status, Worker
+from soak.worker import Control, Status, Worker
 
 _POLL_S = 0.01
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36

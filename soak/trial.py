@@ -18,10 +18,10 @@ import numpy as np
 
 from hixl.base.units import KiB, MiB
 from soak import usage
-from soak.actor import DEADLINE_S, POLL_S
 from soak.processes import ViolationError, WorkerProcesses
 from soak.scenarios import SCENARIOS
 from soak.store import FileStore
+from soak.worker import DEADLINE_S, POLL_S
 
 FAULTS = KILL, SHORT_STOP, LONG_STOP, STOP_AND_KILL = (
     "kill",

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support import HOST_IPS, Stranger, needs
+from tests.support import HOST_IPS, OtherProcess, needs
 
 # Before NumPy loads. Two tests run at once, and their threads would only spin against each other.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
@@ -30,11 +30,11 @@ def plain_environment(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def stranger():
+def start_process():
     with ExitStack() as stack:
 
         def start(*within, **env):
-            process = stack.enter_context(Stranger(within, **env))
+            process = stack.enter_context(OtherProcess(within, **env))
             stack.callback(process.kill)
             return process
 

@@ -34,8 +34,8 @@ for _line in sys.stdin:
 """
 
 
-class Stranger(subprocess.Popen):
-    """An independent process that evaluates what it is told. An exception gives its name."""
+class OtherProcess(subprocess.Popen):
+    """A separate Python process that evaluates expressions. An exception gives its class name."""
 
     def __init__(self, within=(), **env):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -43,13 +43,13 @@ class Stranger(subprocess.Popen):
         super().__init__(command, text=True, env={**os.environ, **env}, cwd=ROOT, **pipes)
 
     def __call__(self, expression):
-        self.tell(expression)
-        return self.answer()
+        self.submit(expression)
+        return self.result()
 
-    def tell(self, expression):
+    def submit(self, expression):
         print(expression, file=self.stdin, flush=True)
 
-    def answer(self):
+    def result(self):
         return eval(self.stdout.readline())
 
     def run(self, source):

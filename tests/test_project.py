@@ -23,7 +23,9 @@ def test_the_demo_shows_what_it_claims():
     for line in ("['shm', 'zmq', 'zmq']", "still 0.5", "(0, 1, 3)", "[ 2.  -1.   0.5]", "0 OK"):
         assert line in shown
     assert "the same answers both ways" in shown and shown.count("off the dense layer") == 3
-    assert "Rank 5 has been" in shown and "since step 20" in shown and "likewise" not in shown
+    assert (
+        "Rank 5 has been" in shown and "since step 20" in shown and "The same problem" not in shown
+    )
     assert "block 0 now holds -1.0" in shown and "version 2, published in" in shown
 
 

@@ -19,8 +19,6 @@ from hixl.base.work import Work
 from hixl.errors import PeerLostError, UsageError
 from hixl.streams.stream import Stream
 
-unclosed = open_runtimes
-
 
 class Communicator(Operations[Any]):
     """One rank's handle of a group of ranks. `collectives.init` returns the first one.

@@ -26,19 +26,21 @@ from hixl.transport.secret import shared_secret
 _JOIN_TIMEOUT_S = 60.0  # when the coordinator is known to be running
 _PREVIOUS_JOB_S = 30.0  # how long the previous job at the same address may take to end
 
-_unclosed: list["Line"] = []
+_unclosed: list["JobConnection"] = []
 after_fork(_unclosed.clear)
 
 
-class Line:
+class JobConnection:
     """This rank's membership of one job: its `session`, and the coordinator if it started one."""
 
-    def __init__(self, address: Address, settings: Settings, timeout_s: float, held: ExitStack):
-        """Join the job, and take over the resources in `held`."""
-        with held:
-            network = held.enter_context(closing(Network(address, settings)))
+    def __init__(
+        self, address: Address, settings: Settings, timeout_s: float, resources: ExitStack
+    ):
+        """Join the job, and take over the resources in `resources`."""
+        with resources:
+            network = resources.enter_context(closing(Network(address, settings)))
             self.session = Session(network, settings.rank, timeout_s, settings.attempt)
-            self._held = held.pop_all()
+            self._resources = resources.pop_all()
         _leave_at_the_end(self)
 
     @classmethod
@@ -49,9 +51,11 @@ class Line:
             timeout_s = max(settings.join_timeout_s, _JOIN_TIMEOUT_S)
             return cls(Address.resolve(settings.rendezvous), settings, timeout_s, ExitStack())
         if settings.world_size == 1:
-            settings, held = replace(settings, secret=secrets.token_hex(32)), ExitStack()
-            coordinator = held.enter_context(closing(Coordinator(Address(LOOPBACK, 0), settings)))
-            return cls(coordinator.address, settings, _JOIN_TIMEOUT_S, held)
+            settings, resources = replace(settings, secret=secrets.token_hex(32)), ExitStack()
+            coordinator = resources.enter_context(
+                closing(Coordinator(Address(LOOPBACK, 0), settings))
+            )
+            return cls(coordinator.address, settings, _JOIN_TIMEOUT_S, resources)
         if not settings.job:
             raise UsageError(
                 f"this is one of {settings.world_size} ranks, but nothing says where they meet: "
@@ -63,15 +67,15 @@ class Line:
         while True:
             try:
                 if settings.rank > 0:
-                    return cls.joining(settings)
-                return cls.hosting(settings, settings.world_size - 1)
+                    return cls.join(settings)
+                return cls.host(settings, settings.world_size - 1)
             except rpc.InUseError:
                 if time.monotonic() > deadline:
                     raise
             time.sleep(0.2)
 
     @classmethod
-    def hosting(
+    def host(
         cls, settings: Settings, num_others: int, publish: Callable[[Address], None] | None = None
     ) -> Self:
         """Start a coordinator and join it. With no rendezvous, only this host can find it."""
@@ -80,15 +84,15 @@ class Line:
         else:
             info = JoinInfo(LOOPBACK, 0, secrets.token_hex(32))
             request = Start(info, _job_name(settings), num_others)
-        with ExitStack() as held:
-            address = start_coordinator(request, held)
+        with ExitStack() as resources:
+            address = start_coordinator(request, resources)
             if publish is not None:
                 publish(address)
             settings = replace(settings, secret=request.info.secret)
-            return cls(address, settings, _JOIN_TIMEOUT_S, held.pop_all())
+            return cls(address, settings, _JOIN_TIMEOUT_S, resources.pop_all())
 
     @classmethod
-    def joining(cls, settings: Settings) -> Self:
+    def join(cls, settings: Settings) -> Self:
         timeout_s = settings.join_timeout_s
         if settings.rendezvous:
             address, secret = Address.resolve(settings.rendezvous), shared_secret(settings.secret)
@@ -105,7 +109,7 @@ class Line:
         are_closed = close_communicators(self.session, 0 if exception else CLOSE_GRACE_S)
         self.session.close(exception)
         if are_closed:  # otherwise a signal handler has called this during a collective
-            self._held.close()
+            self._resources.close()
 
 
 def _job_name(settings: Settings) -> str:
@@ -120,9 +124,9 @@ def _rendezvous(settings: Settings) -> Address:
     return address
 
 
-def _leave_at_the_end(line: Line) -> None:
+def _leave_at_the_end(connection: JobConnection) -> None:
     """One pair of hooks serves all jobs, since a process may join one job after another."""
-    _unclosed.append(line)
+    _unclosed.append(connection)
     atexit.unregister(_leave_all)
     atexit.register(_leave_all)
     if getattr(sys.excepthook, "func", None) is not _on_uncaught:
@@ -130,8 +134,8 @@ def _leave_at_the_end(line: Line) -> None:
 
 
 def _leave_all() -> None:
-    for line in _unclosed[::-1]:
-        line.close()
+    for connection in _unclosed[::-1]:
+        connection.close()
 
 
 def _on_uncaught(show: Callable[..., object], kind: type[BaseException], *details: Any) -> None:
@@ -139,5 +143,7 @@ def _on_uncaught(show: Callable[..., object], kind: type[BaseException], *detail
     show(kind, *details)
     is_fatal = getattr(sys, "last_type", None) is kind  # libraries call this hook too
     if is_fatal and not (hasattr(sys, "ps1") or sys.flags.inspect):
-        for line in [line for line in _unclosed if not line.session.is_disconnected]:
-            line.close(kind.__name__)
+        for connection in [
+            connection for connection in _unclosed if not connection.session.is_disconnected
+        ]:
+            connection.close(kind.__name__)

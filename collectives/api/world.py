@@ -4,14 +4,14 @@ import threading
 from dataclasses import replace
 
 from collectives.api.communicator import Communicator, runtime_of
-from collectives.api.joining import Line
+from collectives.api.joining import JobConnection
 from collectives.bootstrap.session import Session
 from hixl.base.fork import after_fork
 from hixl.base.settings import Settings, parse_seconds
 from hixl.errors import UsageError
 
 _lock = threading.RLock()
-_connection: Line | None = None
+_connection: JobConnection | None = None
 _world: Communicator | None = None
 
 
@@ -61,7 +61,7 @@ def session_for(settings: Settings) -> Session:
     """This process's session with the job's coordinator. It connects on first use."""
     global _connection
     with _lock:
-        _connection = _connection or Line.for_world(settings)
+        _connection = _connection or JobConnection.for_world(settings)
         return _connection.session
 
 

@@ -1,4 +1,4 @@
-"""The coordinator: a job's one service that runs its meetings and reports lost ranks."""
+"""The coordinator: a job's one service that runs its gathers and reports lost ranks."""
 
 import itertools
 import time
@@ -10,17 +10,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from collectives.bootstrap.messages import (
-    Absent,
     Exited,
+    FailureCauses,
     Forward,
     Forwarded,
+    Gather,
+    Gathered,
     GetTime,
     Join,
     Leave,
     Lost,
-    Meet,
-    Met,
-    Victim,
+    Missing,
     Withdraw,
 )
 from hixl import rpc
@@ -34,7 +34,7 @@ LOST_WITH_LAUNCHER_STATUS = 1
 
 
 @dataclass
-class _Meeting:
+class _PendingGather:
     members: tuple[int, ...]
     arrived: dict[int, tuple[bytes, Promise]] = field(default_factory=dict)  # value and reply
     withdrawn: set[int] = field(default_factory=set)
@@ -49,17 +49,17 @@ class Coordinator:
         self._local_ranks: dict[int, tuple[int, ...]] = {}  # by launcher
         self._serials = itertools.count(1)
         self._attempt = 0
-        self._meetings: dict[str, _Meeting] = {}
+        self._gathers: dict[str, _PendingGather] = {}
         self._lost: dict[int, Lost] = {}
-        self._victims: dict[int, tuple[int, ...]] = {}  # with the ranks that each blames
+        self._causes: dict[int, tuple[int, ...]] = {}  # by rank, the ranks whose failure it saw
         self._crashed: set[int] = set()  # ranks that left with an exception
         self._exited: set[int] = set()
 
         for_parties: dict[type, Callable[[int, Any], object]] = {
-            Meet: self._meet,
+            Gather: self._gather,
             Withdraw: self._withdraw,
             Forward: self._forward,
-            Victim: self._note_victim,
+            FailureCauses: self._note_causes,
             Exited: self._note_exit,
             Leave: self._leave,
             GetTime: lambda party, request: time.time_ns(),
@@ -111,54 +111,59 @@ class Coordinator:
             self._attempt = attempt
             for rank in [party for party in self._connections if party >= 0]:
                 self._parties.pop(self._connections.pop(rank), None)
-            for state in (self._meetings, self._victims, self._crashed, self._exited):
+            for state in (self._gathers, self._causes, self._crashed, self._exited):
                 state.clear()
             self._lost = {party: lost for party, lost in self._lost.items() if party < 0}
             for launcher in list(self._lost):
                 self._report_ranks_of(launcher)
         return attempt == self._attempt
 
-    # Meetings.
+    # Gathers.
 
-    def _meet(self, party: int, meet: Meet) -> Promise:
-        meeting, reply = self._meetings.setdefault(meet.key, _Meeting(meet.members)), Promise()
-        meeting.arrived[party] = meet.value, reply
-        self._finish_if_complete(meet.key)
+    def _gather(self, party: int, request: Gather) -> Promise:
+        gather, reply = (
+            self._gathers.setdefault(request.key, _PendingGather(request.members)),
+            Promise(),
+        )
+        gather.arrived[party] = request.value, reply
+        self._finish_if_complete(request.key)
         return reply
 
     def _withdraw(self, party: int, withdraw: Withdraw) -> None:
-        meeting = self._meetings.get(withdraw.key)
-        if meeting is None or party not in meeting.arrived:
+        gather = self._gathers.get(withdraw.key)
+        if gather is None or party not in gather.arrived:
             return
-        _, reply = meeting.arrived.pop(party)
-        meeting.withdrawn.add(party)
-        awaited = self._awaited(meeting)
-        never_came = tuple(each for each in awaited if each not in meeting.withdrawn)
-        reply.succeed(Absent(never_came or tuple(set(awaited) - {party})))
-        if not meeting.arrived:
-            del self._meetings[withdraw.key]
+        _, reply = gather.arrived.pop(party)
+        gather.withdrawn.add(party)
+        awaited = self._awaited(gather)
+        never_joined = tuple(each for each in awaited if each not in gather.withdrawn)
+        reply.succeed(Missing(never_joined or tuple(set(awaited) - {party})))
+        if not gather.arrived:
+            del self._gathers[withdraw.key]
 
-    def _awaited(self, meeting: _Meeting) -> list[int]:
-        return [p for p in meeting.members if p not in meeting.arrived and p not in self._lost]
+    def _awaited(self, gather: _PendingGather) -> list[int]:
+        return [p for p in gather.members if p not in gather.arrived and p not in self._lost]
 
     def _finish_if_complete(self, key: str) -> None:
-        if not self._awaited(self._meetings[key]):
-            arrived = self._meetings.pop(key).arrived
+        if not self._awaited(self._gathers[key]):
+            arrived = self._gathers.pop(key).arrived
             present = tuple(sorted(arrived.keys() - self._lost.keys()))
-            met = Met(next(self._serials), present, tuple(arrived[party][0] for party in present))
+            result = Gathered(
+                next(self._serials), present, tuple(arrived[party][0] for party in present)
+            )
             for party in present:
-                arrived[party][1].succeed(met)
+                arrived[party][1].succeed(result)
 
     def _forward(self, party: int, forward: Forward) -> None:
         self._notify(forward.parties, Forwarded(party, forward.notice))
 
     # Lost parties.
 
-    def _note_victim(self, party: int, victim: Victim) -> None:
-        self._victims[party] = victim.blamed
-        for blamed in victim.blamed:  # if the ranks that it had blamed are alive, it had recovered
-            if not self._lost.keys() & self._victims.get(blamed, ()):
-                self._victims.pop(blamed, None)
+    def _note_causes(self, party: int, causes: FailureCauses) -> None:
+        self._causes[party] = causes.blamed
+        for blamed in causes.blamed:  # if the ranks that it had blamed are alive, it had recovered
+            if not self._lost.keys() & self._causes.get(blamed, ()):
+                self._causes.pop(blamed, None)
 
     def _note_exit(self, launcher: int, exited: Exited) -> None:
         if exited.rank >= 0 and self._is_current(exited.attempt):
@@ -177,27 +182,27 @@ class Coordinator:
 
     def _report_ranks_of(self, launcher: int) -> None:
         for rank in self._local_ranks[launcher]:
-            how = "was lost with its server's launcher"
-            self._report(Exited(self._attempt, rank, LOST_WITH_LAUNCHER_STATUS, how, "", False))
+            reason = "was lost with its server's launcher"
+            self._report(Exited(self._attempt, rank, LOST_WITH_LAUNCHER_STATUS, reason, "", False))
 
     def _report(self, exited: Exited) -> None:
         if exited.rank in self._exited:
             return
         self._exited.add(exited.rank)
         if exited.is_secondary and exited.rank in self._crashed:
-            how = f"{self._lost[exited.rank].how}, and then did not exit"
-            exited = replace(exited, status=1, how=how, is_secondary=False)
-        is_secondary = exited.is_secondary or exited.rank in self._victims
+            reason = f"{self._lost[exited.rank].reason}, and then did not exit"
+            exited = replace(exited, status=1, how=reason, is_secondary=False)
+        is_secondary = exited.is_secondary or exited.rank in self._causes
         launchers = [party for party in self._connections if party < 0]
         self._notify(launchers, replace(exited, is_secondary=is_secondary))
         if exited.rank not in self._crashed:
-            self._lose(exited.rank, exited.how)
+            self._lose(exited.rank, exited.reason)
 
-    def _lose(self, party: int, how: str) -> None:
-        """A later call may improve `how`: a launcher knows more than a closed connection shows."""
-        self._lost[party] = Lost(party, how, party in self._victims)
+    def _lose(self, party: int, reason: str) -> None:
+        """A later call may improve `reason`: a launcher knows more than a disconnect shows."""
+        self._lost[party] = Lost(party, reason, party in self._causes)
         self._notify(self._connections, self._lost[party])
-        for key in list(self._meetings):
+        for key in list(self._gathers):
             self._finish_if_complete(key)
 
     def _notify(self, parties: Iterable[int], message: rpc.Message) -> None:

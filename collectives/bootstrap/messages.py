@@ -1,11 +1,10 @@
 """The messages between a job's coordinator and its ranks and launchers.
 
-A *party* is a rank, numbered as in the world, or a launcher, with a negative number. A *meeting* is
-an all-gather through the coordinator: it ends when each member has sent its value or has been lost.
+A *party* is a rank, numbered as in the world, or a launcher, with a negative number. A *gather*
+gives every member's value to all members. It ends when each has sent its value or has been lost.
 """
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hixl import rpc
 from hixl.base.codec import Codec
@@ -19,24 +18,24 @@ class Join(rpc.Request[None]):
     local_ranks: tuple[int, ...]  # of a launcher
 
 
-class Met(rpc.Message, tag=True):
+class Gathered(rpc.Message, tag=True):
     serial: int  # unique in the job
     parties: tuple[int, ...]  # the members that are not lost
     values: tuple[bytes, ...]
 
 
-class Absent(rpc.Message, tag=True):
-    parties: tuple[int, ...]  # the members that the meeting was still waiting for
+class Missing(rpc.Message, tag=True):
+    parties: tuple[int, ...]  # the members that the gather was still waiting for
 
 
-class Meet(rpc.Request[Met | Absent]):
+class Gather(rpc.Request[Gathered | Missing]):
     key: str
     members: tuple[int, ...]
     value: bytes
 
 
 class Withdraw(rpc.Message):
-    """Leave a meeting. The `Meet` gets the reply `Absent`, unless `Met` was already sent."""
+    """Leave a gather. The `Gather` gets the reply `Missing`, unless `Gathered` was already sent."""
 
     key: str
 
@@ -48,7 +47,7 @@ class Forward(rpc.Message):
     notice: bytes
 
 
-class Victim(rpc.Message):
+class FailureCauses(rpc.Message):
     """The sender has seen other ranks fail. If it fails now, they are the cause."""
 
     blamed: tuple[int, ...]
@@ -72,11 +71,8 @@ class Forwarded(rpc.Message):
 
 class Lost(rpc.Message):
     party: int
-    how: str  # completes the sentence "rank 3 ..."
+    reason: str  # completes the sentence "rank 3 ..."
     is_secondary: bool  # it failed because another rank had
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.party, self.how, self.is_secondary))
 
 
 class Exited(rpc.Message):
@@ -85,7 +81,7 @@ class Exited(rpc.Message):
     attempt: int
     rank: int
     status: int
-    how: str
+    reason: str
     last_output: str
     is_secondary: bool
 

@@ -10,15 +10,15 @@ from collectives.bootstrap.clock import follow_clock
 from collectives.bootstrap.coordinator import SERVICE
 from collectives.bootstrap.messages import (
     NOTICES,
-    Absent,
     Exited,
     Forward,
     Forwarded,
+    Gather,
+    Gathered,
     Join,
     Leave,
     Lost,
-    Meet,
-    Met,
+    Missing,
     Withdraw,
 )
 from hixl import rpc
@@ -51,7 +51,7 @@ class Session:
         self.network, self.party = network, party
         self.lost: dict[int, Lost] = {}
         self._listeners: dict[int, OnNotice] = {}  # by group
-        self._meetings: dict[str, Meet] = {}  # that threads of this process are waiting in
+        self._gathers: dict[str, Gather] = {}  # that threads of this process are waiting in
         handlers: rpc.Handlers = {
             Forwarded: self._on_forwarded,
             Lost: self._on_lost,
@@ -74,43 +74,43 @@ class Session:
     def send(self, message: rpc.Message) -> None:
         self._coordinator.notify(message)
 
-    def tell(self, parties: Iterable[int], notice: Any) -> None:
+    def notify(self, parties: Iterable[int], notice: Any) -> None:
         self.send(Forward(tuple(parties), NOTICES.encode(notice)))
 
-    def meet(
+    def gather(
         self,
-        meeting: Meet,
+        gather: Gather,
         timeout_s: float,
         check: Callable[[], None] = lambda: None,
         on_notice: OnNotice | None = None,
-    ) -> Met | Absent:
-        """Wait for the meeting to end. After `timeout_s`, return the members that are absent.
+    ) -> Gathered | Missing:
+        """Wait for the gather to end. After `timeout_s`, return the members that are absent.
 
         `check` is called at every check interval, and raises to stop the wait. `on_notice` gets all
-        later notices for the group whose id is this meeting's serial, until `forget`.
+        later notices for the group whose id is this gather's serial, until `unsubscribe`.
         """
-        if self._meetings.setdefault(meeting.key, meeting) is not meeting:
+        if self._gathers.setdefault(gather.key, gather) is not gather:
             raise UsageError("another thread of this rank is already forming that group")
         try:
             deadline = time.monotonic() + timeout_s
-            reply = self._coordinator.request(meeting, None, partial(self._listen, on_notice))
+            reply = self._coordinator.request(gather, None, partial(self._listen, on_notice))
             try:
                 while not join(reply, CHECK_INTERVAL_S) and time.monotonic() < deadline:
                     check()
             finally:
                 if not reply.done():
-                    self.send(Withdraw(meeting.key))
+                    self.send(Withdraw(gather.key))
                     join(reply, _WITHDRAW_TIMEOUT_S)
         finally:
-            del self._meetings[meeting.key]
+            del self._gathers[gather.key]
         if reply.cancel():
-            raise WaitTimeoutError(f"{self._coordinator.name} does not answer")
+            raise WaitTimeoutError(f"{self._coordinator.name} does not reply")
         if reply.error():
             self.check()
-        answer: Met | Absent = reply.wait()
+        answer: Gathered | Missing = reply.wait()
         return answer
 
-    def forget(self, group_id: int) -> None:
+    def unsubscribe(self, group_id: int) -> None:
         self._listeners.pop(group_id, None)
 
     def check(self) -> None:
@@ -139,10 +139,10 @@ class Session:
                 if coordinator.failure is not None:
                     raise
                 raise type(error)(f"{coordinator.name} refused this process: {error}") from None
-        raise WaitTimeoutError(f"{name} at {address} did not answer within {timeout_s:g} s")
+        raise WaitTimeoutError(f"{name} at {address} did not reply within {timeout_s:g} s")
 
-    def _listen(self, on_notice: OnNotice | None, answer: Met | Absent) -> None:
-        if isinstance(answer, Met) and on_notice is not None:
+    def _listen(self, on_notice: OnNotice | None, answer: Gathered | Missing) -> None:
+        if isinstance(answer, Gathered) and on_notice is not None:
             self._listeners[answer.serial] = on_notice
 
     def _on_forwarded(self, coordinator: rpc.Connection, forwarded: Forwarded) -> None:

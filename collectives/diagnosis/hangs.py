@@ -12,7 +12,7 @@ import numpy as np
 from collectives.diagnosis.calls import MAX_EVIDENCE_LINES, Call, minority_ranks
 from collectives.diagnosis.findings import Finding
 from collectives.diagnosis.timeline import Timeline, group_key
-from collectives.runtime.journal import SET_UP
+from collectives.runtime.tracing import SET_UP
 from hixl.base.phrases import count, name_ranks, plain, ranks_by_value, seconds, sentence
 from hixl.trace.dumps import Dump
 from hixl.trace.records import Kind, Status
@@ -76,14 +76,14 @@ class WaitGraph:
 
     def _is_too_long(self, call: Call) -> bool:
         if call.record["status"] != Status.OPEN:
-            exited_normally = call.dump.fate.endswith(("status 0", "exited"))
+            exited_normally = call.dump.exit_reason.endswith(("status 0", "exited"))
             # A short timeout in a process that then exited normally was only a poll.
             return not (call.collective_id is None and exited_normally and call.waited_s < _LONG_S)
         if not self._timeline.has_end_times:
             return True
         trace = self._timeline.traces[call.rank]
         usual_s = trace.duration_s[trace.operations["sequence"] > 1].max(initial=0)
-        is_starting = call.name == SET_UP and not call.dump.fate
+        is_starting = call.name == SET_UP and not call.dump.exit_reason
         long_s = _LONG_SET_UP_S if is_starting else max(_LONG_S, 3 * usual_s)
         since_ns = call.record["arrival"]
         if call.record["is_background"]:
@@ -165,7 +165,9 @@ def _absent_from(timeline: Timeline, waiter: Call) -> set[int]:
     absent, stopped, unknown = set[int](), set[int](), set[int]()
     for rank in group.members:
         dump = timeline.dumps.get(rank)
-        is_stale = dump and not dump.fate and 0 < dump.taken_ns + dump.clock_offset_ns < since_ns
+        is_stale = (
+            dump and not dump.exit_reason and 0 < dump.taken_ns + dump.clock_offset_ns < since_ns
+        )
         if dump is None or dump.is_cut_short or is_stale:
             unknown.add(rank)
             continue
@@ -180,7 +182,7 @@ def _absent_from(timeline: Timeline, waiter: Call) -> set[int]:
         elif timeline.has_end_times and reached[0]["status"] == Status.OPEN:
             has_given_up = waiter.record["status"] != Status.OPEN
             if Call(dump, reached[0]).waited_s < waiter.waited_s / 2 or (
-                has_given_up and dump.fate
+                has_given_up and dump.exit_reason
             ):
                 stopped.add(rank)
     return absent or stopped or (unknown if timeline.has_end_times and len(unknown) == 1 else set())
@@ -200,7 +202,7 @@ def _missing_rank(
         what = f"entered {first} but never finished it"
     else:
         what = f"never entered {first}"
-    ending = "left no dump" if dump is None else plain(dump.fate)
+    ending = "left no dump" if dump is None else plain(dump.exit_reason)
     waited = f" {seconds(lost_s)}" if timeline.has_end_times else ""
     who = name_ranks({call.rank for call in waiters})
     sentences = [f"rank {rank} {what}", f"{who} waited{waited} for it"]

@@ -156,7 +156,7 @@ def examine(inputs: list[Timeline | WaitMatrices], notes: list[str]) -> Diagnosi
         notes += each.notes
     findings = worst_first(findings)
     dumps = [dump for each in inputs if isinstance(each, Timeline) for dump in each.dumps.values()]
-    has_ended = bool(dumps) and all(dump.fate for dump in dumps)
+    has_ended = bool(dumps) and all(dump.exit_reason for dump in dumps)
     verdict = _verdict(findings, {d.process.rank: d.process.server_id for d in dumps}, bool(notes))
     return Diagnosis(verdict, findings, sources, notes, pictures, has_ended)
 

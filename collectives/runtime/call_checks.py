@@ -114,7 +114,7 @@ def _explain(
     match failure:
         case Failure.MISMATCH:
             return MismatchError(reason)
-        case Failure.GIVEN_UP:
+        case Failure.CANCELLED_BY_PEER:
             _, peer, _ = call.describe(index)
             cause = f"rank {peer} cancelled its matching call, or that call failed"
             return AbortedError(f"{describe(call, index)} failed: {cause}", [peer])

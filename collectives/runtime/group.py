@@ -9,7 +9,16 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from collectives.bootstrap.messages import Absent, Failed, Left, Meet, Met, Position, Probe, Victim
+from collectives.bootstrap.messages import (
+    Failed,
+    FailureCauses,
+    Gather,
+    Gathered,
+    Left,
+    Missing,
+    Position,
+    Probe,
+)
 from collectives.bootstrap.session import OnNotice, Session
 from collectives.runtime.tracing import GroupTrace
 from hixl._native import CHECK_INTERVAL_S
@@ -32,7 +41,7 @@ class Group:
         self.session, self.name, self.members = session, name, tuple(members)
         self.rank, self.size = self.members.index(session.party), len(members)
         self.timeout_s = timeout_s
-        self.trace = self.journal = GroupTrace(name, self.members, self.rank)
+        self.trace = GroupTrace(name, self.members, self.rank)
         self.steps = self.trace.steps
         self.failure: Failed | None = None
         self.left: dict[int, Left] = {}  # by rank, for those that have closed the communicator
@@ -41,7 +50,7 @@ class Group:
         self._reported_causes: tuple[int, ...] = ()
         self.id = 0
         try:
-            self.id = self._rendezvous(f"{name} of {self.members}", b"", self._on_notice).serial
+            self.id = self._gather(f"{name} of {self.members}", b"", self._on_notice).serial
         except BaseException as error:
             self.trace.end_step_with(error)
             raise
@@ -49,7 +58,7 @@ class Group:
 
     def exchange(self, topic: str, value: bytes) -> list[bytes]:
         """Gather one value from every rank, in rank order, through the coordinator."""
-        reply = self._rendezvous(f"{topic} in {self.id}", value)
+        reply = self._gather(f"{topic} in {self.id}", value)
         values = dict(zip(reply.parties, reply.values, strict=True))
         return [values[member] for member in self.members]
 
@@ -108,18 +117,18 @@ class Group:
 
     def leave(self, messages_sent: Sequence[int]) -> None:
         self._notify_peers(Left(self.id, self.steps.done, tuple(messages_sent)))
-        self.session.forget(self.id)
+        self.session.unsubscribe(self.id)
 
     def exit_reason(self, rank: int) -> str | None:
         """How a rank died or left, as a phrase that follows "rank 3". None if it is still there."""
         if lost := self.session.lost.get(self.members[rank]):
-            return lost.how
+            return lost.reason
         return "closed the communicator" if rank in self.left else None
 
     def peer_lost_error(self, operation: str, ranks: Sequence[int]) -> PeerLostError:
         """If possible, leaves out the ranks that exited only because another rank had failed."""
         lost = list(self.session.lost.values())
-        secondary = {party for party, _, is_secondary in lost if is_secondary}
+        secondary = {each.party for each in lost if each.is_secondary}
         ranks = [rank for rank in ranks if self.members[rank] not in secondary] or ranks
         self._report_causes(ranks)
         reasons = "; ".join(f"{self._name_rank(rank)} {self.exit_reason(rank)}" for rank in ranks)
@@ -127,8 +136,8 @@ class Group:
 
     def find_survivors(self, key: str) -> list[int]:
         """Wait until every member has called this with `key` or died. Returns those that called."""
-        reply = self.session.meet(Meet(key, self.members, b""), self.timeout_s)
-        if isinstance(reply, Absent):
+        reply = self.session.gather(Gather(key, self.members, b""), self.timeout_s)
+        if isinstance(reply, Missing):
             raise self._absent_error(f"shrinking group {self.name!r}", reply)
         return sorted(map(self.members.index, reply.parties))
 
@@ -143,7 +152,7 @@ class Group:
         """Inform the coordinator that if this rank fails now, `ranks` are the real cause."""
         if (causes := tuple(self.members[rank] for rank in ranks)) != self._reported_causes:
             self._reported_causes = causes
-            self.session.send(Victim(causes))
+            self.session.send(FailureCauses(causes))
 
     def _step(self) -> str:
         if self.steps.begun <= 0:
@@ -161,22 +170,22 @@ class Group:
             raise self.peer_lost_error(self._step(), missing)
         self.session.check()
 
-    def _rendezvous(self, key: str, value: bytes, on_notice: OnNotice | None = None) -> Met:
-        request = Meet(key, self.members, value)
-        reply = self.session.meet(request, self.timeout_s, self._check_rendezvous, on_notice)
-        if isinstance(reply, Absent):
+    def _gather(self, key: str, value: bytes, on_notice: OnNotice | None = None) -> Gathered:
+        request = Gather(key, self.members, value)
+        reply = self.session.gather(request, self.timeout_s, self._check_gather, on_notice)
+        if isinstance(reply, Missing):
             raise self._absent_error(self._step(), reply)
         if missing := [r for r, member in enumerate(self.members) if member not in reply.parties]:
-            self.session.forget(reply.serial)
+            self.session.unsubscribe(reply.serial)
             time.sleep(CHECK_INTERVAL_S)  # gives the launcher time to report how they exited
             raise self.error() or self.peer_lost_error(self._step(), missing)
         return reply
 
-    def _check_rendezvous(self) -> None:
+    def _check_gather(self) -> None:
         self.trace.still_waiting(None)
         self._raise_if_step_cannot_finish()
 
-    def _absent_error(self, operation: str, reply: Absent) -> WaitTimeoutError:
+    def _absent_error(self, operation: str, reply: Missing) -> WaitTimeoutError:
         absent = [self.members.index(party) for party in reply.parties]
         message = f"timed out after {self.timeout_s:g} s: {name_ranks(absent)} never joined"
         return WaitTimeoutError(f"{operation} {message}", absent)
@@ -215,7 +224,7 @@ class Group:
         return Position(self.id, self.steps.begun, self.steps.done, self.steps.operation)
 
     def _notify_peers(self, notice: Any) -> None:
-        self.session.tell((m for m in self.members if m != self.session.party), notice)
+        self.session.notify((m for m in self.members if m != self.session.party), notice)
 
     def _on_notice(self, sender: int, notice: Any) -> None:
         rank = self.members.index(sender)
@@ -226,6 +235,6 @@ class Group:
             case Left():
                 self.left[rank] = notice
             case Probe(group):  # may arrive before this rank knows the group's id
-                self.session.tell([sender], self._position()._replace(group=group))
+                self.session.notify([sender], self._position()._replace(group=group))
             case Position():
                 self._positions[rank] = notice

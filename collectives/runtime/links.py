@@ -18,7 +18,7 @@ from hixl.base.phrases import name_difference
 from hixl.base.segment import Segment
 from hixl.base.settings import Settings
 from hixl.base.units import MiB
-from hixl.engine.neighbour import CANARY
+from hixl.engine.local_peer import CANARY
 from hixl.errors import MismatchError, StaleHandleError
 from hixl.memory.device import current_exporter
 from hixl.memory.exporter import Grant

@@ -30,7 +30,6 @@ class Runtime:
         """Form a group of `members` (world ranks) and connect them. All members must call this."""
         self.settings = settings
         self.group = group = Group(session, name, members, settings.join_timeout_s)
-        self._group = group
         self.supervisor = supervisor = Supervisor(group)
         try:
             self.links = Links(group, settings, supervisor)
@@ -38,7 +37,7 @@ class Runtime:
             group.trace.end_step_with(error)
             if not isinstance(error, MismatchError):
                 group.fail(error)
-            session.forget(group.id)
+            session.unsubscribe(group.id)
             raise
         self.core = self.links.core
         self.original_id = group.id  # after `shrink`, the id of the group before it first shrank
@@ -61,7 +60,7 @@ class Runtime:
         group = self.group
         if os.getpid() != self._pid:
             return
-        if group.steps.is_mine() or self.core.is_inside():  # called by a signal handler
+        if group.steps.is_mine() or self.core.holds_lock():  # called by a signal handler
             group.abort("it was closed in the middle of a call")  # it is closed fully at exit
             return
         with self._close_lock:
@@ -77,8 +76,6 @@ class Runtime:
             self.supervisor.close()
             group.leave(messages_sent)
             del open_runtimes[self]
-
-    _close = close
 
     def _close_core(self) -> list[int]:
         """Queued data gets time to reach the peers, unless a collective has failed halfway."""

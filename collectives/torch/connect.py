@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from collectives.api import world
 from collectives.api.communicator import Communicator
-from collectives.api.joining import Line
+from collectives.api.joining import JobConnection
 from collectives.bootstrap.session import Session
 from hixl.base.fork import after_fork
 from hixl.base.settings import Settings
@@ -26,7 +26,7 @@ WORLD = "torch"  # the name of the default process group's communicator
 # If no hixl launcher started the ranks: each connection to a coordinator, with the ranks for which
 # it was made. Later groups of those ranks reuse it. Ranks may destroy their groups at different
 # times, so a connection stays open as long as PyTorch's default group does.
-_connections: dict[Line, frozenset[int]] = {}
+_connections: dict[JobConnection, frozenset[int]] = {}
 _world: Callable[[], Any] = lambda: None  # noqa: E731
 
 
@@ -65,7 +65,7 @@ def disconnect_all() -> None:
         _connections.popitem()[0].close()
 
 
-def _connect(options: Any, settings: Settings, members: tuple[int, ...]) -> Line:
+def _connect(options: Any, settings: Settings, members: tuple[int, ...]) -> JobConnection:
     """Start or join a coordinator. The group's store carries its address, but no secret."""
     # A store can outlive its ranks, as torchrun's does. So each connection uses a new key prefix.
     store, index = options.store, options.group_rank
@@ -85,7 +85,9 @@ def _connect(options: Any, settings: Settings, members: tuple[int, ...]) -> Line
     current_recorder(replace(settings, job=settings.job or job))  # gives the trace this rank
     settings = replace(settings, job=job, rendezvous=rendezvous)
     return (
-        Line.joining(settings) if index > 0 else Line.hosting(settings, len(members) - 1, publish)
+        JobConnection.join(settings)
+        if index > 0
+        else JobConnection.host(settings, len(members) - 1, publish)
     )
 
 

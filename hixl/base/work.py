@@ -4,9 +4,11 @@ Programs get a `Work`. The code that runs the operation makes a `Promise`, or a 
 overrides `_join` (so that a waiting thread does some of the work) or `cancel`.
 """
 
+import bisect
 import itertools
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from functools import partial
@@ -14,6 +16,8 @@ from typing import Any, NamedTuple, Self
 
 from hixl.base.fork import after_fork
 from hixl.errors import AbortedError, HixlError, UsageError, WaitTimeoutError, copy_error
+
+_Key = tuple[int, int]  # the serials of an operation and of one of its callbacks
 
 _serials = itertools.count()
 _log = logging.getLogger("hixl")
@@ -158,7 +162,7 @@ class Work:
             _log.warning("hixl: an operation that nobody waited for failed: %s", self._error)
 
     def _join(self, timeout_s: float | None = None) -> bool:
-        limit = -1 if timeout_s is None else min(max(timeout_s, 0), threading.TIMEOUT_MAX)
+        limit = -1 if timeout_s is None else min(max(0, timeout_s), threading.TIMEOUT_MAX)
         if not self._done and self._latch.acquire(timeout=limit):
             self._release_latch()
         return self._done
@@ -196,9 +200,11 @@ class Promise(Work):
     __slots__ = ()
 
     def succeed(self, result: Any = None) -> None:
+        """Complete with a result."""
         self._complete(result, None)
 
     def fail(self, error: BaseException) -> None:
+        """Complete with an error."""
         # The frames of one of our own errors would only keep the operation's arrays alive.
         self._complete(None, error.with_traceback(None) if isinstance(error, HixlError) else error)
 
@@ -235,6 +241,11 @@ class Deferred(Promise):
         """Check whether the operation has ended. Never blocks."""
         self._start_thread()
         return self._done
+
+    def error(self) -> BaseException | None:
+        """Get the operation's error without raising it. Never blocks."""
+        self._start_thread()
+        return super().error()
 
     def _join(self, timeout_s: float | None = None) -> bool:
         if timeout_s is None and (action := self._take_action()):
@@ -277,10 +288,8 @@ def join(work: Work, timeout_s: float | None = None, *, is_traced: bool = True) 
 
 
 def when_done(work: Work, hook: Callable[[], object], *, counts_as_wait: bool = False) -> None:
-    """Call `hook` at least once, on the thread that completes `work`. It must not block.
-
-    With `counts_as_wait`, the trace shows the program as waiting from now until then.
-    """
+    """Call `hook` at least once, on the thread that completes `work`. It must not block."""
+    # With `counts_as_wait`, the trace shows the program as waiting from now until then.
     if counts_as_wait and not work._done and work._context and work._context.trace_wait:
         work._add_hook(work._context.trace_wait())
     work._add_hook(hook)
@@ -292,6 +301,7 @@ def peek_error(work: Work) -> BaseException | None:
 
 
 def set_context(work: Work, context: WorkContext) -> None:
+    """Give a context to a `Work` that was created without one."""
     work._context = context
 
 
@@ -302,34 +312,44 @@ class CallbackQueue:
         self.reset()
 
     def reset(self) -> None:
-        self._pending: dict[tuple[int, int], tuple[Work, Callable[[], object]]] = {}
+        """Drop all callbacks."""
+        self._pending: dict[_Key, tuple[Work, Callable[[], object]]] = {}
+        self._keys: list[_Key] = []  # sorted
+        self._ended: deque[_Key] = deque()
         self._running = threading.Lock()
-        self._has_news = False
 
     def add(self, serial: int, work: Work, callback: Callable[[], object]) -> None:
-        self._pending[serial, next(_serials)] = work, callback
-        when_done(work, self._wake)
+        """Run `callback` when `work`, the operation number `serial`, has ended."""
+        key = serial, next(_serials)
+        self._pending[key] = work, callback
+        bisect.insort(self._keys, key)
+        when_done(work, partial(self._wake, key))
 
-    def _wake(self) -> None:
-        self._has_news = True
-        if self._running.acquire(blocking=False):
-            thread = Promise().run_in_thread(self._run, "hixl-callbacks")
-            if thread.error():  # late is better than never, so they run here
-                self._run()
+    def _wake(self, key: _Key) -> None:
+        self._ended.append(key)
+        is_idle = self._running.acquire(blocking=False)
+        if is_idle and Promise().run_in_thread(self._run, "hixl-callbacks").error():
+            self._run()  # no thread could be started
 
     def _run(self) -> None:
         while True:
-            self._has_news = False
-            # Asks the latest first: if that has ended, so has every collective before it.
-            latest_first = sorted(self._pending.copy().items(), reverse=True)
-            for key in reversed([key for key, (work, _) in latest_first if work.done()]):
-                try:
-                    self._pending.pop(key)[1]()
-                except BaseException:
-                    _log.exception("hixl: a callback failed")
+            while self._ended:
+                self._run_up_to(self._ended.popleft())
             self._running.release()
-            if not (self._has_news and self._running.acquire(blocking=False)):
+            if not (self._ended and self._running.acquire(blocking=False)):
                 return
+
+    def _run_up_to(self, last: _Key) -> None:
+        """An earlier operation may have ended without anybody looking, so each is asked."""
+        keys = self._keys.copy() if last in self._pending else []
+        earlier = keys[: bisect.bisect(keys, last)]
+        # The latest is asked first: if a collective has ended, so have all before it.
+        for key in reversed([key for key in reversed(earlier) if self._pending[key][0].done()]):
+            self._keys.remove(key)
+            try:
+                self._pending.pop(key)[1]()
+            except BaseException:
+                _log.exception("hixl: a callback failed")
 
 
 DEFAULT_CALLBACKS = CallbackQueue()

@@ -30,8 +30,8 @@ from hixl.engine.server import Server
 from hixl.engine.transfer import FINISHED, Transfer
 from hixl.engine.windows import as_memory
 from hixl.errors import PeerLostError, StaleHandleError, UsageError, WaitTimeoutError
-from hixl.transport.addresses import LOOPBACK, Address, own_ip
-from hixl.transport.network import Network, disown_listeners, end_context, new_context
+from hixl.transport.addresses import Address, listen_address
+from hixl.transport.network import Network, disown_sockets, end_context, new_context
 
 _EXIT_TIMEOUT_S = 1.0
 
@@ -80,7 +80,7 @@ class Engine(Closable):
             settings = replace(settings, transport=parse_transport(transport))
         if timeout_s is not None:
             settings = replace(settings, timeout_s=parse_seconds(timeout_s))
-        address = _where_to_listen(listen, settings)
+        address = listen_address(listen, settings)
         self._pid, self._lock = os.getpid(), threading.RLock()
         self._regions: set[Region] = set()
         self._inbox, self._zmq_context = Inbox(), new_context()
@@ -417,15 +417,6 @@ def last_served(engine: Engine, region: Region) -> float:
     return engine._server.last_served(registration_of(region))  # noqa: SLF001
 
 
-def _where_to_listen(listen: str | None, settings: Settings) -> Address:
-    if listen is None:
-        job = Address.resolve(settings.rendezvous) if settings.rendezvous else Address(LOOPBACK, 0)
-        return Address(own_ip(job, settings), 0)
-    if (address := Address.resolve(str(listen))).ip in ("0.0.0.0", "::"):
-        raise UsageError(f"listen must be an address that peers can connect to, not {address}")
-    return address
-
-
 @atexit.register
 def _close_all() -> None:
     for engine in list(_open_engines):
@@ -436,7 +427,7 @@ def _close_all() -> None:
 @after_fork
 def _reset_after_fork() -> None:
     if _open_engines:
-        disown_listeners([address for address, _ in _open_engines.values()])
+        disown_sockets([address for address, _ in _open_engines.values()])
     for _, connector in _open_engines.values():
         for peer in connector.peers():
             connection_of(peer).reset_after_fork()

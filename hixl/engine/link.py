@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hixl import _native
-from hixl._native import AnswerCode, Blocks, Entry, ExchangeFailure, Gate, LinkState, Window
+from hixl._native import Blocks, Entry, ExchangeFailure, Gate, LinkState, ReplyCode, Window
 from hixl.base.codec import DecodeError
 from hixl.base.native_work import NativeWork, Registry
 from hixl.engine.messages import CODEC, MAX_PAYLOAD_BYTES, Refused
@@ -31,10 +31,10 @@ from hixl.transport.network import Network
 
 _REFUSALS = {error.__name__: error for error in (QueueFullError, StaleHandleError)}
 _REASONS = {
-    AnswerCode.READ_ONLY: "the region is read-only",
-    AnswerCode.OUTSIDE: "a block lies outside the region",
-    AnswerCode.SIZE_MISMATCH: "the blocks do not fit the message",
-    AnswerCode.MALFORMED: "the request is malformed",
+    ReplyCode.READ_ONLY: "the region is read-only",
+    ReplyCode.OUTSIDE: "a block lies outside the region",
+    ReplyCode.SIZE_MISMATCH: "the blocks do not fit the message",
+    ReplyCode.MALFORMED: "the request is malformed",
 }
 
 
@@ -116,8 +116,8 @@ class Link:
         self._signal, self._address, self._on_failed = signal, address, on_failed
         self._was_closed_by_peer = False
         try:
-            transport = network.transport(MAX_PAYLOAD_BYTES, notices_cuts=True)
-            self._native = client.dial(transport, *address)
+            transport = network.transport(MAX_PAYLOAD_BYTES, detects_cuts=True)
+            self._native = client.connect(transport, *address)
         except OSError as error:
             raise HixlError(f"cannot connect to {self.peer}: {error.strerror}") from None
         self.is_writing = self._native.is_writing
@@ -175,7 +175,7 @@ class Link:
     def explain(self, task: _native.Exchange) -> HixlError:
         """Create the error of a task that has failed."""
         match task.failure:
-            case ExchangeFailure.REFUSED if task.code is AnswerCode.STALE:
+            case ExchangeFailure.REFUSED if task.code is ReplyCode.STALE:
                 return StaleHandleError(f"{self.peer} refused: {DEREGISTERED}")
             case ExchangeFailure.REFUSED:
                 return UsageError(f"{self.peer} refused: {_REASONS[task.code]}")

@@ -54,7 +54,7 @@ class Server:
         self._welcome = Welcome(
             name, settings.server_id, exporter, *canary, process.job, process.rank
         )
-        transport = network.transport(MAX_PAYLOAD_BYTES, notices_cuts=True)
+        transport = network.transport(MAX_PAYLOAD_BYTES, detects_cuts=True)
         try:
             listener = transport.listen(*address)
         except OSError as error:
@@ -89,7 +89,7 @@ class Server:
                 reply = self._handle(CODEC.decode(data))
             except (HixlError, ValueError) as error:
                 reply = Refused(type(error).__name__, str(error))
-            self._native.answer(connection, serial, CODEC.encode(reply))
+            self._native.reply(connection, serial, CODEC.encode(reply))
 
     def close(self) -> None:
         self._native.close(_LINGER_S)

@@ -92,7 +92,7 @@ def open_buffer(handle: bytes, *, timeout_s: float = _DEFAULT_TIMEOUT_S) -> Buff
         UsageError: `handle` is not a buffer's handle, or is damaged.
         StaleHandleError: The buffer has been freed, or its owner has exited, is on another host or
             is another user.
-        WaitTimeoutError: The owner did not answer within `timeout_s`.
+        WaitTimeoutError: The owner did not reply within `timeout_s`.
     """
     address, token, dtype_name, shape = _parse(handle)
     dtype, timeout_s = as_dtype(dtype_name), parse_seconds(timeout_s)

@@ -1,7 +1,7 @@
 """A connection to one peer: requests and their replies in both directions, and the liveness rule.
 
 A peer is lost when its connection ends. That happens when either side closes it, when the peer's
-process exits, when the network between two hosts is cut, or when the peer does not answer pings for
+process exits, when the network between two hosts is cut, or when the peer does not reply pings for
 longer than `limit_silence` allows.
 """
 
@@ -316,7 +316,7 @@ class Connection:
 
 
 def timeout_error(peer: str, timeout_s: float) -> WaitTimeoutError:
-    return WaitTimeoutError(f"{peer} did not answer within {timeout_s:g} s")
+    return WaitTimeoutError(f"{peer} did not reply within {timeout_s:g} s")
 
 
 class _SentRequest(Promise):

@@ -22,7 +22,7 @@ from hixl.rpc.unix_socket import UnixListener, WatchedUnixSocket
 from hixl.rpc.zeromq_socket import AcceptedSocket, DealerSocket, RouterSocket, explain
 from hixl.transport import unix
 from hixl.transport.addresses import Address
-from hixl.transport.network import Network, Socket, disown_listeners, end_context, new_context
+from hixl.transport.network import Network, Socket, disown_sockets, end_context, new_context
 from hixl.transport.secret import shared_secret
 
 _UNIX_CONNECT_TIMEOUT_S = 10.0
@@ -266,7 +266,7 @@ def _decode(descriptor: bytes) -> tuple[Address, bytes]:
 @after_fork
 def _reset_after_fork() -> None:
     addresses = [endpoint.tcp_addresses() for endpoint in _with_tcp]
-    disown_listeners(
+    disown_sockets(
         [address for listening, _ in addresses for address in listening],
         [address for _, connected in addresses for address in connected],
     )

@@ -59,11 +59,11 @@ class Collector:
     gets only that of its own process.
     """
 
-    def __init__(self, folder: str, period_s: float, *, is_launchers: bool) -> None:
+    def __init__(self, folder: str, period_s: float, *, for_launcher: bool) -> None:
         self.address = f"hixl-collector-{secrets.token_hex(12)}"
         self.lock = threading.Lock()  # hold it to use the `rings`
         self.rings: dict[RingReader, bool] = {}  # True for the first ring of each rank
-        self._is_launchers = is_launchers
+        self._for_launcher = for_launcher
         self._folder = make_folder(folder) if folder else None
         self._ranks: set[int] = set()
         self._has_warned = False
@@ -76,18 +76,20 @@ class Collector:
         self._endpoint.listen_unix(unix.bind("\0" + self.address))
         self._writer = Promise().run_in_thread(self._write_dumps, "hixl-dumps")
 
-    def close(self, endings: Mapping[int, str], expected: Iterable[Process] = ()) -> None:
+    def close(self, exit_reasons: Mapping[int, str], expected: Iterable[Process] = ()) -> None:
         """Write the last dumps, with how each rank ended. One with no ring gets an empty dump."""
         self._endpoint.close()
         self._writer_tasks.put(None)
         join(self._writer)
         for process in expected:
             if self._folder is not None and process.rank not in self._ranks:
-                empty = Dump(process, taken_ns=time.time_ns(), fate=endings.get(process.rank, ""))
+                empty = Dump(
+                    process, taken_ns=time.time_ns(), exit_reason=exit_reasons.get(process.rank, "")
+                )
                 with self._warning_on_error():
                     empty.save(self._folder / file_name(process))
         for reader in list(self.rings):
-            self._dump_and_drop(reader, endings.get(reader.process.rank, ""))
+            self._dump_and_drop(reader, exit_reasons.get(reader.process.rank, ""))
 
     def _add_ring(self, sender: rpc.Connection, request: AddRing) -> None:
         (fd,) = request.fds
@@ -122,18 +124,18 @@ class Collector:
             self._dump_at = dump_at
             self._dump_delay_s *= 2  # a program may fail often on purpose
 
-    def _dump_and_drop(self, reader: RingReader, ending: str) -> None:
-        self._dump(reader, ending)
+    def _dump_and_drop(self, reader: RingReader, exit_reason: str) -> None:
+        self._dump(reader, exit_reason)
         with self.lock:
             del self.rings[reader]
             reader.close()
 
-    def _dump(self, reader: RingReader, ending: str) -> None:
+    def _dump(self, reader: RingReader, exit_reason: str) -> None:
         if self._folder is not None:
             with self._warning_on_error():
                 dump = reader.snapshot()
-                dump.fate = ending
-                is_rank = self.rings[reader] if self._is_launchers else bool(dump.groups)
+                dump.exit_reason = exit_reason
+                is_rank = self.rings[reader] if self._for_launcher else bool(dump.groups)
                 dump.save(self._folder / file_name(dump.process, is_rank))
 
     @contextmanager

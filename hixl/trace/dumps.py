@@ -54,7 +54,7 @@ class Dump:
     non_finite: NonFinite | None = None
     taken_ns: int = 0
     clock_offset_ns: int = 0  # add it to get the time on the coordinator's host
-    fate: str = ""  # how the process ended, or empty; the name is part of the file format
+    exit_reason: str = ""  # how the process ended, or empty. The file calls it `fate`
     num_dropped: int = 0  # older operations, which the ring no longer holds
     is_cut_short: bool = False  # the file was truncated, so the latest records are missing
 
@@ -76,7 +76,7 @@ class Dump:
         summary = _Summary(
             self.taken_ns,
             self.clock_offset_ns,
-            self.fate,
+            self.exit_reason,
             self.num_dropped,
             len(self.operations),
             len(self.waits),

@@ -138,7 +138,7 @@ class Recorder:
             return connection
         if not settings.trace:
             return None
-        collector = Collector(settings.trace, settings.trace_period_s, is_launchers=False)
+        collector = Collector(settings.trace, settings.trace_period_s, for_launcher=False)
 
         @atexit.register
         def dump_at_exit() -> None:

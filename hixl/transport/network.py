@@ -73,7 +73,7 @@ def next_event(monitor: Socket) -> tuple[int, int]:
     return event, value
 
 
-def disown_listeners(listening: Collection[Address], connected: Collection[Address] = ()) -> None:
+def disown_sockets(listening: Collection[Address], connected: Collection[Address] = ()) -> None:
     """In a forked child: drop the inherited TCP sockets at, or connected to, these addresses.
 
     They would keep the parent's ports in use, and hide its death from its peers. ZeroMQ does not
@@ -132,14 +132,14 @@ class Network:
         client.connect(f"tcp://{address}")
 
     def transport(
-        self, max_payload_bytes: int, window_bytes: int = 0, *, notices_cuts: bool = False
+        self, max_payload_bytes: int, window_bytes: int = 0, *, detects_cuts: bool = False
     ) -> Transport:
         """Return the transport for the native core's channels: libzmq's CURVE, or plain TCP.
 
-        `native/transport/curve.hpp` explains `window_bytes`. `notices_cuts` turns on heartbeats,
+        `native/transport/curve.hpp` explains `window_bytes`. `detects_cuts` turns on heartbeats,
         which is safe only for channels that are read all the time.
         """
-        heartbeats = self.heartbeats() if notices_cuts else {}
+        heartbeats = self.heartbeats() if detects_cuts else {}
         if not self._encrypted:
             return Transport.tcp(max_payload_bytes, heartbeats.get("heartbeat_timeout", 0) / 1000)
         keep_freed_messages()

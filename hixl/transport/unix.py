@@ -76,7 +76,7 @@ def connect(address: str, name: str, timeout_s: float) -> socket.socket:
                 return connected
         except BlockingIOError:  # the listener's queue is full. Unlike TCP, Unix does not wait
             if time.monotonic() > deadline:
-                raise WaitTimeoutError(f"{name} did not answer within {timeout_s:g} s") from None
+                raise WaitTimeoutError(f"{name} did not reply within {timeout_s:g} s") from None
             time.sleep(_RETRY_S)
             continue
         except (OSError, ValueError):

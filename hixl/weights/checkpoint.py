@@ -12,8 +12,6 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from hixl.base.arrays import Array, DType, as_dtype, bytes_of
 from hixl.errors import UsageError
 from hixl.weights.manifest import Source
@@ -80,6 +78,8 @@ def _in_shards(index: Path) -> Iterator[tuple[Path, Source]]:
 
 
 def _in_file(path: Path) -> dict[str, Source]:
+    from safetensors import SafetensorError, safe_open  # not at start-up, in every rank
+
     with path.open("rb") as file:  # the library reports every failure to open as "no such file"
         status = os.fstat(file.fileno())
         try:
@@ -88,7 +88,9 @@ def _in_file(path: Path) -> dict[str, Source]:
         except (OSError, MemoryError) as error:  # the library maps the file, but reads no data
             raise UsageError(f"cannot map {path}: {error}") from None
         except SafetensorError as error:
-            cause = "it is a Git LFS pointer" if file.read(8) == b"version " else error
+            cause = "it is a Git LFS pointer" if file.read(8) == b"version " else str(error)
+            if "header too large" in cause:
+                cause = f"{cause} (the limit is {MAX_INDEX_BYTES:,} bytes)"
             raise UsageError(f"{path} is truncated or not a safetensors file: {cause}") from None
 
     # The library gives no offsets. But it has checked that the tensors follow each other without

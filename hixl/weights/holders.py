@@ -132,7 +132,7 @@ def ask(holder: Holder) -> int | None:
 
 
 def describe(holder: Holder) -> Manifest | None:
-    """Return the holder's manifest, or None if it is gone or does not answer."""
+    """Return the holder's manifest, or None if it is gone or does not reply."""
     with suppress(TimeoutError):
         if (fd := ask(holder)) is not None:
             try:

@@ -18,7 +18,7 @@ _log = logging.getLogger("hixl")
 
 
 class Prefixes:
-    """Without a pool, nothing is reused. Trouble with the pool costs only misses."""
+    """Without a pool, nothing is reused. SimulatedFault with the pool costs only misses."""
 
     def __init__(self, cache: PagedCache, pool: Client | None, weight_version: str) -> None:
         self._cache, self._pool, self._weight_version = cache, pool, weight_version

@@ -25,8 +25,8 @@ from launcher.bench.transfer import TransferSweep
 from launcher.bench.workloads import COLLECTIVES
 from launcher.commands.shared import (
     BYTES,
+    benchmark_job,
     json_option,
-    measuring_job,
     placement_options,
     run_and_exit,
 )
@@ -124,7 +124,7 @@ def _collective(
         dtype=_DTYPE_ALIASES.get(datatype, datatype),
         **options,
     )
-    job = measuring_job("launcher.bench", sweep, nprocs, **placement)
+    job = benchmark_job("launcher.bench", sweep, nprocs, **placement)
     sweep.check(count_ranks(job))
     run_and_exit(job)
 
@@ -189,7 +189,7 @@ def moe(nprocs: int | None, **options: Any) -> None:
     """
     placement = {name: options.pop(name) for name in _PLACEMENT}
     sweep = MoeSweep(**options)
-    job = measuring_job("launcher.bench.moe", sweep, nprocs, **placement)
+    job = benchmark_job("launcher.bench.moe", sweep, nprocs, **placement)
     sweep.check(count_ranks(job))
     run_and_exit(job)
 
@@ -227,7 +227,7 @@ def transfer(min_bytes: int, max_bytes: int | None, **options: Any) -> None:
         min_bytes, max(min_bytes, MiB) if max_bytes is None else max_bytes, **options
     )
     sweep.check()
-    job = measuring_job("launcher.bench.transfer", sweep, None, **placement)
+    job = benchmark_job("launcher.bench.transfer", sweep, None, **placement)
     if (size := count_ranks(job)) != 2:
         raise UsageError(f"the transfer benchmark needs 2 ranks, and the table has {size}")
     run_and_exit(replace(job, pin=False))  # the engine copies on a second thread

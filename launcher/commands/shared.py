@@ -75,7 +75,7 @@ def settings(**values: object) -> dict[str, str]:
     return {f"HIXL_{name.upper()}": str(value) for name, value in values.items() if value}
 
 
-def measuring_job(
+def benchmark_job(
     module: str, options: Any, nprocs: int | None, transport: str | None, **placement: Any
 ) -> Job:
     """A benchmark job. Each rank runs `module`, with the dataclass `options` as a JSON argument."""

@@ -11,7 +11,7 @@ from hixl.base.settings import Settings
 from hixl.base.units import GiB, KiB
 from hixl.errors import UsageError
 from launcher.bench.tune import Tuning
-from launcher.commands.shared import BYTES, measuring_job, placement_options, run_and_exit
+from launcher.commands.shared import BYTES, benchmark_job, placement_options, run_and_exit
 from launcher.layout import count_ranks
 
 
@@ -50,7 +50,7 @@ def tune(
         raise UsageError("HIXL_TUNING is off, so give the file to write with -o")
     path = (output or tuning.table_path(settings)).absolute()
     tuning.check_storable(path)
-    job = measuring_job(
+    job = benchmark_job(
         "launcher.bench.tune", Tuning(max_bytes, repeats, str(path)), nprocs, **placement
     )
     if count_ranks(job) < 2:

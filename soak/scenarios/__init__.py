@@ -3,16 +3,16 @@
 from soak.scenarios import handover, jobs, pool, steps, transfers, weights
 
 SCENARIOS = {
-    "collectives-shm": jobs.cast(steps.collective, servers="aaa"),
-    "collectives-zmq": jobs.cast(steps.collective, servers="aaa", transport="zmq"),
-    "collectives-both": jobs.cast(steps.collective, servers="aabb"),
-    "moe-shm": jobs.cast(steps.dispatch_and_combine, servers="aaa"),
-    "moe-both": jobs.cast(steps.dispatch_and_combine, servers="aab"),
+    "collectives-shm": jobs.roles(steps.collective, servers="aaa"),
+    "collectives-zmq": jobs.roles(steps.collective, servers="aaa", transport="zmq"),
+    "collectives-both": jobs.roles(steps.collective, servers="aabb"),
+    "moe-shm": jobs.roles(steps.dispatch_and_combine, servers="aaa"),
+    "moe-both": jobs.roles(steps.dispatch_and_combine, servers="aab"),
     "transfers-mapped": transfers.roles("mapped"),
     "transfers-process_vm": transfers.roles("process_vm"),
     "transfers-zmq": transfers.roles("zmq"),
-    "weights-local": weights.cast(is_remote=False),
-    "weights-remote": weights.cast(is_remote=True),
+    "weights-local": weights.roles(is_remote=False),
+    "weights-remote": weights.roles(is_remote=True),
     "pull-mapped": handover.roles(handover.lender, handover.puller, "auto"),
     "pull-zmq": handover.roles(handover.lender, handover.puller, "zmq"),
     "push-mapped": handover.roles(handover.receiver, handover.pusher, "auto"),

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from kvpool import HEAD_MAJOR, CacheSpec, Courier, PagedCache
-from soak.actor import DEADLINE_S
 from soak.payloads import floats
+from soak.worker import DEADLINE_S
 
 _MOVERS = "mover 0", "mover 1"
 _NUM_TOKENS = 200
@@ -30,14 +30,14 @@ def lender(worker, courier):
         with _sequence(courier.cache) as blocks:
             _store(courier.cache, blocks, serial := _new_serial(worker))
             leases.append(courier.lend(blocks, _NUM_TOKENS))
-        worker.board.post(mover, [serial, leases[-1].ticket])
+        worker.store.post(mover, [serial, leases[-1].ticket])
     for lease in leases:
         with worker.calling("lend", _LEASE_S):
             lease.wait()
 
 
 def puller(worker, courier):
-    serial, ticket = worker.news(worker.role)
+    serial, ticket = worker.new_value(worker.role)
     with _sequence(courier.cache) as blocks:
         with worker.calling("pull"), courier.claim(ticket) as claim:
             claim.pull(blocks)
@@ -57,7 +57,7 @@ def receiver(worker, courier):
             blocks, serial = stack.enter_context(_sequence(cache)), _new_serial(worker)
             pushes.append((lease := courier.expect(blocks, _NUM_TOKENS), blocks, serial))
             stack.callback(lease.abort)
-            worker.board.post(mover, [serial, lease.ticket])
+            worker.store.post(mover, [serial, lease.ticket])
         for lease, blocks, serial in pushes:
             with worker.calling("expect", _LEASE_S):
                 lease.wait()
@@ -65,7 +65,7 @@ def receiver(worker, courier):
 
 
 def pusher(worker, courier):
-    serial, ticket = worker.news(worker.role)
+    serial, ticket = worker.new_value(worker.role)
     with _sequence(courier.cache) as blocks:
         _store(courier.cache, blocks, serial)
         # Finishing notifies the holder, which is a second wait.

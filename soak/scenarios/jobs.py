@@ -12,12 +12,12 @@ from functools import partial
 
 import hixl
 from collectives.api.communicator import Communicator
-from collectives.api.joining import Line
+from collectives.api.joining import JobConnection
 from collectives.bootstrap.coordinator import Coordinator
 from hixl.base.settings import Settings
 from hixl.transport.addresses import LOOPBACK, Address
 from hixl.transport.network import linger_s_for
-from soak.actor import DEADLINE_S, POLL_S, NothingToDoError
+from soak.worker import DEADLINE_S, POLL_S, NothingToDoError
 
 _STEPS_PER_JOB, _STEPS_AFTER_SHRINKING = 8, 3
 _RENDEZVOUS_S = DEADLINE_S + 2.0  # after a timeout, a rank asks the coordinator who is missing
@@ -25,7 +25,7 @@ _RENDEZVOUS_S = DEADLINE_S + 2.0  # after a timeout, a rank asks the coordinator
 _LEAVING_S = 2 * linger_s_for(DEADLINE_S)
 
 
-def cast(step, servers, transport="auto"):
+def roles(step, servers, transport="auto"):
     """The processes of a scenario. `servers` has one letter per rank, and `step` runs one step."""
     ranks = {
         f"rank {rank}": partial(_rank, step, rank, servers, transport)
@@ -34,51 +34,51 @@ def cast(step, servers, transport="auto"):
     return {**ranks, "coordinator": partial(_coordinator, len(servers))}
 
 
-def _coordinator(size, actor):
+def _coordinator(size, worker):
     def host_a_job():
         with closing(Coordinator(Address(LOOPBACK, 0), Settings.from_environment())) as coordinator:
-            actor.board.post("job", [int(actor.random.integers(1 << 62)), coordinator.address])
+            worker.store.post("job", [int(worker.random.integers(1 << 62)), coordinator.address])
             # The next job starts only after every rank that joined this one has left.
             deadline = time.monotonic() + DEADLINE_S
-            with actor.calling("hosting", deadline_s=float("inf")):
+            with worker.calling("hosting", deadline_s=float("inf")):
                 while not coordinator.all_have_left() or (
-                    len(coordinator._routes) < size and time.monotonic() < deadline
+                    coordinator.num_joined < size and time.monotonic() < deadline
                 ):
                     time.sleep(POLL_S)
 
-    actor.repeat(host_a_job)
+    worker.repeat(host_a_job)
 
 
-def _rank(step, rank, servers, transport, actor):
+def _rank(step, rank, servers, transport, worker):
     place = {"rank": rank, "world_size": len(servers), "server_id": servers[rank]}
     settings = replace(Settings.from_environment(), transport=transport, **place)
 
     def run_a_job():
-        job, address = actor.news("job")
+        job, address = worker.new_value("job")
         try:
-            with actor.calling("joining"):
-                connection = Line(Address(*address), settings, DEADLINE_S, ExitStack())
+            with worker.calling("joining"):
+                connection = JobConnection(Address(*address), settings, DEADLINE_S, ExitStack())
         except hixl.UsageError:  # the job has ended, or an earlier process had this rank in it
             raise NothingToDoError from None
         try:
-            with actor.calling("forming a group", _RENDEZVOUS_S):
+            with worker.calling("forming a group", _RENDEZVOUS_S):
                 comm = Communicator(connection.session, settings, "world", range(len(servers)))
-            _run_steps(actor, step, comm, job)
+            _run_steps(worker, step, comm, job)
         finally:
-            with actor.calling("leaving", _LEAVING_S):
+            with worker.calling("leaving", _LEAVING_S):
                 connection.close()
 
-    actor.repeat(run_a_job)
+    worker.repeat(run_a_job)
 
 
-def _run_steps(actor, step, comm, job):
+def _run_steps(worker, step, comm, job):
     try:
         for number in range(_STEPS_PER_JOB):
-            step(actor, comm, [job, number])
+            step(worker, comm, [job, number])
     except hixl.PeerLostError:
         with suppress(hixl.PeerLostError):
-            with actor.calling("shrink", _RENDEZVOUS_S):
+            with worker.calling("shrink", _RENDEZVOUS_S):
                 comm = comm.shrink()
             for number in range(_STEPS_AFTER_SHRINKING):
-                step(actor, comm, [job, _STEPS_PER_JOB + number])
+                step(worker, comm, [job, _STEPS_PER_JOB + number])
         raise

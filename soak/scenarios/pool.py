@@ -6,8 +6,8 @@ import numpy as np
 
 import kvpool
 from hixl.base.units import MiB
-from soak.actor import DEADLINE_S, NothingToDoError
 from soak.payloads import words
+from soak.worker import DEADLINE_S, NothingToDoError
 
 _NUM_KEYS, _BATCH = 200, 6
 _NUM_WORDS = 16, 1000, 20_000, 60_000
@@ -29,8 +29,8 @@ def _pool(worker):
         stats = pool.stats()
         return {"pinned bytes": stats["pinned_bytes"], "clients": stats["num_clients"]}
 
-    disk = {"disk": worker.board.folder / "disk", "disk_bytes": 10 * MiB}
-    with kvpool.Pool(3 * MiB, address=worker.board.folder.name, **disk) as pool:
+    disk = {"disk": worker.store.folder / "disk", "disk_bytes": 10 * MiB}
+    with kvpool.Pool(3 * MiB, address=worker.store.folder.name, **disk) as pool:
         worker.repeat(serve, extra_usage)
 
 
@@ -45,7 +45,7 @@ def _client(worker):
     def use():
         nonlocal client
         with worker.calling("connect"):
-            client = client or kvpool.connect(worker.board.folder.name)
+            client = client or kvpool.connect(worker.store.folder.name)
         with worker.calling("put", 2 * DEADLINE_S):  # waits for space, then for the reply
             stored = client.put(*batch(), wait_s=DEADLINE_S)
 

@@ -12,8 +12,8 @@ from collectives import ExpertParallel, Recv, Send
 from collectives.api.communicator import runtime_of
 from collectives.runtime import tuning
 from hixl._native import NUM_SIZE_CLASSES
-from soak.actor import DEADLINE_S
 from soak.payloads import floats, words
+from soak.worker import DEADLINE_S
 
 _STEP_S = DEADLINE_S + 0.5  # after a timeout, a rank asks the others for their position
 _COUNTS = 1, 1, 300, 300, 6000, 6000, 20_000, 100_000  # per piece; the last needs several passes
@@ -27,16 +27,16 @@ _TABLES = [
 ]
 
 
-def collective(actor, comm, seed):
+def collective(worker, comm, seed):
     random, me, size = np.random.default_rng(seed), comm.rank, comm.size
     count, root = int(random.choice(_COUNTS)), int(random.integers(size))
     inputs = np.stack([words(size * count, seed, rank) for rank in range(size)])
     pieces, total = inputs.reshape(size, size, count), inputs.sum(axis=0, dtype=np.uint32)
     right, left = (me + 1) % size, (me - 1) % size
-    mine = _in_either_memory(actor, inputs[me])
+    mine = _in_either_memory(worker, inputs[me])
     runtime_of(comm).core.use_table(_TABLES[random.integers(len(_TABLES))])
     # Each rank decides by itself whether to make a blocking or a non-blocking call.
-    calls = comm.nonblocking if actor.random.random() < 0.25 else comm
+    calls = comm.nonblocking if worker.random.random() < 0.25 else comm
 
     def send_in_a_ring():
         arrived = np.empty_like(mine)
@@ -58,35 +58,37 @@ def collective(actor, comm, seed):
     }
     name = str(random.choice(list(operations)))
     call, expected = operations[name]
-    with actor.calling(name, _STEP_S):
+    with worker.calling(name, _STEP_S):
         found = _result(call())
     if expected is not None:
-        actor.verify(name, np.ravel(found), expected.ravel())
+        worker.verify(name, np.ravel(found), expected.ravel())
 
 
-def dispatch_and_combine(actor, comm, seed):
+def dispatch_and_combine(worker, comm, seed):
     random, me = np.random.default_rng(seed), comm.rank
     counts = random.choice(_NUM_TOKENS, comm.size).tolist()
     tokens = [floats((count, _HIDDEN), seed, rank) for rank, count in enumerate(counts)]
     experts = [random.random((count, _NUM_EXPERTS)).argsort()[:, :_TOP_K] for count in counts]
     moe = ExpertParallel(comm, _NUM_EXPERTS)
 
-    with actor.calling("dispatch", _STEP_S):
-        routed = moe.dispatch(_in_either_memory(actor, tokens[me]), experts[me])
+    with worker.calling("dispatch", _STEP_S):
+        routed = moe.dispatch(_in_either_memory(worker, tokens[me]), experts[me])
     all_tokens, all_experts = np.concatenate(tokens), np.concatenate(experts)
     expected = [all_tokens[(all_experts == expert).any(axis=1)] for expert in moe.local_experts]
-    actor.verify("dispatch", routed.tokens, np.concatenate(expected))
+    worker.verify("dispatch", routed.tokens, np.concatenate(expected))
 
-    outputs = routed.empty_output() if actor.random.random() < 0.5 else np.empty_like(routed.tokens)
+    outputs = (
+        routed.empty_output() if worker.random.random() < 0.5 else np.empty_like(routed.tokens)
+    )
     factors = np.repeat(moe.local_experts, routed.tokens_per_expert)
     outputs[:] = routed.tokens * factors[:, None].astype(np.float32)
-    with actor.calling("combine", _STEP_S):
+    with worker.calling("combine", _STEP_S):
         combined = moe.combine(outputs, routed)
-    actor.verify("combine", combined, tokens[me] * experts[me].sum(axis=1, keepdims=True))
+    worker.verify("combine", combined, tokens[me] * experts[me].sum(axis=1, keepdims=True))
 
 
-def _in_either_memory(actor, array):
-    on_device = actor.random.random() < 0.5
+def _in_either_memory(worker, array):
+    on_device = worker.random.random() < 0.5
     return hixl.current_device().array(array).numpy() if on_device else array.copy()
 
 

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 import hixl
-from soak.actor import DEADLINE_S, NothingToDoError
 from soak.payloads import words
+from soak.worker import DEADLINE_S, NothingToDoError
 
 _INITIATORS = "initiator 0", "initiator 1"
 _NUM_WORDS, _BLOCK_BYTES = 5 << 16, 1 << 14
@@ -31,7 +31,7 @@ def _owner(path, worker):
         source[:] = words(_NUM_WORDS, serial)
         regions = {role: engine.register(memory) for role, memory in targets.items()}
         regions["source"] = engine.register(source, writable=False)
-        worker.board.post("offer", [serial, {name: it.descriptor for name, it in regions.items()}])
+        worker.store.post("offer", [serial, {name: it.descriptor for name, it in regions.items()}])
         # Often too short, so that the regions close while the initiators are using them.
         timeout_s = worker.random.uniform(0, 0.02) if worker.random.random() < 0.3 else DEADLINE_S
         awaited, until = set(_INITIATORS), time.monotonic() + timeout_s
@@ -74,7 +74,7 @@ def _initiator(path, worker):
             move(local, offsets, remote, offsets, _BLOCK_BYTES, **options).wait()
 
     def read_and_write():
-        serial, descriptors = worker.news("offer")
+        serial, descriptors = worker.new_value("offer")
         transfer(engine.read, descriptors["source"])
         worker.verify("read", local, words(_NUM_WORDS, serial))
         local[:] = words(_NUM_WORDS, serial, worker.role)

@@ -14,8 +14,8 @@ from hixl.transport.secret import shared_secret
 from tests.support import eventually
 
 
-def test_the_programs_default_socket_timeout_changes_nothing(stranger):
-    stranger().run(f"""
+def test_the_programs_default_socket_timeout_changes_nothing(start_process):
+    start_process().run(f"""
         import collectives, hixl.weights, socket
         socket.setdefaulttimeout(0.001)
         with kvpool.Pool(1 << 20) as pool, kvpool.connect(pool.address) as client:

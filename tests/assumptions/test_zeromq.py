@@ -18,9 +18,11 @@ from launcher import spawn
 from tests.support import HOST_IPS, caught, eventually, reserved_port
 
 
-def test_a_peer_that_holds_the_gil_under_a_full_window_is_not_taken_for_cut_off(hosts, stranger):
+def test_a_peer_that_holds_the_gil_under_a_full_window_is_not_taken_for_cut_off(
+    hosts, start_process
+):
     env = {"HIXL_HEARTBEAT_TIMEOUT": "1", "HIXL_SECRET": "the secret of both hosts"}
-    target, reader = (stranger(*host, **env) for host in hosts)
+    target, reader = (start_process(*host, **env) for host in hosts)
     target.run(f"""
         import ctypes
         region = hixl.Engine(listen="{HOST_IPS[0]}:0").register(np.ones(1, "u1"))
@@ -30,8 +32,8 @@ def test_a_peer_that_holds_the_gil_under_a_full_window_is_not_taken_for_cut_off(
         remote = engine.open({target("region.descriptor")})
         read = lambda: engine.read(bytearray(1), 0, remote, 0, 1)
     """)
-    target.tell("print(0, flush=True) or ctypes.PyDLL(None).usleep(1_600_000)")
-    target.answer()
+    target.submit("print(0, flush=True) or ctypes.PyDLL(None).usleep(1_600_000)")
+    target.result()
     assert reader("{each.wait() for each in [read() for _ in range(64)]}") == {None}
 
 

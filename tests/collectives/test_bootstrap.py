@@ -1,4 +1,4 @@
-"""Strangers at a job's sockets, and a rank's line to its coordinator."""
+"""Unauthenticated peers at a job's sockets, and a rank's connection to its coordinator."""
 
 import pickle
 from contextlib import closing
@@ -10,7 +10,7 @@ import zmq
 import collectives
 import hixl
 from collectives.bootstrap.coordinator import Coordinator
-from collectives.bootstrap.messages import Join, Meet
+from collectives.bootstrap.messages import Gather, Join
 from collectives.bootstrap.session import Session
 from hixl.base.codec import VERSION, encode
 from hixl.base.settings import Settings
@@ -23,20 +23,22 @@ from tests.support import eventually
 SETTINGS = Settings(secret="this job's secret")
 
 
-def pester(kind, address, messages):
+def send_junk(kind, address, messages):
     with zmq.Context() as context:
         for frames in messages:
-            with context.socket(kind) as stranger:
-                stranger.linger = 200
-                stranger.connect(f"tcp://{address}")
-                stranger.send_multipart(frames)
-                assert kind == zmq.PUSH or not stranger.poll(50), "a stranger was answered"
+            with context.socket(kind) as outsider:
+                outsider.linger = 200
+                outsider.connect(f"tcp://{address}")
+                outsider.send_multipart(frames)
+                assert kind == zmq.PUSH or not outsider.poll(50), (
+                    "an unauthenticated peer got a reply"
+                )
 
 
-def test_the_coordinator_refuses_strangers_and_serves_on():
+def test_the_coordinator_refuses_unknown_peers_and_serves_on():
     with closing(Coordinator(Address(LOOPBACK, 0), SETTINGS)) as coordinator:
-        address, meeting = coordinator.address, Meet("key", (0,), b"value")
-        forged = encode(("Meet", 1, Meet("key", (0,), b"forged")))
+        address, meeting = coordinator.address, Gather("key", (0,), b"value")
+        forged = encode(("Gather", 1, Gather("key", (0,), b"forged")))
         junk = [
             [b""],
             [pickle.dumps(print)],
@@ -44,7 +46,7 @@ def test_the_coordinator_refuses_strangers_and_serves_on():
             [b"a", b"b"],
             [bytes(MAX_FRAME_BYTES + 2000)],
         ]
-        pester(zmq.DEALER, address, junk)
+        send_junk(zmq.DEALER, address, junk)
         with (
             closing(Network(address, Settings(secret="another job's secret"))) as network,
             pytest.raises(hixl.UsageError, match="has another secret"),
@@ -56,10 +58,10 @@ def test_the_coordinator_refuses_strangers_and_serves_on():
         ):
             with pytest.raises(hixl.UsageError, match="rank 0 has already joined"):
                 Session(network, 0, 10)
-            assert own.meet(meeting, 10).values == (b"value",)
+            assert own.gather(meeting, 10).values == (b"value",)
 
 
-def test_data_sockets_ignore_strangers_and_listen_on_loopback_only():
+def test_data_sockets_ignore_unknown_peers_and_listen_on_loopback_only():
     def rank():
         import psutil
 
@@ -67,8 +69,8 @@ def test_data_sockets_ignore_strangers_and_listen_on_loopback_only():
         address = Address(*comm._links.addresses[comm.rank])
         hello = bytes(16) + (1 - comm.rank).to_bytes(4, "little") + b"\1\0\0\0"  # with no token
         junk = [[b"x"], [hello], [b"token", b"\x93\x01\x00\x00", b"data"], [bytes(1 << 20)]]
-        pester(zmq.PUSH, address, junk)
-        pester(zmq.DEALER, address, junk)
+        send_junk(zmq.PUSH, address, junk)
+        send_junk(zmq.DEALER, address, junk)
         comm.barrier()
         peer, incoming = 1 - comm.rank, np.zeros(3)
         comm.batch([collectives.Send(np.ones(3), peer), collectives.Recv(incoming, peer)])
@@ -78,25 +80,25 @@ def test_data_sockets_ignore_strangers_and_listen_on_loopback_only():
     assert spawn(rank, [1, 1]) == [([2, 2, 2], {LOOPBACK})] * 2
 
 
-def test_a_process_keeps_nothing_of_the_jobs_that_it_has_left(stranger):
-    process = stranger()
+def test_a_process_keeps_nothing_of_the_jobs_that_it_has_left(start_process):
+    process = start_process()
     process.run("""
         import gc, weakref
-        from collectives.api.joining import Line
+        from collectives.api.joining import JobConnection
         from hixl.base.settings import Settings
-        lines, hooks = weakref.WeakSet(), set()
+        connections, hooks = weakref.WeakSet(), set()
         for _ in range(3):
-            lines.add(line := Line.for_world(Settings()))
-            line.close()
+            connections.add(connection := JobConnection.for_world(Settings()))
+            connection.close()
             hooks.add(sys.excepthook)
-        del line
+        del connection
         gc.collect()
     """)
-    assert process("len(lines), len(hooks)") == (0, 1)
+    assert process("len(connections), len(hooks)") == (0, 1)
 
 
-def test_a_rank_that_goes_before_its_greeting_is_read_counts_as_lost(stranger):
-    host = stranger(HIXL_SECRET=SETTINGS.secret)
+def test_a_rank_that_goes_before_its_hello_is_read_counts_as_lost(start_process):
+    host = start_process(HIXL_SECRET=SETTINGS.secret)
     host.run("""
         from collectives.bootstrap.coordinator import Address, Coordinator, Settings
         coordinator = Coordinator(Address("127.0.0.1", 0), Settings.from_environment())

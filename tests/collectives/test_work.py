@@ -294,10 +294,10 @@ def test_suite(nprocs):
 
 
 def test_a_handle_that_another_thread_is_completing_counts_as_done(monkeypatch):
-    complete, is_inside = hixl.Work._complete, threading.Event()
+    complete, holds_lock = hixl.Work._complete, threading.Event()
 
     def complete_slowly(*arguments):
-        is_inside.set()
+        holds_lock.set()
         time.sleep(0.1)
         complete(*arguments)
 
@@ -305,7 +305,7 @@ def test_a_handle_that_another_thread_is_completing_counts_as_done(monkeypatch):
     monkeypatch.setattr("collectives.runtime.handles.CHECK_INTERVAL_S", 20)
     work = CallWork(SimpleNamespace(has_succeeded=lambda: True, result=lambda: 5), {}, None)
     threading.Thread(target=work.done).start()
-    assert is_inside.wait(20) and work.done() and work.wait() == 5
+    assert holds_lock.wait(20) and work.done() and work.wait() == 5
 
 
 def test_a_forked_child_cannot_cancel_its_parents_receive():

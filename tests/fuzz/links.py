@@ -16,7 +16,7 @@ from collectives.runtime.group import Group
 from collectives.runtime.links import SLOT_BYTES
 from collectives.runtime.supervisor import Supervisor
 from collectives.runtime.topology import Topology
-from hixl._native import AnswerCode, Core, LinkState, Transport
+from hixl._native import Core, LinkState, ReplyCode, Transport
 from hixl.base.segment import Segment
 from hixl.base.settings import Settings
 from hixl.engine import messages
@@ -95,7 +95,7 @@ def engine_transfers(folder):
 
         def read(data):
             header, *_ = ask(data[:16_000], *[b"\xff" * 7] * data.startswith(b"\2"))
-            if (code := wire.verdict_of(header)) is not AnswerCode.ACCEPTED:
+            if (code := wire.verdict_of(header)) is not ReplyCode.ACCEPTED:
                 raise hixl.UsageError(code.name)
 
         extents = (10, 4), (97, 3)
@@ -109,9 +109,9 @@ def rank_with_a_false_peer(session):
     with ExitStack() as stack:
         group, transport = Group(session, "fuzzed", [0], 60), Transport.tcp(1 << 20, 0)
         group.size, group.members, group.rank = 2, (0, 0), 1
-        group.steps = group.journal.steps = type(group.steps)(group.steps.entry, [0, 0])
+        group.steps = group.trace.steps = type(group.steps)(group.steps.entry, [0, 0])
         supervisor, listener = Supervisor(group), transport.listen(LOOPBACK, 0)
-        peer = stack.enter_context(closing(transport.dial(LOOPBACK, listener.port)))
+        peer = stack.enter_context(closing(transport.connect(LOOPBACK, listener.port)))
         core = Core(
             *(group.steps, supervisor, 1, [0, 1]),
             *(Segment.create(Core.shared_bytes(1, SLOT_BYTES), "test"), SLOT_BYTES, False, False),

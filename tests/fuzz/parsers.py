@@ -22,7 +22,7 @@ import numpy as np
 
 import hixl
 import kvpool
-from benchmarks.simulated import Trouble, simulate
+from benchmarks.simulated import SimulatedFault, simulate
 from collectives import ranktable
 from collectives.bootstrap import messages as control
 from collectives.bootstrap import session as control_session
@@ -153,13 +153,13 @@ def coordinator_requests(folder):
             closing(Network(coordinator.address, settings)) as network,
         ):
             with closing(control_session.Session(network, -1, 60, local_ranks=[0, 1])) as sender:
-                sender.send(said.Meet("key", (-1, 0), b""))
+                sender.send(said.Gather("key", (-1, 0), b""))
                 sender._coordinator._socket.send(data, ())
             with closing(control_session.Session(network, -2, 60)) as witness:
-                assert witness.meet(said.Meet("own", (-2,), b"!"), 60).values == (b"!",)
+                assert witness.gather(said.Gather("own", (-2,), b"!"), 60).values == (b"!",)
 
     frames = _frames(
-        *(said.Meet("key", (-1, 0), b"value"), said.Withdraw("key"), said.Victim((0, 1))),
+        *(said.Gather("key", (-1, 0), b"value"), said.Withdraw("key"), said.FailureCauses((0, 1))),
         *(said.Forward((-1, 0), said.NOTICES.encode(said.Probe(1))), said.GetTime()),
         *(said.Exited(0, 1, 3, "exited", "output", True), said.Leave("OSError")),
     )
@@ -443,8 +443,8 @@ PARSERS = {
     "replay trace": (200, partial(replay_trace, False)),
     "zipped replay trace": (100, partial(replay_trace, True)),
     "rank table": (500, rank_table),
-    "dump, late rank": (25, partial(own_dump, Trouble(0.5, ranks=(7,)))),
-    "dump, slow link": (25, partial(own_dump, Trouble(0.5, receiver=7))),
+    "dump, late rank": (25, partial(own_dump, SimulatedFault(0.5, ranks=(7,)))),
+    "dump, slow link": (25, partial(own_dump, SimulatedFault(0.5, receiver=7))),
     "flight recorder": (30, partial(foreign_dump, sources.flight_recorder, forms.JSON)),
     "flight recorder pickle": (30, partial(foreign_dump, sources.flight_recorder, forms.PICKLE)),
     "profiler": (30, partial(foreign_dump, sources.profiler, forms.JSON)),

@@ -113,8 +113,8 @@ def test_a_later_failure_does_not_fail_an_earlier_completion(stream, block):
     assert [work.wait(0) for work in works] == [None, None]
 
 
-def test_the_completion_of_an_opened_event_fails_when_its_owner_dies(stranger):
-    owner = stranger()
+def test_the_completion_of_an_opened_event_fails_when_its_owner_dies(start_process):
+    owner = start_process()
     owner.run("stream, event = hixl.Stream(), hixl.Event(); stream.call(time.sleep, 0.3)")
     event = hixl.open_event(owner("stream.record(event).export()"))
     asyncio.run(awaited(event))

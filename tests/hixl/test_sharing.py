@@ -18,25 +18,25 @@ def device():
     return hixl.Device(0, 256 * MiB)
 
 
-def test_an_importers_exit_does_not_harm_the_buffer(device, stranger):
+def test_an_importers_exit_does_not_harm_the_buffer(device, start_process):
     buffer = device.array(np.arange(1000))
     for _ in range(2):
-        other = stranger()
+        other = start_process()
         assert other(f"int(hixl.open_buffer({buffer.export()}).numpy().sum())") == 499_500
         other.stdin.close()
         assert other.wait() == 0
 
 
-def test_a_handle_is_read_only_unless_exported_writable(device, stranger):
-    buffer, other = device.zeros(4), stranger()
+def test_a_handle_is_read_only_unless_exported_writable(device, start_process):
+    buffer, other = device.zeros(4), start_process()
     assert other(f"(b := hixl.open_buffer({buffer.export()})).numpy().fill(1)") == "ValueError"
     other(f"hixl.open_buffer({buffer.export(writable=True)}).numpy().fill(2)")
     assert buffer.numpy().tolist() == other("b.numpy().tolist()") == [2] * 4
     assert other("b.export()") == "UsageError"
 
 
-def test_a_mapping_outlives_the_owners_free_and_death(stranger):
-    owner = stranger()
+def test_a_mapping_outlives_the_owners_free_and_death(start_process):
+    owner = start_process()
     handle = owner("(b := device.array(np.full(1 << 20, 7))).export()")
     kept = owner("(c := device.zeros(1)).export()")
     view = hixl.open_buffer(handle).numpy()
@@ -48,14 +48,14 @@ def test_a_mapping_outlives_the_owners_free_and_death(stranger):
     owner.kill()
     owner.wait()
     assert (view == 7).all()
-    fresh = stranger()("(b := device.zeros(1)).export()")
+    fresh = start_process()("(b := device.zeros(1)).export()")
     with pytest.raises(hixl.StaleHandleError, match="exited"):
         hixl.open_buffer(kept)
     assert hixl.open_buffer(fresh).shape == (1,)
 
 
-def test_memory_and_descriptors_return_to_their_baseline(stranger):
-    owner, other = stranger(), stranger()
+def test_memory_and_descriptors_return_to_their_baseline(start_process):
+    owner, other = start_process(), start_process()
     state = "device.usage().used_bytes, len(__import__('os').listdir('/proc/self/fd'))"
     owner("device.zeros(1).export()")
     baseline = owner(state)
@@ -66,13 +66,13 @@ def test_memory_and_descriptors_return_to_their_baseline(stranger):
             other(f"(held := hixl.open_buffer({handle})).nbytes")
             assert owner("b.free() or device.usage().used_bytes") >= 20_000
             other.kill()
-            other = stranger()
+            other = start_process()
         owner("b.free()")
     eventually(lambda: owner(state) == baseline)
 
 
-def test_a_stopped_owner_times_out_and_is_usable_afterwards(stranger):
-    owner = stranger()
+def test_a_stopped_owner_times_out_and_is_usable_afterwards(start_process):
+    owner = start_process()
     first, second = owner(
         "[b.export() for b in globals().setdefault('kept', [device.zeros(n) for n in (1, 2)])]"
     )
@@ -110,16 +110,16 @@ def test_the_owner_disconnects_on_nonsense_and_serves_on(device, frame):
     assert hixl.open_buffer(buffer.export()).nbytes == 32
 
 
-def test_another_user_cannot_open_a_handle(device, stranger):
+def test_another_user_cannot_open_a_handle(device, start_process):
     needs(os.geteuid() == 0, "becoming another user needs root")
-    buffer, other = device.zeros(8), stranger()
+    buffer, other = device.zeros(8), start_process()
     other("__import__('os').setuid(65534)")
     assert other(f"hixl.open_buffer({buffer.export()})") == "StaleHandleError"
 
 
-def test_siblings_that_may_not_trace_each_other_can_share(stranger):
+def test_siblings_that_may_not_trace_each_other_can_share(start_process):
     needs(os.geteuid() == 0, "becoming another user needs root")
-    owner, other = stranger(), stranger()
+    owner, other = start_process(), start_process()
     for process in (owner, other):  # after setuid, a process cannot be traced by its own user
         process("__import__('array') and device.zeros(1).nbytes")  # imports, while it still may
         process("__import__('os').setuid(65534)")

@@ -107,14 +107,16 @@ def test_a_compilers_error_is_shown_whole():
     assert "not the name" in str(caught(hixl.Kernel, AXPY, "../axpy"))
 
 
-def test_kernels_are_cached_by_source_and_flags_and_survive_a_damaged_cache(tmp_path, stranger):
+def test_kernels_are_cached_by_source_and_flags_and_survive_a_damaged_cache(
+    tmp_path, start_process
+):
     calls, wrapper = tmp_path / "calls", tmp_path / "cc"
     wrapper.write_text(f'#!/bin/sh\necho >> "{calls}"\nexec cc "$@"\n')
     wrapper.chmod(0o755)
 
     def launch(value, **env):
         calls.write_text("")
-        process = stranger(CC=str(wrapper), **env)
+        process = start_process(CC=str(wrapper), **env)
         process.run(f"""
             source = "void f(long block, long num_blocks, double* x) {{ *x = VALUE; }}"
             kernel = hixl.Kernel(source, "f", flags=["-DVALUE={value}"])
@@ -128,7 +130,7 @@ def test_kernels_are_cached_by_source_and_flags_and_survive_a_damaged_cache(tmp_
         (draft := tmp_path / "draft").write_bytes(library.read_bytes()[:5000])
         draft.replace(library)
     assert [launch(1), launch(1, HIXL_KERNEL_CACHE="/dev/null/x")] == [(1, 2), (1, 2)]
-    assert stranger(CC="no-such-compiler")("hixl.Kernel('', 'f')") == "CompileError"
+    assert start_process(CC="no-such-compiler")("hixl.Kernel('', 'f')") == "CompileError"
 
 
 def test_a_failure_skips_later_work_and_surfaces_once_at_the_next_synchronize(stream):
@@ -176,8 +178,8 @@ def test_a_later_record_on_another_stream_does_not_end_an_earlier_wait(stream, b
         barrier.set()
 
 
-def test_an_event_crosses_processes_until_its_owner_dies(stream, stranger):
-    owner = stranger()
+def test_an_event_crosses_processes_until_its_owner_dies(stream, start_process):
+    owner = start_process()
     owner.run("""
         stream, event, buffer = hixl.Stream(), hixl.Event(), device.zeros(1)
         stream.call(time.sleep, 0.3), stream.call(buffer.numpy().fill, 5), stream.record(event)
@@ -248,13 +250,13 @@ def test_a_dropped_stream_finishes_its_work_ends_its_thread_and_logs_its_failure
     assert "nobody synchronized" in caplog.text and "the cause" in caplog.text
 
 
-def test_misuse_that_would_hang_is_refused(stream, stranger):
+def test_misuse_that_would_hang_is_refused(stream, start_process):
     stream.call(stream.synchronize)
     assert "cannot wait for the stream" in str(caught(stream.synchronize))
     stream.close()
     assert "closed" in str(caught(stream.call, print))
 
-    parent = stranger()
+    parent = start_process()
     parent.run("from tests.support import caught; stream = hixl.Stream()")
     child = parent("os.fork() or os._exit(7 * ('parent' in str(caught(stream.synchronize))))")
     assert os.waitstatus_to_exitcode(parent(f"os.waitpid({child}, 0)[1]")) == 7

@@ -71,7 +71,7 @@ def test_every_kind_of_operation_is_recorded(tmp_path):
     ]
     assert times == sorted(times) and (operations["end"] >= operations["arrival"]).all()
     assert dump.groups[0][:2] == ("world", (0, 1)) and dump.expert_loads[0][1:] == ((1,), (10,))
-    assert dump.fate == "exited with status 0"
+    assert dump.exit_reason == "exited with status 0"
 
 
 def test_a_hand_over_is_recorded_on_both_sides(tmp_path):
@@ -124,9 +124,9 @@ def test_names_are_bounded():
 
 
 def test_a_plain_process_dumps_periodically_and_at_exit_without_its_childs_records(
-    stranger, tmp_path
+    start_process, tmp_path
 ):
-    process = stranger(HIXL_TRACE=str(tmp_path / "out"), HIXL_TRACE_PERIOD="0.05")
+    process = start_process(HIXL_TRACE=str(tmp_path / "out"), HIXL_TRACE_PERIOD="0.05")
     path = tmp_path / f"out/pid{process.pid}.trace"
     process.run("""
         with hixl.trace.span("parent"):
@@ -138,7 +138,7 @@ def test_a_plain_process_dumps_periodically_and_at_exit_without_its_childs_recor
     process("hixl.trace.step()")
     process.stdin.close()
     assert process.wait() == 0
-    assert rows(load(path)) == [("parent",), ("step",)] and load(path).fate == "exited"
+    assert rows(load(path)) == [("parent",), ("step",)] and load(path).exit_reason == "exited"
 
 
 def test_format_1_still_opens():

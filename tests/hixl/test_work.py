@@ -207,8 +207,8 @@ def test_without_threads_callbacks_still_run_and_background_work_fails(context, 
     assert Deferred(int).wait() == 0
 
 
-def test_a_forked_child_runs_its_own_callbacks_and_none_of_its_parents(stranger):
-    parent = stranger()
+def test_a_forked_child_runs_its_own_callbacks_and_none_of_its_parents(start_process):
+    parent = start_process()
     parent.run("""
         import threading
         from hixl.base.work import Promise

@@ -31,11 +31,11 @@ def test_values_that_leave_memory_come_back_from_a_bounded_disk(tmp_path):
         assert client.invalidate("") == 14 and not files(tmp_path / "d")
 
 
-def test_every_committed_value_survives_sigkill(tmp_path, stranger):
+def test_every_committed_value_survives_sigkill(tmp_path, start_process):
     options = {"disk": str(tmp_path / "d"), "disk_bytes": 1 << 30}
     committed = []
     for turn in range(3):
-        server = stranger()
+        server = start_process()
         client = connect(server(f"(pool := kvpool.Pool(1 << 20, **{options})).address"))
         assert all(get(client, [key], 100_000)[0] for key in committed)
         server.run(
@@ -83,13 +83,13 @@ def test_a_damaged_value_is_a_miss_and_can_be_put_again(tmp_path, damage, while_
         assert put(client, keys[:1]) == get(client, keys[1:]) == get(client, keys[:1]) == [True]
 
 
-def test_a_full_disk_is_a_warning(tmp_path, stranger):
+def test_a_full_disk_is_a_warning(tmp_path, start_process):
     isolated = ["unshare", "--mount", "--map-root-user"]
     needs(
         subprocess.run([*isolated, "true"]).returncode == 0, "a small disk needs a mount namespace"
     )
     (folder := tmp_path / "d").mkdir()
-    server = stranger(*isolated)
+    server = start_process(*isolated)
     server.run(f"""
         import io, logging
         logging.basicConfig(stream=(log := io.StringIO()))

@@ -16,7 +16,7 @@ KEYS = list("abcdef")
 
 
 @pytest.fixture(params=["embedded", "redis"])
-def directory(request, stranger, tmp_path):
+def directory(request, start_process, tmp_path):
     """Its `where`, and a way to kill it and to start it again, empty."""
     with ExitStack() as stack:
         listen = f"127.0.0.1:{stack.enter_context(reserved_port()).getsockname()[1]}"
@@ -26,7 +26,7 @@ def directory(request, stranger, tmp_path):
 
             def start(self):
                 if request.param == "embedded":
-                    self.process = stranger()
+                    self.process = start_process()
                     return self.process.run(f"kvpool.Pool(64, listen={listen!r})")
                 needs(shutil.which("redis-server"), "this needs redis-server")
                 command = (
@@ -47,11 +47,11 @@ def directory(request, stranger, tmp_path):
 
 
 @pytest.fixture
-def far(stranger, directory):
+def far(start_process, directory):
     """Starts a pool in another process, and gives that and a client of it."""
 
     def start(**options):
-        process = stranger(HIXL_TRANSPORT="zmq")
+        process = start_process(HIXL_TRANSPORT="zmq")
         options = {"capacity_bytes": MiB, "listen": ANY, "directory": directory.where, **options}
         return process, connect(process(f"kvpool.Pool(**{options}).address"))
 
@@ -86,12 +86,12 @@ def test_a_prefix_is_gathered_from_several_pools_and_their_disks(near, far, tmp_
     eventually(lambda: near.lookup(KEYS) == 1)
 
 
-@pytest.mark.parametrize("fate", ["kill", "pause"])
-def test_losing_a_pool_costs_only_its_values(near, far, fate):
+@pytest.mark.parametrize("fault", ["kill", "pause"])
+def test_losing_a_pool_costs_only_its_values(near, far, fault):
     (doomed, first), (_, second) = far(), far()
     put(first, KEYS[:4]), put(second, KEYS[2:5])
     eventually(lambda: near.lookup(KEYS) == 5 and first.lookup(KEYS) == 5)
-    getattr(doomed, fate)()
+    getattr(doomed, fault)()
     assert get(near, KEYS) == [False, False, True, True, True, False]
     assert near.lookup(KEYS) == 0 and near.stats()["used_bytes"] == 3 * 1024
 
@@ -123,9 +123,9 @@ def test_a_value_whose_pin_ended_during_the_read_is_a_miss(near, far):
     assert get(near, KEYS) == [False] * 6 and near.stats()["used_bytes"] == 0
 
 
-def test_pools_of_two_hosts_share_values_only_with_the_secret(hosts, stranger):
+def test_pools_of_two_hosts_share_values_only_with_the_secret(hosts, start_process):
     def start(host, **env):
-        process = stranger(*hosts[host], **env)
+        process = start_process(*hosts[host], **env)
         options = {
             "listen": f"{HOST_IPS[host]}:{0 if host else 7000}",
             "directory": f"{HOST_IPS[0]}:7000",

@@ -48,9 +48,9 @@ def side(transport):
 
 
 @pytest.fixture
-def other(stranger, transport):
+def other(start_process, transport):
     def start(spec=SPEC, **options):
-        process = stranger()
+        process = start_process()
         process.run(OTHER_SIDE.format(spec=spec, options={"transport": transport, **options}))
         return process
 
@@ -199,7 +199,7 @@ def test_pulls_that_race_with_reuse_are_whole_or_fail(side, other):
     holder, (receiver, blocks), outcomes = other(BIG), side(BIG, 16), set()
     for turn in range(12):
         ticket = holder("cache._spans[0].fill(1) or (lease := courier.lend(blocks, 16)).ticket")
-        holder.tell(f"time.sleep({turn * turn / 500}), lease.abort(), cache._spans[0].fill(2)")
+        holder.submit(f"time.sleep({turn * turn / 500}), lease.abort(), cache._spans[0].fill(2)")
         try:
             with receiver.claim(ticket) as claim:
                 claim.pull(blocks)
@@ -208,34 +208,36 @@ def test_pulls_that_race_with_reuse_are_whole_or_fail(side, other):
         else:
             assert (load(receiver.cache, blocks, 16).view("u1") == 1).all()
             outcomes.add("whole")
-        holder.answer()
+        holder.result()
     assert outcomes == {"whole", "failed"}
 
 
 @pytest.mark.parametrize("mode", ["lend", "expect"])
-@pytest.mark.parametrize("fate", ["abort", "kill", "pause"])
-def test_the_blocks_come_back_whatever_becomes_of_the_other_side(side, other, mode, fate):
-    process, (courier, blocks) = other(), side(lease_s=1.5 if fate == "pause" else 500)
+@pytest.mark.parametrize("fault", ["abort", "kill", "pause"])
+def test_the_blocks_come_back_whatever_becomes_of_the_other_side(side, other, mode, fault):
+    process, (courier, blocks) = other(), side(lease_s=1.5 if fault == "pause" else 500)
     lease = getattr(courier, mode)(blocks, NUM_TOKENS)
     courier.cache.release(blocks)
     process.run(f"claim = courier.claim({lease.ticket})")
     eventually(lambda: lease._attached)
-    process("claim.abort('no longer wanted')") if fate == "abort" else getattr(process, fate)()
-    expected = {"abort": "no longer wanted", "kill": "died", "pause": "expired"}[fate]
+    process("claim.abort('no longer wanted')") if fault == "abort" else getattr(process, fault)()
+    expected = {"abort": "no longer wanted", "kill": "died", "pause": "expired"}[fault]
     assert expected in str(caught(lease.wait, 20)) and is_all_free(courier)
-    if fate == "pause":
+    if fault == "pause":
         process.resume()
         move = "pull" if mode == "lend" else "push"
         assert process(f"claim.{move}(blocks), claim.finish()") == "LeaseLostError"
         assert not courier.cache._spans[0].any()
 
 
-@pytest.mark.parametrize("fate", ["resume", "kill"])
-def test_an_aborted_push_cannot_touch_the_next_request(side, other, transport, fate):
+@pytest.mark.parametrize("fault", ["resume", "kill"])
+def test_an_aborted_push_cannot_touch_the_next_request(side, other, transport, fault):
     writer, (courier, blocks) = other(BIG), side(BIG, 16)
     cache, lease = courier.cache, courier.expect(blocks, 16)
     cache.release(blocks)
-    writer.tell(f"[claim.push(blocks).wait() for claim in [courier.claim({lease.ticket})] * 10**6]")
+    writer.submit(
+        f"[claim.push(blocks).wait() for claim in [courier.claim({lease.ticket})] * 10**6]"
+    )
     eventually(lambda: cache.planes(0)[0][blocks[0]].any())
 
     def is_stalled_in_a_write():
@@ -250,10 +252,10 @@ def test_an_aborted_push_cannot_touch_the_next_request(side, other, transport, f
     if transport != "zmq":
         time.sleep(0.2)
         assert cache.references(blocks[0]) == 1  # withheld
-    getattr(writer, fate)()
+    getattr(writer, fault)()
     eventually(lambda: is_all_free(courier))
     cache._spans[0].fill(7)
-    assert fate == "kill" or writer.answer() == "LeaseLostError"
+    assert fault == "kill" or writer.result() == "LeaseLostError"
     time.sleep(0.1)
     assert (cache._spans[0] == 7).all()
 

@@ -53,13 +53,13 @@ def get(client, keys, nbytes=1000):
     return found
 
 
-def test_values_of_any_kind_cross_processes(pool, client, stranger):
+def test_values_of_any_kind_cross_processes(pool, client, start_process):
     import torch
 
     matrix = np.arange(12, dtype="int32").reshape(3, 4)
     values = [matrix, matrix.T, [b"ab", torch.tensor([1], dtype=torch.int16), np.zeros(0)], b"", []]
     assert client.put(["a", b"b", "ü" * 999, "", bytes(16)], values) == [True] * 5
-    other = stranger()
+    other = start_process()
     other.run(f"""
         pieces = [np.zeros(5, "i4"), device.zeros(7, "i4")]
         out = [np.zeros(12, "i4"), pieces, bytearray(1), bytearray(4)]
@@ -166,7 +166,9 @@ def test_any_sequence_of_calls_gives_right_bytes_and_exact_accounts(calls):
         assert client.stats()["used_bytes"] == sum(-(-size(key) // 64) * 64 for key in held)
 
 
-def test_threads_and_processes_that_fight_for_room_see_only_right_bytes(pool, client, stranger):
+def test_threads_and_processes_that_fight_for_room_see_only_right_bytes(
+    pool, client, start_process
+):
     source = """
         from tests.kvpool.test_pool import get, put
         def churn(client, seed):
@@ -177,30 +179,30 @@ def test_threads_and_processes_that_fight_for_room_see_only_right_bytes(pool, cl
                 hits += sum(get(client, keys, 50_000))
             return hits
     """
-    other = stranger()
+    other = start_process()
     other.run(source)
-    other.tell(f"churn(kvpool.connect({pool.address!r}), 0)")
+    other.submit(f"churn(kvpool.connect({pool.address!r}), 0)")
     exec(textwrap.dedent(source), scope := {"np": np})
     with ThreadPoolExecutor(3) as threads:
-        hits = [*threads.map(scope["churn"], [client] * 3, range(1, 4)), other.answer()]
+        hits = [*threads.map(scope["churn"], [client] * 3, range(1, 4)), other.result()]
     assert min(hits) > 100 and client.stats()["evictions"] > 100
     eventually(lambda: client.stats()["pinned_bytes"] == 0)
 
 
-def test_a_writer_killed_before_its_commit_leaves_a_miss_and_its_room(pool, client, stranger):
-    writer = stranger()
+def test_a_writer_killed_before_its_commit_leaves_a_miss_and_its_room(pool, client, start_process):
+    writer = start_process()
     writer.run("from kvpool.pool import values; values.Arrays.copy = lambda *_: time.sleep(500)")
-    writer.tell(f"kvpool.connect({pool.address!r}).put(['a', 'b'], [bytes(400_000)] * 2)")
+    writer.submit(f"kvpool.connect({pool.address!r}).put(['a', 'b'], [bytes(400_000)] * 2)")
     eventually(lambda: client.stats()["pinned_bytes"] == 800_000)
     assert get(client, ["a"]) == [False] and put(client, ["b"]) == [True]
     writer.kill()
     assert put(client, ["a"], 900_000, wait_s=20) == get(client, ["a"], 900_000) == [True]
 
 
-def test_a_fully_pinned_pool_says_who_holds_it_until_that_one_ends(pool, client, stranger):
+def test_a_fully_pinned_pool_says_who_holds_it_until_that_one_ends(pool, client, start_process):
     put(client, ["a"], MiB)
     assert client.lookup(["a"]) == 1 and put(client, ["b"], MiB, wait_s=0) == [True]  # no pin
-    holder = stranger()
+    holder = start_process()
     holder.run(f"(pin := kvpool.connect({pool.address!r}).borrow(['b'])).__enter__()")
     holder("os.fork() or os._exit(len(os.read(0, 1)))")  # its child must not keep the pin alive
     error = caught(put, client, ["c"], wait_s=0.05)
@@ -220,8 +222,8 @@ def test_a_borrowed_value_is_read_only_and_outlasts_its_removal_and_its_pool(poo
         assert np.array_equal(view, value("a", 600_000))
 
 
-def test_a_lost_pool_costs_misses_until_there_is_another(stranger, caplog):
-    server = stranger()
+def test_a_lost_pool_costs_misses_until_there_is_another(start_process, caplog):
+    server = start_process()
     address = server("(pool := kvpool.Pool(1 << 20)).address")
     client = connect(address, timeout_s=1)
     put(client, ["a"])
@@ -279,10 +281,10 @@ def test_clients_cost_the_pool_no_threads(pool):
     assert clients[0].stats()["num_clients"] == 50 and threading.active_count() <= before
 
 
-def test_keys_are_fixed_and_differ_wherever_the_kv_would(stranger):
+def test_keys_are_fixed_and_differ_wherever_the_kv_would(start_process):
     tokens = list(range(40))
     keys = prefix_keys(tokens, SPEC)
-    other = stranger(PYTHONHASHSEED="7")
+    other = start_process(PYTHONHASHSEED="7")
     other.run("from tests.kvpool.kv import SPEC")
     assert other("kvpool.prefix_keys(np.arange(47), SPEC)") == keys and len(keys) == 2
     assert keys[1].hex() == "855ed29e29ba43ea6af2db1354851ee2"
@@ -336,8 +338,8 @@ def test_a_put_gets_the_room_that_another_thread_of_its_client_gives_up(client):
     assert waiting.result() == [True]
 
 
-def test_a_call_that_timed_out_holds_nothing(stranger):
-    server = stranger()
+def test_a_call_that_timed_out_holds_nothing(start_process):
+    server = start_process()
     client = connect(server("(pool := kvpool.Pool(1 << 20)).address"), timeout_s=0.3)
     server.pause()
     assert isinstance(caught(put, client, list(map(str, range(4096))), 8), hixl.WaitTimeoutError)

@@ -213,8 +213,8 @@ def test_a_worker_with_other_weights_or_a_bad_model_is_refused():
         assert "no worker has joined" in str(caught(router.submit, [1], 1))
 
 
-def test_workers_end_with_their_clusters_process(stranger):
-    owner = stranger()
+def test_workers_end_with_their_clusters_process(start_process):
+    owner = start_process()
     owner.run("from kvpool.serving import Cluster; cluster = Cluster('toy', prefill=1, decode=1)")
     pids = owner("[worker.pid for worker in cluster.router.workers()]")
     owner.kill()
@@ -305,8 +305,8 @@ def test_two_full_workers_that_wait_for_each_other_get_free():
 
 
 @pytest.mark.slow
-def test_a_stopped_pool_delays_one_request_and_fails_none(stranger):
-    server = stranger()
+def test_a_stopped_pool_delays_one_request_and_fails_none(start_process):
+    server = start_process()
     with Cluster("toy", both=1, pool=server("kvpool.Pool(1 << 24).address")) as cluster:
         server.pause()
         assert_right([cluster.router.submit(prompt(seed), 3) for seed in range(20)], 3)

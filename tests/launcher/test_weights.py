@@ -65,7 +65,7 @@ def test_a_model_of_the_hub_is_served(start):
     assert (embedding.shape, str(embedding.dtype)) == ((49152, 576), "bfloat16")
 
 
-def test_a_mirror_follows_another_host(start, hosts, stranger, tmp_path):
+def test_a_mirror_follows_another_host(start, hosts, start_process, tmp_path):
     save_file({"a": np.ones(3)}, tmp_path / "x.safetensors")
     address = f"{HOST_IPS[0]}:7000"
     mirror = start("mirror", "policy", address, within=hosts[1])
@@ -73,7 +73,7 @@ def test_a_mirror_follows_another_host(start, hosts, stranger, tmp_path):
     assert any("version 1" in line for line in mirror.stdout)
     server.send_signal(signal.SIGUSR1)
     assert "version 2" in mirror.stdout.readline()
-    assert stranger(*hosts[1])("hixl.weights.attach('policy').version") == 2
+    assert start_process(*hosts[1])("hixl.weights.attach('policy').version") == 2
 
 
 def test_a_missing_checkpoint_is_one_line(tmp_path):

@@ -18,23 +18,25 @@ using nb::handle;
 
 int64_t as_integer(const char* name, handle value) {
   const nb::object index = nb::steal(PyNumber_Index(value.ptr()));
-  if (!index.is_valid()) PyErr_Clear(), refuse("{} must be an integer, not {!r}", name, value);
+  if (!index.is_valid())
+    PyErr_Clear(), raise_usage_error("{} must be an integer, not {!r}", name, value);
   int overflow;
   const int64_t number = PyLong_AsLongLongAndOverflow(index.ptr(), &overflow);
-  if (overflow) refuse("{} {} does not fit in 64 bits", name, index);
+  if (overflow) raise_usage_error("{} {} does not fit in 64 bits", name, index);
   return number;
 }
 
 int as_rank(Core& core, const char* name, handle value) {
   const int64_t rank = as_integer(name, value), size = core.communicator.topology.size;
-  if (rank < 0 || rank >= size) refuse("{} is {}, but the ranks are 0 to {}", name, rank, size - 1);
+  if (rank < 0 || rank >= size)
+    raise_usage_error("{} is {}, but the ranks are 0 to {}", name, rank, size - 1);
   return rank;
 }
 
 std::vector<size_t> as_counts(Core& core, handle given, size_t num_rows) {
   const int size = core.communicator.topology.size;
   if (PyObject_Length(given.ptr()) != size) {
-    PyErr_Clear(), refuse("counts must have one entry for each of the {} ranks", size);
+    PyErr_Clear(), raise_usage_error("counts must have one entry for each of the {} ranks", size);
   }
   std::vector<int64_t> counts;
   if (const auto row = as_int64_row(given)) {
@@ -46,11 +48,12 @@ std::vector<size_t> as_counts(Core& core, handle given, size_t num_rows) {
   }
   int64_t sum = 0;
   for (int64_t count : counts) {
-    if (count < 0) refuse("counts cannot be negative: {}", counts);
-    if (__builtin_add_overflow(sum, count, &sum)) refuse("counts add up to more than 64 bits hold");
+    if (count < 0) raise_usage_error("counts cannot be negative: {}", counts);
+    if (__builtin_add_overflow(sum, count, &sum))
+      raise_usage_error("counts add up to more than 64 bits hold");
   }
   if (size_t(sum) != num_rows)
-    refuse("counts add up to {}, but the array has {} rows", sum, num_rows);
+    raise_usage_error("counts add up to {}, but the array has {} rows", sum, num_rows);
   return {counts.begin(), counts.end()};
 }
 
@@ -63,7 +66,7 @@ size_t product(Shape shape) {
 Operand as_rows(handle value) {
   Operand rows = Operand::readable(value);
   if (rows.shape().empty())
-    refuse("an uneven operation counts rows, so the array needs at least one axis");
+    raise_usage_error("an uneven operation counts rows, so the array needs at least one axis");
   return rows;
 }
 
@@ -73,8 +76,8 @@ std::vector<intptr_t> piece_shape(Core& core, const Operand& whole) {
   const Shape shape = whole.shape();
   const int size = core.communicator.topology.size;
   if (shape.empty() || shape[0] % size != 0) {
-    refuse("an array of shape {} does not split by rows among {} ranks",
-           whole.array().attr("shape"), size);
+    raise_usage_error("an array of shape {} does not split by rows among {} ranks",
+                      whole.array().attr("shape"), size);
   }
   const bool drops_axis = shape[0] == size && shape.size() > 1;
   std::vector<intptr_t> piece(shape.begin() + drops_axis, shape.end());
@@ -88,10 +91,10 @@ void use_output(CollectiveCall& call, handle out, const Operand& input,
   call.target = Operand::writable(out);
   call.returned = nb::borrow(out);
   if (!call.target.has_dtype_of(input)) {
-    refuse("out has dtype {}, but the input has {}", call.target.dtype(), input.dtype());
+    raise_usage_error("out has dtype {}, but the input has {}", call.target.dtype(), input.dtype());
   }
   if (count && call.target.size() != *count) {
-    refuse("out has {} elements, but the result has {}", call.target.size(), *count);
+    raise_usage_error("out has {} elements, but the result has {}", call.target.size(), *count);
   }
 }
 
@@ -128,7 +131,7 @@ CollectiveCall make_call(Core& core, CallName name, Operation operation, int roo
 // Returns how many of the executor's elements make one element of `operand`. The executor treats
 // data that is not reduced as bytes.
 size_t set_type(CollectiveCall& call, const Operand& operand, size_t count, handle op = {}) {
-  if (op.is_valid() && op.is_none()) refuse("op must be a name or a kernel, not None");
+  if (op.is_valid() && op.is_none()) raise_usage_error("op must be a name or a kernel, not None");
   if (op.is_valid()) call.op = nb::borrow(op);
   const ElementType* type;
   call.type = call.core.element_type(operand.dtype(), call.op, type);
@@ -235,7 +238,7 @@ nb::object scatter(Core& core, handle array, handle root, handle out, handle iss
   if (!is_root && !out.is_none()) {
     call.target = Operand::writable(out), call.returned = nb::borrow(out);
   } else if (array.is_none()) {
-    refuse("scatter needs the array on the root, and out= on the other ranks");
+    raise_usage_error("scatter needs the array on the root, and out= on the other ranks");
   } else {
     const Operand whole = Operand::readable(array);
     set_output(call, out, array, whole, piece_shape(core, whole));
@@ -347,7 +350,7 @@ nb::object batch(Core& core, handle entries, handle send_type, handle recv_type,
       return PyObject_TypeCheck(entry.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
     };
     if (!(is(send_type) || is(recv_type)) || PyTuple_GET_SIZE(entry.ptr()) != 3) {
-      refuse("a batch holds Send and Recv, not {}", entry.type().attr("__name__"));
+      raise_usage_error("a batch holds Send and Recv, not {}", entry.type().attr("__name__"));
     }
     const auto field = [&](int index) { return handle(PyTuple_GET_ITEM(entry.ptr(), index)); };
     call.add(is(send_type), field(0), as_rank(core, "peer", field(1)), as_integer("tag", field(2)));

@@ -110,7 +110,7 @@ void bind_core(nb::module_& m) {
            "peers"_a, "transport"_a.none(), "listener"_a.none(), nb::keep_alive<1, 2>())
       .def_static("shared_bytes", Communicator::shared_bytes)
       .def_static("reserved_bytes", Communicator::reserved_bytes)
-      .def("is_inside", [](Core& self) { return self.communicator.progress.is_mine(); })
+      .def("holds_lock", [](Core& self) { return self.communicator.progress.is_mine(); })
       .def("is_busy",
            [](Core& self) {
              const PythonLock locked(self.communicator.progress);
@@ -217,7 +217,7 @@ void bind_messages_call(nb::module_& m) {
   nb::enum_<Batch::Failure>(m, "Failure")
       .value("CANCELLED", Batch::kCancelled)
       .value("MISMATCH", Batch::kMismatch)
-      .value("GIVEN_UP", Batch::kGivenUp)
+      .value("CANCELLED_BY_PEER", Batch::kCancelledByPeer)
       .value("BROKEN", Batch::kBroken)
       .value("TOO_MANY", Batch::kTooMany);
   nb::class_<MessagesCall, Call>(m, "MessagesCall")

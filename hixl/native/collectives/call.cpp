@@ -108,7 +108,7 @@ void Call::post_in_background(nb::handle work, nb::handle registry, size_t nbyte
 // In a forked child the group is always marked as failed. Testing that first avoids a system call.
 void Call::refuse_in_child() const {
   if (core.steps.has_failed && core.owned.is_inherited())
-    refuse("this operation is the parent process's");
+    raise_usage_error("this operation is the parent process's");
 }
 
 bool Call::wait(double seconds, bool eager) {

@@ -17,7 +17,7 @@ Links::Links(int rank, std::vector<Peer> peers, std::shared_ptr<Transport> trans
 Channel* Links::open(int peer, Purpose purpose) {
   Link& link = links_[peer][purpose];
   if (!link.channel) {
-    link.channel = transport_->dial(peers_[peer].ip, peers_[peer].port, activity_);
+    link.channel = transport_->connect(peers_[peer].ip, peers_[peer].port, activity_);
     send_hello(*link.channel, peer, purpose);
     connecting_.emplace_back(peer, purpose);
     ++activity_;

@@ -145,7 +145,7 @@ bool Messenger::deliver(Pair& pair, Channel& channel, const Message& message) {
       for (Queue* queue : {&pair.offered, &pair.pulled}) {
         if (Transfer* const send = find(*queue, header.id)) {
           const std::string mismatch(text({payload, message.nbytes}));
-          fail(*send, mismatch.empty() ? Batch::kGivenUp : Batch::kMismatch, mismatch);
+          fail(*send, mismatch.empty() ? Batch::kCancelledByPeer : Batch::kMismatch, mismatch);
         }
       }
       break;

@@ -58,7 +58,7 @@ struct Transfer {
 // Transfers that are posted together. A batch fails as a whole, and only when none of its transfers
 // can access the program's memory any more.
 struct Batch : Task {
-  enum Failure : uint8_t { kCancelled, kMismatch, kGivenUp, kBroken, kTooMany };
+  enum Failure : uint8_t { kCancelled, kMismatch, kCancelledByPeer, kBroken, kTooMany };
 
   std::vector<Transfer> transfers;
   size_t num_pending = 0;

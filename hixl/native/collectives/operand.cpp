@@ -64,10 +64,10 @@ Operand Operand::readable(nb::handle value) { return Operand(view(value)); }
 Operand Operand::writable(nb::handle value) {
   Operand operand(view(value));
   PyArrayObject* const array = numpy(operand.array_);
-  if (!PyArray_ISWRITEABLE(array)) refuse("the output array is read-only");
+  if (!PyArray_ISWRITEABLE(array)) raise_usage_error("the output array is read-only");
   for (int axis = 0; !operand.is_contiguous_ && axis < PyArray_NDIM(array); ++axis) {
     if (PyArray_STRIDE(array, axis) == 0 && PyArray_DIM(array, axis) > 1) {
-      refuse("the output array is expanded: its elements share memory");
+      raise_usage_error("the output array is expanded: its elements share memory");
     }
   }
   return operand;

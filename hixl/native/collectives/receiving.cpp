@@ -123,7 +123,8 @@ void Messenger::on_retract(Pair& pair, const Header& header) {
   ++pair.num_retracts_seen;
   unmatched_.erase({header.tag, pair.peer, header.id});
   for (Queue* queue : {&pair.receiving, &pair.copying}) {
-    if (Transfer* const receive = find(*queue, header.id)) fail(*receive, Batch::kGivenUp, "");
+    if (Transfer* const receive = find(*queue, header.id))
+      fail(*receive, Batch::kCancelledByPeer, "");
   }
 }
 

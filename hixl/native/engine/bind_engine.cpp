@@ -63,13 +63,13 @@ bool wait(HeldExchange& self, double seconds, bool eager) {
 }
 
 void bind_exchange(nb::module_& m) {
-  nb::enum_<AnswerCode>(m, "AnswerCode")
-      .value("ACCEPTED", AnswerCode::accepted)
-      .value("STALE", AnswerCode::stale)
-      .value("READ_ONLY", AnswerCode::read_only)
-      .value("OUTSIDE", AnswerCode::outside)
-      .value("SIZE_MISMATCH", AnswerCode::size_mismatch)
-      .value("MALFORMED", AnswerCode::malformed);
+  nb::enum_<ReplyCode>(m, "ReplyCode")
+      .value("ACCEPTED", ReplyCode::accepted)
+      .value("STALE", ReplyCode::stale)
+      .value("READ_ONLY", ReplyCode::read_only)
+      .value("OUTSIDE", ReplyCode::outside)
+      .value("SIZE_MISMATCH", ReplyCode::size_mismatch)
+      .value("MALFORMED", ReplyCode::malformed);
   nb::enum_<Exchange::Failure>(m, "ExchangeFailure")
       .value("CANCELLED", Exchange::kCancelled)
       .value("REFUSED", Exchange::kRefused)
@@ -142,13 +142,13 @@ void bind_client(nb::module_& m) {
           "__init__",
           [](HeldClient* self, Signal& signal) { new (self) HeldClient(new EngineClient(signal)); },
           nb::keep_alive<1, 2>())
-      .def("dial",
+      .def("connect",
            [](nb::pointer_and_handle<HeldClient> self, HeldTransport& transport,
               const std::string& ip, int port) {
              HeldLink held = {nb::borrow(self.h), *self.p, nullptr};
              {
                const PythonLock locked(held.client->progress);
-               held.link = held.client->dial(*transport.transport, ip, port);
+               held.link = held.client->connect(*transport.transport, ip, port);
              }
              return held;
            })
@@ -194,7 +194,7 @@ void bind_server(nb::module_& m) {
              }
              return taken;
            })
-      .def("answer",
+      .def("reply",
            [](HeldServer& self, uint64_t connection, uint64_t serial, nb::bytes message) {
              const Bytes bytes = {static_cast<const std::byte*>(message.data()), message.size()};
              const PythonLock locked(self->progress);

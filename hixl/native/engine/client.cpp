@@ -130,10 +130,10 @@ bool EngineLink::take_answer(const Message& message) {
   auto request = unanswered_.end();
   if (parse(message.header, header))
     request = std::ranges::find(unanswered_, header.serial, &Unanswered::serial);
-  if (request == unanswered_.end() || header.code > AnswerCode::malformed)
+  if (request == unanswered_.end() || header.code > ReplyCode::malformed)
     return end(LinkState::broken), false;
 
-  if (header.code == AnswerCode::accepted) {
+  if (header.code == ReplyCode::accepted) {
     const size_t expected = request->kind == RequestKind::read ? request->nbytes : 0;
     if (request->kind != RequestKind::control && message.nbytes != expected)
       return end(LinkState::broken), false;
@@ -145,7 +145,7 @@ bool EngineLink::take_answer(const Message& message) {
   unanswered_.erase(request);
   if (!exchange) return true;
   exchange->code = header.code;
-  if (header.code != AnswerCode::accepted) {
+  if (header.code != ReplyCode::accepted) {
     finish(*exchange, Task::kFailed, Exchange::kRefused);
   } else if (++exchange->num_answered == exchange->count) {
     finish(*exchange, Task::kSucceeded);
@@ -170,9 +170,9 @@ bool EngineLink::take_bytes(const Message& message, const Unanswered& request) {
   return read_into_window(*channel_, message, *exchange.local, local_);
 }
 
-std::shared_ptr<EngineLink> EngineClient::dial(Transport& transport, const std::string& ip,
-                                               int port) {
-  auto link = std::make_shared<EngineLink>(transport.dial(ip, port, progress.activity), signal_,
+std::shared_ptr<EngineLink> EngineClient::connect(Transport& transport, const std::string& ip,
+                                                  int port) {
+  auto link = std::make_shared<EngineLink>(transport.connect(ip, port, progress.activity), signal_,
                                            progress.activity);
   is_closed_ ? link->end(LinkState::disconnected) : links_.push_back(link);
   ++progress.activity;

@@ -32,7 +32,7 @@ struct Exchange : Task {
   // The outcome.
   std::vector<std::byte> answer;
   Failure failure = kCancelled;
-  AnswerCode code = AnswerCode::accepted;
+  ReplyCode code = ReplyCode::accepted;
 
   uint64_t id = 0;
   size_t count = 1, num_sent = 0, num_answered = 0;
@@ -98,7 +98,7 @@ class EngineClient final : Progress::Client {
   explicit EngineClient(Signal& signal) : signal_(signal) { progress.start(); }
   ~EngineClient() { progress.stop(); }
 
-  std::shared_ptr<EngineLink> dial(Transport& transport, const std::string& ip, int port);
+  std::shared_ptr<EngineLink> connect(Transport& transport, const std::string& ip, int port);
   bool is_busy() const override;
   // Closes every link. Call this without the lock.
   void close();

@@ -55,7 +55,7 @@ bool EngineServer::serve(uint64_t id, Connection& connection) {
   if (!message) return false;
   RequestHeader header = {};
   if (!parse(message->header, header) || header.kind > RequestKind::write) {
-    channel.send(bytes_of(AnswerHeader{AnswerCode::malformed, header.serial}));
+    channel.send(bytes_of(AnswerHeader{ReplyCode::malformed, header.serial}));
   } else if (header.kind != RequestKind::control) {
     if (!serve_transfer(connection, *message, header)) return false;
   } else {
@@ -70,28 +70,28 @@ bool EngineServer::serve(uint64_t id, Connection& connection) {
 }
 
 // Validates a read or a write, and fills `extents_`.
-AnswerCode EngineServer::check(const Message& message, const RequestHeader& header) {
+ReplyCode EngineServer::check(const Message& message, const RequestHeader& header) {
   const Bytes extents = message.header.subspan(sizeof header);
   const size_t count = extents.size() / sizeof(Extent);
   if (extents.size() % sizeof(Extent) != 0 || count > Blocks::kMaxPerBatch)
-    return AnswerCode::malformed;
+    return ReplyCode::malformed;
   const auto region = regions_.find(header.token);
-  if (region == regions_.end()) return AnswerCode::stale;
+  if (region == regions_.end()) return ReplyCode::stale;
   const Window& window = *region->second.window;
   const bool writes = header.kind == RequestKind::write;
-  if (writes && !region->second.writable) return AnswerCode::read_only;
+  if (writes && !region->second.writable) return ReplyCode::read_only;
 
   extents_.resize(count);
   size_t nbytes = 0;
   for (size_t index = 0; index < count; ++index) {
     parse(extents.subspan(index * sizeof(Extent)), extents_[index]);
-    if (!window.holds(extents_[index].offset, extents_[index].nbytes)) return AnswerCode::outside;
+    if (!window.holds(extents_[index].offset, extents_[index].nbytes)) return ReplyCode::outside;
     nbytes += extents_[index].nbytes;
   }
   if (nbytes > Blocks::kBatchBytes || message.nbytes != (writes ? nbytes : 0))
-    return AnswerCode::size_mismatch;
+    return ReplyCode::size_mismatch;
   region->second.served = Clock::now();
-  return AnswerCode::accepted;
+  return ReplyCode::accepted;
 }
 
 // A write that has arrived only in part is validated again when more of it arrives.
@@ -103,13 +103,13 @@ bool EngineServer::serve_transfer(Connection& connection, const Message& message
     return !(connection.is_held_back = true);
   }
   AnswerHeader answer = {check(message, header), header.serial};
-  if (answer.code != AnswerCode::accepted) return channel.send(bytes_of(answer)), true;
+  if (answer.code != ReplyCode::accepted) return channel.send(bytes_of(answer)), true;
 
   const Window& window = *regions_.at(header.token).window;
   const GateGuard guard(*window.gate);
   parts_.clear();
   if (!guard) {
-    answer.code = AnswerCode::stale;
+    answer.code = ReplyCode::stale;
   } else if (reads) {
     for (const auto [offset, nbytes] : extents_) parts_.emplace_back(window.data + offset, nbytes);
   } else if (!read_into_window(channel, message, window, extents_)) {
@@ -123,7 +123,7 @@ void EngineServer::answer(uint64_t id, uint64_t serial, Bytes message) {
   const auto found = connections_.find(id);
   if (found == connections_.end()) return;
   Connection& connection = found->second;
-  connection.channel->send(bytes_of(AnswerHeader{AnswerCode::accepted, serial}), message);
+  connection.channel->send(bytes_of(AnswerHeader{ReplyCode::accepted, serial}), message);
   --connection.num_controls, ++progress.activity;
 }
 

@@ -58,7 +58,7 @@ class EngineServer final : Progress::Client {
 
   bool serve(uint64_t id, Connection& connection);
   bool serve_transfer(Connection& connection, const Message& message, const RequestHeader& header);
-  AnswerCode check(const Message& message, const RequestHeader& header);
+  ReplyCode check(const Message& message, const RequestHeader& header);
 
   std::shared_ptr<Transport> transport_;
   std::shared_ptr<Listener> listener_;

@@ -22,11 +22,11 @@ struct Extent {
   uint64_t offset, nbytes;
 };
 
-enum class AnswerCode : uint64_t { accepted, stale, read_only, outside, size_mismatch, malformed };
+enum class ReplyCode : uint64_t { accepted, stale, read_only, outside, size_mismatch, malformed };
 
 // The payload of an answer is the data of a read, or a control message.
 struct AnswerHeader {
-  AnswerCode code;
+  ReplyCode code;
   uint64_t serial;
 };
 

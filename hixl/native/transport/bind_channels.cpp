@@ -112,7 +112,7 @@ void bind_channels(nb::module_& m) {
   nb::enum_<LinkState>(m, "LinkState")
       .value("OPEN", LinkState::open)
       .value("REFUSED", LinkState::refused)
-      .value("HUNG_UP", LinkState::disconnected)
+      .value("DISCONNECTED", LinkState::disconnected)
       .value("BROKEN", LinkState::broken);
   bind_bare_channel(m);
   nb::class_<HeldListener>(m, "Listener")
@@ -132,15 +132,15 @@ void bind_channels(nb::module_& m) {
           })
       .def_static("curve",
                   [](const std::string& library, uintptr_t context, nb::dict listening,
-                     nb::dict dialling, size_t window_bytes) {
+                     nb::dict connecting, size_t window_bytes) {
                     return HeldTransport{std::make_shared<CurveTransport>(
                         library, reinterpret_cast<void*>(context), options_in(listening),
-                        options_in(dialling), window_bytes)};
+                        options_in(connecting), window_bytes)};
                   })
       .def("listen", [](HeldTransport& self, const std::string& ip,
                         int port) { return HeldListener{self->listen(ip, port)}; })
-      .def("dial", [](HeldTransport& self, const std::string& ip, int port) {
-        return BareChannel{nullptr, self->dial(ip, port, unwatched_activity)};
+      .def("connect", [](HeldTransport& self, const std::string& ip, int port) {
+        return BareChannel{nullptr, self->connect(ip, port, unwatched_activity)};
       });
 }
 

@@ -117,14 +117,14 @@ class Listener {
   virtual int port() const = 0;
 };
 
-// Makes channels to other servers. `listen` and `dial` (connect) may throw `std::system_error`.
+// Makes channels to other servers. `listen` and `connect` may throw `std::system_error`.
 class Transport {
  public:
   virtual ~Transport() = default;
 
   // Port 0 picks any free port.
   virtual std::unique_ptr<Listener> listen(const std::string& ip, int port) = 0;
-  virtual std::unique_ptr<Channel> dial(const std::string& ip, int port, Activity& activity) = 0;
+  virtual std::unique_ptr<Channel> connect(const std::string& ip, int port, Activity& activity) = 0;
   // After this call, a destroyed channel keeps delivering in the background for up to `seconds`.
   virtual void linger(double /*seconds*/) {}
 };

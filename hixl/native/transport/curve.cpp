@@ -349,18 +349,19 @@ class CurveListener final : public Listener {
 }  // namespace
 
 CurveTransport::CurveTransport(const std::string& library, void* context, Options listening,
-                               Options dialling, size_t window_bytes)
+                               Options connecting, size_t window_bytes)
     : shared_(new Shared{Libzmq(library), context, window_bytes}),
       listening_(std::move(listening)),
-      dialling_(std::move(dialling)) {}
+      connecting_(std::move(connecting)) {}
 
 std::unique_ptr<Listener> CurveTransport::listen(const std::string& ip, int port) {
   auto socket = std::make_shared<Socket>(shared_, Libzmq::kRouter, listening_);
   return std::make_unique<CurveListener>(socket, endpoint(ip, port));
 }
 
-std::unique_ptr<Channel> CurveTransport::dial(const std::string& ip, int port, Activity& activity) {
-  auto socket = std::make_shared<Socket>(shared_, Libzmq::kDealer, dialling_);
+std::unique_ptr<Channel> CurveTransport::connect(const std::string& ip, int port,
+                                                 Activity& activity) {
+  auto socket = std::make_shared<Socket>(shared_, Libzmq::kDealer, connecting_);
   return std::make_unique<DialledChannel>(socket, endpoint(ip, port), activity);
 }
 

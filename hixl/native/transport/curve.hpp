@@ -19,18 +19,18 @@ class CurveTransport final : public Transport {
   // `library` is the path for `Libzmq`. `context` is a libzmq context that outlives every channel
   // and listener. The options hold the keys and the limits. Both ends need the same `window_bytes`.
   // 0 turns flow control off, for a protocol that never has 128 unread messages.
-  CurveTransport(const std::string& library, void* context, Options listening, Options dialling,
+  CurveTransport(const std::string& library, void* context, Options listening, Options connecting,
                  size_t window_bytes);
 
   std::unique_ptr<Listener> listen(const std::string& ip, int port) override;
-  std::unique_ptr<Channel> dial(const std::string& ip, int port, Activity& activity) override;
+  std::unique_ptr<Channel> connect(const std::string& ip, int port, Activity& activity) override;
   void linger(double seconds) override;
 
   struct Shared;
 
  private:
   const std::shared_ptr<Shared> shared_;
-  const Options listening_, dialling_;
+  const Options listening_, connecting_;
 };
 
 }  // namespace hixl

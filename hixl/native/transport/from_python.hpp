@@ -13,7 +13,7 @@ constexpr double kCheckIntervalS = std::chrono::duration<double>(kCheckInterval)
 
 // Raises `hixl.UsageError`. The message is formatted as by `str.format`.
 template <class... Values>
-[[noreturn]] void refuse(const char* message, const Values&... values) {
+[[noreturn]] void raise_usage_error(const char* message, const Values&... values) {
   const nb::object error = nb::module_::import_("hixl.errors").attr("UsageError");
   PyErr_SetObject(error.ptr(), nb::str(message).format(values...).ptr());
   throw nb::python_error();
@@ -43,7 +43,8 @@ struct PythonLock {
   explicit PythonLock(Progress& progress) : lock(check_not_reentered(progress), caller) {}
 
   static Progress& check_not_reentered(Progress& progress) {
-    if (progress.is_mine()) refuse("a kernel or a signal handler began a call inside another");
+    if (progress.is_mine())
+      raise_usage_error("a kernel or a signal handler began a call inside another");
     return progress;
   }
 

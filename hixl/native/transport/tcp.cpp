@@ -89,11 +89,12 @@ std::unique_ptr<Listener> TcpTransport::listen(const std::string& ip, int port) 
   return std::make_unique<TcpListener>(*this, *address_of(ip, port));
 }
 
-std::unique_ptr<Channel> TcpTransport::dial(const std::string& ip, int port, Activity& activity) {
+std::unique_ptr<Channel> TcpTransport::connect(const std::string& ip, int port,
+                                               Activity& activity) {
   const auto address = address_of(ip, port);
   Descriptor socket = new_socket(address->ai_family);
   configure(socket);
-  const int code = connect(socket, address->ai_addr, address->ai_addrlen) == 0 ? 0 : errno;
+  const int code = ::connect(socket, address->ai_addr, address->ai_addrlen) == 0 ? 0 : errno;
   auto channel = std::make_unique<ZmtpChannel>(std::move(socket), max_payload_bytes_, activity);
   if (code != 0 && code != EINPROGRESS && code != EINTR) channel->fail_to_connect(code);
   return channel;

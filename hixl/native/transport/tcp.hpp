@@ -13,7 +13,7 @@ class TcpTransport final : public Transport {
       : max_payload_bytes_(max_payload_bytes), silence_s_(silence_s) {}
 
   std::unique_ptr<Listener> listen(const std::string& ip, int port) override;
-  std::unique_ptr<Channel> dial(const std::string& ip, int port, Activity& activity) override;
+  std::unique_ptr<Channel> connect(const std::string& ip, int port, Activity& activity) override;
 
  private:
   class TcpListener;

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from benchmarks.simulated import STEP_S, Trouble, simulate
+from benchmarks.simulated import STEP_S, SimulatedFault, simulate
 from collectives.diagnosis import diagnose
 from tests.collectives.diagnosis.support import culprits
 
@@ -20,19 +20,19 @@ def test_a_healthy_job_with_skewed_starts_and_clocks_has_no_finding(tmp_path, se
     "ranks", [(37,), tuple(range(8, 16)), tuple(range(32)), tuple(range(0, 64, 2))]
 )
 def test_a_delay_of_a_fifth_of_a_step_is_found_on_up_to_half_the_ranks(tmp_path, ranks):
-    simulate(tmp_path, 64, 400, Trouble(0.2, ranks))
+    simulate(tmp_path, 64, 400, SimulatedFault(0.2, ranks))
     assert culprits(tmp_path) == {("slow_rank", rank) for rank in ranks}
 
 
 def test_onset_and_cost_are_those_of_the_fault(tmp_path):
-    simulate(tmp_path, 16, 400, Trouble(0.5, (5,), start=60))
+    simulate(tmp_path, 16, 400, SimulatedFault(0.5, (5,), start=60))
     (finding,) = diagnose(tmp_path).findings
     assert finding.lost_s == pytest.approx(40 * 0.5 * STEP_S, rel=0.1)
     assert finding.onset_sequence in (60 + 1, 3 * 60 + 1)
 
 
 def test_a_slow_link_among_links_that_are_slower_across_servers(tmp_path):
-    simulate(tmp_path, 32, 400, Trouble(0.2, receiver=21))
+    simulate(tmp_path, 32, 400, SimulatedFault(0.2, receiver=21))
     assert culprits(tmp_path) == {("slow_link", 17, 21)}
     verdict = diagnose(tmp_path).verdict
     assert verdict.startswith("The link from rank 17 to rank 21 is slow: it has added ")
@@ -40,7 +40,7 @@ def test_a_slow_link_among_links_that_are_slower_across_servers(tmp_path):
 
 
 def test_missing_and_truncated_dumps_give_a_partial_answer(tmp_path):
-    simulate(tmp_path, 16, 400, Trouble(0.5, (5,)))
+    simulate(tmp_path, 16, 400, SimulatedFault(0.5, (5,)))
     (tmp_path / "rank9.trace").unlink()
     (cut := tmp_path / "rank4.trace").write_bytes(cut.read_bytes()[:9000])
     (tmp_path / "rank2.trace").write_bytes(cut.read_bytes()[:100])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hixl
-from tests.support import Stranger
+from tests.support import OtherProcess
 
 PATHS = ("mapped", "process_vm", "zmq")
 
@@ -36,14 +36,14 @@ class Target:
 @pytest.fixture(scope="module", params=PATHS)
 def shared_target(request):
     """For tests that neither kill nor pause the target."""
-    with Stranger() as process:
+    with OtherProcess() as process:
         yield Target(process, request.param)
         process.kill()
 
 
 @pytest.fixture(params=PATHS)
-def target(request, stranger):
-    return Target(stranger(), request.param)
+def target(request, start_process):
+    return Target(start_process(), request.param)
 
 
 @pytest.fixture

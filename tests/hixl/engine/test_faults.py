@@ -36,12 +36,12 @@ WRITER = """
 """
 
 
-def written_by_another_process(stranger, path):
+def written_by_another_process(start_process, path):
     """Returns an engine, its memory, its region, and a process that keeps writing there."""
     engine = hixl.Engine(transport="zmq" if path == "zmq" else "auto")
     memory = np.zeros(8 * MiB, "u1")
     memory = hixl.current_device().array(memory).numpy() if path == "mapped" else memory
-    region, writer = engine.register(memory), stranger()
+    region, writer = engine.register(memory), start_process()
     writer.run(WRITER.format(region.descriptor))
     assert writer("remote.path") == path
     eventually(memory.all)
@@ -49,8 +49,8 @@ def written_by_another_process(stranger, path):
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_no_write_arrives_once_deregistration_has_returned(stranger, path):
-    engine, memory, region, writer = written_by_another_process(stranger, path)
+def test_no_write_arrives_once_deregistration_has_returned(start_process, path):
+    engine, memory, region, writer = written_by_another_process(start_process, path)
     with engine:
         region.close()
         memory[::-1] = 0
@@ -61,8 +61,8 @@ def test_no_write_arrives_once_deregistration_has_returned(stranger, path):
 
 @pytest.mark.parametrize("action", ["resume", "kill"])
 @pytest.mark.parametrize("path", PATHS[:2])
-def test_deregistration_waits_for_a_stalled_writer_but_not_a_dead_one(stranger, path, action):
-    engine, memory, region, writer = written_by_another_process(stranger, path)
+def test_deregistration_waits_for_a_stalled_writer_but_not_a_dead_one(start_process, path, action):
+    engine, memory, region, writer = written_by_another_process(start_process, path)
     with engine:
 
         def is_stalled_in_a_write():
@@ -85,13 +85,13 @@ def test_a_read_that_races_with_reuse_fails_or_is_whole(engine, target):
     mine = np.zeros(4 * MiB, "u1")
     for _ in range(15):
         remote = engine.open(target.register(mine.nbytes))
-        target.process.tell("time.sleep(0.003), region.close(), memory.fill(0)")
+        target.process.submit("time.sleep(0.003), region.close(), memory.fill(0)")
         with pytest.raises(hixl.StaleHandleError, match="deregistered"):
             expected = noise(0, mine.nbytes)
             while True:
                 engine.read(mine, 0, remote, 0, mine.nbytes).wait()
                 assert np.array_equal(mine, expected)
-        target.process.answer()
+        target.process.result()
 
 
 def endless(move, local, remote, **options):
@@ -139,8 +139,8 @@ def test_a_timeout_ends_the_transfer_and_keeps_the_connection(engine, target):
     assert np.array_equal(mine, noise(0, mine.nbytes))
 
 
-def test_a_paused_peer_costs_a_timeout_and_its_late_replies_are_dropped(engine, stranger):
-    target = Target(stranger(), "zmq")
+def test_a_paused_peer_costs_a_timeout_and_its_late_replies_are_dropped(engine, start_process):
+    target = Target(start_process(), "zmq")
     remote, mine = engine.open(target.register(100)), np.zeros(100, "u1")
     target.process.pause()
     error = caught(engine.read(mine, 0, remote, 0, 100, timeout_s=0.2).wait)
@@ -168,15 +168,15 @@ def test_a_peers_death_is_an_error_of_its_own(engine, target, has_child):
     assert isinstance(caught(engine.open, descriptor, timeout_s=10), hixl.StaleHandleError)
 
 
-def test_a_restarted_peer_makes_old_descriptors_stale_and_new_ones_work(engine, stranger):
+def test_a_restarted_peer_makes_old_descriptors_stale_and_new_ones_work(engine, start_process):
     with reserved_port() as holder:
         listen = f"127.0.0.1:{holder.getsockname()[1]}"
-        first = Target(stranger(), "mapped", listen=listen)
+        first = Target(start_process(), "mapped", listen=listen)
         old = first.register(8, seed=1)
         engine.open(old)
         first.process.kill()
         first.process.wait()
-        second = Target(stranger(), "mapped", listen=listen)
+        second = Target(start_process(), "mapped", listen=listen)
     new, mine = second.register(8, seed=2), np.zeros(8, "u1")
     with pytest.raises(hixl.StaleHandleError, match="restarted"):
         engine.open(old)
@@ -184,8 +184,8 @@ def test_a_restarted_peer_makes_old_descriptors_stale_and_new_ones_work(engine, 
     assert np.array_equal(mine, noise(2, 8))
 
 
-def test_closing_fails_what_a_silent_peer_has_not_received(stranger):
-    target, engine = Target(stranger(), "zmq"), hixl.Engine()
+def test_closing_fails_what_a_silent_peer_has_not_received(start_process):
+    target, engine = Target(start_process(), "zmq"), hixl.Engine()
     remote = engine.open(target.register(64 * MiB))
     target.process.pause()
     pending = [engine.write(bytes(64 * MiB), 0, remote, 0, 64 * MiB), remote.peer.notify("late")]
@@ -199,9 +199,9 @@ def test_closing_fails_what_a_silent_peer_has_not_received(stranger):
     assert "closed" in str(caught(engine.register, bytes(1)))
 
 
-def test_without_ptrace_rights_one_probe_falls_back_and_says_so(stranger):
+def test_without_ptrace_rights_one_probe_falls_back_and_says_so(start_process):
     needs(os.geteuid() == 0, "becoming another user needs root")
-    owner, other = stranger(), stranger()
+    owner, other = start_process(), start_process()
     for process in (owner, other):  # after setuid, a process cannot be traced by its own user
         process.run(
             "import array, encodings.idna, logging, io; os.setuid(65534); e = hixl.Engine()"
@@ -217,8 +217,8 @@ def test_without_ptrace_rights_one_probe_falls_back_and_says_so(stranger):
     assert "process_vm_readv: Operation not permitted" in line
 
 
-def test_a_forked_child_cannot_use_or_harm_its_parents_engine(target, stranger):
-    parent = stranger()
+def test_a_forked_child_cannot_use_or_harm_its_parents_engine(target, start_process):
+    parent = start_process()
     parent.run(f"""
         engine, mine = hixl.Engine(), np.zeros(8, "u1")
         local, remote = engine.register(mine), engine.open({target.register(8)})
@@ -237,15 +237,15 @@ def test_a_forked_child_cannot_use_or_harm_its_parents_engine(target, stranger):
     )
 
 
-def test_between_hosts_the_secret_is_needed_and_a_cut_is_noticed(hosts, stranger):
+def test_between_hosts_the_secret_is_needed_and_a_cut_is_noticed(hosts, start_process):
     env = {"HIXL_HEARTBEAT_TIMEOUT": "2"}
-    target = Target(stranger(*hosts[0], **env), "mapped", listen=f"{HOST_IPS[0]}:0")
+    target = Target(start_process(*hosts[0], **env), "mapped", listen=f"{HOST_IPS[0]}:0")
     descriptor, address = target.register(4 * MiB), target.process("engine.address")
-    intruder = stranger(*hosts[1], HIXL_SECRET="not the secret of this user")
+    intruder = start_process(*hosts[1], HIXL_SECRET="not the secret of this user")
     assert intruder(f"hixl.Engine().open({descriptor})") == "StaleHandleError"
     assert intruder(f"hixl.Engine().connect({address!r})") == "UsageError"
 
-    other = stranger(*hosts[1], **env)
+    other = start_process(*hosts[1], **env)
     other.run(f"""
         engine, mine = hixl.Engine(), np.zeros(4 << 20, "u1")
         engine.read(mine, 0, remote := engine.open({descriptor}), 0, mine.nbytes).wait()
@@ -258,8 +258,8 @@ def test_between_hosts_the_secret_is_needed_and_a_cut_is_noticed(hosts, stranger
     )
 
 
-def test_ctrl_c_at_any_moment_leaves_nothing_stuck_and_mixes_up_no_replies(stranger):
-    target, process = Target(stranger(), "mapped"), stranger()
+def test_ctrl_c_at_any_moment_leaves_nothing_stuck_and_mixes_up_no_replies(start_process):
+    target, process = Target(start_process(), "mapped"), start_process()
     descriptors = [target.register(2 * MiB + seed, seed) for seed in range(3)]
     process.run(f"""
         import random, signal
@@ -279,7 +279,7 @@ def test_ctrl_c_at_any_moment_leaves_nothing_stuck_and_mixes_up_no_replies(stran
                 pass
     """)
     eventually(lambda: process("all(each.done() for each in started)"))
-    process.tell("sys.exit()")
+    process.submit("sys.exit()")
     assert process.wait(20) == 0
 
 
@@ -308,8 +308,8 @@ def test_handles_and_their_errors_keep_no_array_alive(engine, target):
     assert handles[0].error() is None and handles[2].error()
 
 
-def test_an_engine_that_dies_before_it_replies_is_reported_as_lost(engine, stranger):
-    process = stranger()
+def test_an_engine_that_dies_before_it_replies_is_reported_as_lost(engine, start_process):
+    process = start_process()
     address = process("(engine := hixl.Engine(listen='127.0.0.1:0')).address")
     process.pause()
     connecting = engine.start_connect(address)

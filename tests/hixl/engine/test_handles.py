@@ -59,8 +59,8 @@ def test_a_success_is_seen_in_every_way(engine, shared_target, kind, how):
 
 @pytest.mark.parametrize("ending", ["cancel", "kill", "close"])
 @pytest.mark.parametrize("kind", ["large read", "notify", "connect"])
-def test_a_failure_is_seen_in_every_way(engine, stranger, kind, ending):
-    target = Target(stranger(), "zmq")
+def test_a_failure_is_seen_in_every_way(engine, start_process, kind, ending):
+    target = Target(start_process(), "zmq")
     start = starter(kind, engine, target)
     target.process.pause()
     calls = observe(work := start())
@@ -80,8 +80,8 @@ def test_a_failure_is_seen_in_every_way(engine, stranger, kind, ending):
     assert work.done() and calls.empty()
 
 
-def test_a_cancelled_connect_leaves_the_connection_to_other_callers(engine, stranger):
-    target = Target(stranger(), "zmq")
+def test_a_cancelled_connect_leaves_the_connection_to_other_callers(engine, start_process):
+    target = Target(start_process(), "zmq")
     descriptor = target.register(8)
     target.process.pause()
     cancelled, kept = engine.start_connect(descriptor), engine.start_connect(descriptor)

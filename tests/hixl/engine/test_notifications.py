@@ -11,19 +11,19 @@ from tests.hixl.engine.conftest import Target
 
 
 @pytest.fixture
-def target(stranger):
-    return Target(stranger(), "zmq")
+def target(start_process):
+    return Target(start_process(), "zmq")
 
 
 def test_a_notification_is_seen_only_after_its_bytes(engine, shared_target):
     remote = engine.open(shared_target.register(8 * MiB))
     for value in range(1, 20):
-        shared_target.process.tell(
+        shared_target.process.submit(
             "(n := engine.receive())[:2], int(memory[-1]), int(memory.min())"
         )
         mine = np.full(8 * MiB, value, "u1")
         transfer = engine.write(mine, 0, remote, 0, mine.nbytes, notify=f"number {value}")
-        assert shared_target.process.answer() == (("initiator", b"number %d" % value), value, value)
+        assert shared_target.process.result() == (("initiator", b"number %d" % value), value, value)
         transfer.wait()
 
 
@@ -45,11 +45,13 @@ def test_the_receiver_can_reply(engine, target):
         engine.receive(0.05)
 
 
-def test_the_sender_gets_its_acknowledgement_even_if_the_receiver_exits_at_once(engine, stranger):
+def test_the_sender_gets_its_acknowledgement_even_if_the_receiver_exits_at_once(
+    engine, start_process
+):
     for path in ("mapped", "zmq") * 2:
-        target = Target(stranger(), path)
+        target = Target(start_process(), path)
         remote = engine.open(target.register(8))
-        target.process.tell("sys.exit(engine.receive() and 0)")
+        target.process.submit("sys.exit(engine.receive() and 0)")
         engine.write(bytes(8), 0, remote, 0, 8, notify="bye").wait()
         assert target.process.wait() == 0
 

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import hixl
-from hixl._native import AnswerCode
+from hixl._native import ReplyCode
 from hixl.engine import messages
 from hixl.engine.messages import CODEC, Descriptor, Refused
 from tests.hixl.engine import wire
@@ -61,17 +61,17 @@ def test_bad_requests_are_refused_whole_and_service_goes_on(engine, ask, memory)
         answer = CODEC.decode(ask(*control(message))[1])
         assert isinstance(answer, Refused) and cause in answer.reason, (cause, answer)
     transfers = [
-        (AnswerCode.MALFORMED, b"\xc1"),
-        (AnswerCode.MALFORMED, transfer(7, token, (0, 1))),
-        (AnswerCode.MALFORMED, transfer(READ, token) + b"123"),
-        (AnswerCode.MALFORMED, transfer(READ, token, *[(0, 0)] * 1000)),
-        (AnswerCode.STALE, transfer(WRITE, token ^ 2, (0, 1)), b"x"),
-        (AnswerCode.READ_ONLY, transfer(WRITE, frozen_token, (0, 1)), b"x"),
-        (AnswerCode.OUTSIDE, transfer(WRITE, token, (0, 1), (memory.nbytes, 1)), b"xx"),
-        (AnswerCode.OUTSIDE, transfer(WRITE, token, (0, 1), (2**64 - 1, 2)), b"xxx"),
-        (AnswerCode.SIZE_MISMATCH, transfer(WRITE, token, (0, 1))),
-        (AnswerCode.SIZE_MISMATCH, transfer(WRITE, token, (0, 2)), b"x"),
-        (AnswerCode.SIZE_MISMATCH, transfer(READ, token, (0, memory.nbytes))),
+        (ReplyCode.MALFORMED, b"\xc1"),
+        (ReplyCode.MALFORMED, transfer(7, token, (0, 1))),
+        (ReplyCode.MALFORMED, transfer(READ, token) + b"123"),
+        (ReplyCode.MALFORMED, transfer(READ, token, *[(0, 0)] * 1000)),
+        (ReplyCode.STALE, transfer(WRITE, token ^ 2, (0, 1)), b"x"),
+        (ReplyCode.READ_ONLY, transfer(WRITE, frozen_token, (0, 1)), b"x"),
+        (ReplyCode.OUTSIDE, transfer(WRITE, token, (0, 1), (memory.nbytes, 1)), b"xx"),
+        (ReplyCode.OUTSIDE, transfer(WRITE, token, (0, 1), (2**64 - 1, 2)), b"xxx"),
+        (ReplyCode.SIZE_MISMATCH, transfer(WRITE, token, (0, 1))),
+        (ReplyCode.SIZE_MISMATCH, transfer(WRITE, token, (0, 2)), b"x"),
+        (ReplyCode.SIZE_MISMATCH, transfer(READ, token, (0, memory.nbytes))),
     ]
     for code, *frames in transfers:
         (header,) = ask(*frames)
@@ -95,7 +95,7 @@ def test_damaged_requests_and_descriptors_are_always_refused(engine, ask, memory
         )
         code, *data = ask(header, b"x")
         is_refused = data and isinstance(CODEC.decode(data[0]), Refused)
-        assert is_refused or wire.verdict_of(code) is not AnswerCode.ACCEPTED
+        assert is_refused or wire.verdict_of(code) is not ReplyCode.ACCEPTED
         if descriptor != region.descriptor:
             with pytest.raises(hixl.UsageError, match="damaged"):
                 engine.open(descriptor)
@@ -139,11 +139,11 @@ def test_a_wrong_reply_fails_the_read_and_writes_nothing(engine, answer):
     assert not any(mine)
 
 
-def test_addresses_that_cannot_work_are_explained(engine, stranger):
+def test_addresses_that_cannot_work_are_explained(engine, start_process):
     assert engine.address.startswith("127.0.0.1:")
     with reserved_port() as holder, pytest.raises(hixl.PeerLostError, match="nothing listens"):
         engine.connect(f"127.0.0.1:{holder.getsockname()[1]}")
-    other = stranger(HIXL_SECRET="not the secret of this user")
+    other = start_process(HIXL_SECRET="not the secret of this user")
     with pytest.raises(hixl.UsageError, match="secret"):
         engine.connect(other("hixl.Engine(listen='127.0.0.1:0').address"))
     for listen, cause in (

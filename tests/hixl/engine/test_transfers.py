@@ -185,8 +185,8 @@ def test_many_threads_share_one_engine(engine, shared_target):
     assert [peer.name for peer in engine.peers()] == ["target"]
 
 
-def test_a_transfer_far_larger_than_the_staging_stays_in_bounded_memory(engine, stranger):
-    target = Target(stranger(), "zmq")
+def test_a_transfer_far_larger_than_the_staging_stays_in_bounded_memory(engine, start_process):
+    target = Target(start_process(), "zmq")
     remote, mine = engine.open(target.register(256 * MiB)), np.ones(256 * MiB, "u1")
     processes = [psutil.Process(), psutil.Process(target.process.pid)]
     before = [process.memory_info().rss for process in processes]
@@ -199,8 +199,8 @@ def test_a_transfer_far_larger_than_the_staging_stays_in_bounded_memory(engine, 
     assert np.array_equal(mine, noise(0, 256 * MiB))
 
 
-def test_offsets_reach_past_4_gib(engine, stranger):
-    owner = stranger()
+def test_offsets_reach_past_4_gib(engine, start_process):
+    owner = start_process()
     owner.run("memory = np.zeros(5 << 30, 'u1'); engine = hixl.Engine()")  # pages come when touched
     descriptor = owner("engine.register(memory).descriptor")
     with hixl.Engine(transport="zmq") as other:
@@ -209,8 +209,8 @@ def test_offsets_reach_past_4_gib(engine, stranger):
             assert owner("int(memory[-1])") == value
 
 
-def test_a_region_can_be_opened_by_address_and_name(engine, stranger):
-    target = Target(stranger(), "mapped", listen="127.0.0.1:0")
+def test_a_region_can_be_opened_by_address_and_name(engine, start_process):
+    target = Target(start_process(), "mapped", listen="127.0.0.1:0")
     peer, mine = engine.connect(target.process("engine.address")), np.zeros(9, "u1")
     for seed in (1, 2):  # registered after connecting; the second region takes over the name
         target.register(9, seed, name="kv")
@@ -238,8 +238,8 @@ def test_servers_of_a_rank_table_use_zeromq_between_them():
     assert spawn(rank, [2, 1])[0] == ([0, 1, 2], ["mapped", "mapped", "zmq"])
 
 
-def test_use_leaves_nothing_behind(stranger):
-    owner = stranger()
+def test_use_leaves_nothing_behind(start_process):
+    owner = start_process()
     state = "device.usage().used_bytes, (p := psutil.Process()).num_fds(), p.num_threads()"
     owner.run("import psutil")
     owner("hixl.Engine().close()")

@@ -2,7 +2,7 @@
 
 import struct
 
-from hixl._native import AnswerCode
+from hixl._native import ReplyCode
 from hixl.engine.messages import CODEC
 
 CONTROL, READ, WRITE = range(3)
@@ -26,4 +26,4 @@ def answer(serial, code=0):
 
 
 def verdict_of(header):
-    return AnswerCode(struct.unpack("<2Q", header)[0])
+    return ReplyCode(struct.unpack("<2Q", header)[0])

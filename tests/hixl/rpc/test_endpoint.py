@@ -42,8 +42,8 @@ def connect():
 
 
 @pytest.fixture
-def remote(stranger):
-    process = stranger()
+def remote(start_process):
+    process = start_process()
     process.run(f"{IMPORTS}; service = Service()")
     process.at = process("service.at")
     return process
@@ -147,8 +147,8 @@ def test_a_dead_server_fails_pending_and_later_requests(remote, connect, way):
 
 
 @watched_ways
-def test_a_dead_client_is_reported_after_all_its_messages(service, stranger, way):
-    client = stranger()
+def test_a_dead_client_is_reported_after_all_its_messages(service, start_process, way):
+    client = start_process()
     client.run(f"""
         {IMPORTS}
         connection = rpc.Endpoint("test", {{}}).connect({service.at[way]!r}, "")
@@ -235,9 +235,9 @@ def test_a_shortage_of_threads_or_descriptors_fails_one_request(remote, connect,
     assert newcomer.call(Slow(), 10) == "slow"
 
 
-def test_late_replies_and_closed_endpoints_leave_no_descriptor(remote, stranger):
+def test_late_replies_and_closed_endpoints_leave_no_descriptor(remote, start_process):
     process, count = (
-        stranger(),
+        start_process(),
         "len(os.listdir('/proc/self/fd')), len(os.listdir('/proc/self/task'))",
     )
     process.run(f"{IMPORTS}; rpc.current_reactor(); at = {remote.at}")
@@ -284,10 +284,10 @@ def test_a_client_that_floods_a_busy_handler_is_disconnected(service, connect):
     assert connect(service.at, "unix").call(Echo(bytes(100 * KiB)), 10) == bytes(100 * KiB)
 
 
-def test_between_hosts_it_is_encrypted_and_a_cut_network_ends_both_sides(hosts, stranger):
+def test_between_hosts_it_is_encrypted_and_a_cut_network_ends_both_sides(hosts, start_process):
     env = {"HIXL_SECRET": "the secret of both hosts", "HIXL_HEARTBEAT_TIMEOUT": "1"}
-    server, client = (stranger(*host, **env) for host in hosts)
-    outsider = stranger(*hosts[1], HIXL_SECRET="the secret of somebody else")
+    server, client = (start_process(*host, **env) for host in hosts)
+    outsider = start_process(*hosts[1], HIXL_SECRET="the secret of somebody else")
     server.run(f"{IMPORTS}; service = Service({HOST_IPS[0]!r})")
     for process in (client, outsider):
         process.run(f"""

@@ -47,7 +47,7 @@ def connected(kind):
         else:
             transport = stack.enter_context(transport_of(kind))
             listener = stack.enter_context(closing(transport.listen(LOOPBACK, 0)))
-            near = stack.enter_context(closing(transport.dial(LOOPBACK, listener.port)))
+            near = stack.enter_context(closing(transport.connect(LOOPBACK, listener.port)))
             near.send(b"first", [])  # a ROUTER knows of a peer only by its messages
             far = until(listener.accept, near)
             assert receive(far, near) == (b"first", b"")

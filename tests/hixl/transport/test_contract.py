@@ -135,7 +135,7 @@ def test_a_header_is_never_empty_or_too_long(ends):
 def test_messages_from_before_a_disconnection_can_be_read_and_later_sends_are_dropped(kind):
     with transport_of(kind) as transport:
         listener = transport.listen(LOOPBACK, 0)
-        near = transport.dial(LOOPBACK, listener.port)
+        near = transport.connect(LOOPBACK, listener.port)
         near.send(b"first", [])
         far = until(listener.accept, near)
         receive(far, near)
@@ -143,7 +143,7 @@ def test_messages_from_before_a_disconnection_can_be_read_and_later_sends_are_dr
         until(near.peek, far)
         far.close(), listener.close()
         assert receive(near) == (b"last", b"payload")
-        until(lambda: near.peek() is None and near.state is LinkState.HUNG_UP)
+        until(lambda: near.peek() is None and near.state is LinkState.DISCONNECTED)
         near.send(b"dropped", [bytes(1000)])
         assert near.flush() == 0 and not near.has_room(1)
         near.close()
@@ -152,7 +152,7 @@ def test_messages_from_before_a_disconnection_can_be_read_and_later_sends_are_dr
 @NETWORKS
 def test_a_refused_connection_is_not_reported_as_a_disconnection(kind):
     with transport_of(kind) as transport, reserved_port() as unused:
-        channel = transport.dial(*unused.getsockname())
+        channel = transport.connect(*unused.getsockname())
         until(lambda: channel.peek() is None and channel.state is not LinkState.OPEN)
         assert channel.state is LinkState.REFUSED
         channel.close()
@@ -171,7 +171,7 @@ def test_a_payload_past_the_limit_ends_the_link(kind):
 def test_an_encrypted_listener_accepts_no_peer_without_the_secret(kind, secret):
     with transport_of("curve") as ours, transport_of(kind, secret) as theirs:
         listener = ours.listen(LOOPBACK, 0)
-        client = theirs.dial(LOOPBACK, listener.port)
+        client = theirs.connect(LOOPBACK, listener.port)
         client.send(b"first", [])
         until(lambda: client.peek() is None and client.state is not LinkState.OPEN, client)
         assert listener.accept() is None

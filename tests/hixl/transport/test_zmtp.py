@@ -57,7 +57,7 @@ def test_a_pyzmq_dealer_can_connect_to_the_channel(listener, context):
 def test_the_channel_can_connect_to_a_pyzmq_socket(context, kind):
     with context.socket(kind) as peer:
         port = peer.bind_to_random_port(f"tcp://{LOOPBACK}")
-        with closing(Transport.tcp(MAX_BYTES, 0).dial(LOOPBACK, port)) as channel:
+        with closing(Transport.tcp(MAX_BYTES, 0).connect(LOOPBACK, port)) as channel:
             echo_messages(channel, peer)
 
 

@@ -143,16 +143,16 @@ def test_a_file_that_changes_after_its_header_was_read_is_refused(tmp_path):
         source.fill(np.empty(4, "float32"))
 
 
-def test_publishing_a_checkpoint_needs_no_pytorch(name, sharded, stranger):
-    process = stranger()
+def test_publishing_a_checkpoint_needs_no_pytorch(name, sharded, start_process):
+    process = start_process()
     process.run(f"(publisher := hixl.weights.Publisher({name!r})).publish({str(sharded)!r})")
     assert is_whole(attach(name)) and process("'torch' in sys.modules") is False
 
 
-def test_a_file_that_cannot_be_mapped_is_refused_by_name(name, stranger, tmp_path):
+def test_a_file_that_cannot_be_mapped_is_refused_by_name(name, start_process, tmp_path):
     (path := tmp_path / "huge.safetensors").touch()
     os.truncate(path, 1 << 40)
-    process = stranger()
+    process = start_process()
     process.run("import resource; resource.setrlimit(resource.RLIMIT_AS, (1 << 38, 1 << 38))")
     assert process(f"hixl.weights.Publisher({name!r}).publish({str(path)!r})") == "UsageError"
     assert f"cannot map {path}" in process("last_error")

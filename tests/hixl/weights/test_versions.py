@@ -87,11 +87,11 @@ def test_a_refused_update_changes_nothing(name, publisher, weights, options, cau
     assert values(attach(name)) == (5, [1]) and publisher.publish({"a": np.ones(2)}) == 6
 
 
-def test_a_slow_reader_keeps_its_version_while_memory_is_refilled(name, publisher, stranger):
+def test_a_slow_reader_keeps_its_version_while_memory_is_refilled(name, publisher, start_process):
     def publish(value):
         publisher.publish({key: np.full(MiB, value, "float32") for key in "ab"})
 
-    slow, fast = stranger(), stranger()
+    slow, fast = start_process(), start_process()
     publish(1)
     slow.run(f"kept = hixl.weights.attach({name!r})['a']")  # an array alone holds the version
     fast.run(f"weights = hixl.weights.attach({name!r})")
@@ -105,9 +105,9 @@ def test_a_slow_reader_keeps_its_version_while_memory_is_refilled(name, publishe
     assert slow("np.unique(kept).tolist()") == [1] and len(seen) <= 3
 
 
-def test_readers_see_only_whole_versions_while_they_change(name, stranger):
-    process = trainer(stranger(), name)
-    process.tell("[publish(value, 1 << 16) for value in range(1, 400)][-1]")
+def test_readers_see_only_whole_versions_while_they_change(name, start_process):
+    process = trainer(start_process(), name)
+    process.submit("[publish(value, 1 << 16) for value in range(1, 400)][-1]")
     latest = 0
     while latest < 399:
         version, found = values(attach(name))
@@ -115,8 +115,8 @@ def test_readers_see_only_whole_versions_while_they_change(name, stranger):
         latest = version
 
 
-def test_old_versions_are_freed_with_their_last_reader(name, stranger):
-    process, reader = trainer(stranger(), name, spare_s=0), stranger()
+def test_old_versions_are_freed_with_their_last_reader(name, start_process):
+    process, reader = trainer(start_process(), name, spare_s=0), start_process()
     process("publish(1)")
     reader.run(f"weights = hixl.weights.attach({name!r})")
     first = memories(reader.pid)
@@ -127,15 +127,15 @@ def test_old_versions_are_freed_with_their_last_reader(name, stranger):
     assert len(memories(process.pid, reader.pid)) == 1 and reader("weights.newer()") is None
 
 
-def test_a_spare_is_kept_only_for_a_while(name, stranger):
-    process = trainer(stranger(), name, spare_s=2)
+def test_a_spare_is_kept_only_for_a_while(name, start_process):
+    process = trainer(start_process(), name, spare_s=2)
     process("[publish(value) for value in range(5)]")
     assert len(memories(process.pid)) <= 2
     eventually(lambda: len(memories(process.pid)) == 1)
 
 
-def test_a_publisher_that_dies_mid_update_leaves_the_last_version_whole(name, stranger):
-    process = trainer(stranger(), name)
+def test_a_publisher_that_dies_mid_update_leaves_the_last_version_whole(name, start_process):
+    process = trainer(start_process(), name)
     process("publish(1), publish(2)")
     weights = attach(name)
     process.run("""
@@ -143,14 +143,14 @@ def test_a_publisher_that_dies_mid_update_leaves_the_last_version_whole(name, st
         copy, count = module.plan_copy, iter(range(2, -1, -1))
         module.plan_copy = lambda *arrays: copy(*arrays) if next(count) else os.kill(os.getpid(), 9)
     """)
-    process.tell("publish(3)")
+    process.submit("publish(3)")
     assert process.wait() == -9
 
-    newcomer = stranger()
+    newcomer = start_process()
     newcomer.run(f"weights = hixl.weights.attach({name!r})")
     assert values(weights) == newcomer(VALUES) == (2, [2])
     assert "no publisher" in str(caught(weights.wait_for_newer, 0.05))
-    assert trainer(stranger(), name)("publish(4)") == 3
+    assert trainer(start_process(), name)("publish(4)") == 3
     assert values(weights.wait_for_newer()) == (3, [4])
 
 
@@ -169,8 +169,8 @@ def test_a_reader_may_start_first_and_a_name_has_one_publisher(name, publisher):
     eventually(lambda: not versions(name))
 
 
-def test_a_stalled_holder_is_skipped_but_never_for_an_older_version(name, stranger):
-    process = trainer(stranger(), name)
+def test_a_stalled_holder_is_skipped_but_never_for_an_older_version(name, start_process):
+    process = trainer(start_process(), name)
     process("publish(1)")
     old = attach(name)
     process.pause()
@@ -181,9 +181,9 @@ def test_a_stalled_holder_is_skipped_but_never_for_an_older_version(name, strang
     assert "do not reply" in str(caught(attach, name, timeout_s=0.1)) and old.version == 1
 
 
-def test_a_forked_child_keeps_the_version_that_it_inherited(name, publisher, stranger):
+def test_a_forked_child_keeps_the_version_that_it_inherited(name, publisher, start_process):
     publisher.publish({"a": np.ones(MiB)})
-    parent = stranger()
+    parent = start_process()
     parent.run(f"weights, (out, into) = hixl.weights.attach({name!r}), os.pipe()")
     child = parent("os.fork() or os._exit(len(os.read(out, 1)) + int(weights['a'].max()))")
     parent("weights.close()")
@@ -192,8 +192,8 @@ def test_a_forked_child_keeps_the_version_that_it_inherited(name, publisher, str
     assert parent(f"os.write(into, b'x') and os.waitpid({child}, 0)[1] >> 8") == 2
 
 
-def test_readers_share_one_copy(name, publisher, stranger):
-    readers = [stranger() for _ in range(3)]
+def test_readers_share_one_copy(name, publisher, start_process):
+    readers = [start_process() for _ in range(3)]
 
     def used():
         return sum(psutil.Process(reader.pid).memory_full_info().uss for reader in readers)
@@ -205,13 +205,13 @@ def test_readers_share_one_copy(name, publisher, stranger):
     assert used() - before < 16 * MiB and len(memories(*(reader.pid for reader in readers))) == 1
 
 
-def test_another_user_gets_nothing(name, publisher, stranger):
+def test_another_user_gets_nothing(name, publisher, start_process):
     needs(os.geteuid() == 0, "becoming another user needs root")
     publisher.publish({"a": np.ones(1)})
     (holder,) = [
         h for h in hixl.weights.holders.scan() if h.key == hixl.weights.holders.key_of(name)
     ]
-    other = stranger()
+    other = start_process()
     other.run(f"""
         import array, socket
         os.setuid(65534)
@@ -221,28 +221,28 @@ def test_another_user_gets_nothing(name, publisher, stranger):
     assert other("socket.recv_fds(client, 1, 1)[:2]") == (b"", [])
 
 
-def test_another_host_pulls_each_version_once_and_shares_it(name, hosts, stranger):
-    process = trainer(stranger(*hosts[0]), name, listen=f"{HOST_IPS[0]}:0")
-    source, readers = process("publisher.address"), [stranger(*hosts[1]) for _ in range(3)]
+def test_another_host_pulls_each_version_once_and_shares_it(name, hosts, start_process):
+    process = trainer(start_process(*hosts[0]), name, listen=f"{HOST_IPS[0]}:0")
+    source, readers = process("publisher.address"), [start_process(*hosts[1]) for _ in range(3)]
     process("publish(1, 5 << 20)")
     for reader in readers:
         reader.run("progress = []; f = lambda *done: progress.append(done)")
-        reader.tell(
+        reader.submit(
             f"(weights := hixl.weights.attach({name!r}, source={source!r}, on_progress=f)).version"
         )
-    assert [reader.answer() for reader in readers] == [1] * 3
+    assert [reader.result() for reader in readers] == [1] * 3
     (progress,) = filter(None, [reader("progress") for reader in readers])
     assert len(progress) == 4 and progress[0][0] == 0 and progress[-1][0] == progress[-1][1]
     assert readers[0]("weights.newer()") is None
 
     for reader in readers:
-        reader.tell("(weights := weights.wait_for_newer()).version")
+        reader.submit("(weights := weights.wait_for_newer()).version")
     process("publish(2)")
-    assert [(reader.answer(), reader(VALUES)) for reader in readers] == [(2, (2, [2]))] * 3
+    assert [(reader.result(), reader(VALUES)) for reader in readers] == [(2, (2, [2]))] * 3
     eventually(lambda: len(memories(*(reader.pid for reader in readers))) == 1)
-    assert stranger(*hosts[1])(f"hixl.weights.attach({name!r}).version") == 2
+    assert start_process(*hosts[1])(f"hixl.weights.attach({name!r}).version") == 2
 
-    intruder = stranger(*hosts[1], HIXL_SECRET="not the secret of this user")
+    intruder = start_process(*hosts[1], HIXL_SECRET="not the secret of this user")
     assert intruder(f"hixl.weights.attach({name!r}, source={source!r})") == "UsageError"
     assert (
         readers[0](f"hixl.weights.attach('x', source={source!r}, timeout_s=0.1)")
@@ -251,36 +251,36 @@ def test_another_host_pulls_each_version_once_and_shares_it(name, hosts, strange
     assert "publishes no such weights" in readers[0]("last_error")
 
 
-def test_a_pull_outlasts_updates_and_survives_the_pullers_death(name, hosts, stranger):
-    process = trainer(stranger(*hosts[0]), name, listen=f"{HOST_IPS[0]}:0")
+def test_a_pull_outlasts_updates_and_survives_the_pullers_death(name, hosts, start_process):
+    process = trainer(start_process(*hosts[0]), name, listen=f"{HOST_IPS[0]}:0")
     source = process("publisher.address")
     process("publish(1, 5 << 20)")
     pull = f"weights := hixl.weights.attach({name!r}, source={source!r}, on_progress=pause)"
-    doomed, reader = stranger(*hosts[1]), stranger(*hosts[1])
+    doomed, reader = start_process(*hosts[1]), start_process(*hosts[1])
     for each in (doomed, reader):
         each.run("pause = lambda done, total: done == 32 << 20 and (print(0, flush=True), input())")
     assert doomed(f"({pull}).version") == 0
-    reader.tell(f"({pull}).version")
+    reader.submit(f"({pull}).version")
     doomed.kill()
-    assert reader.answer() == 0
+    assert reader.result() == 0
     process("[publish(value, 5 << 20) for value in (2, 3, 4)]")
     assert reader("") == 1 and reader(VALUES) == (1, [1])
 
 
-def test_another_host_gets_a_version_though_updates_outpace_its_pull(name, hosts, stranger):
+def test_another_host_gets_a_version_though_updates_outpace_its_pull(name, hosts, start_process):
     process, reader = (
-        trainer(stranger(*hosts[0]), name, listen=f"{HOST_IPS[0]}:0"),
-        stranger(*hosts[1]),
+        trainer(start_process(*hosts[0]), name, listen=f"{HOST_IPS[0]}:0"),
+        start_process(*hosts[1]),
     )
     source = process("publisher.address")
-    process.tell("[(publish(value, 4 << 20), time.sleep(0.05)) for value in range(1, 10_000)]")
+    process.submit("[(publish(value, 4 << 20), time.sleep(0.05)) for value in range(1, 10_000)]")
     reader.run(f"weights = hixl.weights.attach({name!r}, source={source!r})")
     version, found = reader(VALUES)
     assert found == [version]
 
 
-def test_a_stopped_source_does_not_hold_a_reader_long_past_its_timeout(name, stranger):
-    process = trainer(stranger(), name, listen="127.0.0.1:0")
+def test_a_stopped_source_does_not_hold_a_reader_long_past_its_timeout(name, start_process):
+    process = trainer(start_process(), name, listen="127.0.0.1:0")
     source = process("publisher.address")
     process.pause()
     since = time.monotonic()

@@ -77,7 +77,7 @@ class NothingToDoError(Exception):
 
 class Worker:
     def __init__(self, role, seed, store, control, status):
-        self.role, self.board = role, store
+        self.role, self.store = role, store
         self.random = np.random.default_rng(seed)
         self._control, self._status = control, status
         self._seen = {}
@@ -100,7 +100,7 @@ class Worker:
         """Run rounds until told to exit. `extra_usage` returns more counts to check for leaks."""
         while not self._control.exit:
             if self._control.idle:
-                self.board.post(
+                self.store.post(
                     f"usage of {self.role}", [time.monotonic(), usage.measure() | extra_usage()]
                 )
                 time.sleep(0.1)
@@ -120,7 +120,7 @@ class Worker:
         try:
             yield
         except EXPECTED as error:
-            self.board.append("errors", type(error).__name__)
+            self.store.append("errors", type(error).__name__)
             raise
         finally:
             status.worst_late_s = max(status.worst_late_s, status.late_s(self._control))
@@ -131,16 +131,16 @@ class Worker:
 
     def verify(self, what, found, expected):
         if difference := payloads.difference(found, expected):
-            self.board.append("violations", f"wrong bytes: {self.role}, {what}: {difference}")
+            self.store.append("violations", f"wrong bytes: {self.role}, {what}: {difference}")
         self._status.num_verified += 1
 
-    def news(self, topic):
+    def new_value(self, topic):
         """Return the topic's latest value. Ends the round if this process has already seen it."""
-        if (value := self.board.latest(topic)) == self._seen.get(topic):
+        if (value := self.store.latest(topic)) == self._seen.get(topic):
             raise NothingToDoError
         self._seen[topic] = value
         return value
 
     def _report_error(self, error):
         trace = "".join(traceback.format_exception(error))
-        self.board.append("violations", f"unexpected error: {self.role}:\n{trace}")
+        self.store.append("violations", f"unexpected error: {self.role}:\n{trace}")
