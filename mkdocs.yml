@@ -45,6 +45,7 @@ nav:
           - hccl.md
       - performance.md
   - Reference:
+      - glossary.md
       - settings.md
       - limits.md
       - security.md
@@ -64,6 +65,7 @@ nav:
   - Commands: []  # filled in by docs/tools/command_pages.py
   - Development:
       - architecture.md
+      - rpc.md
       - contributing.md
       - soak.md
       - proofs.md
