@@ -1,6 +1,6 @@
 """Requests and replies between processes, over Unix or ZeroMQ sockets. See `docs/rpc.md`.
 
-This is internal to hixl: it is not part of the public interface.
+This package is internal, so it has no list of public names.
 """
 
 from hixl.rpc.blocking import BlockingConnection
@@ -8,18 +8,3 @@ from hixl.rpc.connection import Blocking, Connection, Handlers, SilenceError
 from hixl.rpc.endpoint import Endpoint, InUseError
 from hixl.rpc.messages import Message, Request, WithFds
 from hixl.rpc.reactor import Timer, current_reactor
-
-__all__ = [
-    "Blocking",
-    "BlockingConnection",
-    "Connection",
-    "Endpoint",
-    "Handlers",
-    "InUseError",
-    "Message",
-    "Request",
-    "SilenceError",
-    "Timer",
-    "WithFds",
-    "current_reactor",
-]

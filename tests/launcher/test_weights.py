@@ -45,7 +45,7 @@ def test_a_file_is_served_listed_and_reloaded(start, tmp_path):
 
     os.truncate(path, path.stat().st_size - 1)
     server.send_signal(signal.SIGUSR1)
-    assert "truncated: tensor 'a'" in server.stdout.readline()
+    assert "is truncated or not a safetensors file" in server.stdout.readline()
     assert "version 1" in server.stdout.readline()
     save_file({"a": np.zeros(3)}, path)
     server.send_signal(signal.SIGUSR1)
