@@ -22,7 +22,7 @@ def on_stream(runtime: Runtime, stream: Stream) -> Operations[Work | None]:
 
 
 def _enqueue(runtime: Runtime, stream: Stream, call: Call) -> Work | None:
-    """Returns None while the stream captures a graph. Each replay then calls `make_task` anew."""
+    """Returns None while the stream captures a graph. Each replay then calls `make_task` again."""
     supervisor = runtime.supervisor
     work: Work | None = None
 

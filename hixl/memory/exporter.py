@@ -27,8 +27,7 @@ class Exporter:
     def __init__(self) -> None:
         self._grants: dict[int, Grant | Callable[[], Grant | None]] = {}
         self._pins: defaultdict[rpc.Connection, dict[int, object]] = defaultdict(dict)
-        self._address = ADDRESS_PREFIX + secrets.token_hex(12)
-        self._is_listening = False
+        self._address = ""
         self._start_lock = threading.Lock()
 
     def grant(self, grant: Grant | Callable[[], Grant | None], token: int | None = None) -> int:
@@ -50,11 +49,12 @@ class Exporter:
     def address(self) -> str:
         """Return where importers connect. The first call starts listening."""
         with self._start_lock:
-            if not self._is_listening:
+            if not self._address:
+                address = ADDRESS_PREFIX + secrets.token_hex(12)
                 handlers: rpc.Handlers = {Open: self._open, Close: self._close}
                 endpoint = rpc.Endpoint("exporter", handlers, self._on_disconnect)
-                endpoint.listen_unix(unix.bind("\0" + self._address))
-                self._is_listening = True
+                endpoint.listen_unix(unix.bind("\0" + address))
+                self._address = address
         return self._address
 
     def _open(self, importer: rpc.Connection, request: Open) -> Opened:

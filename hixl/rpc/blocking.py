@@ -20,7 +20,7 @@ from hixl.rpc.messages import Frame, Message, Reply, Request
 from hixl.rpc.unix_socket import UnixSocket, new_receive_buffer
 from hixl.transport import unix
 
-_Answer = tuple[str, msgspec.Raw, Sequence[int]]  # a frame's kind and body, and its descriptors
+_Reply = tuple[str, msgspec.Raw, Sequence[int]]  # a frame's kind and body, and its descriptors
 
 
 class BlockingConnection:
@@ -43,7 +43,7 @@ class BlockingConnection:
         self._buffer = new_receive_buffer()
         self._serials = itertools.count(1)
         self._lock = threading.RLock()  # a signal handler may call during another call
-        self._answers: dict[int, _Answer | None] = {}  # of the calls that are in progress
+        self._replies: dict[int, _Reply | None] = {}  # of the calls that are in progress
 
     def fileno(self) -> int:
         return self._socket.raw.fileno()
@@ -61,46 +61,47 @@ class BlockingConnection:
         `timeout_s` includes the wait for other threads' calls.
         """
         deadline, serial = time.monotonic() + timeout_s, next(self._serials)
-        answer = None
+        frame = None
         try:
             if self._lock.acquire(timeout=min(timeout_s, threading.TIMEOUT_MAX)):
-                self._answers[serial] = None
-                send_frame(self._socket, type(request).__name__, serial, request)
-                answer = self._wait_for_answer(serial, deadline)
+                self._replies[serial] = None
+                # Requests must not pile up behind a server that has stopped reading.
+                while self._socket.unsent and self._read_until(deadline):
+                    pass
+                if not self._socket.unsent or time.monotonic() < deadline:
+                    send_frame(self._socket, type(request).__name__, serial, request)
+                while (frame := self._replies[serial]) is None and self._read_until(deadline):
+                    pass
         finally:
             try:  # noqa: SIM105  (this is the pool's hot path)
                 self._lock.release()
             except RuntimeError:  # not acquired. A flag for that could be wrong after Ctrl-C
                 pass
-            if self._answers.pop(serial, True) is None:
+            if self._replies.pop(serial, True) is None:
                 send_frame(self._socket, messages.CANCEL, serial)
-        if answer is None:
+        if frame is None:
             raise timeout_error(self.name, timeout_s)
-        kind, body, fds = answer
+        kind, body, fds = frame
         if kind == messages.ERROR:
             raise messages.decode_error(body)
         reply: Reply = messages.decode_body(body, messages.reply_type(type(request)), fds)
         return reply
 
-    def _wait_for_answer(self, serial: int, deadline: float) -> _Answer | None:
-        raw, poller = self._socket.raw, select.poll()
+    def _read_until(self, deadline: float) -> bool:
+        """Wait for one frame, for up to one check interval. Returns False at the deadline."""
+        raw, poller, left_s = self._socket.raw, select.poll(), deadline - time.monotonic()
+        # In a signal handler, the interrupted call may have a frame in the usual buffer.
+        buffer = self._buffer if len(self._replies) == 1 else new_receive_buffer()
         try:
             poller.register(raw, select.POLLIN)
-            while (answer := self._answers[serial]) is None:
-                left_s = deadline - time.monotonic()
-                if poller.poll(1000 * max(0, min(left_s, CHECK_INTERVAL_S))):
-                    self._read()
-                elif left_s <= 0:
-                    break
+            if not poller.poll(1000 * max(0, min(left_s, CHECK_INTERVAL_S))):
+                return left_s > 0
+            if received := unix.receive(raw, buffer):
+                kind, serial, body = codec.decode(received[0], Frame)
+                if serial in self._replies:
+                    self._replies[serial] = kind, body, received[1]
+                else:  # its caller timed out or was interrupted
+                    messages.close_all(received[1])
         except (OSError, ValueError, HixlError):  # ValueError: a forked child has closed the socket
             raise PeerLostError(f"{self.name} has closed or died") from None
-        return answer
-
-    def _read(self) -> None:
-        if received := unix.receive(self._socket.raw, self._buffer):
-            data, fds = received
-            kind, serial, body = codec.decode(data, Frame)
-            if serial in self._answers:
-                self._answers[serial] = kind, body, fds
-            else:  # its caller timed out or was interrupted
-                messages.close_all(fds)
+        return True

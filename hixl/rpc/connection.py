@@ -1,8 +1,8 @@
 """A connection to one peer: requests and their replies in both directions, and the liveness rule.
 
 A peer is lost when its connection ends. That happens when either side closes it, when the peer's
-process exits, when the network between two hosts is cut, or when the peer does not reply pings for
-longer than `limit_silence` allows.
+process exits, when the network between two hosts is cut, or when the peer does not reply to pings
+for longer than `limit_silence` allows.
 """
 
 import itertools
@@ -91,7 +91,8 @@ class Connection:
     Attributes:
         name: The peer, as error messages call it.
         pid: The peer's process id on a Unix socket, otherwise 0.
-        failure: Why the connection has ended, or None while it is open.
+        failure: Why the connection has ended, or None while it is open. Messages that arrived
+            before the end may still be queued; `on_disconnect` is called after those.
     """
 
     def __init__(
@@ -141,8 +142,8 @@ class Connection:
         except BaseException:
             self._sent.pop(serial, None)
             raise
-        if self._reactor.is_inherited:
-            sent.fail(UsageError("this connection is the parent process's"))
+        if not self._reactor.is_running:
+            sent.fail(UsageError("this connection is the parent process's, or Python is exiting"))
         elif self.failure is not None:
             self._fail_requests(self.failure)
         elif timeout_s is not None:
@@ -178,6 +179,10 @@ class Connection:
         self._reactor.call_soon(partial(self.end, closed))
 
     # The socket and the endpoint call these on the reactor's thread.
+
+    @property
+    def is_queue_full(self) -> bool:
+        return len(self._queue) >= MAX_QUEUED_MESSAGES
 
     def receive(self, data: codec.Bytes, fds: Sequence[int] = ()) -> None:
         self._num_unanswered_pings = 0
@@ -225,7 +230,7 @@ class Connection:
             case _ if frame.kind not in self._handlers:
                 unknown = UsageError(f"the request type {frame.kind!r:.60} has no handler")
                 self._reply(frame.serial, None, unknown)
-            case _ if len(self._queue) < MAX_QUEUED_MESSAGES:
+            case _ if not self.is_queue_full:
                 self._queue.append(frame)
                 return
             case _:

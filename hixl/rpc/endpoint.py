@@ -5,7 +5,7 @@ import socket
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import zmq
@@ -26,6 +26,9 @@ from hixl.transport.network import Network, Socket, disown_sockets, end_context,
 from hixl.transport.secret import shared_secret
 
 _UNIX_CONNECT_TIMEOUT_S = 10.0
+# A signal handler that closes an endpoint may have interrupted a thread whose lock the reactor is
+# waiting for. So after this time, `close` returns and the rest is done in the background.
+_CLOSE_WAIT_S = 5.0
 
 
 class InUseError(UsageError):
@@ -82,10 +85,11 @@ class Endpoint(Closable):
         self._connections: dict[Connection, Address | None] = {}  # with the outgoing address
         self._outgoing: dict[bytes | str, Connection] = {}
         self._listening_at: list[Address] = []
+        self._context: zmq.Context[Socket] | None = None  # created for the first TCP socket
 
     @property
     def is_closed(self) -> bool:
-        return self._is_closing or self._reactor.is_inherited
+        return self._is_closing or not self._reactor.is_running
 
     def listen_unix(self, bound: socket.socket) -> None:
         """Accept this user's connections on a socket from `unix.bind`, and take it over."""
@@ -93,7 +97,7 @@ class Endpoint(Closable):
         def listen() -> None:
             self._listeners.append(UnixListener(self._reactor, bound, self._accept_unix))
 
-        self._reactor.call_and_wait(listen)
+        self._reactor.submit(listen).wait()
 
     def listen_tcp(self, address: Address, *, needs_secret: bool = True) -> None:
         """Accept connections over ZeroMQ. Port 0 stands for any free port.
@@ -115,7 +119,7 @@ class Endpoint(Closable):
             self.descriptor = _CODEC.encode_with_checksum(_Descriptor(*router.address, key))
 
         try:
-            self._reactor.call_and_wait(listen)
+            self._reactor.submit(listen).wait()
         except zmq.ZMQError as error:
             kind = InUseError if error.errno == zmq.EADDRINUSE else UsageError
             raise kind(f"cannot listen on {address}: {explain(error)}") from None
@@ -127,7 +131,7 @@ class Endpoint(Closable):
             while self._listeners:
                 self._listeners.pop().close()
 
-        self._reactor.call_and_wait(stop)
+        self._reactor.submit(stop).wait()
 
     def connect(self, where: bytes | str, name: str) -> Connection:
         """Return the open connection to a peer, or start a new one. Over TCP it does not wait.
@@ -158,7 +162,8 @@ class Endpoint(Closable):
         """Take over a connected Unix socket, such as one end of a `socketpair`."""
         with self._lock:
             self._check_open()
-            return self._start(WatchedUnixSocket(self._reactor, unix.adopt(connected)), name, None)
+            watched = WatchedUnixSocket(self._reactor, unix.adopt(connected), is_server=False)
+            return self._start(watched, name, None)
 
     def every(self, period_s: float, callback: Callback) -> None:
         """Call `callback` on the reactor's thread once per period, until the endpoint closes."""
@@ -175,30 +180,27 @@ class Endpoint(Closable):
 
         Frames that were sent over TCP get up to a second to leave.
         """
-        if self._reactor.is_inherited:
+        if not self._reactor.is_running:
             return
         with self._lock:
             self._is_closing = True
-        if self._reactor.is_current_thread():
-            if self in _with_tcp:  # ending its context waits for the reactor
-                Promise().run_in_thread(self.close, "hixl-close")
-            else:
-                self._end_connections()
-            return
-        self._reactor.call_and_wait(self._end_connections)
-        join(self._closed)
-        if self in _with_tcp:
-            end_context(self._context)
-            _with_tcp.discard(self)
+        ended = self._reactor.submit(self._end_connections)
+        if not self._reactor.is_current_thread() and join(ended, _CLOSE_WAIT_S):
+            self._finish_closing()
+        elif self._context is not None:
+            Promise().run_in_thread(self._finish_closing, "hixl-close")
 
     def tcp_addresses(self) -> tuple[list[Address], list[Address]]:
         """Return where it listens, and where it has connected to."""
         return self._listening_at, [each for each in self._connections.values() if each]
 
-    @cached_property
-    def _context(self) -> zmq.Context[Socket]:
-        _with_tcp.add(self)
-        return new_context()
+    def _finish_closing(self) -> None:
+        join(self._closed)
+        with self._lock:
+            context, self._context = self._context, None
+        if context is not None:
+            end_context(context)
+            _with_tcp.discard(self)
 
     def _check_open(self) -> None:
         if self.is_closed:
@@ -208,6 +210,8 @@ class Endpoint(Closable):
         settings = self._settings = self._settings or Settings.from_environment()
         if needs_secret or not address.is_loopback:
             settings = replace(settings, secret=shared_secret(settings.secret))
+        self._context = self._context or new_context()
+        _with_tcp.add(self)
         return Network(address, settings, self._context)
 
     def _token(self, network: Network, address: Address) -> bytes:
@@ -226,7 +230,7 @@ class Endpoint(Closable):
 
     def _accept_unix(self, raw: socket.socket) -> None:
         pid = unix.peer_pid(raw)
-        self._accept(WatchedUnixSocket(self._reactor, raw), f"process {pid}", pid)
+        self._accept(WatchedUnixSocket(self._reactor, raw, is_server=True), f"process {pid}", pid)
 
     def _accept_tcp(self, accepted: AcceptedSocket, name: str) -> None:
         self._accept(accepted, name, 0)
@@ -238,10 +242,9 @@ class Endpoint(Closable):
 
     def _forget(self, connection: Connection) -> None:
         del self._connections[connection]
-        with self._lock:
-            self._outgoing = {
-                k: each for k, each in self._outgoing.copy().items() if each is not connection
-            }
+        for where, each in self._outgoing.copy().items():
+            if each is connection:
+                del self._outgoing[where]
         if not self._is_closing:
             self._on_disconnect(connection)
         elif not self._connections:

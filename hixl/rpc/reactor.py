@@ -15,9 +15,10 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 
 from hixl.base.fork import after_fork
-from hixl.base.work import Promise
+from hixl.base.work import Promise, Work
 from hixl.errors import HixlError
 
 Callback = Callable[[], object]
@@ -42,7 +43,7 @@ class Reactor:
     """
 
     def __init__(self) -> None:
-        self.is_inherited = False  # True in a forked child, where it has no thread and does nothing
+        self._is_inherited = self._may_sleep = False
         self._readers: dict[int, Callback] = {}
         self._ready: deque[Callback] = deque()
         self._timers: list[tuple[float, int, Timer]] = []  # a heap
@@ -56,8 +57,13 @@ class Reactor:
             self._thread.start()
             on_failure.pop_all()
 
+    @property
+    def is_running(self) -> bool:
+        """False in a forked child, and at the very end of the interpreter's exit."""
+        return not self._is_inherited and not sys.is_finalizing()
+
     def is_current_thread(self) -> bool:
-        return self._thread.ident == threading.get_ident() and not self.is_inherited
+        return self._thread.ident == threading.get_ident() and not self._is_inherited
 
     def watch(self, fd: int, on_readable: Callback) -> None:
         self._epoll.register(fd, select.EPOLLIN)
@@ -69,9 +75,9 @@ class Reactor:
 
     def call_soon(self, callback: Callback) -> None:
         """Run `callback` after those that were added before it. Takes no lock."""
-        if not self.is_inherited:
+        if not self._is_inherited:
             self._ready.append(callback)
-            if not self.is_current_thread():
+            if self._may_sleep or not self.is_current_thread():
                 os.eventfd_write(self._wakeup, 1)
 
     def call_later(self, delay_s: float, callback: Callback) -> Timer:
@@ -80,16 +86,19 @@ class Reactor:
         self.call_soon(lambda: self._add_timer(entry))
         return timer
 
-    def call_and_wait(self, callback: Callback) -> None:
-        if self.is_current_thread():
-            callback()
-        elif not self.is_inherited and not sys.is_finalizing():
-            called = Promise()
-            self.call_soon(lambda: called.run(callback))
-            called.wait()
+    def submit(self, callback: Callback) -> Work:
+        """Run `callback` on the reactor's thread. If that is gone, it is skipped."""
+        called = Promise()
+        if not self.is_running:
+            called.succeed()
+        elif self.is_current_thread():
+            called.run(callback)
+        else:
+            self.call_soon(partial(called.run, callback))
+        return called
 
     def disown(self) -> None:
-        self.is_inherited = True
+        self._is_inherited = True
         self._epoll.close()
         os.close(self._wakeup)
 
@@ -107,10 +116,12 @@ class Reactor:
                 _log.exception("hixl: an RPC callback failed")
 
     def _step(self) -> None:
+        self._may_sleep = True  # the garbage collector may call `call_soon` on this thread too
         sleep_s = 0.0 if self._ready else _LONGEST_SLEEP_S
         if self._timers:
             sleep_s = min(sleep_s, max(0, self._timers[0][0] - time.monotonic()))
-        for fd, _ in self._epoll.poll(sleep_s, 64):
+        events, self._may_sleep = self._epoll.poll(sleep_s, 64), False
+        for fd, _ in events:
             if on_readable := self._readers.get(fd):
                 on_readable()
         for _ in range(len(self._ready)):

@@ -5,17 +5,19 @@ import socket
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
 from hixl.base.units import KiB
 from hixl.errors import HixlError, PeerLostError
-from hixl.rpc.connection import MAX_QUEUED_MESSAGES, Connection
+from hixl.rpc.connection import Connection
 from hixl.rpc.messages import close_all
 from hixl.rpc.reactor import Reactor, current_reactor
 from hixl.transport import unix
 
 MAX_FRAME_BYTES = 192 * KiB  # below the kernel's default limit for one packet
+_MAX_UNSENT = 16  # replies, beyond those in the kernel's buffer
 _RETRY_S = 0.01
 _TEMPORARY = errno.EAGAIN, errno.ENOBUFS, errno.ENOMEM, errno.ETOOMANYREFS
 
@@ -34,12 +36,12 @@ class UnixSocket:
 
     def __init__(self, raw: socket.socket) -> None:
         self.raw = raw
-        self._unsent: deque[tuple[bytes, Sequence[int]]] = deque()
+        self.unsent: deque[tuple[bytes, Sequence[int]]] = deque()
         self._is_retry_due = False
 
     def send(self, frame: bytes, fds: Sequence[int]) -> None:
-        if self._unsent or not self._try_to_send(frame, fds):
-            self._unsent.append((frame, fds))
+        if self.unsent or not self._try_to_send(frame, fds):
+            self.unsent.append((frame, fds))
             self._retry_later()
 
     def close(self, reason: HixlError) -> None:
@@ -68,29 +70,36 @@ class UnixSocket:
 
     def _retry(self) -> None:
         self._is_retry_due = False
-        while self._unsent and self._try_to_send(*self._unsent[0]):
-            self._unsent.popleft()
-        if self._unsent:
+        while self.unsent and self._try_to_send(*self.unsent[0]):
+            self.unsent.popleft()
+        if self.unsent:
             self._retry_later()
 
 
 class WatchedUnixSocket(UnixSocket):
-    """A socket that the reactor reads."""
+    """A socket that the reactor reads.
 
-    def __init__(self, reactor: Reactor, raw: socket.socket) -> None:
+    A server stops reading from a client that is too far ahead. Disconnecting it instead would
+    release memory that the client may still be using.
+    """
+
+    def __init__(self, reactor: Reactor, raw: socket.socket, *, is_server: bool) -> None:
         super().__init__(raw)
-        self._reactor, self._fd = reactor, raw.fileno()
+        self._reactor, self._fd, self._is_server = reactor, raw.fileno(), is_server
 
     def start(self, connection: Connection) -> None:
-        self._reactor.watch(self._fd, lambda: self._read(connection))
+        if connection.failure is None:
+            self._reactor.watch(self._fd, partial(self._read, connection))
 
     def close(self, reason: HixlError) -> None:
         self._reactor.unwatch(self._fd)
         super().close(reason)
 
     def _read(self, connection: Connection) -> None:
-        if len(self._unsent) > MAX_QUEUED_MESSAGES:
-            return connection.end(PeerLostError(f"{connection.name} does not read its replies"))
+        if self._is_server and (len(self.unsent) > _MAX_UNSENT or connection.is_queue_full):
+            self._reactor.unwatch(self._fd)
+            self._reactor.call_later(_RETRY_S, partial(self.start, connection))
+            return None
         try:
             received = unix.receive(self.raw, _reactor_buffer)
         except OSError:

@@ -51,8 +51,6 @@ class _MonitoredSocket:
         """Send from any thread, after all that was posted before."""
         if not self._socket.closed:
             self._outbox.append(parts)
-            if self._reactor.is_current_thread():
-                self._flush()
             self._reactor.call_soon(self._serve)
 
     def _watch(self) -> None:
@@ -62,11 +60,15 @@ class _MonitoredSocket:
 
     def _serve(self) -> None:
         """ZeroMQ signals its descriptor only on a change, so this must run after every send too."""
-        self._flush()
-        for _ in range(_FRAMES_PER_TURN):
-            if self._socket.closed or not self._read():
-                return
-        self._reactor.call_soon(self._serve)
+        is_drained = False
+        try:
+            self._flush()
+            is_drained = any(
+                self._socket.closed or not self._read() for _ in range(_FRAMES_PER_TURN)
+            )
+        finally:
+            if not is_drained:
+                self._reactor.call_soon(self._serve)
 
     def _read(self) -> bool:
         """Handle one frame or event. Returns False if there was none."""
@@ -88,6 +90,11 @@ class _MonitoredSocket:
 
 def _is_readable(socket: zmq.Socket[bytes]) -> bool:
     return bool(int(socket.get(zmq.EVENTS)) & zmq.POLLIN)
+
+
+def _is_newer(route: bytes, other: bytes) -> bool:
+    """A ROUTER numbers its connections with a counter of 32 bits, which starts anywhere."""
+    return 0 < (int.from_bytes(route) - int.from_bytes(other)) % 2**32 < 2**31
 
 
 def _close_frame(error: HixlError) -> bytes:
@@ -244,7 +251,8 @@ class RouterSocket(_MonitoredSocket):
 
         # A HELLO may be read after its connection has ended, or even after its descriptor's reuse.
         self._read_events()
-        if (fd := int(frame.get(zmq.SRCFD))) in self._closed_fds:
+        fd = int(frame.get(zmq.SRCFD))
+        if fd in self._closed_fds or _is_newer(self._routes_by_fd.get(fd, route), route):
             self._disconnected.append(route)
         else:
             self._disconnected.append(self._routes_by_fd.get(fd, b""))

@@ -49,7 +49,7 @@ def end_context(context: zmq.Context[Socket]) -> None:
     usual = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - urgent)
-        context.term()
+        context.destroy(linger=0)  # also closes a socket whose creation Ctrl-C has interrupted
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, usual)
 

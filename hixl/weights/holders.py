@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hixl import rpc
-from hixl.errors import PeerLostError
+from hixl.errors import PeerLostError, WaitTimeoutError
 from hixl.transport import unix
 from hixl.weights.manifest import Manifest
 
@@ -59,7 +59,7 @@ class Offer:
         self._reactor.call_soon(self._close)
 
     def close(self) -> None:
-        self._reactor.call_and_wait(self._close)
+        self._reactor.submit(self._close).wait()
 
     def _close(self) -> None:
         if not self._endpoint.is_closed:
@@ -69,7 +69,10 @@ class Offer:
     def _get_version(self, reader: rpc.Connection, request: GetVersion) -> rpc.WithFds:
         if not self._is_offered:
             raise PeerLostError("the holder has let go of the version")
-        return rpc.WithFds([os.dup(self.fd)])
+        try:
+            return rpc.WithFds([os.dup(self.fd)])
+        except OSError as error:  # the reader treats this holder as stalled, and asks the next
+            raise WaitTimeoutError(f"the holder cannot reply now: {error.strerror}") from None
 
 
 def claim(name: str, role: str) -> socket.socket | None:

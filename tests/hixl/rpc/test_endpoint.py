@@ -14,6 +14,7 @@ import pytest
 import hixl
 from hixl import rpc
 from hixl.base.units import KiB, MiB
+from hixl.rpc.connection import send_frame
 from tests.hixl.rpc.service import Append, Echo, Fail, Later, Note, Pipe, Service, Slow
 from tests.support import HOST_IPS, caught, eventually, reserved_port
 
@@ -282,6 +283,57 @@ def test_a_client_that_floods_a_busy_handler_is_disconnected(service, connect):
         flooder.notify(Note(number))
     assert isinstance(caught(pending.wait, 30), hixl.PeerLostError)
     assert connect(service.at, "unix").call(Echo(bytes(100 * KiB)), 10) == bytes(100 * KiB)
+
+
+def test_a_client_that_is_far_ahead_on_a_unix_socket_is_not_disconnected(service, connect):
+    client = connect(service.at, "blocking")
+    assert isinstance(caught(client.call, Slow(), 0.05), hixl.WaitTimeoutError)
+    for number in range(5000):  # requests whose replies nobody reads
+        send_frame(client._socket, "Echo", 10**6 + number, Echo(b""))
+    time.sleep(0.5)
+    service.release.set()
+    time.sleep(0.5)
+    assert client.call(Echo(b"last"), 60) == b"last"
+    assert len(service.peers) == 5001 and not service.lost
+
+
+def test_a_hello_that_is_read_late_does_not_disconnect_the_next_peer(remote, connect):
+    """ZeroMQ gives the second peer the first one's descriptor while the reactor is busy."""
+    for turn in range(8):
+        remote("rpc.current_reactor().call_soon(lambda: time.sleep(0.2))")
+        for _ in range(1 + turn % 3):
+            with rpc.Endpoint("test", {}) as brief:
+                brief.connect(remote.at["descriptor"], "").notify(Note(0))
+                time.sleep(0.015)
+            time.sleep(0.01)
+        lasting = connect(remote.at, "descriptor")
+        assert [lasting.call(Echo(b""), 10) for _ in range(3)] == [b""] * 3
+
+
+def test_close_is_safe_from_two_threads_a_handler_and_the_interpreters_exit(start_process):
+    process = start_process()
+    process.run(f"""
+        {IMPORTS}
+        for _ in range(30):
+            closers = [threading.Thread(target=s.close) for s in [Service()] * 3]
+            [each.start() for each in closers], [each.join() for each in closers]
+        rpc.current_reactor().submit(Service().close).wait()
+        class Closer:
+            def __del__(self, close=Service().close):
+                close()
+        closer = Closer()
+    """)
+    process.stdin.close()
+    assert process.wait(20) == 0
+
+
+def test_close_returns_while_the_reactor_waits_for_the_callers_lock(service, monkeypatch):
+    monkeypatch.setattr("hixl.rpc.endpoint._CLOSE_WAIT_S", 0.1)
+    with (lock := threading.Lock()):
+        rpc.current_reactor().call_soon(lambda: lock.acquire(timeout=30))
+        service.close()
+        assert service.endpoint._context is not None
+    eventually(lambda: service.endpoint._context is None)
 
 
 def test_between_hosts_it_is_encrypted_and_a_cut_network_ends_both_sides(hosts, start_process):
