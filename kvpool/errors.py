@@ -1,4 +1,4 @@
-"""The errors that are particular to KV caches."""
+"""The errors of paged caches, pools and hand-overs."""
 
 from hixl.errors import HixlError
 
@@ -8,8 +8,8 @@ class OutOfBlocksError(HixlError, MemoryError):
 
 
 class PoolFullError(HixlError, MemoryError):
-    """All of a pool's memory is pinned. The message says by whom."""
+    """All of a pool's memory is pinned. The message names the processes that pin it."""
 
 
 class LeaseLostError(HixlError):
-    """A hand-over expired or was aborted. Whatever it had moved must not be used."""
+    """A hand-over expired or was aborted. Do not use the data that it has moved."""

@@ -78,7 +78,7 @@ class Claim:
         """Check whether all pulls or pushes that have been started have ended. Never blocks.
 
         Returns:
-            True if they have succeeded or failed. `wait` or `finish` then tells which.
+            True if they have succeeded or failed. `wait` or `finish` then shows which.
         """
         return self.completion().done()
 

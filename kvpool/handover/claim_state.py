@@ -25,9 +25,9 @@ from hixl.trace.recorder import current_recorder
 from hixl.trace.records import Kind, Status
 from kvpool.errors import LeaseLostError
 from kvpool.handover.messages import Abandon, Attach, Finish, Ticket
-from kvpool.paged.cache import PagedCache
+from kvpool.paged.cache import PagedCache, memory_of
 from kvpool.paged.reshard import Side, plan, shared_heads
-from kvpool.paged.spec import CacheSpec, check_compatible
+from kvpool.paged.spec import CacheSpec, check_compatible, num_replicas
 
 _MAX_REASON_LENGTH = 999
 _ASK_TIMEOUT_S = 0.5
@@ -36,7 +36,7 @@ _ASK_TIMEOUT_S = 0.5
 class _Holder(NamedTuple):
     ticket: Ticket
     side: Side
-    heads: range  # that this claim moves from or to it
+    heads: range  # the heads that this claim moves from or to this holder
     connection: rpc.Connection
 
 
@@ -139,20 +139,20 @@ class ClaimState:
     def move(
         self, pushes: bool, blocks: Sequence[int], layers: Iterable[int] | None, start: int
     ) -> None:
-        cache, engine = self._cache, self._engine
+        cache, memory, engine = self._cache, memory_of(self._cache), self._engine
         if pushes != self._is_push:
             raise UsageError("a ticket from lend() is pulled, and one from expect() is pushed")
         if not isinstance(layers, Iterable | None):
-            raise UsageError(f"layers is a list; for one layer, pass [{layers!r}]")
+            raise UsageError(f"layers must be a list; for one layer, pass [{layers!r}]")
         if not pushes:
-            cache._allocator.check_distinct(blocks)
+            memory.allocator.check_distinct(blocks)
         chosen = list(range(cache.spec.num_layers) if layers is None else layers)
         if not all(
             isinstance(n, int | np.integer) and 0 <= n < cache.spec.num_layers for n in chosen
         ):
             raise UsageError(f"the cache has {cache.spec.num_layers} layers, not all of {chosen}")
-        cache._covering(blocks, start, self.tokens.stop)
-        here, tokens = cache._side(blocks, self.tokens.stop), range(start, self.tokens.stop)
+        memory.check_tokens(blocks, start, self.tokens.stop)
+        here, tokens = memory.side(blocks, self.tokens.stop), range(start, self.tokens.stop)
         with self._lock:
             self._check_open()
             cache.retain(blocks)
@@ -162,7 +162,7 @@ class ClaimState:
         try:
             for holder in self._holders:
                 for move in plan(here, holder.side, tokens, holder.heads, chosen):
-                    local = cache._spans[move.here_span]
+                    local = memory.spans[move.here_span]
                     remote = self._open(holder, holder.ticket.regions[move.there_span])
                     with self._lock:
                         self._check_open()
@@ -237,7 +237,7 @@ def _divide_heads(mine: CacheSpec, holders: list[CacheSpec], pushes: bool) -> li
         check_compatible(mine, holder)
     shared = [shared_heads(mine, holder) for holder in holders]
     if pushes:
-        is_mine = [(mine.tp_rank - each.tp_rank) % mine._num_replicas == 0 for each in holders]
+        is_mine = [(mine.tp_rank - each.tp_rank) % num_replicas(mine) == 0 for each in holders]
         divided = [
             heads if chosen else range(0) for heads, chosen in zip(shared, is_mine, strict=True)
         ]

@@ -17,7 +17,8 @@ from kvpool.handover.claim import Claim
 from kvpool.handover.claim_state import ClaimState
 from kvpool.handover.lease import HeldLease, Lease
 from kvpool.handover.messages import CODEC, Abandon, Attach, Finish, Ticket
-from kvpool.paged.cache import PagedCache
+from kvpool.paged.cache import PagedCache, memory_of
+from kvpool.paged.spec import encode_spec
 
 
 class Courier(Closable):
@@ -65,7 +66,8 @@ class Courier(Closable):
             engine = self._engine = on_failure.enter_context(
                 Engine(listen=listen, transport=transport)
             )
-            self._readable = [engine.register(span, writable=False) for span in cache._spans]
+            spans = memory_of(cache).spans
+            self._readable = [engine.register(span, writable=False) for span in spans]
             self._endpoint = on_failure.enter_context(
                 rpc.Endpoint("courier", handlers, self._on_disconnect)
             )
@@ -78,7 +80,7 @@ class Courier(Closable):
 
         Args:
             blocks: The sequence's blocks. The lease keeps its own reference to them.
-            num_tokens: How many tokens to offer. Do not change them until the lease has ended.
+            num_tokens: How many tokens to lend. Do not change them until the lease has ended.
             num_readers: How many claims will pull, such as the other side's tensor-parallel size.
 
         Returns:
@@ -145,12 +147,13 @@ class Courier(Closable):
 
     def _lease(self, blocks: Sequence[int], start: int, stop: int, num_readers: int) -> Lease:
         cache, engine, number = self.cache, self._engine, next(self._numbers)
-        cache._covering(blocks, start, stop)
+        memory = memory_of(cache)
+        memory.check_tokens(blocks, start, stop)
         if not num_readers:
-            cache._allocator.check_distinct(blocks)
-        side = cache._side(blocks, stop)
+            memory.allocator.check_distinct(blocks)
+        side = memory.side(blocks, stop)
         own: list[Region] = [
-            engine.register(each) for each in ([bytes(1)] if num_readers else cache._spans)
+            engine.register(each) for each in ([bytes(1)] if num_readers else memory.spans)
         ]
         cache.retain(blocks)
         ticket = Ticket(
@@ -159,7 +162,7 @@ class Courier(Closable):
             self._lease_s,
             int(start),
             int(stop),
-            cache.spec._encode(),
+            encode_spec(cache.spec),
             tuple(region.descriptor for region in (self._readable if num_readers else own)),
             own[0].descriptor if num_readers else b"",
             tuple(side.planes.tolist()),

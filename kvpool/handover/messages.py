@@ -13,7 +13,7 @@ from hixl import rpc
 from hixl.base.codec import Codec, DecodeError
 from hixl.errors import UsageError
 from kvpool.paged.reshard import Side
-from kvpool.paged.spec import CacheSpec
+from kvpool.paged.spec import decode_spec
 
 
 class Ticket(NamedTuple):
@@ -42,7 +42,7 @@ class Ticket(NamedTuple):
     def side(self) -> Side:
         arrays = (np.array(each, np.int64) for each in (self.planes, self.spans, self.blocks))
         planes, spans, blocks = arrays
-        spec = CacheSpec._decode(self.spec)
+        spec = decode_spec(self.spec)
         return Side(spec, planes, spans, blocks, self.token_stride, self.head_stride)
 
 

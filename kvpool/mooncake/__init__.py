@@ -1,6 +1,10 @@
-"""Mooncake's Python classes, with its names, raw pointers and return codes, on hixl's wire."""
+"""Mooncake's Python classes, with the same names, raw pointers and return codes.
 
+They use hixl's protocols, so they cannot communicate with real Mooncake peers.
+"""
+
+from kvpool.mooncake.config import ReplicateConfig
 from kvpool.mooncake.engine import TransferEngine
-from kvpool.mooncake.store import MooncakeDistributedStore, ReplicateConfig
+from kvpool.mooncake.store import MooncakeDistributedStore
 
 __all__ = ["MooncakeDistributedStore", "ReplicateConfig", "TransferEngine"]

@@ -1,4 +1,4 @@
-"""Mooncake's callers expect failures as numbers. The reason goes to the log."""
+"""Mooncake's return codes. Its callers expect no exceptions, so a failure's reason is logged."""
 
 import logging
 from collections.abc import Callable
@@ -16,8 +16,8 @@ _R = TypeVar("_R")
 log = logging.getLogger("hixl")
 
 
-def or_else(code: Any) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
-    """The function gives `code` where it would raise one of our errors."""
+def on_error_return(code: Any) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """Make a function log any `HixlError`, and return `code` instead of raising."""
 
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
         @wraps(function)
@@ -25,7 +25,7 @@ def or_else(code: Any) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
             try:
                 return function(*args, **kwargs)
             except HixlError as error:
-                log.warning("hixl: a call in Mooncake's style failed: %s", error)
+                log.warning("hixl: a Mooncake-compatible call failed: %s", error)
                 return code
 
         return call

@@ -1,50 +1,23 @@
-"""`MooncakeDistributedStore`: a client of the pool that has the master's address for its name."""
+"""Mooncake's `MooncakeDistributedStore`, as a client of a pool."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import chain
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from hixl.base.arrays import Array
 from hixl.base.units import MiB, parse_bytes
-from hixl.errors import HixlError, PeerLostError, UsageError
-from kvpool.errors import PoolFullError
-from kvpool.keys import as_keys
+from hixl.errors import HixlError, UsageError
+from kvpool.mooncake.backend import Backend, Lists
 from kvpool.mooncake.codes import (
     BAD_PARAMETERS,
     FAILED,
-    NO_SPACE,
     NOT_FOUND,
     OK,
     RPC_FAILED,
     log,
-    or_else,
+    on_error_return,
 )
-from kvpool.pool.client import Client, connect
-from kvpool.pool.pool import Pool
-from kvpool.pool.values import Extents
-
-_WAIT_S = 0.1
-
-Lists = Sequence[Sequence[int]]
-
-
-@dataclass
-class ReplicateConfig:
-    """Accepted, and of no effect: a host's pool has one copy, and evicts by its own policy."""
-
-    replica_num: int = 1
-    soft_pin_action: Any = None
-    soft_pin_ttl_ms: int | None = None
-    with_soft_pin: bool = False
-    with_hard_pin: bool = False
-    preferred_segment: str = ""
-    preferred_segments: list[str] = field(default_factory=list)
-    prefer_alloc_in_same_node: bool = False
-    group_ids: list[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -59,15 +32,17 @@ class _Replica:
 
 
 class MooncakeDistributedStore:
-    """Safe from any thread. A multi-buffer value is its pieces end to end."""
+    """A key-value store with Mooncake's interface. Call `setup` first. Thread-safe.
+
+    A method that fails returns a negative code, and logs any error to the `hixl` logger. The codes
+    are -200 (no space), -600 (bad arguments, or no `setup`), -704 (key not found) and -900 (the
+    pool did not reply).
+    """
 
     def __init__(self) -> None:
-        self._connected: Client | None = None
-        self._pool: Pool | None = None
-        self._capacity_bytes = 0
-        self._version = ""  # of all that it puts, so that `remove_all` spares others' values
+        self._connected: Backend | None = None
 
-    @or_else(FAILED)
+    @on_error_return(FAILED)
     def setup(
         self,
         local_hostname: str | dict[str, Any],
@@ -82,48 +57,141 @@ class MooncakeDistributedStore:
         ssd_offload_path: str = "",
         tenant_id: str = "default",
     ) -> int:
-        """If no pool of that name is running, this process holds one of `global_segment_size`."""
+        """Connect to the pool whose address is `master_server_addr`, on this host.
+
+        Args:
+            local_hostname: A dict of these arguments by name. A string is ignored.
+            metadata_server: Ignored.
+            global_segment_size: If no pool is running, this process starts one of this size, in
+                bytes or as text such as "1GB". With 0, it never starts one.
+            local_buffer_size: Ignored.
+            protocol: Ignored.
+            rdma_devices: Ignored.
+            master_server_addr: The pool's address. It is only a name: no port is opened.
+            engine: Ignored.
+            enable_ssd_offload: Ignored.
+            ssd_offload_path: Ignored.
+            tenant_id: Each tenant has separate keys.
+
+        Returns:
+            0, or -1 on failure.
+        """
         if isinstance(config := local_hostname, dict):
             global_segment_size = config.get("global_segment_size", global_segment_size)
             master_server_addr = config.get("master_server_addr", master_server_addr)
             tenant_id = config.get("tenant_id", tenant_id)
-        self._capacity_bytes = parse_bytes(str(global_segment_size))
-        self._version = f"mooncake {tenant_id!r}"
-        self._hold_pool(master_server_addr)
-        self._connected = connect(master_server_addr)
+        capacity_bytes = parse_bytes(str(global_segment_size))
+        pool = None if self._connected is None else self._connected.pool
+        self._connected = Backend(master_server_addr, capacity_bytes, tenant_id, pool)
         return OK
 
     def setup_dummy(self, mem_pool_size: int, local_buffer_size: int, server_address: str) -> int:
+        """Like `setup`, but never start a pool.
+
+        Args:
+            mem_pool_size: Ignored.
+            local_buffer_size: Ignored.
+            server_address: The pool's address.
+
+        Returns:
+            0, or -1 on failure.
+        """
         return self.setup("", global_segment_size=0, master_server_addr=server_address)
 
     def close(self) -> int:
-        self._connected = None
-        if self._pool is not None:
-            self._pool.close()
+        """Disconnect, and close the pool if this store started it. Idempotent.
+
+        Returns:
+            0.
+        """
+        backend, self._connected = self._connected, None
+        if backend is not None:
+            backend.close()
         return OK
 
     def register_buffer(self, buffer_ptr: int, size: int) -> int:
-        """Any memory will do, registered or not."""
+        """Only check the arguments. Puts and gets accept any host memory, registered or not.
+
+        Args:
+            buffer_ptr: The buffer's address.
+            size: Its size in bytes.
+
+        Returns:
+            0, or -600 before `setup` or if an argument is not positive.
+        """
         return OK if self._connected and buffer_ptr > 0 and size > 0 else BAD_PARAMETERS
 
     def unregister_buffer(self, buffer_ptr: int) -> int:
+        """Do nothing, because buffers need no registration.
+
+        Args:
+            buffer_ptr: Ignored.
+
+        Returns:
+            0, or -600 before `setup`.
+        """
         return OK if self._connected else BAD_PARAMETERS
 
     def is_exist(self, key: str) -> int:
+        """Check whether a key is stored. It may still be evicted before a later get.
+
+        Args:
+            key: The key.
+
+        Returns:
+            1 if it is stored, 0 if not, or a negative code.
+        """
         return self.batch_is_exist([key])[0]
 
     def batch_is_exist(self, keys: Sequence[str]) -> list[int]:
-        return self._for_each(keys, lambda: map(int, self._client.contains(self._keys(keys))))
+        """Like `is_exist`, for several keys.
+
+        Args:
+            keys: The keys.
+
+        Returns:
+            For each key, 1, 0 or a negative code.
+        """
+        return self._for_each(keys, lambda it: it.client.contains(it.keys(keys)))
 
     def batch_get_replica_desc(self, keys: Sequence[str]) -> dict[str, list[_Replica]]:
+        """Describe where keys are stored.
+
+        Args:
+            keys: The keys.
+
+        Returns:
+            For each stored key, a list of one object whose `is_memory_replica()` is True.
+        """
         found = zip(keys, self.batch_is_exist(keys), strict=True)
         return {key: [_Replica()] for key, code in found if code > 0}
 
     def put(self, key: str, value: Any, config: Any = None) -> int:
+        """Store a value. A key that is already stored keeps its value, and counts as a success.
+
+        Args:
+            key: The key.
+            value: A contiguous bytes-like object. It must not be empty.
+            config: Ignored.
+
+        Returns:
+            0, or a negative code.
+        """
         data = np.frombuffer(value, np.uint8)
         return self.put_from(key, data.ctypes.data, data.nbytes)
 
     def put_from(self, key: str, buffer_ptr: int, size: int, config: Any = None) -> int:
+        """Like `put`, from a raw pointer.
+
+        Args:
+            key: The key.
+            buffer_ptr: The value's address.
+            size: Its size in bytes.
+            config: Ignored.
+
+        Returns:
+            0, or a negative code.
+        """
         return self.batch_put_from([key], [buffer_ptr], [size])[0]
 
     def batch_put_from(
@@ -133,42 +201,94 @@ class MooncakeDistributedStore:
         sizes: Sequence[int],
         config: Any = None,
     ) -> list[int]:
-        return self.batch_put_from_multi_buffers(keys, _singly(buffer_ptrs), _singly(sizes))
+        """Like `put_from`, for several keys.
+
+        Args:
+            keys: The keys.
+            buffer_ptrs: Each value's address.
+            sizes: Each value's size in bytes.
+            config: Ignored.
+
+        Returns:
+            For each key, 0 or a negative code.
+        """
+        return self.batch_put_from_multi_buffers(
+            keys, _one_buffer_each(buffer_ptrs), _one_buffer_each(sizes)
+        )
 
     def batch_put_from_multi_buffers(
         self, keys: Sequence[str], all_buffer_ptrs: Lists, all_sizes: Lists, config: Any = None
     ) -> list[int]:
-        """A key that is there keeps its value, and counts as a success."""
+        """Like `batch_put_from`, but each value is the concatenation of several buffers.
 
-        def put() -> Array:
-            values = _extents(keys, all_buffer_ptrs, all_sizes)
-            codes = np.where(values.sizes > 0, NO_SPACE, BAD_PARAMETERS)
-            chosen = np.flatnonzero((values.sizes > 0) & (values.sizes <= self._capacity()))
-            names, values = self._keys([keys[at] for at in chosen.tolist()]), values.subset(chosen)
-            with suppress(PoolFullError):
-                are_held = self._client._put(names, values, self._version, _WAIT_S)
-                codes[chosen[np.array(are_held, bool)]] = OK
-            return codes
+        Args:
+            keys: The keys.
+            all_buffer_ptrs: For each key, the addresses of its buffers.
+            all_sizes: For each key, the sizes of its buffers in bytes.
+            config: Ignored.
 
-        return self._for_each(keys, put)
+        Returns:
+            For each key, 0 or a negative code.
+        """
+        return self._for_each(keys, lambda it: it.put(keys, all_buffer_ptrs, all_sizes))
 
-    @or_else(b"")
+    @on_error_return(b"")
     def get(self, key: str) -> bytes:
-        with self._client.borrow(self._keys([key])) as (view,):
+        """Get a copy of a value.
+
+        Args:
+            key: The key.
+
+        Returns:
+            The value, or `b""` after a miss or a failure.
+        """
+        backend = self._backend
+        with backend.client.borrow(backend.keys([key])) as (view,):
             return b"" if view is None else view.tobytes()
 
-    @or_else(RPC_FAILED)
+    @on_error_return(RPC_FAILED)
     def get_size(self, key: str) -> int:
-        with self._client.borrow(self._keys([key])) as (view,):
+        """Get the size of a value.
+
+        Args:
+            key: The key.
+
+        Returns:
+            The size in bytes, -704 for a miss, or -900 on failure.
+        """
+        backend = self._backend
+        with backend.client.borrow(backend.keys([key])) as (view,):
             return NOT_FOUND if view is None else view.nbytes
 
     def get_into(self, key: str, buffer_ptr: int, size: int) -> int:
+        """Copy a value to a raw pointer.
+
+        Args:
+            key: The key.
+            buffer_ptr: The buffer's address.
+            size: The buffer's size in bytes. It may be larger than the value.
+
+        Returns:
+            The value's size in bytes, or a negative code: -600 if the buffer is too small.
+        """
         return self.batch_get_into([key], [buffer_ptr], [size])[0]
 
     def batch_get_into(
         self, keys: Sequence[str], buffer_ptrs: Sequence[int], sizes: Sequence[int]
     ) -> list[int]:
-        return self.batch_get_into_multi_buffers(keys, _singly(buffer_ptrs), _singly(sizes))
+        """Like `get_into`, for several keys.
+
+        Args:
+            keys: The keys.
+            buffer_ptrs: Each buffer's address.
+            sizes: Each buffer's size in bytes.
+
+        Returns:
+            For each key, its value's size in bytes or a negative code.
+        """
+        return self.batch_get_into_multi_buffers(
+            keys, _one_buffer_each(buffer_ptrs), _one_buffer_each(sizes)
+        )
 
     def batch_get_into_multi_buffers(
         self,
@@ -177,72 +297,70 @@ class MooncakeDistributedStore:
         all_sizes: Lists,
         prefer_alloc_in_same_node: bool = False,
     ) -> list[int]:
-        """For each key, the bytes that were read. The buffers may have room for more."""
+        """Like `batch_get_into`, but each value fills several buffers, in order.
 
-        def get() -> Array:
-            rooms, codes = _extents(keys, all_buffer_ptrs, all_sizes), np.full(len(keys), NOT_FOUND)
-            with self._client._pinned(self._keys(keys)) as found:
-                for memory, positions, offsets, sizes in found:
-                    fits = sizes <= rooms.sizes[positions]
-                    codes[positions] = np.where(fits, sizes, BAD_PARAMETERS)
-                    targets = rooms.cut_to(np.maximum(codes, 0))
-                    targets.copy(positions[fits], memory.ctypes.data + offsets[fits], False)
-            return codes
+        Args:
+            keys: The keys.
+            all_buffer_ptrs: For each key, the addresses of its buffers.
+            all_sizes: For each key, the sizes of its buffers in bytes.
+            prefer_alloc_in_same_node: Ignored.
 
-        return self._for_each(keys, get)
+        Returns:
+            For each key, its value's size in bytes or a negative code.
+        """
+        return self._for_each(keys, lambda it: it.get(keys, all_buffer_ptrs, all_sizes))
 
     def remove(self, key: str, force: bool = False) -> int:
+        """Remove a value. A get that is already copying it still succeeds.
+
+        Args:
+            key: The key.
+            force: Ignored, because values have no leases.
+
+        Returns:
+            0, or a negative code.
+        """
         return self.batch_remove([key])[0]
 
     def batch_remove(self, keys: Sequence[str], force: bool = False) -> list[int]:
-        """There are no leases to force: whoever is reading a value keeps it until the end."""
+        """Like `remove`, for several keys.
+
+        Args:
+            keys: The keys.
+            force: Ignored.
+
+        Returns:
+            For each key, 0 or a negative code.
+        """
         return self._for_each(
-            keys, lambda: np.where(self._client.remove(self._keys(keys)), OK, NOT_FOUND)
+            keys, lambda it: np.where(it.client.remove(it.keys(keys)), OK, NOT_FOUND)
         )
 
-    @or_else(FAILED)
+    @on_error_return(FAILED)
     def remove_all(self, force: bool = False) -> int:
-        return self._client.invalidate(self._version)
+        """Remove all values of this store's tenant.
+
+        Args:
+            force: Ignored.
+
+        Returns:
+            How many values this host had, or -1 on failure.
+        """
+        return self._backend.client.invalidate(self._backend.version)
 
     @property
-    def _client(self) -> Client:
+    def _backend(self) -> Backend:
         if self._connected is None:
             raise UsageError("the store is not set up")
         return self._connected
 
-    def _hold_pool(self, address: str) -> None:
-        if self._capacity_bytes:
-            with suppress(UsageError):  # another process does
-                self._pool = Pool(self._capacity_bytes, address=address)
-
-    def _capacity(self) -> int:
-        """If the pool's holder has ended, this process takes over."""
+    def _for_each(self, keys: Sequence[str], action: Callable[[Backend], Any]) -> list[int]:
         try:
-            return self._client._connect().readable.nbytes
-        except PeerLostError:
-            self._hold_pool(self._client.address)
-            return self._client._connect().readable.nbytes
-
-    def _keys(self, keys: Sequence[str]) -> list[bytes]:
-        return as_keys([f"{self._version} {key}" for key in keys])
-
-    def _for_each(self, keys: Sequence[str], action: Callable[[], Any]) -> list[int]:
-        try:
-            return [int(code) for code in action()]
+            return [int(code) for code in action(self._backend)]
         except HixlError as error:
-            log.warning("hixl: a call in Mooncake's style failed: %s", error)
+            log.warning("hixl: a Mooncake-compatible call failed: %s", error)
             return [BAD_PARAMETERS if isinstance(error, UsageError) else RPC_FAILED] * len(keys)
 
 
-def _singly(values: Sequence[int]) -> Lists:
+def _one_buffer_each(values: Sequence[int]) -> Lists:
     return [[value] for value in values]
-
-
-def _extents(keys: Sequence[str], addresses: Lists, sizes: Lists) -> Extents:
-    counts = [len(each) for each in addresses]
-    if len(counts) != len(keys) or counts != [len(each) for each in sizes]:
-        raise UsageError("the keys, the pointers and the sizes differ in number")
-    starts, lengths = (np.fromiter(chain(*each), np.int64) for each in (addresses, sizes))
-    if np.any(lengths < 0) or np.any(starts[lengths > 0] <= 0):
-        raise UsageError("a pointer is null, or a size is negative")
-    return Extents(starts, lengths, counts)

@@ -1,1 +1,1 @@
-"""Paged KV caches: their shapes, their blocks, and copies between them."""
+"""Paged KV caches: their shapes, their blocks, and copies between caches."""

@@ -1,4 +1,4 @@
-"""Which blocks of a cache are in use, and by how many. It handles integers only."""
+"""The reference counts and the free list of a cache's blocks. It handles only integers."""
 
 import heapq
 import threading
@@ -16,7 +16,7 @@ from kvpool.errors import OutOfBlocksError
 class BlockAllocator:
     def __init__(self, num_blocks: int) -> None:
         self._counts = [0] * num_blocks
-        # A heap: the lowest first, so that runs tend to be adjacent.
+        # A heap: the lowest block is allocated first, so a sequence's blocks are often adjacent.
         self._free = list(range(num_blocks))
         self._lock = threading.Lock()
 
@@ -40,7 +40,7 @@ class BlockAllocator:
         return self._counts[block]
 
     def change(self, blocks: Iterable[int], step: int) -> None:
-        """Add `step` to each one's references: to all, or on an error to none."""
+        """Add `step` to each block's reference count. After an error, no count has changed."""
         times = Counter(self.checked(blocks).tolist())
         with self._lock:
             for block, count in times.items():
@@ -52,7 +52,7 @@ class BlockAllocator:
                     heapq.heappush(self._free, block)
 
     def check_distinct(self, blocks: Any) -> None:
-        """Of blocks about to be written: one named twice would silently lose its first part."""
+        """Check the targets of a copy: a repeated block would silently be overwritten."""
         ids, times = np.unique(self.checked(blocks), return_counts=True)
         if (twice := ids[times > 1]).size:
             raise UsageError(f"block {twice[0]} is a target twice")
@@ -60,7 +60,7 @@ class BlockAllocator:
     def checked(self, blocks: Any) -> Array:
         array = np.asarray(blocks)
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-            raise UsageError(f"blocks are a flat sequence of integers, not {blocks!r:.60}")
+            raise UsageError(f"blocks must be a flat sequence of integers, not {blocks!r:.60}")
         if (outside := array[(array < 0) | (array >= len(self._counts))]).size:
             raise UsageError(f"there is no block {outside[0]}: the cache has {len(self._counts)}")
         return array.astype(np.int64)

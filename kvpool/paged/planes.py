@@ -1,4 +1,4 @@
-"""Seeing a caller's tensors as planes, and finding the spans of memory that they lie in."""
+"""Views a caller's tensors as planes, and finds the spans (contiguous ranges) that hold them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +17,7 @@ def axis_lengths(spec: CacheSpec, num_blocks: int) -> dict[str, int]:
 
 
 def find_planes(spec: CacheSpec, tensors: Any) -> list[Array]:
-    """By layer, then keys before values. Leading axes L and K may be lists instead."""
+    """Return the planes by layer, keys before values. Leading axes L and K may be lists."""
     found = dict(_planes(spec, tensors, spec.axes, {"L": 0, "K": 0}))
     planes = [found[key] for key in sorted(found)]
     forms = {
@@ -62,7 +62,7 @@ def _planes(
 
 
 def find_spans(planes: list[Array]) -> tuple[list[Array], Array, Array]:
-    """The fewest runs of bytes that hold the planes; which one each is in; and where in it."""
+    """Return the fewest spans that hold the planes, each plane's span, and its offset there."""
     bounds: list[list[int]] = []
     for start, stop in sorted(map(byte_bounds, planes)):
         if bounds and start <= bounds[-1][1]:

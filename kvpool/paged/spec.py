@@ -1,7 +1,7 @@
-"""What a KV cache holds.
+"""The description of a KV cache: its sizes, its memory layout and its share of the heads.
 
-A *plane* is the keys, or the values, of one layer: an array of [block, token, head, dimension].
-An MLA cache has one plane for each layer, with one head.
+A *plane* is the keys, or the values, of one layer: an array of [block, token, head, dimension]. An
+MLA cache has one plane for each layer, with one head.
 """
 
 import json
@@ -18,10 +18,25 @@ TOKEN_MAJOR, HEAD_MAJOR, MLA = "LKBTHD", "LKBHTD", "LBTD"
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """One tensor-parallel rank's share of a model's KV. `num_heads` counts all ranks' KV heads.
+    """The shape and layout of one tensor-parallel rank's KV cache. Immutable.
 
-    `axes` names the memory's axes, outermost first: Layer, Key or value, Block, Token, Head and
-    Dimension. Without K there is one latent in place of keys and values; without H, one head.
+    Attributes:
+        num_layers: The number of attention layers.
+        num_heads: The number of KV heads of all ranks together. It must be a multiple or a divisor
+            of `tp_size`.
+        head_size: The number of elements in one head's key or value.
+        dtype: A NumPy or PyTorch dtype, or its name. It is stored as the name.
+        block_size: The number of tokens in a block.
+        axes: The order of the axes in memory, outermost first, by the letters of Layer, Key or
+            value, Block, Token, Head and Dimension. D must be last. Without K, the cache has one
+            latent in place of keys and values. Without H, the rank has one head.
+        tp_rank: This process's tensor-parallel rank.
+        tp_size: The number of tensor-parallel ranks.
+        model: The model's name. Caches exchange KV only if their names are equal.
+
+    Raises:
+        UsageError: A size is not from 1 to 2^20 - 1, the ranks cannot share the heads evenly, or
+            `tp_rank`, `dtype` or `axes` is not valid.
     """
 
     num_layers: int
@@ -59,49 +74,60 @@ class CacheSpec:
 
     @property
     def heads(self) -> range:
-        """Those of this rank. Where ranks outnumber heads, several hold each."""
+        """The indices of this rank's heads. With more ranks than heads, heads are replicated."""
         first = self.tp_rank * self.num_heads // self.tp_size
         return range(first, first + max(1, self.num_heads // self.tp_size))
 
     @property
     def num_parts(self) -> int:
-        """The planes of a layer."""
+        """The number of planes in a layer: 2 for keys and values, or 1 for a latent."""
         return 2 if "K" in self.axes else 1
 
     @property
     def block_bytes(self) -> int:
-        """Of one block, in all planes."""
+        """The size of one block in bytes, summed over all layers, keys and values."""
         return (
-            self.num_layers * self.num_parts * self.block_size * len(self.heads) * self._row_bytes
+            self.num_layers * self.num_parts * self.block_size * len(self.heads) * head_bytes(self)
         )
 
     def blocks_for(self, num_tokens: int) -> int:
+        """Compute how many blocks a sequence needs.
+
+        Args:
+            num_tokens: The sequence's length.
+
+        Returns:
+            `num_tokens / block_size`, rounded up.
+        """
         return -(-num_tokens // self.block_size)
 
-    @property
-    def _num_replicas(self) -> int:
-        return max(1, self.tp_size // self.num_heads)
 
-    @property
-    def _is_head_major(self) -> bool:
-        return len(self.heads) > 1 and self.axes.index("H") < self.axes.index("T")
+def num_replicas(spec: CacheSpec) -> int:
+    """Return how many tensor-parallel ranks hold each head."""
+    return max(1, spec.tp_size // spec.num_heads)
 
-    @property
-    def _row_bytes(self) -> int:
-        """Of one head of one token in one plane."""
-        return self.head_size * as_dtype(self.dtype).itemsize
 
-    def _encode(self) -> str:
-        return json.dumps(asdict(self))
+def is_head_major(spec: CacheSpec) -> bool:
+    """Return whether a block has several heads, and stores each head's tokens together."""
+    return len(spec.heads) > 1 and spec.axes.index("H") < spec.axes.index("T")
 
-    @classmethod
-    def _decode(cls, text: str) -> "CacheSpec":
-        try:
-            return cls(**json.loads(text))
-        except (TypeError, ValueError, RecursionError) as error:
-            raise UsageError(
-                f"the other side's description of its cache is damaged: {error}"
-            ) from None
+
+def head_bytes(spec: CacheSpec) -> int:
+    """Return the size of one head of one token in one plane."""
+    return spec.head_size * as_dtype(spec.dtype).itemsize
+
+
+def encode_spec(spec: CacheSpec) -> str:
+    """Convert a spec to JSON, for another process."""
+    return json.dumps(asdict(spec))
+
+
+def decode_spec(text: str) -> CacheSpec:
+    """Reverse `encode_spec`. Raises `UsageError` if the text is not a valid spec."""
+    try:
+        return CacheSpec(**json.loads(text))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"the other side's description of its cache is damaged: {error}") from None
 
 
 def check_compatible(here: CacheSpec, there: CacheSpec) -> None:

@@ -1,4 +1,4 @@
-"""Keeping the directory up to date with one pool's keys, whatever happens to the directory."""
+"""A thread that sends one pool's keys to the directory, and resends them if it has restarted."""
 
 import logging
 import threading
@@ -10,7 +10,7 @@ from hixl.errors import HixlError
 from kvpool.pool.directory import Directory
 from kvpool.pool.messages import MAX_KEYS, Update
 
-_GATHER_S = 0.01
+_BATCH_DELAY_S = 0.01
 _REFRESH_S = 1.0  # renews the entry in Redis, and finds out whether the directory has restarted
 
 _log = logging.getLogger("hixl")
@@ -20,20 +20,25 @@ class Announcer:
     def __init__(
         self,
         directory: Directory,
-        member: str,
+        pool_id: str,
         all_keys: Callable[[], list[bytes]],
         has: Callable[[bytes], bool],
     ) -> None:
-        self.is_connected = True  # until it is known not to be
-        self._directory, self._member, self._all_keys, self._has = directory, member, all_keys, has
+        self.is_connected = True  # until an update fails
+        self._directory, self._pool_id, self._all_keys, self._has = (
+            directory,
+            pool_id,
+            all_keys,
+            has,
+        )
         self._changed: set[bytes] = set()
-        self._is_in_step = self._closed = False
+        self._is_synchronized = self._closed = False
         self._wake = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="hixl-announcer", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="hixl-announcer", daemon=True)
         self._thread.start()
 
-    def note(self, key: bytes) -> None:
-        """It has come or gone."""
+    def mark_changed(self, key: bytes) -> None:
+        """Queue an update for a key that has been added or removed."""
         self._changed.add(key)
         if self.is_connected and not self._wake.is_set():
             self._wake.set()
@@ -43,34 +48,35 @@ class Announcer:
         self._wake.set()
         self._thread.join()
 
-    def _serve(self) -> None:
+    def _run(self) -> None:
         while not self._closed:
             try:
-                self._is_in_step = self._announce()
+                self._is_synchronized = self._announce()
                 self.is_connected = True
             except HixlError as error:
                 if self.is_connected:
                     _log.warning(
-                        "hixl: the pool cannot reach its directory, and will try on: %s", error
+                        "hixl: the pool cannot reach its directory, and will retry: %s", error
                     )
-                self._is_in_step = self.is_connected = False
-            if self._is_in_step or not self.is_connected:
+                self._is_synchronized = self.is_connected = False
+            if self._is_synchronized or not self.is_connected:
                 self._wake.wait(_REFRESH_S)
                 self._wake.clear()
-            time.sleep(_GATHER_S)
+            time.sleep(_BATCH_DELAY_S)
         if self.is_connected:
             with suppress(HixlError):
-                self._directory.update(Update(self._member, b"", b"", True))
+                self._directory.update(Update(self._pool_id, b"", b"", True))
 
     def _announce(self) -> bool:
+        """Send the changes. Returns False if the directory needs all keys again."""
         keys = [self._changed.pop() for _ in range(len(self._changed))]
-        if not self._is_in_step:
-            self._directory.update(Update(self._member, b"", b"", True))
+        if not self._is_synchronized:
+            self._directory.update(Update(self._pool_id, b"", b"", True))
             keys = self._all_keys()
         for start in range(0, max(1, len(keys)), MAX_KEYS):
             held = {key: self._has(key) for key in keys[start : start + MAX_KEYS]}
             added = b"".join(key for key in held if held[key])
             removed = b"".join(key for key in held if not held[key])
-            if not self._directory.update(Update(self._member, added, removed, False)):
+            if not self._directory.update(Update(self._pool_id, added, removed, False)):
                 return False
         return True

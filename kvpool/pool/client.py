@@ -1,10 +1,7 @@
-"""Using a pool. The client copies for itself; the pool only says where."""
+"""A pool's client, as programs see it."""
 
-import logging
-import os
-import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,39 +9,52 @@ import numpy as np
 from hixl.base.arrays import Array
 from hixl.base.closable import Closable
 from hixl.base.settings import Settings, parse_seconds
-from hixl.errors import PeerLostError, UsageError
-from kvpool.errors import PoolFullError
 from kvpool.keys import as_keys, as_version
 from kvpool.paged.cache import PagedCache
 from kvpool.pool import messages
 from kvpool.pool.connection import Connection
-from kvpool.pool.messages import ABSENT, MAX_KEYS, pack, unpack
-from kvpool.pool.values import Arrays, Blocks, Values
+from kvpool.pool.messages import MAX_KEYS
+from kvpool.pool.session import Session, split_batch
+from kvpool.pool.values import Arrays, Blocks
 
 Keys = Iterable[str | bytes]
 
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.0005, 0.02  # while waiting for room
-
-_log = logging.getLogger("hixl")
-
 
 def connect(address: str, *, timeout_s: float | None = None) -> "Client":
-    """A client of the pool at `address`, on this host. `timeout_s` bounds each of its calls."""
+    """Connect to a pool of the same user on this host.
+
+    Args:
+        address: The pool's `address`. That of `hixl pool serve` is "default", unless it is changed.
+        timeout_s: How long the client waits for each reply, in seconds. By default `HIXL_TIMEOUT`.
+
+    Returns:
+        A client of the pool.
+
+    Raises:
+        PeerLostError: No pool is running at `address`.
+        UsageError: An argument is not valid.
+        WaitTimeoutError: The pool did not reply in time.
+    """
     limit_s = Settings.from_environment().timeout_s if timeout_s is None else timeout_s
     return Client(address, parse_seconds(limit_s))
 
 
 class Client(Closable):
-    """A batch is a chain: its earlier keys outlast its later ones. Safe from any thread.
+    """Puts values into a pool and gets them back. `connect` creates it. Thread-safe.
 
-    While the pool is gone, every key misses and nothing is stored. The client takes up with a new
-    pool at the same address by itself.
+    A key is `str` or `bytes`. The keys of one call count as the blocks of one prefix: the pool
+    evicts the later keys first.
+
+    While no pool runs at the address, every key misses and nothing is stored. The client reconnects
+    by itself when a new pool starts there. Any request raises `WaitTimeoutError` if the pool does
+    not reply in time, and `UsageError` if a key is not valid or the client is closed.
+
+    Attributes:
+        address: The pool's address.
     """
 
     def __init__(self, address: str, timeout_s: float) -> None:
-        self.address, self._timeout_s, self._pid = address, timeout_s, os.getpid()
-        self._connection: Connection | None = Connection(address, timeout_s)
-        self._closed = False
+        self.address, self._session = address, Session(address, timeout_s)
 
     def __repr__(self) -> str:
         return f"<kvpool.Client of {self.address!r}>"
@@ -52,16 +62,40 @@ class Client(Closable):
     def put(
         self, keys: Keys, values: Any, *, version: str | int = "", wait_s: float = 1.0
     ) -> list[bool]:
-        """Store an array, or a list of arrays end to end, under each key; say which are now held.
+        """Store a value under each key. A key that the pool already has keeps its old value.
 
-        A key that is there keeps its value. `version` is what `invalidate` goes by. If others have
-        pinned all the memory, it waits `wait_s` for room, and then raises `PoolFullError`.
+        Args:
+            keys: The keys.
+            values: One value per key: an array, a tensor, a buffer, or a list of those, whose bytes
+                are concatenated. The rows of one array will also do.
+            version: A label for these values, by which `invalidate` can remove them.
+            wait_s: How long to wait for free memory if others have pinned all of it, in seconds.
+
+        Returns:
+            For each key, whether the pool now has it. If the batch does not fit, the first keys are
+            stored.
+
+        Raises:
+            PoolFullError: All memory was still pinned after `wait_s`.
+            UsageError: The keys and values differ in number, or a value is larger than the pool.
         """
-        return self._put(as_keys(keys), Arrays(values, are_targets=False), version, wait_s)
+        return self._session.put(as_keys(keys), Arrays(values, are_targets=False), version, wait_s)
 
     def get(self, keys: Keys, out: Any) -> list[bool]:
-        """Fill an array, or a list of arrays, for each key that is found; say which were."""
-        return self._get(as_keys(keys), Arrays(out, are_targets=True))
+        """Copy the value of each key that the pool has.
+
+        Args:
+            keys: The keys.
+            out: One output per key: a contiguous, writable array, or a list of those, with exactly
+                the value's size in bytes. The output of a missing key is not changed.
+
+        Returns:
+            For each key, whether it was found.
+
+        Raises:
+            UsageError: The keys and outputs differ in number, or an output is not as described.
+        """
+        return self._session.get(as_keys(keys), Arrays(out, are_targets=True))
 
     def put_blocks(
         self,
@@ -72,160 +106,152 @@ class Client(Closable):
         version: str | int = "",
         wait_s: float = 1.0,
     ) -> list[bool]:
-        """`put`, of a cache's blocks. Those beyond the keys are left out."""
+        """Like `put`, but each value is one block of a paged cache, in all its layers.
+
+        Args:
+            keys: The keys, usually from `prefix_keys`.
+            cache: The cache to read.
+            blocks: One block per key. Further blocks are ignored.
+            version: A label for these values, by which `invalidate` can remove them.
+            wait_s: How long to wait for free memory if others have pinned all of it, in seconds.
+
+        Returns:
+            For each key, whether the pool now has it.
+
+        Raises:
+            PoolFullError: All memory was still pinned after `wait_s`.
+            UsageError: There are too few blocks, or a block does not exist or exceeds the pool.
+        """
         chain = as_keys(keys)
-        return self._put(chain, Blocks(cache, blocks[: len(chain)]), version, wait_s)
+        sources = Blocks(cache, blocks[: len(chain)], are_targets=False)
+        return self._session.put(chain, sources, version, wait_s)
 
     def get_blocks(self, keys: Keys, cache: PagedCache, blocks: Sequence[int]) -> int:
-        """`get`, into a cache's blocks. Returns how many were found before the first miss."""
+        """Like `get`, but each output is one block of a paged cache, in all its layers.
+
+        Args:
+            keys: The keys, usually from `prefix_keys`.
+            cache: The cache to write.
+            blocks: One block per key. Further blocks are ignored.
+
+        Returns:
+            How many keys were found before the first miss. Later hits are copied too.
+
+        Raises:
+            UsageError: There are too few blocks, a block repeats or does not exist, or a value does
+                not have the size of a block.
+        """
         chain = as_keys(keys)
-        targets = Blocks(cache, blocks[: len(chain)])
-        cache._allocator.check_distinct(blocks[: len(chain)])
-        return [*self._get(chain, targets), False].index(False)
+        targets = Blocks(cache, blocks[: len(chain)], are_targets=True)
+        return [*self._session.get(chain, targets), False].index(False)
 
     def lookup(self, keys: Keys) -> int:
-        """How many of the first keys are held, in any tier. It pins nothing, so it is a hint."""
+        """Find the longest prefix of the keys that is in memory, on disk or on another host.
+
+        It pins nothing, so a value may be evicted before a later `get`.
+
+        Args:
+            keys: The keys.
+
+        Returns:
+            How many keys were found before the first miss.
+        """
         chain, count = as_keys(keys), 0
-        with self._unless_lost():
-            for start, joined in _in_messages(chain):
+        with self._session.suppress_lost_pool():
+            for start, joined in split_batch(chain):
                 if count == start:
-                    count += self._connect().call(messages.Lookup(joined))
+                    count += self._session.connect().call(messages.Lookup(joined))
         return count
 
     def contains(self, keys: Keys) -> list[bool]:
-        """Whether each is held, in any tier. Like `lookup`, it is a hint."""
+        """Check which keys are in memory, on disk or on another host. It pins nothing.
+
+        Args:
+            keys: The keys.
+
+        Returns:
+            For each key, whether it was found.
+        """
         chain = as_keys(keys)
         found = np.zeros(len(chain), bool)
-        with self._unless_lost():
-            for start, joined in _in_messages(chain):
-                found[start : start + MAX_KEYS] = self._connect().call(messages.Contains(joined))
+        with self._session.suppress_lost_pool():
+            for start, joined in split_batch(chain):
+                reply = self._session.connect().call(messages.Contains(joined))
+                found[start : start + MAX_KEYS] = reply
         return found.tolist()
 
     @contextmanager
     def borrow(self, keys: Keys) -> Iterator[list[Array | None]]:
-        """Each value in place, as read-only bytes, or None. Use them only within the block."""
+        """Read values in place, with no copy. They stay pinned until the `with` block ends.
+
+        Args:
+            keys: The keys.
+
+        Yields:
+            For each key, a read-only `uint8` view of its value, or None for a miss. Do not use the
+            views after the block.
+        """
         chain = as_keys(keys)
         views: list[Array | None] = [None] * len(chain)
-        with self._pinned(chain) as found:
+        with self._session.pinned(chain) as found:
             for memory, positions, offsets, sizes in found:
                 for position, offset, nbytes in zip(positions, offsets, sizes, strict=True):
                     views[position] = memory[offset : offset + nbytes]
             yield views
 
     def remove(self, keys: Keys) -> list[bool]:
-        """From every tier; say which were on this host. Those who have borrowed one keep it."""
-        requests = (messages.Remove(joined) for _, joined in _in_messages(as_keys(keys)))
+        """Remove values from memory, from disk, and from the other pools that can be reached.
+
+        A borrowed value stays readable until its `with` block ends.
+
+        Args:
+            keys: The keys.
+
+        Returns:
+            For each key, whether this host had it.
+
+        Raises:
+            PeerLostError: No pool is running at the address.
+        """
+        requests = (messages.Remove(joined) for _, joined in split_batch(as_keys(keys)))
         return [was_held for each in requests for was_held in self._connect().call(each)]
 
     def invalidate(self, version: str | int) -> int:
-        """Remove all that was put with `version`; say how many were on this host."""
+        """Like `remove`, for all values that were put with one version.
+
+        Args:
+            version: The `version` that was given to `put` or `put_blocks`.
+
+        Returns:
+            How many values this host had.
+
+        Raises:
+            PeerLostError: No pool is running at the address.
+        """
         return self._connect().call(messages.Invalidate(as_version(version)))
 
     def stats(self) -> dict[str, Any]:
-        """See `Pool.stats`."""
+        """Get the pool's sizes and counters.
+
+        Returns:
+            The same as `Pool.stats`.
+
+        Raises:
+            PeerLostError: No pool is running at the address.
+        """
         return self._connect().call(messages.GetStats())
 
     def close(self) -> None:
-        self._closed, self._connection = True, None
+        """Disconnect from the pool, as soon as no other thread is in a call. Idempotent."""
+        self._session.close()
 
     def __reduce__(self) -> Any:
-        return Client, (self.address, self._timeout_s)
-
-    def _put(
-        self, keys: list[bytes], values: Values, version: str | int, wait_s: float
-    ) -> list[bool]:
-        _check_count(keys, values)
-        deadline = time.monotonic() + (0 if wait_s == 0 else parse_seconds(wait_s))
-        pause_s = _FIRST_PAUSE_S
-        while True:
-            try:
-                return self._try_to_put(keys, values, as_version(version))
-            except PoolFullError:
-                if (left_s := deadline - time.monotonic()) <= 0:
-                    raise
-            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
-            time.sleep(min(left_s, pause_s))
-
-    def _try_to_put(self, keys: list[bytes], values: Values, version: bytes) -> list[bool]:
-        stored = np.zeros(len(keys), bool)
-        with self._unless_lost(), ExitStack() as holds:
-            connection, reserved = self._connect(), []
-            for start, joined in _in_messages(keys):
-                hold = holds.enter_context(connection.hold())
-                part = slice(start, start + MAX_KEYS)
-                reserve = messages.Reserve(hold, joined, pack(values.sizes[part]), version)
-                try:
-                    offsets = unpack(connection.call(reserve))
-                except PoolFullError:
-                    if not start:
-                        raise
-                    break  # it is this batch's own beginning that fills the pool
-                drafts = np.flatnonzero(offsets >= 0)
-                values.copy(start + drafts, connection.writable.ctypes.data + offsets[drafts], True)
-                reserved.append((hold, part, offsets != ABSENT))
-                if ABSENT in offsets:
-                    break
-            for hold, part, are_held in reversed(reserved):
-                connection.call(messages.Commit(hold))
-                stored[part] = are_held
-        return stored.tolist()
-
-    def _get(self, keys: list[bytes], values: Values) -> list[bool]:
-        _check_count(keys, values)
-        found = np.zeros(len(keys), bool)
-        with self._pinned(keys) as pinned:
-            for memory, positions, offsets, sizes in pinned:
-                if (unfit := np.flatnonzero(sizes != values.sizes[positions])).size:
-                    position, nbytes = positions[unfit[0]], sizes[unfit[0]]
-                    room = values.sizes[position]
-                    raise UsageError(
-                        f"the value of key {position} has {nbytes} bytes, but its place has {room}"
-                    )
-                values.copy(positions, memory.ctypes.data + offsets, False)
-                found[positions] = True
-        return found.tolist()
-
-    @contextmanager
-    def _pinned(self, keys: list[bytes]) -> Iterator[list[tuple[Array, Array, Array, Array]]]:
-        """The pool's memory, and the positions, offsets and sizes of the keys that were found."""
-        found = []
-        with ExitStack() as holds:
-            with self._unless_lost():
-                connection = self._connect()
-                for start, joined in _in_messages(keys):
-                    hold = holds.enter_context(connection.hold())
-                    reply = connection.call(messages.Pin(hold, joined))
-                    offsets, sizes = unpack(reply).reshape(2, -1)
-                    hits = np.flatnonzero(offsets >= 0)
-                    found.append((connection.readable, start + hits, offsets[hits], sizes[hits]))
-            yield found
+        return Client, (self.address, self._session.timeout_s)
 
     def _connect(self) -> Connection:
-        if self._closed:
-            raise UsageError("the client is closed")
-        connection = self._connection
-        if connection is None or os.getpid() != self._pid or connection.is_lost():
-            self._connection = None
-            self._connection = connection = Connection(self.address, self._timeout_s)
-            self._pid = os.getpid()
-        return connection
-
-    @contextmanager
-    def _unless_lost(self) -> Iterator[None]:
-        was_connected = self._connection is not None
-        try:
-            yield
-        except PeerLostError as error:
-            if was_connected:
-                _log.warning("hixl: %s; every key misses until there is one again", error)
-            self._connection = None
+        return self._session.connect()
 
 
-def _in_messages(keys: list[bytes]) -> Iterator[tuple[int, bytes]]:
-    for start in range(0, len(keys), MAX_KEYS):
-        yield start, b"".join(keys[start : start + MAX_KEYS])
-
-
-def _check_count(keys: list[bytes], values: Values) -> None:
-    if len(keys) != len(values.sizes):
-        raise UsageError(f"there are {len(keys)} keys, but {len(values.sizes)} values")
+def session_of(client: Client) -> Session:
+    """Get the client's internal state, which can put and get any kind of `Values`."""
+    return client._session  # noqa: SLF001

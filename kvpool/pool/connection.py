@@ -1,4 +1,4 @@
-"""A client's connection to one run of its pool, with that pool's memory mapped."""
+"""A client's connection to one pool process, with that pool's memory mapped."""
 
 import itertools
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _Reply = TypeVar("_Reply")
 
 
 class Connection:
-    """It closes with its last reference, so a hold cannot end while a thread is using it."""
+    """It closes with its last reference, so pins cannot end while a thread still uses them."""
 
     def __init__(self, address: str, timeout_s: float) -> None:
         self._timeout_s, self._hold_numbers = timeout_s, itertools.count()

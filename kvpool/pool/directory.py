@@ -22,14 +22,14 @@ TIMEOUT_S = 2.0
 
 class Directory(Protocol):
     def update(self, update: Update) -> bool:
-        """Returns False if the member was unknown, and must send all its keys again."""
+        """Returns False if the directory did not know the pool, which must resend all its keys."""
 
     def locate(self, keys: Sequence[bytes]) -> dict[str, Array]:
-        """Return, for every member, a bool for each key."""
+        """Return, for the id of every pool, a bool for each key."""
 
 
-class Embedded:
-    """The directory in this pool's own process. The federation removes members that disconnect."""
+class LocalDirectory:
+    """The directory in this pool's own process. `Federation` removes the pools that disconnect."""
 
     def __init__(self) -> None:
         self._keys: dict[str, set[bytes]] = {}
@@ -38,8 +38,8 @@ class Embedded:
     def update(self, update: Update) -> bool:
         with self._lock:
             if update.reset:
-                self._keys[update.member] = set()
-            if (keys := self._keys.get(update.member)) is not None:
+                self._keys[update.pool_id] = set()
+            if (keys := self._keys.get(update.pool_id)) is not None:
                 keys.update(split(update.added))
                 keys.difference_update(split(update.removed))
             return keys is not None
@@ -47,16 +47,18 @@ class Embedded:
     def locate(self, keys: Sequence[bytes]) -> dict[str, Array]:
         with self._lock:
             return {
-                member: np.fromiter(map(held.__contains__, keys), bool, len(keys))
-                for member, held in self._keys.items()
+                pool_id: np.fromiter(map(held.__contains__, keys), bool, len(keys))
+                for pool_id, held in self._keys.items()
             }
 
-    def remove(self, member: str) -> None:
+    def remove(self, pool_id: str) -> None:
         with self._lock:
-            self._keys.pop(member, None)
+            self._keys.pop(pool_id, None)
 
 
-class InAnotherPool:
+class RemoteDirectory:
+    """The directory in another pool's process."""
+
     def __init__(self, connect: Callable[[], rpc.Connection]) -> None:
         self._connect = connect
 
@@ -66,15 +68,16 @@ class InAnotherPool:
     def locate(self, keys: Sequence[bytes]) -> dict[str, Array]:
         found = self._connect().call(Locate(b"".join(keys)), TIMEOUT_S)
         return {
-            member: np.unpackbits(np.frombuffer(bits, np.uint8), count=len(keys)).astype(bool)
-            for member, bits in found.items()
+            pool_id: np.unpackbits(np.frombuffer(bits, np.uint8), count=len(keys)).astype(bool)
+            for pool_id, bits in found.items()
         }
 
 
-class InRedis:
-    """A set of members, and for each a set of its keys that expires. Redis 6.2 or later."""
+class RedisDirectory:
+    """A set of pool ids, and for each pool an expiring set of keys. Needs Redis 6.2 or later."""
 
-    _MEMBERS, _KEYS, _WHOLE = "hixl:pools", "hixl:pool:{}", b"whole"  # in a set that missed nothing
+    _POOLS, _KEYS = "hixl:pools", "hixl:pool:{}"
+    _COMPLETE = b"whole"  # a marker in each set of keys. A set without it has missed updates
 
     def __init__(self, url: str) -> None:
         try:
@@ -87,37 +90,35 @@ class InRedis:
         limits = {"socket_timeout": TIMEOUT_S, "socket_connect_timeout": TIMEOUT_S}
         try:
             self._redis: Any = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 0), **limits)
-            self._redis.connection_pool.make_connection()  # checks the options, and dials nothing
+            self._redis.connection_pool.make_connection()  # checks options, but does not connect
         except (TypeError, ValueError) as error:
             raise UsageError(f"the directory's URL is wrong: {error}") from None
 
     def update(self, update: Update) -> bool:
-        name, batch = self._KEYS.format(update.member), self._redis.pipeline()
+        name, batch = self._KEYS.format(update.pool_id), self._redis.pipeline()
         if update.reset:
-            batch.unlink(name).sadd(name, self._WHOLE)
+            batch.unlink(name).sadd(name, self._COMPLETE)
         if update.added:
             batch.sadd(name, *split(update.added))
         if update.removed:
             batch.srem(name, *split(update.removed))
-        batch.expire(name, TTL_S).sadd(self._MEMBERS, update.member).sismember(name, self._WHOLE)
-        with self._translating():
+        batch.expire(name, TTL_S).sadd(self._POOLS, update.pool_id).sismember(name, self._COMPLETE)
+        with self._translate_errors():
             return bool(batch.execute()[-1])
 
     def locate(self, keys: Sequence[bytes]) -> dict[str, Array]:
-        with self._translating():
-            members = [
-                each.decode(errors="replace") for each in self._redis.smembers(self._MEMBERS)
-            ]
+        with self._translate_errors():
+            pool_ids = [each.decode(errors="replace") for each in self._redis.smembers(self._POOLS)]
             batch = self._redis.pipeline(transaction=False)
-            for member in members:
-                batch.smismember(self._KEYS.format(member), [self._WHOLE, *keys])
-            rows = dict(zip(members, batch.execute(), strict=True))
-            if gone := [member for member, row in rows.items() if not row[0]]:
-                self._redis.srem(self._MEMBERS, *gone)
-        return {member: np.array(row[1:], bool) for member, row in rows.items() if row[0]}
+            for pool_id in pool_ids:
+                batch.smismember(self._KEYS.format(pool_id), [self._COMPLETE, *keys])
+            rows = dict(zip(pool_ids, batch.execute(), strict=True))
+            if gone := [pool_id for pool_id, row in rows.items() if not row[0]]:
+                self._redis.srem(self._POOLS, *gone)
+        return {pool_id: np.array(row[1:], bool) for pool_id, row in rows.items() if row[0]}
 
     @contextmanager
-    def _translating(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except self._errors as error:

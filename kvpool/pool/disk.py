@@ -1,7 +1,7 @@
 """The disk tier: a bounded folder with a file for each value. `docs/pool.md` gives the format.
 
 A file is written under another name and then renamed, so a killed pool leaves it whole or absent.
-Nothing is synced: what a power cut damages fails its checksum, and is a miss.
+Nothing is synced. A file that a power failure has damaged fails its checksum, and counts as a miss.
 """
 
 import fcntl
@@ -30,14 +30,14 @@ _FORMAT = "hixl-pool-disk {}\n"
 _CHECKSUM = struct.Struct("<I")
 _FILE_NAME = re.compile(r"([0-9a-f]{32})-([0-9a-f]{16})")
 _DRAFT_NAME = re.compile(r"draft-[0-9a-f]{16}")
-_FILE_UNIT = 4096  # a file counts for at least the space that it takes
+_FILE_UNIT = 4096  # file sizes are rounded up to this, as most file systems do
 _WARN_EVERY_S = 60.0
 
 _log = logging.getLogger("hixl")
 
 
 class Disk:
-    """Safe from any thread. Files are read and written outside the lock."""
+    """Thread-safe. Files are read and written outside the lock."""
 
     def __init__(self, folder: Path, capacity_bytes: int, on_changed: Callable[[bytes], None]):
         self.capacity_bytes, self.used_bytes, self.num_failures = capacity_bytes, 0, 0
@@ -46,13 +46,13 @@ class Disk:
         self._touched: deque[Sequence[bytes]] = deque()
         self._lock, self._warned_at = threading.Lock(), -_WARN_EVERY_S
         try:
-            self._claim = _claim(folder)
+            self._lock_file = _lock_folder(folder)
             self._reopen()
         except OSError as error:
             raise UsageError(f"cannot keep the pool in {folder}: {error.strerror}") from None
 
     def write(self, entry: Entry, data: Array) -> None:
-        """A failure is a warning: the value is still in memory."""
+        """Write a value's file. A failure is only logged, because the value is still in memory."""
         stored = Entry(entry.key, entry.nbytes, 0, entry.version)
         with self._lock:
             if not self._make_room(_footprint(stored)):
@@ -76,25 +76,25 @@ class Disk:
                 self.used_bytes -= _footprint(stored)
             self._warn(f"cannot write to {self._folder}: {error.strerror}")
 
-    def read(self, stored: Entry, room: Array) -> bool:
-        """Fill `room`, and say whether it now holds the value."""
+    def read(self, stored: Entry, out: Array) -> bool:
+        """Read a value into `out`. Returns False if its file is missing or damaged."""
         try:
             with open(self._path(stored), "rb") as file:
-                checksum, count = file.read(_CHECKSUM.size), file.readinto(room.data)
-            if count == stored.nbytes and checksum == _checksum(stored, room):
+                checksum, count = file.read(_CHECKSUM.size), file.readinto(out.data)
+            if count == stored.nbytes and checksum == _checksum(stored, out):
                 return True
-            fault = "is damaged"
+            problem = "is damaged"
         except OSError as error:
-            fault = f"cannot be read ({error.strerror})"
+            problem = f"cannot be read ({error.strerror})"
         with self._lock:
             if self.index.entries.get(stored.key) is not stored:
                 return False  # evicted meanwhile
             self._delete(stored)
-        self._warn(f"{self._path(stored)} {fault}, and counts as a miss")
+        self._warn(f"{self._path(stored)} {problem}, and counts as a miss")
         return False
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        """Mark the values as recently used. Never blocks: if the lock is taken, it is put off."""
+        """Mark the values as recently used. Never blocks: if the lock is taken, it is deferred."""
         self._touched.append(keys)
         if self._lock.acquire(blocking=False):
             try:
@@ -116,7 +116,7 @@ class Disk:
         return [entry.key for entry in entries if version in (None, entry.version)]
 
     def close(self) -> None:
-        self._claim.close()
+        self._lock_file.close()
 
     def _reopen(self) -> None:
         found, versions = [], dict[str, bytes]()
@@ -170,7 +170,7 @@ class Disk:
         self._on_changed(stored.key)
 
     def _path(self, stored: Entry) -> str:
-        """Not a `Path`, which interns its parts: Python 3.12 never frees those."""
+        """Not a `Path`, because that interns its parts, and Python 3.12 never frees those."""
         name = f"{stored.key.hex()}-{stored.version.hex()}"
         return f"{self._folder}/{name[:2]}/{name}"
 
@@ -181,8 +181,8 @@ class Disk:
             _log.warning("hixl: the pool's disk tier: %s", message)
 
 
-def _claim(folder: Path) -> BinaryIO:
-    """Check the folder's format, or mark an empty one, and lock it against other pools."""
+def _lock_folder(folder: Path) -> BinaryIO:
+    """Check the folder's format, or initialize an empty folder. Lock it against other pools."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
     marker = folder / "format"
     if not marker.exists() and any(each.name != "lost+found" for each in folder.iterdir()):
@@ -203,7 +203,7 @@ def _claim(folder: Path) -> BinaryIO:
 
 
 def _checksum(stored: Entry, data: Array) -> bytes:
-    """It covers the name too, so a file under the wrong key is no better than a damaged one."""
+    """The checksum covers the key and version too, so a file with a wrong name is a miss."""
     return _CHECKSUM.pack(zlib.crc32(data.data, zlib.crc32(stored.key + stored.version)))
 
 

@@ -1,7 +1,8 @@
 """The last tier: the pools of other hosts, found through a directory and read through an engine.
 
-To fetch values, a pool asks their holder to pin them, reads them into drafts of its own, and unpins
-them. It commits the drafts only if that last request is answered: pins end with their connection.
+To fetch values, a pool asks the other pool to pin them, reads them into drafts (see `store.py`),
+and asks the other pool to unpin them. Pins end with their connection, so the drafts are committed
+only if that last request gets a reply.
 """
 
 import itertools
@@ -21,7 +22,14 @@ from hixl.transport.addresses import Address, listen_address
 from kvpool.keys import VERSION_BYTES, split
 from kvpool.pool import messages
 from kvpool.pool.announcer import Announcer
-from kvpool.pool.directory import TIMEOUT_S, TTL_S, Directory, Embedded, InAnotherPool, InRedis
+from kvpool.pool.directory import (
+    TIMEOUT_S,
+    TTL_S,
+    Directory,
+    LocalDirectory,
+    RedisDirectory,
+    RemoteDirectory,
+)
 from kvpool.pool.holds import Holds, split_keys
 from kvpool.pool.messages import ABSENT, PinnedForPeer, pack, unpack
 from kvpool.pool.store import Hold
@@ -36,22 +44,22 @@ _log = logging.getLogger("hixl")
 class Federation:
     def __init__(self, tiers: Tiers, listen: str, directory: str | None) -> None:
         is_redis = directory is not None and "://" in directory
-        self._embedded = Embedded()
-        self._directory: Directory = InRedis(str(directory)) if is_redis else self._embedded
+        self._local = LocalDirectory()
+        self._directory: Directory = RedisDirectory(str(directory)) if is_redis else self._local
         remote = None if directory is None or is_redis else str(Address.resolve(directory))
         address = listen_address(listen, Settings.from_environment())
 
         self._tiers, self._holds = tiers, Holds(tiers.store)
         self._hold_numbers = itertools.count()
-        self._opened: dict[str, tuple[bytes, RemoteRegion]] = {}  # by member
-        self._skipped_until: dict[str, float] = {}  # by member
-        self._members: dict[rpc.Connection, str] = {}  # that use the embedded directory
+        self._opened: dict[str, tuple[bytes, RemoteRegion]] = {}  # by pool id
+        self._skipped_until: dict[str, float] = {}  # by pool id
+        self._pool_ids: dict[rpc.Connection, str] = {}  # of the local directory's users
         handlers: rpc.Handlers = {
             messages.Update: self._update,
             messages.Locate: self._locate,
             messages.PinForPeer: self._pin,
             messages.Unpin: self._unpin,
-            messages.Forget: self._forget,
+            messages.RemoveForPeer: self._remove,
         }
         with ExitStack() as stack:
             self._engine = stack.enter_context(Engine(listen=str(Address(address.ip, 0))))
@@ -62,12 +70,12 @@ class Federation:
             self._endpoint.listen_tcp(address)
             self.address = str(self._endpoint.address)
             if remote not in (None, self.address):
-                self._directory = InAnotherPool(lambda: self._connect(str(remote)))
-            member = f"{self.address}/{secrets.token_hex(8)}"
-            self._announcer = Announcer(self._directory, member, tiers.keys, tiers.has)
+                self._directory = RemoteDirectory(lambda: self._connect(str(remote)))
+            pool_id = f"{self.address}/{secrets.token_hex(8)}"
+            self._announcer = Announcer(self._directory, pool_id, tiers.keys, tiers.has)
             stack.callback(self._announcer.close)
             self.close = stack.pop_all().close
-        tiers.on_changed = self._announcer.note
+        tiers.on_changed = self._announcer.mark_changed
 
     def locate(self, keys: Sequence[bytes]) -> dict[str, Array]:
         """Return, for each other pool, which of the keys the directory lists for it."""
@@ -79,80 +87,82 @@ class Federation:
         skipped = {m: until for m, until in self._skipped_until.copy().items() if until > now}
         self._skipped_until = skipped
         return {
-            member: holds
-            for member, holds in found.items()
-            if member not in skipped and not member.startswith(f"{self.address}/")
+            pool_id: has_key
+            for pool_id, has_key in found.items()
+            if pool_id not in skipped and not pool_id.startswith(f"{self.address}/")
         }
 
     def fill(self, hold: Hold) -> None:
-        """Fetch the hold's missing values into drafts, from the pools that have the most first."""
+        """Fetch the hold's missing values into drafts, first from the pool that has the most."""
         missing = np.array(hold.missing())
-        holdings = self.locate([hold.keys[at] for at in missing])
-        for member, holds in sorted(holdings.items(), key=lambda pair: -pair[1].sum()):
-            if wanted := [at for at in missing[holds].tolist() if hold.places[at] is None]:
+        located = self.locate([hold.keys[at] for at in missing])
+        for pool_id, has_key in sorted(located.items(), key=lambda pair: -pair[1].sum()):
+            if wanted := [at for at in missing[has_key].tolist() if hold.entries[at] is None]:
                 try:
-                    self._fetch(member, hold, wanted)
+                    self._fetch(pool_id, hold, wanted)
                 except (HixlError, ValueError) as error:
                     self._tiers.store.discard(hold, [at for at in wanted if at in hold.drafts])
-                    self._skipped_until[member] = time.monotonic() + _BACKOFF_S
-                    _log.info("hixl: the pool at %s cannot be reached: %s", member, error)
+                    self._skipped_until[pool_id] = time.monotonic() + _BACKOFF_S
+                    _log.info("hixl: the pool at %s cannot be reached: %s", pool_id, error)
 
-    def forget(self, keys: Sequence[bytes], version: bytes) -> None:
-        """Pass a removal on to the pools that can be reached."""
-        for member in self.locate([]):
+    def remove_from_others(self, keys: Sequence[bytes], version: bytes) -> None:
+        """Remove the keys, or the version, from every other pool that can be reached."""
+        for pool_id in self.locate([]):
             try:
-                self._connect(member).call(messages.Forget(b"".join(keys), version), TIMEOUT_S)
+                self._connect(pool_id).call(
+                    messages.RemoveForPeer(b"".join(keys), version), TIMEOUT_S
+                )
             except HixlError:
-                self._skipped_until[member] = time.monotonic() + _BACKOFF_S
+                self._skipped_until[pool_id] = time.monotonic() + _BACKOFF_S
 
-    def _connect(self, member: str) -> rpc.Connection:
-        connection = self._endpoint.connect(member.partition("/")[0], "the pool")
+    def _connect(self, pool_id: str) -> rpc.Connection:
+        connection = self._endpoint.connect(pool_id.partition("/")[0], "the pool")
         connection.limit_silence(TTL_S)
         return connection
 
-    def _fetch(self, member: str, hold: Hold, wanted: list[int]) -> None:
-        peer, number = self._connect(member), next(self._hold_numbers)
+    def _fetch(self, pool_id: str, hold: Hold, wanted: list[int]) -> None:
+        peer, number = self._connect(pool_id), next(self._hold_numbers)
         keys = b"".join(hold.keys[at] for at in wanted)
         try:
             pinned = peer.call(messages.PinForPeer(number, keys), TIMEOUT_S)
-            self._read(member, pinned, hold, wanted)
+            self._read(pool_id, pinned, hold, wanted)
         finally:
             unpinned = peer.request(messages.Unpin(number), None)  # so it is never cancelled
         unpinned.wait(TIMEOUT_S)
 
-    def _read(self, member: str, pinned: PinnedForPeer, hold: Hold, wanted: list[int]) -> None:
+    def _read(self, pool_id: str, pinned: PinnedForPeer, hold: Hold, wanted: list[int]) -> None:
         offsets = dict(zip(wanted, unpack(pinned.offsets).tolist(), strict=True))
         sizes, versions = unpack(pinned.sizes).tolist(), split(pinned.versions, VERSION_BYTES)
-        offered = zip(wanted, sizes, versions, strict=True)
-        self._tiers.store.reserve(hold, [each for each in offered if offsets[each[0]] != ABSENT])
+        values = zip(wanted, sizes, versions, strict=True)
+        self._tiers.store.reserve(hold, [each for each in values if offsets[each[0]] != ABSENT])
         if drafts := {at: hold.drafts[at] for at in wanted if at in hold.drafts}:
             self._engine.read(
                 self._region,
                 [draft.offset for draft in drafts.values()],
-                self._open(member, pinned.region),
+                self._open(pool_id, pinned.region),
                 [offsets[at] for at in drafts],
                 [draft.nbytes for draft in drafts.values()],
                 timeout_s=_READ_TIMEOUT_S,
             ).wait()
 
-    def _open(self, member: str, descriptor: bytes) -> RemoteRegion:
-        known = self._opened.get(member)
+    def _open(self, pool_id: str, descriptor: bytes) -> RemoteRegion:
+        known = self._opened.get(pool_id)
         if known is None or known[0] != descriptor or not known[1].peer.is_connected:
             known = descriptor, self._engine.open(descriptor, timeout_s=TIMEOUT_S)
             self._opened = {m: k for m, k in self._opened.copy().items() if k[1].peer.is_connected}
-            self._opened[member] = known
+            self._opened[pool_id] = known
         return known[1]
 
     # The handlers of other pools' requests.
 
     def _update(self, peer: rpc.Connection, update: messages.Update) -> bool:
         peer.limit_silence(TTL_S)
-        self._members[peer] = update.member
-        return self._embedded.update(update)
+        self._pool_ids[peer] = update.pool_id
+        return self._local.update(update)
 
     def _locate(self, peer: rpc.Connection, request: messages.Locate) -> dict[str, bytes]:
-        found = self._embedded.locate(split_keys(request.keys))
-        return {member: np.packbits(holds).tobytes() for member, holds in found.items()}
+        found = self._local.locate(split_keys(request.keys))
+        return {pool_id: np.packbits(has_key).tobytes() for pool_id, has_key in found.items()}
 
     def _pin(
         self, peer: rpc.Connection, request: messages.PinForPeer
@@ -165,9 +175,11 @@ class Federation:
             self._tiers.load_from_disk(hold)
             return PinnedForPeer(
                 self._region.descriptor,
-                pack([entry.offset if entry else ABSENT for entry in hold.places]),
-                pack([entry.nbytes if entry else 0 for entry in hold.places]),
-                b"".join(entry.version if entry else bytes(VERSION_BYTES) for entry in hold.places),
+                pack([entry.offset if entry else ABSENT for entry in hold.entries]),
+                pack([entry.nbytes if entry else 0 for entry in hold.entries]),
+                b"".join(
+                    entry.version if entry else bytes(VERSION_BYTES) for entry in hold.entries
+                ),
             )
 
         return rpc.Blocking(describe) if self._tiers.disk and hold.missing() else describe()
@@ -175,7 +187,7 @@ class Federation:
     def _unpin(self, peer: rpc.Connection, request: messages.Unpin) -> None:
         self._holds.release(peer, request.hold)
 
-    def _forget(self, peer: rpc.Connection, request: messages.Forget) -> rpc.Blocking:
+    def _remove(self, peer: rpc.Connection, request: messages.RemoveForPeer) -> rpc.Blocking:
         def remove() -> None:
             self._tiers.remove(split_keys(request.keys), request.version)
 
@@ -183,5 +195,5 @@ class Federation:
 
     def _on_disconnect(self, peer: rpc.Connection) -> None:
         self._holds.release_all(peer)
-        if member := self._members.pop(peer, None):
-            self._embedded.remove(member)
+        if pool_id := self._pool_ids.pop(peer, None):
+            self._local.remove(pool_id)

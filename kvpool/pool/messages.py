@@ -1,6 +1,6 @@
 """The requests that a pool handles: from its clients, and from the pools of other hosts.
 
-Keys and versions are sent joined end to end, and lists of numbers as little-endian int64.
+Keys and versions are sent concatenated, and lists of numbers as little-endian int64.
 """
 
 import os
@@ -26,7 +26,7 @@ def socket_name(address: str) -> str:
         or not 0 < len(address.encode()) <= MAX_NAME_BYTES
     ):
         raise UsageError(
-            f"a pool's address is text of 1 to {MAX_NAME_BYTES} bytes, unlike {address!r}"
+            f"a pool's address must be text of 1 to {MAX_NAME_BYTES} bytes, unlike {address!r}"
         )
     return f"\0hixl-pool/{os.geteuid()}/{address}"
 
@@ -39,7 +39,8 @@ def unpack(data: bytes) -> Array:
     return np.frombuffer(data, "<i8")
 
 
-# From a client; `service.py` has the handlers. The client chooses the number of each `hold`.
+# From a client; `service.py` has the handlers. A *hold* is a set of pins and reservations
+# (see `store.py`). The client chooses its number.
 
 
 class MapMemory(rpc.Request[rpc.WithFds]):
@@ -94,21 +95,21 @@ class GetStats(rpc.Request[dict[str, Any]]):
     pass
 
 
-# From another pool; `federation.py` has the handlers. A *member* names a pool in the directory: its
-# HOST:PORT, a slash, and a random part that changes when it restarts.
+# From another pool; `federation.py` has the handlers. In the directory, a pool's *id* is its
+# HOST:PORT, a slash, and a random part that changes when the pool restarts.
 
 
 class Update(rpc.Request[bool]):
-    """The reply is whether the directory knew the member. `reset` first removes all its keys."""
+    """The reply is whether the directory knew the pool. `reset` first removes all its keys."""
 
-    member: str
+    pool_id: str
     added: bytes
     removed: bytes
     reset: bool
 
 
 class Locate(rpc.Request[dict[str, bytes]]):
-    """The reply has, for each member, one bit per key."""
+    """The reply has, for each pool's id, one bit per key."""
 
     keys: bytes
 
@@ -131,7 +132,7 @@ class Unpin(rpc.Request[None]):
     hold: int
 
 
-class Forget(rpc.Request[None]):
+class RemoveForPeer(rpc.Request[None]):
     """Remove the keys, or if `version` is not empty, all values of that version."""
 
     keys: bytes

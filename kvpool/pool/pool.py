@@ -27,12 +27,30 @@ _unclosed: dict["Pool", Tiers] = {}
 
 
 class Pool(Closable):
-    """Holds values for every process of this user on this host, until it is closed.
+    """A key-value store in shared memory, for all processes of this user on this host.
 
-    `address`, by default a random one, is what they pass to `connect`. With `disk`, a folder,
-    values are also kept there, up to `disk_bytes`. With `listen`, a `HOST:PORT`, it shares values
-    with the pools that have the same `directory`: a pool's `HOST:PORT`, a Redis URL, or its own.
-    With `metrics`, a port or a `HOST:PORT`, it serves its `stats` to Prometheus at `metrics_url`.
+    It serves clients in the background until it is closed. It takes memory as it fills, and evicts
+    values when it is full. Use `connect` to put and get values.
+
+    Args:
+        capacity_bytes: The most memory that values may take, from 64 to 2^46 bytes.
+        address: The name that clients pass to `connect`, of 1 to 64 bytes. By default a random one.
+        policy: The eviction policy: "adaptive" or "lru".
+        disk: A folder in which every value is also stored. It must be new, empty or a pool's.
+        disk_bytes: The most space that `disk` may take. Required with `disk`.
+        listen: The `HOST:PORT` at which the pools of other hosts reach this pool. Values are
+            transferred through another, free port of that host.
+        directory: Where the pools list their keys: a pool's `HOST:PORT`, or a Redis URL. By default
+            this pool holds the directory. It needs `listen`.
+        metrics: A port or a `HOST:PORT` at which to serve `stats` to Prometheus.
+
+    Attributes:
+        address: The name that clients pass to `connect`.
+        network_address: The `HOST:PORT` at which it listens, or None without `listen`.
+        metrics_url: The URL of the metrics, or None without `metrics`.
+
+    Raises:
+        UsageError: An argument is not valid, or the address, a port or the folder is in use.
     """
 
     def __init__(
@@ -90,7 +108,19 @@ class Pool(Closable):
         return f"<kvpool.Pool at {self.address!r}>"
 
     def stats(self) -> dict[str, Any]:
-        """Sizes, counts since the start, and who has pinned how many bytes."""
+        """Get the pool's sizes, and its counters since it started.
+
+        Returns:
+            A dict. For memory, it has `policy`, `capacity_bytes`, `used_bytes`, `pinned_bytes` and
+            `num_values`. For the disk, it has `disk_capacity_bytes`, `disk_used_bytes`,
+            `disk_values` and `disk_failures`. The counters are `hits` (in all tiers), `disk_hits`,
+            `remote_hits`, `misses`, `evictions`, `put_bytes` and `got_bytes`. `num_clients` counts
+            the connected clients, and `holders` maps up to 100 processes to the bytes that they
+            pin.
+
+        Raises:
+            UsageError: The pool is closed.
+        """
         if self._parts is None:
             raise UsageError("the pool is closed")
         tiers, service = self._parts
@@ -112,7 +142,7 @@ class Pool(Closable):
         }
 
     def close(self) -> None:
-        """Its clients get misses from then on; what they have borrowed stays. Twice is harmless."""
+        """Stop serving. Clients then get misses, but can still read borrowed values. Idempotent."""
         if _unclosed.pop(self, None) is not None:
             self._resources.close()
             self._parts = None

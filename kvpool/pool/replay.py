@@ -1,9 +1,8 @@
-"""Running a trace of requests through the pool's own bookkeeping, to see what a size would hit.
+"""Replays a trace of requests through the pool's index, to find the hit ratio at a capacity.
 
 A trace is in Mooncake's format: a JSON object on each line, whose `hash_ids` name its blocks.
 """
 
-import codecs
 import gzip
 import io
 import json
@@ -18,7 +17,7 @@ from kvpool.keys import digest
 from kvpool.pool.store import ALIGNMENT, Store
 
 MAX_LINE_LENGTH = 16 * MiB
-MAX_TRACE_LENGTH = 2 * GiB  # once it is unzipped
+MAX_TRACE_LENGTH = 2 * GiB  # in characters, after decompression
 
 
 class Replayed(NamedTuple):
@@ -28,7 +27,7 @@ class Replayed(NamedTuple):
 
 
 def read_trace(path: Path) -> list[list[bytes]]:
-    """Each request's keys. The file may be gzipped."""
+    """Return each request's keys. The file may be gzipped."""
     keys: dict[int | str, bytes] = {}
     trace = []
     for number, line in _lines(path):
@@ -57,7 +56,7 @@ def replay(
     policy: str = "adaptive",
     on_request: Callable[[], object] = lambda: None,
 ) -> Replayed:
-    """Each request gets its blocks, and puts those that it missed. Only leading blocks are hits."""
+    """Each request gets its blocks, and puts the missing ones. Hits end at the first miss."""
     store, hit_blocks = Store(capacity_blocks * ALIGNMENT, policy), 0
     for keys in trace:
         hold = store.hold(keys, "", is_use=True)
@@ -79,8 +78,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
                 if raw.peek(2)[:2] == b"\x1f\x8b"
                 else raw
             )
-            is_wide = data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            text = io.TextIOWrapper(data, "utf-16" if is_wide else "utf-8-sig", errors="replace")
+            text = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), errors="replace")
             while line := text.readline(MAX_LINE_LENGTH):
                 number, length = number + 1, length + len(line)
                 if length > MAX_TRACE_LENGTH:

@@ -82,7 +82,7 @@ class Service:
     def _pin(self, client: rpc.Connection, request: messages.Pin) -> bytes | rpc.Blocking:
         keys, owner = split_keys(request.keys), self.clients.get(client, client.name)
         hold = self._holds.add(client, request.hold, self._tiers.pin(keys, owner))
-        if (self._tiers.disk or self._federation) and None in hold.places:
+        if (self._tiers.disk or self._federation) and None in hold.entries:
             return rpc.Blocking(partial(self._fetch_missing, hold))
         return self._describe_pins(hold)
 
@@ -98,7 +98,7 @@ class Service:
                 )
         owner = self.clients.get(client, client.name)
         hold = self._holds.add(client, request.hold, store.hold(keys, owner, is_use=False))
-        offsets = [PRESENT if entry else ABSENT for entry in hold.places]
+        offsets = [PRESENT if entry else ABSENT for entry in hold.entries]
         missing = hold.missing()
         store.reserve(hold, [(at, sizes[at], request.version) for at in missing])
         if missing and not hold.drafts and (holders := list(store.holders(hold).items())):
@@ -150,12 +150,12 @@ class Service:
         return self._describe_pins(hold)
 
     def _describe_pins(self, hold: Hold) -> bytes:
-        sizes = [entry.nbytes if entry else 0 for entry in hold.places]
-        num_misses = hold.places.count(None)
+        sizes = [entry.nbytes if entry else 0 for entry in hold.entries]
+        num_misses = hold.entries.count(None)
         self._tiers.count(hits=len(sizes) - num_misses, misses=num_misses, got_bytes=sum(sizes))
-        return pack([[entry.offset if entry else ABSENT for entry in hold.places], sizes])
+        return pack([[entry.offset if entry else ABSENT for entry in hold.entries], sizes])
 
     def _remove_everywhere(self, keys: list[bytes], version: bytes) -> set[bytes]:
         if self._federation is not None:  # first, or a get on this host could fetch them again
-            self._federation.forget(keys, version)
+            self._federation.remove_from_others(keys, version)
         return self._tiers.remove(keys, version)

@@ -1,7 +1,8 @@
-"""The pool's memory as bookkeeping: where each value lies, and who holds it in place.
+"""The bookkeeping of the pool's memory: where each value is, and who has pinned it.
 
-Every use goes through a *hold* on a chain of keys. It pins the values that exist. For the others it
-can reserve *drafts*, which nobody else sees until they are committed. Releasing it undoes the rest.
+Every put and get uses a *hold* on a list of keys. The hold pins the values that exist. For the
+other keys it can reserve *drafts*: memory for new values, which others see only after the commit.
+Releasing the hold unpins the values, and frees the drafts that were not committed.
 """
 
 import threading
@@ -14,44 +15,46 @@ from hixl.memory.allocator import Allocator
 from kvpool.pool.index import Entry, Index
 
 ALIGNMENT = 64
-_MAX_SHARED = 4096
+_MAX_INTERNED = 4096
 
 T = TypeVar("T")
 
 
 class Hold:
-    def __init__(self, owner: str, keys: Sequence[bytes], places: list[Entry | None]) -> None:
-        self.owner, self.keys, self.places = owner, keys, places
+    """`entries` has each key's pinned value or draft, or None. `owner` names the client."""
+
+    def __init__(self, owner: str, keys: Sequence[bytes], entries: list[Entry | None]) -> None:
+        self.owner, self.keys, self.entries = owner, keys, entries
         self.drafts: dict[int, Entry] = {}  # by position
 
     def missing(self) -> list[int]:
-        return [position for position, entry in enumerate(self.places) if entry is None]
+        return [position for position, entry in enumerate(self.entries) if entry is None]
 
 
 class Store:
-    """Safe from any thread. `back(stop)` provides the pages below an offset, or says it cannot."""
+    """Thread-safe. `commit_pages(stop)` allocates the pages below `stop`, or returns False."""
 
     def __init__(
         self,
         capacity_bytes: int,
         policy: str,
-        back: Callable[[int], bool] = lambda _: True,
+        commit_pages: Callable[[int], bool] = lambda _: True,
         on_changed: Callable[[bytes], None] = lambda _: None,
     ) -> None:
         self.capacity_bytes = capacity_bytes // ALIGNMENT * ALIGNMENT
         self.used_bytes = self.num_evictions = 0
         self.index = Index(policy)
         self._allocator = Allocator(self.capacity_bytes)
-        self._back, self._on_changed = back, on_changed
+        self._commit_pages, self._on_changed = commit_pages, on_changed
         self._is_frozen = False
         self._holds: set[Hold] = set()
-        self._shared: dict[object, object] = {}  # sizes and versions repeat; each is stored once
+        self._interned: dict[object, object] = {}  # equal sizes and versions are stored once
         self._lock = threading.Lock()
 
     def hold(self, keys: Sequence[bytes], owner: str, is_use: bool) -> Hold:
         with self._lock:
             hold = Hold(owner, keys, list(map(self.index.entries.get, keys)))
-            found = list(filter(None, hold.places))
+            found = list(filter(None, hold.entries))
             self.index.pin(found)
             if is_use:
                 self.index.use(found)
@@ -65,16 +68,16 @@ class Store:
                 if (offset := self._make_room(nbytes)) is None:
                     return
                 draft = Entry(
-                    hold.keys[position], self._share(nbytes), offset, self._share(version)
+                    hold.keys[position], self._intern(nbytes), offset, self._intern(version)
                 )
                 self.index.pin([draft])
-                hold.places[position] = hold.drafts[position] = draft
+                hold.entries[position] = hold.drafts[position] = draft
 
     def discard(self, hold: Hold, positions: Iterable[int]) -> None:
-        """Give up drafts that could not be filled."""
+        """Free the drafts at `positions`, which could not be filled."""
         with self._lock:
             for position in list(positions):
-                hold.places[position] = None
+                hold.entries[position] = None
                 self._free(self.index.unpin([hold.drafts.pop(position)]))
 
     def commit(self, hold: Hold) -> None:
@@ -89,10 +92,10 @@ class Store:
         with self._lock:
             if hold in self._holds:
                 self._holds.remove(hold)
-                self._free(self.index.unpin(list(filter(None, hold.places))))
+                self._free(self.index.unpin(list(filter(None, hold.entries))))
 
     def remove(self, keys: Iterable[bytes]) -> list[bytes]:
-        """Returns those that were here. A pinned value stays where it is until it is released."""
+        """Returns the keys that were found. A pinned value is freed only when it is unpinned."""
         removed = []
         with self._lock:
             for entry in filter(None, map(self.index.entries.get, keys)):
@@ -103,7 +106,7 @@ class Store:
         return removed
 
     def freeze(self) -> None:
-        """Give out no more room: clients that are cut off may still be reading what they pinned."""
+        """Stop allocating, because disconnected clients may still be reading what they pinned."""
         with self._lock:
             self._is_frozen = True
 
@@ -113,17 +116,17 @@ class Store:
         return [entry.key for entry in entries if version in (None, entry.version)]
 
     def holders(self, other_than: Hold | None = None) -> dict[str, int]:
-        """How many bytes each has pinned or reserved, most first."""
+        """Return how many bytes each owner has pinned or reserved, largest first."""
         held: Counter[str] = Counter()
         with self._lock:
             for hold in self._holds - {other_than}:
-                held[hold.owner] += sum(entry.nbytes for entry in hold.places if entry)
+                held[hold.owner] += sum(entry.nbytes for entry in hold.entries if entry)
         return {owner: nbytes for owner, nbytes in held.most_common() if nbytes}
 
     def _make_room(self, nbytes: int) -> int | None:
         taken = round_up(max(nbytes, 1), ALIGNMENT)
         if self._is_frozen or taken > self.capacity_bytes - self.index.pinned_bytes:
-            return None  # without evicting everything to find that out
+            return None  # evicting could not free enough
         while (offset := self._take(taken)) is None:
             if (victim := self.index.evict()) is None:
                 return None
@@ -135,7 +138,7 @@ class Store:
 
     def _take(self, nbytes: int) -> int | None:
         offset = self._allocator.take(nbytes)
-        if offset is None or self._back(offset + nbytes):
+        if offset is None or self._commit_pages(offset + nbytes):
             return offset
         self._allocator.give_back(offset, nbytes)
         return None
@@ -146,7 +149,7 @@ class Store:
             self._allocator.give_back(entry.offset, taken)
             self.used_bytes -= taken
 
-    def _share(self, value: T) -> T:
-        if len(self._shared) > _MAX_SHARED:
-            self._shared.clear()
-        return self._shared.setdefault(value, value)  # type: ignore[return-value]
+    def _intern(self, value: T) -> T:
+        if len(self._interned) > _MAX_INTERNED:
+            self._interned.clear()
+        return self._interned.setdefault(value, value)  # type: ignore[return-value]

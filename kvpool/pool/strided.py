@@ -1,4 +1,4 @@
-"""The blocks of another engine's paged cache, whose layout only its arrays' strides tell."""
+"""Saves and loads the blocks of another engine's paged cache, given only its arrays' strides."""
 
 from collections.abc import Sequence
 
@@ -7,18 +7,18 @@ import numpy as np
 from hixl.base.arrays import Array
 from hixl.errors import UsageError
 from kvpool.keys import KEY_BYTES, digest
-from kvpool.pool.client import Client
+from kvpool.pool.client import Client, session_of
 from kvpool.pool.values import Extents
 
 
 class StridedBlocks:
-    """A value is a digest of the layout, and then the block's bytes in each array, as they lie.
+    """A value is a digest of the layout, and then the block's bytes of each array in memory order.
 
-    Whole blocks are moved, since an engine may pack them in any order inside.
+    Only whole blocks are moved, because an engine may order the bytes within a block in any way.
     """
 
     def __init__(self, arrays: Sequence[Array], num_blocks: int) -> None:
-        """The first axis of each counts blocks, or equal parts of them."""
+        """The first axis of each array counts blocks, or equal parts of blocks."""
         self._arrays, self._num_blocks = arrays, num_blocks
         starts, pitches, lengths, layout = [], [], [], []
         for array in arrays:
@@ -27,37 +27,37 @@ class StridedBlocks:
                     f"an array of shape {array.shape} does not hold {num_blocks} blocks"
                 )
             parts = len(array) // num_blocks
-            offsets, nbytes, order = _runs(array[:parts])
+            offsets, nbytes, order = _contiguous_runs(array[:parts])
             starts += (array.ctypes.data + offsets).tolist()
             pitches += [parts * array.strides[0]] * len(offsets)
             lengths += [nbytes] * len(offsets)
             layout.append((str(array.dtype), array[:parts].shape, order))
         self._starts, self._pitches, self._lengths = map(np.array, (starts, pitches, lengths))
-        self._mark = np.frombuffer(digest(repr(layout).encode(), b"layout"), np.uint8)
+        self._layout_digest = np.frombuffer(digest(repr(layout).encode(), b"layout"), np.uint8)
 
     def save(self, client: Client, keys: list[bytes], blocks: Sequence[int], version: str) -> None:
-        marks = np.tile(self._mark, (len(blocks), 1))
-        client._put(keys, self._extents(blocks, marks), version, wait_s=0)
+        digests = np.tile(self._layout_digest, (len(blocks), 1))
+        session_of(client).put(keys, self._extents(blocks, digests), version, wait_s=0)
 
     def load(self, client: Client, keys: list[bytes], blocks: Sequence[int]) -> list[bool]:
-        """Says which blocks now hold their KV. Others may have been written to."""
-        marks = np.zeros((len(blocks), KEY_BYTES), np.uint8)
-        client._get(keys, self._extents(blocks, marks))
-        return [bool((mark == self._mark).all()) for mark in marks]
+        """Return which blocks now hold their KV. The other blocks may have been overwritten."""
+        digests = np.zeros((len(blocks), KEY_BYTES), np.uint8)
+        session_of(client).get(keys, self._extents(blocks, digests))
+        return [bool((each == self._layout_digest).all()) for each in digests]
 
-    def _extents(self, blocks: Sequence[int], marks: Array) -> Extents:
+    def _extents(self, blocks: Sequence[int], digests: Array) -> Extents:
         if not all(0 <= block < self._num_blocks for block in blocks):
             raise UsageError(f"the cache has {self._num_blocks} blocks, not all of {blocks}")
         pieces = self._starts + np.array(blocks, np.int64)[:, None] * self._pitches
         addresses = np.column_stack(
-            [marks.ctypes.data + KEY_BYTES * np.arange(len(blocks)), pieces]
+            [digests.ctypes.data + KEY_BYTES * np.arange(len(blocks)), pieces]
         )
         lengths = np.tile([KEY_BYTES, *self._lengths], len(blocks))
         return Extents(addresses.ravel(), lengths, [addresses.shape[1]] * len(blocks))
 
 
-def _runs(block: Array) -> tuple[Array, int, list[int]]:
-    """Where its contiguous runs begin, how long each is, and its axes from the innermost."""
+def _contiguous_runs(block: Array) -> tuple[Array, int, list[int]]:
+    """Return the runs' offsets, their common size, and the block's axes from the innermost."""
     order = sorted(
         (a for a in range(block.ndim) if block.shape[a] > 1), key=block.strides.__getitem__
     )

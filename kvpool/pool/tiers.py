@@ -1,4 +1,4 @@
-"""One host's tiers: memory, and beneath it, if there is one, the disk."""
+"""One host's storage tiers: shared memory, and optionally a disk."""
 
 import logging
 import threading
@@ -30,11 +30,11 @@ class Tiers:
         self.on_changed: Callable[[bytes], None] = lambda _: None
         self.segment = Segment.create(capacity_bytes, "pool")
         self.memory = self.segment.view(capacity_bytes)
-        self.store = Store(capacity_bytes, policy, self._back, self._note)
-        self.disk = None if folder is None else Disk(folder, disk_bytes, self._note)
-        self._backed_bytes, self._has_warned = 0, False
+        self.store = Store(capacity_bytes, policy, self._commit_pages, self._notify_changed)
+        self.disk = None if folder is None else Disk(folder, disk_bytes, self._notify_changed)
+        self._committed_bytes, self._has_warned = 0, False
         self._counts: Counter[str] = Counter()
-        self._removed: dict[Hold, set[bytes]] = {}  # keys and versions, during each promotion
+        self._removed: dict[Hold, set[bytes]] = {}  # keys and versions removed during a promotion
         self._lock, self._counts_lock = threading.Lock(), threading.Lock()
 
     def has(self, key: bytes) -> bool:
@@ -58,7 +58,11 @@ class Tiers:
             self.promote(hold, "disk_hits", self._read_from_disk)
 
     def promote(self, hold: Hold, counter: str, fill: Callable[[Hold], None]) -> None:
-        """`fill` reserves drafts for missing keys, and discards those that it cannot fill."""
+        """Bring the hold's missing values into memory from a slower tier.
+
+        `fill` reserves drafts for the missing keys, and discards those that it cannot fill. A value
+        that is removed meanwhile is discarded too.
+        """
         if not hold.missing():
             return
         with self._lock:
@@ -77,9 +81,9 @@ class Tiers:
                 del self._removed[hold]
 
     def commit(self, hold: Hold) -> None:
-        """Publish a put's drafts. With a disk, all its values are there first."""
+        """Publish a put's drafts. With a disk, first write all the put's values to it."""
         if self.disk is not None:
-            for position, entry in reversed(list(enumerate(hold.places))):
+            for position, entry in reversed(list(enumerate(hold.entries))):
                 if entry and (position in hold.drafts or entry.key not in self.disk.index.entries):
                     self.disk.write(entry, self.view(entry))
             self.disk.touch(hold.keys)
@@ -87,7 +91,7 @@ class Tiers:
         self.store.commit(hold)
 
     def remove(self, keys: Sequence[bytes], version: bytes) -> set[bytes]:
-        """The keys, or if it is not empty, all of the version."""
+        """Remove the keys, or if `version` is not empty, all values of that version."""
         with self._lock:
             for removed in self._removed.values():
                 removed.update(keys, [version])
@@ -122,21 +126,21 @@ class Tiers:
             hold, [at for at, to in drafts if not self.disk.read(stored[at], self.view(to))]
         )
 
-    def _note(self, key: bytes) -> None:
+    def _notify_changed(self, key: bytes) -> None:
         self.on_changed(key)
 
-    def _back(self, stop: int) -> bool:
-        """Pages are taken as the pool fills. If the host runs short, the pool stays smaller."""
-        if stop <= self._backed_bytes:
+    def _commit_pages(self, stop: int) -> bool:
+        """Allocate pages as the pool fills. If the host lacks memory, the pool stays smaller."""
+        if stop <= self._committed_bytes:
             return True
-        nbytes = min(round_up(stop, _GROWTH_BYTES), self.segment.nbytes) - self._backed_bytes
+        nbytes = min(round_up(stop, _GROWTH_BYTES), self.segment.nbytes) - self._committed_bytes
         with suppress(DeviceMemoryError):
             if nbytes + _HOST_MARGIN_BYTES <= host.available_bytes():
-                self.segment.reserve(self._backed_bytes, nbytes)
-                self._backed_bytes += nbytes
+                self.segment.reserve(self._committed_bytes, nbytes)
+                self._committed_bytes += nbytes
                 return True
         if not self._has_warned:
             self._has_warned = True
-            size = format_bytes(self._backed_bytes)
+            size = format_bytes(self._committed_bytes)
             _log.warning("hixl: the host is short of memory, so the pool stops growing at %s", size)
         return False

@@ -1,4 +1,4 @@
-"""A batch of values in the caller's memory, and copies between it and the pool's."""
+"""A batch of values in the caller's memory, and copies between that memory and the pool."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -8,7 +8,8 @@ import numpy as np
 from hixl._native import copy_addresses, extents
 from hixl.base.arrays import Array, as_array
 from hixl.errors import UsageError
-from kvpool.paged import cache as paged
+from kvpool.paged.cache import PagedCache, memory_of
+from kvpool.paged.memory import copy
 from kvpool.paged.reshard import packed
 
 
@@ -16,11 +17,11 @@ class Values(Protocol):
     sizes: Array
 
     def copy(self, positions: Array, addresses: Array, into_pool: bool) -> None:
-        """The values at `positions`, in ascending order, lie whole at `addresses` in the pool."""
+        """Copy the values at `positions`, which ascend, to or from their pool `addresses`."""
 
 
 class Extents:
-    """Each value is the next so many pieces of memory, end to end. The caller vouches for them."""
+    """Value `i` is the next `counts[i]` pieces of memory, joined. Addresses are not checked."""
 
     def __init__(self, addresses: Array, lengths: Array, counts: Sequence[int] | Array) -> None:
         self._addresses, self._lengths, self._counts = addresses, lengths, np.asarray(counts, int)
@@ -42,18 +43,21 @@ class Extents:
         starts = np.zeros(len(self.sizes), np.int64)
         starts[positions] = addresses
         chosen = np.flatnonzero(starts[self._owners])
-        theirs, mine = starts[self._owners[chosen]] + self._within[chosen], self._addresses[chosen]
-        targets, sources = (theirs, mine) if into_pool else (mine, theirs)
+        in_pool, in_caller = (
+            starts[self._owners[chosen]] + self._within[chosen],
+            self._addresses[chosen],
+        )
+        targets, sources = (in_pool, in_caller) if into_pool else (in_caller, in_pool)
         copy_addresses(targets, sources, self._lengths[chosen])
 
 
 class Arrays(Extents):
-    """Each value is an array, or a list of arrays that stand end to end."""
+    """Each value is an array, or the concatenated bytes of a list of arrays."""
 
     def __init__(self, values: Any, are_targets: bool) -> None:
         if not hasattr(values, "__len__") or isinstance(values, str | bytes | dict):
             raise UsageError(
-                "the values are a list with an array, or a list of arrays, for each key"
+                "the values must be a list with an array, or a list of arrays, for each key"
             )
         if isinstance(values, np.ndarray) and values.ndim < 2 and not values.dtype.hasobject:
             raise UsageError("give one array for each key; for a single key, [array]")
@@ -70,18 +74,21 @@ class Arrays(Extents):
 class Blocks:
     """Each value is one block of a paged cache, in all its layers."""
 
-    def __init__(self, cache: paged.PagedCache, blocks: Sequence[int]) -> None:
-        if not isinstance(cache, paged.PagedCache):
+    def __init__(self, cache: PagedCache, blocks: Sequence[int], are_targets: bool) -> None:
+        if not isinstance(cache, PagedCache):
             raise UsageError(f"expected a kvpool.PagedCache, not {type(cache).__name__}")
-        self._side = cache._at_addresses(cache._side(blocks, 0))
+        memory = memory_of(cache)
+        self._side = memory.side(blocks, 0, is_absolute=True)
+        if are_targets:
+            memory.allocator.check_distinct(blocks)
         self.sizes = np.full(len(blocks), cache.spec.block_bytes)
 
     def copy(self, positions: Array, addresses: Array, into_pool: bool) -> None:
         spec = self._side.spec
-        theirs = packed(spec, addresses)
-        mine = self._side._replace(blocks=self._side.blocks[positions])
-        target, source = (theirs, mine) if into_pool else (mine, theirs)
-        paged.copy(target, source, range(len(positions) * spec.block_size), spec.heads)
+        in_pool = packed(spec, addresses)
+        in_caller = self._side._replace(blocks=self._side.blocks[positions])
+        target, source = (in_pool, in_caller) if into_pool else (in_caller, in_pool)
+        copy(target, source, range(len(positions) * spec.block_size), spec.heads)
 
 
 def _as_piece(value: Any, is_target: bool) -> Array:

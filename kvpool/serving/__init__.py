@@ -1,7 +1,8 @@
 """Serving a language model with prefill and decode in different processes."""
 
 from kvpool.serving.cluster import Cluster
-from kvpool.serving.model import Model, Step, load_model
+from kvpool.serving.loading import load_model
+from kvpool.serving.model import Model, Step
 from kvpool.serving.request import Request
 from kvpool.serving.router import Router, WorkerInfo
 from kvpool.serving.worker import Worker

@@ -57,10 +57,10 @@ def create_app(router: Router, tokenizer: Tokenizer, model: str) -> fastapi.Fast
         if not router.workers():
             raise HTTPException(503, "no worker is running")
         prompt = await run_in_threadpool(body.tokens, tokenizer)
-        usual = _DEFAULT_CHAT_TOKENS if isinstance(body, Chat) else _DEFAULT_COMPLETION_TOKENS
+        default = _DEFAULT_CHAT_TOKENS if isinstance(body, Chat) else _DEFAULT_COMPLETION_TOKENS
         request = router.submit(
             prompt,
-            body.limit or max(1, min(usual, router.max_tokens - len(prompt))),
+            body.limit or max(1, min(default, router.max_tokens - len(prompt))),
             temperature=1 if body.temperature is None else body.temperature,
             top_p=body.top_p or 1,
             seed=body.seed,
@@ -71,7 +71,7 @@ def create_app(router: Router, tokenizer: Tokenizer, model: str) -> fastapi.Fast
         return _Events(reply) if body.stream else await _unless_disconnected(http, reply)
 
     for kind in (HTTPException, ValidationError, HixlError):
-        app.add_exception_handler(kind, _explain)
+        app.add_exception_handler(kind, _error_response)
     return app
 
 
@@ -82,7 +82,7 @@ class _Reply:
         self._id = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._created = int(time.time())
 
-    async def whole(self) -> dict[str, Any]:
+    async def complete(self) -> dict[str, Any]:
         text = "".join([piece async for piece in self._pieces()])
         content = (
             {"message": {"role": "assistant", "content": text}} if self._is_chat else {"text": text}
@@ -140,7 +140,7 @@ class _Reply:
 
 
 class _Events(StreamingResponse):
-    """However the response ends, even before its first byte, so does the request."""
+    """A stream of server-sent events. The request is cancelled whenever the response ends."""
 
     def __init__(self, reply: _Reply) -> None:
         super().__init__(reply.events(), media_type="text/event-stream")
@@ -161,7 +161,7 @@ async def _unless_disconnected(http: fastapi.Request, reply: _Reply) -> Response
 
     watcher = asyncio.create_task(watch())
     try:
-        return JSONResponse(await reply.whole())
+        return JSONResponse(await reply.complete())
     finally:
         watcher.cancel()
         reply.request.cancel()
@@ -173,21 +173,21 @@ async def _read_body(http: fastapi.Request) -> bytearray:
         async for piece in http.stream():
             body += piece
             if len(body) > MAX_BODY_BYTES:
-                raise HTTPException(413, f"a request may have {MAX_BODY_BYTES} bytes")
+                raise HTTPException(413, f"a request may have at most {MAX_BODY_BYTES} bytes")
     except ClientDisconnect:
-        raise HTTPException(400, "the request was cut short") from None
+        raise HTTPException(400, "the client disconnected before the end of the body") from None
     return body
 
 
-def _explain(_: fastapi.Request, error: Exception) -> Response:
+def _error_response(_: fastapi.Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     elif isinstance(error, ValidationError):
-        faults = (
+        problems = (
             ": ".join(filter(None, [".".join(map(str, e["loc"])), e["msg"]]))
             for e in error.errors()[:5]
         )
-        status, message = 400, "; ".join(faults)
+        status, message = 400, "; ".join(problems)
     elif isinstance(error, QueueFullError):
         status, message = 429, str(error)
     elif isinstance(error, UsageError):

@@ -1,4 +1,4 @@
-"""The bodies of OpenAI's requests, as far as they are served."""
+"""The bodies of OpenAI's requests, with the fields that the server supports."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
 from kvpool.serving.text import Tokenizer
 
-# These would change the answer, so any value but the one that changes nothing is refused.
+# Unsupported options that would change the answer. Only these values, with no effect, are accepted.
 _NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(["n", "best_of", "repetition_penalty"], 1),
     **dict.fromkeys(["top_k", "min_p", "min_tokens"], 0),
@@ -24,7 +24,7 @@ _NEUTRAL: dict[str, Any] = {
 }
 
 _T = TypeVar("_T")
-Many = Annotated[list[_T], Field(fail_fast=True)]  # a report on a million items would take seconds
+Many = Annotated[list[_T], Field(fail_fast=True)]  # listing a million errors would take seconds
 Stop = Annotated[str, Field(max_length=256)]
 
 
@@ -57,7 +57,7 @@ class _Body(BaseModel):
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
     @model_validator(mode="after")
-    def _refuse_the_unserved(self) -> Self:
+    def _refuse_unsupported(self) -> Self:
         for name, value in (self.model_extra or {}).items():
             if (name, value) == ("top_k", -1):  # how vLLM's clients switch it off
                 continue

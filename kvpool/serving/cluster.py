@@ -23,10 +23,28 @@ _EXIT_S = 3.0
 
 
 class Cluster(Closable):
-    """Starts so many workers of each role, each a process that calls `load_model(model)`.
+    """A router, a pool and worker processes on this host, started and stopped together.
 
-    Prefixes are shared through a pool of `pool_bytes`, or the running one at `pool`; with 0 bytes,
-    none is reused. The other options are those of its `router`.
+    The constructor returns when all workers have joined the router.
+
+    Args:
+        model: The model's name. Each worker passes it to `load_model`.
+        prefill: How many workers only compute prompts.
+        decode: How many workers generate tokens from the KV of a prefill worker.
+        both: How many workers do both.
+        pool: The address of a running pool, through which the workers share prefixes.
+        pool_bytes: Without `pool`, the size of a new pool. With 0, no prefix is reused.
+        cache_bytes: The size of each worker's KV cache.
+        **options: The arguments of the `Router`.
+
+    Attributes:
+        router: The `Router`, to which requests are submitted.
+        pool_address: The pool's address, or None if there is no pool.
+
+    Raises:
+        UsageError: An argument is not valid, no worker is asked for, or the model cannot be loaded.
+        WaitTimeoutError: A worker did not join within `HIXL_TIMEOUT`.
+        HixlError: A worker exited before it joined.
     """
 
     def __init__(
@@ -53,20 +71,33 @@ class Cluster(Closable):
         with ExitStack() as stack:
             if pool is None and pool_bytes:
                 pool = stack.enter_context(Pool(pool_bytes)).address
-            stack.callback(self._reap)
+            stack.callback(self._stop_workers)
             self.router, self.pool_address = stack.enter_context(Router(**options)), pool
             self._setup = {"model": model, "pool": pool, "cache_bytes": cache_bytes}
-            self._await([self._launch(role) for role in roles])
+            self._wait_until_joined([self._launch(role) for role in roles])
             self._resources = stack.pop_all()
 
     def add_worker(self, role: str) -> str:
-        """Returns its name, once it has joined."""
+        """Start another worker, and wait until it has joined.
+
+        Args:
+            role: "prefill", "decode" or "both".
+
+        Returns:
+            The worker's name, such as "decode1".
+
+        Raises:
+            UsageError: `role` is not valid, or the worker cannot load the model or join.
+            WaitTimeoutError: The worker did not join within `HIXL_TIMEOUT`.
+            HixlError: The worker exited before it joined.
+        """
         if role not in ROLES:
             raise UsageError(f"role is {role!r}, but must be one of {', '.join(ROLES)}")
-        self._await([name := self._launch(role)])
+        self._wait_until_joined([name := self._launch(role)])
         return name
 
     def close(self) -> None:
+        """Fail all running requests, and stop the workers and the cluster's pool. Idempotent."""
         if os.getpid() == self._pid:
             self._resources.close()
 
@@ -78,29 +109,29 @@ class Cluster(Closable):
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            start_new_session=True,  # Ctrl-C is for this process, which then ends them
+            start_new_session=True,  # Ctrl-C reaches only this process, which stops the workers
         )
         setup = {**self._setup, "name": name, "role": role, "path": sys.path}
-        with suppress(BrokenPipeError):  # `_await` will say why
+        with suppress(BrokenPipeError):  # `_wait_until_joined` reports the reason
             router = self.router.descriptor.hex()
             print(json.dumps({**setup, "router": router}), file=process.stdin, flush=True)
         return name
 
-    def _await(self, names: list[str]) -> None:
+    def _wait_until_joined(self, names: list[str]) -> None:
         timeout_s = Settings.from_environment().timeout_s
         deadline = time.monotonic() + timeout_s
-        while absent := set(names) - {worker.name for worker in self.router.workers()}:
-            for name in absent:
+        while missing := set(names) - {worker.name for worker in self.router.workers()}:
+            for name in missing:
                 if (process := self._processes[name]).poll() is not None:
                     if process.returncode == 2 and process.stdout is not None:
                         raise UsageError(process.stdout.read().strip())
                     raise HixlError(f"worker {name!r} ended with status {process.returncode}")
             if time.monotonic() > deadline:
-                raise WaitTimeoutError(f"{sorted(absent)} did not start within {timeout_s:g} s")
+                raise WaitTimeoutError(f"{sorted(missing)} did not start within {timeout_s:g} s")
             time.sleep(0.02)
 
-    def _reap(self) -> None:
-        """A worker ends when its input does, so also if this process is killed."""
+    def _stop_workers(self) -> None:
+        """A worker exits when its stdin closes, which also happens if this process is killed."""
         for process in self._processes.values():
             with suppress(OSError):
                 assert process.stdin is not None

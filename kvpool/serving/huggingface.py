@@ -44,7 +44,7 @@ class HuggingFaceModel:
         )
         self.vocab_size: int = config.vocab_size
         limits = config.max_position_embeddings, getattr(config, "sliding_window", None)
-        self.max_tokens: int = min(filter(None, limits))  # within which a window changes nothing
+        self.max_tokens: int = min(filter(None, limits))  # so a sliding window has no effect
         is_renamed = "cache" in inspect.signature(module.forward).parameters
         self._cache_argument = "cache" if is_renamed else "past_key_values"
         ends = module.generation_config.eos_token_id
@@ -52,7 +52,7 @@ class HuggingFaceModel:
 
     @classmethod
     def load(cls, name: str) -> "HuggingFaceModel":
-        """In float32, since in half precision the tokens would depend on how work is batched."""
+        """Load in float32, because in half precision the tokens would depend on the batching."""
         transformers.logging.disable_progress_bar()
         try:
             module = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
@@ -67,23 +67,23 @@ class HuggingFaceModel:
         positions = torch.tensor(
             [range(step.start, step.start + len(step.tokens)) for step in steps]
         )
-        is_hidden = torch.arange(int(positions.max()) + 1) > positions[:, None, :, None]
+        is_masked = torch.arange(int(positions.max()) + 1) > positions[:, None, :, None]
         dtype = self.module.dtype
         with torch.inference_mode():
             output = self.module(
                 input_ids=torch.tensor([list(step.tokens) for step in steps]),
                 position_ids=positions,
                 attention_mask=torch.zeros((), dtype=dtype).where(
-                    ~is_hidden, torch.finfo(dtype).min
+                    ~is_masked, torch.finfo(dtype).min
                 ),
                 logits_to_keep=1,
-                **{self._cache_argument: _Paged(cache, steps, on_layer)},
+                **{self._cache_argument: _PagedAdapter(cache, steps, on_layer)},
             )
             return as_array(output.logits[:, -1].float().clone())
 
 
-class _Paged(transformers.DynamicCache):  # type: ignore[misc]
-    """Stands in for the model's own cache during one call, and keeps nothing itself."""
+class _PagedAdapter(transformers.DynamicCache):  # type: ignore[misc]
+    """Replaces the model's own cache during one call, and stores the KV in a paged cache."""
 
     def __init__(self, cache: PagedCache, steps: Sequence[Step], on_layer: Callable[[int], None]):
         super().__init__()
@@ -91,7 +91,7 @@ class _Paged(transformers.DynamicCache):  # type: ignore[misc]
         self._lengths = [step.start + len(step.tokens) for step in steps]
 
     def update(self, keys: Any, values: Any, layer: int, *_: Any, **__: Any) -> tuple[Any, Any]:
-        """Each is [sequence, head, token, dim]: the new tokens' going in, and all coming out."""
+        """Store the new tokens' KV, and return that of all tokens: [sequence, head, token, dim]."""
         shape = len(self._steps), keys.shape[1], max(self._lengths), keys.shape[3]
         gathered = keys.new_empty(shape), values.new_empty(shape)
         for row, (step, length) in enumerate(zip(self._steps, self._lengths, strict=True)):
@@ -106,7 +106,7 @@ class _Paged(transformers.DynamicCache):  # type: ignore[misc]
 
 
 def _version_of(name: str) -> str:
-    """The hub's commit, or for a folder, the sizes and times of its weights."""
+    """Return the hub's commit, or for a folder, the sizes and times of its weight files."""
     if not Path(name).is_dir():
         return Path(transformers.utils.cached_file(name, "config.json")).parent.name
     files = sorted(path for kind in ("*.safetensors", "*.bin") for path in Path(name).glob(kind))

@@ -1,13 +1,14 @@
-"""What a router and its workers say.
+"""The messages between a router and its workers.
 
-A *job* is one attempt at a request, with all its tokens so far. Whoever decodes it needs the KV of
-all but the last, and can get that from a prefill, from another decode, or by computing it. So a
-first hand-over, a move and a recovery are one and the same, and any worker can do any part.
+A *job* is one attempt at a request, with all its tokens so far. The worker that decodes it needs
+the KV of all tokens but the last. It gets that from a prefill worker, from another decode worker,
+or by computing it. So the first hand-over, a migration and a recovery use the same messages, and
+any worker can do any part.
 """
 
 from hixl import rpc
 
-MAX_TOKENS = 32_768  # of a job
+MAX_TOKENS = 32_768  # in a job: its prompt and its answer
 
 
 class Job(rpc.Message):
@@ -37,27 +38,27 @@ class Status(rpc.Message):
 
 
 class Prefill(rpc.Message):
-    """Compute, and push to the ticket. Without one, lend the blocks and answer `Offered`."""
+    """Compute the KV, and push it to the ticket. With no ticket, lend it and send `Leased`."""
 
     job: Job
     ticket: bytes
 
 
 class Decode(rpc.Message):
-    """Pull from the ticket. Without one, or if that fails, compute."""
+    """Pull the KV from the ticket, and decode. With no ticket, or if the pull fails, compute it."""
 
     job: Job
     ticket: bytes
 
 
 class Expect(rpc.Message):
-    """Answer `Offered`, and decode once the KV has been pushed. If it is not, compute."""
+    """Send `Leased`, and decode when the KV has been pushed. If the push fails, compute it."""
 
     job: Job
 
 
-class Yield(rpc.Message):
-    """Stop decoding, lend the blocks and answer `Offered`."""
+class Migrate(rpc.Message):
+    """Stop decoding the job, lend its blocks and send `Leased`."""
 
     id: int
 
@@ -67,20 +68,26 @@ class Abort(rpc.Message):
 
 
 class Leave(rpc.Message):
-    """Once the work and the leases that are left have ended."""
+    """Exit when the remaining jobs and leases have ended."""
 
 
-class Offered(rpc.Message):
+class Leased(rpc.Message):
+    """From a worker: the ticket that the router must pass to the other side of a hand-over."""
+
     id: int
     ticket: bytes  # empty if there is no KV to hand over
 
 
 class Tokens(rpc.Message):
+    """From a worker: the next token of each of these jobs."""
+
     ids: tuple[int, ...]
     tokens: tuple[int, ...]
 
 
 class Report(rpc.Message):
+    """From a worker: how it got a job's KV."""
+
     id: int
     cached_tokens: int
     moved_bytes: int

@@ -1,18 +1,21 @@
-"""What serving needs of a model, and how one is named."""
+"""The interface between a worker and its model."""
 
-import importlib
-import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from hixl.base.arrays import Array
-from hixl.errors import UsageError
 from kvpool.paged.cache import PagedCache
 from kvpool.paged.spec import CacheSpec
 
 
 class Step(NamedTuple):
-    """Some new tokens of one sequence. The KV of those before `start` is in `blocks` already."""
+    """The new tokens of one sequence, for one call of `Model.forward`.
+
+    Attributes:
+        tokens: The ids of the new tokens.
+        start: The position of the first new token. The cache has the KV of all earlier tokens.
+        blocks: The sequence's blocks, from its first token on. They have room for the new tokens.
+    """
 
     tokens: Sequence[int]
     start: int
@@ -20,34 +23,32 @@ class Step(NamedTuple):
 
 
 class Model(Protocol):
-    spec: CacheSpec  # its `model` must differ wherever the KV would
+    """What a worker needs of a language model. Any object with these members will do.
+
+    Attributes:
+        spec: The layout of its KV cache. Models with different KV must differ in `spec.model`.
+        weight_version: The version of its weights. It is part of the pool's keys.
+        vocab_size: The number of different tokens.
+        max_tokens: The maximum length of a prompt and its answer together.
+        stop_tokens: The tokens that end an answer by default.
+    """
+
+    spec: CacheSpec
     weight_version: str
     vocab_size: int
-    max_tokens: int  # of a prompt and its answer
+    max_tokens: int
     stop_tokens: Sequence[int]
 
     def forward(
         self, cache: PagedCache, steps: Sequence[Step], on_layer: Callable[[int], None]
     ) -> Array:
-        """Write the steps' KV to the cache, and return the logits after each step's last token.
+        """Run the model on new tokens, and write their KV to the cache.
 
-        There is one step, or several of one token each. Call `on_layer` once a layer is written.
+        Args:
+            cache: The worker's cache.
+            steps: Either one step of any length, or several steps of one token each.
+            on_layer: Must be called with each layer's index, as soon as its KV has been written.
+
+        Returns:
+            The logits after each step's last token, of shape [len(steps), vocab_size].
         """
-
-
-def load_model(name: str) -> Model:
-    """`name` is "toy", a Hugging Face model's id or folder, or `module:function` for your own."""
-    if name == "toy":
-        name = "kvpool.serving.toy:Toy"
-    if not re.fullmatch(r"[\w.]+:\w+", name):
-        try:
-            from kvpool.serving.huggingface import HuggingFaceModel
-        except ImportError as error:
-            raise UsageError(f"{name!r} needs {error.name}: pip install 'hixl[models]'") from None
-        return HuggingFaceModel.load(name)
-    module, _, function = name.partition(":")
-    try:
-        make: Callable[[], Model] = getattr(importlib.import_module(module), function)
-    except (ImportError, AttributeError) as error:
-        raise UsageError(f"cannot load the model {name!r}: {error}") from None
-    return make()

@@ -1,4 +1,4 @@
-"""Choosing workers. It sends nothing, and handles only counts and keys."""
+"""Chooses workers for requests. It sends nothing, and handles only counts and keys."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
@@ -14,46 +14,48 @@ _MAX_REMEMBERED_KEYS = 16_384
 
 
 @dataclass(eq=False)
-class Member:
-    """A worker, as its router knows it."""
+class WorkerState:
+    """What the router knows about one worker."""
 
     join: Join
     role: str
     connection: rpc.Connection
     used_blocks: int = 0
-    keys: OrderedDict[bytes, None] = field(default_factory=OrderedDict)  # that it has computed
+    keys: OrderedDict[bytes, None] = field(default_factory=OrderedDict)  # of its recent prefills
 
-    def remember(self, keys: Sequence[bytes]) -> None:
+    def record_keys(self, keys: Sequence[bytes]) -> None:
         for key in reversed(keys):
             self.keys[key] = None
             self.keys.move_to_end(key)
         while len(self.keys) > _MAX_REMEMBERED_KEYS:
             self.keys.popitem(last=False)
 
-    def num_lacking(self, keys: Sequence[bytes]) -> int:
+    def num_missing(self, keys: Sequence[bytes]) -> int:
         return len(keys) - sum(1 for _ in takewhile(self.keys.__contains__, keys))
 
 
-def decoders(members: Iterable[Member]) -> list[Member]:
-    """With none left, the prefill workers stand in."""
-    staying = [member for member in members if member.role != LEAVING]
-    return [member for member in staying if member.role != "prefill"] or staying
+def decoders(workers: Iterable[WorkerState]) -> list[WorkerState]:
+    """Return the workers that may decode. If there is none, the prefill workers decode too."""
+    active = [worker for worker in workers if worker.role != LEAVING]
+    return [worker for worker in active if worker.role != "prefill"] or active
 
 
 def choose_prefiller(
-    candidates: Sequence[Member], keys: Sequence[bytes], queued_blocks: Counter[Member | None]
-) -> Member | None:
-    """The one that should be done soonest: a prefix that it has computed is work saved."""
+    candidates: Sequence[WorkerState],
+    keys: Sequence[bytes],
+    queued_blocks: Counter[WorkerState | None],
+) -> WorkerState | None:
+    """Return the worker with the fewest blocks to compute, not counting a prefix that it has."""
     return min(
         candidates,
-        key=lambda member: queued_blocks[member] + member.num_lacking(keys),
+        key=lambda worker: queued_blocks[worker] + worker.num_missing(keys),
         default=None,
     )
 
 
-def choose_move(loads: dict[Member, int]) -> tuple[Member, Member] | None:
-    """From the fullest decoder to the emptiest, if one request would make them more even."""
+def choose_move(loads: dict[WorkerState, int]) -> tuple[WorkerState, WorkerState] | None:
+    """Return the busiest and the idlest decoder, if moving a request would balance them better."""
     if not loads:
         return None
-    fullest, emptiest = max(loads, key=loads.__getitem__), min(loads, key=loads.__getitem__)
-    return (fullest, emptiest) if loads[fullest] - loads[emptiest] > 1 else None
+    busiest, idlest = max(loads, key=loads.__getitem__), min(loads, key=loads.__getitem__)
+    return (busiest, idlest) if loads[busiest] - loads[idlest] > 1 else None

@@ -1,42 +1,76 @@
 """A request, as its caller sees it."""
 
-import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Generator, Iterator
+from typing import Any
 
-from hixl.base.work import Promise
-from hixl.errors import HixlError, copy_error
+from hixl.base.work import Work
+from hixl.errors import copy_error
+from kvpool.serving.answer import Answer
 
 
 class Request:
-    """Iterate over it, with `for` or `async for`, to get its tokens as they come."""
+    """A prompt whose answer is being generated. `Router.submit` creates it. Thread-safe.
 
-    def __init__(self, prompt: list[int], cancel: Callable[["Request"], None]):
-        self.prompt = prompt
-        self.tokens: list[int] = []  # of the answer, so far
-        self.times_s: list[float] = []  # of each token, since the request was made
-        self.finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
-        self.worker: str | None = None  # that decodes it
+    Iterate over it, with `for` or `async for`, to get the tokens as they arrive. The iteration
+    raises the same errors as `result`. `await request` is the same as `await request.completion()`.
+
+    Attributes:
+        prompt: The prompt's tokens.
+        tokens: The answer's tokens so far.
+        times_s: For each of those, the seconds from the submission to its arrival.
+        finish_reason: None while it runs, and then "stop", "length", "cancelled" or "error".
+        worker: The name of the worker that decodes it, or None before one is chosen.
+        cached_tokens: How many of the prompt's tokens had their KV in a prefix cache or the pool.
+        moved_bytes: How many bytes of its KV were handed over between workers.
+        num_moves: How often it was moved to another decode worker.
+        num_recomputations: How often its KV was lost, and had to be computed again.
+    """
+
+    def __init__(self, prompt: list[int], answer: Answer) -> None:
+        self._answer = answer
+        self.prompt, self.tokens, self.times_s = prompt, answer.tokens, answer.times_s
+        self.finish_reason: str | None = None
+        self.worker: str | None = None
         self.cached_tokens = self.moved_bytes = self.num_moves = self.num_recomputations = 0
-        self._cancel, self._since = cancel, time.monotonic()
-        self._error: HixlError | None = None
-        self._changed = Promise()
 
     def __repr__(self) -> str:
         state = self.finish_reason or "running"
         return f"<kvpool.serving.Request: {len(self.tokens)} tokens, {state}>"
 
     def result(self) -> list[int]:
-        """All of the answer. A token that stopped it is its last."""
+        """Block until the request has ended.
+
+        Returns:
+            The answer's tokens, including a final stop token. After `cancel`, the tokens so far.
+
+        Raises:
+            WaitTimeoutError: No token arrived for `HIXL_TIMEOUT`.
+            PeerLostError: Six workers were lost while they ran this request.
+            AbortedError: The router was closed.
+            HixlError: The model raised an error.
+        """
         return list(self)
 
+    def completion(self) -> Work:
+        """Get a handle to poll the request, wait with a timeout, or add a callback.
+
+        Returns:
+            A `Work` that ends as `result` would, except that it fails with `AbortedError` if the
+            request is cancelled. Cancelling the `Work` cancels the request.
+        """
+        return self._answer
+
     def cancel(self) -> None:
-        """Free its blocks, wherever they are. It ends with the tokens that it has."""
-        self._cancel(self)
+        """Stop generating, and free the request's blocks on all workers. Idempotent."""
+        self._answer.cancel()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._answer.__await__()
 
     def __iter__(self) -> Iterator[int]:
         count = 0
         while True:
-            changed, is_over = self._changed, self.finish_reason is not None
+            changed, is_over = self._answer.changed, self._answer.done()
             for token in self.tokens[count:]:
                 count += 1
                 yield token
@@ -47,7 +81,7 @@ class Request:
     async def __aiter__(self) -> AsyncIterator[int]:
         count = 0
         while True:
-            changed, is_over = self._changed, self.finish_reason is not None
+            changed, is_over = self._answer.changed, self._answer.done()
             for token in self.tokens[count:]:
                 count += 1
                 yield token
@@ -57,18 +91,5 @@ class Request:
             await changed
 
     def _raise_if_failed(self) -> None:
-        if self._error is not None:
-            raise copy_error(self._error)
-
-    def _add(self, token: int) -> None:
-        self.times_s.append(time.monotonic() - self._since)
-        self.tokens.append(token)
-        self._announce()
-
-    def _end(self, reason: str, error: HixlError | None = None) -> None:
-        self._error, self.finish_reason = error, reason
-        self._announce()
-
-    def _announce(self) -> None:
-        changed, self._changed = self._changed, Promise()
-        changed.succeed(None)
+        if self._answer.failure is not None:
+            raise copy_error(self._answer.failure)

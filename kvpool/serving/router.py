@@ -1,11 +1,7 @@
-"""The router: it knows every request's tokens, so the loss of a worker costs only time."""
+"""The router, as programs see it. It checks their arguments, and `dispatcher.py` does the rest."""
 
-import logging
 import math
 import secrets
-import threading
-import time
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,41 +9,56 @@ from hixl import rpc
 from hixl._native import CHECK_INTERVAL_S
 from hixl.base.closable import Closable
 from hixl.base.settings import Settings
-from hixl.errors import (
-    AbortedError,
-    HixlError,
-    PeerLostError,
-    QueueFullError,
-    UsageError,
-    WaitTimeoutError,
-)
+from hixl.errors import UsageError
 from hixl.transport.addresses import listen_address
 from kvpool.keys import as_tokens, prefix_keys
-from kvpool.paged.spec import CacheSpec, check_compatible
-from kvpool.serving import messages, placement
+from kvpool.paged.spec import decode_spec
+from kvpool.serving.dispatcher import Dispatcher
 from kvpool.serving.messages import Job, Join
-from kvpool.serving.placement import LEAVING, ROLES, Member
+from kvpool.serving.placement import LEAVING, ROLES
 from kvpool.serving.request import Request
-from kvpool.serving.request_state import RequestState
-
-_MAX_RESTARTS = 5  # a request that outlives so many workers may be what kills them
-
-_log = logging.getLogger("hixl")
 
 
 class WorkerInfo(NamedTuple):
+    """The state of one worker, from `Router.workers`.
+
+    Attributes:
+        name: The worker's name.
+        role: "prefill", "decode" or "both", or "leaving" after `Router.dismiss`.
+        pid: Its process id, on its own host.
+        num_requests: How many requests it decodes, or is about to decode.
+        used_blocks: How many blocks its jobs and leases hold. It reports this twice a second.
+    """
+
     name: str
     role: str
     pid: int
-    num_requests: int  # that it decodes, or is about to
-    used_blocks: int  # as of its last report
+    num_requests: int
+    used_blocks: int
 
 
 class Router(Closable):
-    """Takes requests, and has the workers that join it answer them. Safe from any thread.
+    """Accepts requests, and assigns them to the workers that have joined it. Thread-safe.
 
-    `hand_over` is "pull", or "push", which moves each layer while the next is computed. With
-    `rebalance`, running requests move to keep the decoders even. `listen` is a `HOST:PORT`.
+    If a worker dies, or answers no ping for `HIXL_HEARTBEAT_TIMEOUT`, other workers recompute and
+    continue its requests.
+
+    Args:
+        hand_over: How KV gets from a prefill worker to a decode worker: "pull", or "push", which
+            moves each layer while the next is computed.
+        rebalance: Whether to move running requests so that all decode workers have equally many.
+        max_requests: The most requests that may be running or waiting.
+        listen: The `HOST:PORT` at which workers with the shared secret can join. By default it
+            listens on a free port of loopback or the job's network.
+
+    Attributes:
+        rebalance: As above. It can be changed at any time.
+        max_requests: As above. It can be changed at any time.
+        address: The `HOST:PORT` at which it listens.
+        descriptor: Bytes for `Worker.run`. With them, a worker on loopback needs no secret.
+
+    Raises:
+        UsageError: `hand_over` is not valid, or the router cannot listen at `listen`.
     """
 
     def __init__(
@@ -58,20 +69,11 @@ class Router(Closable):
         max_requests: int = 1024,
         listen: str | None = None,
     ) -> None:
+        settings = Settings.from_environment()
+        dispatcher = self._dispatcher = Dispatcher(settings)
         self.hand_over, self.rebalance, self.max_requests = hand_over, rebalance, max_requests
-        self._settings = Settings.from_environment()
-        self._members: dict[rpc.Connection, Member] = {}
-        self._journeys: dict[Request, RequestState] = {}
-        self._model: Join | None = None  # as the first worker described it
-        self._lock, self._closed = threading.RLock(), False
-        updates = messages.Tokens, messages.Offered, messages.Report, messages.Failed
-        handlers: rpc.Handlers = {
-            Join: self._join,
-            messages.Status: self._on_status,
-            **dict.fromkeys(updates, self._on_update),
-        }
-        address = listen_address(listen, self._settings)
-        self._endpoint = rpc.Endpoint("router", handlers, self._on_disconnect)
+        address = listen_address(listen, settings)
+        self._endpoint = rpc.Endpoint("router", dispatcher.handlers, dispatcher.on_disconnect)
         try:
             self._endpoint.listen_tcp(address, needs_secret=listen is not None)
         except BaseException:
@@ -82,18 +84,22 @@ class Router(Closable):
 
     @property
     def hand_over(self) -> str:
-        return self._hand_over
+        """How KV is handed over: "pull" or "push". A change applies to later prefills."""
+        return self._dispatcher.hand_over
 
     @hand_over.setter
-    def hand_over(self, way: str) -> None:
-        if way not in ("pull", "push"):
-            raise UsageError(f"hand_over is {way!r}, but must be 'pull' or 'push'")
-        self._hand_over = way
+    def hand_over(self, mode: str) -> None:
+        if mode not in ("pull", "push"):
+            raise UsageError(f"hand_over is {mode!r}, but must be 'pull' or 'push'")
+        self._dispatcher.hand_over = mode
 
     @property
     def max_tokens(self) -> int:
-        """Of a prompt and its answer together: what the model and the workers' caches allow."""
-        return self._described().max_tokens
+        """The maximum length of a prompt and its answer, by the model and the workers' caches.
+
+        It raises `UsageError` until a worker has joined.
+        """
+        return self._model().max_tokens
 
     def submit(
         self,
@@ -107,16 +113,32 @@ class Router(Closable):
         salt: str = "",
         worker: str | None = None,
     ) -> Request:
-        """Generate up to `max_tokens`, by default greedily and until the model's own stop token.
+        """Start generating an answer. Never blocks.
 
-        Only requests with the same `salt` share prefixes. `worker` names the one to decode it.
+        Args:
+            prompt: The prompt's token ids. There must be at least one.
+            max_tokens: The most tokens to generate. The decode worker reserves blocks for all.
+            temperature: The sampling temperature. With 0, the likeliest token is always chosen.
+            top_p: Sample only from the likeliest tokens with this total probability, in (0, 1].
+            seed: The seed for sampling. By default a random one.
+            stop_tokens: Up to 256 tokens that end the answer. By default the model's.
+            salt: Up to 256 characters. Only requests with the same salt share cached prefixes.
+            worker: The name of the worker that must decode it. By default the least busy one.
+
+        Returns:
+            The running request.
+
+        Raises:
+            UsageError: An argument is not valid, the prompt and answer exceed `Router.max_tokens`,
+                no worker has ever joined, or the router is closed.
+            QueueFullError: There are already `max_requests` requests.
         """
-        model, tokens = self._described(), as_tokens(prompt).tolist()
+        model, tokens = self._model(), as_tokens(prompt).tolist()
         if not tokens:
             raise UsageError("the prompt is empty: it needs at least one token")
         if max(tokens) >= model.vocab_size:
             raise UsageError(
-                f"the prompt has token {max(tokens)}; all are below {model.vocab_size}"
+                f"the prompt has token {max(tokens)}, but tokens must be below {model.vocab_size}"
             )
         if not isinstance(max_tokens, int) or max_tokens < 1:
             raise UsageError(f"max_tokens must be at least 1, not {max_tokens!r}")
@@ -127,196 +149,74 @@ class Router(Closable):
             raise UsageError("temperature must not be negative, and top_p must lie in (0, 1]")
         stops = model.stop_tokens if stop_tokens is None else tuple(as_tokens(stop_tokens).tolist())
         if len(stops) > 256 or len(salt := str(salt)) > 256:
-            raise UsageError("there may be 256 stop tokens, and 256 characters of salt")
+            raise UsageError("there may be at most 256 stop tokens, and 256 characters of salt")
         seed = secrets.randbits(63) if seed is None else int(seed) % 2**63
         job = Job(0, (), max_tokens, stops, float(temperature), float(top_p), seed, ascii(salt))
-        keys = prefix_keys(tokens[:-1], CacheSpec._decode(model.spec), salt=job.salt)
-
-        with self._lock:
-            if self._closed:
-                raise UsageError("the router is closed")
-            if len(self._journeys) >= self.max_requests:
-                raise QueueFullError(f"{len(self._journeys)} requests are already under way")
-            decoder = None if worker is None else self._member(worker)
-            request = Request(tokens, lambda it: self._end(it, "cancelled"))
-            self._journeys[request] = journey = RequestState(request, job, keys)
-            self._start(journey, decoder)
-        return request
+        keys = prefix_keys(tokens[:-1], decode_spec(model.spec), salt=job.salt)
+        return self._dispatcher.submit(tokens, job, keys, worker, self.max_requests)
 
     def workers(self) -> list[WorkerInfo]:
-        with self._lock:
-            loads = self._loads()
-            return [
-                WorkerInfo(m.join.name, m.role, m.join.pid, loads[m], m.used_blocks)
-                for m in self._members.values()
-            ]
+        """List the workers.
+
+        Returns:
+            The state of each connected worker, in the order in which they joined.
+        """
+        return [
+            WorkerInfo(each.join.name, each.role, each.join.pid, num_requests, each.used_blocks)
+            for each, num_requests in self._dispatcher.workers()
+        ]
 
     def set_role(self, worker: str, role: str) -> None:
-        """It finishes what it has, and gets new work by its new role."""
+        """Change which new jobs a worker gets. It finishes the jobs that it has.
+
+        Args:
+            worker: The worker's name.
+            role: "prefill", "decode" or "both".
+
+        Raises:
+            UsageError: The role is not valid, or there is no such worker.
+        """
         if role not in ROLES:
             raise UsageError(f"role is {role!r}, but must be one of {', '.join(ROLES)}")
-        with self._lock:
-            self._member(worker).role = role
+        self._dispatcher.set_role(worker, role)
 
     def dismiss(self, worker: str) -> None:
-        """Its running requests move to the others, and then it exits."""
-        with self._lock:
-            self._member(worker).role = LEAVING
+        """Move a worker's requests to other workers, and then make it exit. Never blocks.
+
+        Args:
+            worker: The worker's name.
+
+        Raises:
+            UsageError: There is no such worker.
+        """
+        self._dispatcher.set_role(worker, LEAVING)
 
     def move(self, request: Request, worker: str) -> bool:
-        """Start moving a request and its KV. False if it has ended, or is between workers."""
-        with self._lock:
-            journey, destination = self._journeys.get(request), self._member(worker)
-            if journey is None or not journey.is_movable or journey.decoder is destination:
-                return False
-            journey.move(destination)
-            return True
+        """Start moving a running request, with its KV, to another worker.
+
+        Args:
+            request: A request of this router.
+            worker: The name of the worker that will decode it.
+
+        Returns:
+            False if the request has ended, is on that worker, or is waiting for a worker or a
+            hand-over. Otherwise True.
+
+        Raises:
+            UsageError: There is no such worker.
+        """
+        return self._dispatcher.move(request, worker)
 
     def close(self) -> None:
-        """Fail the requests that are under way, and send the workers home. Twice is harmless."""
-        if self._endpoint.is_closed:  # as it is in a forked child
-            return
-        with self._lock:
-            self._closed = True
-            for request in list(self._journeys):
-                self._end(request, "error", AbortedError("the router was closed"))
-            while self._members:
-                self._members.popitem()[0].notify(messages.Leave())
-        self._endpoint.close()
+        """Fail all running requests with `AbortedError`, and stop the workers. Idempotent."""
+        if not self._endpoint.is_closed:  # in a forked child, it counts as closed
+            self._dispatcher.close()
+            self._endpoint.close()
 
-    def _described(self) -> Join:
-        if self._model is None:
+    def _model(self) -> Join:
+        if self._dispatcher.model is None:
             raise UsageError("no worker has joined this router yet")
-        return self._model
-
-    def _member(self, name: str) -> Member:
-        staying = {m.join.name: m for m in self._members.values() if m.role != LEAVING}
-        if name not in staying:
-            raise UsageError(f"no worker has the name {name!r}; these do: {', '.join(staying)}")
-        return staying[name]
-
-    def _loads(self) -> Counter[Member | None]:
-        return Counter(journey.decoder for journey in self._journeys.values())
-
-    def _start(self, journey: RequestState, decoder: Member | None = None) -> None:
-        if not (decoders := placement.decoders(self._members.values())):
-            return
-        loads, queued = self._loads(), Counter[Member | None]()
-        for other in self._journeys.values():
-            queued[other.source or other.decoder] += other.queued_blocks
-        decoder = decoder or min(decoders, key=lambda m: (loads[m], m.num_lacking(journey.keys)))
-        prefillers = [m for m in self._members.values() if m.role == "prefill" and m is not decoder]
-        prefiller = None
-        if decoder.role == "decode" and len(journey.request.prompt) > 1:
-            prefiller = placement.choose_prefiller(prefillers, journey.keys, queued)
-        journey.queued_blocks = 1 + (prefiller or decoder).num_lacking(journey.keys)
-        (prefiller or decoder).remember(journey.keys)
-        journey.start(decoder, prefiller, self.hand_over == "push")
-
-    def _end(self, request: Request, reason: str, error: HixlError | None = None) -> None:
-        with self._lock:
-            if journey := self._journeys.pop(request, None):
-                journey.end(reason, error)
-
-    def _on_update(self, connection: rpc.Connection, message: rpc.Message) -> None:
-        with self._lock:
-            if (member := self._members.get(connection)) is None:  # it has been dismissed
-                return
-            jobs = {journey.job_id: journey for journey in self._journeys.values()}
-            match message:
-                case messages.Tokens(ids, tokens):
-                    for job_id, token in zip(ids, tokens, strict=True):
-                        if (journey := jobs.get(job_id)) and (reason := journey.hear_token(token)):
-                            self._end(journey.request, reason)
-                case messages.Offered(job_id, ticket) if job_id in jobs:
-                    jobs[job_id].hear_offer(ticket)
-                case messages.Report(job_id) if job_id in jobs:
-                    jobs[job_id].hear_report(message)
-                case messages.Failed(job_id, cause) if job_id in jobs:
-                    error = HixlError(f"the model failed on worker {member.join.name!r}: {cause}")
-                    self._end(jobs[job_id].request, "error", error)
-
-    def _on_status(self, connection: rpc.Connection, status: messages.Status) -> None:
-        if member := self._members.get(connection):
-            member.used_blocks = status.used_blocks
-
-    def _join(self, connection: rpc.Connection, join: Join) -> None:
-        with self._lock:
-            try:
-                self._check_can_join(join)
-            except UsageError as error:
-                raise UsageError(f"the router refused this worker: {error}") from None
-            self._model = self._model or join
-            self._members[connection] = Member(join, join.role, connection)
-        connection.limit_silence(self._settings.heartbeat_timeout_s)
-
-    def _check_can_join(self, join: Join) -> None:
-        first = self._model or join
-        if self._closed:
-            raise UsageError("it is closed")
-        if join.role not in ROLES:
-            raise UsageError(f"a role is one of {', '.join(ROLES)}")
-        if any(member.join.name == join.name for member in self._members.values()):
-            raise UsageError(f"it has a worker named {join.name!r}")
-        check_compatible(CacheSpec._decode(join.spec), CacheSpec._decode(first.spec))
-        if join.weight_version != first.weight_version:
-            raise UsageError(
-                f"it serves weights {first.weight_version!r}, not {join.weight_version!r}"
-            )
-        if join.max_tokens < first.max_tokens:
-            raise UsageError(f"its cache must hold {first.max_tokens} tokens, as the others' do")
-
-    def _on_disconnect(self, connection: rpc.Connection) -> None:
-        with self._lock:
-            if member := self._members.pop(connection, None):
-                self._lose(member)
+        return self._dispatcher.model
 
     def _check(self) -> None:
-        """Start requests that lack a worker, time out stalled ones, and move running ones."""
-        with self._lock:
-            now, timeout_s = time.monotonic(), self._settings.timeout_s
-            for connection, member in list(self._members.items()):
-                if member.role == LEAVING and self._drain(member):
-                    del self._members[connection]
-                    connection.notify(messages.Leave())
-            for request, journey in list(self._journeys.items()):
-                if now > journey.progressed_at + timeout_s:
-                    late = WaitTimeoutError(f"no token came for {timeout_s:g} s")
-                    self._end(request, "error", late)
-                elif journey.decoder is None:
-                    self._start(journey)
-            while self.rebalance and self._even_out():
-                pass
-
-    def _lose(self, member: Member) -> None:
-        fate = "go to the others" if self._members else "time out unless another is started"
-        _log.warning("hixl: worker %r is lost; its requests %s", member.join.name, fate)
-        for request, journey in list(self._journeys.items()):
-            if member in (journey.decoder, journey.source):
-                journey.withdraw()
-                journey.num_restarts += 1
-                request.num_recomputations += 1
-                if journey.num_restarts > _MAX_RESTARTS:
-                    error = PeerLostError(f"{journey.num_restarts} workers died with this request")
-                    self._end(request, "error", error)
-
-    def _drain(self, member: Member) -> bool:
-        """Returns whether nothing is left on it."""
-        others = placement.decoders(self._members.values())
-        involved = [j for j in self._journeys.values() if member in (j.decoder, j.source)]
-        for journey in involved:
-            if journey.is_movable and others:
-                journey.move(min(others, key=self._loads().__getitem__))
-        return not involved
-
-    def _even_out(self) -> bool:
-        """Moves the request with the least KV. Returns whether there was one to move."""
-        loads = self._loads()
-        decoders = placement.decoders(self._members.values())
-        if (move := placement.choose_move({m: loads[m] for m in decoders})) is None:
-            return False
-        fullest, emptiest = move
-        movable = [j for j in self._journeys.values() if j.decoder is fullest and j.is_movable]
-        if movable:
-            min(movable, key=lambda j: len(j.request.prompt) + len(j.request.tokens)).move(emptiest)
-        return bool(movable)
+        self._dispatcher.check(self.rebalance)

@@ -1,4 +1,4 @@
-"""Choosing the next token. The draw depends on the seed and the position, not on the worker."""
+"""Samples the next token. The noise depends only on the seed and position, not on the worker."""
 
 import numpy as np
 

@@ -1,7 +1,7 @@
 """A worker's jobs: admitting them, getting their KV, and decoding them in one batch.
 
-A job is admitted, in order, only with blocks for all the tokens that it may come to have. So a
-running job never waits for memory.
+Jobs are admitted in order, and only when there are blocks for their maximum length. So a running
+job never waits for memory.
 """
 
 import time
@@ -17,18 +17,20 @@ from kvpool.handover.claim import Claim
 from kvpool.handover.courier import Courier
 from kvpool.handover.lease import Lease
 from kvpool.keys import prefix_keys
-from kvpool.serving.messages import Decode, Expect, Failed, Job, Offered, Prefill, Report, Tokens
+from kvpool.serving.messages import Decode, Expect, Failed, Job, Leased, Prefill, Report, Tokens
 from kvpool.serving.model import Model, Step
-from kvpool.serving.prefixes import Prefixes
+from kvpool.serving.prefixes import PrefixCache
 from kvpool.serving.sampling import choose
 
-_STUCK_S = 5.0  # two full workers may each hold a lease that the other has no room to serve
+# Two full workers can each hold a lease that the other has no blocks to serve. After this long
+# without progress, a worker aborts the claims of its waiting jobs.
+_DEADLOCK_S = 5.0
 
 
 @dataclass(eq=False)
 class Task:
     job: Job
-    kind: type  # of the order: Prefill, Decode or Expect
+    kind: type  # of the router's message: Prefill, Decode or Expect
     claim: Claim | None = None
     tokens: list[int] = field(init=False)
     blocks: list[int] = field(default_factory=list)
@@ -38,23 +40,23 @@ class Task:
 
     @property
     def num_known(self) -> int:
-        """The tokens whose KV decoding starts from."""
+        """The number of tokens whose KV is needed before the next decode step."""
         return len(self.tokens) - 1
 
 
 class Scheduler:
-    """For one thread. `tell` sends to the router, and `wake` has `advance` called again."""
+    """Not thread-safe. `notify` sends to the router. `wake` makes the worker call `advance`."""
 
     def __init__(
         self,
         model: Model,
         courier: Courier,
-        prefixes: Prefixes,
-        tell: Callable[[Any], object],
+        prefixes: PrefixCache,
+        notify: Callable[[Any], object],
         wake: Callable[[], object],
     ) -> None:
         self._model, self._courier, self._cache = model, courier, courier.cache
-        self._prefixes, self._tell, self._wake = prefixes, tell, wake
+        self._prefixes, self._notify, self._wake = prefixes, notify, wake
         self._tasks: dict[int, Task] = {}
         self._waiting: deque[Task] = deque()
         self._expecting: dict[Task, Lease] = {}
@@ -76,12 +78,12 @@ class Scheduler:
         if task := self._tasks.get(job_id):
             self._drop(task)
 
-    def give_away(self, job_id: int) -> None:
+    def migrate(self, job_id: int) -> None:
         if task := self._tasks.get(job_id):
             if task in self._running:
-                self._offer(task, self._courier.lend(task.blocks, task.num_known))
+                self._send_ticket(task, self._courier.lend(task.blocks, task.num_known))
             else:
-                self._tell(Offered(job_id, b""))
+                self._notify(Leased(job_id, b""))
             self._drop(task)
 
     def advance(self) -> bool:
@@ -89,26 +91,30 @@ class Scheduler:
         self._leases = {number: lease for number, lease in self._leases.items() if not lease.done()}
         arrived = [task for task, lease in self._expecting.items() if lease.done()]
         for task in arrived:
-            self._guarded([task], self._take_push, task)
-        admitted = bool(self._waiting) and self._guarded([self._waiting[0]], self._admit)
+            self._fail_tasks_on_error([task], self._finish_push, task)
+        admitted = bool(self._waiting) and self._fail_tasks_on_error(
+            [self._waiting[0]], self._admit
+        )
         has_worked = bool(arrived or admitted or self._running)
         if self._running:
-            self._guarded(list(self._running), self._decode)
+            self._fail_tasks_on_error(list(self._running), self._decode)
 
         if has_worked or not self._waiting:
             self._worked_at = time.monotonic()
-        elif time.monotonic() > self._worked_at + _STUCK_S:
+        elif time.monotonic() > self._worked_at + _DEADLOCK_S:
             for task in [each for each in self._waiting if each.claim is not None]:
-                (self._drop if task.kind is Prefill else self._start_again)(task)
+                (self._drop if task.kind is Prefill else self._recompute)(task)
         return has_worked
 
-    def _guarded(self, tasks: list[Task], action: Callable[..., Any], *arguments: Any) -> Any:
-        """A model's error fails the jobs that it was working on, and not the worker."""
+    def _fail_tasks_on_error(
+        self, tasks: list[Task], action: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        """Call `action`. If it raises, fail only these tasks, so that the worker keeps running."""
         try:
             return action(*arguments)
         except Exception as error:
             for task in tasks:
-                self._tell(Failed(task.job.id, f"{type(error).__name__}: {error}"[:9999]))
+                self._notify(Failed(task.job.id, f"{type(error).__name__}: {error}"[:9999]))
                 self._drop(task)
             return True
 
@@ -123,14 +129,14 @@ class Scheduler:
         task.blocks, num_found = found
         if task.kind is Expect:
             lease = self._expecting[task] = self._courier.expect(task.blocks, task.num_known)
-            self._offer(task, lease)
+            self._send_ticket(task, lease)
         elif not computes:
             self._pull(task)
         elif task.kind is Prefill:
             self._prefill(task, keys, num_found)
         else:
             self._compute(task, num_found, lambda _: None)
-            self._prefixes.keep(keys, task.blocks)
+            self._prefixes.store(keys, task.blocks)
             self._running.append(task)
         return True
 
@@ -142,7 +148,7 @@ class Scheduler:
 
     def _compute(self, task: Task, num_found: int, on_layer: Callable[[int], None]) -> None:
         start = num_found * self._cache.spec.block_size
-        self._tell(Report(task.job.id, start, 0, 0))
+        self._notify(Report(task.job.id, start, 0, 0))
         if start < task.num_known:
             step = Step(task.tokens[start:-1], start, task.blocks)
             self._model.forward(self._cache, [step], on_layer)
@@ -151,7 +157,7 @@ class Scheduler:
                 on_layer(layer)
 
     def _prefill(self, task: Task, keys: list[bytes], num_found: int) -> None:
-        """If a push fails, the other side learns that from its lease, and computes for itself."""
+        """If a push fails, the decode worker's lease fails too, and that worker recomputes."""
         claim = task.claim
 
         def push(layer: int) -> None:
@@ -161,11 +167,11 @@ class Scheduler:
 
         self._compute(task, num_found, push)
         if claim is None:
-            self._offer(task, self._courier.lend(task.blocks, task.num_known))
+            self._send_ticket(task, self._courier.lend(task.blocks, task.num_known))
         else:
             with suppress(HixlError):
                 claim.finish()
-        self._prefixes.keep(keys, task.blocks)
+        self._prefixes.store(keys, task.blocks)
         self._drop(task)
 
     def _pull(self, task: Task) -> None:
@@ -174,23 +180,25 @@ class Scheduler:
             with task.claim as claim:
                 claim.pull(task.blocks)
         except HixlError:
-            return self._start_again(task)
-        return self._run(task)
+            return self._recompute(task)
+        return self._start_decoding(task)
 
-    def _take_push(self, task: Task) -> None:
-        (self._start_again if self._expecting.pop(task).error() else self._run)(task)
+    def _finish_push(self, task: Task) -> None:
+        (self._recompute if self._expecting.pop(task).error() else self._start_decoding)(task)
 
-    def _run(self, task: Task) -> None:
+    def _start_decoding(self, task: Task) -> None:
         spec = self._cache.spec
-        self._tell(Report(task.job.id, 0, task.num_known * spec.block_bytes // spec.block_size, 0))
+        self._notify(
+            Report(task.job.id, 0, task.num_known * spec.block_bytes // spec.block_size, 0)
+        )
         self._running.append(task)
 
-    def _start_again(self, task: Task) -> None:
-        """In other blocks: a stalled writer may still have a hand in these."""
-        self._tell(Report(task.job.id, 0, 0, 1))
+    def _recompute(self, task: Task) -> None:
+        """Queue the job again with new blocks, because a stalled writer may still use the old."""
+        self._notify(Report(task.job.id, 0, 0, 1))
         self._drop(task)
-        self._tasks[task.job.id] = fresh = Task(task.job, Decode)
-        self._waiting.appendleft(fresh)
+        self._tasks[task.job.id] = retry = Task(task.job, Decode)
+        self._waiting.appendleft(retry)
 
     def _decode(self) -> None:
         batch = list(self._running)
@@ -199,17 +207,17 @@ class Scheduler:
         chosen = [
             choose(row, task.job, len(task.tokens)) for task, row in zip(batch, logits, strict=True)
         ]
-        self._tell(Tokens(tuple(task.job.id for task in batch), tuple(chosen)))
+        self._notify(Tokens(tuple(task.job.id for task in batch), tuple(chosen)))
         for task, token in zip(batch, chosen, strict=True):
             task.tokens.append(token)
             job = task.job
             if token in job.stop_tokens or len(task.tokens) == len(job.tokens) + job.num_wanted:
                 self._drop(task)
 
-    def _offer(self, task: Task, lease: Lease) -> None:
+    def _send_ticket(self, task: Task, lease: Lease) -> None:
         self._leases[task.job.id] = lease
         when_done(lease, self._wake)
-        self._tell(Offered(task.job.id, lease.ticket))
+        self._notify(Leased(task.job.id, lease.ticket))
 
     def _drop(self, task: Task) -> None:
         if self._tasks.pop(task.job.id, None) is None:

@@ -1,4 +1,4 @@
-"""Between text and tokens, for the HTTP server."""
+"""Converts between text and tokens, for the HTTP server."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +18,7 @@ class Tokenizer(Protocol):
 
 
 class Bytes:
-    """The toy model's."""
+    """The toy model's tokenizer: each byte of UTF-8 is a token."""
 
     def encode(self, text: str) -> list[int]:
         return list(text.encode())
@@ -69,13 +69,13 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 
 class TextStream:
-    """Gives an answer's text piece by piece: never half a character, or the start of a stop."""
+    """Decodes tokens incrementally. It holds back half a character, or a possible stop string."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
         self.has_stopped = False
         self._tokenizer, self._stops = tokenizer, [stop for stop in stops if stop]
-        self._window = list(prompt[-_CONTEXT_TOKENS:])  # tokens that have been read, then new ones
-        self._num_read, self._held = len(self._window), ""
+        self._window = list(prompt[-_CONTEXT_TOKENS:])  # decoded tokens, then new ones
+        self._num_read, self._pending = len(self._window), ""
 
     def add(self, token: int) -> str:
         self._window.append(token)
@@ -88,16 +88,16 @@ class TextStream:
         text = self._tokenizer.decode(self._window)
         if text.endswith("\ufffd") and not is_last:
             return ""
-        self._held += text[len(self._tokenizer.decode(self._window[: self._num_read])) :]
+        self._pending += text[len(self._tokenizer.decode(self._window[: self._num_read])) :]
         self._window = self._window[self._num_read :] or self._window
-        self._num_read, held = len(self._window), self._held
+        self._num_read, pending = len(self._window), self._pending
 
-        if found := [at for stop in self._stops if (at := held.find(stop)) >= 0]:
+        if found := [at for stop in self._stops if (at := pending.find(stop)) >= 0]:
             self.has_stopped = True
-            return held[: min(found)]
-        doubtful = (
-            at for at in range(len(held)) if any(s.startswith(held[at:]) for s in self._stops)
+            return pending[: min(found)]
+        possible_stops = (
+            at for at in range(len(pending)) if any(s.startswith(pending[at:]) for s in self._stops)
         )
-        end = len(held) if is_last else next(doubtful, len(held))
-        self._held = held[end:]
-        return held[:end]
+        end = len(pending) if is_last else next(possible_stops, len(pending))
+        self._pending = pending[end:]
+        return pending[:end]

@@ -1,6 +1,7 @@
-"""A small transformer in NumPy, with seeded weights: it says nothing, but every token counts.
+"""A small transformer in NumPy with random, seeded weights, for tests and examples.
 
-Its tokens are bytes. It has grouped-query attention, rotary positions and a ReLU perceptron.
+Its output has no meaning, but depends on every earlier token, so it shows wrong KV. Its tokens are
+bytes. It has grouped-query attention, rotary position embeddings and a ReLU MLP.
 """
 
 from collections.abc import Callable, Sequence
@@ -79,11 +80,11 @@ def normalise(state: Array) -> Array:
 
 
 def rotate(projected: Array, positions: Array) -> Array:
-    """From [token, head x dim] to [token, head, dim], with each pair turned by its position."""
+    """Apply rotary embeddings to [token, head x dim], and return [token, head, dim]."""
     angles = positions[:, None, None] * 1000.0 ** -np.linspace(0, 1, HEAD_SIZE // 2)
     pairs = projected.reshape(len(positions), -1, HEAD_SIZE).view(np.complex64)
-    turned: Array = (pairs * np.exp(1j * angles).astype(np.complex64)).view(np.float32)
-    return turned
+    rotated: Array = (pairs * np.exp(1j * angles).astype(np.complex64)).view(np.float32)
+    return rotated
 
 
 def _attend(queries: Array, start: int, keys: Array, values: Array) -> list[Array]:

@@ -1,4 +1,4 @@
-"""A worker: one process with a model and a cache, which does what its router says."""
+"""A worker: one process with a model and a KV cache, which runs the jobs of a router."""
 
 import logging
 import os
@@ -14,11 +14,12 @@ from hixl.errors import HixlError, PeerLostError, UsageError
 from kvpool.handover.claim import Claim
 from kvpool.handover.courier import Courier
 from kvpool.paged.cache import PagedCache
+from kvpool.paged.spec import encode_spec
 from kvpool.pool.client import connect
 from kvpool.serving import messages
-from kvpool.serving.messages import Abort, Decode, Expect, Leave, Prefill, Yield
+from kvpool.serving.messages import Abort, Decode, Expect, Leave, Migrate, Prefill
 from kvpool.serving.model import Model
-from kvpool.serving.prefixes import Prefixes
+from kvpool.serving.prefixes import PrefixCache
 from kvpool.serving.scheduler import Scheduler, Task
 
 DEFAULT_CACHE_BYTES = 256 * MiB
@@ -31,9 +32,23 @@ _log = logging.getLogger("hixl")
 
 
 class Worker:
-    """`role` is "prefill", "decode" or "both". With `pool`, an address, it reuses prefixes.
+    """Runs a model for a `Router`. Create it in a process of its own, and call `run`.
 
-    `listen` is the HOST at which other hosts can reach it.
+    Args:
+        model: The model, such as one from `load_model`.
+        role: "prefill", "decode" or "both".
+        name: A name that no other worker of the router has. By default `HOSTNAME/PID`.
+        pool: The address of a pool on this host. Without one, no prefix is reused.
+        cache_bytes: The size of its KV cache.
+        listen: The `HOST` at which workers on other hosts can reach it. It uses free ports.
+        lease_s: As for `Courier`: how many seconds a hand-over waits for a silent peer.
+
+    Attributes:
+        name: The worker's name.
+
+    Raises:
+        UsageError: `cache_bytes` is less than one block.
+        DeviceMemoryError: The device has too little free memory for the cache.
     """
 
     def __init__(
@@ -54,25 +69,31 @@ class Worker:
         self._model, self._role, self._pool = model, role, pool
         self._cache = PagedCache(model.spec, cache_bytes // model.spec.block_bytes)
         self._listen, self._lease_s = listen and f"{listen}:0", lease_s
-        self._orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._claims: WeakValueDictionary[int, Claim] = WeakValueDictionary()  # by job
 
     def run(self, router: bytes | str) -> None:
-        """Work for the router with that `descriptor` or `address`, until it says to leave.
+        """Join a router and run its jobs, until it closes or dismisses this worker.
 
-        Raises `PeerLostError` if the router dies.
+        Args:
+            router: The router's `descriptor`, or its `address`, which needs the shared secret.
+
+        Raises:
+            UsageError: The router refused this worker's name, role, model, weights or cache size.
+            PeerLostError: The router has died, or no pool is running at `pool`.
+            WaitTimeoutError: The router did not reply to the request to join within 10 seconds.
         """
         with ExitStack() as stack:
             pool = self._pool and stack.enter_context(
                 connect(self._pool, timeout_s=_POOL_TIMEOUT_S)
             )
-            self._prefixes = Prefixes(self._cache, pool or None, self._model.weight_version)
+            self._prefixes = PrefixCache(self._cache, pool or None, self._model.weight_version)
             self._courier = stack.enter_context(
                 Courier(self._cache, lease_s=self._lease_s, listen=self._listen)
             )
             handlers: rpc.Handlers = {
                 **dict.fromkeys((Prefill, Decode, Expect), self._on_job),
-                **dict.fromkeys((Yield, Leave), lambda _, order: self._orders.put(order)),
+                **dict.fromkeys((Migrate, Leave), lambda _, message: self._inbox.put(message)),
                 Abort: self._on_abort,
             }
             endpoint = stack.enter_context(rpc.Endpoint("router", handlers))
@@ -84,21 +105,21 @@ class Worker:
                 self._courier,
                 self._prefixes,
                 self._router.notify,
-                lambda: self._orders.put(None),
+                lambda: self._inbox.put(None),
             )
             self._serve(scheduler)
 
     def _join(self) -> None:
         model, cache = self._model, self._cache
-        room = cache.num_blocks * cache.spec.block_size
+        capacity = cache.num_blocks * cache.spec.block_size
         join = messages.Join(
             self.name,
             self._role,
             os.getpid(),
-            cache.spec._encode(),
+            encode_spec(cache.spec),
             str(model.weight_version),
             int(model.vocab_size),
-            min(int(model.max_tokens), room, messages.MAX_TOKENS),
+            min(int(model.max_tokens), capacity, messages.MAX_TOKENS),
             tuple(map(int, model.stop_tokens)),
         )
         self._router.call(join, _JOIN_TIMEOUT_S)
@@ -106,17 +127,17 @@ class Worker:
     def _serve(self, scheduler: Scheduler) -> None:
         is_leaving = is_busy = False
         while not (is_leaving and scheduler.is_empty):
-            for order in self._take_orders(0 if is_busy else _IDLE_S):
-                match order:
+            for message in self._take_messages(0 if is_busy else _IDLE_S):
+                match message:
                     case Task():
-                        scheduler.add(order)
+                        scheduler.add(message)
                     case Abort(job_id):
                         scheduler.abort(job_id)
-                    case Yield(job_id):
-                        scheduler.give_away(job_id)
+                    case Migrate(job_id):
+                        scheduler.migrate(job_id)
                     case Leave():
                         is_leaving = True
-            if (failure := self._router.failure) and self._orders.empty():
+            if (failure := self._router.failure) and self._inbox.empty():
                 if isinstance(failure, rpc.SilenceError):  # its requests have gone to other workers
                     _log.warning("hixl: %s", failure)
                 elif not is_leaving:
@@ -124,29 +145,29 @@ class Worker:
                 return
             is_busy = scheduler.advance()
 
-    def _take_orders(self, timeout_s: float) -> list[Any]:
+    def _take_messages(self, timeout_s: float) -> list[Any]:
         try:
-            first = self._orders.get(timeout=timeout_s)
+            first = self._inbox.get(timeout=timeout_s)
         except queue.Empty:
             return []
-        return [first, *(self._orders.get() for _ in range(self._orders.qsize()))]
+        return [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]
 
-    def _on_job(self, router: rpc.Connection, order: Prefill | Decode | Expect) -> None:
-        """The ticket is claimed at once, so that its lease lasts however busy the model is."""
-        task = Task(order.job, type(order))
+    def _on_job(self, router: rpc.Connection, message: Prefill | Decode | Expect) -> None:
+        """Claim the ticket at once, so that its lease cannot expire while the model is busy."""
+        task = Task(message.job, type(message))
         try:
-            if not isinstance(order, Expect) and order.ticket:
-                task.claim = self._claims[order.job.id] = self._courier.claim(order.ticket)
+            if not isinstance(message, Expect) and message.ticket:
+                task.claim = self._claims[message.job.id] = self._courier.claim(message.ticket)
         except HixlError as error:
             _log.warning("hixl: a hand-over was refused, so the KV will be recomputed: %s", error)
             if task.kind is Prefill:
                 return
-        self._orders.put(task)
+        self._inbox.put(task)
 
-    def _on_abort(self, router: rpc.Connection, order: Abort) -> rpc.Blocking | None:
-        self._orders.put(order)
-        if claim := self._claims.get(order.id):  # the scheduler may be waiting for it
-            return rpc.Blocking(lambda: claim.abort("its job was withdrawn"))
+    def _on_abort(self, router: rpc.Connection, message: Abort) -> rpc.Blocking | None:
+        self._inbox.put(message)
+        if claim := self._claims.get(message.id):  # the scheduler may be waiting for it
+            return rpc.Blocking(lambda: claim.abort("the router aborted its job"))
         return None
 
     def _send_status(self) -> None:

@@ -24,21 +24,21 @@ ALLOW, FAIL_WITH = 0x7FFF0000, 0x00050000
 
 
 def libc(function, *arguments):
-    words = [ctypes.c_ulong(each) if isinstance(each, int) else each for each in arguments]
-    if getattr(ctypes.CDLL(None, use_errno=True), function)(*words) < 0:
+    values = [ctypes.c_ulong(each) if isinstance(each, int) else each for each in arguments]
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*values) < 0:
         raise OSError(ctypes.get_errno(), f"{function}: {os.strerror(ctypes.get_errno())}")
 
 
-def cover(folder, options="mode=755"):
+def mount_tmpfs(folder, options="mode=755"):
     libc("mount", b"tmpfs", bytes(folder), b"tmpfs", 0, options.encode())
 
 
-def open_ways_to(paths):
-    """Cover each closed folder above them with an open one, and mount them back into that."""
+def make_reachable(paths):
+    """Mount a tmpfs over each parent that others may not enter, and bind the paths back in."""
     for path, fd in [(path, os.open(path, os.O_PATH)) for path in paths]:
         for folder in reversed(path.parents):
             if folder.exists() and not folder.stat().st_mode & stat.S_IXOTH:
-                cover(folder)
+                mount_tmpfs(folder)
         if not path.exists():
             source = Path(f"/proc/self/fd/{fd}")
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -61,8 +61,8 @@ def main(home, *command):
     needed = Path(__file__).parents[2], Path(sys.prefix), Path(sys.base_prefix)
     os.umask(0o022)
     os.chown(home, USER, USER)
-    cover(Path("/dev/shm"), f"mode=1777,size={SHM_BYTES}")
-    open_ways_to(
+    mount_tmpfs(Path("/dev/shm"), f"mode=1777,size={SHM_BYTES}")
+    make_reachable(
         [Path(home), *(path for each in needed for path in each.iterdir() if path.exists())]
     )
     deny(PROCESS_VM_CALLS)

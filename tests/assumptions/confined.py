@@ -27,7 +27,7 @@ def restrictions(comm, payload):
         room = os.fstatvfs(file.fileno())
         assert room.f_blocks * room.f_frsize == SHM_BYTES < payload.nbytes
         assert caught(os.posix_fallocate, file.fileno(), 0, payload.nbytes).errno == errno.ENOSPC
-    for number in PROCESS_VM_CALLS:  # which a process may otherwise always aim at itself
+    for number in PROCESS_VM_CALLS:  # without the filter, a process may call these on itself
         assert caught(libc, "syscall", number, os.getpid(), 0, 0, 0, 0, 0).errno == errno.EPERM
 
 

@@ -39,7 +39,7 @@ def test_an_owner_whose_queue_is_full_is_slow_and_not_gone():
             assert Owner(name, 20).pid == os.getpid()
 
 
-def test_a_descriptor_arrives_closed_to_new_programs_and_none_beyond_the_room():
+def test_received_descriptors_are_close_on_exec_and_excess_ones_are_closed():
     mine, its = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     reading, writing = os.pipe2(os.O_NONBLOCK)
     with mine, its, open(reading, "rb", buffering=0) as pipe:
@@ -65,7 +65,7 @@ def limit(tmp_path, monkeypatch):
     return write
 
 
-def test_a_control_groups_cached_files_count_as_room(limit):
+def test_a_control_groups_cached_files_count_as_available_memory(limit):
     limit("memory.max", 1000)
     limit("memory.current", 990)
     limit("memory.stat", "shmem 400\nactive_file 300\ninactive_file 20")

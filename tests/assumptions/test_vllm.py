@@ -1,4 +1,4 @@
-"""Which models the connector refuses, on stand-ins for vLLM. `make vllm` has the rest."""
+"""Which models the connector refuses, with a mock of vLLM. `make vllm` tests the rest."""
 
 import runpy
 import sys
@@ -25,7 +25,7 @@ def check(monkeypatch):
     [{"non_causal": True}, {"rswa_window": 128}, {"is_prefix_caching_supported": False}],
     ids=str,
 )
-def test_a_model_that_cannot_go_on_from_a_stored_prefix_is_refused(check, change):
+def test_a_model_that_does_not_support_prefix_caching_is_refused(check, change):
     every = Settings(non_causal=False, is_prefix_caching_supported=True)
     vars(every).update(
         dict.fromkeys(("model_config", "parallel_config"), every),

@@ -18,9 +18,7 @@ from launcher import spawn
 from tests.support import HOST_IPS, caught, eventually, reserved_port
 
 
-def test_a_peer_that_holds_the_gil_under_a_full_window_is_not_taken_for_cut_off(
-    hosts, start_process
-):
+def test_a_peer_that_holds_the_gil_under_a_full_window_is_not_disconnected(hosts, start_process):
     env = {"HIXL_HEARTBEAT_TIMEOUT": "1", "HIXL_SECRET": "the secret of both hosts"}
     target, reader = (start_process(*host, **env) for host in hosts)
     target.run(f"""
@@ -42,10 +40,10 @@ def test_a_signal_does_not_cut_short_the_wait_for_unsent_messages():
     usual = signal.signal(signal.SIGUSR1, lambda *_: None)
     timer = threading.Timer(0.02, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
     with reserved_port() as nobody:
-        outlet, since = network.socket(zmq.PUSH, 1), time.monotonic()
-        network.connect(outlet, Address(*nobody.getsockname()))
-        outlet.send(b"last words")
-        outlet.close(linger=300)
+        sender, since = network.socket(zmq.PUSH, 1), time.monotonic()
+        network.connect(sender, Address(*nobody.getsockname()))
+        sender.send(b"unsent")
+        sender.close(linger=300)
         timer.start()
         network.close()
     waited_s = time.monotonic() - since
@@ -54,7 +52,7 @@ def test_a_signal_does_not_cut_short_the_wait_for_unsent_messages():
     assert waited_s > 0.25
 
 
-def test_whoever_takes_a_lost_coordinators_port_is_not_dialled():
+def test_a_session_does_not_reconnect_to_a_lost_coordinators_port():
     settings = Settings(secret="this job's secret")
     with reserved_port() as successor:
         address = Address(*successor.getsockname())
@@ -64,13 +62,13 @@ def test_whoever_takes_a_lost_coordinators_port_is_not_dialled():
                 session = Session(network, 0, 10)
             with closing(session):
                 eventually(lambda: session.is_disconnected)
-                time.sleep(0.1)  # for ZeroMQ's own thread to hear of it
+                time.sleep(0.1)  # for ZeroMQ's own thread to notice the disconnection
                 successor.listen()
                 successor.settimeout(0.4)
                 assert session.is_disconnected and type(caught(successor.accept)) is TimeoutError
 
 
-def test_only_a_place_that_is_taken_is_worth_another_try():
+def test_only_an_address_or_rank_that_is_taken_raises_in_use_error():
     settings = Settings(secret="this job's secret")
     with closing(Coordinator(Address(LOOPBACK, 0), settings)) as coordinator:
         with pytest.raises(InUseError):

@@ -1,4 +1,4 @@
-"""The allocators, each beside a model that looks at every byte or block."""
+"""Compares each allocator with a model that tracks every byte or block."""
 
 import re
 
@@ -49,7 +49,7 @@ class Ranges(RuleBasedStateMachine):
 
 
 class Buffers(RuleBasedStateMachine):
-    """Real memory. Freeing punches pages out, which must never cost a neighbour its bytes."""
+    """Real memory. Freeing releases pages, which must never change an adjacent buffer."""
 
     CAPACITY = 8 * MiB
     numbers = Bundle("numbers")

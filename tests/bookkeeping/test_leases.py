@@ -1,7 +1,7 @@
-"""Two real couriers, beside a model of what each lease and claim should come to.
+"""Compares two real couriers with a model of the outcome of each lease and claim.
 
-The holder takes every block that comes free at once, and fills it with REUSED. No pull may
-succeed with that in it, and no push may disturb it.
+The holder allocates every block as soon as it is free, and fills it with REUSED. No pull that
+succeeds may read that value, and no push may overwrite it.
 """
 
 from dataclasses import dataclass, field
@@ -18,25 +18,25 @@ SPEC = CacheSpec(num_layers=2, num_heads=1, head_size=4, block_size=2)
 LAYERS = {0, 1}
 NUM_BLOCKS, NEVER_S, REUSED = 4, 3600, -1
 some_layers = st.sampled_from([{0}, {1}, LAYERS])
-indices = st.integers(0, 3)  # among the claims that are under way
+indices = st.integers(0, 3)  # among the claims that are open
 while_claimed = precondition(lambda self: self.uses)
 
 
 @dataclass(eq=False)
-class Loan:
+class ModelLease:
     lease: Lease
     block: int
     stamp: int  # what the block holds, or should come to hold
     num_readers: int  # none for a push
-    endings: list[bool] = field(default_factory=list)  # of its claims: whether each went well
+    endings: list[bool] = field(default_factory=list)  # of its claims: whether each succeeded
     pushed: set[int] = field(default_factory=set)  # layers
     has_succeeded: bool | None = None  # None while it lasts
 
 
 @dataclass(eq=False)
-class Use:
+class ModelClaim:
     claim: Claim
-    loan: Loan
+    loan: ModelLease
     block: int
     moved: set[int] = field(default_factory=set)  # layers
 
@@ -58,7 +58,7 @@ class Leasing(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.holder, self.mover = self.courier(NUM_BLOCKS), self.courier(100)
-        self.every_loan, self.uses, self.reused = [], [], []
+        self.all_loans, self.uses, self.reused = [], [], []
         self.reuse()
 
     def courier(self, num_blocks):
@@ -80,31 +80,31 @@ class Leasing(RuleBasedStateMachine):
             assert not has_succeeded or holds(self.holder.cache, loan.block, loan.stamp)
             self.reuse()
 
-    def end_use(self, use, went_well):
+    def end_use(self, use, succeeded):
         self.uses.remove(use)
         self.mover.cache.release([use.block])
         if (loan := use.loan).has_succeeded is None:
             eventually(lambda: use.claim._state._id in loan.lease._ended or loan.lease.done())
-            loan.endings.append(went_well)
+            loan.endings.append(succeeded)
             loan.pushed |= use.moved
             if loan.num_readers:
                 is_over = len(loan.endings) == loan.num_readers
             else:
-                is_over = not went_well or loan.pushed == LAYERS
+                is_over = not succeeded or loan.pushed == LAYERS
             if is_over:
                 self.end_loan(loan, all(loan.endings))
 
     @precondition(lambda self: self.reused)
     @rule(target=loans, num_readers=st.integers(0, 2), layers=some_layers)
     def lease_and_claim(self, num_readers, layers):
-        block, stamp = self.reused.pop(), len(self.every_loan) + 1
+        block, stamp = self.reused.pop(), len(self.all_loans) + 1
         if num_readers:
             fill(self.holder.cache, block, stamp)
             lease = self.holder.lend([block], SPEC.block_size, num_readers=num_readers)
         else:
             lease = self.holder.expect([block], SPEC.block_size)
         self.holder.cache.release([block])
-        self.every_loan.append(loan := Loan(lease, block, stamp, num_readers))
+        self.all_loans.append(loan := ModelLease(lease, block, stamp, num_readers))
         self.claim(loan, layers)
         return loan
 
@@ -114,7 +114,7 @@ class Leasing(RuleBasedStateMachine):
         claim, (block,) = self.mover.claim(loan.lease.ticket), self.mover.cache.allocate(1)
         fill(self.mover.cache, block, 0 if loan.num_readers else loan.stamp)
         eventually(lambda: claim._state._id in loan.lease._attached or loan.lease.done())
-        self.uses.append(Use(claim, loan, block))
+        self.uses.append(ModelClaim(claim, loan, block))
         self.move(-1, layers)
 
     @while_claimed
@@ -122,7 +122,7 @@ class Leasing(RuleBasedStateMachine):
     def move(self, index, layers):
         use = self.uses[index % len(self.uses)]
         if use.loan.num_readers:
-            use.claim.pull([use.block], layers)  # and it may be under way when the lease ends
+            use.claim.pull([use.block], layers)  # and it may still run when the lease ends
         elif use.loan.has_succeeded is None:
             use.claim.push([use.block], layers)
             use.claim.wait()
@@ -130,7 +130,7 @@ class Leasing(RuleBasedStateMachine):
             with pytest.raises(LeaseLostError):
                 use.claim.push([use.block], layers)
                 use.claim.wait()
-            self.end_use(use, went_well=False)
+            self.end_use(use, succeeded=False)
         use.moved |= layers
 
     @while_claimed
@@ -143,17 +143,17 @@ class Leasing(RuleBasedStateMachine):
         else:
             use.claim.finish()
             assert holds(self.mover.cache, use.block, use.loan.stamp, use.moved)
-        self.end_use(use, went_well=True)
+        self.end_use(use, succeeded=True)
 
     @while_claimed
     @rule(index=indices)
-    def give_up(self, index):
+    def abort_claim(self, index):
         use = self.uses[index % len(self.uses)]
         use.claim.abort()
-        self.end_use(use, went_well=False)
+        self.end_use(use, succeeded=False)
 
     @rule(loan=loans, expires=st.booleans())
-    def take_back(self, loan, expires):
+    def end_lease(self, loan, expires):
         if expires:
             loan.lease._attached.clear()
             loan.lease._expires_at = 0
@@ -164,8 +164,8 @@ class Leasing(RuleBasedStateMachine):
 
     @while_claimed
     @rule(index=indices)
-    def take_back_just_before_the_finish(self, index):
-        self.take_back(self.uses[index % len(self.uses)].loan, expires=False)
+    def abort_lease_just_before_the_finish(self, index):
+        self.end_lease(self.uses[index % len(self.uses)].loan, expires=False)
         self.finish(index)
 
     @while_claimed
@@ -175,19 +175,19 @@ class Leasing(RuleBasedStateMachine):
         self.mover._endpoint.close()
         for use in list(self.uses):
             use.claim.abort()
-            self.end_use(use, went_well=False)
+            self.end_use(use, succeeded=False)
         self.mover.close()
         self.mover = self.courier(100)
 
     @invariant()
     def each_lease_has_its_outcome(self):
-        for loan in self.every_loan:
+        for loan in self.all_loans:
             outcome = loan.lease.error() is None if loan.lease.done() else None
             assert outcome == loan.has_succeeded
 
     @invariant()
     def each_block_has_one_owner(self):
-        lent = [loan.block for loan in self.every_loan if loan.has_succeeded is None]
+        lent = [loan.block for loan in self.all_loans if loan.has_succeeded is None]
         assert sorted(lent + self.reused) == list(range(NUM_BLOCKS))
         assert all(self.holder.cache.references(block) == 1 for block in range(NUM_BLOCKS))
         assert all(holds(self.holder.cache, block, REUSED) for block in self.reused)
@@ -195,5 +195,5 @@ class Leasing(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("transport", ["auto", "zmq"])
-def test_leases_end_as_the_model_says_and_give_every_block_back(transport):
+def test_leases_end_as_the_model_says_and_release_every_block(transport):
     run(type("Leasing", (Leasing,), {"transport": transport}), 12, num_steps=25)

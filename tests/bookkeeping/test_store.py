@@ -1,4 +1,4 @@
-"""The pool's store and index, beside a model of plain lists that searches for everything."""
+"""Compares the pool's store and index with a slow model made of plain lists."""
 
 from dataclasses import dataclass, field
 
@@ -34,7 +34,7 @@ class Held:
     drafts: list[int] = field(default_factory=list)  # positions
 
 
-class Keeping(RuleBasedStateMachine):
+class StoreMachine(RuleBasedStateMachine):
     """The store chooses offsets, and unless it is LRU, victims. The model checks each choice."""
 
     policy = ""
@@ -59,7 +59,7 @@ class Keeping(RuleBasedStateMachine):
         return "." * len(Value(b"", nbytes, 0).cells) in picture
 
     @initialize(num_rounds=st.sampled_from([0, 40]))
-    def give_the_policy_a_past(self, num_rounds):
+    def warm_up_the_policy(self, num_rounds):
         for number in range(num_rounds):
             self.put([bytes([n % 12]) * 16 for n in range(number, 4 + number)], "ann", ALIGNMENT)
 
@@ -103,7 +103,7 @@ class Keeping(RuleBasedStateMachine):
 
     @rule(held=helds)
     def release(self, held):
-        """Twice is harmless. A chain is queued from its end, so that its head leaves last."""
+        """Idempotent. A chain is queued from its end, so its first block is evicted last."""
         self.store.release(held.hold)
         if held in self.holding:
             self.holding.remove(held)
@@ -136,7 +136,7 @@ class Keeping(RuleBasedStateMachine):
         entries = self.store.index.entries.values()
         assert set(map(place, entries)) == set(map(place, self.stored.values()))
         for held in self.holding:
-            assert list(map(place, held.hold.places)) == list(map(place, held.values))
+            assert list(map(place, held.hold.entries)) == list(map(place, held.values))
 
     @invariant()
     def no_two_overlap_and_the_accounts_are_exact(self):
@@ -148,4 +148,4 @@ class Keeping(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_the_store_evicts_only_what_it_must_and_never_what_is_held(policy):
-    run(type("Keeping", (Keeping,), {"policy": policy}), 30)
+    run(type("StoreMachine", (StoreMachine,), {"policy": policy}), 30)

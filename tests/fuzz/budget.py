@@ -1,4 +1,4 @@
-"""Caps on the processor time and the memory of a piece of code. Load on the host moves neither."""
+"""Limits on the CPU time and the memory of a piece of code. The host's load affects neither."""
 
 import resource
 import signal
@@ -10,7 +10,7 @@ from hixl.base.units import MiB
 
 
 class OverBudget(BaseException):
-    """Not an `Exception`, so that no reader takes it for a fault in its input."""
+    """Not an `Exception`, so that no parser catches it as an error in its input."""
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""How hard the fuzzer and the state machines try, and where their chance begins."""
+"""How many cases the fuzzer and the state machines try, and their random seed."""
 
 import os
 

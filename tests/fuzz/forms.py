@@ -41,8 +41,8 @@ def with_length(form):
     return Form(load, dump)
 
 
-def sealed(prefix=b""):
-    """With a checksum that is right again, as a faulty writer would give it."""
+def with_checksum(prefix=b""):
+    """MessagePack whose checksum is recomputed after a change, as a faulty writer would do."""
 
     def dump(tree):
         body = msgpack.packb(tree)

@@ -28,7 +28,7 @@ from tests.hixl.transport.channels import GREETING, READY, frame, receive, until
 
 
 def zmtp_frames(folder):
-    """Whatever comes, no message is longer than its limit or than what was sent."""
+    """For any input, no message is longer than its limit or than what was sent."""
     with closing(Transport.tcp(1000, 0).listen(LOOPBACK, 0)) as listener:
 
         def read(data):
@@ -59,28 +59,28 @@ def num_bytes_in(channel):
 
 
 @contextmanager
-def asking_an_engine():
+def engine_client():
     """Each request is answered, and nothing beside the region is touched."""
     memory = np.zeros(300, "u1")
-    with hixl.Engine() as engine, zmq.Context() as context, context.socket(zmq.DEALER) as line:
+    with hixl.Engine() as engine, zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
         region = engine.register(memory[100:200], name="name")
-        line.linger, line.rcvtimeo = 0, 60_000
-        line.connect(f"tcp://{engine.address}")
+        dealer.linger, dealer.rcvtimeo = 0, 60_000
+        dealer.connect(f"tcp://{engine.address}")
 
-        def ask(*frames):
-            line.send_multipart(frames)
-            answer = line.recv_multipart()
+        def request(*frames):
+            dealer.send_multipart(frames)
+            answer = dealer.recv_multipart()
             assert not memory[:100].any() and not memory[200:].any()
             return answer
 
-        yield ask, messages.Descriptor.decode(region.descriptor)
+        yield request, messages.Descriptor.decode(region.descriptor)
 
 
 def engine_controls(folder):
-    with asking_an_engine() as (ask, descriptor):
+    with engine_client() as (request, descriptor):
 
         def read(data):
-            _, answer = ask(*wire.control(data[: messages.MAX_PAYLOAD_BYTES]))
+            _, answer = request(*wire.control(data[: messages.MAX_PAYLOAD_BYTES]))
             if isinstance(answer := messages.CODEC.decode(answer), messages.Refused):
                 raise hixl.UsageError(answer.reason)
 
@@ -91,10 +91,10 @@ def engine_controls(folder):
 
 
 def engine_transfers(folder):
-    with asking_an_engine() as (ask, descriptor):
+    with engine_client() as (request, descriptor):
 
         def read(data):
-            header, *_ = ask(data[:16_000], *[b"\xff" * 7] * data.startswith(b"\2"))
+            header, *_ = request(data[:16_000], *[b"\xff" * 7] * data.startswith(b"\2"))
             if (code := wire.verdict_of(header)) is not ReplyCode.ACCEPTED:
                 raise hixl.UsageError(code.name)
 
@@ -104,7 +104,7 @@ def engine_transfers(folder):
 
 
 @contextmanager
-def rank_with_a_false_peer(session):
+def rank_with_a_fake_peer(session):
     """Rank 1's operations, and a bare channel on which the test plays rank 0."""
     with ExitStack() as stack:
         group, transport = Group(session, "fuzzed", [0], 60), Transport.tcp(1 << 20, 0)
@@ -125,7 +125,7 @@ def rank_with_a_false_peer(session):
 
 
 def messages_of_a_peer(folder):
-    """With a send and two receives under way, nothing beside the receives' arrays is touched."""
+    """With a send and two receives pending, nothing beside the receives' arrays is touched."""
     eager, envelope, loan, pull, copying, data, refund, retract, refuse = range(9)
 
     def header(kind, id, tag=0, number=0, dtype=b""):
@@ -133,7 +133,7 @@ def messages_of_a_peer(folder):
 
     def read(mutant):
         memory = np.zeros(300, "u1")
-        with rank_with_a_false_peer(line.session) as (rank, peer):
+        with rank_with_a_fake_peer(world.session) as (rank, peer):
             works = [
                 rank.send(np.zeros(200_000, "u1"), 0),
                 rank.recv(memory[100:108], 0, 1),
@@ -153,5 +153,5 @@ def messages_of_a_peer(folder):
         *(header(pull, 0, 0, 1000), header(refund, 0, 0, 100), header(retract, 7, 2)),
         *(header(refuse, 0), header(copying, 0)),
     ]
-    with closing(Line.for_world(Settings())) as line:
+    with closing(Line.for_world(Settings())) as world:
         yield Parser(samples, read, error=())

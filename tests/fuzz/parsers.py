@@ -1,8 +1,8 @@
 """Every parser, with valid samples. To fuzz a new one, add a function here, and a row at the end.
 
 A function is given an empty folder, and yields a `Parser`. Its `read` goes on to use what was
-parsed, since a value is valid only if its users can cope. Descriptors and tickets are decoded and
-no more, so no address that chance has made is ever dialled.
+parsed, since a value is valid only if its users can cope. Descriptors and tickets are only
+decoded, so the fuzzer never connects to a randomly generated address.
 """
 
 import asyncio
@@ -44,6 +44,7 @@ from hixl.weights import Publisher
 from hixl.weights.manifest import Manifest, Source
 from kvpool.handover import messages as handover
 from kvpool.handover.messages import Ticket
+from kvpool.paged.cache import memory_of
 from kvpool.paged.reshard import plan
 from kvpool.paged.spec import check_compatible
 from kvpool.pool import messages as pool_messages
@@ -61,17 +62,22 @@ from tests.support import ROOT, eventually
 
 
 def _text(data):
-    return data.decode(errors="surrogateescape")  # as arguments and variables come
+    return data.decode(errors="surrogateescape")  # as Python decodes arguments and variables
 
 
 # Messages.
 
 
 def _codecs():
-    for package in ("hixl", "collectives", "kvpool", "launcher"):
-        for path in sorted((ROOT / package).rglob("*.py")):
-            for name in re.findall(r"^(\w+) = Codec\(", path.read_text(), re.MULTILINE):
-                yield ".".join(path.relative_to(ROOT).with_suffix("").parts), name
+    """Find the module and name of each `Codec`, by searching the source."""
+    found = [
+        (".".join(path.relative_to(ROOT).with_suffix("").parts), name)
+        for package in ("hixl", "collectives", "kvpool", "launcher")
+        for path in sorted((ROOT / package).rglob("*.py"))
+        for name in re.findall(r"^(\w+) = Codec\(", path.read_text(), re.MULTILINE)
+    ]
+    assert found, "the search found no codec, so none would be fuzzed"
+    return found
 
 
 def _example(annotation):
@@ -114,17 +120,17 @@ def _no_handler_bug():
 
 def pool_requests(folder):
     """Whatever a client sends between a reservation and its commit, it leaves nothing pinned."""
-    said, keys = pool_messages, bytes(range(32))
-    reserve = partial(said.Reserve, keys=keys, sizes=said.pack([100, 1000]), version=bytes(8))
+    kinds, keys = pool_messages, bytes(range(32))
+    reserve = partial(kinds.Reserve, keys=keys, sizes=kinds.pack([100, 1000]), version=bytes(8))
 
     def read(data):
         with _no_handler_bug():
-            client = rpc.BlockingConnection(said.socket_name(pool.address), "the pool", 60)
-            client.call(said.Contains(b""), 60)
+            client = rpc.BlockingConnection(kinds.socket_name(pool.address), "the pool", 60)
+            client.call(kinds.Contains(b""), 60)
             client.notify(reserve(1))
             client._socket.send(data[: 100 * KiB], ())
             with suppress(hixl.HixlError):
-                client.call(said.Commit(1), 60)
+                client.call(kinds.Commit(1), 60)
             del client
             eventually(lambda: not pool._parts[0].store._holds)
         store = pool._parts[0].store
@@ -133,9 +139,9 @@ def pool_requests(folder):
         assert store.used_bytes == sum(-(-size // 64) * 64 for size in sizes)
 
     frames = _frames(
-        *(kind(keys) for kind in (said.Lookup, said.Contains, said.Remove)),
-        *(said.Pin(2, keys), reserve(2), said.Commit(1), said.Release(1)),
-        said.Invalidate(bytes(8)),
+        *(kind(keys) for kind in (kinds.Lookup, kinds.Contains, kinds.Remove)),
+        *(kinds.Pin(2, keys), reserve(2), kinds.Commit(1), kinds.Release(1)),
+        kinds.Invalidate(bytes(8)),
     )
     frames += [encode((kind, 1, ("UsageError", ""))) for kind in ("cancel", "error", "close")]
     with kvpool.Pool(4 * KiB) as pool:
@@ -143,8 +149,8 @@ def pool_requests(folder):
 
 
 def coordinator_requests(folder):
-    """Whatever one party sends, the coordinator goes on serving the next."""
-    said, settings = control, Settings(secret="a secret for the fuzzer")
+    """Whatever one client sends, the coordinator still serves the next."""
+    kinds, settings = control, Settings(secret="a secret for the fuzzer")
 
     def read(data):
         with (
@@ -153,15 +159,19 @@ def coordinator_requests(folder):
             closing(Network(coordinator.address, settings)) as network,
         ):
             with closing(control_session.Session(network, -1, 60, local_ranks=[0, 1])) as sender:
-                sender.send(said.Gather("key", (-1, 0), b""))
+                sender.send(kinds.Gather("key", (-1, 0), b""))
                 sender._coordinator._socket.send(data, ())
-            with closing(control_session.Session(network, -2, 60)) as witness:
-                assert witness.gather(said.Gather("own", (-2,), b"!"), 60).values == (b"!",)
+            with closing(control_session.Session(network, -2, 60)) as other:
+                assert other.gather(kinds.Gather("own", (-2,), b"!"), 60).values == (b"!",)
 
     frames = _frames(
-        *(said.Gather("key", (-1, 0), b"value"), said.Withdraw("key"), said.FailureCauses((0, 1))),
-        *(said.Forward((-1, 0), said.NOTICES.encode(said.Probe(1))), said.GetTime()),
-        *(said.Exited(0, 1, 3, "exited", "output", True), said.Leave("OSError")),
+        *(
+            kinds.Gather("key", (-1, 0), b"value"),
+            kinds.Withdraw("key"),
+            kinds.FailureCauses((0, 1)),
+        ),
+        *(kinds.Forward((-1, 0), kinds.NOTICES.encode(kinds.Probe(1))), kinds.GetTime()),
+        *(kinds.Exited(0, 1, 3, "exited", "output", True), kinds.Leave("OSError")),
     )
     yield Parser(frames, read, forms.MSGPACK, error=())
 
@@ -219,7 +229,7 @@ def buffer_handle(folder):
         return array.dtype, array.shape, array.tobytes()
 
     buffers = [hixl.current_device().zeros(shape, "f4") for shape in ((2, 3), (0, 4), ())]
-    yield Parser([each.export() for each in buffers], read, forms.sealed(), _STALE, True)
+    yield Parser([each.export() for each in buffers], read, forms.with_checksum(), _STALE, True)
 
 
 def event_handle(folder):
@@ -227,7 +237,7 @@ def event_handle(folder):
         return hixl.open_event(data).done()
 
     event = hixl.Event()
-    yield Parser([event.export()], read, forms.sealed(b"event"), _STALE, True)
+    yield Parser([event.export()], read, forms.with_checksum(b"event"), _STALE, True)
 
 
 def descriptor(folder):
@@ -236,21 +246,21 @@ def descriptor(folder):
         return found, str(found.address), found.address.is_loopback
 
     samples = [Descriptor(ip, 4000, bytes(16), 7).encode() for ip in ("127.0.0.1", "::1")]
-    yield Parser(samples, read, forms.sealed(), has_checksum=True)
+    yield Parser(samples, read, forms.with_checksum(), has_checksum=True)
 
 
 def ticket(folder):
     def read(data):
         found = Ticket.decode(data)
         check_compatible(SPEC, (there := found.side()).spec)
-        here, tokens = cache._side(blocks, found.stop), range(found.start, found.stop)
+        here, tokens = memory_of(cache).side(blocks, found.stop), range(found.start, found.stop)
         moves = plan(here, there, tokens, there.spec.heads, range(SPEC.num_layers))
         return found, [found.regions[move.there_span] for move in moves]
 
     cache, blocks = scattered(SPEC, 40)
     with kvpool.Courier(cache) as courier:
         samples = [courier.lend(blocks, 40).ticket, courier.expect(blocks, 40, start=3).ticket]
-    yield Parser(samples, read, forms.sealed(), has_checksum=True)
+    yield Parser(samples, read, forms.with_checksum(), has_checksum=True)
 
 
 # Files.
@@ -295,9 +305,9 @@ def checkpoint(name, folder):
 
 
 def disk_block(folder):
-    entry, room = Entry(bytes(16), 100, 0, bytes(8)), np.arange(100, dtype="u1")
+    entry, out = Entry(bytes(16), 100, 0, bytes(8)), np.arange(100, dtype="u1")
     disk = Disk(folder, 1 << 20, lambda _: None)
-    disk.write(entry, room)
+    disk.write(entry, out)
     disk.close()
     (path,) = folder.glob("00/*")
 
@@ -306,8 +316,8 @@ def disk_block(folder):
         disk = Disk(folder, 1 << 20, lambda _: None)
         try:
             stored = disk.index.entries.get(entry.key)
-            if stored and disk.read(stored, room := np.empty(stored.nbytes, "u1")):
-                return room.tobytes()
+            if stored and disk.read(stored, out := np.empty(stored.nbytes, "u1")):
+                return out.tobytes()
         finally:
             disk.close()
         raise KeyError("a miss")
@@ -345,9 +355,9 @@ def _diagnose_with(victim, folder, data):
         export_timeline(victim, output=os.devnull)
 
 
-def own_dump(trouble, folder):
+def own_dump(fault, folder):
     """Of a job that ends in a hang, with a sample of each optional part."""
-    simulate(folder, 8, 48, trouble)
+    simulate(folder, 8, 48, fault)
     for path in sorted(folder.iterdir())[1:]:
         dump = dumps.decode(path.read_bytes())
         dump.operations = dump.operations.copy()
@@ -419,7 +429,7 @@ def settings(folder):
 _MESSAGES = [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]
 _TABLES = [name for name in sources.FORMS if name not in ("json", "phases", "log")]
 
-# Each with its number of mutants in the tests. Those that cost more get fewer.
+# Each parser with its number of mutants in the tests. Slow parsers get fewer.
 PARSERS = {
     **{".".join(each): (200, partial(encoded_values, *each)) for each in _codecs()},
     "ZMTP frames": (500, links.zmtp_frames),

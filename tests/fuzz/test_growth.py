@@ -121,8 +121,8 @@ def cycle_blocks(n):
 def cancel_sends(n):
     """Cancel in reverse order, which searches the sender's queue and the unmatched sends."""
     settings = Settings(world_size=1)
-    with closing(line := Line.for_world(settings)):
-        comm, data = Communicator(line.session, settings, "world", [0]), bytes(20_000)
+    with closing(world := Line.for_world(settings)):
+        comm, data = Communicator(world.session, settings, "world", [0]), bytes(20_000)
         sends = [comm.nonblocking.send(data, 0) for _ in range(n)]
         assert all(send._task.cancel() for send in reversed(sends))
         assert all(caught(send.wait) for send in sends)

@@ -1,4 +1,4 @@
-"""Whatever a parser is given, it soon gives a valid value or its own typed error."""
+"""For any input, a parser quickly returns a valid value or raises its own typed error."""
 
 import random
 from contextlib import contextmanager, suppress
@@ -12,7 +12,7 @@ from tests.fuzz.parsers import PARSERS
 
 
 def mutant_of(sample, form, rng):
-    """Also says whether it was written anew, and so has a valid checksum."""
+    """Return a mutant, and whether it was encoded again and so has a valid checksum."""
     num_changes = rng.choice([1, 1, 2, 4])
     if form and rng.random() < 0.6:
         tree = form.load(sample)

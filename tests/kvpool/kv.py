@@ -1,4 +1,4 @@
-"""A sequence's KV as one dense array, and the slow way into and out of any cache."""
+"""Reference code: a sequence's KV as one dense array, and slow copies to and from any cache."""
 
 import numpy as np
 
@@ -8,8 +8,8 @@ from kvpool import CacheSpec, PagedCache
 SPEC = CacheSpec(num_layers=3, num_heads=4, head_size=8, model="m")
 
 
-def truth(spec, num_tokens, seed=0):
-    """[layer, part, token, head, dim], over all ranks' heads."""
+def dense_kv(spec, num_tokens, seed=0):
+    """Random KV of shape [layer, part, token, head, dim], with the heads of all ranks."""
     shape = spec.num_layers, spec.num_parts, num_tokens, spec.num_heads, spec.head_size
     return np.random.default_rng(seed).integers(1, 200, shape).astype(as_dtype(spec.dtype))
 
@@ -19,7 +19,7 @@ def share(spec, whole):
 
 
 def scattered(spec, num_tokens, seed=0):
-    """A cache, and blocks for the tokens in no particular order."""
+    """Return a new cache, and shuffled blocks for the tokens."""
     count = spec.blocks_for(num_tokens)
     cache = PagedCache(spec, 2 * count + 1)
     blocks = np.random.default_rng(seed).permutation(cache.allocate(cache.num_blocks)).tolist()

@@ -1,4 +1,4 @@
-"""The toy model computed the slow way, and toys that go wrong on purpose."""
+"""A slow reference for the toy model, and variants of that model with injected faults."""
 
 import os
 import signal
@@ -10,12 +10,12 @@ import numpy as np
 from kvpool import Claim
 from kvpool.serving import toy
 
-FATAL, FAULTY = 254, 255  # tokens that a prompt begins with
+FATAL, FAULTY = 254, 255  # a prompt that begins with one of these kills or fails `Slow`
 
 
 @cache
 def generate(prompt, count):
-    """Greedy, in one process, with no cache at all."""
+    """Decode greedily, in one process and with no KV cache."""
     model, tokens = toy.Toy(), list(prompt)
     for _ in range(count):
         state, positions = model.embedding[tokens], np.arange(len(tokens))
@@ -41,7 +41,7 @@ def generate(prompt, count):
 
 
 class Slow(toy.Toy):
-    """So that a test can act while a request runs. Some prompts make it fail, or die."""
+    """Slow enough for a test to act while a request runs. Some prompts make it raise or die."""
 
     def forward(self, cache, steps, on_layer):
         if len(steps[0].tokens) > 1 and steps[0].tokens[0] == FATAL:
@@ -57,7 +57,7 @@ def die():
 
 
 def sabotaged():
-    """SABOTAGE names what the first worker to reach the middle of a hand-over does there."""
+    """Load a model, and inject the fault that SABOTAGE names into the middle of a hand-over."""
     act, move = os.environ["SABOTAGE"], Claim._move
 
     def move_in_halves(claim, pushes, blocks, layers, start):

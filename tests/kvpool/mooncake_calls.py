@@ -1,4 +1,4 @@
-"""One list of calls, for Mooncake's classes or for ours. It prints what each gave."""
+"""Makes the same calls on Mooncake's classes or on ours, and prints each result."""
 
 import hashlib
 import json
@@ -32,7 +32,7 @@ def digest(*arrays):
 
 
 def peer(library):
-    """Holds two regions and the store's memory. For each line it reads, it says what they hold."""
+    """Own two regions and the store's memory. For each input line, print the regions' digest."""
     TransferEngine, Store, _ = classes(library)
     engine, store, regions = TransferEngine(), Store(), [noise(n, 256 * KiB) for n in (1, 2)]
     starts = [each.ctypes.data for each in regions]
@@ -155,16 +155,16 @@ def main(library):
             other := subprocess.Popen([sys.executable, __file__, library, "peer"], **pipes)
         )
 
-        def hear():
+        def read_reply():
             return json.loads(next(line for line in other.stdout if line.startswith("= "))[1:])
 
         def theirs():
             print(file=other.stdin, flush=True)
-            return hear()
+            return read_reply()
 
         engine = TransferEngine()
         for result in chain(
-            transfers(engine, *hear(), theirs), storing(Store(), ReplicateConfig())
+            transfers(engine, *read_reply(), theirs), storing(Store(), ReplicateConfig())
         ):
             print("=", json.dumps(result), flush=True)
     finally:

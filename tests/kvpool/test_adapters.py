@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import hixl
 import kvpool
 from kvpool.mooncake import MooncakeDistributedStore, TransferEngine
 from kvpool.pool.strided import StridedBlocks
@@ -64,7 +65,7 @@ def test_an_engine_follows_what_its_peer_registers(monkeypatch, transport):
     ours.close()
 
 
-def test_a_store_outlives_the_one_that_held_its_pool_and_says_when_it_is_full():
+def test_a_store_replaces_a_closed_pool_and_reports_a_full_one():
     master, stores = secrets.token_hex(8), [MooncakeDistributedStore() for _ in range(3)]
     assert stores[0].setup_dummy(0, 0, master) < 0 and stores[0].batch_is_exist(["a"])[0] < 0
     for store, tenant in zip(stores, "xxy", strict=True):
@@ -77,6 +78,14 @@ def test_a_store_outlives_the_one_that_held_its_pool_and_says_when_it_is_full():
     assert [each.close() for each in stores] == [0, 0, 0]
 
 
+def test_a_store_that_is_set_up_twice_still_closes_its_pool():
+    store, master = MooncakeDistributedStore(), secrets.token_hex(8)
+    config = {"global_segment_size": "1MB", "master_server_addr": master}
+    assert store.setup(config) == store.setup(config) == store.close() == 0
+    with pytest.raises(hixl.PeerLostError):
+        kvpool.connect(master)
+
+
 def layers_in(order, seed):
     """Three layers of [block, head, token, content], as views of one array with axes in `order`."""
     shape = dict(zip("LBHNC", (3, 6, 2, 4, 5), strict=True))
@@ -84,7 +93,7 @@ def layers_in(order, seed):
     return list(whole.transpose([order.index(axis) for axis in "LBHNC"]))
 
 
-def test_blocks_cross_between_caches_of_any_one_layout_and_of_no_other():
+def test_blocks_load_only_into_a_cache_with_the_same_layout():
     orders = ["".join(each) + "C" for each in permutations("LBHN")]
     with kvpool.Pool(1 << 20) as pool, kvpool.connect(pool.address) as client:
         for order in orders:

@@ -17,7 +17,7 @@ from tests.support import HIXL, MODEL, ROOT, eventually, fetch_model, hixl, is_g
 SLOW = "tests.kvpool.models:Slow"
 pytestmark = [
     pytest.mark.xdist_group("api"),
-    pytest.mark.filterwarnings("ignore:deprecated"),  # the client says so of completions
+    pytest.mark.filterwarnings("ignore:deprecated"),  # the client deprecates completions
 ]
 
 
@@ -57,7 +57,7 @@ def text_after(prompt, count):
     return bytes(generate(tuple(prompt.encode()), count)).decode(errors="replace")
 
 
-def test_completions_are_the_models_whole_or_streamed(client):
+def test_completions_match_the_model_whether_streamed_or_not(client):
     options, expected = (
         {"model": SLOW, "temperature": 0, "max_tokens": 20},
         text_after("x" * 40, 20),
@@ -78,7 +78,7 @@ def test_completions_are_the_models_whole_or_streamed(client):
     assert (choice.text, choice.finish_reason) == (expected.partition(stop)[0], "stop")
 
 
-def test_chats_are_the_models_whole_or_streamed(client):
+def test_chats_match_the_model_whether_streamed_or_not(client):
     messages = [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]
     options = {"model": SLOW, "messages": messages, "max_completion_tokens": 12}
     expected = text_after("user: hi\nassistant: ", 12)
@@ -123,7 +123,7 @@ def test_a_bad_request_gets_a_proper_error(client, change, status, cause):
     assert raised.value.status_code == status and cause in raised.value.response.text
 
 
-def test_a_full_queue_is_a_429_and_clients_that_leave_free_their_blocks(client):
+def test_a_full_queue_is_a_429_and_clients_that_disconnect_free_their_blocks(client):
     def num_held():
         return sum(each["num_requests"] for each in workers(client)), sum(
             each["used_blocks"] for each in workers(client)
@@ -163,7 +163,7 @@ def test_a_worker_joins_from_the_shell(client, monkeypatch):
     ("stops", "expected"),
     [([], "añ€b ab!"), (["ab!", "zz"], "añ€b "), (["ab?"], "añ€b ab!"), (["€"], "añ")],
 )
-def test_text_never_comes_as_half_a_character_or_the_start_of_a_stop(stops, expected):
+def test_streamed_text_holds_back_partial_characters_and_stop_strings(stops, expected):
     stream, pieces = TextStream(Bytes(), list("é".encode()), stops), []
     for token in "añ€b ab!".encode():
         pieces.append("" if stream.has_stopped else stream.add(token))

@@ -164,10 +164,10 @@ def test_a_put_restores_what_only_the_disk_has_evicted(tmp_path):
 
 
 def test_no_name_of_a_value_is_interned(tmp_path, monkeypatch):
-    """Python 3.12 keeps such a string for ever, and `pathlib` interns every part of a path."""
+    """Python 3.12 keeps an interned string forever, and `pathlib` interns every part of a path."""
     with Pool(4 * KiB, disk=tmp_path / "d", disk_bytes=15 * 4 * KiB) as pool:
         client, interned = connect(pool.address), []
-        put(client, ["first"])  # for which the pool asks the host for memory
+        put(client, ["first"])  # the first put checks the host's memory, which uses pathlib
         monkeypatch.setattr(sys, "intern", lambda text: interned.append(text) or text)
         assert all(put(client, [key])[0] for key in KEYS) and get(client, KEYS[5:6]) == [True]
         assert not interned

@@ -17,7 +17,7 @@ KEYS = list("abcdef")
 
 @pytest.fixture(params=["embedded", "redis"])
 def directory(request, start_process, tmp_path):
-    """Its `where`, and a way to kill it and to start it again, empty."""
+    """A directory with its address in `where`. It can be killed, and started again empty."""
     with ExitStack() as stack:
         listen = f"127.0.0.1:{stack.enter_context(reserved_port()).getsockname()[1]}"
 
@@ -47,8 +47,8 @@ def directory(request, start_process, tmp_path):
 
 
 @pytest.fixture
-def far(start_process, directory):
-    """Starts a pool in another process, and gives that and a client of it."""
+def start_remote(start_process, directory):
+    """A function that starts a pool in a new process, and returns the process and a client."""
 
     def start(**options):
         process = start_process(HIXL_TRANSPORT="zmq")
@@ -59,56 +59,56 @@ def far(start_process, directory):
 
 
 @pytest.fixture
-def near(directory):
+def local(directory):
     with Pool(MiB, listen=ANY, directory=directory.where) as pool:
         yield connect(pool.address)
 
 
-def test_a_prefix_is_gathered_from_several_pools_and_their_disks(near, far, tmp_path):
+def test_a_prefix_is_gathered_from_several_pools_and_their_disks(local, start_remote, tmp_path):
     (_, first), (_, second) = (
-        far(),
-        far(capacity_bytes=2048, disk=str(tmp_path / "d"), disk_bytes=MiB),
+        start_remote(),
+        start_remote(capacity_bytes=2048, disk=str(tmp_path / "d"), disk_bytes=MiB),
     )
     (
-        put(near, KEYS[:1]),
+        put(local, KEYS[:1]),
         put(first, KEYS[1:3], version=1),
         put(second, KEYS[3:5]),
         put(second, ["x", "y"]),
     )
-    eventually(lambda: near.lookup(KEYS) == 5)
-    assert get(near, KEYS) == [True] * 5 + [False] and near.stats()["remote_hits"] == 4
-    assert get(near, KEYS) == [True] * 5 + [False] and near.stats()["remote_hits"] == 4
+    eventually(lambda: local.lookup(KEYS) == 5)
+    assert get(local, KEYS) == [True] * 5 + [False] and local.stats()["remote_hits"] == 4
+    assert get(local, KEYS) == [True] * 5 + [False] and local.stats()["remote_hits"] == 4
     assert first.stats()["pinned_bytes"] == 0
 
-    assert near.invalidate(1) == 2 and near.remove(KEYS[3:4]) == [True]
-    for client in (near, first, second):
+    assert local.invalidate(1) == 2 and local.remove(KEYS[3:4]) == [True]
+    for client in (local, first, second):
         assert get(client, KEYS[1:4]) == [False] * 3
-    eventually(lambda: near.lookup(KEYS) == 1)
+    eventually(lambda: local.lookup(KEYS) == 1)
 
 
 @pytest.mark.parametrize("fault", ["kill", "pause"])
-def test_losing_a_pool_costs_only_its_values(near, far, fault):
-    (doomed, first), (_, second) = far(), far()
+def test_losing_a_pool_costs_only_its_values(local, start_remote, fault):
+    (failing, first), (_, second) = start_remote(), start_remote()
     put(first, KEYS[:4]), put(second, KEYS[2:5])
-    eventually(lambda: near.lookup(KEYS) == 5 and first.lookup(KEYS) == 5)
-    getattr(doomed, fault)()
-    assert get(near, KEYS) == [False, False, True, True, True, False]
-    assert near.lookup(KEYS) == 0 and near.stats()["used_bytes"] == 3 * 1024
+    eventually(lambda: local.lookup(KEYS) == 5 and first.lookup(KEYS) == 5)
+    getattr(failing, fault)()
+    assert get(local, KEYS) == [False, False, True, True, True, False]
+    assert local.lookup(KEYS) == 0 and local.stats()["used_bytes"] == 3 * 1024
 
 
-def test_a_restarted_directory_fills_again_by_itself(near, far, directory):
-    _, other = far()
+def test_a_restarted_directory_fills_again_by_itself(local, start_remote, directory):
+    _, other = start_remote()
     put(other, KEYS[:3])
-    eventually(lambda: near.lookup(KEYS) == 3)
+    eventually(lambda: local.lookup(KEYS) == 3)
     directory.kill()
-    assert get(near, KEYS) == [False] * 6 and put(other, KEYS[3:]) == [True] * 3
+    assert get(local, KEYS) == [False] * 6 and put(other, KEYS[3:]) == [True] * 3
     directory.start()
-    eventually(lambda: near.lookup(KEYS) == 6)
-    assert get(near, KEYS) == [True] * 6
+    eventually(lambda: local.lookup(KEYS) == 6)
+    assert get(local, KEYS) == [True] * 6
 
 
-def test_a_value_whose_pin_ended_during_the_read_is_a_miss(near, far):
-    holder, other = far()
+def test_a_value_whose_pin_ended_during_the_read_is_a_miss(local, start_remote):
+    holder, other = start_remote()
     holder.run("""
         from kvpool.pool.holds import Holds
         add = Holds.add
@@ -119,8 +119,8 @@ def test_a_value_whose_pin_ended_during_the_read_is_a_miss(near, far):
         Holds.add = add_and_disconnect
     """)
     put(other, KEYS)
-    eventually(lambda: near.lookup(KEYS) == 6)
-    assert get(near, KEYS) == [False] * 6 and near.stats()["used_bytes"] == 0
+    eventually(lambda: local.lookup(KEYS) == 6)
+    assert get(local, KEYS) == [False] * 6 and local.stats()["used_bytes"] == 0
 
 
 def test_pools_of_two_hosts_share_values_only_with_the_secret(hosts, start_process):
@@ -136,7 +136,7 @@ def test_pools_of_two_hosts_share_values_only_with_the_secret(hosts, start_proce
         """)
         return process
 
-    first, second, intruder = (
+    first, second, outsider = (
         start(0),
         start(1),
         start(1, HIXL_SECRET="not the secret of this user"),
@@ -144,4 +144,4 @@ def test_pools_of_two_hosts_share_values_only_with_the_secret(hosts, start_proce
     first("put(client, ['a'], 1 << 20)"), second("put(client, ['b'], 1 << 20)")
     for process in (first, second):
         eventually(lambda: process("get(client, ['a', 'b'], 1 << 20)") == [True, True])  # noqa: B023
-    assert intruder("get(client, ['a', 'b'], 1 << 20)") == [False, False]
+    assert outsider("get(client, ['a', 'b'], 1 << 20)") == [False, False]

@@ -1,4 +1,4 @@
-"""Hand-overs: never wrong bytes, and never a leaked block."""
+"""A hand-over never delivers wrong bytes, and never leaks a block."""
 
 import asyncio
 import time
@@ -14,7 +14,8 @@ from hixl.base.work import join
 from hixl.engine.region import registration_of
 from kvpool import Courier, LeaseLostError, PagedCache
 from kvpool.handover.messages import Abandon, Attach, Finish
-from tests.kvpool.kv import SPEC, load, scattered, share, store, truth
+from kvpool.paged.cache import memory_of
+from tests.kvpool.kv import SPEC, dense_kv, load, scattered, share, store
 from tests.support import caught, eventually
 
 NUM_TOKENS = 37
@@ -22,9 +23,10 @@ BIG = replace(SPEC, num_layers=16, head_size=4096)  # 8 MiB a block
 OTHER_SIDE = """
     from tests.kvpool.kv import *
     from kvpool import CacheSpec
+    from kvpool.paged.cache import memory_of
     cache = kvpool.PagedCache({spec!r}, 4)
     blocks, courier = cache.allocate(4), kvpool.Courier(cache, **{options!r})
-    cache._spans[0].fill(1)
+    (memory := memory_of(cache).spans[0]).fill(1)
 """
 
 
@@ -35,7 +37,7 @@ def transport(request):
 
 @pytest.fixture
 def side(transport):
-    """Makes a courier, and blocks in its cache."""
+    """A function that returns a new courier, and blocks in its cache."""
     with ExitStack() as stack:
 
         def make(spec=SPEC, num_tokens=NUM_TOKENS, whole=None, **options):
@@ -73,8 +75,8 @@ PAIRS = {
 
 @pytest.mark.parametrize("mode", ["pull", "push"])
 @pytest.mark.parametrize(("sending", "receiving"), PAIRS.values(), ids=PAIRS)
-def test_kv_is_resharded_and_every_block_comes_back(side, mode, sending, receiving):
-    whole = truth(replace(SPEC, **sending), NUM_TOKENS)
+def test_kv_is_resharded_and_every_block_is_released(side, mode, sending, receiving):
+    whole = dense_kv(replace(SPEC, **sending), NUM_TOKENS)
     senders, receivers = (
         [
             side(replace(SPEC, **each, tp_rank=rank), whole=data)
@@ -102,9 +104,9 @@ def test_kv_is_resharded_and_every_block_comes_back(side, mode, sending, receivi
 
 
 def test_only_the_tokens_and_layers_that_are_asked_for_move(side):
-    whole = truth(SPEC, NUM_TOKENS)
-    (sender, its), (receiver, blocks) = side(whole=whole), side()
-    with receiver.claim(sender.lend(its, NUM_TOKENS).ticket) as claim:
+    whole = dense_kv(SPEC, NUM_TOKENS)
+    (sender, sender_blocks), (receiver, blocks) = side(whole=whole), side()
+    with receiver.claim(sender.lend(sender_blocks, NUM_TOKENS).ticket) as claim:
         claim.pull(blocks, [1], start=20)
     expected = np.zeros_like(whole)
     expected[1, :, 20:] = whole[1, :, 20:]
@@ -115,7 +117,7 @@ def test_only_the_tokens_and_layers_that_are_asked_for_move(side):
     for layers in ([0, 2], [1]):  # as two stages of a pipeline would
         assert not join(lease, 0.1)
         with sender.claim(lease.ticket) as claim:
-            claim.push(its, layers)
+            claim.push(sender_blocks, layers)
     lease.wait(20)
     expected[:, :, 3:20] = whole[:, :, 3:20]
     assert np.array_equal(load(receiver.cache, blocks, NUM_TOKENS), expected)
@@ -123,14 +125,14 @@ def test_only_the_tokens_and_layers_that_are_asked_for_move(side):
 
 def test_separate_tensors_of_the_caller_can_be_handed_over(side, transport):
     whole, tensors = (
-        truth(SPEC, NUM_TOKENS),
+        dense_kv(SPEC, NUM_TOKENS),
         [[np.zeros((3, 16, 4, 8), "f4") for _ in "kv"] for _ in "abc"],
     )
-    (sender, its), (last, blocks) = side(whole=whole), side()
+    (sender, sender_blocks), (last, blocks) = side(whole=whole), side()
     with Courier(PagedCache.adopt(SPEC, tensors), transport=transport) as middle:
         lease = middle.expect(mine := middle.cache.allocate(3), NUM_TOKENS)
         with sender.claim(lease.ticket) as claim:
-            claim.push(its)
+            claim.push(sender_blocks)
         lease.wait(20)
         with last.claim(middle.lend(mine, NUM_TOKENS).ticket) as claim:
             claim.pull(blocks)
@@ -142,8 +144,8 @@ def test_separate_tensors_of_the_caller_can_be_handed_over(side, transport):
     [{"dtype": "float16"}, {"model": "other"}, {"num_layers": 2}, {"head_size": 4}, {"tp_size": 2}],
 )
 def test_what_cannot_be_resharded_is_refused_showing_both(side, change):
-    (sender, its), (receiver, _) = side(replace(SPEC, **change)), side()
-    error = caught(receiver.claim, sender.lend(its, NUM_TOKENS).ticket)
+    (sender, sender_blocks), (receiver, _) = side(replace(SPEC, **change)), side()
+    error = caught(receiver.claim, sender.lend(sender_blocks, NUM_TOKENS).ticket)
     assert isinstance(error, hixl.MismatchError)
     assert str(SPEC) in str(error) and str(sender.cache.spec) in str(error)
 
@@ -167,9 +169,9 @@ def test_misuse_is_refused(side):
 
 
 def test_a_claim_keeps_a_lease_alive_and_without_one_it_expires(side):
-    (sender, its), (receiver, blocks) = side(lease_s=1), side()
-    kept, left = (sender.lend(its, NUM_TOKENS) for _ in range(2))
-    sender.cache.release(its)
+    (sender, sender_blocks), (receiver, blocks) = side(lease_s=1), side()
+    kept, left = (sender.lend(sender_blocks, NUM_TOKENS) for _ in range(2))
+    sender.cache.release(sender_blocks)
     with receiver.claim(kept.ticket) as claim:
         assert "expired" in str(caught(left.wait, 20))
         time.sleep(1)
@@ -182,9 +184,9 @@ def test_a_claim_keeps_a_lease_alive_and_without_one_it_expires(side):
     assert is_all_free(receiver)
 
 
-def test_a_pull_fails_if_its_blocks_were_given_up_during_it(side):
-    (sender, its), (receiver, blocks) = side(), side()
-    lease = sender.lend(its, NUM_TOKENS)
+def test_a_pull_fails_if_its_blocks_were_released_during_it(side):
+    (sender, sender_blocks), (receiver, blocks) = side(), side()
+    lease = sender.lend(sender_blocks, NUM_TOKENS)
     claim = receiver.claim(lease.ticket)
     claim.pull(blocks, [0])
     claim.wait()
@@ -198,8 +200,8 @@ def test_a_pull_fails_if_its_blocks_were_given_up_during_it(side):
 def test_pulls_that_race_with_reuse_are_whole_or_fail(side, other):
     holder, (receiver, blocks), outcomes = other(BIG), side(BIG, 16), set()
     for turn in range(12):
-        ticket = holder("cache._spans[0].fill(1) or (lease := courier.lend(blocks, 16)).ticket")
-        holder.submit(f"time.sleep({turn * turn / 500}), lease.abort(), cache._spans[0].fill(2)")
+        ticket = holder("memory.fill(1) or (lease := courier.lend(blocks, 16)).ticket")
+        holder.submit(f"time.sleep({turn * turn / 500}), lease.abort(), memory.fill(2)")
         try:
             with receiver.claim(ticket) as claim:
                 claim.pull(blocks)
@@ -214,7 +216,7 @@ def test_pulls_that_race_with_reuse_are_whole_or_fail(side, other):
 
 @pytest.mark.parametrize("mode", ["lend", "expect"])
 @pytest.mark.parametrize("fault", ["abort", "kill", "pause"])
-def test_the_blocks_come_back_whatever_becomes_of_the_other_side(side, other, mode, fault):
+def test_the_blocks_are_released_if_the_other_side_aborts_dies_or_stops(side, other, mode, fault):
     process, (courier, blocks) = other(), side(lease_s=1.5 if fault == "pause" else 500)
     lease = getattr(courier, mode)(blocks, NUM_TOKENS)
     courier.cache.release(blocks)
@@ -227,7 +229,7 @@ def test_the_blocks_come_back_whatever_becomes_of_the_other_side(side, other, mo
         process.resume()
         move = "pull" if mode == "lend" else "push"
         assert process(f"claim.{move}(blocks), claim.finish()") == "LeaseLostError"
-        assert not courier.cache._spans[0].any()
+        assert not memory_of(courier.cache).spans[0].any()
 
 
 @pytest.mark.parametrize("fault", ["resume", "kill"])
@@ -251,13 +253,13 @@ def test_an_aborted_push_cannot_touch_the_next_request(side, other, transport, f
     lease.abort()
     if transport != "zmq":
         time.sleep(0.2)
-        assert cache.references(blocks[0]) == 1  # withheld
+        assert cache.references(blocks[0]) == 1  # not released while the writer is stalled
     getattr(writer, fault)()
     eventually(lambda: is_all_free(courier))
-    cache._spans[0].fill(7)
+    memory_of(cache).spans[0].fill(7)
     assert fault == "kill" or writer.result() == "LeaseLostError"
     time.sleep(0.1)
-    assert (cache._spans[0] == 7).all()
+    assert (memory_of(cache).spans[0] == 7).all()
 
 
 def test_a_dead_holder_fails_the_claim_and_frees_its_blocks(side, other):
@@ -274,7 +276,7 @@ def test_a_dead_holder_fails_the_claim_and_frees_its_blocks(side, other):
     assert is_all_free(courier)
 
 
-def test_late_and_repeated_notices_do_no_harm(side):
+def test_late_and_repeated_messages_are_ignored(side):
     (holder, blocks), (reader, _) = side(), side()
     holder.lend(blocks, 1).abort()
     lease = holder.lend(blocks, 1, num_readers=2)
@@ -290,10 +292,14 @@ def test_late_and_repeated_notices_do_no_harm(side):
 
 @pytest.mark.parametrize("mode", ["pull", "push"])
 def test_a_claim_can_be_polled_awaited_and_called_back(side, mode):
-    whole, called = truth(SPEC, NUM_TOKENS), []
-    (sender, its), (receiver, blocks) = side(whole=whole), side()
-    lease = sender.lend(its, NUM_TOKENS) if mode == "pull" else receiver.expect(blocks, NUM_TOKENS)
-    mover, own = (receiver, blocks) if mode == "pull" else (sender, its)
+    whole, called = dense_kv(SPEC, NUM_TOKENS), []
+    (sender, sender_blocks), (receiver, blocks) = side(whole=whole), side()
+    lease = (
+        sender.lend(sender_blocks, NUM_TOKENS)
+        if mode == "pull"
+        else receiver.expect(blocks, NUM_TOKENS)
+    )
+    mover, own = (receiver, blocks) if mode == "pull" else (sender, sender_blocks)
 
     async def move(claim, layer):
         getattr(claim, mode)(own, [layer])
@@ -328,15 +334,15 @@ def test_a_pull_from_a_stopped_holder_times_out_and_can_be_cancelled(side, other
 
 
 def test_a_dropped_claim_frees_both_sides(side):
-    (sender, its), (receiver, blocks) = side(lease_s=500), side()
-    lease = sender.lend(np.array(its), NUM_TOKENS)
+    (sender, sender_blocks), (receiver, blocks) = side(lease_s=500), side()
+    lease = sender.lend(np.array(sender_blocks), NUM_TOKENS)
     receiver.claim(lease.ticket).pull(np.array(blocks))
     assert "dropped" in str(caught(lease.wait, 20))
-    sender.cache.release(its), receiver.cache.release(blocks)
+    sender.cache.release(sender_blocks), receiver.cache.release(blocks)
     assert is_all_free(sender) and is_all_free(receiver)
 
 
-def test_a_stalled_holder_costs_a_lease_and_no_more(side, other):
+def test_a_claim_fails_when_its_holder_is_silent_for_lease_s(side, other):
     holder, (courier, blocks) = other(lease_s=1), side()
     claim = courier.claim(holder(f"courier.lend(blocks, {NUM_TOKENS}).ticket"))
     claim.pull(blocks, [0])

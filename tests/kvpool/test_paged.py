@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 import hixl
 import kvpool
 from kvpool import CacheSpec, PagedCache
-from tests.kvpool.kv import SPEC, load, num_written, scattered, share, store, truth
+from tests.kvpool.kv import SPEC, dense_kv, load, num_written, scattered, share, store
 from tests.support import caught
 
-arrangements = st.fixed_dictionaries(
+layouts = st.fixed_dictionaries(
     {
         "block_size": st.sampled_from([1, 3, 4, 16]),
         "axes": st.permutations("LKBTH").map(lambda axes: "".join(axes) + "D"),
@@ -21,9 +21,12 @@ arrangements = st.fixed_dictionaries(
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=150)
-@given(arrangements, arrangements, st.integers(1, 40), st.integers(0, 7))
-def test_any_arrangement_can_be_filled_from_any_other(source, target, num_tokens, rank):
-    whole, spec = truth(SPEC, num_tokens), replace(SPEC, **target, tp_rank=rank % target["tp_size"])
+@given(layouts, layouts, st.integers(1, 40), st.integers(0, 7))
+def test_any_layout_can_be_filled_from_any_other(source, target, num_tokens, rank):
+    whole, spec = (
+        dense_kv(SPEC, num_tokens),
+        replace(SPEC, **target, tp_rank=rank % target["tp_size"]),
+    )
     cache, blocks = scattered(spec, num_tokens)
     for source_rank in range(source["tp_size"]):
         other, its_blocks = scattered(replace(SPEC, **source, tp_rank=source_rank), num_tokens, 1)
@@ -39,7 +42,7 @@ def test_any_arrangement_can_be_filled_from_any_other(source, target, num_tokens
 @pytest.mark.parametrize("axes", [kvpool.TOKEN_MAJOR, kvpool.HEAD_MAJOR, kvpool.MLA])
 def test_write_and_read_agree_with_a_loop(axes):
     spec = replace(SPEC, axes=axes, num_heads=1 if axes == kvpool.MLA else 4, dtype="bfloat16")
-    (cache, blocks), whole = scattered(spec, 40), truth(spec, 40)
+    (cache, blocks), whole = scattered(spec, 40), dense_kv(spec, 40)
     for layer in range(spec.num_layers):
         for part in (slice(0, 5), slice(5, 39), slice(39, 40)):
             cache.write(layer, blocks, part.start, *whole[layer, :, part])
@@ -50,8 +53,8 @@ def test_write_and_read_agree_with_a_loop(axes):
 def test_a_callers_tensors_are_used_in_place_however_they_are_split():
     import torch
 
-    spec, whole = replace(SPEC, dtype=torch.bfloat16, block_size=4), None
-    whole = truth(spec, 8)
+    spec = replace(SPEC, dtype=torch.bfloat16, block_size=4)
+    whole = dense_kv(spec, 8)
     source, blocks = scattered(spec, 8)
     store(source, blocks, whole)
 
@@ -88,7 +91,7 @@ def test_blocks_are_counted_and_a_bad_call_changes_nothing():
 
 
 def test_blocks_are_copied_and_swapped_out_and_back():
-    (cache, blocks), whole = scattered(SPEC, 32), truth(SPEC, 32)
+    (cache, blocks), whole = scattered(SPEC, 32), dense_kv(SPEC, 32)
     store(cache, blocks, whole)
     cache.copy_from(cache, blocks, copies := cache.allocate(2))
     assert "both a source and a target" in str(caught(cache.copy_from, cache, blocks, blocks[::-1]))
@@ -122,6 +125,6 @@ def test_blocks_are_copied_and_swapped_out_and_back():
         (lambda: PagedCache(SPEC, 2).write(0, [0], 0, np.zeros((1, 4, 8))), "takes 2 of"),
     ],
 )
-def test_what_cannot_be_a_cache_is_refused(make, cause):
+def test_invalid_specs_tensors_and_calls_are_refused(make, cause):
     with pytest.raises(hixl.UsageError, match=cause):
         make()

@@ -20,7 +20,7 @@ from hixl import rpc
 from hixl.base.units import KiB, MiB
 from kvpool import Pool, connect, prefix_keys
 from kvpool.pool import messages
-from tests.kvpool.kv import SPEC, load, scattered, store, truth
+from tests.kvpool.kv import SPEC, dense_kv, load, scattered, store
 from tests.support import caught, eventually
 
 
@@ -45,7 +45,7 @@ def put(client, keys, nbytes=1000, **options):
 
 
 def get(client, keys, nbytes=1000):
-    """Which were found. Those must be right, and the others' places untouched."""
+    """Return which keys were found. Check their values, and that other outputs are unchanged."""
     out = np.zeros((len(keys), nbytes), "u1")
     found = client.get(keys, out)
     for key, row, is_found in zip(keys, out, found, strict=True):
@@ -86,7 +86,7 @@ def test_bad_calls_are_refused_and_hold_nothing(client):
     out = np.zeros((2, 1000), "u1")
     cases = [
         (
-            "key 1 has 1000 bytes, but its place has 999",
+            "value 1 has 1000 bytes, but its output has 999",
             client.get,
             ["a", "b"],
             [out[0], out[1, 1:]],
@@ -166,7 +166,7 @@ def test_any_sequence_of_calls_gives_right_bytes_and_exact_accounts(calls):
         assert client.stats()["used_bytes"] == sum(-(-size(key) // 64) * 64 for key in held)
 
 
-def test_threads_and_processes_that_fight_for_room_see_only_right_bytes(
+def test_threads_and_processes_that_compete_for_memory_see_only_right_bytes(
     pool, client, start_process
 ):
     source = """
@@ -189,7 +189,9 @@ def test_threads_and_processes_that_fight_for_room_see_only_right_bytes(
     eventually(lambda: client.stats()["pinned_bytes"] == 0)
 
 
-def test_a_writer_killed_before_its_commit_leaves_a_miss_and_its_room(pool, client, start_process):
+def test_a_writer_killed_before_its_commit_leaves_a_miss_and_no_reservation(
+    pool, client, start_process
+):
     writer = start_process()
     writer.run("from kvpool.pool import values; values.Arrays.copy = lambda *_: time.sleep(500)")
     writer.submit(f"kvpool.connect({pool.address!r}).put(['a', 'b'], [bytes(400_000)] * 2)")
@@ -199,7 +201,7 @@ def test_a_writer_killed_before_its_commit_leaves_a_miss_and_its_room(pool, clie
     assert put(client, ["a"], 900_000, wait_s=20) == get(client, ["a"], 900_000) == [True]
 
 
-def test_a_fully_pinned_pool_says_who_holds_it_until_that_one_ends(pool, client, start_process):
+def test_a_fully_pinned_pool_names_the_pinning_process_until_it_exits(pool, client, start_process):
     put(client, ["a"], MiB)
     assert client.lookup(["a"]) == 1 and put(client, ["b"], MiB, wait_s=0) == [True]  # no pin
     holder = start_process()
@@ -240,7 +242,9 @@ def test_a_lost_pool_costs_misses_until_there_is_another(start_process, caplog):
 
 
 @pytest.mark.parametrize("frame", [b"\xc1", b"x" * 200_000], ids=len)
-def test_the_pool_disconnects_on_nonsense_and_serves_on(pool, client, frame):
+def test_the_pool_disconnects_a_client_after_an_invalid_frame_and_keeps_serving(
+    pool, client, frame
+):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as raw:
         raw.connect(messages.socket_name(pool.address))
         raw.send(frame)
@@ -248,7 +252,7 @@ def test_the_pool_disconnects_on_nonsense_and_serves_on(pool, client, frame):
     assert put(client, ["a"]) == [True]
 
 
-def test_a_request_that_makes_no_sense_is_refused(pool):
+def test_an_invalid_request_is_refused(pool):
     raw = rpc.BlockingConnection(messages.socket_name(pool.address), "the pool", 10)
     raw.call(messages.Pin(1, bytes(16)), 10)
     for request in (
@@ -310,7 +314,7 @@ def test_keys_are_fixed_and_differ_wherever_the_kv_would(start_process):
 @pytest.mark.parametrize("axes", [kvpool.TOKEN_MAJOR, kvpool.HEAD_MAJOR])
 def test_blocks_are_cached_until_the_weights_change(client, axes):
     spec, tokens = replace(SPEC, axes=axes), range(50)
-    (cache, blocks), whole = scattered(spec, 50), truth(spec, 50)
+    (cache, blocks), whole = scattered(spec, 50), dense_kv(spec, 50)
     store(cache, blocks, whole)
     old, new = (prefix_keys(tokens, spec, weight_version=version) for version in (1, 2))
     assert client.put_blocks(old, cache, blocks, version=1) == [True] * 3
@@ -329,7 +333,7 @@ def test_a_batch_that_fills_the_pool_by_itself_keeps_its_beginning():
     assert stored == [True] * 4096 + [False] * 904
 
 
-def test_a_put_gets_the_room_that_another_thread_of_its_client_gives_up(client):
+def test_a_put_gets_the_memory_that_another_thread_of_its_client_unpins(client):
     put(client, ["a"], MiB)
     with ThreadPoolExecutor(1) as threads, client.borrow(["a"]):
         waiting = threads.submit(put, client, ["b"], wait_s=20)

@@ -1,4 +1,4 @@
-"""Eviction, on made-up workloads, and `hixl pool`."""
+"""Eviction, on synthetic workloads, and `hixl pool`."""
 
 import gzip
 import json
@@ -10,25 +10,25 @@ import numpy as np
 import pytest
 
 import kvpool
-from kvpool.pool.replay import replay
+from kvpool.pool.replay import read_trace, replay
 from tests.support import HIXL, hixl
 
 
-def conversations(seed, go_on, num_requests=2500):
-    """Each turn repeats its conversation so far. `go_on(turn)` is the chance of another."""
+def conversations(seed, continues, num_requests=2500):
+    """Each turn repeats its conversation so far. `continues(turn)` is the chance of another."""
     rng, ids, due, trace = np.random.default_rng(seed), iter(range(1, 10**9)), {}, []
     for now in range(num_requests):
         turn, history = due.pop(now, (0, [0]))
         trace.append(history := [*history, *(next(ids) for _ in range(rng.integers(1, 12)))])
-        if rng.random() < go_on(turn):
+        if rng.random() < continues(turn):
             due[now + 1 + int(rng.exponential(150))] = turn + 1, history
     return trace
 
 
 WORKLOADS = {
-    "long talks go on": conversations(0, lambda turn: 0.2 if turn == 0 else 0.85),
-    "nobody comes back twice": conversations(1, lambda turn: 0.7 * (turn == 0)),
-    "no memory": conversations(2, lambda turn: 0.5),
+    "long conversations continue": conversations(0, lambda turn: 0.2 if turn == 0 else 0.85),
+    "at most two turns": conversations(1, lambda turn: 0.7 * (turn == 0)),
+    "memoryless": conversations(2, lambda turn: 0.5),
 }
 
 
@@ -49,14 +49,14 @@ def plain_lru(trace, capacity):
 
 @pytest.mark.parametrize("capacity", [300, 2000, 10**6])
 @pytest.mark.parametrize("trace", WORKLOADS.values(), ids=WORKLOADS)
-def test_lru_is_the_textbooks_and_the_default_keeps_up_with_it(trace, capacity):
+def test_lru_matches_a_reference_and_the_default_is_about_as_good(trace, capacity):
     expected = plain_lru(trace, capacity)
     assert hits(trace, capacity, "lru") == expected
     assert hits(trace, capacity, "adaptive") >= 0.98 * expected
 
 
-def test_the_default_gains_where_past_use_foretells_more():
-    trace = WORKLOADS["long talks go on"]
+def test_the_default_gains_where_past_use_predicts_reuse():
+    trace = WORKLOADS["long conversations continue"]
     assert hits(trace, 300, "adaptive") > 1.1 * plain_lru(trace, 300)
 
 
@@ -69,7 +69,7 @@ def test_the_default_gains_where_past_use_foretells_more():
     ],
 )
 def test_a_trace_file_is_replayed_and_plotted(tmp_path, encode):
-    trace, path = WORKLOADS["no memory"][:300], tmp_path / "trace"
+    trace, path = WORKLOADS["memoryless"][:300], tmp_path / "trace"
     path.write_bytes(
         encode("\n".join(json.dumps({"timestamp": 0, "hash_ids": ids}) for ids in trace))
     )
@@ -86,6 +86,21 @@ def test_a_trace_file_is_replayed_and_plotted(tmp_path, encode):
             f"{plain_lru(trace, 10**6):,}" in shown
             and b"PNG" in (tmp_path / "plot.png").read_bytes()[:4]
         )
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [
+        *[("", encoding) for encoding in ("utf-8", "latin-1", "utf-16-le", "utf-32")],
+        *[("\ufeff", encoding) for encoding in ("utf-8", "utf-16-le", "utf-16-be")],
+    ],
+)
+def test_a_trace_is_read_in_any_encoding(tmp_path, mark, encoding, compress):
+    text = '\n{"user": "José", "hash_ids": [1, 2]}\r\n{"hash_ids": [1]}\r{"hash_ids": [2]}'
+    (path := tmp_path / "trace").write_bytes(compress((mark + text).encode(encoding)))
+    (first, second), *rest = read_trace(path)
+    assert first != second and rest == [[first], [second]]
 
 
 @pytest.mark.parametrize(

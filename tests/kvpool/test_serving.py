@@ -1,4 +1,4 @@
-"""Workers in real processes must give the tokens that one process would, whatever befalls them."""
+"""Workers in real processes must give the same tokens as one process, also after failures."""
 
 import asyncio
 import os
@@ -11,7 +11,8 @@ import pytest
 
 import hixl
 from hixl.base.units import KiB
-from kvpool import CacheSpec, PagedCache, connect, prefix_keys
+from kvpool import PagedCache, connect, prefix_keys
+from kvpool.paged.spec import decode_spec
 from kvpool.serving import Cluster, Router, Step, Worker
 from kvpool.serving.toy import Toy
 from tests.kvpool.models import FATAL, FAULTY, generate
@@ -29,7 +30,7 @@ def worker(router, name):
 
 
 def assert_no_block_is_held(router):
-    time.sleep(0.6)  # for a heartbeat
+    time.sleep(0.6)  # for each worker's next `Status`
     eventually(lambda: not any(each.used_blocks or each.num_requests for each in router.workers()))
 
 
@@ -159,7 +160,7 @@ def test_workers_join_switch_role_and_leave_while_requests_move_with_their_kv():
 
 
 @pytest.mark.slow
-def test_the_rebalancer_evens_out_a_long_tail():
+def test_rebalancing_spreads_requests_over_the_workers():
     with Cluster(SLOW, both=3, rebalance=True) as cluster:
         requests = [
             cluster.router.submit(prompt(seed, 20), 80, worker="both0") for seed in range(6)
@@ -190,7 +191,29 @@ def test_bad_requests_are_refused_and_a_models_error_fails_only_its_own():
     assert isinstance(caught(endless.result), hixl.AbortedError)
 
 
-def test_a_request_with_no_worker_left_waits_for_one_but_not_for_ever(monkeypatch):
+def test_a_request_can_be_polled_awaited_called_back_and_cancelled_as_a_work():
+    async def wait_for(request):
+        return await request
+
+    with Cluster(SLOW, both=1) as cluster:
+        router, called = cluster.router, []
+        request = router.submit(prompt(0), 10)
+        request.completion().add_done_callback(lambda _: called.append(request.finish_reason))
+        assert asyncio.run(wait_for(request)) == generate(prompt(0), 10) == request.result()
+        eventually(lambda: called == ["length"])
+        assert request.completion().done() and not request.completion().cancel()
+
+        work = (endless := router.submit([1], 4000)).completion()
+        assert isinstance(caught(work.wait, 0.1), hixl.WaitTimeoutError) and not work.done()
+        assert work.cancel() and not work.cancel() and endless.finish_reason == "cancelled"
+        assert isinstance(caught(work.wait), hixl.AbortedError)
+        assert endless.result() == endless.tokens
+
+        assert "the cause" in str(caught(asyncio.run, wait_for(router.submit([FAULTY] * 9, 5))))
+        assert_no_block_is_held(router)
+
+
+def test_a_request_with_no_worker_left_waits_for_one_but_not_forever(monkeypatch):
     with Cluster(SLOW, both=1) as cluster:
         fatal = cluster.router.submit([FATAL] * 9, 1)
         eventually(lambda: not cluster.router.workers())
@@ -199,7 +222,8 @@ def test_a_request_with_no_worker_left_waits_for_one_but_not_for_ever(monkeypatc
         cluster.add_worker("both")
         assert_right([request], 10)
         cluster.router.dismiss("both1")
-        cluster.router._settings = replace(cluster.router._settings, timeout_s=0.2)
+        dispatcher = cluster.router._dispatcher
+        dispatcher._settings = replace(dispatcher._settings, timeout_s=0.2)
         assert isinstance(caught(cluster.router.submit([1], 1).result), hixl.WaitTimeoutError)
 
 
@@ -223,7 +247,7 @@ def test_workers_end_with_their_clusters_process(start_process):
 
 @pytest.mark.timeout(900)
 @pytest.mark.xdist_group("real model")
-def test_a_real_model_says_what_transformers_alone_says(monkeypatch, tmp_path):
+def test_a_real_model_gives_the_same_tokens_as_transformers(monkeypatch, tmp_path):
     fetch_model()
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -257,9 +281,9 @@ def test_a_real_model_says_what_transformers_alone_says(monkeypatch, tmp_path):
         assert request.result() == expected[0] and request.num_recomputations
 
         # The control: other bytes under the keys of a prompt that the workers have yet to see.
-        spec, salted = CacheSpec._decode(router._model.spec), {"salt": ascii("control")}
+        spec, salted = decode_spec(router._model().spec), {"salt": ascii("control")}
         keys = prefix_keys(
-            prompts[0][:-1], spec, weight_version=router._model.weight_version, **salted
+            prompts[0][:-1], spec, weight_version=router._model().weight_version, **salted
         )
         noise = np.random.default_rng(0).standard_normal(
             (len(keys), spec.block_bytes // 4), "float32"
@@ -292,10 +316,10 @@ def test_other_families_of_model_run_on_a_paged_cache(family):
 
 
 @pytest.mark.slow
-def test_two_full_workers_that_wait_for_each_other_get_free():
+def test_two_full_workers_that_wait_for_each_other_break_the_deadlock():
     with Cluster(SLOW, prefill=1, decode=1, hand_over="push", cache_bytes=5 * 32 * KiB) as cluster:
         router = cluster.router
-        with router._lock:  # so that both expect before either is told to prefill
+        with router._dispatcher._lock:  # so that both get `Expect` before either gets `Prefill`
             first = router.submit(prompt(0), 10)
             router.set_role("prefill0", "decode"), router.set_role("decode0", "prefill")
             second = router.submit(prompt(1), 10)

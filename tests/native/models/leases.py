@@ -1,8 +1,8 @@
 """A lease frees its blocks exactly once, and no hand-over delivers wrong bytes because of that.
 
 A separate model, which does not check the code. It describes kvpool/handover/lease.py and
-claim.py. The lease's holder may abort at any moment, and expiry acts like an abort. Each claim has
-a gate of its own; gates.py models how it gets the gate.
+claim_state.py. The lease's holder may abort at any moment. Expiry, cancellation and a disconnection
+act like an abort. Each claim has a gate of its own; gates.py models how it gets the gate.
 """
 
 from functools import partial
@@ -31,11 +31,11 @@ STEPS = gates.STEPS | {
     "only_once": True,
     "shut_regions": True,
     "fence": True,
-    # The periodic check tries a failed release again.
+    # A timer tries a failed release again.
     "retry": True,
-    # A claim waits for its transfers before it reads the seal, and before it notifies the lease.
+    # A claim waits for its transfers before it reads the guard, and before it notifies the lease.
     "await_transfers": True,
-    "read_seal": True,
+    "read_guard": True,
     "await_before_notifying": True,
 }
 
@@ -120,14 +120,14 @@ def copier(steps):
 def pull(steps):
     if steps.await_transfers:
         yield Load("pulled", ACQUIRE, until=bool)
-    is_sealed = not steps.read_seal or (yield from gates.is_open(steps, "seal"))
+    is_guard_open = not steps.read_guard or (yield from gates.is_open(steps, "guard"))
     [value] = yield Load("pulled", ACQUIRE, until=bool)
-    assert not (is_sealed and value == "reused"), "wrong bytes"
-    return is_sealed
+    assert not (is_guard_open and value == "reused"), "wrong bytes"
+    return is_guard_open
 
 
 def aborted_pull(steps):
-    abort = partial(end, steps, ("seal",), overwrite_blocks, "lost")
+    abort = partial(end, steps, ("guard",), overwrite_blocks, "lost")
     yield (result := check(partial(pull, steps), partial(copier, steps), abort, abort))
     assert {outcome[0] for outcome in result.outcomes} == {True, False}
 
@@ -141,7 +141,7 @@ MUTANTS = {
     ],
     push_beside_a_stale_push: [({"demote": None}, Race), ({"retry": None}, Wrong)],
     aborted_pull: [
-        ({"read_seal": None}, Wrong),
+        ({"read_guard": None}, Wrong),
         ({"await_transfers": None}, Wrong),
         ({"shut_regions": None}, Wrong),
         ({"fence_reuse": None}, Wrong),
