@@ -127,7 +127,7 @@ class Federation:
             pinned = peer.call(messages.PinForPeer(number, keys), TIMEOUT_S)
             self._read(pool_id, pinned, hold, wanted)
         finally:
-            unpinned = peer.request(messages.Unpin(number), None)  # so it is never cancelled
+            unpinned = peer.request(messages.Unpin(number), None)  # no timeout, so never cancelled
         unpinned.wait(TIMEOUT_S)
 
     def _read(self, pool_id: str, pinned: PinnedForPeer, hold: Hold, wanted: list[int]) -> None:

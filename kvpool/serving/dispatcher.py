@@ -226,7 +226,6 @@ class Dispatcher:
         busiest, idlest = move
         movable = [it for it in self._requests.values() if it.decoder is busiest and it.is_movable]
         if movable:
-            min(movable, key=lambda it: len(it.request.prompt) + len(it.request.tokens)).move(
-                idlest
-            )
+            shortest = min(movable, key=lambda it: len(it.request.prompt) + len(it.request.tokens))
+            shortest.move(idlest)
         return bool(movable)

@@ -9,7 +9,7 @@ import numpy as np
 import zmq
 
 import hixl
-from collectives.api.joining import Line
+from collectives.api.joining import JobConnection
 from collectives.api.operations import Operations
 from collectives.runtime import tuning
 from collectives.runtime.group import Group
@@ -153,5 +153,5 @@ def messages_of_a_peer(folder):
         *(header(pull, 0, 0, 1000), header(refund, 0, 0, 100), header(retract, 7, 2)),
         *(header(refuse, 0), header(copying, 0)),
     ]
-    with closing(Line.for_world(Settings())) as world:
+    with closing(JobConnection.for_world(Settings())) as world:
         yield Parser(samples, read, error=())

@@ -17,7 +17,7 @@ import pytest
 import hixl
 from benchmarks.simulated import simulate
 from collectives import Communicator, ranktable
-from collectives.api.joining import Line
+from collectives.api.joining import JobConnection
 from collectives.diagnosis import diagnose
 from collectives.diagnosis.sources import load
 from hixl.base.settings import Settings
@@ -121,7 +121,7 @@ def cycle_blocks(n):
 def cancel_sends(n):
     """Cancel in reverse order, which searches the sender's queue and the unmatched sends."""
     settings = Settings(world_size=1)
-    with closing(world := Line.for_world(settings)):
+    with closing(world := JobConnection.for_world(settings)):
         comm, data = Communicator(world.session, settings, "world", [0]), bytes(20_000)
         sends = [comm.nonblocking.send(data, 0) for _ in range(n)]
         assert all(send._task.cancel() for send in reversed(sends))
