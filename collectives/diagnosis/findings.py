@@ -15,8 +15,11 @@ class Finding:
 
     Attributes:
         kind: `"non_finite"`, `"mismatch"`, `"missing_rank"`, `"slow_rank"`, `"hot_expert"`,
-            `"slow_link"`, `"slow_receiver"` or `"slow_path"`.
-        rank: The rank that causes the problem. None for a `slow_link`.
+            `"heavy_stage"`, `"uneven_work"`, `"pauses"`, `"slow_link"`, `"slow_receiver"` or
+            `"slow_path"`.
+        rank: The rank that causes the problem. None if no single rank does.
+        ranks: The ranks of a `heavy_stage`, or those that have `uneven_work` or `pauses`.
+        stage: For a `heavy_stage`, its position in the pipeline, counted from 0.
         src: The sending rank of a `slow_link` or `slow_path`.
         dst: The receiving rank of a `slow_link` or `slow_path`.
         summary: What happened, in one to three sentences.
@@ -30,6 +33,8 @@ class Finding:
             are late together share one loss, so do not add their values.
         lost_share: The share of time lost while the problem lasted, from 0 to 1. For a wait matrix,
             the share of the total wait time.
+        slowdown_share: The share of the job's slowdown that this problem causes, from 0 to 1.
+        speedup: How many times faster the job would run if only this problem were fixed.
         onset_s: When the problem began, in seconds after the job started.
         onset_step: The step in which the problem began, as marked by `hixl.trace.step`. For wait
             matrices, the round, counted from 1.
@@ -38,6 +43,8 @@ class Finding:
 
     kind: str
     rank: int | None = None
+    ranks: tuple[int, ...] | None = None
+    stage: int | None = None
     src: int | None = None
     dst: int | None = None
     summary: str
@@ -48,13 +55,15 @@ class Finding:
     delay_s: float | None = None
     lost_s: float | None = None
     lost_share: float | None = None
+    slowdown_share: float | None = None
+    speedup: float | None = None
     onset_s: float | None = None
     onset_step: int | None = None
     onset_sequence: int | None = None
 
 
 def worst_first(findings: list[Finding]) -> list[Finding]:
-    """Sort the findings, and keep only the worst for each kind and rank or link."""
+    """Sort the findings, and keep only the worst for each kind and rank, stage or link."""
     ordered = sorted(
         findings,
         key=lambda each: (_SEVERITY.get(each.kind, 0), each.lost_s or 0, each.lost_share or 0),
@@ -62,5 +71,5 @@ def worst_first(findings: list[Finding]) -> list[Finding]:
     )
     distinct: dict[tuple[object, ...], Finding] = {}
     for each in ordered:
-        distinct.setdefault((each.kind, each.rank, each.src, each.dst), each)
+        distinct.setdefault((each.kind, each.rank, each.stage, each.src, each.dst), each)
     return list(distinct.values())
