@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from collectives.diagnosis.timeline import RankTrace, Timeline
+from collectives.diagnosis.wait_graph import WaitForGraph
 from hixl.base.arrays import Array
 from hixl.base.phrases import seconds
 
@@ -40,6 +41,7 @@ class HeatMap(NamedTuple):
 class Pictures(NamedTuple):
     heat_maps: list[HeatMap]
     expert_rows: dict[tuple[int, int], int]  # by expert and rank
+    wait_graphs: list[WaitForGraph]  # one for each input that shows a hang
 
 
 class Charts:
@@ -108,7 +110,7 @@ class Charts:
             for load in dump.expert_loads:
                 for expert, rows in zip(load.experts, load.rows, strict=True):
                     expert_rows[expert, rank] += rows
-        return Pictures(maps, dict(sorted(expert_rows.items())))
+        return Pictures(maps, dict(sorted(expert_rows.items())), [])
 
 
 def matrix_pictures(phase: str, matrices: list[Array]) -> list[HeatMap]:

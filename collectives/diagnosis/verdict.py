@@ -125,7 +125,7 @@ def diagnose_running(
 def examine(inputs: list[Timeline | WaitMatrices], notes: list[str]) -> Diagnosis:
     """Run all checks on loaded inputs. `notes` holds the notes from loading, and is extended."""
     findings: list[Finding] = []
-    sources, pictures = [], Pictures([], {})
+    sources, pictures = [], Pictures([], {}, [])
     for each in inputs:
         if isinstance(each, WaitMatrices):
             findings += find_in_matrices(each)
@@ -142,7 +142,7 @@ def examine(inputs: list[Timeline | WaitMatrices], notes: list[str]) -> Diagnosi
                 findings += [*find_non_finite(each), *find_mismatches(each), *hangs]
             delays = [*find_late_ranks(each, charts), *find_slow_links(each, charts)]
             findings += [*delays, *find_slow_paths(each)]
-            heat_maps, expert_rows = charts.pictures()
+            heat_maps, expert_rows, _ = charts.pictures()
             # Heat maps show only finished operations, so for a hang they suggest the wrong rank.
             pictures.heat_maps.extend(heat_maps if delays or not hangs else [])
             pictures.expert_rows.update(expert_rows)
