@@ -23,6 +23,10 @@ class Finding:
         src: The sending rank of a `slow_link` or `slow_path`.
         dst: The receiving rank of a `slow_link` or `slow_path`.
         summary: What happened, in one to three sentences.
+        cause: Why the rank is late or missing: `"data_loader"`, `"waiting"`, `"computing"`,
+            `"other_thread"`, `"garbage_collection"`, `"cpu_contention"`, `"throttling"`,
+            `"io_wait"`, `"page_faults"` or `"exception"`. Only hixl's own dumps show it.
+        next_step: What to do about the problem, in one sentence. Every finding has one.
         evidence: The observations that support the finding, one for each line of the report.
         group: The name of the affected group.
         operation: The name of the affected operation. For a wait matrix, the phase.
@@ -48,6 +52,8 @@ class Finding:
     src: int | None = None
     dst: int | None = None
     summary: str
+    cause: str | None = None
+    next_step: str | None = None
     evidence: tuple[str, ...] = ()
     group: str | None = None
     operation: str | None = None

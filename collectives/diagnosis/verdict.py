@@ -12,6 +12,7 @@ from collectives.diagnosis.lateness import find_late_ranks
 from collectives.diagnosis.links import find_slow_links
 from collectives.diagnosis.matrices import WaitMatrices, find_in_matrices
 from collectives.diagnosis.mismatches import find_mismatches
+from collectives.diagnosis.next_steps import with_next_step
 from collectives.diagnosis.non_finite import find_non_finite
 from collectives.diagnosis.page import render_page
 from collectives.diagnosis.paths import find_slow_paths
@@ -154,7 +155,7 @@ def examine(inputs: list[Timeline | WaitMatrices], notes: list[str]) -> Diagnosi
             if each.is_too_short and not findings:
                 notes.append("there are too few common operations to decide whether a rank is slow")
         notes += each.notes
-    findings = worst_first(findings)
+    findings = [with_next_step(each) for each in worst_first(findings)]
     dumps = [dump for each in inputs if isinstance(each, Timeline) for dump in each.dumps.values()]
     has_ended = bool(dumps) and all(dump.exit_reason for dump in dumps)
     verdict = _verdict(findings, {d.process.rank: d.process.server_id for d in dumps}, bool(notes))
