@@ -17,6 +17,7 @@ from functools import partial
 from collectives.bootstrap.messages import Exited
 from collectives.bootstrap.session import Session
 from collectives.ranktable import Placement
+from hixl.base.clock import running_s
 from launcher.events import EventQueue
 from launcher.job import Job
 from launcher.layout import Layout
@@ -86,7 +87,7 @@ class Attempt:
         while self._running or (len(self._exits) < self._layout.size and not self.interruption):
             for key, _ in self._selector.select(_POLL_S):
                 key.data()
-            now = time.monotonic()
+            now = running_s()
             if (
                 self._session.is_disconnected
                 and self._events.items.empty()
@@ -157,7 +158,7 @@ class Attempt:
     def _record(self, ended: Exited) -> None:
         self._exits[ended.rank] = ended
         if ended.status and not self._job.keep_going:
-            self._failed_at = min(self._failed_at, time.monotonic())
+            self._failed_at = min(self._failed_at, running_s())
         elif ended.status and not self._stopping and not self._all_have_exited():
             self._console.print_message(
                 f"rank {ended.rank} {ended.reason}; the other ranks keep running"
@@ -170,5 +171,5 @@ class Attempt:
 
     def _stop(self, signal_number: int) -> None:
         if not self._stopping:
-            self._stopping, self._kill_at = True, time.monotonic() + _KILL_AFTER_S
+            self._stopping, self._kill_at = True, running_s() + _KILL_AFTER_S
             self._processes.signal(signal_number)

@@ -5,7 +5,6 @@ import os
 import resource
 import secrets
 import socket
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -15,6 +14,7 @@ from typing import NamedTuple
 from collectives.bootstrap.coordinator import Coordinator
 from collectives.bootstrap.messages import Gather, Missing
 from collectives.bootstrap.session import Session
+from hixl.base.clock import running_s
 from hixl.base.codec import Codec
 from hixl.base.settings import Settings, parse_seconds
 from hixl.errors import PeerLostError, UsageError, WaitTimeoutError
@@ -86,7 +86,7 @@ def supervise(
     if isinstance(job.command, str) or not job.command:
         raise UsageError("a job's command is a list: the program, then its arguments")
     limit_s = math.inf if job.timeout_s is None else parse_seconds(job.timeout_s)
-    deadline = time.monotonic() + limit_s
+    deadline = running_s() + limit_s
     timed_out = Outcome(TIMEOUT_STATUS, None, f"hixl: the job exceeded its limit of {limit_s:g} s")
     env = {**os.environ, **job.env}
 
@@ -98,7 +98,7 @@ def supervise(
         settings, session = _connect(job, layout, settings, events, limit_s, stack)
         for number in count():
             with ExitStack() as per_attempt:
-                wait_s = min(settings.join_timeout_s, max(deadline - time.monotonic(), 1))
+                wait_s = min(settings.join_timeout_s, max(deadline - running_s(), 1))
                 master, name = _sync_launchers(job, layout, session, wait_s, per_attempt)
                 per_attempt.enter_context(events.catching_signals())
                 exit_reasons: dict[int, str] = {}

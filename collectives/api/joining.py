@@ -16,6 +16,7 @@ from collectives.bootstrap.discovery import JoinInfo, request_join_info
 from collectives.bootstrap.process import Start, start_coordinator
 from collectives.bootstrap.session import Session
 from hixl import rpc
+from hixl.base.clock import running_s
 from hixl.base.fork import after_fork
 from hixl.base.settings import Settings
 from hixl.errors import UsageError
@@ -63,14 +64,14 @@ class JobConnection:
                 "host, or start them with `hixl run`"
             )
         # If each rank runs one program after another, the previous job may still be ending.
-        deadline = time.monotonic() + min(settings.join_timeout_s, _PREVIOUS_JOB_S)
+        deadline = running_s() + min(settings.join_timeout_s, _PREVIOUS_JOB_S)
         while True:
             try:
                 if settings.rank > 0:
                     return cls.join(settings)
                 return cls.host(settings, settings.world_size - 1)
             except rpc.InUseError:
-                if time.monotonic() > deadline:
+                if running_s() > deadline:
                     raise
             time.sleep(0.2)
 

@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 
 from hixl import rpc
+from hixl.base.clock import running_s
 from hixl.errors import PeerLostError, WaitTimeoutError
 from hixl.transport import unix
 
@@ -48,8 +49,8 @@ def serve_join_info(job: str, info: JoinInfo, num_ranks: int) -> None:
 
 def request_join_info(job: str, timeout_s: float) -> JoinInfo:
     """Wait until rank 0 has started the job's coordinator."""
-    deadline = time.monotonic() + timeout_s
-    while (left_s := deadline - time.monotonic()) > 0:
+    deadline = running_s() + timeout_s
+    while (left_s := deadline - running_s()) > 0:
         with suppress(PeerLostError, WaitTimeoutError):
             connection = rpc.BlockingConnection(_address(job), "the coordinator", left_s)
             return connection.call(GetJoinInfo(), left_s + _RETRY_S)

@@ -23,6 +23,7 @@ from collectives.bootstrap.messages import (
 )
 from hixl import rpc
 from hixl._native import CHECK_INTERVAL_S
+from hixl.base.clock import running_s
 from hixl.base.work import join
 from hixl.errors import HixlError, PeerLostError, UsageError, WaitTimeoutError
 from hixl.transport.network import Network, linger_s_for
@@ -92,10 +93,10 @@ class Session:
         if self._gathers.setdefault(gather.key, gather) is not gather:
             raise UsageError("another thread of this rank is already forming that group")
         try:
-            deadline = time.monotonic() + timeout_s
+            deadline = running_s() + timeout_s
             reply = self._coordinator.request(gather, None, partial(self._listen, on_notice))
             try:
-                while not join(reply, CHECK_INTERVAL_S) and time.monotonic() < deadline:
+                while not join(reply, CHECK_INTERVAL_S) and running_s() < deadline:
                     check()
             finally:
                 if not reply.done():
@@ -124,9 +125,9 @@ class Session:
         self._endpoint.close()
 
     def _join(self, request: Join, timeout_s: float) -> rpc.Connection:
-        address, deadline = self.network.rendezvous, time.monotonic() + timeout_s
+        address, deadline = self.network.rendezvous, running_s() + timeout_s
         name = "the coordinator"
-        while (left_s := deadline - time.monotonic()) > 0:
+        while (left_s := deadline - running_s()) > 0:
             coordinator = self._endpoint.connect(str(address), name)
             try:
                 coordinator.call(request, left_s)

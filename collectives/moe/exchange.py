@@ -23,6 +23,7 @@ from collectives.moe.stats import PhaseStats, zero_stats
 from collectives.runtime.runtime import Runtime
 from hixl import _native
 from hixl.base.arrays import Array, DType, as_dtype, dtype_name
+from hixl.base.clock import running_s
 from hixl.base.phrases import name_ranks
 from hixl.base.units import KiB, MiB
 from hixl.errors import MismatchError
@@ -179,11 +180,11 @@ class Exchange:
 
     def _borrow(self, index: int, segment_id: int) -> int:
         """Map a local peer's segment. Retries until the group reports a timeout or a lost peer."""
-        since = time.monotonic()
+        since = running_s()
         while not (address := self._core.borrow(index, segment_id)):
             time.sleep(_native.CHECK_INTERVAL_S)
             self._trace.still_waiting(self._server[index])
-            self._group.check(self._server[index], time.monotonic() - since)
+            self._group.check(self._server[index], running_s() - since)
         return address
 
     def _run_handshake(

@@ -4,11 +4,10 @@ A check returns if the call has succeeded or may continue. Otherwise the check r
 then on the call touches no memory.
 """
 
-import time
-
 from collectives.runtime.group import Group
 from collectives.runtime.signatures import explain_mismatch
 from hixl._native import CHECK_INTERVAL_S, MAX_PENDING, CollectiveCall, Failure, MessagesCall
+from hixl.base.clock import running_part_s, running_s
 from hixl.errors import (
     AbortedError,
     HixlError,
@@ -31,7 +30,7 @@ def check_collective(group: Group, call: CollectiveCall) -> None:
             if not call.has_begun:
                 group.raise_if_failed()
             elif peer >= 0 and idle_s >= _STALLED_S:
-                group.check(peer, idle_s)
+                group.check(peer, running_part_s(idle_s))
         except HixlError:
             if call.cancel():
                 raise
@@ -73,10 +72,11 @@ def _transfer_errors(
     group: Group, call: MessagesCall, timeout_start: float, is_cancelled: bool
 ) -> dict[int, HixlError]:
     """The error of each pending transfer that must stop, by its index in the call."""
-    max_idle_s = time.monotonic() - timeout_start
+    max_idle_s = running_s() - timeout_start
+    waiting = ((index, running_part_s(idle_s)) for index, idle_s in call.waiting())
     return {
         index: error
-        for index, idle_s in call.waiting()
+        for index, idle_s in waiting
         if (error := _transfer_error(group, call, index, min(idle_s, max_idle_s), is_cancelled))
     }
 

@@ -22,6 +22,7 @@ from collectives.bootstrap.messages import (
 from collectives.bootstrap.session import OnNotice, Session
 from collectives.runtime.tracing import GroupTrace
 from hixl._native import CHECK_INTERVAL_S
+from hixl.base.clock import running_s
 from hixl.base.phrases import name_ranks, ranks_by_value
 from hixl.errors import (
     AbortedError,
@@ -70,11 +71,11 @@ class Group:
 
     def simulate_wait(self, peer: int, seconds: float) -> None:
         """Sleep, with the same checks and trace records as a real wait for `peer`."""
-        since = time.monotonic()
-        while (left_s := since + seconds - time.monotonic()) > 0:
+        since = running_s()
+        while (left_s := since + seconds - running_s()) > 0:
             time.sleep(min(left_s, CHECK_INTERVAL_S))
             self.trace.still_waiting(peer)
-            self.check(peer, time.monotonic() - since)
+            self.check(peer, running_s() - since)
 
     def error(self) -> HixlError | None:
         """The error with which the group has failed, if any. Each call makes a new exception."""
@@ -194,8 +195,8 @@ class Group:
         """Ask every rank for its position, because `peer` may itself be waiting for another."""
         positions = self._positions = {self.rank: self._position()}
         self._notify_peers(Probe(self.id))
-        deadline = time.monotonic() + _PROBE_TIMEOUT_S
-        while len(positions) + len(self.left) < self.size and time.monotonic() < deadline:
+        deadline = running_s() + _PROBE_TIMEOUT_S
+        while len(positions) + len(self.left) < self.size and running_s() < deadline:
             time.sleep(CHECK_INTERVAL_S / 10)
         if error := self.error():
             return error

@@ -1,10 +1,10 @@
 """The kinds of `Work` that stand for one call of the native core."""
 
 import math
-import time
 from typing import Any
 
 from hixl._native import CHECK_INTERVAL_S
+from hixl.base.clock import running_s
 from hixl.base.native_work import NativeWork
 from hixl.base.work import Promise, Work
 from hixl.errors import AbortedError
@@ -14,7 +14,7 @@ class CallWork(NativeWork):
     """The handle of a non-blocking call. These are the members that the watchdog reads."""
 
     is_cancelled = False
-    timeout_start = 0.0  # by `time.monotonic`; idle time before it does not count for the timeout
+    timeout_start = 0.0  # by `running_s`; idle time before it does not count for the timeout
 
     def done(self) -> bool:
         # While another thread completes the handle, `_task` is None before `_done` is set. Wait for
@@ -39,7 +39,7 @@ class MessagesWork(CallWork):
         self.timeout_start = math.inf
 
     def restart_timeout(self) -> None:
-        self.timeout_start = time.monotonic()
+        self.timeout_start = running_s()
 
 
 class StreamMessagesWork(Promise):

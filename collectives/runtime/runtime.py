@@ -15,6 +15,7 @@ from collectives.runtime.links import Links
 from collectives.runtime.supervisor import Supervisor
 from collectives.runtime.tracing import SET_UP
 from hixl._native import CHECK_INTERVAL_S, barrier
+from hixl.base.clock import running_s
 from hixl.base.fork import after_fork
 from hixl.base.settings import Settings
 from hixl.errors import MismatchError
@@ -66,8 +67,8 @@ class Runtime:
         with self._close_lock:
             if not self.is_open():
                 return
-            deadline = time.monotonic() + grace_s
-            while self._is_busy() and group.failure is None and time.monotonic() < deadline:
+            deadline = running_s() + grace_s
+            while self._is_busy() and group.failure is None and running_s() < deadline:
                 time.sleep(CHECK_INTERVAL_S / 10)
             group.fail_locally()
             self.supervisor.backlog.close()

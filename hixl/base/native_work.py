@@ -8,11 +8,11 @@ a successful operation never waits for the watchdog.
 import logging
 import math
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
 from hixl._native import CHECK_INTERVAL_S, Signal
+from hixl.base.clock import running_s
 from hixl.base.work import Promise, Work, WorkContext
 
 _UNTRACED_WAIT_S = 50e-6  # a shorter wait is not worth a record in the trace
@@ -53,12 +53,12 @@ class NativeWork(Promise):
         return Work.wait(self, timeout_s)
 
     def _join(self, timeout_s: float | None = None) -> bool:
-        until, is_first = time.monotonic() + (math.inf if timeout_s is None else timeout_s), True
-        while (task := self._task) is not None and (left_s := until - time.monotonic()) > 0:
+        until, is_first = running_s() + (math.inf if timeout_s is None else timeout_s), True
+        while (task := self._task) is not None and (left_s := until - running_s()) > 0:
             if task.wait(min(left_s, CHECK_INTERVAL_S), is_first):
                 break
             is_first = False
-        return self.done() or super()._join(None if timeout_s is None else until - time.monotonic())
+        return self.done() or super()._join(None if timeout_s is None else until - running_s())
 
     def _add_hook(self, hook: Callable[[], object]) -> None:
         super()._add_hook(hook)

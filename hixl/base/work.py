@@ -14,6 +14,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+from hixl.base.clock import wait_in_steps
 from hixl.base.fork import after_fork
 from hixl.errors import AbortedError, HixlError, UsageError, WaitTimeoutError, copy_error
 
@@ -162,8 +163,10 @@ class Work:
             _log.warning("hixl: an operation that nobody waited for failed: %s", self._error)
 
     def _join(self, timeout_s: float | None = None) -> bool:
-        limit = -1 if timeout_s is None else min(max(0, timeout_s), threading.TIMEOUT_MAX)
-        if not self._done and self._latch.acquire(timeout=limit):
+        acquire = self._latch.acquire
+        if not self._done and (
+            acquire() if timeout_s is None else wait_in_steps(partial(acquire, True), timeout_s)
+        ):
             self._release_latch()
         return self._done
 

@@ -1,13 +1,13 @@
 """An engine's outgoing connections: making them, reusing them, and checking their deadlines."""
 
 import threading
-import time
 from contextlib import suppress
 from dataclasses import replace
 
 import zmq
 
 from hixl._native import CHECK_INTERVAL_S
+from hixl.base.clock import running_s
 from hixl.base.settings import Settings
 from hixl.base.work import Promise, Work, when_done
 from hixl.engine.connection import Connection, EngineContext
@@ -81,7 +81,7 @@ class Connector:
         return peer
 
     def _attempt(self, where: bytes | str, timeout_s: float, work: Promise, retries: int) -> None:
-        peer, deadline = self._get_or_create(where), time.monotonic() + timeout_s
+        peer, deadline = self._get_or_create(where), running_s() + timeout_s
         connection = connection_of(peer)
 
         def retry_or_fail(error: BaseException) -> None:
@@ -89,7 +89,7 @@ class Connector:
             # is gone by the next attempt, or has restarted. So a retry tells the two apart.
             was_dropped = isinstance(error, PeerLostError) and not connection.link.was_refused
             if was_dropped and isinstance(where, str) and retries and not work.done():
-                left_s = max(deadline - time.monotonic(), CHECK_INTERVAL_S)
+                left_s = max(deadline - running_s(), CHECK_INTERVAL_S)
                 try:
                     with suppress(UsageError):  # the engine has been closed
                         return self._attempt(peer.address, left_s, work, retries - 1)

@@ -2,11 +2,11 @@
 
 import math
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 
 from hixl._native import CHECK_INTERVAL_S, DONE, MAX_WAITING, RUNNING, STOPPED, Copy
+from hixl.base.clock import running_s
 from hixl.base.work import join
 from hixl.engine.transfer import Transfer, cancelled
 from hixl.errors import HixlError, QueueFullError, WaitTimeoutError
@@ -20,12 +20,12 @@ class DirectTransfer(Transfer):
     def __init__(self, copy: Copy, timeout_s: float, explain: Callable[[int], HixlError]) -> None:
         super().__init__()
         self.job: tuple[Copy, Callable[[int], HixlError]] | None = copy, explain
-        self._timeout_s, self._deadline = timeout_s, time.monotonic() + timeout_s
+        self._timeout_s, self._deadline = timeout_s, running_s() + timeout_s
         self._why_stopped: HixlError | None = None
 
     def make_progress(self, timeout_s: float | None) -> None:
-        until = math.inf if timeout_s is None else time.monotonic() + timeout_s
-        while (job := self.job) is not None and (now := time.monotonic()) < until:
+        until = math.inf if timeout_s is None else running_s() + timeout_s
+        while (job := self.job) is not None and (now := running_s()) < until:
             self._settle(job[0].run(min(CHECK_INTERVAL_S, until - now, self._deadline - now)))
             self.check_deadline()
 
@@ -35,7 +35,7 @@ class DirectTransfer(Transfer):
         self._stop(cancelled())
 
     def check_deadline(self) -> None:
-        if time.monotonic() > self._deadline:
+        if running_s() > self._deadline:
             self._stop(WaitTimeoutError(f"the transfer timed out after {self._timeout_s:g} s"))
 
     def _stop(self, why: HixlError) -> None:
@@ -92,7 +92,7 @@ class Copier:
             self._queue[0].make_progress(CHECK_INTERVAL_S)
             if self._queue[0].job is None:
                 self._queue.popleft()
-            if time.monotonic() > self._next_check:
+            if running_s() > self._next_check:
                 self._check_deadlines()
 
     def _check_deadlines(self) -> None:
@@ -101,4 +101,4 @@ class Copier:
             transfer.check_deadline()
         with self._lock:
             self._queue = deque(each for each in self._queue if each.job is not None)
-        self._next_check = time.monotonic() + 2 * CHECK_INTERVAL_S
+        self._next_check = running_s() + 2 * CHECK_INTERVAL_S

@@ -2,8 +2,10 @@
 
 import threading
 from collections import deque
+from functools import partial
 from typing import NamedTuple
 
+from hixl.base.clock import wait_in_steps
 from hixl.base.units import MiB, format_bytes
 from hixl.base.work import Promise, Work
 from hixl.errors import AbortedError, QueueFullError, WaitTimeoutError
@@ -52,8 +54,8 @@ class Inbox:
     def take(self, timeout_s: float) -> Notification:
         """See `Engine.receive`."""
         with self._lock:
-            limit_s = min(timeout_s, threading.TIMEOUT_MAX)
-            if not self._changed.wait_for(lambda: self._unread or self._closed, limit_s):
+            wait = partial(self._changed.wait_for, lambda: self._unread or self._closed)
+            if not wait_in_steps(wait, timeout_s):
                 raise WaitTimeoutError(f"no notification arrived within {timeout_s:g} s")
             if not self._unread:
                 raise AbortedError("the engine was closed")

@@ -5,12 +5,12 @@ module checks the deadlines and creates the errors.
 """
 
 import os
-import time
 from collections.abc import Callable
 from typing import Any
 
 from hixl import _native
 from hixl._native import Blocks, Entry, ExchangeFailure, Gate, LinkState, ReplyCode, Window
+from hixl.base.clock import running_s
 from hixl.base.codec import DecodeError
 from hixl.base.native_work import NativeWork, Registry
 from hixl.engine.messages import CODEC, MAX_PAYLOAD_BYTES, Refused
@@ -46,7 +46,7 @@ class Exchange(Transfer, NativeWork):
     ) -> None:
         NativeWork.__init__(self, task, link.exchanges, None)
         self._pid, self._link, self._entry = os.getpid(), link, entry
-        self._timeout_s, self._deadline = timeout_s, time.monotonic() + timeout_s
+        self._timeout_s, self._deadline = timeout_s, running_s() + timeout_s
         self._id = 0
 
     def wait(self, timeout_s: float | None = None) -> Any:
@@ -59,7 +59,7 @@ class Exchange(Transfer, NativeWork):
             return
         if task.has_ended():
             self._stop(self._link.explain(task))
-        elif time.monotonic() > self._deadline:
+        elif running_s() > self._deadline:
             late = f"{self._link.peer} did not reply within {self._timeout_s:g} s"
             self._stop(WaitTimeoutError(late))
 

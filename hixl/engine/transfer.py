@@ -2,9 +2,9 @@
 
 import os
 import threading
-import time
 from collections.abc import Callable
 
+from hixl.base.clock import running_s
 from hixl.base.work import Promise, Work, join, when_done
 from hixl.errors import AbortedError, HixlError, UsageError
 
@@ -55,9 +55,9 @@ class Transfer(Work):
     def _join(self, timeout_s: float | None = None) -> bool:
         if not self._done:
             self._check_process()
-            since = time.monotonic()
+            since = running_s()
             self._help(timeout_s)
-            super()._join(None if timeout_s is None else timeout_s + since - time.monotonic())
+            super()._join(None if timeout_s is None else timeout_s + since - running_s())
         return self._done
 
     def _help(self, timeout_s: float | None) -> None:
@@ -115,11 +115,11 @@ class Chained(TransferPromise):
         self._complete(None, self._second.error())
 
     def _help(self, timeout_s: float | None) -> None:
-        since = time.monotonic()
+        since = running_s()
         if join(self._first, timeout_s):
             self._after_first()
         if self._second is not None:
-            join(self._second, None if timeout_s is None else timeout_s + since - time.monotonic())
+            join(self._second, None if timeout_s is None else timeout_s + since - running_s())
 
     def _halt(self, timeout_s: float | None) -> None:
         with self._lock:

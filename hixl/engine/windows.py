@@ -10,6 +10,7 @@ from typing import Any
 
 from hixl._native import Gate, Window
 from hixl.base.arrays import Array, as_array
+from hixl.base.clock import running_s
 from hixl.errors import UsageError
 
 DEREGISTERED = "the region is stale: it has been deregistered"
@@ -46,9 +47,9 @@ def wait_until(is_idle: Callable[[], bool], timeout_s: float) -> bool:
 
     The wait is short: a writer that is inside finishes only its current batch, unless it stalls.
     """
-    deadline, pause_s = time.monotonic() + timeout_s, 1e-5
+    deadline, pause_s = running_s() + timeout_s, 1e-5
     while not is_idle():
-        if time.monotonic() > deadline:
+        if running_s() > deadline:
             return False
         pause_s = min(2 * pause_s, 0.02)
         time.sleep(pause_s)

@@ -6,13 +6,13 @@ It needs no thread, and saves the two thread switches of a reply that passes thr
 import itertools
 import select
 import threading
-import time
 from collections.abc import Sequence
 
 import msgspec
 
 from hixl._native import CHECK_INTERVAL_S
 from hixl.base import codec
+from hixl.base.clock import running_s, wait_in_steps
 from hixl.errors import HixlError, PeerLostError
 from hixl.rpc import messages
 from hixl.rpc.connection import send_frame, timeout_error
@@ -60,15 +60,15 @@ class BlockingConnection:
 
         `timeout_s` includes the wait for other threads' calls.
         """
-        deadline, serial = time.monotonic() + timeout_s, next(self._serials)
+        deadline, serial = running_s() + timeout_s, next(self._serials)
         frame = None
         try:
-            if self._lock.acquire(timeout=min(timeout_s, threading.TIMEOUT_MAX)):
+            if self._lock.acquire(False) or wait_in_steps(self._acquire_lock, timeout_s):
                 self._replies[serial] = None
                 # Requests must not pile up behind a server that has stopped reading.
                 while self._socket.unsent and self._read_until(deadline):
                     pass
-                if not self._socket.unsent or time.monotonic() < deadline:
+                if not self._socket.unsent or running_s() < deadline:
                     send_frame(self._socket, type(request).__name__, serial, request)
                 while (frame := self._replies[serial]) is None and self._read_until(deadline):
                     pass
@@ -87,9 +87,12 @@ class BlockingConnection:
         reply: Reply = messages.decode_body(body, messages.reply_type(type(request)), fds)
         return reply
 
+    def _acquire_lock(self, timeout_s: float) -> bool:
+        return self._lock.acquire(timeout=timeout_s)
+
     def _read_until(self, deadline: float) -> bool:
         """Wait for one frame, for up to one check interval. Returns False at the deadline."""
-        raw, poller, left_s = self._socket.raw, select.poll(), deadline - time.monotonic()
+        raw, poller, left_s = self._socket.raw, select.poll(), deadline - running_s()
         # In a signal handler, the interrupted call may have a frame in the usual buffer.
         buffer = self._buffer if len(self._replies) == 1 else new_receive_buffer()
         try:

@@ -8,7 +8,6 @@ for longer than `limit_silence` allows.
 import itertools
 import logging
 import math
-import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -157,7 +156,7 @@ class Connection:
             raise HixlError("a handler cannot wait for a reply; it must return rpc.Blocking")
         sent = self.request(request, None)
         try:
-            if not join(sent, min(timeout_s, threading.TIMEOUT_MAX)):
+            if not join(sent, timeout_s):
                 raise timeout_error(self.name, timeout_s)
             reply: Reply = sent.wait()
             return reply

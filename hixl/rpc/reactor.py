@@ -11,12 +11,12 @@ import os
 import select
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
+from hixl.base.clock import STEP_S, running_s
 from hixl.base.fork import after_fork
 from hixl.base.work import Promise, Work
 from hixl.errors import HixlError
@@ -82,7 +82,7 @@ class Reactor:
 
     def call_later(self, delay_s: float, callback: Callback) -> Timer:
         timer = Timer(callback)
-        entry = time.monotonic() + delay_s, next(self._timer_numbers), timer
+        entry = running_s() + delay_s, next(self._timer_numbers), timer
         self.call_soon(lambda: self._add_timer(entry))
         return timer
 
@@ -118,15 +118,17 @@ class Reactor:
     def _step(self) -> None:
         self._may_sleep = True  # the garbage collector may call `call_soon` on this thread too
         sleep_s = 0.0 if self._ready else _LONGEST_SLEEP_S
+        while self._timers and not self._timers[0][2].callback:
+            heapq.heappop(self._timers)
         if self._timers:
-            sleep_s = min(sleep_s, max(0, self._timers[0][0] - time.monotonic()))
+            sleep_s = min(sleep_s, STEP_S, max(0, self._timers[0][0] - running_s()))
         events, self._may_sleep = self._epoll.poll(sleep_s, 64), False
         for fd, _ in events:
             if on_readable := self._readers.get(fd):
                 on_readable()
         for _ in range(len(self._ready)):
             self._ready.popleft()()
-        while self._timers and self._timers[0][0] <= time.monotonic():
+        while self._timers and self._timers[0][0] <= running_s():
             if callback := heapq.heappop(self._timers)[2].callback:
                 callback()
 

@@ -10,6 +10,7 @@ import time
 from functools import partial
 
 from hixl._native import Counter
+from hixl.base.clock import running_s
 from hixl.base.settings import Settings
 from hixl.base.work import Promise, Work, when_done
 from hixl.errors import AbortedError, PeerLostError, UsageError, WaitTimeoutError
@@ -62,13 +63,13 @@ class EventState:
         By default, only the wait for another process's event has a timeout.
         """
         timeout_s = timeout_s or self._timeout_s
-        deadline = time.monotonic() + timeout_s
+        deadline = running_s() + timeout_s
         while not self.reached.wait_for(number):  # returns after one check interval at most
             if work is not None and work.done():
                 return
             if self._owner is not None and self._owner.is_gone() and self.reached.value < number:
                 raise PeerLostError("the event's process ended before its stream reached the event")
-            if time.monotonic() > deadline:
+            if running_s() > deadline:
                 raise WaitTimeoutError(f"the event was not reached within {timeout_s:g} s")
         if 0 < number <= self._failed.value:
             raise AbortedError("the event's stream failed before reaching it") from self._cause

@@ -17,6 +17,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from hixl.base.clock import running_s
 from hixl.base.fork import after_fork
 from hixl.errors import HixlError, PeerLostError, WaitTimeoutError
 
@@ -64,7 +65,7 @@ def accept(listener: socket.socket) -> socket.socket | None:
 
 def connect(address: str, name: str, timeout_s: float) -> socket.socket:
     """Connect to a process of this user. `name` is what error messages call it."""
-    deadline = time.monotonic() + timeout_s
+    deadline = running_s() + timeout_s
     try:
         connected = _Socket()
     except OSError as error:
@@ -75,7 +76,7 @@ def connect(address: str, name: str, timeout_s: float) -> socket.socket:
             if _is_same_user(connected):
                 return connected
         except BlockingIOError:  # the listener's queue is full. Unlike TCP, Unix does not wait
-            if time.monotonic() > deadline:
+            if running_s() > deadline:
                 raise WaitTimeoutError(f"{name} did not reply within {timeout_s:g} s") from None
             time.sleep(_RETRY_S)
             continue

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from hixl.base.arrays import Array, as_array, as_dtype
+from hixl.base.clock import running_part_s, wait_in_steps
 from hixl.base.closable import Closable
 from hixl.base.segment import PAGE, round_up
 from hixl.engine.engine import Engine, last_served
@@ -168,15 +169,15 @@ class Publisher(Closable):
         old.retired_at = time.monotonic()
         self._retired.append(old)
 
-    def _last_pulled(self, region: Region) -> float:
+    def _seconds_since_pull(self, region: Region) -> float:
         assert self._engine is not None
-        return last_served(self._engine, region)
+        return running_part_s(time.monotonic() - last_served(self._engine, region))
 
     def _sweep(self) -> None:
         """Drop replaced versions, unless being pulled or recent. Keep at most one unused spare."""
         now, kept, has_spare = time.monotonic(), [], False
         for old in self._retired:
-            if old.region is not None and now > self._last_pulled(old.region) + PULL_GRACE_S:
+            if old.region is not None and self._seconds_since_pull(old.region) > PULL_GRACE_S:
                 old.region.close()
                 old.region = None
             is_free, is_recent = self._is_free(old), now < old.retired_at + self._spare_s
@@ -190,7 +191,7 @@ class Publisher(Closable):
         return old.region is None and old.draft.is_unused()
 
     def _keep_sweeping(self) -> None:
-        while not self._closed.wait(SWEEP_S):
+        while not wait_in_steps(self._closed.wait, SWEEP_S):
             with self._lock:
                 self._sweep()
 

@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing
 from typing import Any, NamedTuple, TypeVar
 
 from hixl.base.arrays import Array, to_tensor
+from hixl.base.clock import running_s, sleep
 from hixl.base.closable import Closable
 from hixl.base.settings import Settings, parse_seconds
 from hixl.engine.messages import as_name
@@ -229,17 +230,17 @@ def _limit(timeout_s: float | None) -> float:
 def _find(
     name: str, after: int, source: str | None, on_progress: OnProgress | None, timeout_s: float
 ) -> Weights:
-    since, has_logged = time.monotonic(), False
+    since, has_logged = running_s(), False
     with ExitStack() as stack:
         finder: Mirror | _LocalFinder = _LocalFinder(name)
         if source is not None:
             finder = stack.enter_context(closing(Mirror(name, str(source), on_progress)))
         while True:
             began = time.thread_time()
-            left_s = max(since + timeout_s - time.monotonic(), _MIN_REMOTE_TIMEOUT_S)
+            left_s = max(since + timeout_s - running_s(), _MIN_REMOTE_TIMEOUT_S)
             if offer := finder.find(after, left_s):
                 return Weights(offer, source, on_progress)
-            waited_s = time.monotonic() - since
+            waited_s = running_s() - since
             if waited_s >= timeout_s:
                 what = f"newer version of the weights {name!r}" if after else f"weights {name!r}"
                 raise WaitTimeoutError(f"no {what} within {timeout_s:g} s: {finder.obstacle}")
@@ -249,7 +250,7 @@ def _find(
             # A search takes longer on a host with many sockets. Use about 1% of a core.
             pause_s = min(100 * (time.thread_time() - began), 1.0)
             pause_s = max(pause_s, _POLL_S if source is None else _REMOTE_POLL_S)
-            time.sleep(min(pause_s, timeout_s - waited_s))
+            sleep(min(pause_s, timeout_s - waited_s))
 
 
 class _LocalFinder:

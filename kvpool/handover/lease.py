@@ -5,13 +5,13 @@ closed: from then on, no push can write to the blocks and no pull of them can su
 """
 
 import threading
-import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from hixl import Region, rpc
 from hixl._native import CHECK_INTERVAL_S
+from hixl.base.clock import running_s
 from hixl.base.work import Work
 from hixl.engine.region import stop_access
 from hixl.errors import AbortedError, HixlError, PeerLostError, WaitTimeoutError
@@ -91,7 +91,7 @@ class HeldLease(Lease):
         with self._lock:
             self._timer.cancel()
             if not self._done:
-                self._expires_at = time.monotonic() + self._lease_s
+                self._expires_at = running_s() + self._lease_s
                 self._timer = self._reactor.call_later(self._lease_s, self._expire_if_due)
 
     def attach(self, claim: int, connection: rpc.Connection) -> None:
@@ -135,7 +135,7 @@ class HeldLease(Lease):
                 self._end(LeaseLostError(silent))
 
     def _expire_if_due(self) -> None:
-        if not self._attached and time.monotonic() >= self._expires_at:
+        if not self._attached and running_s() >= self._expires_at:
             self._end(LeaseLostError(f"the lease expired: it had no claim for {self._lease_s:g} s"))
 
     def _end(self, error: HixlError | None) -> None:

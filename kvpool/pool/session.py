@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 
 from hixl.base.arrays import Array
+from hixl.base.clock import running_s
 from hixl.base.settings import parse_seconds
 from hixl.errors import PeerLostError, UsageError
 from kvpool.errors import PoolFullError
@@ -41,13 +42,13 @@ class Session:
         self, keys: list[bytes], values: Values, version: str | int, wait_s: float
     ) -> list[bool]:
         _check_count(keys, values)
-        deadline = time.monotonic() + (0 if wait_s == 0 else parse_seconds(wait_s))
+        deadline = running_s() + (0 if wait_s == 0 else parse_seconds(wait_s))
         pause_s = _FIRST_PAUSE_S
         while True:
             try:
                 return self._try_to_put(keys, values, as_version(version))
             except PoolFullError:
-                if (left_s := deadline - time.monotonic()) <= 0:
+                if (left_s := deadline - running_s()) <= 0:
                     raise
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
             time.sleep(min(left_s, pause_s))

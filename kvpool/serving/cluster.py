@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from hixl.base import host
+from hixl.base.clock import running_s
 from hixl.base.closable import Closable
 from hixl.base.settings import THREAD_VARIABLES, Settings
 from hixl.base.units import GiB
@@ -119,14 +120,14 @@ class Cluster(Closable):
 
     def _wait_until_joined(self, names: list[str]) -> None:
         timeout_s = Settings.from_environment().timeout_s
-        deadline = time.monotonic() + timeout_s
+        deadline = running_s() + timeout_s
         while missing := set(names) - {worker.name for worker in self.router.workers()}:
             for name in missing:
                 if (process := self._processes[name]).poll() is not None:
                     if process.returncode == 2 and process.stdout is not None:
                         raise UsageError(process.stdout.read().strip())
                     raise HixlError(f"worker {name!r} ended with status {process.returncode}")
-            if time.monotonic() > deadline:
+            if running_s() > deadline:
                 raise WaitTimeoutError(f"{sorted(missing)} did not start within {timeout_s:g} s")
             time.sleep(0.02)
 

@@ -5,10 +5,10 @@ It knows every request's tokens, so the requests of a lost worker can be recompu
 
 import logging
 import threading
-import time
 from collections import Counter
 
 from hixl import rpc
+from hixl.base.clock import running_s
 from hixl.base.settings import Settings
 from hixl.errors import (
     AbortedError,
@@ -182,7 +182,7 @@ class Dispatcher:
     def check(self, rebalances: bool) -> None:
         """Start requests that lack a worker, time out stalled ones, and move running ones."""
         with self._lock:
-            now, timeout_s = time.monotonic(), self._settings.timeout_s
+            now, timeout_s = running_s(), self._settings.timeout_s
             for connection, worker in list(self._workers.items()):
                 if worker.role == LEAVING and self._drain(worker):
                     del self._workers[connection]

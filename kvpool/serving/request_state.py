@@ -1,12 +1,12 @@
 """The router's state for one request. The dispatcher holds its lock during every call."""
 
 import itertools
-import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from hixl import rpc
+from hixl.base.clock import running_s
 from hixl.errors import HixlError
 from kvpool.serving.answer import Answer
 from kvpool.serving.messages import Abort, Decode, Expect, Job, Migrate, Prefill, Report
@@ -24,7 +24,7 @@ class RequestState:
         self.job_id = self.num_restarts = self.queued_blocks = 0
         self.decoder: WorkerState | None = None  # None while it waits for a worker
         self.source: WorkerState | None = None  # the worker that must hand over the KV
-        self.progressed_at = time.monotonic()
+        self.progressed_at = running_s()
         self._template = job
         self._sent_jobs: list[tuple[WorkerState, int]] = []  # those that may still hold blocks
         self._on_ticket: Callable[[bytes], None] | None = None
@@ -73,7 +73,7 @@ class RequestState:
         """Add a token. Returns the finish reason if it is the last, and otherwise None."""
         if self._on_ticket is None:
             self.source, self.queued_blocks, self._sent_jobs = None, 0, self._sent_jobs[-2:]
-        self.progressed_at = time.monotonic()
+        self.progressed_at = running_s()
         self._answer.add(token)
         if token in self._template.stop_tokens:
             return "stop"

@@ -4,13 +4,13 @@ Jobs are admitted in order, and only when there are blocks for their maximum len
 job never waits for memory.
 """
 
-import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from hixl.base.clock import running_s
 from hixl.base.work import when_done
 from hixl.errors import HixlError
 from kvpool.handover.claim import Claim
@@ -62,7 +62,7 @@ class Scheduler:
         self._expecting: dict[Task, Lease] = {}
         self._running: list[Task] = []
         self._leases: dict[int, Lease] = {}
-        self._worked_at = time.monotonic()
+        self._worked_at = running_s()
 
     @property
     def is_empty(self) -> bool:
@@ -100,8 +100,8 @@ class Scheduler:
             self._fail_tasks_on_error(list(self._running), self._decode)
 
         if has_worked or not self._waiting:
-            self._worked_at = time.monotonic()
-        elif time.monotonic() > self._worked_at + _DEADLOCK_S:
+            self._worked_at = running_s()
+        elif running_s() > self._worked_at + _DEADLOCK_S:
             for task in [each for each in self._waiting if each.claim is not None]:
                 (self._drop if task.kind is Prefill else self._recompute)(task)
         return has_worked
