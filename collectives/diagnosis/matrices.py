@@ -14,7 +14,10 @@ import numpy as np
 
 from collectives.diagnosis.findings import Finding
 from hixl.base.arrays import Array
-from hixl.base.phrases import count, sentence
+from hixl.base.phrases import count, plain, sentence
+from hixl.errors import UsageError
+
+MAX_SIZE = 4096
 
 _LINE_RATIO, _CELL_RATIO = 2.5, 4.0  # times the level: for a row or column, and for one cell
 _MIN_LEVEL = 5  # in a matrix of integers, where smaller values are too coarse
@@ -26,6 +29,7 @@ class WaitMatrices(NamedTuple):
     source: str  # the kind of file, as shown to the user
     phases: dict[str, list[Array]]  # a matrix for each round; unknown rows are NaN
     notes: list[str]
+    labels: tuple[str, ...] = ()  # what the file calls each rank, if that is not its number
 
 
 class _Culprit(NamedTuple):
@@ -41,6 +45,11 @@ class _Excess(NamedTuple):
     total: float
 
 
+def check_size(size: int) -> None:
+    if not 2 <= size <= MAX_SIZE:
+        raise UsageError(f"a wait matrix has 2 to {MAX_SIZE:,} columns, not {size}")
+
+
 def find_in_matrices(waits: WaitMatrices) -> Iterator[Finding]:
     for phase, matrices in waits.phases.items():
         seen: dict[_Culprit, dict[int, _Excess]] = defaultdict(dict)
@@ -51,7 +60,7 @@ def find_in_matrices(waits: WaitMatrices) -> Iterator[Finding]:
         for culprit, by_round in seen.items():
             is_recurrent = len(by_round) >= max(2, len(matrices) / 20)
             if is_recurrent or (last in by_round and (last < 3 or last - 1 in by_round)):
-                yield _finding(culprit, phase, by_round, totals)
+                yield _finding(culprit, phase, by_round, totals, waits.labels)
 
 
 def _examine(matrix: Array) -> dict[_Culprit, _Excess]:
@@ -133,7 +142,11 @@ def _level(matrix: Array) -> Array:
 
 
 def _finding(
-    culprit: _Culprit, phase: str, by_round: dict[int, _Excess], totals: list[float]
+    culprit: _Culprit,
+    phase: str,
+    by_round: dict[int, _Excess],
+    totals: list[float],
+    labels: tuple[str, ...],
 ) -> Finding:
     first, ratio = min(by_round), float(np.median([each.ratio for each in by_round.values()]))
     share = sum(each.total for each in by_round.values()) / sum(totals[first:])
@@ -154,13 +167,17 @@ def _finding(
         f"{cells} of the {phase or 'wait'} matrix is {cell:,.4g} above the usual wait, in the "
         "file's time unit"
     ]
+    named = [
+        f"rank {n} is {plain(labels[n], 50)!r}" for n in culprit[1:] if labels and n is not None
+    ]
+    legend = f". In the file, {' and '.join(named)}" if named else ""
     if len(totals) > 1:
         evidence.append(f"this was seen in {len(by_round)} of {count(len(totals), 'round')}")
     return Finding(
         **culprit._asdict(),
         summary=sentence(
             f"{what}{where}{since}. "
-            f"The extra wait is {share:.0%} of the total wait time of all ranks"
+            f"The extra wait is {share:.0%} of the total wait time of all ranks{legend}"
         ),
         evidence=tuple(evidence),
         operation=phase or None,

@@ -1,6 +1,7 @@
 """Input beyond a limit in docs/limits.md is refused quickly, with an error that names the limit."""
 
 import gzip
+import io
 import json
 import os
 import pickle
@@ -35,6 +36,12 @@ def refused(phrase, function, *arguments, error=hixl.UsageError, **options):
     with pytest.raises(error, match=phrase) as raised, budget():
         function(*arguments, **options)
     return raised.value
+
+
+def npy_header(size):
+    header = {"descr": "<f8", "fortran_order": False, "shape": (size, size)}
+    np.lib.format.write_array_header_1_0(file := io.BytesIO(), header)
+    return file.getvalue()
 
 
 def nested(depth, width=1):
@@ -104,6 +111,12 @@ FILES = {
     "pickle's persistent id": (diagnose, lambda: PICKLE + b")Q.", "more than plain data"),
     "matrix's size": (diagnose, lambda: forms.JSON.dump([[0] * 4097] * 2), "4,096 columns"),
     "matrix's holes": (diagnose, lambda: b"[" + f"[{ROW}],".encode() * 50, "1 rows of 4096"),
+    "CSV's size": (diagnose, lambda: (b"15," * 4096 + b"15\n") * 4097, "4,096 columns, not 4097"),
+    "large CSV's size": (diagnose, lambda: ((b"1.5;" * 20_000 + b"\n") * 20, GiB), "4,096 col"),
+    "CSV's rows": (diagnose, lambda: b"1,2,3\n" * 5_000_000, "at most 4,096 rows"),
+    "large JSON's size": (diagnose, lambda: (b'{"a": [[' + b"1.5, " * 20_000, GiB), "4,096 col"),
+    "large log's size": (diagnose, lambda: (b"rank=0 [" + b"1 " * 20_000 + b"]\n", GiB), "4,096"),
+    "large npy's size": (diagnose, lambda: (npy_header(11_000), GiB), "4,096 columns, not 11000"),
     "log's size": (diagnose, lambda: b"[" + b"1 " * 4097 + b"]", "4,096"),
     "header's size": (
         checkpoint,
@@ -144,6 +157,13 @@ def test_unzipping_stops_at_the_limit(limit, read, tmp_path, monkeypatch):
     refused("more than 1 MiB", read, tmp_path / "zipped")
 
 
+@pytest.mark.slow
+def test_a_zipped_dump_is_measured_before_it_is_kept(tmp_path):
+    (tmp_path / "zipped").write_bytes(gzip.compress(b" " * 64 * MiB) * 33)
+    with pytest.raises(hixl.UsageError, match="more than 2 GiB"), budget(cpu_s=30):
+        diagnose(tmp_path / "zipped")
+
+
 def test_a_folder_of_too_many_files_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("collectives.diagnosis.sources.files.MAX_FILES", 2)
     for name in "abc":
@@ -153,9 +173,9 @@ def test_a_folder_of_too_many_files_is_refused(tmp_path, monkeypatch):
 
 def test_another_tools_dump_has_no_more_names_than_a_record_can_index():
     builder = DumpBuilder(0)
-    for number in range(65_536):
+    for number in range(65_535):
         builder.add(str(number), 1, 2)
-    refused("more than 65,536 names", builder.finish, is_cut_short=False)
+    refused("more than 65,536 names", builder.add, "one more", 1, 2)
 
 
 def test_warnings_on_a_rank_table_are_listed_up_to_a_limit():

@@ -41,7 +41,7 @@ def load(paths: Sequence[Path]) -> tuple[list[Timeline | WaitMatrices], list[str
     numbers, find_once = distinguishing_numbers(files), cache(find_in)
     for path, is_named in files.items():
         try:
-            join, part = _read(File(path, numbers.get(path), find_once))
+            join, part = _read(File(path, numbers.get(path), find_once, matrices.check_start))
         except IrrelevantFileError as error:
             irrelevant.append(f"{path}: {error}")
         except UsageError as error:

@@ -41,7 +41,9 @@ class DumpBuilder:
         detail: str = "",
     ) -> None:
         """Add an operation. `size` only distinguishes operations, so it may have any unit."""
-        names = (self._names.setdefault(text, len(self._names)) for text in (name, detail))
+        names = [self._names.setdefault(text, len(self._names)) for text in (name, detail)]
+        if len(self._names) > MAX_NAMES:
+            raise UsageError(f"the file has more than {MAX_NAMES:,} names and shapes of operations")
         times = int(arrival_ns), int(end_ns), int(sequence), size % (1 << 62), 0
         self._records.append(
             (*times, step, group, peer, *names, kind, 0, Status.SUCCEEDED, 0, 0, b"")
@@ -50,8 +52,6 @@ class DumpBuilder:
     def finish(self, is_cut_short: bool) -> Dump:
         if self._process.rank < 0:
             raise UsageError("the rank in the file is negative")
-        if len(self._names) > MAX_NAMES:
-            raise UsageError(f"the file has more than {MAX_NAMES:,} names and shapes of operations")
         operations = np.array(self._records, OPERATION)
         dump = Dump(self._process, operations[np.argsort(operations["arrival"], kind="stable")])
         dump.names, dump.is_cut_short = tuple(self._names), is_cut_short

@@ -8,6 +8,7 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,13 @@ from hixl.trace.records import MAX_RANKS
 
 MAX_FILE_BYTES = 2 * GiB  # after decompression
 MAX_FILES = 100_000
+UNKNOWN_KIND = (
+    "the file is not a hixl dump, a DeepXTrace log, a wait matrix, a Flight Recorder dump, a "
+    "PyTorch profiler trace or an Ascend communication.json"
+)
+
+_START_BYTES = MiB
+_UNCHECKED_BYTES = 128 * MiB  # of a gzip file, before its whole size is measured
 
 _RANK = re.compile(r"rank[-_ =]?(\d+)", re.IGNORECASE)
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
@@ -71,6 +79,15 @@ def _check_size(nbytes: int) -> None:
         raise UsageError(f"the file holds more than {format_bytes(MAX_FILE_BYTES)}")
 
 
+def _check_unzipped_size(source: io.BufferedIOBase) -> None:
+    """Unzip the rest without keeping it, and return to the same position."""
+    position = source.tell()
+    with suppress(EOFError):
+        _check_size(source.seek(MAX_FILE_BYTES + 1))
+    source.seek(0)
+    source.seek(position)
+
+
 def find_in(folder: Path, pattern: str) -> list[Path]:
     return [path for path in folder.glob(pattern) if path.is_file()]
 
@@ -79,7 +96,8 @@ class File:
     """The content of one input file.
 
     `number` comes from `distinguishing_numbers`. Files that are read together share a cached
-    `find_in`, so that each folder is listed only once.
+    `find_in`, so that each folder is listed only once. For a large file, `check_start` is called
+    when `data` holds only its start, and may refuse the file before the rest is read.
     """
 
     def __init__(
@@ -87,13 +105,21 @@ class File:
         path: Path,
         number: int | None = None,
         find_in: Callable[[Path, str], list[Path]] = find_in,
+        check_start: Callable[["File"], None] = lambda _: None,
     ) -> None:
         self.path, self._number, self.find_in, self.is_cut_short = path, number, find_in, False
         try:
             with path.open("rb") as raw:
                 _check_size(os.fstat(raw.fileno()).st_size)
                 is_zipped = raw.peek(2)[:2] == b"\x1f\x8b"
-                self.data = self._read_all(gzip.GzipFile(fileobj=raw) if is_zipped else raw)
+                source = gzip.GzipFile(fileobj=raw) if is_zipped else raw
+                self._read_to(_START_BYTES, source, content := io.BytesIO())
+                if len(self.data) >= _START_BYTES:
+                    check_start(self)
+                    self._read_to(_UNCHECKED_BYTES, source, content)
+                    if is_zipped and raw.seekable() and len(self.data) >= _UNCHECKED_BYTES:
+                        _check_unzipped_size(source)
+                    self._read_to(MAX_FILE_BYTES + 1, source, content)
         except (OSError, zlib.error) as error:
             raise UsageError(getattr(error, "strerror", None) or str(error)) from None
 
@@ -102,8 +128,16 @@ class File:
         return self.data.decode(json.detect_encoding(self.data), "replace")
 
     @property
+    def start(self) -> str:
+        """The start of `text`."""
+        return self.data[:_START_BYTES].decode(json.detect_encoding(self.data), "replace")
+
+    def lines(self) -> Iterator[str]:
+        return io.TextIOWrapper(io.BytesIO(self.data), json.detect_encoding(self.data), "replace")
+
+    @property
     def is_structured(self) -> bool:
-        return bool(_PICKLE.match(self.data) or _JSON.match(self.text))
+        return bool(_PICKLE.match(self.data) or _JSON.match(self.start))
 
     @cached_property
     def document(self) -> Any:
@@ -143,12 +177,12 @@ class File:
                 return int(number)
         raise UsageError("the file's rank is unknown; put it in the file name, as in rank3.json")
 
-    def _read_all(self, source: io.BufferedIOBase) -> bytes:
-        data = io.BytesIO()
+    def _read_to(self, nbytes: int, source: io.BufferedIOBase, content: io.BytesIO) -> None:
+        self.data = b""  # so that `content` can grow without a copy
         try:
-            while piece := source.read1(4 * MiB):
-                data.write(piece)
-                _check_size(data.tell())
+            while content.tell() < nbytes and (piece := source.read1(MiB)):
+                content.write(piece)
+                _check_size(content.tell())
         except EOFError:
             self.is_cut_short = True
-        return data.getvalue()
+        self.data = content.getvalue()

@@ -1,30 +1,38 @@
 """Read wait matrices from DeepXTrace logs, and from JSON, CSV or npy files."""
 
-import csv
 import io
 import re
-from collections import Counter
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from collectives.diagnosis.matrices import WaitMatrices
-from collectives.diagnosis.sources.files import File, IrrelevantFileError
+from collectives.diagnosis.matrices import MAX_SIZE, WaitMatrices, check_size
+from collectives.diagnosis.sources import csv_matrices
+from collectives.diagnosis.sources.files import UNKNOWN_KIND, File, IrrelevantFileError
 from hixl.base.arrays import Array
-from hixl.base.phrases import name_ranks
+from hixl.base.phrases import count, name_ranks
 from hixl.errors import UsageError
 
-MAX_SIZE = 4096
-
-_UNKNOWN = (
-    "the file is not a hixl dump, a DeepXTrace log, a wait matrix, a Flight Recorder dump, a "
-    "PyTorch profiler trace or an Ascend communication.json"
-)
+_NPY = b"\x93NUMPY"
+_NPY_COLUMNS = re.compile(r"'shape': \((?:\d++, )++(\d{1,18})\)")
+_JSON_ROW = re.compile(r'\s*+(?:\{\s*+"[^"]*+"\s*+:\s*+)?(?:\[\s*+){2,3}([^][{"]*+)')
 _LOG_ROW = re.compile(r"(?:rank=(\d{1,7})\s*)?\[(\s*+\d[\d\s]*+)\]\s*+$")
 _LOG_PHASE = re.compile(r"(Dispatch|Combine) Wait Recv", re.IGNORECASE)
 _LOG_SIZE = re.compile(r"EPSize: (\d{1,7})")
-_NUMBER = re.compile(r"[-+]?(?:\d++\.?\d*+|\.\d++)(?:e[-+]?\d++)?|nan|-?inf", re.IGNORECASE)
-_GROUPED = re.compile(r"\d{1,3}(?:([,. '\u00a0\u202f])\d{3})(?:\1\d{3})*")
+
+
+def check_start(file: File) -> None:
+    """Refuse a matrix that is too large, from the start of its file."""
+    if file.data.startswith(_NPY):
+        size = int(match[1]) if (match := _NPY_COLUMNS.search(file.start[:1000])) else 0
+    elif file.is_structured:
+        size = match[1].count(",") + 1 if (match := _JSON_ROW.match(file.start)) else 0
+    elif row := _first_log_row(file):
+        size = len(row[2].split())
+    else:
+        return csv_matrices.check_start(file.lines())
+    return check_size(size) if size > MAX_SIZE else None
 
 
 def read_document(file: File) -> WaitMatrices:
@@ -36,7 +44,7 @@ def read_document(file: File) -> WaitMatrices:
     }
     if not found:
         raise UsageError(
-            "the file is truncated before any useful data" if file.is_cut_short else _UNKNOWN
+            "the file is truncated before any useful data" if file.is_cut_short else UNKNOWN_KIND
         )
     phases = {}
     for name, value in found.items():
@@ -52,16 +60,23 @@ def read_document(file: File) -> WaitMatrices:
 
 def read_table(file: File) -> WaitMatrices:
     """Read a file that is neither JSON nor a pickle: npy, a DeepXTrace log or CSV."""
-    if file.data.startswith(b"\x93NUMPY"):
+    if file.data.startswith(_NPY):
         return _read_npy(file)
-    if not file.text or file.text.isspace():
+    if not (start := file.start) or start.isspace():
         raise UsageError("the file is empty")
-    lines = file.text.splitlines()
-    if "[Diagnose]" in file.text or any(_LOG_ROW.search(line) for line in lines[:1000]):
-        return _read_log(file, lines)
-    if lines[0].startswith(("Step,", "Device_id,")):
+    if "[Diagnose]" in file.text or _first_log_row(file):
+        return _read_log(file)
+    if start.startswith(("Step,", "Device_id,")):
         raise IrrelevantFileError("the file is a profiler's summary table, not a wait matrix")
-    return _wait_matrices(file, "wait matrix", {"": [_read_csv(lines)]})
+    may_be_cut = file.is_cut_short or not file.text.endswith(("\n", "\r"))
+    matrix, labels = csv_matrices.read(file.lines(), may_be_cut)
+    waits = _wait_matrices(file, "wait matrix", {"": [_matrix(matrix)]})
+    is_plain = all(re.findall(r"\d+", each) == [str(n)] for n, each in enumerate(labels))
+    return waits if is_plain else waits._replace(labels=labels)
+
+
+def _first_log_row(file: File) -> re.Match[str] | None:
+    return next(filter(None, map(_LOG_ROW.search, islice(file.lines(), 1000))), None)
 
 
 def _read_npy(file: File) -> WaitMatrices:
@@ -78,11 +93,11 @@ def _read_npy(file: File) -> WaitMatrices:
     )
 
 
-def _read_log(file: File, lines: list[str]) -> WaitMatrices:
+def _read_log(file: File) -> WaitMatrices:
     """A new matrix begins at a heading, or when a rank appears again."""
     blocks: list[tuple[str, dict[int, list[str]]]] = []
     phase, size, is_open = "", 0, False
-    for line in lines:
+    for line in file.lines():
         if heading := _LOG_PHASE.search(line):
             phase, is_open = heading[1].lower(), False
             size = int(match[1]) if (match := _LOG_SIZE.search(line)) else size
@@ -90,7 +105,7 @@ def _read_log(file: File, lines: list[str]) -> WaitMatrices:
             values, rows = row[2].split(), blocks[-1][1] if is_open else {}
             size = size or len(values)
             rank = len(rows) % size if row[1] is None else int(row[1])
-            _check_size(size)
+            check_size(size)
             if len(values) != size or rank >= size:
                 raise UsageError(
                     f"the row of rank {rank} has {len(values)} numbers, but there are {size} ranks"
@@ -107,79 +122,16 @@ def _read_log(file: File, lines: list[str]) -> WaitMatrices:
             matrix = np.full((size, size), np.nan)
             matrix[list(rows)] = np.array(list(rows.values()), float)
             phases.setdefault(phase, []).append(_matrix(matrix))
-    return _wait_matrices(file, "DeepXTrace log", phases)
-
-
-def _read_csv(lines: list[str]) -> Array:
-    """Ignore titles, headings, row labels and empty cells around the numbers."""
-    sample = [line for line in lines if line.strip()][-20:]
-    delimiter = next(
-        (d for d in "\t;|," if sum(d in line for line in sample) > len(sample) / 2), " "
-    )
-    try:
-        table = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
-    except csv.Error:
-        raise UsageError(_UNKNOWN) from None
-    rows: list[list[float]] = []
-    labels: dict[int, str] = {}  # by line
-    for number, cells in enumerate(table, 1):
-        texts = [cell.strip() for cell in cells if cell.strip()]
-        values = [_number(text, delimiter, number) for text in texts]
-        body = values[1:] if values[:1] == [None] else values
-        if texts and (texts[0] == "#" or texts[0].lower().startswith(("total", "sum", "# "))):
-            continue
-        if len(body) > 1 and None not in body:
-            rows.append([value for value in body if value is not None])
-            labels[number] = texts[0] if len(body) < len(values) else ""
-        elif rows and len(texts) >= len(rows[-1]) and texts != table[0]:
-            bad = texts[len(texts) - 1 - values[::-1].index(None)]
-            raise UsageError(f"line {number}: {bad[:50]!r} is not a number")
-    usual = Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
-    for (number, label), row in list(zip(labels.items(), rows, strict=True))[:-1]:
-        if len(row) < usual and not _counts_up(row):
-            fault = f"{label[:50]!r} is not a number" if label else "a number is missing"
-            raise UsageError(f"line {number}: {fault}, where other lines have {usual}")
-    if len(rows) < 2:
-        raise UsageError(_UNKNOWN)
-    if (
-        len(rows) >= len(rows[0])
-        and _counts_up(rows[0][-(len(rows) - 1) :])
-        and len(rows[1]) in (len(rows) - 1, len(rows))
-    ):
-        is_labelled = _counts_up([row[0] for row in rows[1:]])
-        rows = rows[1:] if len(rows[1]) < len(rows) or is_labelled else rows
-    if len(rows[0]) == len(rows) + 1 and _counts_up([row[0] for row in rows]):
-        rows = [row[1:] for row in rows]
-    return _matrix(rows, is_cut_short=2 * len(rows) >= len(rows[0]))
-
-
-def _counts_up(values: list[float]) -> bool:
-    return values in ([*range(len(values))], [*range(1, len(values) + 1)])
-
-
-def _number(text: str, delimiter: str, line: int) -> float | None:
-    if grouped := _GROUPED.fullmatch(text):
-        is_clear = text.count(grouped[1]) > 1 or grouped[1] not in ",."
-        if is_clear or grouped[1] == delimiter:
-            return float(text.replace(grouped[1], ""))
-        if grouped[1] == "," and not text.startswith("0"):
-            raise UsageError(
-                f"line {line}: the comma in {text!r} may separate thousands or decimals; "
-                "save the file with decimal points and no thousands separators"
-            )
-    text = text.replace(",", ".") if delimiter != "," else text
-    return float(text) if _NUMBER.fullmatch(text) else None
-
-
-def _check_size(size: int) -> None:
-    if not 2 <= size <= MAX_SIZE:
-        raise UsageError(f"a wait matrix has 2 to {MAX_SIZE:,} columns, not {size}")
+    waits = _wait_matrices(file, "DeepXTrace log", phases)
+    if skipped := len(blocks) - sum(map(len, phases.values())):
+        waits.notes.append(f"{file.path}: ignored {count(skipped, 'round')} with too few rows")
+    return waits
 
 
 def _matrix(rows: Any, is_cut_short: bool = False) -> Array:
     """Check the rows and convert them to an array. Rows lost by truncation become NaN."""
     size = len(rows[0]) if isinstance(rows[0], list | np.ndarray) else 0
-    _check_size(size)
+    check_size(size)
     if is_cut_short and isinstance(rows[-1], list) and len(rows[-1]) < size:
         rows = rows[:-1]
     for number, row in enumerate(rows):
@@ -208,9 +160,9 @@ def _wait_matrices(file: File, source: str, phases: dict[str, list[Array]]) -> W
         raise UsageError("the file holds too few numbers for a diagnosis")
     if len({len(matrix) for matrix in every}) > 1:
         raise UsageError("the matrices in the file differ in size")
-    lacking = {
-        rank for matrix in every for rank in np.flatnonzero(np.isnan(matrix).any(axis=1)).tolist()
-    }
+    is_unknown = np.logical_or.reduce([np.isnan(matrix) for matrix in every])
+    np.fill_diagonal(is_unknown, False)  # no rank waits for itself
+    lacking = np.flatnonzero(is_unknown.any(axis=1)).tolist()
     notes = (
         [f"{file.path} is truncated or lacks the wait times of {name_ranks(lacking)}"]
         if lacking
