@@ -69,6 +69,7 @@ class Worker:
         self._model, self._role, self._pool = model, role, pool
         self._cache = PagedCache(model.spec, cache_bytes // model.spec.block_bytes)
         self._listen, self._lease_s = listen and f"{listen}:0", lease_s
+        # The router's messages in order, and at last its connection, when that has ended.
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._claims: WeakValueDictionary[int, Claim] = WeakValueDictionary()  # by job
 
@@ -96,7 +97,7 @@ class Worker:
                 **dict.fromkeys((Migrate, Leave), lambda _, message: self._inbox.put(message)),
                 Abort: self._on_abort,
             }
-            endpoint = stack.enter_context(rpc.Endpoint("router", handlers))
+            endpoint = stack.enter_context(rpc.Endpoint("router", handlers, self._inbox.put))
             self._router = endpoint.connect(router, "the router")
             self._join()
             endpoint.every(_STATUS_PERIOD_S, self._send_status)
@@ -137,12 +138,14 @@ class Worker:
                         scheduler.migrate(job_id)
                     case Leave():
                         is_leaving = True
-            if (failure := self._router.failure) and self._inbox.empty():
-                if isinstance(failure, rpc.SilenceError):  # its requests have gone to other workers
-                    _log.warning("hixl: %s", failure)
-                elif not is_leaving:
-                    raise PeerLostError("the router has closed or died")
-                return
+                    case rpc.Connection(failure=rpc.SilenceError() as silence):
+                        # The router has given this worker's requests to others.
+                        _log.warning("hixl: %s", silence)
+                        return
+                    case rpc.Connection() if is_leaving:
+                        return
+                    case rpc.Connection():
+                        raise PeerLostError("the router has closed or died")
             is_busy = scheduler.advance()
 
     def _take_messages(self, timeout_s: float) -> list[Any]:

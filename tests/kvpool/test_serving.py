@@ -4,12 +4,14 @@ import asyncio
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import hixl
+from hixl import rpc
 from hixl.base.units import KiB
 from kvpool import PagedCache, connect, prefix_keys
 from kvpool.paged.spec import decode_spec
@@ -235,6 +237,16 @@ def test_a_worker_with_other_weights_or_a_bad_model_is_refused():
         Cluster("absent:model", both=1)
     with Router() as router:
         assert "no worker has joined" in str(caught(router.submit, [1], 1))
+
+
+def test_a_worker_whose_router_closes_handles_its_last_messages_first(monkeypatch):
+    monkeypatch.setattr(Worker, "_on_abort", lambda *_: rpc.Blocking(lambda: time.sleep(0.5)))
+    with ThreadPoolExecutor() as threads, Router() as router:
+        running = threads.submit(Worker(Toy(), cache_bytes=1 << 24).run, router.descriptor)
+        eventually(router.workers)
+        router.submit([1], 1000)
+        router.close()  # it aborts the request, and then dismisses the worker
+        assert running.result(20) is None
 
 
 def test_workers_end_with_their_clusters_process(start_process):
