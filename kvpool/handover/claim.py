@@ -27,17 +27,14 @@ class Claim:
 
     def pull(
         self, blocks: Sequence[int], layers: Iterable[int] | None = None, *, start: int = 0
-    ) -> Work:
+    ) -> None:
         """Start reading the leased tokens into this cache. It can be called once per layer.
 
         Args:
             blocks: The sequence's blocks in this cache, from its first token on. Use their
-                contents only after the returned `Work`, `wait` or `finish` has succeeded.
+                contents only after `wait`, `finish` or a `completion` has succeeded.
             layers: The layers to read. By default all.
             start: The first token to read, if this cache has the earlier ones already.
-
-        Returns:
-            The same as `completion`.
 
         Raises:
             UsageError: The tickets are for a push, the claim is finished, or the blocks or layers
@@ -45,18 +42,15 @@ class Claim:
             LeaseLostError: A lease has expired, or either side has aborted the hand-over.
             PeerLostError: A holder has closed or died.
         """
-        return self._move(False, blocks, layers, start)
+        self._move(False, blocks, layers, start)
 
-    def push(self, blocks: Sequence[int], layers: Iterable[int] | None = None) -> Work:
+    def push(self, blocks: Sequence[int], layers: Iterable[int] | None = None) -> None:
         """Start writing tokens of this cache into the leased blocks. It can be called per layer.
 
         Args:
             blocks: The sequence's blocks in this cache, from its first token on. Do not change
-                these layers until the returned `Work`, `wait` or `finish` has ended.
+                these layers until `wait`, `finish` or a `completion` has ended.
             layers: The layers to write. By default all.
-
-        Returns:
-            The same as `completion`.
 
         Raises:
             UsageError: The tickets are for a pull, the claim is finished, or the blocks or layers
@@ -64,7 +58,7 @@ class Claim:
             LeaseLostError: A lease has expired, or either side has aborted the hand-over.
             PeerLostError: A holder has closed or died.
         """
-        return self._move(True, blocks, layers, self.start)
+        self._move(True, blocks, layers, self.start)
 
     def completion(self) -> Work:
         """Get a handle for all pulls or pushes that have been started so far.
@@ -133,9 +127,8 @@ class Claim:
 
     def _move(
         self, pushes: bool, blocks: Sequence[int], layers: Iterable[int] | None, start: int
-    ) -> Work:
+    ) -> None:
         try:
             self._state.move(pushes, blocks, layers, start)
         finally:
             self.nbytes = self._state.nbytes
-        return self.completion()

@@ -70,7 +70,7 @@ class ClaimState:
         self._completion: Work | None = None
         self._entry = current_recorder().begin(Kind.HANDOVER, "push" if self._is_push else "pull")
         self._entry.amount = len(self.tokens)
-        self._is_over = False
+        self._is_over = self._has_notified = False
         self._failure: HixlError | None = None
         self._lock, self._reactor = threading.RLock(), rpc.current_reactor()
 
@@ -93,21 +93,14 @@ class ClaimState:
                 self._engine.read(bytearray(1), 0, guard, 0, 1, timeout_s=timeout_s).wait()
         except HixlError as error:
             self.fail(error)
-        if self._failure is not None:
-            raise copy_error(self._failure)
+        self._raise_failure()
 
     def finish(self) -> None:
         self.wait()
-        if not self._end(None):
-            return self.wait()  # it raises if another thread has failed the claim meanwhile
-        layers = tuple(self._layers)
-        replies = [
-            connection.request(Finish(ticket.lease, self._id, tuple(heads), layers), None)
-            for ticket, _, heads, connection in self._holders
-        ]
-        for reply, holder in zip(replies, self._holders, strict=True):
+        replies = self._end(None)
+        self._raise_failure()  # another thread may have failed the claim meanwhile
+        for reply, holder in zip(replies, self._holders, strict=False):
             join(reply, holder.ticket.lease_s)  # this process may be about to exit
-        return None
 
     def fail(self, error: HixlError) -> None:
         if not self._is_over and not isinstance(error, LeaseLostError | AbortedError):
@@ -115,10 +108,7 @@ class ClaimState:
                 error = PeerLostError("the holder of the lease has closed or died")
             elif isinstance(error, StaleHandleError):
                 error = LeaseLostError("the lease has expired, or its holder has aborted it")
-        if self._end(error.with_traceback(None)):
-            reason = str(error)[:_MAX_REASON_LENGTH].encode(errors="replace").decode()
-            for ticket, _, _, connection in self._holders:
-                connection.notify(Abandon(ticket.lease, self._id, reason))
+        self._end(error.with_traceback(None))
 
     def fail_soon(self, error: HixlError) -> None:
         """For the garbage collector and the reactor, which must not wait for transfers to stop."""
@@ -127,7 +117,7 @@ class ClaimState:
             if Promise().run_in_thread(partial(self.fail, error), "hixl-claim").error():
                 self._reactor.call_later(CHECK_INTERVAL_S, start_thread)
 
-        if not self._is_over:
+        if not self._has_notified:
             self._reactor.call_soon(start_thread)
 
     def on_disconnect(self, connection: rpc.Connection) -> None:
@@ -190,29 +180,51 @@ class ClaimState:
         failures = [holder.connection.failure for holder in self._holders]
         return any(each and not isinstance(each, rpc.SilenceError) for each in failures)
 
-    def _check_open(self) -> None:
+    def _raise_failure(self) -> None:
         if self._failure is not None:
             raise copy_error(self._failure)
+
+    def _check_open(self) -> None:
+        self._raise_failure()
         if self._is_over:
             raise UsageError("the claim has been finished")
 
-    def _end(self, failure: HixlError | None) -> bool:
-        """Returns False if the claim had already ended."""
+    def _end(self, failure: HixlError | None) -> list[Work]:
+        """Stop the transfers, release the blocks and notify the holders. Returns their replies.
+
+        Only the first outcome counts. A later call completes one that Ctrl-C has interrupted.
+        """
+        replies = []
         with self._lock:
-            if self._is_over:
-                return False
-            self._is_over, self._failure = True, failure
-            for transfer in self._transfers:
-                # A push may already be on its way, but the holder closes the region before reuse.
-                with suppress(HixlError):
-                    transfer.cancel(0 if self._is_push else None)
-            self._entry.nbytes = self.nbytes
-            self._entry.end(Status.after(failure))
-            self._opened.clear()
-            self._cache.release(self._retained)
-            self._completion = None
+            if not self._is_over:
+                self._is_over, self._failure = True, failure
+            if not self._has_notified:
+                for transfer in self._transfers:
+                    # A push may be on its way, but the holder closes the region before reuse.
+                    with suppress(HixlError):
+                        transfer.cancel(0 if self._is_push else None)
+                self._entry.nbytes = self.nbytes
+                self._entry.end(Status.after(self._failure))
+                self._opened.clear()
+                retained, self._retained = self._retained, []
+                self._cache.release(retained)
+                self._completion = None
+                replies = self._notify_holders()
+                self._has_notified = True
         self._on_end(self)
-        return True
+        return replies
+
+    def _notify_holders(self) -> list[Work]:
+        if self._failure is None:
+            layers = tuple(self._layers)
+            return [
+                connection.request(Finish(ticket.lease, self._id, tuple(heads), layers), None)
+                for ticket, _, heads, connection in self._holders
+            ]
+        reason = str(self._failure)[:_MAX_REASON_LENGTH].encode(errors="replace").decode()
+        for ticket, _, _, connection in self._holders:
+            connection.notify(Abandon(ticket.lease, self._id, reason))
+        return []
 
 
 class _Completion(Deferred):

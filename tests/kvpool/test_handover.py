@@ -1,6 +1,7 @@
 """A hand-over never delivers wrong bytes, and never leaks a block."""
 
 import asyncio
+import itertools
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,6 +16,7 @@ from hixl.engine.region import registration_of
 from kvpool import Courier, LeaseLostError, PagedCache
 from kvpool.handover.messages import Abandon, Attach, Finish
 from kvpool.paged.cache import memory_of
+from tests.assumptions.test_interrupts import interrupted
 from tests.kvpool.kv import SPEC, dense_kv, load, scattered, share, store
 from tests.support import caught, eventually
 
@@ -238,7 +240,7 @@ def test_an_aborted_push_cannot_touch_the_next_request(side, other, transport, f
     cache, lease = courier.cache, courier.expect(blocks, 16)
     cache.release(blocks)
     writer.submit(
-        f"[claim.push(blocks).wait() for claim in [courier.claim({lease.ticket})] * 10**6]"
+        f"[(claim.push(blocks), claim.wait()) for claim in [courier.claim({lease.ticket})] * 10**6]"
     )
     eventually(lambda: cache.planes(0)[0][blocks[0]].any())
 
@@ -306,7 +308,8 @@ def test_a_claim_can_be_polled_awaited_and_called_back(side, mode):
         await claim
 
     with mover.claim(lease.ticket) as claim:
-        getattr(claim, mode)(own, [0]).add_done_callback(called.append)
+        getattr(claim, mode)(own, [0])
+        claim.completion().add_done_callback(called.append)
         eventually(lambda: called and called[0].error() is None)
         asyncio.run(move(claim, 1))
         getattr(claim, mode)(own, [2])
@@ -321,7 +324,7 @@ def test_a_pull_from_a_stopped_holder_times_out_and_can_be_cancelled(side, other
     claim = courier.claim(holder(f"(lease := courier.lend(blocks, {NUM_TOKENS})).ticket"))
     holder("lease.cancel(), (lease := courier.lend(blocks, 1)).ticket[:0]")
     assert holder("courier.lend(blocks, 1).cancel()") is True
-    assert isinstance(caught(claim.pull(blocks).wait, 20), LeaseLostError)
+    assert isinstance(caught(lambda: (claim.pull(blocks), claim.wait(20))), LeaseLostError)
 
     claim = courier.claim(holder("lease.ticket"))
     courier.claim(holder("courier.lend(blocks, 1).ticket")).pull(blocks)  # opens the cache
@@ -350,3 +353,25 @@ def test_a_claim_fails_when_its_holder_is_silent_for_lease_s(side, other):
     claim.pull(blocks)
     eventually(lambda: courier.cache.references(blocks[0]) == 1)
     assert "silent for 1 s" in str(caught(claim.finish))
+
+
+@pytest.mark.parametrize("transport", ["auto"])
+@pytest.mark.parametrize("end", ["finish", "abort"])
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in finalizers
+def test_the_holder_is_told_wherever_the_end_of_a_claim_is_interrupted(side, end):
+    (sender, sender_blocks), (receiver, blocks) = side(lease_s=500), side()
+    for position in itertools.count():
+        lease = sender.lend(sender_blocks, 1)
+        claim = receiver.claim(lease.ticket)
+        claim.pull(blocks[:1])
+        claim.wait()
+        receiver.cache.retain(blocks[:1])  # so that a second release would show
+        held = receiver.cache.references(blocks[0])
+        was_interrupted = interrupted(position, getattr(claim, end))
+        claim.abort()
+        assert join(lease, 20) and not receiver._claims
+        assert (lease.error() is None) == (claim._state._failure is None)
+        assert receiver.cache.references(blocks[0]) >= held - 1
+        if not was_interrupted:
+            break
+    assert position > 20
