@@ -1,6 +1,7 @@
 """Replays a trace of requests through the pool's index, to find the hit ratio at a capacity.
 
-A trace is in Mooncake's format: a JSON object on each line, whose `hash_ids` name its blocks.
+A trace is in Mooncake's format: a JSON object on each line, whose `hash_ids` name its blocks. An
+id may stand for a block with its prefix, as in Mooncake's traces, or for its tokens alone.
 """
 
 import gzip
@@ -8,6 +9,8 @@ import io
 import json
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,25 +30,17 @@ class Replayed(NamedTuple):
 
 
 def read_trace(path: Path) -> list[list[bytes]]:
-    """Return each request's keys. The file may be gzipped."""
-    keys: dict[int | str, bytes] = {}
+    """Return each request's keys. A key stands for an id and all the ids before it."""
+
+    @cache  # equal keys are then one object
+    def next_key(previous: bytes, block_id: int | str) -> bytes:
+        return digest(previous + str(block_id).encode(errors="surrogatepass"), b"trace")
+
     trace = []
     for number, line in _lines(path):
-        try:
-            request = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", error)
-            raise UsageError(f"{path}, line {number}: this is not JSON: {cause}") from None
-        ids = request.get("hash_ids") if isinstance(request, dict) else None
-        if not isinstance(ids, list) or not all(type(each) in (int, str) for each in ids):
-            raise UsageError(
-                f"{path}, line {number}: expected an object whose hash_ids lists integers"
-            )
-        for each in ids:
-            if each not in keys:
-                keys[each] = digest(str(each).encode(errors="replace"), b"trace")
-        trace.append([keys[each] for each in ids])
-    if not keys:
+        ids = _ids_in(line, f"{path}, line {number}")
+        trace.append(list(accumulate(ids, next_key, initial=b""))[1:])
+    if not any(trace):
         raise UsageError(f"{path} holds no block")
     return trace
 
@@ -67,6 +62,25 @@ def replay(
         store.release(hold)
         on_request()
     return Replayed(capacity_blocks, hit_blocks, sum(map(len, trace)))
+
+
+def _ids_in(line: str, where: str) -> list[int | str]:
+    if line.lstrip().startswith("["):
+        raise UsageError(f"{where}: expected one JSON object on each line, not an array")
+    try:
+        request = json.loads(line, parse_float=_as_number)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{where}: this is not JSON: {getattr(error, 'msg', error)}") from None
+    ids = request.get("hash_ids") if isinstance(request, dict) else None
+    if not isinstance(ids, list) or not all(type(each) in (int, str) for each in ids):
+        raise UsageError(f"{where}: expected an object whose hash_ids lists integers")
+    return ids
+
+
+def _as_number(text: str) -> int | float:
+    """Data frames write the id 7 as 7.0. From 2^53 on, a float may have lost some of its digits."""
+    number = float(text)
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:

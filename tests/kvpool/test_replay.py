@@ -97,19 +97,28 @@ def test_a_trace_file_is_replayed_and_plotted(tmp_path, encode):
     ],
 )
 def test_a_trace_is_read_in_any_encoding(tmp_path, mark, encoding, compress):
-    text = '\n{"user": "José", "hash_ids": [1, 2]}\r\n{"hash_ids": [1]}\r{"hash_ids": [2]}'
+    text = '\n{"user": "José", "hash_ids": [1, 2]}\r\n{"hash_ids": [1]}\r{"hash_ids": [1.0,2]}'
     (path := tmp_path / "trace").write_bytes(compress((mark + text).encode(encoding)))
     (first, second), *rest = read_trace(path)
-    assert first != second and rest == [[first], [second]]
+    assert first != second and rest == [[first], [first, second]]
+
+
+@pytest.mark.parametrize("capacity", [20, 10**6])
+def test_an_id_of_a_block_alone_hits_only_after_the_same_prefix(tmp_path, capacity):
+    rng = np.random.default_rng(0)
+    trace = [rng.integers(0, 3, rng.integers(0, 8)).tolist() for _ in range(300)]
+    (path := tmp_path / "trace").write_text("".join(f'{{"hash_ids": {x}}}\n' for x in trace))
+    prefixes = [[tuple(ids[: n + 1]) for n in range(len(ids))] for ids in trace]
+    assert replay(read_trace(path), capacity, "lru").hit_blocks == plain_lru(prefixes, capacity)
 
 
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
         ('{"hash_ids": [1, 2', "line 3: this is not JSON"),
-        ("[" * 99_999, "line 3"),
+        ('{"x": ' + "[" * 99_999, "line 3"),
         ('{"hash_ids": [1.5]}', "line 3: expected"),
-        ("[1]", "line 3: expected"),
+        ("[1]", "line 3: expected one JSON object on each line"),
     ],
     ids=range(4),
 )
