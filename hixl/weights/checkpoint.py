@@ -48,7 +48,8 @@ def find_tensors(paths: Sequence[Path]) -> list[Source]:
 
 def _in_path(path: Path) -> Iterator[tuple[Path, Source]]:
     if path.is_dir():
-        files = sorted(path.glob(f"*{_INDEX_SUFFIX}")) or sorted(path.glob("*.safetensors"))
+        # Hidden files do not count: macOS keeps a file's attributes in "._NAME" beside it.
+        files = sorted(path.glob(f"[!.]*{_INDEX_SUFFIX}")) or sorted(path.glob("[!.]*.safetensors"))
         if not files:
             raise UsageError(f"{path} holds no .safetensors file")
         for file in files:

@@ -55,6 +55,7 @@ def is_whole(weights):
 def test_files_indexes_and_folders_give_the_saved_tensors(name, publisher, sharded):
     shards = sorted(sharded.glob("*.safetensors"))
     save_file(TENSORS, single := sharded / "consolidated.safetensors")
+    (sharded / f"._{INDEX}").write_bytes(b"\0\5\26\7")  # as a copy from macOS leaves it
     for source in (str(single), sharded, sharded / INDEX, shards, TENSORS):
         publisher.publish(source)
         assert is_whole(attach(name))
