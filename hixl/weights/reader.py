@@ -17,6 +17,7 @@ from hixl.engine.messages import as_name
 from hixl.errors import UsageError, WaitTimeoutError
 from hixl.weights import holders, modules
 from hixl.weights.mirror import Mirror, OnProgress
+from hixl.weights.modules import Skipped
 
 _log = logging.getLogger("hixl")
 
@@ -93,13 +94,16 @@ class Weights(Mapping[str, Array], Closable):
     def load_into(self, module: Module, *, strict: bool = True) -> Module:
         """Make a module's parameters and buffers use this version's memory, without a copy.
 
+        Names are matched as by `load_state_dict`, and the module's hooks run. What DDP,
+        `torch.compile` or activation checkpointing adds to a name does not count, on either side.
         Floating-point tensors take the published dtype, and tied tensors stay tied. Writes to the
         module's tensors are private to it.
 
         Args:
             module: A `torch.nn.Module` on the CPU or the `meta` device. It must not be running.
             strict: Whether the module and the weights must have the same names. Of several tied
-                names, the weights need only one. If False, the other names are ignored.
+                names, the weights need only one. If False, the other names are skipped with a
+                warning. `load_matching` returns them instead.
 
         Returns:
             The same module.
@@ -107,8 +111,26 @@ class Weights(Mapping[str, Array], Closable):
         Raises:
             UsageError: Names, shapes, dtypes or ties do not match. The module is unchanged.
         """
-        modules.load_into(module, self._private_arrays(), strict)
+        skipped = modules.load_into(module, self._private_arrays(), strict)
+        for names, side in zip(skipped, ("the module has", "the weights have"), strict=True):
+            if names:
+                what = f"{len(names)} name(s) that only {side}"
+                _log.warning("hixl: load_into skipped %s, such as %s", what, ", ".join(names[:5]))
         return module
+
+    def load_matching(self, module: Any) -> Skipped:
+        """Load the tensors that both sides have, as `load_into` does, and return the other names.
+
+        Args:
+            module: A `torch.nn.Module` on the CPU or the `meta` device. It must not be running.
+
+        Returns:
+            The names that only the module has, and those that only the weights have.
+
+        Raises:
+            UsageError: No name matches, or shapes, dtypes or ties do not. The module is unchanged.
+        """
+        return modules.load_into(module, self._private_arrays(), strict=False)
 
     def newer(self) -> "Weights | None":
         """Attach a newer version, without waiting for one to be published.
