@@ -95,7 +95,7 @@ class Work:
         Raises:
             WaitTimeoutError: The operation is still running after `timeout_s`.
             HixlError: The operation failed, with the error that its blocking form raises.
-        """
+        """  # noqa: DOC501  (ruff takes `copy_error` for an exception)
         if not self._done and not join(self, timeout_s):
             raise WaitTimeoutError(f"the operation is still running after {timeout_s:g} s")
         if self._error is not None:
