@@ -8,7 +8,10 @@ class Allocator:
 
     def __init__(self, nbytes: int) -> None:
         self._nbytes = nbytes
-        self._by_size: list[tuple[int, int]] = []  # (nbytes, start), sorted
+        # A sorted list is slow to change if it is long. So it has each size only once: there may
+        # be millions of gaps, but n different sizes need at least n * n / 2 units of memory.
+        self._sizes: list[int] = []
+        self._starts_by_size: dict[int, dict[int, None]] = {}
         self._stop_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
         self._add_gap(0, nbytes)
@@ -19,10 +22,10 @@ class Allocator:
 
     def take(self, nbytes: int) -> int | None:
         """Allocate a range. Returns its offset, or None if no gap is large enough."""
-        index = bisect_left(self._by_size, (nbytes, 0))
-        if index == len(self._by_size):
+        index = bisect_left(self._sizes, nbytes)
+        if index == len(self._sizes):
             return None
-        _, start = self._by_size[index]
+        start, _ = self._starts_by_size[self._sizes[index]].popitem()
         stop = self._remove_gap(start)
         if start + nbytes < stop:
             self._add_gap(start + nbytes, stop)
@@ -40,10 +43,17 @@ class Allocator:
 
     def _add_gap(self, start: int, stop: int) -> None:
         self._stop_of[start], self._start_of[stop] = stop, start
-        insort(self._by_size, (stop - start, start))
+        if (starts := self._starts_by_size.get(nbytes := stop - start)) is None:
+            self._starts_by_size[nbytes] = {start: None}
+            insort(self._sizes, nbytes)
+        else:
+            starts[start] = None
 
     def _remove_gap(self, start: int) -> int:
         stop = self._stop_of.pop(start)
         del self._start_of[stop]
-        del self._by_size[bisect_left(self._by_size, (stop - start, start))]
+        starts = self._starts_by_size[nbytes := stop - start]
+        starts.pop(start, None)
+        if not starts:
+            del self._starts_by_size[nbytes], self._sizes[bisect_left(self._sizes, nbytes)]
         return stop

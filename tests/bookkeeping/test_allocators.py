@@ -28,9 +28,9 @@ class Ranges(RuleBasedStateMachine):
 
     @rule(target=taken, nbytes=st.integers(1, 12) | st.integers(1, 101))
     def take(self, nbytes):
-        fitting = [(stop - start, start) for start, stop in self.gaps() if stop - start >= nbytes]
-        _, best = min(fitting, default=(0, None))
-        assert self.allocator.take(nbytes) == best
+        fitting = {start: stop - start for start, stop in self.gaps() if stop - start >= nbytes}
+        best = self.allocator.take(nbytes)
+        assert fitting[best] == min(fitting.values()) if fitting else best is None
         if best is None:
             return multiple()
         self.map[best : best + nbytes] = b"#" * nbytes

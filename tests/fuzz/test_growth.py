@@ -108,7 +108,7 @@ def evict(n):
 def fragment(n):
     allocator = Allocator(2 * n)
     offsets = [allocator.take(2) for _ in range(n)]
-    for offset in offsets[::2] + offsets[1::2]:
+    for offset in offsets[::-2] + offsets[-2::-2]:
         allocator.give_back(offset, 2)
 
 
