@@ -53,7 +53,7 @@ class Announcer:
             try:
                 self._is_synchronized = self._announce()
                 self.is_connected = True
-            except HixlError as error:
+            except (HixlError, OSError) as error:
                 if self.is_connected:
                     _log.warning(
                         "hixl: the pool cannot reach its directory, and will retry: %s", error

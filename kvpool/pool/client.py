@@ -200,9 +200,10 @@ class Client(Closable):
             yield views
 
     def remove(self, keys: Keys) -> list[bool]:
-        """Remove values from memory, from disk, and from the other pools that can be reached.
+        """Remove values from memory, from disk, and from the pools of all other hosts.
 
-        A borrowed value stays readable until its `with` block ends.
+        Once it returns, no pool serves them again, also after a restart. If another pool does not
+        reply, it takes about 2 seconds. A borrowed value stays readable until its block ends.
 
         Args:
             keys: The keys.
@@ -211,7 +212,8 @@ class Client(Closable):
             For each key, whether this host had it.
 
         Raises:
-            PeerLostError: No pool is running at the address.
+            PeerLostError: No pool is running at the address, or it cannot reach its directory.
+            HixlError: The pool cannot delete a file of its disk tier.
         """
         requests = (messages.Remove(joined) for _, joined in split_batch(as_keys(keys)))
         return [was_held for each in requests for was_held in self._connect().call(each)]
@@ -226,7 +228,8 @@ class Client(Closable):
             How many values this host had.
 
         Raises:
-            PeerLostError: No pool is running at the address.
+            PeerLostError: No pool is running at the address, or it cannot reach its directory.
+            HixlError: The pool cannot delete a file of its disk tier.
         """
         return self._connect().call(messages.Invalidate(as_version(version)))
 

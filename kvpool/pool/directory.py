@@ -1,23 +1,43 @@
-"""The directory, which lists the keys of each pool. It is only a hint, and can be rebuilt.
+"""The directory, which lists the pools, their keys, and how many removals there have been.
 
-A pool that is silent for `TTL_S` is removed from it. Every method may raise `HixlError`.
+The pools rebuild all of it if it restarts. The keys are only a hint, and those of a pool that is
+silent for `TTL_S` are dropped. Every method may raise `HixlError`.
 """
 
+import socket
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, Protocol
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Protocol
 
 import numpy as np
 
 from hixl import rpc
 from hixl.base.arrays import Array
-from hixl.errors import HixlError, UsageError
+from hixl.errors import HixlError, PeerLostError
+from hixl.transport.addresses import Address
 from kvpool.keys import split
-from kvpool.pool.messages import Locate, Update
+from kvpool.pool.messages import CheckIn, Counts, Listing, Locate, Update
+from kvpool.pool.removal_log import merged
 
 TTL_S = 10
 TIMEOUT_S = 2.0
+LEASE_S = 2.0  # see `removal_sync.py`
+LISTED_S = 2 * LEASE_S  # after a check-in
+
+
+class DirectoryDownError(HixlError):
+    """The directory's host refuses connections to it. Unlike a timeout, this is no partition."""
+
+
+def lease_clock_s() -> float:
+    """A lease ends also while its process is stopped, or its host is suspended."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def address_of(pool_id: str) -> str:
+    return pool_id.partition("/")[0]
 
 
 class Directory(Protocol):
@@ -27,12 +47,18 @@ class Directory(Protocol):
     def locate(self, keys: Sequence[bytes]) -> dict[str, Array]:
         """Return, for the id of every pool, a bool for each key."""
 
+    def check_in(self, request: CheckIn) -> Listing:
+        """List the pool, merge its counts, and read the listing, all in one step."""
+
 
 class LocalDirectory:
-    """The directory in this pool's own process. `Federation` removes the pools that disconnect."""
+    """The directory in this pool's own process. `Federation` removes a lost pool's keys."""
 
     def __init__(self) -> None:
         self._keys: dict[str, set[bytes]] = {}
+        self._started_at = lease_clock_s()
+        self._listed_until: dict[str, float] = {}  # by address
+        self._counts: Counts = {}
         self._lock = threading.Lock()
 
     def update(self, update: Update) -> bool:
@@ -51,6 +77,14 @@ class LocalDirectory:
                 for pool_id, held in self._keys.items()
             }
 
+    def check_in(self, request: CheckIn) -> Listing:
+        with self._lock:
+            now = lease_clock_s()
+            listed = {each: until for each, until in self._listed_until.items() if until > now}
+            self._listed_until = {**listed, request.address: now + LISTED_S}
+            self._counts = merged(self._counts, request.counts)
+            return Listing(now - self._started_at, list(self._listed_until), self._counts)
+
     def remove(self, pool_id: str) -> None:
         with self._lock:
             self._keys.pop(pool_id, None)
@@ -59,8 +93,8 @@ class LocalDirectory:
 class RemoteDirectory:
     """The directory in another pool's process."""
 
-    def __init__(self, connect: Callable[[], rpc.Connection]) -> None:
-        self._connect = connect
+    def __init__(self, address: Address, connect: Callable[[str], rpc.Connection]) -> None:
+        self._address, self._connect = address, partial(connect, str(address))
 
     def update(self, update: Update) -> bool:
         return self._connect().call(update, TIMEOUT_S)
@@ -72,54 +106,19 @@ class RemoteDirectory:
             for pool_id, bits in found.items()
         }
 
-
-class RedisDirectory:
-    """A set of pool ids, and for each pool an expiring set of keys. Needs Redis 6.2 or later."""
-
-    _POOLS, _KEYS = "hixl:pools", "hixl:pool:{}"
-    _COMPLETE = b"whole"  # a marker in each set of keys. A set without it has missed updates
-
-    def __init__(self, url: str) -> None:
+    def check_in(self, request: CheckIn) -> Listing:
         try:
-            import redis
-            from redis.backoff import NoBackoff
-            from redis.retry import Retry
-        except ImportError:
-            raise UsageError("a Redis directory needs: pip install 'hixl[redis]'") from None
-        self._errors = redis.RedisError
-        limits = {"socket_timeout": TIMEOUT_S, "socket_connect_timeout": TIMEOUT_S}
-        try:
-            self._redis: Any = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 0), **limits)
-            self._redis.connection_pool.make_connection()  # checks options, but does not connect
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"the directory's URL is wrong: {error}") from None
+            return self._connect().call(request, TIMEOUT_S)
+        except PeerLostError as error:
+            if _is_refused(self._address):
+                raise DirectoryDownError(f"no directory runs at {self._address}") from None
+            raise PeerLostError(f"the directory cannot be reached: {error}") from None
 
-    def update(self, update: Update) -> bool:
-        name, batch = self._KEYS.format(update.pool_id), self._redis.pipeline()
-        if update.reset:
-            batch.unlink(name).sadd(name, self._COMPLETE)
-        if update.added:
-            batch.sadd(name, *split(update.added))
-        if update.removed:
-            batch.srem(name, *split(update.removed))
-        batch.expire(name, TTL_S).sadd(self._POOLS, update.pool_id).sismember(name, self._COMPLETE)
-        with self._translate_errors():
-            return bool(batch.execute()[-1])
 
-    def locate(self, keys: Sequence[bytes]) -> dict[str, Array]:
-        with self._translate_errors():
-            pool_ids = [each.decode(errors="replace") for each in self._redis.smembers(self._POOLS)]
-            batch = self._redis.pipeline(transaction=False)
-            for pool_id in pool_ids:
-                batch.smismember(self._KEYS.format(pool_id), [self._COMPLETE, *keys])
-            rows = dict(zip(pool_ids, batch.execute(), strict=True))
-            if gone := [pool_id for pool_id, row in rows.items() if not row[0]]:
-                self._redis.srem(self._POOLS, *gone)
-        return {pool_id: np.array(row[1:], bool) for pool_id, row in rows.items() if row[0]}
-
-    @contextmanager
-    def _translate_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except self._errors as error:
-            raise HixlError(f"Redis: {error}") from None
+def _is_refused(address: Address) -> bool:
+    """ZeroMQ does not say why a connection has failed, so this makes one of its own."""
+    try:
+        socket.create_connection(address, TIMEOUT_S).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False

@@ -1,9 +1,11 @@
 """The disk tier: a bounded folder with a file for each value. `docs/pool.md` gives the format.
 
 A file is written under another name and then renamed, so a killed pool leaves it whole or absent.
-Nothing is synced. A file that a power failure has damaged fails its checksum, and counts as a miss.
+Writes are not synced: a file that a power failure has damaged fails its checksum, and is a miss.
+Deletions are synced before a removal returns, so that a removed value cannot come back.
 """
 
+import errno
 import fcntl
 import logging
 import os
@@ -16,22 +18,27 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
+import msgspec
+
 from hixl.base.arrays import Array
 from hixl.base.segment import round_up
-from hixl.errors import UsageError
+from hixl.errors import HixlError, UsageError
 from kvpool.pool.index import Entry, Index
 
 FORMAT_VERSION = 1
 
 _FORMAT = "hixl-pool-disk {}\n"
+_COUNTS = "removals.json"
 _CHECKSUM = struct.Struct("<I")
 _FILE_NAME = re.compile(r"([0-9a-f]{32})-([0-9a-f]{16})")
 _DRAFT_NAME = re.compile(r"draft-[0-9a-f]{16}")
 _FILE_UNIT = 4096  # file sizes are rounded up to this, as most file systems do
 _WARN_EVERY_S = 60.0
+_FULL = errno.ENOSPC, errno.EDQUOT
 
 _log = logging.getLogger("hixl")
 
@@ -42,7 +49,10 @@ class Disk:
     def __init__(self, folder: Path, capacity_bytes: int, on_changed: Callable[[bytes], None]):
         self.capacity_bytes, self.used_bytes, self.num_failures = capacity_bytes, 0, 0
         self.index = Index("lru")
-        self._folder, self._on_changed = folder, on_changed
+        self.folder, self._on_changed = folder, on_changed
+        self._undeleted: set[str] = set()  # files that have left the index, but not the folder
+        self._unsynced: set[str] = set()  # subfolders with deletions
+        self._sync_lock = threading.Lock()
         self._touched: deque[Sequence[bytes]] = deque()
         self._lock, self._warned_at = threading.Lock(), -_WARN_EVERY_S
         try:
@@ -51,45 +61,42 @@ class Disk:
         except OSError as error:
             raise UsageError(f"cannot keep the pool in {folder}: {error.strerror}") from None
 
-    def write(self, entry: Entry, data: Array) -> None:
-        """Write a value's file. A failure is only logged, because the value is still in memory."""
+    def write(self, entry: Entry, data: Array, is_removed: Callable[[Entry], bool]) -> bool:
+        """Write a value's file, unless it is removed meanwhile or is larger than the tier.
+
+        Returns False after a failure. That is only logged, because the value is still in memory.
+        """
         stored = Entry(entry.key, entry.nbytes, 0, entry.version)
-        with self._lock:
-            if not self._make_room(_footprint(stored)):
-                return
-        path = self._path(stored)
-        draft = f"{os.path.dirname(path)}/draft-{secrets.token_hex(8)}"
-        try:
-            with suppress(FileExistsError):
-                os.mkdir(os.path.dirname(path), 0o700)
-            with open(draft, "wb") as file:
-                file.writelines([_checksum(stored, data), data.data])
+        while True:
             with self._lock:
-                if old := self.index.entries.get(stored.key):
-                    self._delete(old)
-                os.replace(draft, path)
-                self._add(stored)
-        except OSError as error:
-            with suppress(OSError):
-                os.unlink(draft)
-            with self._lock:
-                self.used_bytes -= _footprint(stored)
-            self._warn(f"cannot write to {self._folder}: {error.strerror}")
+                if not self._make_room(_footprint(stored)):
+                    return True
+            try:
+                self._write_file(stored, data, is_removed)
+                return True
+            except OSError as error:
+                with self._lock:
+                    self.used_bytes -= _footprint(stored)
+                    if error.errno in _FULL and self._evict_from_full_disk(_footprint(stored)):
+                        continue
+                self._warn(f"cannot write to {self.folder}: {error.strerror}")
+                return False
 
     def read(self, stored: Entry, out: Array) -> bool:
-        """Read a value into `out`. Returns False if its file is missing or damaged."""
+        """Read a value into `out`, or return False. Only a damaged file is deleted."""
         try:
             with open(self._path(stored), "rb") as file:
                 checksum, count = file.read(_CHECKSUM.size), file.readinto(out.data)
             if count == stored.nbytes and checksum == _checksum(stored, out):
                 return True
-            problem = "is damaged"
+            problem, is_lost = "is damaged", True
         except OSError as error:
-            problem = f"cannot be read ({error.strerror})"
+            problem, is_lost = f"cannot be read ({error.strerror})", error.errno == errno.ENOENT
         with self._lock:
             if self.index.entries.get(stored.key) is not stored:
                 return False  # evicted meanwhile
-            self._delete(stored)
+            if is_lost:
+                self._delete(stored)
         self._warn(f"{self._path(stored)} {problem}, and counts as a miss")
         return False
 
@@ -110,19 +117,55 @@ class Disk:
                 removed.append(stored.key)
         return removed
 
-    def keys(self, version: bytes | None = None) -> list[bytes]:
-        with self._lock:
-            entries = list(self.index.entries.values())
-        return [entry.key for entry in entries if version in (None, entry.version)]
+    def sync_deletions(self) -> None:
+        """Make all deletions so far last through a restart and a power failure, or raise."""
+        try:
+            with self._lock:
+                for path in list(self._undeleted):
+                    with suppress(FileNotFoundError):
+                        os.unlink(path)
+                    self._undeleted.remove(path)
+            with self._sync_lock:
+                for subfolder in list(self._unsynced):
+                    self._unsynced.remove(subfolder)  # first, as another deletion may follow
+                    with ExitStack() as on_failure:
+                        on_failure.callback(self._unsynced.add, subfolder)
+                        _sync(subfolder)
+                        on_failure.pop_all()
+        except OSError as error:
+            problem = f"cannot delete from {self.folder}: {error.strerror}"
+            raise HixlError(f"{problem}; a pool that opens it later may serve the values") from None
+
+    def read_counts(self) -> dict[str, int]:
+        """Return what `write_counts` has stored. Losing that only makes a pool remove more."""
+        try:
+            return msgspec.json.decode((self.folder / _COUNTS).read_bytes(), type=dict[str, int])
+        except FileNotFoundError:
+            return {}
+        except OSError as error:
+            raise UsageError(f"cannot read {self.folder / _COUNTS}: {error.strerror}") from None
+        except ValueError:
+            self._warn(f"{self.folder / _COUNTS} is damaged, and is ignored")
+            return {}
+
+    def write_counts(self, counts: dict[str, int]) -> bool:
+        """Store which removals of other hosts are applied. Returns False if that has failed."""
+        with suppress(OSError, HixlError):
+            self.sync_deletions()
+            (draft := self.folder / f"{_COUNTS}.draft").write_bytes(msgspec.json.encode(counts))
+            draft.replace(self.folder / _COUNTS)
+            return True
+        return False
 
     def close(self) -> None:
         self._lock_file.close()
 
     def _reopen(self) -> None:
         found, versions = [], dict[str, bytes]()
-        for path in self._folder.glob("[0-9a-f][0-9a-f]/*"):
+        subfolders = [each for each in os.scandir(self.folder) if _is_subfolder(each)]
+        for path in chain.from_iterable(map(os.scandir, subfolders)):
             if _DRAFT_NAME.fullmatch(path.name):
-                path.unlink()
+                os.unlink(path)
             elif (named := _FILE_NAME.fullmatch(path.name)) and path.is_file():
                 status = path.stat()
                 version = versions.setdefault(named[2], bytes.fromhex(named[2]))
@@ -136,6 +179,37 @@ class Disk:
             self.used_bytes += _footprint(stored)
             self._add(stored)
         self._make_room(0)
+
+    def _write_file(self, stored: Entry, data: Array, is_removed: Callable[[Entry], bool]) -> None:
+        path = self._path(stored)
+        draft = f"{os.path.dirname(path)}/draft-{secrets.token_hex(8)}"
+        with ExitStack() as unless_renamed:
+            unless_renamed.callback(_unlink_if_possible, draft)
+            with suppress(FileExistsError):
+                os.mkdir(os.path.dirname(path), 0o700)
+            with open(draft, "wb") as file:
+                file.writelines([_checksum(stored, data), data.data])
+            with self._lock:  # a removal that begins after the check finds the file in the index
+                if is_removed(stored):
+                    self.used_bytes -= _footprint(stored)
+                    return
+                if old := self.index.entries.get(stored.key):
+                    self._delete(old)
+                os.replace(draft, path)
+                self._undeleted.discard(path)
+                self._add(stored)
+            unless_renamed.pop_all()
+
+    def _evict_from_full_disk(self, nbytes: int) -> bool:
+        """The file system is full before the tier is. Returns False if evicting cannot help."""
+        with suppress(OSError):
+            status = os.statvfs(self.folder)
+            if nbytes > self.used_bytes + status.f_bavail * status.f_frsize:
+                return False
+        used_bytes = self.used_bytes
+        while self.used_bytes > used_bytes - nbytes and (victim := self.index.evict()):
+            self._unlink(victim)
+        return self.used_bytes < used_bytes
 
     def _apply_touches(self) -> None:
         while self._touched:
@@ -165,14 +239,15 @@ class Disk:
 
     def _unlink(self, stored: Entry) -> None:
         self.used_bytes -= _footprint(stored)
-        with suppress(OSError):
-            os.unlink(self._path(stored))
+        if not _unlink_if_possible(path := self._path(stored)):
+            self._undeleted.add(path)
+        self._unsynced.add(path.rpartition("/")[0])
         self._on_changed(stored.key)
 
     def _path(self, stored: Entry) -> str:
         """Not a `Path`, because that interns its parts, and Python 3.12 never frees those."""
         name = f"{stored.key.hex()}-{stored.version.hex()}"
-        return f"{self._folder}/{name[:2]}/{name}"
+        return f"{self.folder}/{name[:2]}/{name}"
 
     def _warn(self, message: str) -> None:
         self.num_failures += 1
@@ -200,6 +275,28 @@ def _lock_folder(folder: Path) -> BinaryIO:
             raise UsageError(f"{marker} says {found!r}, but this release reads only {expected!r}")
         on_failure.pop_all()
     return file
+
+
+def _is_subfolder(path: os.DirEntry[str]) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{2}", path.name)) and path.is_dir()
+
+
+def _unlink_if_possible(path: str) -> bool:
+    """Returns whether the file is gone."""
+    try:
+        os.unlink(path)
+    except OSError as error:
+        return error.errno == errno.ENOENT
+    return True
+
+
+def _sync(folder: str) -> None:
+    with suppress(FileNotFoundError):
+        fd = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
 
 
 def _checksum(stored: Entry, data: Array) -> bytes:

@@ -2,7 +2,8 @@
 
 To fetch values, a pool asks the other pool to pin them, reads them into drafts (see `store.py`),
 and asks the other pool to unpin them. Pins end with their connection, so the drafts are committed
-only if that last request gets a reply.
+only if that last request gets a reply. A value is not fetched if it matches a removal that the
+other pool has not applied yet.
 """
 
 import itertools
@@ -27,11 +28,13 @@ from kvpool.pool.directory import (
     TTL_S,
     Directory,
     LocalDirectory,
-    RedisDirectory,
     RemoteDirectory,
+    address_of,
 )
 from kvpool.pool.holds import Holds, split_keys
 from kvpool.pool.messages import ABSENT, PinnedForPeer, pack, unpack
+from kvpool.pool.redis_directory import RedisDirectory
+from kvpool.pool.removal_sync import RemovalSync
 from kvpool.pool.store import Hold
 from kvpool.pool.tiers import Tiers
 
@@ -45,8 +48,9 @@ class Federation:
     def __init__(self, tiers: Tiers, listen: str, directory: str | None) -> None:
         is_redis = directory is not None and "://" in directory
         self._local = LocalDirectory()
-        self._directory: Directory = RedisDirectory(str(directory)) if is_redis else self._local
-        remote = None if directory is None or is_redis else str(Address.resolve(directory))
+        redis = RedisDirectory(str(directory)) if is_redis else None
+        self._directory: Directory = redis or self._local
+        remote = None if directory is None or is_redis else Address.resolve(directory)
         address = listen_address(listen, Settings.from_environment())
 
         self._tiers, self._holds = tiers, Holds(tiers.store)
@@ -54,14 +58,19 @@ class Federation:
         self._opened: dict[str, tuple[bytes, RemoteRegion]] = {}  # by pool id
         self._skipped_until: dict[str, float] = {}  # by pool id
         self._pool_ids: dict[rpc.Connection, str] = {}  # of the local directory's users
+        self.removals = RemovalSync(tiers, self._connect)
         handlers: rpc.Handlers = {
             messages.Update: self._update,
             messages.Locate: self._locate,
+            messages.CheckIn: lambda _, request: self._local.check_in(request),
             messages.PinForPeer: self._pin,
             messages.Unpin: self._unpin,
-            messages.RemoveForPeer: self._remove,
+            messages.GetRemovals: self.removals.on_get_removals,
+            messages.CatchUp: self.removals.on_catch_up,
         }
         with ExitStack() as stack:
+            if redis is not None:
+                stack.callback(redis.close)
             self._engine = stack.enter_context(Engine(listen=str(Address(address.ip, 0))))
             self._region = self._engine.register(tiers.memory, writable=False)
             self._endpoint = stack.enter_context(
@@ -69,9 +78,11 @@ class Federation:
             )
             self._endpoint.listen_tcp(address)
             self.address = str(self._endpoint.address)
-            if remote not in (None, self.address):
-                self._directory = RemoteDirectory(lambda: self._connect(str(remote)))
+            if remote is not None and remote != self._endpoint.address:
+                self._directory = RemoteDirectory(remote, self._connect)
             pool_id = f"{self.address}/{secrets.token_hex(8)}"
+            self.removals.start(self._directory, pool_id)
+            stack.callback(self.removals.close)
             self._announcer = Announcer(self._directory, pool_id, tiers.keys, tiers.has)
             stack.callback(self._announcer.close)
             self.close = stack.pop_all().close
@@ -105,18 +116,8 @@ class Federation:
                     self._skipped_until[pool_id] = time.monotonic() + _BACKOFF_S
                     _log.info("hixl: the pool at %s cannot be reached: %s", pool_id, error)
 
-    def remove_from_others(self, keys: Sequence[bytes], version: bytes) -> None:
-        """Remove the keys, or the version, from every other pool that can be reached."""
-        for pool_id in self.locate([]):
-            try:
-                self._connect(pool_id).call(
-                    messages.RemoveForPeer(b"".join(keys), version), TIMEOUT_S
-                )
-            except HixlError:
-                self._skipped_until[pool_id] = time.monotonic() + _BACKOFF_S
-
     def _connect(self, pool_id: str) -> rpc.Connection:
-        connection = self._endpoint.connect(pool_id.partition("/")[0], "the pool")
+        connection = self._endpoint.connect(address_of(pool_id), "the pool")
         connection.limit_silence(TTL_S)
         return connection
 
@@ -134,7 +135,15 @@ class Federation:
         offsets = dict(zip(wanted, unpack(pinned.offsets).tolist(), strict=True))
         sizes, versions = unpack(pinned.sizes).tolist(), split(pinned.versions, VERSION_BYTES)
         values = zip(wanted, sizes, versions, strict=True)
-        self._tiers.store.reserve(hold, [each for each in values if offsets[each[0]] != ABSENT])
+        missed = self.removals.missed_by(pinned.counts)
+        self._tiers.reserve(
+            hold,
+            [
+                (at, nbytes, version)
+                for at, nbytes, version in values
+                if offsets[at] != ABSENT and not missed.matches(hold.keys[at], version)
+            ],
+        )
         if drafts := {at: hold.drafts[at] for at in wanted if at in hold.drafts}:
             self._engine.read(
                 self._region,
@@ -168,6 +177,7 @@ class Federation:
         self, peer: rpc.Connection, request: messages.PinForPeer
     ) -> PinnedForPeer | rpc.Blocking:
         peer.limit_silence(TTL_S)
+        counts = self.removals.counts
         hold = self._tiers.pin(split_keys(request.keys), peer.name)
         self._holds.add(peer, request.hold, hold)
 
@@ -180,18 +190,13 @@ class Federation:
                 b"".join(
                     entry.version if entry else bytes(VERSION_BYTES) for entry in hold.entries
                 ),
+                counts,
             )
 
         return rpc.Blocking(describe) if self._tiers.disk and hold.missing() else describe()
 
     def _unpin(self, peer: rpc.Connection, request: messages.Unpin) -> None:
         self._holds.release(peer, request.hold)
-
-    def _remove(self, peer: rpc.Connection, request: messages.RemoveForPeer) -> rpc.Blocking:
-        def remove() -> None:
-            self._tiers.remove(split_keys(request.keys), request.version)
-
-        return rpc.Blocking(remove)
 
     def _on_disconnect(self, peer: rpc.Connection) -> None:
         self._holds.release_all(peer)

@@ -99,6 +99,9 @@ class GetStats(rpc.Request[dict[str, Any]]):
 # HOST:PORT, a slash, and a random part that changes when the pool restarts.
 
 
+Counts = dict[str, int]  # how many removals of each pool's id; see `removal_log.py`
+
+
 class Update(rpc.Request[bool]):
     """The reply is whether the directory knew the pool. `reset` first removes all its keys."""
 
@@ -119,6 +122,7 @@ class PinnedForPeer(rpc.Message):
     offsets: bytes
     sizes: bytes
     versions: bytes
+    counts: Counts  # from before the values were pinned
 
 
 class PinForPeer(rpc.Request[PinnedForPeer]):
@@ -132,8 +136,33 @@ class Unpin(rpc.Request[None]):
     hold: int
 
 
-class RemoveForPeer(rpc.Request[None]):
-    """Remove the keys, or if `version` is not empty, all values of that version."""
+class Listing(rpc.Message):
+    age_s: float  # for how long the directory has been running
+    addresses: list[str]  # of all pools that may have a lease
+    counts: Counts  # the highest that any pool has reported
 
+
+class CheckIn(rpc.Request[Listing]):
+    """Renew a pool's place in the directory's list, and report the removals that it knows."""
+
+    address: str
+    counts: Counts
+
+
+class LoggedRemoval(rpc.Message):
+    origin: str
+    number: int
     keys: bytes
-    version: bytes
+    version: bytes  # unless it is empty, all values of this version are removed
+
+
+class GetRemovals(rpc.Request[list[LoggedRemoval]]):
+    """The reply has the removals that follow `counts`, as far as the pool still has them."""
+
+    counts: Counts
+
+
+class CatchUp(rpc.Request[bool]):
+    """Get the sender's removals. The reply is whether the pool has now reached `counts`."""
+
+    counts: Counts

@@ -86,8 +86,7 @@ class Pool(Closable):
                 raise UsageError(f"a pool is already running at {self.address!r}") from None
             folder = None if disk is None else Path(disk).absolute()
             tiers = Tiers(int(capacity_bytes), policy, folder, disk_bytes or 0)
-            if tiers.disk is not None:
-                stack.callback(tiers.disk.close)
+            stack.callback(tiers.close)
             federation = None if listen is None else Federation(tiers, listen, directory)
             if federation is not None:
                 stack.callback(federation.close)

@@ -1,7 +1,7 @@
 """The pool's handlers for the requests of this host's clients.
 
-A handler runs on the RPC reactor's thread. Whatever touches the disk, the network or all keys is
-returned as `rpc.Blocking`, so that it delays no other client.
+A handler runs on the RPC reactor's thread. Whatever touches the disk, the network, all keys or
+many new pages is returned as `rpc.Blocking`, so that it delays no other client.
 """
 
 import os
@@ -23,8 +23,9 @@ from kvpool.pool import messages
 from kvpool.pool.federation import Federation
 from kvpool.pool.holds import Holds, split_keys
 from kvpool.pool.messages import ABSENT, PRESENT, pack, unpack
-from kvpool.pool.store import Hold
-from kvpool.pool.tiers import Tiers
+from kvpool.pool.removal_sync import RemovalSync
+from kvpool.pool.store import Hold, Removal
+from kvpool.pool.tiers import GROWTH_BYTES, Tiers
 
 
 class Service:
@@ -34,7 +35,7 @@ class Service:
         self.clients: dict[rpc.Connection, str] = {}  # with the name that `stats` shows
         self._tiers, self._federation = tiers, federation
         self._holds = Holds(tiers.store)
-        self.handlers: rpc.Handlers = {
+        self.handlers: dict[type, rpc.Handler] = {
             messages.MapMemory: self._map_memory,
             messages.Lookup: self._lookup,
             messages.Contains: self._contains,
@@ -46,6 +47,17 @@ class Service:
             messages.Invalidate: self._invalidate,
             messages.GetStats: lambda client, request: stats(),
         }
+        if federation is not None:
+            without_lease: rpc.Handlers = {
+                messages.Lookup: lambda client, request: 0,
+                messages.Contains: lambda client, request: [False] * len(split_keys(request.keys)),
+                messages.Pin: self._miss_all,
+                messages.Reserve: self._reserve,  # it waits too, or catching up might undo it
+            }
+            for kind, otherwise in without_lease.items():
+                self.handlers[kind] = partial(
+                    _handle_with_lease, federation.removals, self.handlers[kind], otherwise
+                )
 
     def on_disconnect(self, client: rpc.Connection) -> None:
         self.clients.pop(client, None)
@@ -86,7 +98,11 @@ class Service:
             return rpc.Blocking(partial(self._fetch_missing, hold))
         return self._describe_pins(hold)
 
-    def _reserve(self, client: rpc.Connection, request: messages.Reserve) -> bytes:
+    def _miss_all(self, client: rpc.Connection, request: messages.Pin) -> bytes:
+        keys = split_keys(request.keys)
+        return self._describe_pins(Hold(client.name, keys, [None] * len(keys)))
+
+    def _reserve(self, client: rpc.Connection, request: messages.Reserve) -> bytes | rpc.Blocking:
         store, keys = self._tiers.store, split_keys(request.keys)
         if len(request.sizes) != 8 * len(keys) or len(request.version) != VERSION_BYTES:
             raise UsageError("the sizes or the version do not match the keys")
@@ -99,16 +115,22 @@ class Service:
         owner = self.clients.get(client, client.name)
         hold = self._holds.add(client, request.hold, store.hold(keys, owner, is_use=False))
         offsets = [PRESENT if entry else ABSENT for entry in hold.entries]
-        missing = hold.missing()
-        store.reserve(hold, [(at, sizes[at], request.version) for at in missing])
-        if missing and not hold.drafts and (holders := list(store.holders(hold).items())):
-            self._holds.release(client, request.hold)
-            listed = ", ".join(f"{who} holds {format_bytes(n)}" for who, n in holders[:8])
-            room = f"{sizes[missing[0]]} bytes in the pool's {format_bytes(store.capacity_bytes)}"
-            raise PoolFullError(f"no room for {room}: {listed}")
-        for position, draft in hold.drafts.items():
-            offsets[position] = draft.offset
-        return pack(offsets)
+        wanted = [(at, sizes[at], request.version) for at in hold.missing()]
+
+        def reserve(make_drafts: Callable[[Hold, list[tuple[int, int, bytes]]], None]) -> bytes:
+            make_drafts(hold, wanted)
+            if wanted and not hold.drafts and (holders := list(store.holders(hold).items())):
+                self._holds.release(client, request.hold)
+                listed = ", ".join(f"{who} holds {format_bytes(n)}" for who, n in holders[:8])
+                room = f"{wanted[0][1]} bytes in the pool's {format_bytes(store.capacity_bytes)}"
+                raise PoolFullError(f"no room for {room}: {listed}")
+            for position, draft in hold.drafts.items():
+                offsets[position] = draft.offset
+            return pack(offsets)
+
+        if wanted and self._tiers.growth_for(sum(sizes)) > GROWTH_BYTES:
+            return rpc.Blocking(partial(reserve, self._tiers.reserve))
+        return reserve(store.reserve)
 
     def _commit(self, client: rpc.Connection, request: messages.Commit) -> rpc.Blocking | None:
         hold = self._holds.get(client, request.hold)
@@ -129,13 +151,15 @@ class Service:
         keys = split_keys(request.keys)
 
         def remove() -> list[bool]:
-            removed = self._remove_everywhere(keys, b"")
+            removed = self._remove_everywhere(request.keys, b"")
             return [key in removed for key in keys]
 
         return rpc.Blocking(remove)
 
     def _invalidate(self, client: rpc.Connection, request: messages.Invalidate) -> rpc.Blocking:
-        return rpc.Blocking(lambda: len(self._remove_everywhere([], request.version)))
+        if len(request.version) != VERSION_BYTES:
+            raise UsageError(f"a version has {VERSION_BYTES} bytes")
+        return rpc.Blocking(lambda: len(self._remove_everywhere(b"", request.version)))
 
     def _on_any_host(self, keys: list[bytes]) -> list[bool]:
         assert self._federation is not None
@@ -155,7 +179,28 @@ class Service:
         self._tiers.count(hits=len(sizes) - num_misses, misses=num_misses, got_bytes=sum(sizes))
         return pack([[entry.offset if entry else ABSENT for entry in hold.entries], sizes])
 
-    def _remove_everywhere(self, keys: list[bytes], version: bytes) -> set[bytes]:
-        if self._federation is not None:  # first, or a get on this host could fetch them again
-            self._federation.remove_from_others(keys, version)
-        return self._tiers.remove(keys, version)
+    def _remove_everywhere(self, keys: bytes, version: bytes) -> set[bytes]:
+        if self._federation is not None:
+            return self._federation.removals.remove(keys, version)
+        versions = frozenset([version] if version else [])
+        return self._tiers.remove(Removal(frozenset(split_keys(keys)), versions))
+
+
+def _handle_with_lease(
+    removals: RemovalSync,
+    handler: rpc.Handler,
+    otherwise: rpc.Handler,
+    client: rpc.Connection,
+    request: Any,
+) -> Any:
+    """Without a lease, the pool may have values that another host has removed."""
+    if removals.has_lease:
+        return handler(client, request)
+    if removals.is_failing:
+        return otherwise(client, request)
+
+    def handle_after_renewal() -> Any:
+        reply = (handler if removals.wait_for_lease() else otherwise)(client, request)
+        return reply.action() if isinstance(reply, rpc.Blocking) else reply
+
+    return rpc.Blocking(handle_after_renewal)

@@ -3,12 +3,15 @@
 Every put and get uses a *hold* on a list of keys. The hold pins the values that exist. For the
 other keys it can reserve *drafts*: memory for new values, which others see only after the commit.
 Releasing the hold unpins the values, and frees the drafts that were not committed.
+
+A *removal* takes time, and puts and gets go on meanwhile. From its beginning, it hides the values
+that it matches. A hold that was being filled at any time during the removal commits none of them.
 """
 
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from hixl.base.segment import round_up
 from hixl.memory.allocator import Allocator
@@ -20,12 +23,27 @@ _MAX_INTERNED = 4096
 T = TypeVar("T")
 
 
+class Removal(NamedTuple):
+    """The values to remove: those with one of `keys`, those of one of `versions`, or all."""
+
+    keys: frozenset[bytes] = frozenset()
+    versions: frozenset[bytes] = frozenset()
+    is_everything: bool = False
+
+    def matches(self, key: bytes, version: bytes) -> bool:
+        return key in self.keys or version in self.versions or self.is_everything
+
+
 class Hold:
     """`entries` has each key's pinned value or draft, or None. `owner` names the client."""
 
     def __init__(self, owner: str, keys: Sequence[bytes], entries: list[Entry | None]) -> None:
         self.owner, self.keys, self.entries = owner, keys, entries
         self.drafts: dict[int, Entry] = {}  # by position
+        self.removals: list[Removal] = []  # that ran while it was being filled
+
+    def is_removed(self, entry: Entry) -> bool:
+        return _matches_any(self.removals, entry)
 
     def missing(self) -> list[int]:
         return [position for position, entry in enumerate(self.entries) if entry is None]
@@ -44,22 +62,37 @@ class Store:
         self.capacity_bytes = capacity_bytes // ALIGNMENT * ALIGNMENT
         self.used_bytes = self.num_evictions = 0
         self.index = Index(policy)
+        self.removals: tuple[Removal, ...] = ()  # that have begun and not ended
         self._allocator = Allocator(self.capacity_bytes)
         self._commit_pages, self._on_changed = commit_pages, on_changed
         self._is_frozen = False
         self._holds: set[Hold] = set()
+        self._filling: set[Hold] = set()
         self._interned: dict[object, object] = {}  # equal sizes and versions are stored once
         self._lock = threading.Lock()
 
     def hold(self, keys: Sequence[bytes], owner: str, is_use: bool) -> Hold:
+        """Pin the values. A hold that is not a use is a put's, so filling begins at once."""
         with self._lock:
-            hold = Hold(owner, keys, list(map(self.index.entries.get, keys)))
-            found = list(filter(None, hold.entries))
+            entries = list(map(self.index.entries.get, keys))
+            if self.removals:
+                entries = [each if self.is_visible(each) else None for each in entries]
+            hold, found = Hold(owner, keys, entries), list(filter(None, entries))
             self.index.pin(found)
             if is_use:
                 self.index.use(found)
+            else:
+                self._begin_filling(hold)
             self._holds.add(hold)
         return hold
+
+    def begin_filling(self, hold: Hold) -> None:
+        """Call this before reading a slower tier. Filling ends with the commit or the release."""
+        with self._lock:
+            self._begin_filling(hold)
+
+    def is_visible(self, entry: Entry | None) -> bool:
+        return entry is not None and not _matches_any(self.removals, entry)
 
     def reserve(self, hold: Hold, wanted: Iterable[tuple[int, int, bytes]]) -> None:
         """Make drafts for (position, nbytes, version), in order, until one does not fit."""
@@ -76,23 +109,39 @@ class Store:
     def discard(self, hold: Hold, positions: Iterable[int]) -> None:
         """Free the drafts at `positions`, which could not be filled."""
         with self._lock:
-            for position in list(positions):
-                hold.entries[position] = None
-                self._free(self.index.unpin([hold.drafts.pop(position)]))
+            self._discard(hold, list(positions))
 
-    def commit(self, hold: Hold) -> None:
+    def commit(self, hold: Hold) -> int:
+        """Add the drafts that no removal has matched to the index, and return their number."""
         with self._lock:
+            self._filling.discard(hold)
+            if hold.removals:
+                self._discard(hold, [at for at, it in hold.drafts.items() if hold.is_removed(it)])
+                hold.removals.clear()
             drafts = [hold.drafts[position] for position in sorted(hold.drafts)]
             self.index.add(drafts)
             hold.drafts.clear()
         for draft in drafts:
             self._on_changed(draft.key)
+        return len(drafts)
 
     def release(self, hold: Hold) -> None:
         with self._lock:
             if hold in self._holds:
                 self._holds.remove(hold)
+                self._filling.discard(hold)
                 self._free(self.index.unpin(list(filter(None, hold.entries))))
+
+    def begin_removal(self, removal: Removal) -> None:
+        with self._lock:
+            self.removals += (removal,)
+            for hold in self._filling:
+                hold.removals.append(removal)
+
+    def end_removal(self, removal: Removal) -> None:
+        """Call this when no tier has the removal's values any more."""
+        with self._lock:
+            self.removals = tuple(each for each in self.removals if each is not removal)
 
     def remove(self, keys: Iterable[bytes]) -> list[bytes]:
         """Returns the keys that were found. A pinned value is freed only when it is unpinned."""
@@ -110,11 +159,6 @@ class Store:
         with self._lock:
             self._is_frozen = True
 
-    def keys(self, version: bytes | None = None) -> list[bytes]:
-        with self._lock:
-            entries = list(self.index.entries.values())
-        return [entry.key for entry in entries if version in (None, entry.version)]
-
     def holders(self, other_than: Hold | None = None) -> dict[str, int]:
         """Return how many bytes each owner has pinned or reserved, largest first."""
         held: Counter[str] = Counter()
@@ -122,6 +166,15 @@ class Store:
             for hold in self._holds - {other_than}:
                 held[hold.owner] += sum(entry.nbytes for entry in hold.entries if entry)
         return {owner: nbytes for owner, nbytes in held.most_common() if nbytes}
+
+    def _begin_filling(self, hold: Hold) -> None:
+        self._filling.add(hold)
+        hold.removals += self.removals
+
+    def _discard(self, hold: Hold, positions: list[int]) -> None:
+        for position in positions:
+            hold.entries[position] = None
+            self._free(self.index.unpin([hold.drafts.pop(position)]))
 
     def _make_room(self, nbytes: int) -> int | None:
         taken = round_up(max(nbytes, 1), ALIGNMENT)
@@ -153,3 +206,7 @@ class Store:
         if len(self._interned) > _MAX_INTERNED:
             self._interned.clear()
         return self._interned.setdefault(value, value)  # type: ignore[return-value]
+
+
+def _matches_any(removals: Sequence[Removal], entry: Entry) -> bool:
+    return any(each.matches(entry.key, entry.version) for each in removals)

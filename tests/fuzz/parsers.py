@@ -307,7 +307,7 @@ def checkpoint(name, folder):
 def disk_block(folder):
     entry, out = Entry(bytes(16), 100, 0, bytes(8)), np.arange(100, dtype="u1")
     disk = Disk(folder, 1 << 20, lambda _: None)
-    disk.write(entry, out)
+    disk.write(entry, out, lambda _: False)
     disk.close()
     (path,) = folder.glob("00/*")
 

@@ -9,7 +9,6 @@ import pytest
 import hixl
 from hixl.base.units import KiB, MiB
 from kvpool import HEAD_MAJOR, MLA, TOKEN_MAJOR, CacheSpec, Pool, connect, prefix_keys
-from kvpool.pool.disk import Disk
 from tests.kvpool.kv import load, scattered
 from tests.kvpool.test_pool import get, put
 from tests.support import caught, needs
@@ -83,7 +82,7 @@ def test_a_damaged_value_is_a_miss_and_can_be_put_again(tmp_path, damage, while_
         assert put(client, keys[:1]) == get(client, keys[1:]) == get(client, keys[:1]) == [True]
 
 
-def test_a_full_disk_is_a_warning(tmp_path, start_process):
+def test_a_full_disk_evicts_but_not_for_a_value_that_cannot_fit(tmp_path, start_process):
     isolated = ["unshare", "--mount", "--map-root-user"]
     needs(
         subprocess.run([*isolated, "true"]).returncode == 0, "a small disk needs a mount namespace"
@@ -95,14 +94,35 @@ def test_a_full_disk_is_a_warning(tmp_path, start_process):
         logging.basicConfig(stream=(log := io.StringIO()))
         assert os.system("mount -t tmpfs -o size=32k none {folder}") == 0
         from tests.kvpool.test_pool import get, put
-        pool = kvpool.Pool(1 << 20, disk={str(folder)!r}, disk_bytes=1 << 30)
-        client = kvpool.connect(pool.address)
+        start = lambda: kvpool.Pool(1 << 20, disk={str(folder)!r}, disk_bytes=1 << 30)
+        client = kvpool.connect((pool := start()).address)
     """)
-    assert server(f"put(client, {KEYS}) + get(client, {KEYS})") == [True] * 40
+    assert server(f"[put(client, [key])[0] for key in {KEYS}]") == [True] * 20
+    assert server("put(client, ['big'], 40_000) + get(client, ['big'], 40_000)") == [True] * 2
     (warning,) = server("log.getvalue()").splitlines()
     stats = server("client.stats()")
-    assert "No space left" in warning and stats["disk_values"] + stats["disk_failures"] == 20
-    assert stats["disk_used_bytes"] == stats["disk_values"] * 4096 > 0
+    assert "No space left" in warning and stats["disk_used_bytes"] == 7 * 4096
+    server.run("pool.close(); pool = start()")
+    assert server(f"get(kvpool.connect(pool.address), {KEYS})") == [False] * 13 + [True] * 7
+
+
+@pytest.mark.parametrize("then", ["put", "close"])
+def test_a_shortage_of_descriptors_loses_nothing(tmp_path, start_process, then):
+    options = {"disk": str(tmp_path / "d"), "disk_bytes": MiB}
+    server = start_process()
+    client = connect(server(f"(pool := kvpool.Pool(4096, **{options})).address"))
+    assert all(put(client, [key])[0] for key in KEYS[:10])
+    server.run("""
+        import resource
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    """)
+    assert get(client, KEYS[:2]) == [False] * 2 and put(client, KEYS[10:12]) == [True] * 2
+    server.run("resource.setrlimit(resource.RLIMIT_NOFILE, limits)")
+    put(client, ["later"]) if then == "put" else server.run("pool.close()")
+    server.kill(), server.wait()
+    with Pool(MiB, **options) as pool:
+        assert get(connect(pool.address), KEYS[:12]) == [True] * 12
 
 
 def test_a_folder_that_is_not_free_for_this_pool_is_refused_untouched(tmp_path):
@@ -145,14 +165,6 @@ def test_blocks_that_were_stored_in_format_1_are_found_and_mean_the_same(axes, t
         assert connect(pool.address).get_blocks(keys, cache, blocks) == 2
     values = load(cache, blocks, 6).ravel().tolist()
     assert values == list(range(len(values)))
-
-
-def test_a_removal_during_a_read_takes_only_its_own_key(tmp_path, monkeypatch):
-    with Pool(2 * KiB, disk=tmp_path / "d", disk_bytes=MiB) as pool:
-        client, other, read = connect(pool.address), connect(pool.address), Disk.read
-        put(client, ["a", "b"]), put(client, ["x", "y"])
-        monkeypatch.setattr(Disk, "read", lambda *all: (read(*all), other.remove(["a"]))[0])
-        assert get(client, ["a", "b"]) == [False, True]
 
 
 def test_a_put_restores_what_only_the_disk_has_evicted(tmp_path):

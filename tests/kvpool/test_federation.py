@@ -1,67 +1,15 @@
 """Pools that find each other's values, through each kind of directory."""
 
-import shutil
-import subprocess
-from contextlib import ExitStack
-
 import pytest
+import redis
 
 from hixl.base.units import MiB
 from kvpool import Pool, connect
+from tests.kvpool.conftest import ANY
 from tests.kvpool.test_pool import get, put
-from tests.support import HOST_IPS, eventually, needs, reserved_port
+from tests.support import HOST_IPS, eventually
 
-ANY = "127.0.0.1:0"
 KEYS = list("abcdef")
-
-
-@pytest.fixture(params=["embedded", "redis"])
-def directory(request, start_process, tmp_path):
-    """A directory with its address in `where`. It can be killed, and started again empty."""
-    with ExitStack() as stack:
-        listen = f"127.0.0.1:{stack.enter_context(reserved_port()).getsockname()[1]}"
-
-        class Directory:
-            where = listen if request.param == "embedded" else f"redis://{listen}"
-
-            def start(self):
-                if request.param == "embedded":
-                    self.process = start_process()
-                    return self.process.run(f"kvpool.Pool(64, listen={listen!r})")
-                needs(shutil.which("redis-server"), "this needs redis-server")
-                command = (
-                    f"redis-server --bind 127.0.0.1 --port {listen.split(':')[1]} --save".split()
-                )
-                self.process = subprocess.Popen(
-                    [*command, ""], cwd=tmp_path, stdout=subprocess.DEVNULL
-                )
-                stack.enter_context(self.process)
-                return stack.callback(self.process.kill)
-
-            def kill(self):
-                self.process.kill()
-                self.process.wait()
-
-        (started := Directory()).start()
-        yield started
-
-
-@pytest.fixture
-def start_remote(start_process, directory):
-    """A function that starts a pool in a new process, and returns the process and a client."""
-
-    def start(**options):
-        process = start_process(HIXL_TRANSPORT="zmq")
-        options = {"capacity_bytes": MiB, "listen": ANY, "directory": directory.where, **options}
-        return process, connect(process(f"kvpool.Pool(**{options}).address"))
-
-    return start
-
-
-@pytest.fixture
-def local(directory):
-    with Pool(MiB, listen=ANY, directory=directory.where) as pool:
-        yield connect(pool.address)
 
 
 def test_a_prefix_is_gathered_from_several_pools_and_their_disks(local, start_remote, tmp_path):
@@ -105,6 +53,22 @@ def test_a_restarted_directory_fills_again_by_itself(local, start_remote, direct
     directory.start()
     eventually(lambda: local.lookup(KEYS) == 6)
     assert get(local, KEYS) == [True] * 6
+
+
+@pytest.mark.parametrize("directory", ["redis"], indirect=True)
+def test_keys_are_sent_again_if_redis_goes_back_to_a_snapshot(start_remote, directory):
+    _, other = start_remote()
+    where = f"{directory.where}?decode_responses=true"
+    with Pool(MiB, listen=ANY, directory=where) as pool, redis.from_url(directory.where) as server:
+        local = connect(pool.address)
+        put(other, KEYS[:3])
+        eventually(lambda: local.lookup(KEYS) == 3)
+        snapshot = {name: server.dump(name) for name in server.keys("hixl:pool:*")}
+        put(other, KEYS[3:])
+        eventually(lambda: local.lookup(KEYS) == 6)
+        for name, saved in snapshot.items():
+            server.restore(name, 10_000, saved, replace=True)
+        eventually(lambda: local.lookup(KEYS) == 6)
 
 
 def test_a_value_whose_pin_ended_during_the_read_is_a_miss(local, start_remote):

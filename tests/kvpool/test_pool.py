@@ -279,6 +279,18 @@ def test_a_slow_disk_delays_no_other_client(tmp_path, monkeypatch):
         assert get(other, ["b"]) == [True]
 
 
+def test_allocating_many_pages_delays_no_other_client(monkeypatch):
+    with Pool(64 * MiB) as pool, ThreadPoolExecutor() as threads:
+        slow, other = connect(pool.address), connect(pool.address, timeout_s=20)
+        put(other, ["a"])
+        began, release = threading.Event(), threading.Event()
+        monkeypatch.setattr(os, "posix_fallocate", lambda *_: began.set() or release.wait(60))
+        growing = threads.submit(put, slow, ["big"], 32 * MiB)
+        assert began.wait(20) and put(other, ["b"]) == get(other, ["a"]) == [True]
+        release.set()
+        assert growing.result() == get(other, ["big"], 32 * MiB) == [True]
+
+
 def test_clients_cost_the_pool_no_threads(pool):
     before = threading.active_count()
     clients = [connect(pool.address) for _ in range(50)]
