@@ -3,17 +3,20 @@
 from collections import Counter
 from typing import Any, NamedTuple
 
+from collectives.diagnosis.progress import Frame, Progress
 from collectives.diagnosis.timeline import GroupKey, describe_group, group_key
 from hixl.base.phrases import plain
 from hixl.trace.dumps import Dump
 from hixl.trace.records import Kind
 
 MAX_EVIDENCE_LINES = 12
+MAX_CALLS = 64  # that are examined for each rank
 
 
 class Call(NamedTuple):
     dump: Dump
     record: Any
+    progress: Progress | None = None
 
     @property
     def rank(self) -> int:
@@ -22,6 +25,20 @@ class Call(NamedTuple):
     @property
     def name(self) -> str:
         return self.dump.names[self.record["name"]]
+
+    @property
+    def group_name(self) -> str:
+        return self.dump.groups[index].name if (index := self.record["group"]) >= 0 else ""
+
+    @property
+    def purpose(self) -> str:
+        """What the program calls the group, such as "TENSOR_PARALLEL". Usually empty."""
+        descriptions = self.progress.descriptions if self.progress else {}
+        return plain(descriptions.get(self.group_name, ""), 80)
+
+    @property
+    def stack(self) -> tuple[Frame, ...]:
+        return self.progress.stacks.get(int(self.record["arrival"]), ()) if self.progress else ()
 
     @property
     def collective_id(self) -> tuple[GroupKey, int] | None:
@@ -33,6 +50,11 @@ class Call(NamedTuple):
     @property
     def waited_s(self) -> float:
         return max(0, int(self.record["end"]) - int(self.record["arrival"])) * 1e-9
+
+    @property
+    def entered_ns(self) -> int:
+        """When the rank made the call, on the job's clock."""
+        return int(self.record["arrival"]) + self.dump.clock_offset_ns
 
     @property
     def last_seen_ns(self) -> int:
@@ -51,15 +73,22 @@ class Call(NamedTuple):
             "onset_sequence": int(record["sequence"]) if record["sequence"] >= 0 else None,
         }
 
-    def __str__(self) -> str:
+    @property
+    def title(self) -> str:
+        """Such as "all_reduce number 5", or "recv from rank 2"."""
         record, text = self.record, plain(self.name)
         if record["kind"] in (Kind.SEND, Kind.RECV) and record["peer"] >= 0:
             text += f" {'to' if record['kind'] == Kind.SEND else 'from'} rank {record['peer']}"
         elif record["sequence"] > 0:
             text += f" number {record['sequence']}"
+        return text
+
+    def __str__(self) -> str:
+        record, text = self.record, self.title
         if record["group"] >= 0:
             text += " of " if record["kind"] == Kind.COLLECTIVE else " in "
             text += describe_group(self.dump.groups[record["group"]])
+            text += f" ({self.purpose})" if self.purpose else ""
         if record["step"] >= 0:
             text += f" in step {record['step']}"
         return text

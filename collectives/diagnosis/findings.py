@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 # Problems that stop a job or corrupt its results come before problems that only slow it down.
-_SEVERITY = {"non_finite": 3, "mismatch": 2, "missing_rank": 1}
+_SEVERITY = {"non_finite": 3, "mismatch": 2, "missing_rank": 1, "stalled_operation": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,11 +14,13 @@ class Finding:
     the input does not contain it.
 
     Attributes:
-        kind: `"non_finite"`, `"mismatch"`, `"missing_rank"`, `"slow_rank"`, `"hot_expert"`,
-            `"heavy_stage"`, `"uneven_work"`, `"pauses"`, `"slow_link"`, `"slow_receiver"` or
-            `"slow_path"`.
+        kind: `"non_finite"`, `"mismatch"`, `"missing_rank"`, `"stalled_operation"`,
+            `"slow_rank"`, `"hot_expert"`, `"heavy_stage"`, `"uneven_work"`, `"pauses"`,
+            `"slow_link"`, `"slow_receiver"` or `"slow_path"`.
         rank: The rank that causes the problem. None if no single rank does.
-        ranks: The ranks of a `heavy_stage`, or those that have `uneven_work` or `pauses`.
+        ranks: The ranks of a `heavy_stage`, or those that have `uneven_work` or `pauses`, or
+            those that are in a `stalled_operation`.
+        victims: In a hang, the ranks that wait for a reported rank, directly or through others.
         stage: For a `heavy_stage`, its position in the pipeline, counted from 0.
         src: The sending rank of a `slow_link` or `slow_path`.
         dst: The receiving rank of a `slow_link` or `slow_path`.
@@ -48,6 +50,7 @@ class Finding:
     kind: str
     rank: int | None = None
     ranks: tuple[int, ...] | None = None
+    victims: tuple[int, ...] | None = None
     stage: int | None = None
     src: int | None = None
     dst: int | None = None

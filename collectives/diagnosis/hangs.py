@@ -1,264 +1,289 @@
-"""Find hangs: ranks that never entered an operation, and ranks that wait for each other.
+"""Find hangs: blame the roots of the wait-for graph, or the ranks of a cycle in it."""
 
-The search starts at each wait that has lasted too long, and follows the ranks that it waits for.
-It ends at a rank that waits for no other rank, or in a cycle, which is a deadlock.
-"""
-
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from collectives.diagnosis.calls import MAX_EVIDENCE_LINES, Call, minority_ranks
 from collectives.diagnosis.findings import Finding
-from collectives.diagnosis.timeline import Timeline, group_key
-from collectives.runtime.tracing import SET_UP
+from collectives.diagnosis.queued_waits import queued_waits
+from collectives.diagnosis.recorded_stacks import call_site, group_stacks
+from collectives.diagnosis.timed_waits import timed_waits
+from collectives.diagnosis.timeline import Timeline
+from collectives.diagnosis.wait_graph import BlockedOperation, WaitForGraph
+from collectives.diagnosis.waits import Edges, Reason, Waits
 from hixl.base.phrases import count, name_ranks, plain, ranks_by_value, seconds, sentence
-from hixl.trace.dumps import Dump
 from hixl.trace.records import Kind, Status
 
-_LONG_S = 1.0  # a hang also lasts 3 times as long as the longest successful operation
-_LONG_SET_UP_S = 30.0  # for creating a group, while the process is still running
-_MAX_CALLS = 64  # for each rank
+_MAX_CYCLE_SHOWN = 6
+_DEVICE_STEP = (
+    "Look for a CUDA or NPU error in the log of rank {}, and for a device error in `dmesg` on its "
+    "host; if there is none, look for a kernel that does not end."
+)
 
 
-class WaitGraph:
-    """Which ranks wait for which other ranks."""
-
-    def __init__(self, timeline: Timeline) -> None:
-        self._timeline = timeline
-        self._absent: dict[object, frozenset[int]] = {}  # by collective id
-        self.current: dict[int, list[Call]] = {}  # the calls that each rank is stuck in
-        self.waiters: dict[int, list[Call]] = defaultdict(list)  # by the rank they wait for
-        self.awaits: dict[int, set[frozenset[int]]] = defaultdict(set)
-
-        pending = []
-        for rank, dump in timeline.dumps.items():
-            self.current[rank], earlier = _unfinished_calls(dump)
-            pending += earlier + [each for each in self.current[rank] if self._is_too_long(each)]
-        followed = set()
-        while pending:
-            if id(call := pending.pop()) not in followed:
-                followed.add(id(call))
-                pending += self._follow(call)
-
-    def reachable(self, rank: int) -> set[int]:
-        """Return the ranks that this rank waits for, directly or through other ranks."""
-        seen: set[frozenset[int]] = set()
-        found, latest = set[int](), {rank}
-        while latest:
-            fresh = {each for waiter in latest for each in self.awaits.get(waiter, ())} - seen
-            seen |= fresh
-            latest = set[int]().union(*fresh) - found
-            found |= latest
-        return found
-
-    def _follow(self, call: Call) -> Iterator[Call]:
-        """Record the ranks that the call waits for, and yield the calls in which they wait."""
-        culprits = self._culprits(call)
-        if culprits and any(each is call for each in self.current[call.rank]):
-            self.awaits[call.rank].add(culprits)
-        for culprit in culprits:
-            self.waiters[culprit].append(call)
-            if len(self.waiters[culprit]) == 1:
-                yield from self.current.get(culprit, ())
-
-    def is_cause(self, rank: int) -> bool:
-        """Check whether the rank waits for no other rank, or died or stopped during its wait."""
-        if rank not in self.awaits:
-            return True
-        own, waiters = self.current[rank], self.waiters[rank]
-        if not self._timeline.has_end_times or any(x.record["status"] != Status.OPEN for x in own):
-            return False
-        silence_ns = min(x.last_seen_ns for x in waiters) - max(x.last_seen_ns for x in own)
-        is_lost = any(each.record["status"] == Status.PEER_LOST for each in waiters)
-        return is_lost or silence_ns > _LONG_S * 1e9
-
-    def _is_too_long(self, call: Call) -> bool:
-        if call.record["status"] != Status.OPEN:
-            exited_normally = call.dump.exit_reason.endswith(("status 0", "exited"))
-            # A short timeout in a process that then exited normally was only a poll.
-            return not (call.collective_id is None and exited_normally and call.waited_s < _LONG_S)
-        if not self._timeline.has_end_times:
-            return True
-        trace = self._timeline.traces[call.rank]
-        usual_s = trace.duration_s[trace.operations["sequence"] > 1].max(initial=0)
-        is_starting = call.name == SET_UP and not call.dump.exit_reason
-        long_s = _LONG_SET_UP_S if is_starting else max(_LONG_S, 3 * usual_s)
-        since_ns = call.record["arrival"]
-        if call.record["is_background"]:
-            since_ns = max(since_ns, _blocked_since(call.dump) or 0)
-        return bool((call.record["end"] - since_ns) * 1e-9 >= long_s)
-
-    def _culprits(self, call: Call) -> frozenset[int]:
-        if call.collective_id is None or call.record["status"] == Status.PEER_LOST:
-            return frozenset({int(call.record["peer"])} - {-1})
-        if call.collective_id not in self._absent:
-            self._absent[call.collective_id] = frozenset(_absent_from(self._timeline, call))
-        absent = self._absent[call.collective_id]
-        return frozenset() if call.rank in absent else absent
+class _Blame(NamedTuple):
+    finding: Finding
+    state: str  # of the rank, in a few words
 
 
-def find_hangs(timeline: Timeline) -> Iterator[Finding]:
-    if not (waits := WaitGraph(timeline)).waiters:
-        return
-    states, causes = _rank_states(timeline), set(filter(waits.is_cause, waits.waiters))
-    for rank in sorted(causes):
-        yield _missing_rank(timeline, rank, waits.waiters[rank], states)
-    cycle = {
-        rank: waits.current[rank][-1]
-        for rank in waits.waiters.keys() - causes
-        if rank in (reached := waits.reachable(rank)) and not reached & causes
-    }
-    if not cycle:
-        return
-    if len(cycle) > 1 and all(x.record["status"] == Status.PEER_LOST for x in cycle.values()):
-        yield _disconnected_rank(cycle, waits.waiters, states)
-        return
-    for rank in minority_ranks({rank: call.collective_id or rank for rank, call in cycle.items()}):
-        other = next((x for x in waits.waiters[rank] if x.rank in cycle), waits.waiters[rank][0])
-        yield Finding(
-            kind="mismatch",
-            rank=rank,
-            summary=sentence(
-                f"rank {rank} is deadlocked: it entered {cycle[rank]} while rank {other.rank} "
-                f"entered {other}, so they wait for each other"
-            ),
-            evidence=states,
-            lost_s=cycle[rank].waited_s,
-            **cycle[rank].fields(),
-        )
+def find_hangs(
+    timeline: Timeline, mismatches: list[Finding]
+) -> tuple[list[Finding], WaitForGraph | None]:
+    """Return the findings, and the graph if any rank waits for a rank of a finding."""
+    waits = queued_waits(timeline) if timeline.progress else timed_waits(timeline)
+    roots = {each.rank: "made a different call" for each in mismatches if each.rank is not None}
+    in_mismatch = {x.rank for x in waits.stands.values() if x.record["status"] == Status.MISMATCH}
+    blamed = [_missing_rank(timeline, waits, rank) for rank in sorted(waits.roots)]
+    explained = in_mismatch | waits.roots.keys()
+    cycle: tuple[int, ...] = ()
+    for ranks in waits.deadlocks(explained | _ranks(waits.victims(explained))):
+        found, shown = _deadlock(waits, ranks)
+        blamed, cycle, explained = blamed + found, cycle or shown, explained | ranks
+    if not explained and waits.stalled:
+        blamed.append(_stalled_operation(waits))
+    if not blamed and not in_mismatch:
+        return [], None
 
-
-def _unfinished_calls(dump: Dump) -> tuple[list[Call], list[Call]]:
-    """Return the calls that the rank is stuck in, and earlier collectives that failed."""
-    if dump.is_cut_short:
-        return [], []
-    every = dump.operations[dump.operations["kind"] <= Kind.RECV]
-    is_open = every["status"] == Status.OPEN
-    has_failed = np.isin(every["status"], (Status.TIMED_OUT, Status.PEER_LOST))
-    is_past = every["end"] < every["arrival"][every["status"] == Status.SUCCEEDED].max(initial=0)
-    is_blocked = (every["is_background"] == 0) | (_blocked_since(dump) is not None)
-    current = every[(is_open & is_blocked) | (has_failed & ~is_past)]
-    earlier = every[has_failed & is_past & (every["kind"] == Kind.COLLECTIVE)]
-    return (
-        [Call(dump, record) for record in current[-_MAX_CALLS:]],
-        [Call(dump, record) for record in earlier[:_MAX_CALLS]],
+    for finding, state in blamed:
+        roots |= dict.fromkeys(finding.ranks or [finding.rank or 0], state)
+    bystanders = [waits.stands[rank] for rank in sorted(in_mismatch - roots.keys())]
+    layers = waits.victims(in_mismatch | roots.keys())
+    victims = tuple(sorted(_ranks(layers)))
+    calls = {rank: waits.stands.get(rank) or _latest(timeline, rank) for rank in timeline.dumps}
+    chains = list(_victim_lines(layers))
+    chains = chains if len(chains) > 1 else []  # the summary says as much as one line
+    described = set(victims if chains else ())
+    if waits.roots and (unsure := waits.unknown - roots.keys()):
+        chains.insert(0, f"{name_ranks(unsure)} may be at fault too, but the data does not show it")
+    evidence = (
+        *_limited(chains, "wait"),
+        *_rank_states(timeline, {k: v for k, v in calls.items() if k not in described}),
+        *group_stacks(filter(None, calls.values())),
     )
+    findings = [
+        replace(each, victims=victims, evidence=(*each.evidence, *evidence)) for each, _ in blamed
+    ]
+    in_cycle = {
+        frozenset({after}): [_call_awaiting(waits, rank, after)] for rank, after in _pairs(cycle)
+    }
+    first = [in_cycle, {frozenset(roots): bystanders}]
+    return findings, WaitForGraph(tuple(_blocked_operations([*first, *layers])), roots, cycle)
 
 
-def _blocked_since(dump: Dump) -> int | None:
-    """Return when the rank began to wait for a background operation, if it still waits."""
-    every = dump.operations
-    waits = every["arrival"][(every["kind"] == Kind.WAIT) & (every["status"] == Status.OPEN)]
-    return int(waits.min()) if len(waits) else None
-
-
-def _absent_from(timeline: Timeline, waiter: Call) -> set[int]:
-    """Return the ranks that never entered the collective or, if all did, that stopped inside it.
-
-    If there are none, and exactly one rank's dump is missing or unusable, return that rank.
-    """
-    assert waiter.collective_id is not None
-    (key, sequence), group = waiter.collective_id, waiter.dump.groups[waiter.record["group"]]
-    since_ns = waiter.record["arrival"] + waiter.dump.clock_offset_ns
-    absent, stopped, unknown = set[int](), set[int](), set[int]()
-    for rank in group.members:
-        dump = timeline.dumps.get(rank)
-        is_stale = (
-            dump and not dump.exit_reason and 0 < dump.taken_ns + dump.clock_offset_ns < since_ns
-        )
-        if dump is None or dump.is_cut_short or is_stale:
-            unknown.add(rank)
-            continue
-        every, own = dump.operations, [i for i, g in enumerate(dump.groups) if group_key(g) == key]
-        in_group = every[np.isin(every["group"], own) & (every["kind"] == Kind.COLLECTIVE)]
-        if not len(reached := in_group[in_group["sequence"] >= sequence]):
-            oldest_ns = every["arrival"].min(initial=1 << 62) + dump.clock_offset_ns
-            if dump.num_dropped and oldest_ns > since_ns and not len(in_group):
-                unknown.add(rank)  # its records of that time have been overwritten
-            else:
-                absent.add(rank)
-        elif timeline.has_end_times and reached[0]["status"] == Status.OPEN:
-            has_given_up = waiter.record["status"] != Status.OPEN
-            if Call(dump, reached[0]).waited_s < waiter.waited_s / 2 or (
-                has_given_up and dump.exit_reason
-            ):
-                stopped.add(rank)
-    return absent or stopped or (unknown if timeline.has_end_times and len(unknown) == 1 else set())
-
-
-def _missing_rank(
-    timeline: Timeline, rank: int, waiters: list[Call], states: tuple[str, ...]
-) -> Finding:
-    first = min(waiters, key=lambda call: (call.collective_id is None, call.record["sequence"]))
-    dump, lost_s = timeline.dumps.get(rank), max(call.waited_s for call in waiters)
-    latest = dump and _latest(dump)
-    if first.collective_id is None:
+def _missing_rank(timeline: Timeline, waits: Waits, rank: int) -> _Blame:
+    waiters, reason = waits.waiters(rank), waits.roots[rank]
+    dump, latest = timeline.dumps.get(rank), _latest(timeline, rank)
+    first = min(waiters, key=lambda call: (call.collective_id is None, call.entered_ns))
+    next_step = None
+    if reason in (Reason.BEHIND, Reason.NOT_STARTED):
+        first, next_step = waits.stands[rank], _DEVICE_STEP.format(rank)
+        verb = "finished" if reason is Reason.BEHIND else "started"
+        state = f"never {verb} {first.title}"
+        what = f"enqueued {first} but never {verb} it, while other ranks went on. "
+        what += "Its device has stopped or failed"
+    elif first.collective_id is None:
+        state = f"never matched rank {first.rank}'s {first.title}"
         what = f"never sent a message for rank {first.rank}'s {first}"
         if first.record["kind"] != Kind.RECV:
             what = f"never made the call that matches rank {first.rank}'s {first}"
     elif latest and latest.collective_id == first.collective_id:
-        what = f"entered {first} but never finished it"
+        state, what = f"never finished {first.title}", f"entered {first} but never finished it"
     else:
-        what = f"never entered {first}"
-    ending = "left no dump" if dump is None else plain(dump.exit_reason)
-    waited = f" {seconds(lost_s)}" if timeline.has_end_times else ""
+        state, what = f"never entered {first.title}", f"never entered {first}"
+    if reason is Reason.UNKNOWN:
+        state, what = "is not known to wait", f"is the likely cause: it has no record of {first}"
+        if first.collective_id is None:
+            what = f"is the likely cause: it has no record that matches rank {first.rank}'s {first}"
+
+    lost_s = _waited_s(waiters)
     who = name_ranks({call.rank for call in waiters})
-    sentences = [f"rank {rank} {what}", f"{who} waited{waited} for it"]
-    if ending:
+    sentences = [f"rank {rank} {what}"]
+    whom = f"rank {rank}" if first.stack else "it"
+    if site := call_site(first):
+        sentences.append(f"rank {first.rank} made that call in {site}")
+    sentences.append(f"{who} waited{f' {seconds(lost_s)}' if lost_s else ''} for {whom}")
+    if ending := "left no dump" if dump is None else plain(dump.exit_reason):
         sentences.append(f"rank {rank} {ending}")
-    return Finding(
+    elif dump is not None and dump.is_cut_short:
+        sentences.append(f"the dump of rank {rank} is truncated")
+    elif latest and reason is Reason.ABSENT and (site := call_site(latest)):
+        sentences.append(f"the last call of rank {rank} was in {site}")
+    finding = Finding(
         kind="missing_rank",
         rank=rank,
         summary=" ".join(map(sentence, sentences)),
-        evidence=states,
-        lost_s=lost_s if timeline.has_end_times else None,
+        next_step=next_step,
+        lost_s=lost_s,
         **first.fields(),
     )
+    return _Blame(finding, ending if dump is None else state)
 
 
-def _disconnected_rank(
-    cycle: dict[int, Call], waiters: dict[int, list[Call]], states: tuple[str, ...]
-) -> Finding:
+def _deadlock(waits: Waits, ranks: set[int]) -> tuple[list[_Blame], tuple[int, ...]]:
+    """Return the findings for ranks that wait for each other, and one of their cycles."""
+    calls = {rank: waits.stands[rank] for rank in ranks}
+    if len(ranks) > 1 and all(x.record["status"] == Status.PEER_LOST for x in calls.values()):
+        return [_disconnected_rank(waits, calls)], ()
+    blamed = minority_ranks({rank: call.collective_id or rank for rank, call in calls.items()})
+    cycle = waits.cycle(blamed[0])
+    steps = [
+        f"rank {rank} waits for rank {after} in {_call_awaiting(waits, rank, after)}"
+        for rank, after in _pairs(cycle)[:_MAX_CYCLE_SHOWN]
+    ]
+    if len(cycle) > _MAX_CYCLE_SHOWN:
+        steps.append(f"and so on through {count(len(cycle), 'rank')}")
+    found = []
+    for rank in blamed:
+        call, other = calls[rank], next(x for x in waits.waiters(rank) if x.rank in ranks)
+        where = f" in {site}" if (site := call_site(call)) else ""
+        why = "they wait for each other"
+        if len(cycle) > 2:
+            why = f"{count(len(cycle), 'rank')} wait for each other in a cycle"
+        finding = Finding(
+            kind="mismatch",
+            rank=rank,
+            summary=sentence(
+                f"rank {rank} is deadlocked: it entered {call}{where} while rank {other.rank} "
+                f"entered {other}, so {why}"
+            ),
+            evidence=(f"the cycle: {'; '.join(steps)}",),
+            lost_s=_waited_s([call]),
+            **call.fields(),
+        )
+        found.append(_Blame(finding, f"is deadlocked in {call.title}"))
+    return found, cycle
+
+
+def _disconnected_rank(waits: Waits, calls: dict[int, Call]) -> _Blame:
     """Ranks that lost each other were disconnected. Report the one that most ranks lost."""
-    lost_by = {rank: {call.rank for call in waiters[rank]} - {rank} for rank in cycle}
-    rank = max(cycle, key=lambda each: (len(lost_by[each]), each))
-    what = f"lost its connection to {name_ranks(lost_by[rank])} in {cycle[rank]}"
-    return Finding(
+    lost_by = {rank: {call.rank for call in waits.waiters(rank)} - {rank} for rank in calls}
+    rank = max(calls, key=lambda each: (len(lost_by[each]), each))
+    what = f"lost its connection to {name_ranks(lost_by[rank])} in {calls[rank]}"
+    finding = Finding(
         kind="missing_rank",
         rank=rank,
         summary=f"Rank {rank} {what}. Each side reported the other as lost.",
-        evidence=states,
-        lost_s=cycle[rank].waited_s,
-        **cycle[rank].fields(),
+        lost_s=calls[rank].waited_s,
+        **calls[rank].fields(),
     )
+    return _Blame(finding, "lost its connection")
 
 
-def _rank_states(timeline: Timeline) -> tuple[str, ...]:
-    """Describe the last operation of each rank, with one line for ranks in the same state."""
+def _stalled_operation(waits: Waits) -> _Blame:
+    """Report the operation that blocks most ranks, when no rank can be blamed."""
+    numbers = Counter((call.group_name, call.collective_id) for call in waits.stalled)
+    key = numbers.most_common(1)[0][0]
+    calls = [call for call in waits.stalled if (call.group_name, call.collective_id) == key]
+    first, ranks = calls[0], {call.rank for call in calls}
+    unknown = set[int]().union(
+        *(awaited for awaited, each in waits.blocking.items() if any(x.rank in ranks for x in each))
+    )
+    operation = first if first.collective_id else f"sends or receives, such as {first},"
+    where = f" in {site}" if (site := call_site(first)) else ""
+    why = "no rank is known to be missing, so the network or a device may have failed"
+    if unknown:
+        why = f"there is no record from {name_ranks(unknown)}, so the cause may be any of those"
+    finding = Finding(
+        kind="stalled_operation",
+        ranks=tuple(sorted(ranks)),
+        summary=" ".join(
+            map(sentence, [f"{name_ranks(ranks)} entered {operation}{where} and never left", why])
+        ),
+        lost_s=_waited_s(calls),
+        **first.fields(),
+    )
+    return _Blame(finding, f"never finished {first.title}")
+
+
+def _waited_s(calls: list[Call]) -> float | None:
+    """The Flight Recorder does not show how long an unfinished call has waited."""
+    timed = [x for x in calls if x.progress is None or x.record["status"] != Status.OPEN]
+    return max((call.waited_s for call in timed), default=None)
+
+
+def _victim_lines(layers: list[Edges]) -> Iterator[str]:
+    """Say who waits for whom. Ranks in the same kind of call and of group share a line."""
+    for layer in layers:
+        alike: dict[object, tuple[set[int], list[Call]]] = defaultdict(lambda: (set(), []))
+        for awaited, calls in layer.items():
+            for key, same in _by_operation(calls).items():
+                first = same[0]
+                kind = first.name, first.purpose or key[0].partition("/")[0].strip("0123456789")
+                alike[kind][0].update(awaited)
+                alike[kind][1].extend(same)
+        for targets, calls in alike.values():
+            first, groups = calls[0], {call.group_name for call in calls}
+            where = str(first)
+            if len(_by_operation(calls)) > 1:
+                names = ", ".join(repr(plain(each, 40)) for each in sorted(groups)[:3])
+                names += f" and {len(groups) - 3:,} more" * (len(groups) > 3)
+                where = f"{plain(first.name)} of group{'s' * (len(groups) > 1)} {names}"
+                where += f" ({first.purpose})" * bool(first.purpose)
+            verb = "waits" if len(calls) == 1 else "wait"
+            yield f"{name_ranks(x.rank for x in calls)} {verb} for {name_ranks(targets)} in {where}"
+
+
+def _by_operation(calls: list[Call]) -> dict[tuple[str, str], list[Call]]:
+    found = defaultdict(list)
+    for call in calls:
+        found[call.group_name, call.title].append(call)
+    return found
+
+
+def _blocked_operations(layers: Iterable[Edges]) -> Iterator[BlockedOperation]:
+    for layer in layers:
+        for awaited, calls in layer.items():
+            for (group, title), same in _by_operation(calls).items():
+                waiters = tuple(sorted(call.rank for call in same))
+                name = same[0].purpose or plain(group, 100)
+                yield BlockedOperation(waiters, tuple(sorted(awaited)), title, name)
+
+
+def _rank_states(timeline: Timeline, calls: dict[int, Call | None]) -> list[str]:
+    """Describe where each rank is, with one line for ranks in the same state."""
     verbs = {
         Status.OPEN: "still in",
         Status.SUCCEEDED: "last finished",
         Status.TIMED_OUT: "timed out in",
     }
     states = {}
-    for rank, dump in timeline.dumps.items():
-        if (latest := _latest(dump)) is None:
+    for rank, call in calls.items():
+        if call is not None:
+            states[rank] = f"{verbs.get(call.record['status'], 'failed in')} {call}"
+        elif (progress := timeline.progress.get(rank)) is None:
             states[rank] = "started no operation"
         else:
-            verb = (
-                verbs.get(latest.record["status"], "failed in")
-                if timeline.has_end_times
-                else "last entered"
-            )
-            states[rank] = f"{verb} {latest}"
+            states[rank] = "no unfinished operation" if progress.is_whole else "no record"
     lines = [f"{who}: {state}" for state, who in ranks_by_value(states).items()]
+    return _limited(lines, "state")
+
+
+def _limited(lines: list[str], noun: str) -> list[str]:
     if (more := len(lines) - MAX_EVIDENCE_LINES) > 0:
-        lines[MAX_EVIDENCE_LINES:] = [f"and {count(more, 'more set')} of ranks in other states"]
-    return tuple(lines)
+        lines[MAX_EVIDENCE_LINES:] = [f"and {count(more, f'more {noun}')}"]
+    return lines
 
 
-def _latest(dump: Dump) -> Call | None:
+def _latest(timeline: Timeline, rank: int) -> Call | None:
+    if (dump := timeline.dumps.get(rank)) is None:
+        return None
     chosen = np.flatnonzero(dump.operations["kind"] <= Kind.RECV)
-    return Call(dump, dump.operations[chosen[-1]]) if len(chosen) else None
+    if not len(chosen):
+        return None
+    return Call(dump, dump.operations[chosen[-1]], timeline.progress.get(rank))
+
+
+def _call_awaiting(waits: Waits, rank: int, awaited: int) -> Call:
+    return next(call for call in waits.waiters(awaited) if call.rank == rank)
+
+
+def _pairs(cycle: tuple[int, ...]) -> list[tuple[int, int]]:
+    return list(zip(cycle, (*cycle[1:], *cycle[:1]), strict=True))
+
+
+def _ranks(layers: Collection[Edges]) -> set[int]:
+    return {call.rank for layer in layers for calls in layer.values() for call in calls}

@@ -3,13 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from collectives.diagnosis.calls import MAX_EVIDENCE_LINES, Call, minority_ranks
+from collectives.diagnosis.calls import MAX_CALLS, MAX_EVIDENCE_LINES, Call, minority_ranks
 from collectives.diagnosis.findings import Finding
+from collectives.diagnosis.recorded_stacks import group_stacks
 from collectives.diagnosis.timeline import Timeline
 from hixl.base.phrases import plain, ranks_by_value, sentence
 from hixl.trace.records import Kind, Status
-
-_MAX_MISMATCHES = 64  # for each rank
 
 
 def find_mismatches(timeline: Timeline) -> Iterator[Finding]:
@@ -17,19 +16,21 @@ def find_mismatches(timeline: Timeline) -> Iterator[Finding]:
     for rank, dump in timeline.dumps.items():
         every = dump.operations
         chosen = every[(every["status"] == Status.MISMATCH) & (every["kind"] <= Kind.RECV)]
-        for call in (Call(dump, record) for record in chosen[:_MAX_MISMATCHES]):
+        for record in chosen[:MAX_CALLS]:
+            call = Call(dump, record, timeline.progress.get(rank))
             by_operation[call.collective_id or _detail(call)].setdefault(rank, call)
     for calls in by_operation.values():
         signatures = {rank: _signature(call) for rank, call in calls.items()}
         evidence = tuple(
             f"{who}: called {text}" for text, who in ranks_by_value(signatures).items()
         )
+        stacks = group_stacks(calls.values())
         for rank, what in _differing_calls(timeline, calls, signatures):
             yield Finding(
                 kind="mismatch",
                 rank=rank,
                 summary=sentence(what),
-                evidence=evidence[:MAX_EVIDENCE_LINES],
+                evidence=(*evidence[:MAX_EVIDENCE_LINES], *stacks),
                 **calls.get(rank, calls[min(calls)]).fields(),
             )
 

@@ -65,6 +65,10 @@ _BY_KIND = {
         "read the end of the log of {who}; if the process is still running, take its stack with "
         "`py-spy dump`, and if it was killed, look in `dmesg` for the reason"
     ),
+    "stalled_operation": (
+        "collect the dumps or logs of all ranks of the group; if all of them entered the "
+        "operation, look for network errors and device errors in the hosts' logs"
+    ),
     "slow_rank": (
         "run {who} on another device or host: if the delay stays with the hardware, replace "
         "that, and otherwise profile the rank's own code and input"

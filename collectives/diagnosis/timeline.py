@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from collectives.diagnosis.progress import Progress
 from hixl.base.arrays import Array
 from hixl.base.phrases import name_ranks, plain
 from hixl.trace.dumps import Dump
@@ -128,6 +129,7 @@ class Timeline:
         is_too_short: There are too few steps to decide whether a rank is slow.
         other_processes: The dumps of the ranks' other processes, such as children.
         notes: What is missing or was ignored.
+        progress: For each rank, if the job's library enqueues operations ahead, as NCCL does.
     """
 
     source: str
@@ -137,6 +139,7 @@ class Timeline:
     is_too_short: bool = False
     other_processes: list[Dump] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    progress: dict[int, Progress] = field(default_factory=dict)
 
     @cached_property
     def size(self) -> int:

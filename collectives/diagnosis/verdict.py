@@ -16,6 +16,7 @@ from collectives.diagnosis.next_steps import with_next_step
 from collectives.diagnosis.non_finite import find_non_finite
 from collectives.diagnosis.page import render_page
 from collectives.diagnosis.paths import find_slow_paths
+from collectives.diagnosis.recorded_stacks import with_call_site
 from collectives.diagnosis.sources import load
 from collectives.diagnosis.sources.hixl_dumps import timeline_of
 from collectives.diagnosis.timeline import Timeline
@@ -137,12 +138,14 @@ def examine(inputs: list[Timeline | WaitMatrices], notes: list[str]) -> Diagnosi
             )
         else:
             charts = Charts(each)
-            hangs = []
+            hangs: list[Finding] = []
             if each.can_show_hangs:
-                hangs = list(find_hangs(each))
-                findings += [*find_non_finite(each), *find_mismatches(each), *hangs]
+                mismatches = list(find_mismatches(each))
+                hangs, graph = find_hangs(each, mismatches)
+                findings += [*find_non_finite(each), *mismatches, *hangs]
+                pictures.wait_graphs.extend([graph] if graph else [])
             delays = [*find_late_ranks(each, charts), *find_slow_links(each, charts)]
-            findings += [*delays, *find_slow_paths(each)]
+            findings += [*(with_call_site(x, each) for x in delays), *find_slow_paths(each)]
             heat_maps, expert_rows, _ = charts.pictures()
             # Heat maps show only finished operations, so for a hang they suggest the wrong rank.
             pictures.heat_maps.extend(heat_maps if delays or not hangs else [])

@@ -39,15 +39,14 @@ class DumpBuilder:
         peer: int = -1,
         size: int = 0,
         detail: str = "",
+        status: Status = Status.SUCCEEDED,
     ) -> None:
         """Add an operation. `size` only distinguishes operations, so it may have any unit."""
         names = [self._names.setdefault(text, len(self._names)) for text in (name, detail)]
         if len(self._names) > MAX_NAMES:
             raise UsageError(f"the file has more than {MAX_NAMES:,} names and shapes of operations")
         times = int(arrival_ns), int(end_ns), int(sequence), size % (1 << 62), 0
-        self._records.append(
-            (*times, step, group, peer, *names, kind, 0, Status.SUCCEEDED, 0, 0, b"")
-        )
+        self._records.append((*times, step, group, peer, *names, kind, 0, status, 0, 0, b""))
 
     def finish(self, is_cut_short: bool) -> Dump:
         if self._process.rank < 0:

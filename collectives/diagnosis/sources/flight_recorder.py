@@ -1,165 +1,147 @@
 """Read dumps of PyTorch's Flight Recorder: one JSON or pickle file for each rank.
 
-Gloo's entries have a creation time but no duration. Such an operation is assumed to end when the
-last rank enters it, which requires that the hosts' clocks agree.
+Entries have a duration only with `TORCH_NCCL_ENABLE_TIMING=1`. Otherwise an operation is assumed to
+end when the last rank enters it, which requires that the hosts' clocks agree.
 """
 
-import math
-import re
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
-from collectives.diagnosis.sources.builder import DumpBuilder, kind_of, timeline_of
+from collectives.diagnosis.progress import UNNAMED
+from collectives.diagnosis.sources.builder import timeline_of
+from collectives.diagnosis.sources.collective_tables import by_group, mark_mismatches
 from collectives.diagnosis.sources.files import File
-from collectives.diagnosis.timeline import Timeline, indices_by_key
-from hixl.base.arrays import Array
+from collectives.diagnosis.sources.flight_entries import Recording, read_entries
+from collectives.diagnosis.timeline import Timeline
 from hixl.base.phrases import name_ranks
-from hixl.trace.dumps import Dump
-from hixl.trace.records import Kind, Status
+from hixl.trace.records import OPERATION, Kind, Status
 
 SOURCE = "Flight Recorder dump"
 
-_NEEDED = {"profiling_name", "collective_seq_id", "time_created_ns", "process_group"}
-_SAME_SHAPE_ON_ALL_RANKS = ("all_reduce", "allreduce", "broadcast", "reduce", "_all_gather_base")
-_MAX_DIMENSIONS = 16
+_DEFAULT_GROUP = "0"
 
 
 def recognises(document: Any) -> bool:
-    return isinstance(document, dict) and bool({"entries", "pg_status"} & document.keys())
+    keys = {"entries", "pg_status", "pg_config"}
+    return isinstance(document, dict) and bool(keys & document.keys())
 
 
-def read(file: File) -> Dump:
-    document, rank = file.document, file.rank_in_path()
-    members = {str(k) or "0": _ranks(v) for k, v in document.get("pg_config", {}).items()}
-    builder = DumpBuilder(
-        rank, 1 + max((max(each) for each in members.values() if each), default=-1)
-    )
-    entries = document.get("entries", [])
-    if file.is_cut_short and entries and not entries[-1].keys() >= _NEEDED:
-        entries = entries[:-1]
-    completed = set()
-    for entry in entries:
-        name = entry["profiling_name"].rpartition(":")[2]
-        group_name = _text(entry["process_group"][0])
-        ranks, created_ns = members.get(group_name, ()), entry["time_created_ns"]
-        end_ns = created_ns + 1e6 * entry["duration_ms"] if entry.get("duration_ms") else 0
-        if entry.get("is_p2p"):
-            ends = [int(end) for end in re.findall(r"\d+", name)]  # ranks within the group
-            peers = [ranks[end] for end in ends if end < len(ranks) and ranks[end] != rank]
-            name = name.split()[0]
-            fields: dict[str, Any] = {
-                "kind": kind_of(name) or Kind.SEND,
-                "peer": next(iter(peers), -1),
-            }
-        else:
-            fields = {"sequence": entry["collective_seq_id"], **_shape(name, entry)}
-        builder.add(name, created_ns, end_ns, group=builder.group(group_name, ranks), **fields)
-        if entry.get("state") == "completed":
-            completed.add(created_ns)
-    dump = builder.finish(file.is_cut_short)
-    # Gloo never marks an entry as completed, so the last entry of each group may still be running.
-    operations = dump.operations
-    for part in indices_by_key(operations["group"]):
-        unsure = part[~np.isin(operations["arrival"][part], list(completed))]
-        operations["status"][unsure if completed else unsure[-1:]] = Status.OPEN
-    return dump
+def read(file: File) -> Recording:
+    return read_entries(file)
 
 
-def join(dumps: list[Dump]) -> Timeline:
-    timeline = timeline_of(SOURCE, dumps, has_end_times=False)
-    _merge_member_lists(timeline)
-    _mark_mismatches(timeline)
+def join(recordings: list[Recording]) -> Timeline:
+    is_timed = any(each.dump.operations["end"].any() for each in recordings)
+    timeline = timeline_of(SOURCE, [each.dump for each in recordings], has_end_times=is_timed)
+    recordings = [x for x in recordings if timeline.dumps[x.dump.process.rank] is x.dump]
+    timeline.progress = {each.dump.process.rank: each.progress for each in recordings}
+    _merge_member_lists(timeline, recordings)
+    if any(each.is_gloo for each in recordings):
+        _reopen_failed(timeline)
+    else:
+        _apply_counters(recordings)
+    mark_mismatches(timeline)
     if skewed := _remove_clock_skew(timeline):
         timeline.notes.append(
             f"the clock of {name_ranks(skewed)} differs from the other ranks' clocks and these "
             "dumps have no durations, so a constant delay there cannot be detected"
         )
-    for participants, arrivals in _by_group(timeline):
+    for participants, arrivals in [] if is_timed else by_group(timeline):
         last_ns = arrivals.max(axis=0)
         for dump, at, columns in participants:
-            ends = dump.operations["end"]
-            ends[at] = np.where(ends[at] > 0, ends[at], last_ns[columns])
+            dump.operations["end"][at] = last_ns[columns]
     return timeline
 
 
-def _text(value: Any) -> str:
-    if not isinstance(value, str | int):
-        raise TypeError("a name is not text")
-    return str(value)
+def _merge_member_lists(timeline: Timeline, recordings: list[Recording]) -> None:
+    """Give each group the same members in all dumps, and make the peers global ranks.
 
-
-def _ranks(config: dict[str, Any]) -> tuple[int, ...]:
-    ranks = config.get("ranks", ())
-    return tuple(map(int, re.findall(r"\d+", ranks) if isinstance(ranks, str) else ranks))
-
-
-def _shape(name: str, entry: dict[str, Any]) -> dict[str, Any]:
-    """Describe the first input, for operations whose input must be the same on all ranks."""
-    shape = [int(n) for n in [*(entry.get("input_sizes") or ()), ()][0][:_MAX_DIMENSIONS]]
-    dtype = _text([*(entry.get("input_dtypes") or ()), ""][0])
-    if name not in _SAME_SHAPE_ON_ALL_RANKS:
-        return {}
-    return {"size": math.prod(shape), "detail": f"{math.prod(shape)} x {dtype}" if dtype else ""}
-
-
-def _merge_member_lists(timeline: Timeline) -> None:
-    """Give each group the same members in all dumps.
-
-    A truncated file has lost its member lists, and a Gloo dump lists only one group.
+    A truncated file may have lost its member lists, and a Gloo dump lists at most one group.
     """
-    known: dict[str, tuple[int, ...]] = {}
+    listed: dict[str, tuple[int, ...]] = {}
     seen: dict[str, set[int]] = defaultdict(set)
     for rank, dump in timeline.dumps.items():
         for group in dump.groups:
             seen[group.name].add(rank)
-            known[group.name] = max(known.get(group.name, ()), group.members, key=len)
-    members = {name: tuple(sorted({*known[name], *ranks})) for name, ranks in seen.items()}
-    for dump in timeline.dumps.values():
+            listed[group.name] = max(listed.get(group.name, ()), group.members, key=len)
+    if _DEFAULT_GROUP in seen:
+        seen[_DEFAULT_GROUP].update(range(timeline.size))
+    members = {name: tuple(sorted({*listed[name], *ranks})) for name, ranks in seen.items()}
+    unlisted = frozenset(name for name in seen if not listed[name])
+    for dump, progress, *_ in recordings:
         dump.groups = tuple(group._replace(members=members[group.name]) for group in dump.groups)
+        progress.unlisted = unlisted
+        operations = dump.operations
+        for index in np.unique(operations["group"][operations["peer"] >= 0]):
+            ranks = np.array([*listed[dump.groups[index].name], -1])
+            at = (operations["group"] == index) & (operations["peer"] >= 0)
+            operations["peer"][at] = ranks[np.minimum(operations["peer"][at], len(ranks) - 1)]
 
 
-def _by_group(timeline: Timeline) -> list[tuple[list[tuple[Dump, Array, Array]], Array]]:
-    """Return the participants and the arrival times of each group's collectives.
+def _apply_counters(recordings: list[Recording]) -> None:
+    """Use `pg_status` for the groups in which it counts only collectives."""
+    usable = {name for each in recordings for name in each.has_messages}
+    usable -= {name for each in recordings for name, has in each.has_messages.items() if has}
+    for dump, progress, counters, *_ in recordings:
+        every, overwritten = dump.operations, []
+        is_open = every["status"] == Status.OPEN
+        for index, group in enumerate(dump.groups):
+            if group.name not in usable or group.name not in counters:
+                continue
+            enqueued, completed = counters[group.name]
+            finished = max(completed, progress.finished.get(group.name, 0))
+            progress.finished[group.name] = finished
+            if not progress.is_whole:
+                continue
+            progress.entered[group.name] = max(enqueued, progress.entered.get(group.name, -1))
+            oldest = every["sequence"][is_open & (every["group"] == index)]
+            if finished + 1 < oldest.min(initial=min(enqueued, 1 << 62) + 1):
+                overwritten.append((index, finished + 1))
+        if overwritten:  # the rank enqueued more operations ahead than its ring holds
+            added = np.zeros(len(overwritten), OPERATION)
+            added["group"], added["sequence"] = zip(*overwritten, strict=True)
+            progress.stands_at_ns = int(every["arrival"][:1].sum()) - 1
+            added["arrival"], added["name"] = progress.stands_at_ns, len(dump.names)
+            added["step"] = added["peer"] = -1
+            dump.operations, dump.names = np.append(added, every), (*dump.names, UNNAMED)
+            progress.has_started = None
 
-    The arrival times have a row for each participant and a column for each sequence number, with 0
-    for a missing record. A participant is a dump, the indices of its records, and their columns.
+
+def _reopen_failed(timeline: Timeline) -> None:
+    """Find Gloo's collectives that were retired because they failed.
+
+    A collective cannot have succeeded if a member never entered it. Once the job is known to have
+    failed, the same is assumed of a rank's last collective if a member's dump is missing.
     """
-    found: dict[str, list[tuple[Dump, Array]]] = defaultdict(list)
-    for dump in timeline.dumps.values():
-        shared = np.flatnonzero(dump.operations["kind"] == Kind.COLLECTIVE)
-        for part in indices_by_key(dump.operations["group"][shared]):
-            name = dump.groups[dump.operations["group"][shared[part[0]]]].name
-            found[name].append((dump, shared[part]))
-    groups = []
-    for members in found.values():
-        sequences = [dump.operations["sequence"][at] for dump, at in members]
-        distinct = np.unique(np.concatenate(sequences))
-        participants = [
-            (*member, np.searchsorted(distinct, own))
-            for member, own in zip(members, sequences, strict=True)
-        ]
-        arrivals = np.zeros((len(members), len(distinct)), np.int64)
-        for row, (dump, at, columns) in zip(arrivals, participants, strict=True):
-            row[columns] = dump.operations["arrival"][at]
-        groups.append((participants, arrivals))
-    return groups
+    progress, doubtful = timeline.progress, []
+    lowest: dict[str, int] = {}
+    for rank, dump in timeline.dumps.items():
+        every = dump.operations
+        for index, (name, members, *_) in enumerate(dump.groups):
+            if name not in lowest:
+                known = (progress[x] for x in members if x in progress and progress[x].is_whole)
+                # A ring that has wrapped may hold no entry of the group.
+                lowest[name] = min((each.entered.get(name, 1 << 62) for each in known), default=0)
+            at = np.flatnonzero((every["group"] == index) & (every["kind"] == Kind.COLLECTIVE))
+            if not (progress[rank].is_whole and len(at)):
+                continue
+            if len(failed := at[every["sequence"][at] > lowest[name]]):
+                _reopen(timeline, rank, int(failed[0]))
+            elif at[-1] == len(every) - 1 and (len(members) == 1 or {*members} - progress.keys()):
+                doubtful.append((rank, int(at[-1])))
+    if any((dump.operations["status"] == Status.OPEN).any() for dump in timeline.dumps.values()):
+        for rank, index in doubtful:
+            _reopen(timeline, rank, index)
 
 
-def _mark_mismatches(timeline: Timeline) -> None:
-    """Mark only the first mismatch in each group, because it causes the later ones."""
-    for participants, arrivals in _by_group(timeline):
-        numbers: dict[str, int] = {}
-        calls = np.zeros(arrivals.shape, np.int64)
-        for row, (dump, at, columns) in zip(calls, participants, strict=True):
-            number = np.array([numbers.setdefault(name, len(numbers) + 1) for name in dump.names])
-            row[columns] = (number[dump.operations["name"][at]] << 32) + number[
-                dump.operations["detail"][at]
-            ]
-        for column in np.flatnonzero(((calls != calls.max(axis=0)) & (calls > 0)).any(axis=0))[:1]:
-            for dump, at, columns in participants:
-                dump.operations["status"][at[columns == column]] = Status.MISMATCH
+def _reopen(timeline: Timeline, rank: int, index: int) -> None:
+    dump, progress = timeline.dumps[rank], timeline.progress[rank]
+    every, record = dump.operations, dump.operations[index]
+    record["status"] = Status.OPEN
+    progress.finished[dump.groups[record["group"]].name] = int(record["sequence"]) - 1
+    progress.stands_at_ns = int(every["arrival"][every["status"] == Status.OPEN][0])
 
 
 def _remove_clock_skew(timeline: Timeline) -> list[int]:
@@ -169,7 +151,7 @@ def _remove_clock_skew(timeline: Timeline) -> list[int]:
     offset must come from its clock.
     """
     skewed = []
-    for participants, arrivals in sorted(_by_group(timeline), key=lambda group: -len(group[0]))[:1]:
+    for participants, arrivals in sorted(by_group(timeline), key=lambda group: -len(group[0]))[:1]:
         if (shared := arrivals[:, arrivals.all(axis=0)]).shape[1] < 4:
             continue
         offsets_ns = np.median(shared - shared[0], axis=1)
@@ -178,5 +160,8 @@ def _remove_clock_skew(timeline: Timeline) -> list[int]:
         for (dump, _, _), offset_ns in zip(participants, offsets_ns.astype(np.int64), strict=True):
             if abs(offset_ns) > longest_ns and not dump.operations["end"].any():
                 dump.operations["arrival"] -= offset_ns
+                progress = timeline.progress[dump.process.rank]
+                progress.stands_at_ns -= int(offset_ns)
+                progress.stacks = {k - int(offset_ns): v for k, v in progress.stacks.items()}
                 skewed.append(dump.process.rank)
     return skewed

@@ -1,0 +1,64 @@
+"""Describe the Python stacks that PyTorch's Flight Recorder keeps for each operation."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import PurePath
+
+from collectives.diagnosis.calls import Call
+from collectives.diagnosis.findings import Finding
+from collectives.diagnosis.progress import Frame
+from collectives.diagnosis.timeline import Timeline
+from hixl.base.phrases import count, name_ranks, plain
+
+_MAX_STACKS, _MAX_FRAMES = 6, 4  # that are shown
+_NOT_THE_PROGRAM = re.compile(
+    r"(^|/)torch(_npu)?/|/python3[.\d]*/\w+\.py$|^<frozen |\.(c|cc|cpp|h|so)$|^\?*$"
+)
+
+
+def call_site(call: Call) -> str:
+    """Such as "`step` (train.py:40)". Empty if no stack was recorded."""
+    return _describe(_own_frames(call.stack)[:1])
+
+
+def group_stacks(calls: Iterable[Call]) -> list[str]:
+    """Return a line for each distinct stack, with its ranks. The rarest stack comes first."""
+    ranks: dict[tuple[Frame, ...], list[int]] = defaultdict(list)
+    for call in calls:
+        if call.stack:
+            ranks[call.stack].append(call.rank)
+    ordered = sorted(ranks, key=lambda stack: (len(ranks[stack]), min(ranks[stack])))
+    lines = [
+        f"the stack of {name_ranks(ranks[stack])}: {_describe(_own_frames(stack))}"
+        for stack in ordered[:_MAX_STACKS]
+    ]
+    if (more := len(ordered) - _MAX_STACKS) > 0:
+        lines.append(f"the other ranks have {count(more, 'other stack')}")
+    return lines
+
+
+def with_call_site(finding: Finding, timeline: Timeline) -> Finding:
+    """For a late rank, add where it makes the call that it is latest for."""
+    if finding.rank is None or not (progress := timeline.progress.get(finding.rank)):
+        return finding
+    trace = timeline.traces[finding.rank]
+    latest = range(len(trace.operations))[::-1][: len(progress.stacks)]
+    for index in sorted(latest, key=lambda each: -trace.lateness_s[each]):
+        call = Call(trace.dump, trace.operations[index], progress)
+        if trace.lateness_s[index] > 0 and (site := call_site(call)):
+            return replace(finding, summary=f"{finding.summary} The late call is made in {site}.")
+    return finding
+
+
+def _own_frames(stack: tuple[Frame, ...]) -> list[Frame]:
+    """Leave out PyTorch's, Python's and native frames, unless there are no others."""
+    return [frame for frame in stack if not _NOT_THE_PROGRAM.search(frame.file)] or list(stack)
+
+
+def _describe(frames: list[Frame]) -> str:
+    return ", called from ".join(
+        f"`{plain(frame.function, 80)}` ({plain(PurePath(frame.file).name, 80)}:{frame.line})"
+        for frame in frames[:_MAX_FRAMES]
+    )
