@@ -38,7 +38,7 @@ class _MonitoredSocket:
     ) -> None:
         self._reactor = reactor
         self._outbox: deque[list[bytes]] = deque()
-        options |= network.heartbeats()
+        options |= network.keepalive()
         # Encryption adds a few bytes to a frame.
         self._socket = network.socket(kind, MAX_FRAME_BYTES + KiB, sndhwm=0, **options)
         try:

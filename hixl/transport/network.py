@@ -8,6 +8,7 @@ never sent, so only a process that has the secret can complete a handshake.
 import hashlib
 import hmac
 import inspect
+import math
 import os
 import signal
 import struct
@@ -109,15 +110,18 @@ class Network:
         _set_options(created, {**options, "maxmsgsize": max_frame_bytes})
         return created
 
-    def heartbeats(self) -> dict[str, int]:
-        """Return the options that detect a cut network. None on loopback, so ranks can be debugged.
+    def keepalive(self) -> dict[str, int]:
+        """Return the options that detect a cut network. Loopback needs none.
 
-        A socket that has reached its `rcvhwm` reads no heartbeats, so normal use must not reach it.
+        The peer's kernel answers TCP's probes. ZeroMQ's heartbeats would get no answer from a
+        paused process, from a socket that has reached its `rcvhwm`, or behind a long message.
         """
         if self.rendezvous.is_loopback:
             return {}
-        timeout_ms = int(min(self.settings.heartbeat_timeout_s, 1e6) * 1000)
-        return {"heartbeat_ivl": max(1, timeout_ms // 10), "heartbeat_timeout": timeout_ms}
+        timeout_s = min(self.settings.heartbeat_timeout_s, 1e6)
+        probe_s = min(max(int(timeout_s / 10), 1), 3600)
+        probes = {"tcp_keepalive": 1, "tcp_keepalive_idle": probe_s, "tcp_keepalive_intvl": probe_s}
+        return {**probes, "tcp_maxrt": math.ceil(timeout_s * 1000)}  # TCP_USER_TIMEOUT
 
     def listen(self, listener: Socket, address: Address | None = None) -> Address:
         """Bind, by default to a free port of this host, and return the address."""
@@ -136,15 +140,16 @@ class Network:
     ) -> Transport:
         """Return the transport for the native core's channels: libzmq's CURVE, or plain TCP.
 
-        `native/transport/curve.hpp` explains `window_bytes`. `detects_cuts` turns on heartbeats,
-        which is safe only for channels that are read all the time.
+        `native/transport/curve.hpp` explains `window_bytes`. `detects_cuts` turns on `keepalive`.
+        That is safe only for channels that are read all the time, because Linux also ends a
+        connection whose receive window stays closed for that long.
         """
-        heartbeats = self.heartbeats() if detects_cuts else {}
+        keepalive = self.keepalive() if detects_cuts else {}
         if not self._encrypted:
-            return Transport.tcp(max_payload_bytes, heartbeats.get("heartbeat_timeout", 0) / 1000)
+            return Transport.tcp(max_payload_bytes, keepalive.get("tcp_maxrt", 0) / 1000)
         keep_freed_messages()
         most_unsent = 0 if window_bytes else _MAX_UNSENT_MESSAGES
-        both = {"sndhwm": most_unsent, "rcvhwm": 0, "ipv6": self.rendezvous.is_ipv6, **heartbeats}
+        both = {"sndhwm": most_unsent, "rcvhwm": 0, "ipv6": self.rendezvous.is_ipv6, **keepalive}
         limit = struct.pack("q", max_payload_bytes + KiB)  # encryption adds a few bytes
         listening = {**both, "maxmsgsize": limit, **self._listening_options()}
         connecting = {**both, "maxmsgsize": limit, **self._connecting_options()}
