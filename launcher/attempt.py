@@ -14,11 +14,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from collectives.bootstrap.messages import Exited
+from collectives.bootstrap.messages import Exited, Paused
 from collectives.bootstrap.session import Session
 from collectives.ranktable import Placement
 from hixl.base.clock import running_s
-from launcher.events import EventQueue
+from launcher.events import EventQueue, pausing_on_ctrl_z
 from launcher.job import Job
 from launcher.layout import Layout
 from launcher.outcome import Outcome, outcome_of, status_of
@@ -55,6 +55,9 @@ class Attempt:
         self._failed_at = self._kill_at = math.inf
         # Set when a signal, the time limit or the loss of the coordinator stops the job.
         self.interruption: Outcome | None = None
+        self._is_paused_elsewhere = False  # by Ctrl-Z at another launcher
+        self.paused_s = 0.0  # how long that has lasted in total; the time limit leaves it out
+        self._resources.enter_context(pausing_on_ctrl_z(self._set_paused))
 
     def close(self) -> None:
         self._resources.close()
@@ -84,10 +87,13 @@ class Attempt:
 
     def supervise(self, deadline: float, on_deadline: Outcome) -> Outcome:
         self._watch(self._events.fd, self._handle_events)
+        now = running_s()
         while self._running or (len(self._exits) < self._layout.size and not self.interruption):
             for key, _ in self._selector.select(_POLL_S):
                 key.data()
-            now = running_s()
+            before, now = now, running_s()
+            if self._is_paused_elsewhere:
+                self.paused_s += now - before
             if (
                 self._session.is_disconnected
                 and self._events.items.empty()
@@ -96,7 +102,7 @@ class Attempt:
                 where = self._session.network.rendezvous
                 report = f"hixl: lost the job's coordinator at {where}"
                 self._interrupt(Outcome(1, None, report), signal.SIGTERM)
-            if now > deadline:
+            if now > deadline + self.paused_s:
                 self._interrupt(on_deadline, signal.SIGTERM)
             if now > self._failed_at + self._grace_s():
                 self._stop(signal.SIGTERM)
@@ -146,6 +152,9 @@ class Attempt:
             item = self._events.items.get()
             if isinstance(item, Exited):
                 self._record(item)
+            elif isinstance(item, Paused):
+                self._is_paused_elsewhere = item.is_paused
+                self._processes.set_paused(item.is_paused)
             elif self.interruption:
                 self._kill_at = 0  # a second Ctrl-C
             else:
@@ -154,6 +163,10 @@ class Attempt:
                     Outcome(128 + item, None, report),
                     signal.SIGTERM if item is signal.SIGPIPE else item,
                 )
+
+    def _set_paused(self, is_paused: bool) -> None:
+        self._processes.set_paused(is_paused or self._is_paused_elsewhere)
+        self._session.report_pause(is_paused)
 
     def _record(self, ended: Exited) -> None:
         self._exits[ended.rank] = ended

@@ -18,16 +18,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, SupportsIndex
 
+from collectives.bootstrap.messages import Paused
 from hixl.base.settings import Settings
 from hixl.base.work import Promise
 from hixl.errors import HixlError, PeerLostError, UsageError, WaitTimeoutError
 from hixl.transport.addresses import Address
-from launcher.events import EventQueue
+from launcher.events import EventQueue, pausing_on_ctrl_z
 from launcher.job import Job
 from launcher.outcome import Outcome
 from launcher.output import redirect, write
 
 _POLL_S = 0.1
+_PAUSE_TIMEOUT_S = 2.0
 _MAX_QUEUED_WRITES = 64
 
 # Runs a job's local ranks, or only the given rank. Returns the outcome, and for `spawn` the ranks'
@@ -63,6 +65,9 @@ class _RankActor:
 
     def stop(self, number: int) -> None:
         self._events.put(signal.Signals(number))
+
+    def set_paused(self, is_paused: bool) -> None:
+        self._events.put(Paused(is_paused))
 
     def poll(self) -> tuple[list[tuple[str, bytes]], tuple[Outcome, bytes] | HixlError | None]:
         """Return new output. After the last output, also return the result or the error."""
@@ -105,7 +110,7 @@ def run_on_ray(job: Job, supervise: Supervise, events: EventQueue) -> tuple[Outc
         ray.get(
             [each.start.remote(supervise, job, rank, *here) for rank, each in enumerate(actors)]
         )
-        with events.catching_signals():
+        with events.catching_signals(), pausing_on_ctrl_z(partial(_set_paused, actors)):
             return _wait_for_actors(actors, events)
 
 
@@ -141,6 +146,11 @@ def _create_actors(job: Job, timeout_s: float, stack: ExitStack) -> list[Any]:
         for index, count in enumerate(counts)
         for _ in range(count)
     ]
+
+
+def _set_paused(actors: list[Any], is_paused: bool) -> None:
+    calls = [actor.set_paused.remote(is_paused) for actor in actors]
+    _ray().wait(calls, num_returns=len(calls), timeout=_PAUSE_TIMEOUT_S)
 
 
 def _wait_for_actors(actors: list[Any], events: EventQueue) -> tuple[Outcome, list[bytes]]:

@@ -12,7 +12,8 @@ from hixl.errors import UsageError
 # The guard is a shell that reads its stdin until the launcher closes it or dies. Then it kills its
 # own process group, and the groups on the last line that it read: a rank may have created its own.
 _GUARD = (
-    "trap '' HUP INT TERM; echo; while read -r line; do own=$line; done; kill -s KILL -- $own 0"
+    "trap '' HUP INT TERM TSTP; echo; "
+    "while read -r line; do own=$line; done; kill -s KILL -- $own 0"
 )
 
 
@@ -74,6 +75,12 @@ class ChildProcesses:
         for leader in (*self._unreaped(), self._guard.pid):
             _signal_group(leader, number)
             _signal_group(leader, signal.SIGCONT)
+
+    def set_paused(self, is_paused: bool) -> None:
+        """Stop or continue all ranks. The guard keeps running, in case the launcher is killed."""
+        _signal_group(self._guard.pid, signal.SIGTSTP if is_paused else signal.SIGCONT)
+        for leader in self._unreaped():  # SIGTSTP would not stop a rank that has its own session
+            _signal_group(leader, signal.SIGSTOP if is_paused else signal.SIGCONT)
 
     def close(self) -> None:
         self.signal(signal.SIGKILL)

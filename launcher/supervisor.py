@@ -49,7 +49,7 @@ def run(job: Job) -> Outcome:
     """Run a job as `hixl run` does, and block until all its ranks have ended.
 
     The ranks' output goes to this process's stdout and stderr. In the main thread, SIGINT, SIGTERM
-    and SIGHUP are forwarded to the ranks while they run.
+    and SIGHUP are forwarded to the ranks while they run, and SIGTSTP (Ctrl-Z) pauses the job.
 
     Args:
         job: The program and its options.
@@ -112,6 +112,7 @@ def supervise(
                     rank_env = layout.environment(placement, env, rank_settings, master)
                     attempt.start(placement, rank_env, pass_fds)
                 outcome = attempt.supervise(deadline, timed_out)
+                deadline += attempt.paused_s
             if outcome.status == 0 or attempt.interruption or number >= job.max_restarts:
                 break
             print_message(

@@ -21,6 +21,8 @@ from collectives.bootstrap.messages import (
     Leave,
     Lost,
     Missing,
+    Pause,
+    Paused,
     Withdraw,
 )
 from hixl import rpc
@@ -54,6 +56,7 @@ class Coordinator:
         self._causes: dict[int, tuple[int, ...]] = {}  # by rank, the ranks whose failure it saw
         self._crashed: set[int] = set()  # ranks that left with an exception
         self._exited: set[int] = set()
+        self._paused: set[int] = set()  # launchers
 
         for_parties: dict[type, Callable[[int, Any], object]] = {
             Gather: self._gather,
@@ -62,6 +65,7 @@ class Coordinator:
             FailureCauses: self._note_causes,
             Exited: self._note_exit,
             Leave: self._leave,
+            Pause: self._pause,
             GetTime: lambda party, request: time.time_ns(),
         }
         handlers = {kind: partial(self._from_party, each) for kind, each in for_parties.items()}
@@ -157,6 +161,12 @@ class Coordinator:
     def _forward(self, party: int, forward: Forward) -> None:
         self._notify(forward.parties, Forwarded(party, forward.notice))
 
+    def _pause(self, launcher: int, pause: Pause) -> None:
+        (self._paused.add if pause.is_paused else self._paused.discard)(launcher)
+        for other in self._connections:
+            if other < 0 and other != launcher:
+                self._notify([other], Paused(bool(self._paused - {other})))
+
     # Lost parties.
 
     def _note_causes(self, party: int, causes: FailureCauses) -> None:
@@ -179,6 +189,8 @@ class Coordinator:
             if party not in self._lost:
                 self._lose(party, "died or lost its connection")
             self._report_ranks_of(party)
+            if party in self._paused:
+                self._pause(party, Pause(False))
 
     def _report_ranks_of(self, launcher: int) -> None:
         for rank in self._local_ranks[launcher]:

@@ -57,6 +57,12 @@ class Leave(rpc.Request[None]):
     exception: str  # the class name of the exception that is ending the process, if any
 
 
+class Pause(rpc.Request[None]):
+    """A launcher is about to stop for Ctrl-Z, or has continued. The others get `Paused`."""
+
+    is_paused: bool
+
+
 class GetTime(rpc.Request[int]):
     """The reply is the coordinator's Unix time in nanoseconds."""
 
@@ -73,6 +79,10 @@ class Lost(rpc.Message):
     party: int
     reason: str  # completes the sentence "rank 3 ..."
     is_secondary: bool  # it failed because another rank had
+
+
+class Paused(rpc.Message):
+    is_paused: bool  # whether another launcher is stopped, so that this one must stop its ranks
 
 
 class Exited(rpc.Message):

@@ -19,6 +19,8 @@ from collectives.bootstrap.messages import (
     Leave,
     Lost,
     Missing,
+    Pause,
+    Paused,
     Withdraw,
 )
 from hixl import rpc
@@ -29,6 +31,7 @@ from hixl.errors import HixlError, PeerLostError, UsageError, WaitTimeoutError
 from hixl.transport.network import Network, linger_s_for
 
 _WITHDRAW_TIMEOUT_S = 2.0
+_PAUSE_TIMEOUT_S = 1.0
 _RETRY_S = 0.1
 
 OnNotice = Callable[[int, Any], None]  # gets the sender and the notice
@@ -47,7 +50,7 @@ class Session:
         timeout_s: float,
         attempt: int = 0,
         local_ranks: Iterable[int] = (),
-        on_exited: Callable[[Exited], None] = lambda _: None,
+        on_event: Callable[[Exited | Paused], None] = lambda _: None,
     ) -> None:
         self.network, self.party = network, party
         self.lost: dict[int, Lost] = {}
@@ -56,7 +59,8 @@ class Session:
         handlers: rpc.Handlers = {
             Forwarded: self._on_forwarded,
             Lost: self._on_lost,
-            Exited: lambda _, exited: on_exited(exited),
+            Exited: lambda _, exited: on_event(exited),
+            Paused: lambda _, paused: on_event(paused),
         }
         self._endpoint = rpc.Endpoint(SERVICE, handlers, settings=network.settings)
         try:
@@ -110,6 +114,11 @@ class Session:
             self.check()
         answer: Gathered | Missing = reply.wait()
         return answer
+
+    def report_pause(self, is_paused: bool) -> None:
+        """Tell the other launchers. It waits, since this process may stop as soon as it returns."""
+        with suppress(HixlError):
+            self._coordinator.call(Pause(is_paused), _PAUSE_TIMEOUT_S)
 
     def unsubscribe(self, group_id: int) -> None:
         self._listeners.pop(group_id, None)

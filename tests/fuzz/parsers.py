@@ -168,6 +168,7 @@ def coordinator_requests(folder):
         *(
             kinds.Gather("key", (-1, 0), b"value"),
             kinds.Withdraw("key"),
+            kinds.Pause(True),
             kinds.FailureCauses((0, 1)),
         ),
         *(kinds.Forward((-1, 0), kinds.NOTICES.encode(kinds.Probe(1))), kinds.GetTime()),

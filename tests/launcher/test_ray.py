@@ -9,7 +9,8 @@ import pytest
 from tests.support import ROOT, isolated, script
 
 DRIVER = """
-    import os, re, subprocess, sys, ray, hixl, launcher, collectives, numpy as np
+    import os, psutil, re, signal, subprocess, sys, time
+    import ray, hixl, launcher, collectives, numpy as np
     from ray.cluster_utils import Cluster
     from ray.util import placement_group_table
     from tests.support import HIXL, ROOT, caught, eventually
@@ -38,13 +39,29 @@ DRIVER = """
     assert done.returncode == 3 and done.stderr.count("the first to fail was rank 1") == 1, done
     assert sorted(os.listdir(f"{folder}/out")) == [f"rank{r}.trace" for r in range(4)]
 
+    open(f"{folder}/slow.py", "w").write(
+        "import collectives, os, time; c = collectives.init(); c.barrier(); c.timeout_s = 4\\n"
+        "print(os.getpid())\\n"
+        "while c.rank and not os.path.exists('go'): time.sleep(0.01)\\n"
+        "c.barrier()"
+    )
+    command = [HIXL, "run", "-n", "2", "--ray", "auto", "--no-prefix", "slow.py"]
+    with subprocess.Popen(command, stdout=-1, cwd=folder, env=env, process_group=0) as job:
+        paused = [job.pid, *(int(job.stdout.readline()) for _ in range(2))]
+        job.send_signal(signal.SIGTSTP)
+        eventually(lambda: {psutil.Process(pid).status() for pid in paused} == {"stopped"})
+        time.sleep(4)
+        open(f"{folder}/go", "w").close()
+        job.send_signal(signal.SIGCONT)
+    assert job.returncode == 0
+
     ray.init(cluster.address)
     assert launcher.spawn(place, [2, 1], ray="auto") == [(3, "ssz"), (3, "ssz"), (3, "zzs")]
     assert str(caught(launcher.spawn, place, 3, args=[True], ray="auto")) == "the cause"
     full = caught(launcher.spawn, place, 5, ray="auto", env={"HIXL_CONNECT_TIMEOUT": "1"})
     assert isinstance(full, hixl.WaitTimeoutError) and "no room for 5 ranks" in str(full), full
     eventually(lambda: ray.available_resources().get("CPU") == 4)
-    assert [group["state"] for group in placement_group_table().values()] == ["REMOVED"] * 4
+    assert [group["state"] for group in placement_group_table().values()] == ["REMOVED"] * 5
     ray.shutdown()
     cluster.shutdown()
 """
