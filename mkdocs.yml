@@ -49,6 +49,7 @@ nav:
       - glossary.md
       - settings.md
       - limits.md
+      - failures.md
       - security.md
       - Python API:
           - reference/hixl.md

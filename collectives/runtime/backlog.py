@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from collectives.runtime.group import Group
+from hixl.base.locks import new_lock
 from hixl.base.native_work import Registry
 from hixl.base.work import Promise, Work, WorkContext, join
 from hixl.errors import UsageError
@@ -39,7 +40,7 @@ class Backlog:
         self._pending: dict[Promise, threading.Thread] = {}  # oldest first, each with its runner
         self._running: dict[threading.Thread, Promise] = {}
         self._is_closed = False
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._queue: queue.SimpleQueue[tuple[Reservation, Callable[[], Any]] | None]
         self._queue = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="hixl-collectives", daemon=True)
@@ -93,6 +94,8 @@ class Backlog:
                     "on that stream; use comm.on(stream) for all of them"
                 )
             latest = next(reversed(self._pending), None)
+        if self._group.failure is not None:  # Ctrl-C may have kept a step from reaching its stream
+            self._fail_pending()
         if latest is not None:
             join(latest)
 

@@ -5,7 +5,6 @@ use the `Runtime` itself, which they get from `collectives.api.communicator.runt
 """
 
 import os
-import threading
 import time
 from collections.abc import Sequence
 
@@ -17,6 +16,7 @@ from collectives.runtime.tracing import SET_UP
 from hixl._native import CHECK_INTERVAL_S, barrier
 from hixl.base.clock import running_s
 from hixl.base.fork import after_fork
+from hixl.base.locks import new_lock, signal_safe
 from hixl.base.settings import Settings
 from hixl.errors import MismatchError
 from hixl.transport.network import linger_s_for
@@ -42,7 +42,7 @@ class Runtime:
             raise
         self.core = self.links.core
         self.original_id = group.id  # after `shrink`, the id of the group before it first shrank
-        self._close_lock = threading.Lock()
+        self._close_lock = new_lock()
         self._pid = os.getpid()
         open_runtimes[self] = None
         try:
@@ -63,7 +63,12 @@ class Runtime:
             return
         if group.steps.is_mine() or self.core.holds_lock():  # called by a signal handler
             group.abort("it was closed in the middle of a call")  # it is closed fully at exit
-            return
+        else:
+            self._close(grace_s)
+
+    @signal_safe
+    def _close(self, grace_s: float) -> None:
+        group = self.group
         with self._close_lock:
             if not self.is_open():
                 return

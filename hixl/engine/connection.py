@@ -2,12 +2,12 @@
 
 import logging
 import os
-import threading
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
 from hixl._native import EngineClient, Entry, Signal, Window
+from hixl.base.locks import new_lock
 from hixl.base.settings import Settings, parse_seconds
 from hixl.engine.link import Link
 from hixl.engine.local_peer import LocalPeer
@@ -57,7 +57,7 @@ class Connection:
         self.local_peer: LocalPeer | None = None
         self._has_probed = False  # whether the other engine is a local peer
         self._key, self._on_failed, self._pid = key, on_failed, os.getpid()
-        self._lock = threading.RLock()  # reentrant, because a signal handler may call `close`
+        self._lock = new_lock()
         self._regions: weakref.WeakSet[OpenedRegion] = weakref.WeakSet()
         self.link = Link(engine.client, engine.signal, network, address, self._release_regions)
 

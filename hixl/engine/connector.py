@@ -1,6 +1,5 @@
 """An engine's outgoing connections: making them, reusing them, and checking their deadlines."""
 
-import threading
 from contextlib import suppress
 from dataclasses import replace
 
@@ -8,6 +7,7 @@ import zmq
 
 from hixl._native import CHECK_INTERVAL_S
 from hixl.base.clock import running_s
+from hixl.base.locks import new_lock
 from hixl.base.settings import Settings
 from hixl.base.work import Promise, Work, when_done
 from hixl.engine.connection import Connection, EngineContext
@@ -31,7 +31,7 @@ class Connector:
 
     def __init__(self, engine: EngineContext, zmq_context: zmq.Context[Socket]) -> None:
         self._engine, self._zmq_context = engine, zmq_context
-        self._lock, self._is_closed = threading.RLock(), False
+        self._lock, self._is_closed = new_lock(), False
         self._peers: dict[tuple[Address, bytes], Peer] = {}
         self._links: set[Link] = set()  # a failed link stays until nothing on it is pending
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from hixl._native import CHECK_INTERVAL_S, DONE, MAX_WAITING, RUNNING, STOPPED, Copy
 from hixl.base.clock import running_s
+from hixl.base.locks import new_lock
 from hixl.base.work import join
 from hixl.engine.transfer import Transfer, cancelled
 from hixl.errors import HixlError, QueueFullError, WaitTimeoutError
@@ -60,7 +61,7 @@ class Copier:
     def __init__(self) -> None:
         self._queue: deque[DirectTransfer] = deque()
         # Use `with self._lock`: Ctrl-C inside `with self._changed` can leave the lock held.
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._changed = threading.Condition(self._lock)
         self._closed = False
         self._next_check = 0.0

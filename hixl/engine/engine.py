@@ -5,7 +5,6 @@ import itertools
 import os
 import re
 import socket
-import threading
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -14,6 +13,7 @@ from hixl._native import EngineClient, copy_one
 from hixl.base.arrays import forbid_resizing
 from hixl.base.closable import Closable
 from hixl.base.fork import after_fork
+from hixl.base.locks import is_interrupting, new_lock, signal_safe
 from hixl.base.native_work import Watchdog
 from hixl.base.settings import Settings, parse_seconds, parse_transport
 from hixl.base.work import Work
@@ -81,7 +81,7 @@ class Engine(Closable):
         if timeout_s is not None:
             settings = replace(settings, timeout_s=parse_seconds(timeout_s))
         address = listen_address(listen, settings)
-        self._pid, self._lock = os.getpid(), threading.RLock()
+        self._pid, self._lock = os.getpid(), new_lock()
         self._regions: set[Region] = set()
         self._inbox, self._zmq_context = Inbox(), new_context()
 
@@ -129,8 +129,8 @@ class Engine(Closable):
             self._check_open()
             registration = Registration(array, writable, name)
             region = Region(registration, self._server.descriptor, timeout_s, self._forget_region)
-            self._regions.add(region)
             self._server.add(registration)
+            self._regions.add(region)
         return region
 
     def open(self, descriptor: bytes, *, timeout_s: float | None = None) -> RemoteRegion:
@@ -382,6 +382,13 @@ class Engine(Closable):
         timeout_s = self._context.timeout(timeout_s)
         if os.getpid() != self._pid:
             return
+        if is_interrupting():  # the rest may come later, but the memory must be safe now
+            for region in list(self._regions):
+                region.close(timeout_s)
+        self._close(timeout_s)
+
+    @signal_safe
+    def _close(self, timeout_s: float) -> None:
         with self._lock:
             was_open = _open_engines.pop(self, None) is not None
             regions = list(self._regions)

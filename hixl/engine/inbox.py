@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from hixl.base.clock import wait_in_steps
+from hixl.base.locks import new_lock
 from hixl.base.units import MiB, format_bytes
 from hixl.base.work import Promise, Work
 from hixl.errors import AbortedError, QueueFullError, WaitTimeoutError
@@ -36,7 +37,7 @@ class Inbox:
         self._nbytes = 0
         self._closed = False
         # Use `with self._lock`: Ctrl-C inside `with self._changed` can leave the lock held.
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._changed = threading.Condition(self._lock)
         self._arrival: Promise | None = None
 

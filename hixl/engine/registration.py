@@ -6,7 +6,6 @@ middle of a write leaves no writer count behind.
 """
 
 import secrets
-import threading
 import weakref
 
 import numpy as np
@@ -26,8 +25,8 @@ class Registration:
         self.name = name
         self.window: Window | None = window_on(array)  # None once the server has removed it
         self.gate = self.window.gate
-        self._lock = threading.Lock()
-        self._peer_gates: weakref.WeakSet[Block] = weakref.WeakSet()
+        # No lock guards it, so that a signal handler can close the region at any point.
+        self._peer_gates: set[weakref.ref[Block]] = set()
 
         self._exporter = exporter = current_exporter()
         address, nbytes, memory_token = array.ctypes.data, array.nbytes, 0
@@ -40,8 +39,7 @@ class Registration:
 
     def stop_access(self) -> None:
         """Refuse new transfers. Does not wait for the writers that are inside a gate."""
-        with self._lock:
-            self.gate.shut()
+        self.gate.shut()
         self._exporter.revoke(self.token)
         self._exporter.revoke(self.description.memory_token)
         for gate in self.gates():
@@ -55,8 +53,8 @@ class Registration:
             )
 
     def gates(self) -> list[Gate]:
-        with self._lock:
-            return [self.gate, *(Gate(np.asarray(cell)) for cell in self._peer_gates)]
+        cells = [each() for each in list(self._peer_gates)]
+        return [self.gate, *(Gate(np.asarray(cell)) for cell in cells if cell is not None)]
 
     def _grant_gate(self) -> Grant | None:
         """The exporter calls this each time that a local peer opens the region."""
@@ -64,9 +62,7 @@ class Registration:
             cell = new_cell()
         except DeviceMemoryError:
             return None
-        with self._lock:
-            if not self.gate.is_open():
-                return None
-            Gate(np.asarray(cell)).open()
-            self._peer_gates.add(cell)
-        return cell.grant(writable=True)
+        Gate(np.asarray(cell)).open()
+        self._peer_gates.add(weakref.ref(cell, self._peer_gates.discard))
+        # Checked last: either `stop_access` finds the new gate, or this sees that it has run.
+        return cell.grant(writable=True) if self.gate.is_open() else None

@@ -1,10 +1,10 @@
 """`Transfer`, the handle of a read, a write or a notification on any path."""
 
 import os
-import threading
 from collections.abc import Callable
 
 from hixl.base.clock import running_s
+from hixl.base.locks import new_lock
 from hixl.base.work import Promise, Work, join, when_done
 from hixl.errors import AbortedError, HixlError, UsageError
 
@@ -93,7 +93,7 @@ class Chained(TransferPromise):
         self._first = first
         self._second: Transfer | None = None
         self._start_second: Callable[[], Transfer] | None = start_second
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         when_done(first, self._after_first)
 
     def _after_first(self) -> None:

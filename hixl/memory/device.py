@@ -2,7 +2,6 @@
 
 import math
 import operator
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from hixl.base import host
 from hixl.base.arrays import as_array, as_dtype
 from hixl.base.fork import after_fork
+from hixl.base.locks import new_lock
 from hixl.base.settings import Settings
 from hixl.base.units import GiB, format_bytes
 from hixl.errors import UsageError
@@ -150,7 +150,7 @@ def _as_shape(shape: Any) -> tuple[int, ...]:
 
 _device: Device | None = None
 _cells: Heap | None = None
-_device_lock = threading.Lock()
+_device_lock = new_lock()
 
 
 def current_device() -> Device:
@@ -160,16 +160,19 @@ def current_device() -> Device:
         The device. Its capacity is `HIXL_DEVICE_MEMORY`, by default half of the host's memory.
     """
     global _device
-    with _device_lock:
-        if _device is None:
-            settings = Settings.from_environment()
-            capacity = settings.device_memory
-            _device = Device(
-                settings.device_id, host.total_bytes() // 2 if capacity is None else capacity
-            )
-            _heap_of(_device).gauge = gauge = current_recorder().device_bytes
-            gauge[1] = min(_device.capacity_bytes, 1 << 62)
-        return _device
+    if _device is None:
+        with _device_lock:
+            _device = _device or _create_device()
+    return _device
+
+
+def _create_device() -> Device:
+    settings = Settings.from_environment()
+    capacity = settings.device_memory
+    device = Device(settings.device_id, host.total_bytes() // 2 if capacity is None else capacity)
+    _heap_of(device).gauge = gauge = current_recorder().device_bytes
+    gauge[1] = min(device.capacity_bytes, 1 << 62)
+    return device
 
 
 def current_exporter() -> Exporter:
@@ -191,4 +194,4 @@ def new_cell() -> Block:
 @after_fork
 def _reset_after_fork() -> None:
     global _device, _cells, _device_lock
-    _device, _cells, _device_lock = None, None, threading.Lock()
+    _device, _cells, _device_lock = None, None, new_lock()

@@ -1,14 +1,13 @@
 """The memory behind a `Device`: a budget of bytes, allocated from shared-memory segments."""
 
 import os
-import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from hixl.base import host
+from hixl.base.locks import is_mine, new_lock, refuse_reentry
 from hixl.base.segment import PAGE, Segment, round_up
 from hixl.base.units import MiB, format_bytes
 from hixl.errors import DeviceMemoryError, UsageError
@@ -21,6 +20,8 @@ _MIN_SEGMENT_BYTES = 64 * MiB
 _SEGMENTS_PER_CAPACITY = 128  # keeps a full device far below 1,024 file descriptors
 _HOST_CHECK_BYTES = 16 * MiB  # the host's free memory is checked once per this many bytes
 
+_Result = TypeVar("_Result")
+
 
 class Heap:
     """Thread-safe. A block is freed when the garbage collector drops it."""
@@ -30,15 +31,14 @@ class Heap:
         self.used_bytes = 0
         self.gauge: Any = [0]  # element 0 mirrors `used_bytes`, for other processes to read
         self._device_id, self._capacity_bytes = device_id, capacity_bytes
-        self._pid, self._lock = os.getpid(), threading.Lock()
+        self._pid, self._lock = os.getpid(), new_lock()
         self._allocators: dict[Segment, Allocator] = {}
         self._dropped: deque[tuple[Segment, int, int]] = deque()
         self._peak_bytes = self._num_buffers = self._unchecked_bytes = 0
 
     def usage(self) -> tuple[int, int, int]:
         """The bytes in use, their peak, and the number of blocks."""
-        with self._locked():
-            return self.used_bytes, self._peak_bytes, self._num_buffers
+        return self._locked(lambda: (self.used_bytes, self._peak_bytes, self._num_buffers))
 
     def allocate(self, nbytes: int) -> Block:
         if os.getpid() != self._pid:
@@ -46,20 +46,23 @@ class Heap:
                 "this device belongs to the parent process; call current_device() again"
             )
         taken = round_up(max(nbytes, 1), _ALIGNMENT)
-        with self._locked():
-            self._check_room(nbytes, taken)
-            segment, offset = self._find_range(taken)
-            try:
-                segment.reserve(offset, taken)
-            except BaseException:
-                self._return_range(segment, offset, taken)
-                raise
-            self.gauge[0] = self.used_bytes = self.used_bytes + taken
-            self._peak_bytes = max(self._peak_bytes, self.used_bytes)
-            self._num_buffers += 1
+        segment, offset = self._locked(lambda: self._take(nbytes, taken))
         block = Block(segment.mapping, offset, nbytes, writable=True, segment=segment)
         weakref.finalize(block, self._drop, segment, offset, taken).atexit = False
         return block
+
+    def _take(self, nbytes: int, taken: int) -> tuple[Segment, int]:
+        self._check_room(nbytes, taken)
+        segment, offset = self._find_range(taken)
+        try:
+            segment.reserve(offset, taken)
+        except BaseException:
+            self._return_range(segment, offset, taken)
+            raise
+        self.gauge[0] = self.used_bytes = self.used_bytes + taken
+        self._peak_bytes = max(self._peak_bytes, self.used_bytes)
+        self._num_buffers += 1
+        return segment, offset
 
     def _check_room(self, nbytes: int, taken: int) -> None:
         free = self._capacity_bytes - self.used_bytes
@@ -112,21 +115,26 @@ class Heap:
             self._dropped.append((segment, offset, nbytes))
             self._collect_unless_locked()
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _locked(self, action: Callable[[], _Result]) -> _Result:
+        refuse_reentry(self._lock, "a device")
         try:
             with self._lock:
                 self._collect()
-                yield
+                return action()
         finally:
             self._collect_unless_locked()
 
     def _collect_unless_locked(self) -> None:
-        while self._dropped and self._lock.acquire(blocking=False):
+        while self._dropped and not is_mine(self._lock):
             try:
+                if not self._lock.acquire(blocking=False):
+                    return
                 self._collect()
             finally:
-                self._lock.release()
+                try:  # noqa: SIM105  (Ctrl-C may interrupt any Python call)
+                    self._lock.release()
+                except RuntimeError:  # it was not acquired
+                    pass
 
     def _collect(self) -> None:
         while self._dropped:

@@ -2,7 +2,6 @@
 
 import secrets
 import socket
-import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -13,6 +12,7 @@ import zmq
 from hixl.base.closable import Closable
 from hixl.base.codec import Codec, DecodeError
 from hixl.base.fork import after_fork
+from hixl.base.locks import new_lock, signal_safe
 from hixl.base.settings import Settings
 from hixl.base.work import Promise, join
 from hixl.errors import AbortedError, HixlError, UsageError
@@ -26,8 +26,8 @@ from hixl.transport.network import Network, Socket, disown_sockets, end_context,
 from hixl.transport.secret import shared_secret
 
 _UNIX_CONNECT_TIMEOUT_S = 10.0
-# A signal handler that closes an endpoint may have interrupted a thread whose lock the reactor is
-# waiting for. So after this time, `close` returns and the rest is done in the background.
+# A signal handler that closes an endpoint may have interrupted code that is not ours, such as
+# `logging`, whose lock the reactor waits for. After this time, `close` goes on in the background.
 _CLOSE_WAIT_S = 5.0
 
 
@@ -78,7 +78,7 @@ class Endpoint(Closable):
         self._service, self._on_disconnect, self._settings = service, on_disconnect, settings
         self._handlers = {kind.__name__: (kind, handler) for kind, handler in handlers.items()}
         self._reactor = current_reactor()
-        self._lock = threading.RLock()  # so that no socket is created after `close`
+        self._lock = new_lock()  # so that no socket is created after `close`
         self._is_closing = False
         self._closed = Promise()  # when the last connection's handlers have returned
         self._listeners: list[UnixListener | RouterSocket] = []
@@ -175,6 +175,7 @@ class Endpoint(Closable):
 
         self._reactor.call_later(period_s, tick)
 
+    @signal_safe
     def close(self) -> None:
         """End all connections, and wait for running handlers. Idempotent.
 

@@ -31,7 +31,8 @@ class EventState:
         self._early: set[int] = set()  # reached while an earlier record on another stream is not
         self._completions: dict[Promise, int] = {}  # with the record that each waits for
         self._cause: BaseException | None = None
-        self._lock = threading.Lock()
+        # Two locks, so that a stream's thread never waits for a caller that a signal interrupted.
+        self._record_lock, self._reach_lock = threading.Lock(), threading.Lock()
 
     def latest(self) -> int:
         """The number of the latest record, or 0 if there is none."""
@@ -41,12 +42,12 @@ class EventState:
     def begin_record(self) -> int:
         if self._owner is not None:
             raise UsageError("only the process that made an event can record it")
-        with self._lock:
+        with self._record_lock:
             self._recorded.value = number = self.latest() + 1
         return number
 
     def reach(self, number: int, failure: BaseException | None = None) -> None:
-        with self._lock:
+        with self._reach_lock:
             self.time_ns.value = time.monotonic_ns()
             if failure is not None:
                 self._cause, self._failed.value = failure, max(number, self._failed.value)

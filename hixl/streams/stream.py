@@ -13,6 +13,7 @@ import numpy as np
 
 from hixl._native import Launches
 from hixl.base.arrays import Array, Viewable, as_array
+from hixl.base.locks import is_interrupting, new_lock, signal_safe
 from hixl.base.settings import parse_seconds
 from hixl.base.work import Promise, Work, join, when_done
 from hixl.errors import UsageError, WaitTimeoutError, copy_error
@@ -22,6 +23,7 @@ from hixl.streams.kernel import AnyKernel, Kernel, plan_launch
 from hixl.streams.worker import Step, Task, Worker
 
 _MAX_BLOCKS = 2**40
+_HANDLER_WAIT_S = 5.0  # a task may need the lock of the call that a signal handler has interrupted
 
 
 class Stream:
@@ -37,7 +39,7 @@ class Stream:
         self._worker, self._pid = Worker(), os.getpid()
         self._stop = weakref.finalize(self, self._worker.stop)
         self._capture: Capture | None = None
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     def copy(self, target: Any, source: Any) -> None:
         """Enqueue a copy.
@@ -219,10 +221,12 @@ class Stream:
         """Call `synchronize`, and then end the stream's thread even if that raises. Idempotent."""
         if self._stop.alive and os.getpid() == self._pid:
             try:
-                self.synchronize()
+                self.synchronize(_HANDLER_WAIT_S if is_interrupting() else None)
+            except UsageError:
+                if self._stop.alive:  # otherwise another `close` has come first
+                    raise
             finally:
-                with self._lock:
-                    self._stop()
+                self._end_thread()
 
     def __enter__(self) -> Self:
         return self
@@ -231,6 +235,11 @@ class Stream:
         if kind is None:
             self.close()
         self._stop()
+
+    @signal_safe
+    def _end_thread(self) -> None:
+        with self._lock:
+            self._stop()
 
     def _enqueue(self, steps: Sequence[Step]) -> None:
         with self._lock:

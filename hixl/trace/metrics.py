@@ -7,6 +7,7 @@ import numpy as np
 
 from hixl import _native
 from hixl.base.closable import Closable
+from hixl.base.locks import new_lock, signal_safe
 from hixl.errors import UsageError
 from hixl.trace.records import Kind
 from hixl.trace.ring import RingReader
@@ -40,12 +41,15 @@ class MetricsServer(Closable):
         except OSError as error:
             raise UsageError(f"cannot serve metrics at {address}: {error.strerror}") from None
         self.url = f"http://{Address(address.ip, self._server.server_port)}/metrics"
+        self._close_lock = new_lock()
 
+    @signal_safe
     def close(self) -> None:
-        """Stop the server."""
-        self._server.shutdown()
-        self._server.server_close()
-        self._thread.join()
+        """Stop the server. Idempotent."""
+        with self._close_lock:
+            self._server.shutdown()
+            self._server.server_close()
+            self._thread.join()
 
 
 def family(name: str, meaning: str, *labels: str) -> Any:

@@ -14,6 +14,7 @@ import numpy as np
 from hixl.base.arrays import Array, as_array, as_dtype
 from hixl.base.clock import running_part_s, wait_in_steps
 from hixl.base.closable import Closable
+from hixl.base.locks import new_lock, refuse_reentry, signal_safe
 from hixl.base.segment import PAGE, round_up
 from hixl.engine.engine import Engine, last_served
 from hixl.engine.messages import as_name
@@ -73,7 +74,7 @@ class Publisher(Closable):
         self._claim = claim
         self._current: _Version | None = None
         self._retired: list[_Version] = []
-        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._lock, self._closed = new_lock(), threading.Event()
         threading.Thread(target=self._keep_sweeping, name="hixl-publisher", daemon=True).start()
 
     def __repr__(self) -> str:
@@ -97,6 +98,7 @@ class Publisher(Closable):
         """
         if os.getpid() != self._pid:
             raise UsageError("this publisher belongs to the parent process")
+        refuse_reentry(self._lock, "a publisher")
         sources = _as_sources(weights)
         with self._lock:
             if self._closed.is_set():
@@ -111,6 +113,7 @@ class Publisher(Closable):
             self._sweep()
         return version
 
+    @signal_safe
     def close(self) -> None:
         """Stop publishing. Idempotent. A version stays attachable while any reader holds it."""
         if os.getpid() != self._pid:
@@ -119,10 +122,10 @@ class Publisher(Closable):
             self._closed.set()
             if self._current is not None:
                 self._current.offer.close()
-            if self._engine is not None:
-                self._engine.close()
             self._current, self._retired = None, []
-            self._claim.close()
+        if self._engine is not None:
+            self._engine.close()
+        self._claim.close()
 
     def _next_version(self, wanted: int | None) -> int:
         if wanted is None:

@@ -7,6 +7,7 @@ from functools import partial
 
 from hixl import Engine, Region, RemoteRegion, rpc
 from hixl.base.closable import Closable
+from hixl.base.locks import new_lock, signal_safe
 from hixl.base.settings import parse_seconds
 from hixl.errors import UsageError
 from hixl.trace.recorder import current_recorder, end_with
@@ -53,7 +54,7 @@ class Courier(Closable):
         if not isinstance(cache, PagedCache):
             raise UsageError(f"a courier serves a PagedCache, not {type(cache).__name__}")
         self.cache, self._lease_s = cache, parse_seconds(lease_s)
-        self._numbers = itertools.count()
+        self._numbers, self._lock = itertools.count(), new_lock()
         self._leases: dict[int, HeldLease] = {}
         self._claims: set[ClaimState] = set()
         self._opened: dict[bytes, RemoteRegion] = {}
@@ -135,6 +136,7 @@ class Courier(Closable):
         state.attach()
         return claim
 
+    @signal_safe
     def close(self) -> None:
         """Abort all leases and claims, and close the connections. Idempotent."""
         if not self._endpoint.is_closed:
@@ -172,7 +174,9 @@ class Courier(Closable):
             side.head_stride,
         )
         encoded, forget = CODEC.encode_with_checksum(ticket), partial(self._leases.pop, number)
-        lease = HeldLease(encoded, cache, blocks, own, self._lease_s, num_readers, forget)
+        lease = HeldLease(
+            encoded, cache, blocks, own, self._lease_s, num_readers, forget, self._lock
+        )
         entry = current_recorder().begin(Kind.HANDOVER, "lend" if num_readers else "expect")
         entry.sequence, entry.amount = number, int(stop - start)
         end_with(entry, lease)

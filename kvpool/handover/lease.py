@@ -4,7 +4,7 @@ A lease has its own reference to its blocks. It releases that only after its reg
 closed: from then on, no push can write to the blocks and no pull of them can succeed.
 """
 
-import threading
+from _thread import RLock
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from hixl import Region, rpc
 from hixl._native import CHECK_INTERVAL_S
 from hixl.base.clock import running_s
+from hixl.base.locks import signal_safe
 from hixl.base.work import Work
 from hixl.engine.region import stop_access
 from hixl.errors import AbortedError, HixlError, PeerLostError, WaitTimeoutError
@@ -64,6 +65,7 @@ class HeldLease(Lease):
     """A lease as its courier sees it. It takes over a reference to `blocks`.
 
     With no readers, it waits for a push. It expires after `lease_s` with no claim attached.
+    All leases of a courier share one `lock`.
     """
 
     def __init__(
@@ -75,6 +77,7 @@ class HeldLease(Lease):
         lease_s: float,
         num_readers: int,
         on_released: Callable[[], object],
+        lock: RLock,
     ) -> None:
         super().__init__(ticket)
         self._cache, self._blocks, self._regions = cache, list(blocks), regions
@@ -83,7 +86,7 @@ class HeldLease(Lease):
         self._ended: dict[int, HixlError | None] = {}  # by claim
         self._written = np.zeros((cache.spec.num_layers, cache.spec.num_heads), bool)
         self._is_released = False
-        self._lock, self._reactor = threading.RLock(), rpc.current_reactor()
+        self._lock, self._reactor = lock, rpc.current_reactor()
         self._expires_at, self._timer = 0.0, rpc.Timer(None)
 
     def restart_timer(self) -> None:
@@ -139,6 +142,12 @@ class HeldLease(Lease):
             self._end(LeaseLostError(f"the lease expired: it had no claim for {self._lease_s:g} s"))
 
     def _end(self, error: HixlError | None) -> None:
+        for region in list(self._regions):  # at once, even if a signal handler must leave the rest
+            stop_access(region)
+        self._release_and_complete(error)
+
+    @signal_safe
+    def _release_and_complete(self, error: HixlError | None) -> None:
         with self._lock:
             if not self._done:
                 self._timer.cancel()
@@ -150,8 +159,6 @@ class HeldLease(Lease):
         """Returns False, and tries again later, while a writer is still in the blocks."""
         with self._lock:
             try:
-                for region in self._regions:
-                    stop_access(region)
                 while self._regions:
                     self._regions[-1].close(_CLOSE_TIMEOUT_S)
                     self._regions.pop()

@@ -1,7 +1,6 @@
 """The reference counts and the free list of a cache's blocks. It handles only integers."""
 
 import heapq
-import threading
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hixl.base.arrays import Array
+from hixl.base.locks import new_lock, refuse_reentry
 from hixl.errors import UsageError
 from kvpool.errors import OutOfBlocksError
 
@@ -18,7 +18,7 @@ class BlockAllocator:
         self._counts = [0] * num_blocks
         # A heap: the lowest block is allocated first, so a sequence's blocks are often adjacent.
         self._free = list(range(num_blocks))
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     @property
     def num_free(self) -> int:
@@ -27,6 +27,7 @@ class BlockAllocator:
     def allocate(self, count: int) -> list[int]:
         if not isinstance(count, int | np.integer) or count < 0:
             raise UsageError(f"{count!r} is not a number of blocks")
+        refuse_reentry(self._lock, "a cache")  # `change` is safe there, as `Claim.abort` needs
         with self._lock:
             if count > len(self._free):
                 free = f"{len(self._free)} of {len(self._counts)} are free"

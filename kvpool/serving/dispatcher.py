@@ -4,11 +4,11 @@ It knows every request's tokens, so the requests of a lost worker can be recompu
 """
 
 import logging
-import threading
 from collections import Counter
 
 from hixl import rpc
 from hixl.base.clock import running_s
+from hixl.base.locks import new_lock, signal_safe
 from hixl.base.settings import Settings
 from hixl.errors import (
     AbortedError,
@@ -40,7 +40,7 @@ class Dispatcher:
         self._settings = settings
         self._workers: dict[rpc.Connection, WorkerState] = {}
         self._requests: dict[Request, RequestState] = {}
-        self._lock, self._closed = threading.RLock(), False
+        self._lock, self._closed = new_lock(), False
         updates = messages.Tokens, messages.Leased, messages.Report, messages.Failed
         self.handlers: rpc.Handlers = {
             Join: self._join,
@@ -57,7 +57,7 @@ class Dispatcher:
             if len(self._requests) >= max_requests:
                 raise QueueFullError(f"{len(self._requests)} requests are already running")
             decoder = None if worker is None else self._find_worker(worker)
-            answer = Answer(lambda: self._end(request, "cancelled"))
+            answer = Answer(lambda: self._cancel(request))
             request: Request = Request(prompt, answer)
             self._requests[request] = state = RequestState(request, answer, job, keys)
             self._start(state, decoder)
@@ -120,6 +120,10 @@ class Dispatcher:
         state.queued_blocks = 1 + (prefiller or decoder).num_missing(state.keys)
         (prefiller or decoder).record_keys(state.keys)
         state.start(decoder, prefiller, self.hand_over == "push")
+
+    @signal_safe
+    def _cancel(self, request: Request) -> None:
+        self._end(request, "cancelled")
 
     def _end(self, request: Request, reason: str, error: HixlError | None = None) -> None:
         with self._lock:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from hixl import rpc
 from hixl._native import CHECK_INTERVAL_S
 from hixl.base.closable import Closable
+from hixl.base.locks import signal_safe
 from hixl.base.settings import Settings
 from hixl.errors import UsageError
 from hixl.transport.addresses import listen_address
@@ -207,6 +208,7 @@ class Router(Closable):
         """
         return self._dispatcher.move(request, worker)
 
+    @signal_safe
     def close(self) -> None:
         """Fail all running requests with `AbortedError`, and stop the workers. Idempotent."""
         if not self._endpoint.is_closed:  # in a forked child, it counts as closed

@@ -1,17 +1,23 @@
 """Python may run a signal handler after any call, even one that has just taken a lock."""
 
 import array
+import faulthandler
 import gc
 import itertools
+import logging
+import random
 import sys
+import threading
 from contextlib import suppress
 from functools import partial
 
 import numpy as np
+import pytest
 
 import collectives
 import hixl
 from launcher import spawn
+from tests.assumptions.closing import CASES
 
 
 def ctrl_c():
@@ -107,3 +113,55 @@ def test_a_handler_may_close_a_communicator_at_any_point_of_a_send():
         return position
 
     assert spawn(rank, 1, timeout_s=60)[0] > 10
+
+
+def close_in_handler(name, position, exits):
+    """Interrupt a case's calls and, unless the handler `exits`, its `close`.
+
+    Returns whether `position` was reached.
+    """
+    with CASES[name]() as (calls, close):
+
+        def action():
+            with suppress(hixl.HixlError):
+                calls()
+            if not exits:
+                close()
+
+        def handler():
+            close()
+            # An exception inside `threading.Condition` leaves its lock in any state.
+            if exits and sys._getframe(2).f_globals is not vars(threading):
+                ctrl_c()
+
+        was_interrupted = interrupted(position, action, handler)
+        for thread in threading.enumerate():
+            if thread.name == "hixl-close":
+                thread.join()
+        close()
+    return was_interrupted
+
+
+def close_throughout(names, num_points):
+    """Close at points that get farther apart, so that a long call needs few more of them."""
+    logging.disable(logging.ERROR)
+    for name, exits in itertools.product(names, (False, True)):
+        rng, position, num_closes = random.Random(name), 0, 0
+        faulthandler.dump_traceback_later(60, exit=True)
+        while close_in_handler(name, position, exits):
+            faulthandler.dump_traceback_later(60, exit=True)
+            position += 1 + int(rng.uniform(0, 10 / num_points) * position)
+            num_closes += 1
+        assert num_closes, name
+
+
+def test_a_handler_may_close_an_object_during_its_calls():
+    names = ["publisher local", "written engine", "stream", "communicator close", "courier lease"]
+    spawn(close_throughout, 1, args=(names, 8))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("name", CASES)
+def test_a_handler_may_close_any_object_during_its_calls(name):
+    spawn(close_throughout, 1, args=([name], 5 if name == "cluster" else 100))
