@@ -66,7 +66,7 @@ class Ring:
         counts: _Bytes, totals: _Bytes, operations: _Bytes, waits: _Bytes, waited_s: _Bytes, /
     ) -> Ring:
         """Make a ring in this memory. Both last as long as the process."""
-    def watch_run_queue(self) -> None:
+    def watch_run_queue(self, is_crowded: bool, /) -> None:
         """Start to measure how long the calling thread waits for a core."""
     def entry(
         self,

@@ -90,8 +90,7 @@ class Recorder:
     def revise_group(self, number: int, group: Group) -> None:
         if number >= 0:
             self.note(ring.About(number, *group))
-        if group.is_crowded:
-            self.ring.watch_run_queue()
+        self.ring.watch_run_queue(group.is_crowded)
 
     def expert_rows(self, group: int, experts: tuple[int, ...]) -> Array:
         """Return the experts' row counters. Layers with the same local experts share them."""

@@ -71,7 +71,8 @@ void bind_trace(nb::module_& m) {
   bind_atomic<&Ring::is_on>(ring, "is_on");
   bind_atomic<&Ring::clock_offset_ns>(ring, "clock_offset_ns");
   ring.def_static("over", make_ring, nb::rv_policy::reference)
-      .def("watch_run_queue", [](Ring& self) { self.run_queue.watch_this_thread(); })
+      .def("watch_run_queue",
+           [](Ring& self, bool is_crowded) { self.run_queue.watch_this_thread(is_crowded); })
       .def("entry", make_entry, "kind"_a, "name"_a, "group"_a = -1, "path"_a = 0, "peer"_a = -1,
            "sequence"_a = -1, "nbytes"_a = 0, "amount"_a = 0, "detail"_a = 0,
            "is_background"_a = false);

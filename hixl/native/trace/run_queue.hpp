@@ -1,6 +1,7 @@
 // Measures how long one thread was ready to run but had no core, from Linux's scheduler statistics.
 //
-// When a job has more ranks than cores, diagnosis must not blame a rank or a link for that time.
+// The job's own ranks or other programs may hold the cores. Diagnosis must not blame a link for
+// that time.
 #pragma once
 
 #include <fcntl.h>
@@ -23,9 +24,10 @@ class RunQueue {
     double seconds = 0, queued_s = 0;
   };
 
-  // Measures the calling thread for the rest of the process's life. Only the first call counts. In
-  // any other thread, `measure` returns zeros.
-  void watch_this_thread() {
+  // Measures the calling thread for the rest of the process's life. Only the first call chooses
+  // the thread. In any other thread, `measure` returns zeros.
+  void watch_this_thread(bool is_crowded) {
+    if (is_crowded) short_s_ = kCrowdedShortS;
     if (fd_ >= 0) return;
     thread_ = pthread_self(), tick_s_ = seconds_per_tick();
     fd_ = open("/proc/thread-self/schedstat", O_RDONLY | O_CLOEXEC);
@@ -35,10 +37,10 @@ class RunQueue {
   // Returns the time since the previous call, and how much of it the thread was queued. Reading the
   // statistics takes a microsecond, so a short interval usually skips it and returns zeros.
   Interval measure(Ticks now) {
-    constexpr double kShortS = 100e-6, kStaleS = 1e-3;
     if (fd_ < 0 || !pthread_equal(thread_, pthread_self())) return {};
     const double seconds = (now - std::exchange(measured_, now)) * tick_s_;
-    if (seconds < kShortS && (now - read_) * tick_s_ < kStaleS) return {};
+    const double short_s = short_s_.load(std::memory_order_relaxed);
+    if (seconds < short_s && (now - read_) * tick_s_ < 10 * short_s) return {};
     char text[96] = {};  // "<ns running> <ns queued> <time slices>"
     const char* const space =
         pread(fd_, text, sizeof text - 1, 0) > 0 ? strchr(text, ' ') : nullptr;
@@ -48,6 +50,11 @@ class RunQueue {
   }
 
  private:
+  // Another program keeps a core for a whole time slice. Ranks that share a core take shorter
+  // turns.
+  static constexpr double kShortS = 500e-6, kCrowdedShortS = 100e-6;
+
+  std::atomic<double> short_s_ = kShortS;
   std::atomic<int> fd_ = -1;
   pthread_t thread_ = {};
   double tick_s_ = 0;

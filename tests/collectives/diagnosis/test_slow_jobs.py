@@ -1,5 +1,8 @@
 """Real jobs with injected faults. Delays are several steps long, to stand out on a busy machine."""
 
+import os
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -170,3 +173,23 @@ def test_an_injected_fault_is_not_recorded_in_the_dumps(tmp_path, capfd):
     assert len(headers) == 2
     assert not any(text in each for each in headers for text in (b"slow-", b"1234us", b"inject"))
     assert capfd.readouterr().err.count("never acted") == 1
+
+
+def share_a_core_with_another_program():
+    """The job has a core for each rank. Then both ranks move to one core, next to a busy loop."""
+    comm, core = collectives.init(), min(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [core])
+    busy = "import time\nwhile time.process_time() < 5: pass"
+    with subprocess.Popen([sys.executable, "-c", busy]) as hog:
+        os.nice(15)
+        for _ in range(15):
+            time.sleep(0.005 * (1 + comm.rank))
+            comm.barrier()
+        hog.kill()
+
+
+def test_a_wait_for_a_core_that_another_program_holds_is_not_transit_time(tmp_path):
+    launcher.spawn(share_a_core_with_another_program, 2, trace=tmp_path)
+    dump = load(tmp_path / "rank0.trace")
+    assert dump.operations["queued"].any() and np.quantile(dump.waits["transit_s"], 0.9) < 1e-3
+    assert "slow_link" not in {each[0] for each in culprits(tmp_path)}
