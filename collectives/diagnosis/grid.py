@@ -51,7 +51,7 @@ class Grid:
     @cached_property
     def step_starts(self) -> Array:
         indices = self.indices[self._fullest, 1:]
-        steps = np.maximum.accumulate(self.traces[self._fullest].steps[indices] * (indices >= 0))
+        steps = np.maximum.accumulate(self.traces[self._fullest].rounds[indices] * (indices >= 0))
         return np.flatnonzero(np.diff(steps, prepend=-1))
 
     def by_step(self, values: Array) -> Array:

@@ -35,7 +35,9 @@ _MIN_SLOWDOWN = 2.0  # times the expected transit time
 _FASTEST_BYTES_PER_S = 2e9  # no link is expected to be faster
 _DEFAULT_BYTES_PER_S = 1e8  # the expected rate when there is no other link to compare with
 _MIN_HIT_RATE = 0.15  # transit time includes waking up, which varies between healthy ranks
-_IN_A_ROW = 9  # slow messages that are needed on a host with more ranks than cores
+_IN_A_ROW = 9  # slow messages that are needed on a host that is short of cores
+# A host is short of cores if a rank waits so long for one, before so many of its operations.
+_TIME_SLICE_S, _OFTEN = 1e-3, 0.03
 _MOST_LINKS = 0.6  # if this share of a rank's links is slow, the rank is reported instead
 
 _SAMPLE = np.dtype([("peer", "i4"), ("index", "i4"), ("transit_s", "f4"), ("nbytes", "f4")])
@@ -46,21 +48,21 @@ class LinkStats:
 
     def __init__(self, trace: RankTrace, path: str, is_outward: bool, samples: Array) -> None:
         self.trace, self.path, self.is_outward, self.samples = trace, path, is_outward, samples
-        if trace.is_crowded:
+        if trace.is_crowded or np.mean(trace.queued_s >= _TIME_SLICE_S) >= _OFTEN:
             _drop_short_spikes(samples, trace.operations["nbytes"][samples["index"]])
         self.transit_s, self.nbytes = (self.by_step(samples, x) for x in ("transit_s", "nbytes"))
-        used = np.unique(trace.steps[samples["index"]])
+        used = np.unique(trace.rounds[samples["index"]])
         self.usual_s = float(np.median(self.transit_s[used]))
         self.usual_bytes = float(np.median(self.nbytes[used]))
 
     def by_step(self, samples: Array, column: str) -> Array:
-        steps = self.trace.steps
+        steps = self.trace.rounds
         return np.bincount(steps[samples["index"]], samples[column], steps[-1] + 1)
 
     @cached_property
     def step_s(self) -> float:
         trace = self.trace
-        lengths_s = np.bincount(trace.steps, trace.own_s + trace.duration_s)
+        lengths_s = np.bincount(trace.rounds, trace.own_s + trace.duration_s)
         return float(np.median(np.maximum(0, lengths_s - self.transit_s)))
 
     def expected_s(self, comparable: list["LinkStats"]) -> Array:
@@ -220,7 +222,7 @@ def _slow_links(stats: LinkStats, expected_s: Array, baseline: Baseline) -> list
 def _finding(links: list[SlowLink], what: str, *, kind: str, **culprit: Any) -> Finding:
     stats, samples, episode, extra_s, expected_s = max(links, key=lambda x: x.episode.log_ratio)
     trace, lost_s = stats.trace, sum(float(x.extra_s[x.episode.hits].sum()) for x in links)
-    delayed = samples[np.isin(trace.steps[samples["index"]], episode.hits)]
+    delayed = samples[np.isin(trace.rounds[samples["index"]], episode.hits)]
     delayed = delayed[delayed["transit_s"] >= np.mean(delayed["transit_s"]) / 2]
     delay_s = float(np.median(extra_s[episode.hits])) * len(episode.hits) / len(delayed)
     onset = describe_onset(episode, trace, delayed["index"].min(), delayed["index"].max(), lost_s)

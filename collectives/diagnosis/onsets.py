@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from collectives.diagnosis.episodes import Episode
+from collectives.diagnosis.steps import MIN_STEPS
 from collectives.diagnosis.timeline import RankTrace
 from hixl.base.phrases import plain, seconds
 
@@ -39,7 +40,8 @@ def describe_onset(
         "onset_step": int(operation["step"]) if operation["step"] >= 0 else None,
         "onset_sequence": int(operation["sequence"]) if operation["sequence"] >= 0 else None,
     }
-    how_often = "" if episode.is_steady else f"in {len(episode.hits)} of {episode.num_steps} steps "
+    unit = "steps" if trace.num_steps >= MIN_STEPS else "rounds of calls"
+    how_often = f"in {len(episode.hits)} of {episode.num_steps} {unit} " * (not episode.is_steady)
     cost = f"This has cost the job {seconds(lost_s)}, or {share:.0%} of the time in that period."
     return Onset(fields, how_often + since, cost)
 

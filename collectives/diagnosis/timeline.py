@@ -4,15 +4,24 @@ A rank's *own time* is the time that it is not blocked in a call, or in a wait f
 operation. Only durations are compared between ranks, so their clocks do not need to agree.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from statistics import median_low
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from collectives.diagnosis.progress import Progress
+from collectives.diagnosis.steps import (
+    MIN_STEPS,
+    count_equal_parts,
+    join_equal_parts,
+    messages_by_peer,
+    pattern_ends,
+    signatures_of,
+)
 from hixl.base.arrays import Array
 from hixl.base.phrases import name_ranks, plain
 from hixl.trace.dumps import Dump
@@ -20,8 +29,8 @@ from hixl.trace.records import Group, Kind, Status
 
 GroupKey: TypeAlias = tuple[str, int, int]
 
-_MIN_STEPS = 8
-_MAX_SIGNATURES_TRIED = 32
+_NORMAL_QUEUEING = 1.5  # times the waits for a core of the median rank of the host
+_NUM_VOTERS = 9  # ranks that decide how many equal calls make a step
 
 
 class RankTrace:
@@ -39,6 +48,8 @@ class RankTrace:
         load_s: The part of `own_s` that extra MoE tokens explain. Set by `find_late_ranks`.
         lateness_s: How long the other ranks waited for this rank. Set by `find_late_ranks`.
         is_crowded: The host has more ranks than cores.
+        normal_queueing: The share of `queued_s` that is no fault of this rank. Set by `Timeline`.
+        parts_per_step: How often the pattern of calls repeats in a step. Set by `Timeline`.
     """
 
     def __init__(self, dump: Dump) -> None:
@@ -57,51 +68,61 @@ class RankTrace:
         self.blocked_s = (after - before) * 1e-9
         own_ns = operations["arrival"] - before
         self.own_s = np.diff(own_ns, prepend=own_ns[:1]) * 1e-9
-        self.queued_s = self.own_s * operations["queued"] / 255
+        self.queued_s = np.diff(_queued_until(blocks, own_ns), prepend=0) * 1e-9
         self.load_s = np.zeros(len(operations))
         self.lateness_s = np.zeros(len(operations))
         self.is_crowded = any(group.is_crowded for group in dump.groups)
+        self.normal_queueing, self.parts_per_step = 1.0, 1
 
     @property
     def work_s(self) -> Array:
-        """The own time, without the time spent waiting for a core."""
-        return self.own_s - self.queued_s
+        """The own time, without the waits for a core that are normal on this host."""
+        return self.own_s - self.queued_s * self.normal_queueing
 
     @cached_property
+    def signatures(self) -> Array:
+        return signatures_of(self.operations, self.dump.names, self.rank)
+
+    @cached_property
+    def pattern_ends(self) -> Array | None:
+        sizes = self.operations["nbytes"] * (self.operations["amount"] == 0)
+        return pattern_ends(self.signatures, sizes)
+
+    @cached_property
+    def num_marks(self) -> int:
+        return int(np.count_nonzero(np.unique(self.operations["step"]) >= 0))
+
+    @property
     def has_step_marks(self) -> bool:
-        return int(np.count_nonzero(np.diff(self.operations["step"]))) >= _MIN_STEPS
+        return self.num_marks > 1
+
+    @cached_property
+    def num_steps(self) -> int:
+        """0 if there are no marks, and the calls do not repeat."""
+        if self.has_step_marks:
+            return self.num_marks
+        return 0 if self.pattern_ends is None else int(self._inferred_ends.sum())
 
     @cached_property
     def steps(self) -> Array:
-        """The step of each operation, numbered from 0. Without marks, steps are inferred."""
-        if self.has_step_marks:
-            is_last = np.diff(self.operations["step"], append=-1) != 0
-        else:
-            is_last = self._infer_step_ends()
-        return np.cumsum(is_last) - is_last
+        """The step of each operation, numbered from 0. If none are known, each is a step."""
+        if not self.has_step_marks:
+            return _number(self._inferred_ends)
+        return _number(np.diff(self.operations["step"], append=-1) != 0)
+
+    @cached_property
+    def rounds(self) -> Array:
+        """The steps or, if there are too few to tell a fault from noise, parts of them."""
+        return self.steps if self.num_steps >= MIN_STEPS else _number(self._inferred_ends)
 
     def name(self, index: int) -> str:
         return self.dump.names[self.operations["name"][index]]
 
-    def _infer_step_ends(self) -> Array:
-        """Assume that a step ends with the rarest operation that repeats at regular intervals.
-
-        If there is no such operation, each operation is a step.
-        """
-        operations = self.operations
-        signatures = operations["nbytes"] * (operations["amount"] == 0)
-        for part in ("name", "group", "peer"):
-            signatures = signatures * 1_000_003 + operations[part]
-        distinct, counts = np.unique(signatures, return_counts=True)
-        recurring = np.flatnonzero(counts >= _MIN_STEPS)
-        for index in recurring[np.argsort(counts[recurring], kind="stable")][
-            :_MAX_SIGNATURES_TRIED
-        ]:
-            gaps = np.diff(np.flatnonzero(is_step_end := signatures == distinct[index]))
-            usual = np.sort(gaps)[len(gaps) // 2]
-            if np.mean(gaps == usual) >= 0.8 and usual * len(gaps) >= len(signatures) / 2:
-                return is_step_end
-        return np.ones(len(signatures), bool)
+    @property
+    def _inferred_ends(self) -> Array:
+        if self.pattern_ends is None:
+            return np.ones(len(self.operations), bool)
+        return join_equal_parts(self.pattern_ends, self.own_s, self.parts_per_step)
 
 
 class Participant(NamedTuple):
@@ -126,6 +147,7 @@ class Timeline:
         dumps: The dump of each rank.
         can_show_hangs: False for profiler output, which can start and stop in any operation.
         has_end_times: False if the reader had to infer when operations ended.
+        has_all_ranks: False if the source records only some ranks on purpose.
         is_too_short: There are too few steps to decide whether a rank is slow.
         other_processes: The dumps of the ranks' other processes, such as children.
         notes: What is missing or was ignored.
@@ -136,6 +158,7 @@ class Timeline:
     dumps: dict[int, Dump]
     can_show_hangs: bool = True
     has_end_times: bool = True
+    has_all_ranks: bool = True
     is_too_short: bool = False
     other_processes: list[Dump] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -147,7 +170,15 @@ class Timeline:
 
     @cached_property
     def traces(self) -> dict[int, RankTrace]:
-        return {rank: RankTrace(dump) for rank, dump in sorted(self.dumps.items())}
+        traces = {rank: RankTrace(dump) for rank, dump in sorted(self.dumps.items())}
+        _agree_on_steps(traces)
+        _compare_queueing(traces)
+        return traces
+
+    @property
+    def num_steps(self) -> int:
+        """The number of steps that a typical rank recorded, or 0 if it is unknown."""
+        return sorted(trace.num_steps for trace in self.traces.values())[len(self.traces) // 2]
 
     def sync_groups(self) -> Iterator[SyncGroup]:
         participants: dict[tuple[GroupKey, tuple[int, ...] | None], list[Participant]] = (
@@ -169,6 +200,44 @@ class Timeline:
                 yield SyncGroup(name, members, ends is not None)
 
 
+def _agree_on_steps(traces: dict[int, RankTrace]) -> None:
+    """Set `parts_per_step` where a rank's pattern of calls is shorter than the job's step."""
+    unmarked = {
+        rank: (trace, trace.pattern_ends)
+        for rank, trace in traces.items()
+        if not trace.has_step_marks and trace.pattern_ends is not None
+    }
+    # One rank's periodic delay looks like the start of a step too, so most ranks must agree.
+    voters = list(unmarked.values())[:: 1 + len(unmarked) // _NUM_VOTERS]
+    votes = Counter(count_equal_parts(ends, trace.own_s - trace.queued_s) for trace, ends in voters)
+    parts = next((parts for parts, number in votes.items() if number > len(voters) / 2), 1)
+    # A pipeline's last stage repeats itself for each micro-batch. Its neighbour shows the step.
+    messages = {rank: messages_by_peer(x.operations, ends) for rank, (x, ends) in unmarked.items()}
+    for rank, (trace, _) in unmarked.items():
+        ratios = (
+            messages.get(peer, {}).get(rank, 0) // own for peer, own in messages[rank].items()
+        )
+        trace.parts_per_step = parts * max([1, *ratios])
+
+
+def _compare_queueing(traces: dict[int, RankTrace]) -> None:
+    """Set `normal_queueing`. A busy host delays all its ranks, but a busy core only one."""
+    hosts: dict[str, dict[RankTrace, float]] = defaultdict(dict)
+    for trace in traces.values():
+        if not trace.is_crowded:
+            queued_s = float(trace.queued_s.sum())
+            ratio = queued_s / max(float(trace.own_s.sum()) - queued_s, 1e-9)
+            hosts[trace.dump.process.host][trace] = ratio
+    for ratios in hosts.values():
+        normal = _NORMAL_QUEUEING * median_low(ratios.values()) * (len(ratios) > 1)
+        for trace, ratio in ratios.items():
+            trace.normal_queueing = normal / ratio if ratio > normal else 1
+
+
+def _number(is_last: Array) -> Array:
+    return np.cumsum(is_last) - is_last
+
+
 def _sender_and_receiver(kind: int, rank: int, peer: int) -> tuple[int, ...] | None:
     """Return None for a collective, and an empty tuple if the peer is not recorded.
 
@@ -186,6 +255,20 @@ def _blocked_until(blocks: Array, times: Array) -> Array:
     totals = np.append(0, np.cumsum(ends[1:] - np.maximum(blocks["arrival"], ends[:-1])))
     begun = np.searchsorted(blocks["arrival"], times, "right")
     return totals[begun] - np.maximum(0, ends[begun] - times)
+
+
+def _queued_until(blocks: Array, own_ns: Array) -> Array:
+    """For each point in own time, return how many nanoseconds of it were waits for a core.
+
+    Only a blocking call records that, as a share of the time since the previous one.
+    """
+    if not len(own_ns) or not blocks["queued"].any():
+        return np.zeros(len(own_ns))
+    blocks = blocks[np.argsort(blocks["arrival"], kind="stable")]
+    at_ns = blocks["arrival"] - _blocked_until(blocks, blocks["arrival"]) - own_ns[0]
+    totals = np.cumsum(np.diff(at_ns, prepend=at_ns[0]) * (blocks["queued"] / 255))
+    queued = np.interp(own_ns - own_ns[0], at_ns, totals)
+    return queued - queued[0]
 
 
 def describe_group(group: Group) -> str:
