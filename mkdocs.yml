@@ -37,6 +37,7 @@ nav:
           - serving.md
       - Finding problems:
           - diagnosis.md
+          - slowdown.md
           - hangs.md
           - traces.md
       - With other software:

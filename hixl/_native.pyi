@@ -54,6 +54,16 @@ def ticks() -> int:
     """Read a cheap clock that all processes of the host share."""
 
 def seconds_per_tick() -> float: ...
+def replay(
+    bounds: Any,
+    meetings: Any,
+    own_s: Any,
+    end_bounds: Any,
+    ends: Any,
+    transfer_s: Any,
+    /,
+) -> float:
+    """Run each rank's operations, `bounds[i]` to `bounds[i + 1]`. Return the time taken."""
 
 class Ring:
     """The writing side of a process's trace. See `trace/trace.hpp`."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from collectives.diagnosis.charts import Charts, Pictures, matrix_pictures
+from collectives.diagnosis.costs import find_costs
 from collectives.diagnosis.findings import Finding, worst_first
 from collectives.diagnosis.hangs import find_hangs
 from collectives.diagnosis.lateness import find_late_ranks
@@ -34,12 +35,18 @@ class Diagnosis:
         findings: All findings, worst first.
         sources: A line for each input, with its kind and its numbers of ranks and records.
         notes: What was missing, truncated or ignored. If there are notes, the answer is partial.
+        slowdown: How many times longer the job took than it would have with the same work spread
+            evenly over its ranks and steps. None if the input cannot be replayed.
+        num_steps: The number of recorded steps, from the program's marks or else from the pattern
+            of its calls. None if there is neither.
     """
 
     verdict: str
     findings: list[Finding]
     sources: list[str]
     notes: list[str]
+    slowdown: float | None
+    num_steps: int | None
     _pictures: Pictures = field(repr=False)
     _has_ended: bool = field(repr=False)
 
@@ -47,15 +54,16 @@ class Diagnosis:
         """Convert the diagnosis to the object that `hixl diagnose --json` prints.
 
         Returns:
-            A dict with the keys `verdict`, `findings`, `sources`, `is_partial` and `notes`. Each
-            finding is a dict of its fields that are not None.
+            A dict with the keys `verdict`, `findings`, `slowdown`, `num_steps`, `sources`,
+            `is_partial` and `notes`. Each finding is a dict of its fields that are not None.
         """
         findings = [
             {name: value for name, value in asdict(each).items() if value is not None}
             for each in self.findings
         ]
         context = {"sources": self.sources, "is_partial": bool(self.notes), "notes": self.notes}
-        return {"verdict": self.verdict, "findings": findings, **context}
+        figures = {"slowdown": self.slowdown, "num_steps": self.num_steps}
+        return {"verdict": self.verdict, "findings": findings, **figures, **context}
 
     def to_html(self) -> str:
         """Render the diagnosis and its charts as a web page.
@@ -84,8 +92,8 @@ def diagnose(*paths: str | os.PathLike[str]) -> Diagnosis:
 
     Args:
         *paths: Files, or folders to search recursively. They may hold hixl dumps, PyTorch Flight
-            Recorder dumps or profiler traces, Ascend profiler output, DeepXTrace logs, or wait
-            matrices in JSON, CSV or npy. Files may be gzipped.
+            Recorder dumps or profiler traces, Ascend profiler output, DeepXTrace logs, Parquet
+            operation tables, or wait matrices in JSON, CSV or npy. Files may be gzipped.
 
     Returns:
         The diagnosis. Its `findings` are empty if no problem was found.
@@ -128,6 +136,8 @@ def examine(inputs: list[Timeline | WaitMatrices], notes: list[str]) -> Diagnosi
     """Run all checks on loaded inputs. `notes` holds the notes from loading, and is extended."""
     findings: list[Finding] = []
     sources, pictures = [], Pictures([], {}, [])
+    slowdown: float | None = None
+    num_steps: int | None = None
     for each in inputs:
         if isinstance(each, WaitMatrices):
             findings += find_in_matrices(each)
@@ -144,7 +154,9 @@ def examine(inputs: list[Timeline | WaitMatrices], notes: list[str]) -> Diagnosi
                 hangs, graph = find_hangs(each, mismatches)
                 findings += [*find_non_finite(each), *mismatches, *hangs]
                 pictures.wait_graphs.extend([graph] if graph else [])
-            delays = [*find_late_ranks(each, charts), *find_slow_links(each, charts)]
+            late, links = find_late_ranks(each, charts), find_slow_links(each, charts)
+            delays, own_slowdown = find_costs(each, late, links)
+            slowdown, num_steps = slowdown or own_slowdown, num_steps or each.num_steps or None
             findings += [*(with_call_site(x, each) for x in delays), *find_slow_paths(each)]
             heat_maps, expert_rows, _ = charts.pictures()
             # Heat maps show only finished operations, so for a hang they suggest the wrong rank.
@@ -162,14 +174,14 @@ def examine(inputs: list[Timeline | WaitMatrices], notes: list[str]) -> Diagnosi
     dumps = [dump for each in inputs if isinstance(each, Timeline) for dump in each.dumps.values()]
     has_ended = bool(dumps) and all(dump.exit_reason for dump in dumps)
     verdict = _verdict(findings, {d.process.rank: d.process.server_id for d in dumps}, bool(notes))
-    return Diagnosis(verdict, findings, sources, notes, pictures, has_ended)
+    return Diagnosis(verdict, findings, sources, notes, slowdown, num_steps, pictures, has_ended)
 
 
 def _missing_data_notes(timeline: Timeline) -> list[str]:
     missing = set(range(timeline.size)) - timeline.dumps.keys()
     cut = [rank for rank, dump in timeline.dumps.items() if dump.is_cut_short]
     notes = []
-    if missing:
+    if missing and timeline.has_all_ranks:
         notes.append(
             f"there is no file for {name_ranks(missing)} (the job has {timeline.size} ranks)"
         )

@@ -21,6 +21,7 @@ void bind_channels(nb::module_&);
 void bind_engine(nb::module_&);
 void bind_group(nb::module_&);
 void bind_plans(nb::module_&);
+void bind_replay(nb::module_&);
 void bind_shuffle(nb::module_&);
 void bind_streams(nb::module_&);
 void bind_trace(nb::module_&);
@@ -110,6 +111,7 @@ NB_MODULE(_native, m) {
   hixl::bind_memory(m);
   hixl::bind_kernels(m);
   hixl::bind_trace(m);
+  hixl::bind_replay(m);
   hixl::bind_channels(m);
   hixl::bind_plans(m);
   hixl::bind_group(m);

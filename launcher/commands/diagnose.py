@@ -50,8 +50,8 @@ def diagnose(
     """Find slow ranks, slow links and hangs in a job.
 
     PATHS are files or folders of hixl dumps, DeepXTrace logs, wait matrices (JSON, CSV, npy),
-    PyTorch Flight Recorder dumps or profiler traces, or Ascend profiler output. Without PATHS,
-    the command reads the job that is running on this host.
+    PyTorch Flight Recorder dumps or profiler traces, Ascend profiler output, or Parquet
+    operation tables. Without PATHS, the command reads the job that is running on this host.
 
     \b
     Examples:

@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from collectives.diagnosis.matrices import WaitMatrices
-from collectives.diagnosis.sources import ascend, flight_recorder, hixl_dumps, matrices, profiler
+from collectives.diagnosis.sources import (
+    ascend,
+    flight_recorder,
+    hixl_dumps,
+    matrices,
+    operation_tables,
+    profiler,
+)
 from collectives.diagnosis.sources.files import (
     File,
     IrrelevantFileError,
@@ -41,7 +48,7 @@ def load(paths: Sequence[Path]) -> tuple[list[Timeline | WaitMatrices], list[str
     numbers, find_once = distinguishing_numbers(files), cache(find_in)
     for path, is_named in files.items():
         try:
-            join, part = _read(File(path, numbers.get(path), find_once, matrices.check_start))
+            join, part = _read(File(path, numbers.get(path), find_once, _check_start))
         except IrrelevantFileError as error:
             irrelevant.append(f"{path}: {error}")
         except UsageError as error:
@@ -59,10 +66,17 @@ def load(paths: Sequence[Path]) -> tuple[list[Timeline | WaitMatrices], list[str
     return [*(join(each) for join, each in parts.items()), *inputs], notes
 
 
+def _check_start(file: File) -> None:
+    if not file.data.startswith(operation_tables.MAGIC):
+        matrices.check_start(file)
+
+
 def _read(file: File) -> tuple[_Join | None, Any]:
     """Return the function that joins this file with the other ranks' files, and its content."""
     if file.data.startswith(MAGIC):
         return hixl_dumps.timeline_of, decode(file.data)
+    if file.data.startswith(operation_tables.MAGIC):
+        return None, operation_tables.read(file)
     if not file.is_structured:
         return None, matrices.read_table(file)
     for reader in (flight_recorder, profiler, ascend):
