@@ -27,7 +27,7 @@ from launcher.conflicts import find_hidden_package
 
 _EXTRAS = {"torch": "models", "ray": "ray", "redis": "redis", "prometheus_client": "metrics"}
 _JOB_TIMEOUT_S = 60
-_SETTINGS_PREFIXES = "HIXL_", "HCCL_", "RANK", "WORLD_SIZE", "OMPI_", "SLURM_"
+_SETTINGS_PREFIXES = "HIXL_", "HCCL_", "RANK", "WORLD_SIZE", "OMPI_", "PMI_", "SLURM_"
 
 
 class Check(NamedTuple):

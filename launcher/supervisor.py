@@ -19,7 +19,7 @@ from hixl.base.codec import Codec
 from hixl.base.settings import Settings, parse_seconds
 from hixl.errors import PeerLostError, UsageError, WaitTimeoutError
 from hixl.trace.faults import parse_faults
-from hixl.transport.addresses import LOOPBACK, Address
+from hixl.transport.addresses import LOOPBACK, Address, resolve_rendezvous
 from hixl.transport.network import Network
 from hixl.transport.secret import shared_secret
 from launcher.attempt import Attempt
@@ -153,10 +153,12 @@ def _connect(
     limit_s: float,
     stack: ExitStack,
 ) -> tuple[Settings, Session]:
+    timeout_s = min(settings.join_timeout_s, limit_s)
     if job.rendezvous is None:
         address, secret = Address(LOOPBACK, 0), secrets.token_hex(32)
     else:
-        address, secret = Address.resolve(job.rendezvous), shared_secret(settings.secret)
+        address = resolve_rendezvous(job.rendezvous, settings, timeout_s)
+        secret = shared_secret(settings.secret)
         if address.port == 0 or address.ip in ("0.0.0.0", "::"):
             raise UsageError(
                 f"--rendezvous must be an address that all hosts can connect to, not {address}"
@@ -168,9 +170,7 @@ def _connect(
         print_message(f"server {job.server_id!r} is waiting for the other hosts at {address}")
     network = stack.enter_context(closing(Network(address, settings)))
     hosted = [placement.rank for placement in layout.local]
-    session = Session(
-        network, layout.party, min(settings.join_timeout_s, limit_s), 0, hosted, events.put
-    )
+    session = Session(network, layout.party, timeout_s, 0, hosted, events.put)
     stack.callback(session.close)
     return replace(settings, rendezvous=str(address)), session
 

@@ -18,8 +18,9 @@ _world: Communicator | None = None
 def init(*, timeout_s: float | None = None, strict_order: bool | None = None) -> Communicator:
     """Join the job, and get the communicator of all its ranks. Every rank must call this.
 
-    The job's launcher may be `hixl run`, torchrun, mpirun or srun. A process that no launcher
-    started is a job with one rank. Later calls return the same communicator until it is closed.
+    The job's launcher may be `hixl run`, torchrun, mpirun, mpiexec or srun. A process that no
+    launcher started is a job with one rank. Later calls return the same communicator until it is
+    closed.
 
     Args:
         timeout_s: How many seconds an operation may make no progress. By default `HIXL_TIMEOUT`,

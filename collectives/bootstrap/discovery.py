@@ -1,11 +1,13 @@
-"""How the ranks of a job on one host find its coordinator and secret from the job's name alone."""
+"""How the ranks on rank 0's host find the job's coordinator and secret from its name alone."""
 
 import os
+import socket
 import time
 from contextlib import suppress
 
 from hixl import rpc
 from hixl.base.clock import running_s
+from hixl.base.work import Promise, join
 from hixl.errors import PeerLostError, WaitTimeoutError
 from hixl.transport import unix
 
@@ -26,14 +28,34 @@ def _address(job: str) -> str:
     return f"\0hixl-job/{os.geteuid()}/{job}"
 
 
-def serve_join_info(job: str, info: JoinInfo, num_ranks: int) -> None:
-    """Answer `num_ranks` requests. After those, the name is free for the next job."""
+def _bind(job: str) -> socket.socket:
     try:
-        bound = unix.bind(_address(job))
+        return unix.bind(_address(job))
     except OSError as error:
         raise rpc.InUseError(
             f"another job on this host has the same name or MASTER_PORT ({error.strerror})"
         ) from None
+
+
+def wait_for_local_ranks(job: str, num_ranks: int, timeout_s: float) -> bool:
+    """Return whether `num_ranks` ranks ask for the info in time. They get none, and ask again."""
+    waiting: set[rpc.Connection] = set()
+    all_are_waiting = Promise()
+
+    def count(rank: rpc.Connection, request: GetJoinInfo) -> Promise:
+        waiting.add(rank)
+        if len(waiting) >= num_ranks:
+            all_are_waiting.succeed()
+        return Promise()
+
+    with rpc.Endpoint("discovery", {GetJoinInfo: count}, waiting.discard) as endpoint:
+        endpoint.listen_unix(_bind(job))
+        return join(all_are_waiting, timeout_s)
+
+
+def serve_join_info(job: str, info: JoinInfo, num_ranks: int) -> None:
+    """Answer `num_ranks` requests. After those, the name is free for the next job."""
+    bound = _bind(job)
 
     def get_join_info(rank: rpc.Connection, request: GetJoinInfo) -> JoinInfo:
         nonlocal num_ranks

@@ -155,7 +155,11 @@ class Settings:
             candidates = [(variable, environment.get(variable), parse)]
             if alias and not environment.get(alias.overridden_by):
                 candidates.append((alias.variable, environment.get(alias.variable), alias.parse))
-            candidates.append((implied.get("HIXL_LAUNCHER"), implied.get(variable), parse))
+            by_launcher = implied.get("HIXL_LAUNCHER"), implied.get(variable), parse
+            is_overruled = by_launcher[1] not in (None, environment.get(variable))
+            if variable in ("RANK", "WORLD_SIZE") and is_overruled:
+                candidates.clear()  # both come from one launcher, whatever a script has exported
+            candidates.append(by_launcher)
             if given := [(source, text, read) for source, text, read in candidates if text]:
                 source, text, read = given[0]
                 try:

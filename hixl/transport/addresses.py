@@ -1,16 +1,29 @@
 """IP addresses and ports, and choosing the address of this host that peers should use."""
 
 import ipaddress
+import logging
 import socket
+import time
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import psutil
 
+from hixl.base.clock import running_s
 from hixl.base.settings import Settings
+from hixl.base.work import Promise, join
 from hixl.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
+_RESOLVE_AGAIN_S = 0.2
+
+_log = logging.getLogger("hixl")
+_joined: "Address | None" = None  # the last rendezvous off loopback that this process has joined
+
+
+class _UnknownHostError(UsageError):
+    """The resolver does not know the name, or does not answer. That may change."""
 
 
 class Address(NamedTuple):
@@ -26,7 +39,8 @@ class Address(NamedTuple):
         try:
             found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError) as error:
-            raise UsageError(f"cannot resolve the host in {text!r}: {error}") from None
+            kind = _UnknownHostError if isinstance(error, socket.gaierror) else UsageError
+            raise kind(f"cannot resolve the host in {text!r}: {error}") from None
         _, _, _, _, (ip, *_) = min(found)  # IPv4 before IPv6
         return cls(str(ip), int(port))
 
@@ -53,10 +67,69 @@ class Address(NamedTuple):
         return ipaddress.ip_address(self.ip).is_loopback
 
 
+def resolve_rendezvous(text: str, settings: Settings, timeout_s: float) -> Address:
+    """Read a job's `HOST:PORT`, and wait for the name to resolve.
+
+    In Kubernetes, a pod's name resolves only some time after the pod has started. And on a host,
+    its own name often resolves to a loopback address, which other hosts cannot use.
+    """
+    host = text.rpartition(":")[0].strip("[]")
+    with suppress(ValueError):
+        ipaddress.ip_address(host)
+        return Address.resolve(text)
+    address = _resolve_when_known(text, timeout_s)
+    if address.is_loopback and "localhost" not in host.lower():
+        return outside_address(address.port, settings) or address
+    return address
+
+
+def _resolve_when_known(text: str, timeout_s: float) -> Address:
+    deadline, error = running_s() + timeout_s, None
+    while (left_s := deadline - running_s()) > 0:
+        # On a thread, because a resolver that does not answer blocks for its own timeout.
+        lookup = Promise().run_in_thread(partial(Address.resolve, text), "hixl-resolve")
+        if not join(lookup, left_s):
+            break
+        if not isinstance(lookup.error(), _UnknownHostError):
+            address: Address = lookup.wait()
+            return address
+        if error is None:
+            _log.warning("hixl: %s. Trying again for up to %g s", lookup.error(), timeout_s)
+        error = lookup.error()
+        time.sleep(_RESOLVE_AGAIN_S)
+    cause = error or f"cannot resolve the host in {text!r}: the resolver does not answer"
+    raise UsageError(f"{cause} (tried for {timeout_s:g} s)")
+
+
+def outside_address(port: int, settings: Settings) -> Address | None:
+    """Return where other hosts can reach this one, or None if it has only loopback."""
+    try:
+        address = Address(host_ip(settings, None), port)
+    except UsageError:
+        if settings.ip or settings.interface:
+            raise
+        return None
+    return None if address.is_loopback else address
+
+
+def is_of_this_host(address: Address) -> bool:
+    own = (each.address for addresses in psutil.net_if_addrs().values() for each in addresses)
+    return address.is_loopback or address.ip in own
+
+
+def note_joined(rendezvous: Address) -> None:
+    """A job may turn out to span hosts although this process's variables name loopback."""
+    global _joined
+    if not rendezvous.is_loopback:
+        _joined = rendezvous
+
+
 def listen_address(listen: str | None, settings: Settings) -> Address:
     """Return where a service listens: at `listen`, else on the job's network, else on loopback."""
     if listen is None:
-        job = Address.resolve(settings.rendezvous) if settings.rendezvous else Address(LOOPBACK, 0)
+        job = Address(LOOPBACK, 0)
+        if text := settings.rendezvous:
+            job = _joined or resolve_rendezvous(text, settings, settings.join_timeout_s)
         return Address(own_ip(job, settings), 0)
     if (address := Address.resolve(str(listen))).ip in ("0.0.0.0", "::"):
         raise UsageError(f"listen must be an address that peers can connect to, not {address}")

@@ -18,6 +18,10 @@ def secret_file() -> Path:
     return Path(folder, "hixl", "secret")
 
 
+def has_shared_secret(given: str) -> bool:
+    return bool(given) or os.path.exists(secret_file())
+
+
 def shared_secret(given: str) -> str:
     """Return `given` (HIXL_SECRET), or else the user's secret file, which is created if missing."""
     secret, source = given, "HIXL_SECRET"

@@ -415,7 +415,7 @@ def tuning_file(folder):
 def settings(folder):
     def read(data):
         found = Settings.from_environment(dict(re.findall(r"(?m)^(\w+)=(.*)", _text(data))))
-        passed_on = found.to_environment()
+        passed_on = {**found.to_environment(), "HIXL_LAUNCHER": "hixl"}
         assert Settings.from_environment(passed_on).to_environment() == passed_on
 
     samples = [

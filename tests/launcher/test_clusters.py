@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -22,6 +23,7 @@ from tests.support import (
     hixl,
     is_gone,
     isolated,
+    needs,
     reserved_port,
     script,
 )
@@ -46,7 +48,7 @@ def reports(*outputs):
     return sorted(map(json.loads, lines))
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
+@pytest.mark.parametrize("launcher", ["torchrun", "mpirun", "mpiexec.hydra"])
 def test_a_job_runs_unchanged_and_leaves_dumps(tmp_path, launcher):
     job = script(tmp_path, JOB)
     command = {
@@ -57,16 +59,28 @@ def test_a_job_runs_unchanged_and_leaves_dumps(tmp_path, launcher):
             job,
         ],
         "mpirun": ["-n", "3", "--allow-run-as-root", "--oversubscribe", sys.executable, job],
+        "mpiexec.hydra": ["-n", "3", sys.executable, job],
     }[launcher]
+    needs(program := shutil.which(launcher, path=f"{BIN}:{os.defpath}"), f"this needs {launcher}")
     env = {**os.environ, "HIXL_TRACE": str(tmp_path / "out")}
-    done = subprocess.run(
-        [*isolated(), BIN / launcher, *command], env=env, capture_output=True, text=True
-    )
+    done = subprocess.run([*isolated(), program, *command], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     ranks, devices, totals, paths, _ = zip(*reports(done.stdout), strict=True)
     assert (ranks, {*devices}, {*totals}, {*paths}) == ((0, 1, 2), {0, 1, 2}, {6}, {"sss"})
     assert "3 ranks" in hixl("diagnose", tmp_path / "out").stdout
     assert not (tmp_path / "config").exists()  # a job on one host creates no secret file
+
+
+@pytest.mark.slow
+def test_two_jobs_of_mpich_on_one_host_stay_apart(tmp_path):
+    needs(shutil.which("mpiexec.hydra"), "this needs MPICH")
+    source = """
+        import collectives, os, sys, time
+        time.sleep(2 * (os.environ["PMI_RANK"] == sys.argv[1]))  # each job has one rank waiting
+        assert collectives.init().all_gather_values(sys.argv[1]) == [sys.argv[1]] * 2
+    """
+    job = f"mpiexec.hydra -n 2 {sys.executable} {script(tmp_path, source)}"
+    subprocess.run([*isolated(), "sh", "-c", f"{job} 0 & {job} 1 && wait $!"], check=True)
 
 
 def start_all(stack, commands_and_settings, stdin=None):
@@ -101,7 +115,8 @@ def slurm(rank, nodes="n[07-08]", **more):
 def test_slurms_variables_on_one_node_and_the_coordinator_ends_with_the_job(tmp_path):
     command = [sys.executable, script(tmp_path, JOB)]
     with ExitStack() as stack:
-        ranks = start_all(stack, [(command, slurm(r, SLURM_STEP_NUM_NODES="1")) for r in range(3)])
+        env = {"SLURM_STEP_NUM_NODES": "1", "WORLD_SIZE": "3"}  # as batch scripts export it
+        ranks = start_all(stack, [(command, slurm(r, **env)) for r in range(3)])
         found = reports(*outputs(ranks))
     assert [each[:4] for each in found] == [[0, 0, 6, "sss"], [1, 1, 6, "sss"], [2, 0, 6, "sss"]]
     (coordinator,) = found[0][4]
@@ -196,6 +211,22 @@ def test_other_launchers_variables_are_read_innermost_first():
     assert place(**two, RANK="5", WORLD_SIZE="6", MASTER_ADDR="a") == ("torchrun", 5, 6, "a")
     assert place(SLURM_PROCID="0", SLURM_NTASKS="8") == ("", 0, 1, "")  # a batch script
     assert not Settings.from_environment(mpi).job  # several hosts, and no rendezvous address
+
+    for exported in ({"WORLD_SIZE": "16"}, {"RANK": "0"}):
+        assert place(**two, **exported) == ("Slurm", 2, 3, "rack1-gpu007")
+        assert place(**mpi, **exported) == ("mpirun", 4, 8, "")
+    pmi = {"PMI_RANK": "2", "PMI_SIZE": "3"}
+    assert place(**two, **pmi)[0] == "Slurm"  # srun --mpi=pmi2
+    assert place(**pmi) == ("mpiexec", 2, 3, "")
+    hydra = {"PMI_RANK": "5", "PMI_SIZE": "6", "MPI_LOCALNRANKS": "2"}
+    assert place(**two, **hydra) == ("mpiexec", 5, 6, "rack1-gpu007")
+    assert not Settings.from_environment(hydra | {"MASTER_ADDR": "a"}).job  # which of a's jobs?
+
+
+def test_a_size_without_a_rank_is_refused(start_process):
+    process = start_process(WORLD_SIZE="2", MASTER_ADDR="localhost", MASTER_PORT="29500")
+    assert process("__import__('collectives').init()") == "UsageError"
+    assert process("last_error") == "WORLD_SIZE is 2, but RANK is not set"
 
 
 def test_our_variables_override_hccls():
