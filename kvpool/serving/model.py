@@ -25,6 +25,10 @@ class Step(NamedTuple):
 class Model(Protocol):
     """What a worker needs of a language model. Any object with these members will do.
 
+    A token's KV must depend only on the tokens up to it. If it also depends on the length of the
+    whole sequence, as with LongRoPE, add a method `for_length(num_tokens)`. It returns the `Model`
+    that runs sequences of that length: one of a few objects, each with its own `weight_version`.
+
     Attributes:
         spec: The layout of its KV cache. Models with different KV must differ in `spec.model`.
         weight_version: The version of its weights. It is part of the pool's keys.
@@ -52,3 +56,9 @@ class Model(Protocol):
         Returns:
             The logits after each step's last token, of shape [len(steps), vocab_size].
         """
+
+
+def for_length(model: Model, num_tokens: int) -> Model:
+    """Return the model that computes the token which follows `num_tokens` tokens."""
+    chosen: Model = model.for_length(num_tokens) if hasattr(model, "for_length") else model
+    return chosen

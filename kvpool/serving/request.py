@@ -23,7 +23,7 @@ class Request:
         cached_tokens: How many of the prompt's tokens had their KV in a prefix cache or the pool.
         moved_bytes: How many bytes of its KV were handed over between workers.
         num_moves: How often it was moved to another decode worker.
-        num_recomputations: How often its KV was lost, and had to be computed again.
+        num_recomputations: How often its KV was lost or no longer valid, and was computed again.
     """
 
     def __init__(self, prompt: list[int], answer: Answer) -> None:

@@ -10,6 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from hixl.base.clock import running_s
 from hixl.base.work import when_done
 from hixl.errors import HixlError
@@ -18,7 +20,7 @@ from kvpool.handover.courier import Courier
 from kvpool.handover.lease import Lease
 from kvpool.keys import prefix_keys
 from kvpool.serving.messages import Decode, Expect, Failed, Job, Leased, Prefill, Report, Tokens
-from kvpool.serving.model import Model, Step
+from kvpool.serving.model import Model, Step, for_length
 from kvpool.serving.prefixes import PrefixCache
 from kvpool.serving.sampling import choose
 
@@ -42,6 +44,11 @@ class Task:
     def num_known(self) -> int:
         """The number of tokens whose KV is needed before the next decode step."""
         return len(self.tokens) - 1
+
+    def rest(self) -> Job:
+        """Return the job that continues after the tokens so far."""
+        num_wanted = len(self.job.tokens) + self.job.num_wanted - len(self.tokens)
+        return replace(self.job, tokens=tuple(self.tokens), num_wanted=num_wanted)
 
 
 class Scheduler:
@@ -96,8 +103,11 @@ class Scheduler:
             [self._waiting[0]], self._admit
         )
         has_worked = bool(arrived or admitted or self._running)
-        if self._running:
-            self._fail_tasks_on_error(list(self._running), self._decode)
+        batches: dict[int, list[Task]] = {}
+        for task in self._running:
+            batches.setdefault(id(self._model_for(task)), []).append(task)
+        for batch in batches.values():
+            self._fail_tasks_on_error(batch, self._decode, batch)
 
         if has_worked or not self._waiting:
             self._worked_at = running_s()
@@ -140,8 +150,11 @@ class Scheduler:
             self._running.append(task)
         return True
 
+    def _model_for(self, task: Task) -> Model:
+        return for_length(self._model, len(task.tokens))
+
     def _keys(self, task: Task) -> list[bytes]:
-        version = self._model.weight_version
+        version = self._model_for(task).weight_version
         return prefix_keys(
             task.tokens[:-1], self._cache.spec, weight_version=version, salt=task.job.salt
         )
@@ -151,7 +164,7 @@ class Scheduler:
         self._notify(Report(task.job.id, start, 0, 0))
         if start < task.num_known:
             step = Step(task.tokens[start:-1], start, task.blocks)
-            self._model.forward(self._cache, [step], on_layer)
+            self._model_for(task).forward(self._cache, [step], on_layer)
         else:
             for layer in range(self._cache.spec.num_layers):
                 on_layer(layer)
@@ -197,13 +210,13 @@ class Scheduler:
         """Queue the job again with new blocks, because a stalled writer may still use the old."""
         self._notify(Report(task.job.id, 0, 0, 1))
         self._drop(task)
-        self._tasks[task.job.id] = retry = Task(task.job, Decode)
+        self._tasks[task.job.id] = retry = Task(task.rest(), Decode)
         self._waiting.appendleft(retry)
 
-    def _decode(self) -> None:
-        batch = list(self._running)
+    def _decode(self, batch: list[Task]) -> None:
+        model = self._model_for(batch[0])
         steps = [Step(task.tokens[-1:], task.num_known, task.blocks) for task in batch]
-        logits = self._model.forward(self._cache, steps, lambda _: None)
+        logits = model.forward(self._cache, steps, lambda _: None)
         chosen = [
             choose(row, task.job, len(task.tokens)) for task, row in zip(batch, logits, strict=True)
         ]
@@ -213,6 +226,8 @@ class Scheduler:
             job = task.job
             if token in job.stop_tokens or len(task.tokens) == len(job.tokens) + job.num_wanted:
                 self._drop(task)
+            elif self._model_for(task) is not model:  # at this length, all its KV is different
+                self._recompute(task)
 
     def _send_ticket(self, task: Task, lease: Lease) -> None:
         self._leases[task.job.id] = lease

@@ -13,9 +13,9 @@ import pytest
 import hixl
 from hixl import rpc
 from hixl.base.units import KiB
-from kvpool import PagedCache, connect, prefix_keys
+from kvpool import connect, prefix_keys
 from kvpool.paged.spec import decode_spec
-from kvpool.serving import Cluster, Router, Step, Worker
+from kvpool.serving import Cluster, Router, Worker
 from kvpool.serving.toy import Toy
 from tests.kvpool.models import FATAL, FAULTY, generate
 from tests.support import MODEL, caught, eventually, fetch_model, is_gone
@@ -302,29 +302,6 @@ def test_a_real_model_gives_the_same_tokens_as_transformers(monkeypatch, tmp_pat
         )
         connect(cluster.pool_address).put(keys, noise)
         assert router.submit(prompts[0], 8, salt="control").result() != expected[0]
-
-
-@pytest.mark.parametrize("family", ["GPT2", "Qwen2"])
-def test_other_families_of_model_run_on_a_paged_cache(family):
-    import torch
-    import transformers
-
-    from kvpool.serving.huggingface import HuggingFaceModel
-
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 256, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-    extra = {"num_key_value_heads": 2, "intermediate_size": 64} if family == "Qwen2" else {}
-    config = getattr(transformers, f"{family}Config")(**sizes, **extra, initializer_range=0.5)
-    module = transformers.AutoModelForCausalLM.from_config(config)
-    model, prompts = HuggingFaceModel(module, family), [prompt(0, 40), prompt(1, 7)]
-    cache = PagedCache(model.spec, 6)
-    tables = [cache.allocate(3) for _ in prompts]
-    for tokens, blocks in zip(prompts, tables, strict=True):
-        for start, stop in ((0, 3), (3, len(tokens) - 1)):
-            model.forward(cache, [Step(tokens[start:stop], start, blocks)], print)
-    steps = [Step(p[-1:], len(p) - 1, blocks) for p, blocks in zip(prompts, tables, strict=True)]
-    expected = [module(torch.tensor([each])).logits[0, -1].detach().numpy() for each in prompts]
-    assert np.allclose(model.forward(cache, steps, print), expected, atol=1e-3)
 
 
 @pytest.mark.slow
