@@ -53,7 +53,8 @@ vllm:
 	$(VLLM)/bin/pip uninstall --quiet --yes torchvision torchaudio torchcodec
 	$(VLLM)/bin/hf download HuggingFaceTB/SmolLM2-135M-Instruct --exclude '*/*'
 	unshare --net --map-root-user sh -c \
-		'ip link set lo up && $(VLLM)/bin/python -P benchmarks/vllm_check.py'
+		'ip link set lo up && $(VLLM)/bin/python -P benchmarks/vllm_check.py && \
+		$(VLLM)/bin/python -P benchmarks/vllm_reuse_check.py'
 
 include docs/docs.mk packaging/wheel.mk tests/native/checks.mk
 

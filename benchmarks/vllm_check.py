@@ -190,7 +190,7 @@ def main():
             print(f"first token {label}: {statistics.median(samples):.2f} s")
 
         text, _, _, hits = second.generate(0, fault="reset")
-        require(text == wanted and not hits, "after a reset, as for new weights, nothing is loaded")
+        require(text == wanted and hits, "after a reset, the same weights find their KV again")
         with Engine(pool, "2") as other:
             require(not other.generate(0, 1)[-1], "nothing is loaded for another weight version")
             num_values = pool.stats()["num_values"]

@@ -1,31 +1,24 @@
-"""A connector that lets vLLM instances share KV through the pool. See docs/vllm.md.
+"""The calls that vLLM's scheduler and workers make to a KV connector.
 
 Loads are reported as asynchronous, so vLLM uses a block only when every worker has loaded it. So a
 failed load never produces wrong KV, which would then be saved for other instances.
 """
 
-import json
 import logging
-import platform
-import secrets
 import sys
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-import vllm
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 
 from hixl.base.arrays import as_array
 from hixl.errors import HixlError, UsageError
-from kvpool.keys import digest
 from kvpool.pool.client import connect
 from kvpool.pool.strided import StridedBlocks
-
-__all__ = ["HixlConnector"]
+from kvpool.vllm.identity import Identity
+from kvpool.vllm.keys import InstanceKeys, of_worker
 
 _TIMEOUT_S = 10.0  # for each request to the pool. vLLM's step is blocked meanwhile
 
@@ -40,9 +33,20 @@ class _Copy(NamedTuple):
 
 @dataclass
 class _Plan(base.KVConnectorMetadata):
-    version: str = ""
-    loads: list[_Copy] = field(default_factory=list)
+    version: str
+    num_resets: int
+    asks_identity: bool
+    loads: list[_Copy]
     saves: list[_Copy] = field(default_factory=list)
+
+
+@dataclass
+class _Identities(base.KVConnectorWorkerMetadata):
+    num_resets: int
+    by_worker: dict[int, str]
+
+    def aggregate(self, other: "_Identities") -> "_Identities":
+        return _Identities(self.num_resets, self.by_worker | other.by_worker)
 
 
 @dataclass
@@ -75,9 +79,9 @@ class HixlConnector(base.KVConnectorBase_V1):
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._options = dict(self._kv_transfer_config.kv_connector_extra_config)
-        _check(vllm_config, kv_cache_config, self._options)
-        self._client = connect(self._options.get("pool", "default"), timeout_s=_TIMEOUT_S)
+        options = dict(self._kv_transfer_config.kv_connector_extra_config)
+        _check(vllm_config, kv_cache_config, options)
+        self._client = connect(options.get("pool", "default"), timeout_s=_TIMEOUT_S)
         self._block_size = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
         parallel = vllm_config.parallel_config
         self._tp_size = parallel.tensor_parallel_size
@@ -85,7 +89,8 @@ class HixlConnector(base.KVConnectorBase_V1):
         # Used in the scheduler.
         self._requests: dict[str, _Progress] = {}
         self._loads: list[_Copy] = []
-        self._set_version(self._version_in_file() or str(self._options.get("weight_version", "")))
+        version, file = str(options.get("weight_version", "")), options.get("weight_version_file")
+        self._keys = InstanceKeys(self._num_workers, version, file)
         # Used in a worker.
         self._loaded: set[str] = set()
         self._failed: set[int] = set()
@@ -98,7 +103,7 @@ class HixlConnector(base.KVConnectorBase_V1):
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
-    ) -> tuple[int, bool]:
+    ) -> tuple[int | None, bool]:
         """Look up how much of a request's prefix the pool has for every worker.
 
         Args:
@@ -107,15 +112,16 @@ class HixlConnector(base.KVConnectorBase_V1):
 
         Returns:
             How many further tokens can be loaded, and whether an asynchronous load will follow.
+            The number is None while the workers check their weights, and vLLM then asks again.
         """
+        if self._keys.must_wait(self._is_cache_empty()):
+            return None, False
         progress = self._requests.setdefault(request.request_id, _Progress(request))
         start = num_computed_tokens // self._block_size
         stop = (request.num_tokens - 1) // self._block_size
-        keys = [] if progress.has_loaded else self._keys(request, start, stop)
+        keys = [] if progress.has_loaded else self._keys.of_request(request, start, stop)
         try:
-            found = min(
-                self._client.lookup(_keys_of_worker(w, keys)) for w in range(self._num_workers)
-            )
+            found = min(self._client.lookup(of_worker(w, keys)) for w in range(self._num_workers))
         except HixlError as error:
             _log.warning("hixl: a lookup failed, so vLLM recomputes the KV: %s", error)
             found = 0
@@ -131,11 +137,13 @@ class HixlConnector(base.KVConnectorBase_V1):
             num_external_tokens: How many tokens to load from the pool.
         """
         progress = self._requests.setdefault(request.request_id, _Progress(request))
+        self._keys.on_allocation()
         if num_external_tokens > 0:
             start = progress.first_missing
             stop = (start * self._block_size + num_external_tokens - 1) // self._block_size + 1
             chosen = blocks.get_block_ids()[0][start:stop]
-            self._loads.append(_Copy(request.request_id, self._keys(request, start, stop), chosen))
+            keys = self._keys.of_request(request, start, stop)
+            self._loads.append(_Copy(request.request_id, keys, chosen))
             progress.has_loaded = True
 
     def build_connector_meta(self, scheduler_output: Any) -> _Plan:
@@ -147,7 +155,8 @@ class HixlConnector(base.KVConnectorBase_V1):
         Returns:
             The plan, which vLLM sends to the workers.
         """
-        plan, self._loads = _Plan(self._version, self._loads), []
+        loads, self._loads = self._loads, []
+        plan = _Plan(self._keys.version, self._keys.num_resets, self._keys.take_query(), loads)
         if self._kv_transfer_config.kv_role == "kv_consumer":
             return plan
         for request_id, num_tokens in scheduler_output.num_scheduled_tokens.items():
@@ -156,10 +165,19 @@ class HixlConnector(base.KVConnectorBase_V1):
                 # Save only the prompt: later tokens may be speculative, or not yet known here.
                 stop = min(request.num_computed_tokens + num_tokens, request.num_prompt_tokens)
                 if (stop := stop // self._block_size) > progress.num_saved:
-                    keys, progress.num_saved = self._keys(request, 0, stop), stop
+                    keys, progress.num_saved = self._keys.of_request(request, 0, stop), stop
                     (blocks,) = self._kv_cache_manager.get_block_ids(request_id)
-                    plan.saves.append(_Copy(request_id, keys, blocks[: len(keys)]))
+                    plan.saves += [_Copy(request_id, keys, blocks[: len(keys)])] if keys else []
         return plan
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        """Take what the workers have reported about their weights.
+
+        Args:
+            connector_output: The output of the workers' connectors in one step.
+        """
+        if report := connector_output.kv_connector_worker_meta:
+            self._keys.on_identities(report.num_resets, report.by_worker)
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
         """Drop the state of a request that has ended.
@@ -175,45 +193,23 @@ class HixlConnector(base.KVConnectorBase_V1):
         return False, None
 
     def reset_cache(self) -> bool:
-        """Switch to a new weight version, because the weights may have changed.
+        """Forget which weights are loaded, because they have changed or are about to.
 
-        The version is read from `weight_version_file`. Without that file, or if vLLM still has
-        cached blocks, the version is random, so this instance shares no KV with others.
+        Nothing is shared until a request enters an empty cache. The weights are then hashed again,
+        and `weight_version_file` is read again.
 
         Returns:
             Whether vLLM's own cache was empty.
-
-        Raises:
-            UsageError: The version file cannot be read.
         """
-        pool = self._kv_cache_manager.block_pool
-        is_empty = pool.get_usage() == 0 and not len(pool.cached_block_hash_to_block)
-        self._set_version(
-            (is_empty and self._version_in_file()) or f"unknown {secrets.token_hex(8)}"
-        )
-        if self._version.startswith("unknown "):
-            why = "there is no weight_version_file" if is_empty else "vLLM has kept its own cache"
-            _log.warning("hixl: after this reset no KV is shared, since %s", why)
+        self._keys.reset()
         self._requests.clear()  # their KV may come from the old weights
+        if not (is_empty := self._is_cache_empty()):
+            _log.warning("hixl: after this reset no KV is shared until vLLM's cache is empty")
         return is_empty
 
-    def _version_in_file(self) -> str:
-        if not (path := self._options.get("weight_version_file")):
-            return ""
-        try:
-            return Path(path).read_text().strip()
-        except OSError as error:
-            raise UsageError(
-                f"cannot read the weight version in {path}: {error.strerror}"
-            ) from None
-
-    def _set_version(self, version: str) -> None:
-        self._version = version
-        self._root = digest(_identity(self._vllm_config, version, self._block_size), b"vllm")
-
-    def _keys(self, request: Any, start: int, stop: int) -> list[bytes]:
-        """vLLM's hashes cover the tokens so far, the adapter, the salt and any images."""
-        return [self._root + each for each in request.block_hashes[start:stop]]
+    def _is_cache_empty(self) -> bool:
+        pool = self._kv_cache_manager.block_pool
+        return pool.get_usage() == 0 and not len(pool.cached_block_hash_to_block)
 
     # In a worker.
 
@@ -224,7 +220,8 @@ class HixlConnector(base.KVConnectorBase_V1):
             kv_caches: The tensor, or the list of tensors, of each layer by name.
 
         Raises:
-            UsageError: A tensor is not in host memory, or its first axis does not count blocks.
+            UsageError: A tensor is not in host memory, or its first axis does not count blocks, or
+                the loaded model cannot be found.
         """
         layers = [x if isinstance(x, list | tuple) else [x] for _, x in sorted(kv_caches.items())]
         if any(tensor.device.type != "cpu" for tensors in layers for tensor in tensors):
@@ -233,6 +230,7 @@ class HixlConnector(base.KVConnectorBase_V1):
         self._blocks = StridedBlocks(arrays, self._kv_cache_config.num_blocks)
         stage = get_pp_group().rank_in_group
         self._worker = stage * self._tp_size + get_tensor_model_parallel_rank()
+        self._identity = Identity(self._vllm_config, self._block_size)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """Load the planned blocks from the pool, in all layers, before returning.
@@ -242,13 +240,13 @@ class HixlConnector(base.KVConnectorBase_V1):
             **kwargs: Ignored.
         """
         for request_id, keys, blocks in self._get_connector_metadata().loads:
+            are_loaded = [False] * len(blocks)
             try:
-                are_loaded = self._blocks.load(
-                    self._client, _keys_of_worker(self._worker, keys), blocks
-                )
+                if self._identity.is_current:
+                    keys = of_worker(self._worker, keys)
+                    are_loaded = self._blocks.load(self._client, keys, blocks)
             except HixlError as error:
                 _log.warning("hixl: a load failed, so vLLM recomputes the KV: %s", error)
-                are_loaded = [False] * len(blocks)
             self._failed.update(
                 b for b, is_loaded in zip(blocks, are_loaded, strict=True) if not is_loaded
             )
@@ -274,17 +272,28 @@ class HixlConnector(base.KVConnectorBase_V1):
         """
 
     def wait_for_save(self) -> None:
-        """Save the planned blocks to the pool, unless the step has failed."""
+        """Save the planned blocks, unless the step has failed or the weights have changed."""
         if sys.exception() is not None:  # vLLM calls this also when the step has failed half-way
             return
         plan = self._get_connector_metadata()
-        for _, keys, blocks in plan.saves:
+        for _, keys, blocks in plan.saves if self._identity.is_current else ():
             try:
-                self._blocks.save(
-                    self._client, _keys_of_worker(self._worker, keys), blocks, plan.version
-                )
+                self._blocks.save(self._client, of_worker(self._worker, keys), blocks, plan.version)
             except HixlError as error:
                 _log.warning("hixl: KV was not saved: %s", error)
+
+    def build_connector_worker_meta(self) -> _Identities | None:
+        """Report which weights this worker has, if the scheduler has asked or they have changed.
+
+        Returns:
+            The report, or None.
+        """
+        plan = self._get_connector_metadata()
+        if plan.asks_identity:
+            return _Identities(plan.num_resets, {self._worker: self._identity.get(plan.num_resets)})
+        if (plan.loads or plan.saves) and not self._identity.is_current:
+            return _Identities(plan.num_resets, {self._worker: ""})
+        return None
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
         """Report the loads that have ended since the last call.
@@ -309,10 +318,6 @@ class HixlConnector(base.KVConnectorBase_V1):
         return failed
 
 
-def _keys_of_worker(worker: int, keys: list[bytes]) -> list[bytes]:
-    return [digest(key + worker.to_bytes(4), b"worker") for key in keys]
-
-
 def _check(config: Any, caches: Any, options: dict[str, Any]) -> None:
     if unknown := options.keys() - {"pool", "weight_version", "weight_version_file"}:
         raise UsageError(f"hixl's connector has no option {min(unknown)!r}")
@@ -333,20 +338,3 @@ def _check(config: Any, caches: Any, options: dict[str, Any]) -> None:
             "hixl: a block that is evicted just before its load will fail the request; "
             'set "kv_load_failure_policy": "recompute"'
         )
-
-
-def _identity(config: Any, version: str, block_size: int) -> bytes:
-    """Return all that determines a block's bytes, except its tokens.
-
-    The CPU's type is included, because its kernels choose the layout within a block.
-    """
-    model, parallel = config.model_config, config.parallel_config
-    return json.dumps(
-        [
-            *(model.model, model.revision, model.hf_config.to_json_string(), version),
-            *(model.quantization, model.dtype, config.cache_config.cache_dtype, block_size),
-            *(parallel.tensor_parallel_size, parallel.pipeline_parallel_size),
-            *(vllm.__version__, platform.machine(), torch.backends.cpu.get_cpu_capability()),
-        ],
-        default=str,
-    ).encode()
