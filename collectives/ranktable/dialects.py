@@ -20,7 +20,7 @@ def read_servers(root: Node, version: str) -> Placements:
 
     servers = [(server, server["server_id"].text(64)) for server in server_list.objects()]
     has_pods = version == "1.2" and root["super_pod_list"].present
-    pods = _read_super_pods(root["super_pod_list"], servers) if has_pods else {}
+    pods = read_super_pods(root["super_pod_list"], servers, server_list) if has_pods else {}
     needs_ip = len(set(pods.values())) > 1 if has_pods else len(servers) > 1
 
     server_ids, device_ids = DuplicateChecker(), DuplicateChecker()
@@ -46,8 +46,8 @@ def read_servers(root: Node, version: str) -> Placements:
     return collector.finish(server_list)
 
 
-def _read_super_pods(
-    pod_list: Node, servers: list[tuple[Node, str | None]]
+def read_super_pods(
+    pod_list: Node, servers: list[tuple[Node, str | None]], server_list: Node
 ) -> dict[str | None, str | None]:
     """Return the super pod id for each server id."""
     known = {server_id for _, server_id in servers}
@@ -59,7 +59,7 @@ def _read_super_pods(
             members.add(node := member["server_id"], server_id := node.text(64))
             pods[server_id] = pod_id
             if server_id is not None and server_id not in known:
-                node.fault(f"{node} is not in $.server_list")
+                node.fault(f"{node} is not in {server_list.path}")
     for server, server_id in servers:
         if server_id is not None and server_id not in pods:
             server["server_id"].fault(f"{server['server_id']} is in no super pod")

@@ -53,7 +53,7 @@ class Placement:
         server_id: The name of the server. In version 2.0, the `net_instance_id` of layer 0.
         device_id: The number of the device on its server, from 0 to 1023.
         device_ip: The device's address as the table gives it, or None if there is none.
-        super_pod_id: The super pod of the server. None except in version 1.2 with super pods.
+        super_pod_id: The super pod of the server. None unless the table lists super pods.
     """
 
     rank: int
@@ -68,7 +68,7 @@ class RankTable:
     """A valid rank table, as `load` and `parse` return it.
 
     Attributes:
-        format: `"1.0"`, `"1.2"`, `"2.0"`, `"legacy-cloud"` or `"legacy-lab"`.
+        format: `"1.0"`, `"1.2"`, `"2.0"`, `"legacy-cloud"`, `"legacy-lab"` or `"global"`.
         ranks: The placement of each rank, indexed by rank.
         warnings: The problems that did not make the table invalid. After 1,000 of them, a last
             warning says that the rest are not listed.

@@ -5,12 +5,14 @@ from pathlib import Path
 
 from collectives.ranktable import dialects
 from collectives.ranktable.document import Node, Report, TooManyFaultsError
+from collectives.ranktable.global_table import read_server_groups
 from collectives.ranktable.model import Fault, RankTable, RankTableError
 from collectives.ranktable.syntax import read_json
 from hixl.base.phrases import count
 from hixl.base.units import MiB, format_bytes
 
 MAX_FILE_BYTES = 256 * MiB
+_HCCL_LISTS = "server_list", "rank_list", "group_list"
 
 
 def load(path: str | os.PathLike[str], *, strict: bool = False) -> RankTable:
@@ -89,8 +91,11 @@ def _read(data: bytes, report: Report, name: str) -> RankTable:
 
 
 def _read_dialect(root: Node) -> RankTable | None:
-    node = root["version"]
-    if node.present:
+    node, groups = root["version"], root["server_group_list"]
+    version: str | None
+    if groups.present and not any(root[name].present for name in _HCCL_LISTS):
+        version = "global"
+    elif node.present:
         version = node.text()
     elif root["server_list"].present and not root["group_list"].present:
         version = "1.2" if root["super_pod_list"].present else "1.0"
@@ -103,7 +108,7 @@ def _read_dialect(root: Node) -> RankTable | None:
         return status.fault(
             'is "initializing": the program that writes this table has not finished'
         )
-    if status.value != "completed" and (status.present or version != "2.0"):
+    if status.value != "completed" and (status.present or version not in ("2.0", "global")):
         (status.fault if status.present else status.strict_fault)(status.must_be('"completed"'))
 
     match version:
@@ -111,6 +116,8 @@ def _read_dialect(root: Node) -> RankTable | None:
             return RankTable(version, dialects.read_servers(root, version))
         case "2.0":
             return RankTable(version, dialects.read_rank_list(root))
+        case "global" if groups.present:
+            return RankTable(version, read_server_groups(groups))
         case "legacy-lab" | "legacy-cloud" if not node.present:
             return RankTable(version, dialects.read_groups(root, lab=version == "legacy-lab"))
         case str():

@@ -55,6 +55,22 @@ def lab():
     return {**top, "group_count": "1", "group_list": [{**group, "instance_list": instances}]}
 
 
+def global_table(*instances):
+    """Each instance is a group, given as its devices' (position in RANKS, rank id or None)."""
+
+    def group(devices):
+        servers = {}
+        for n, rank in devices:
+            rank_id = {} if rank is None else {"rank_id": str(rank)}
+            servers.setdefault(RANKS[n][0], []).append(legacy_device(n) | rank_id)
+        entries = [{"server_id": name, "device": each} for name, each in servers.items()]
+        return {"group_id": "2", "server_count": str(len(entries)), "server_list": entries}
+
+    controller = {"group_id": "0", "server_count": "1", "server_list": [{"server_ip": "127.1.1.1"}]}
+    groups = map(group, instances or [[(2, 2), (3, 3)], [(1, 1), (0, 0)]])
+    return {"version": "1.0", "status": "completed", "server_group_list": [controller, *groups]}
+
+
 DIALECTS = {"1.0": v10, "1.2": v12, "2.0": v20, "legacy-cloud": cloud, "legacy-lab": lab}
 RANKS = [("server0", 0), ("server0", 1), ("server1", 0), ("server1", 1)]
 GONE = object()
@@ -91,6 +107,38 @@ def faults(text, strict=False):
     with pytest.raises(RankTableError) as caught:
         parse(text, strict=strict)
     return [str(fault) for fault in caught.value.faults]
+
+
+@pytest.mark.parametrize(
+    "instances",
+    [
+        [],  # rank ids that count through the whole table
+        [[(1, 1), (0, 0)], [(2, 0), (3, 1)]],  # each group counts from 0
+        [[(1, 1), (0, 0), (2, 0), (3, 1)]],  # each server does
+        [[(0, 0)], [(2, 1), (1, 0), (3, 2)]],  # two instances share a server
+        [[(n, None) for n in range(4)]],
+    ],
+)
+def test_a_global_table_is_one_job_of_all_its_devices(instances):
+    table = parse(json.dumps(global_table(*instances)))
+    assert (table.format, ranks_of(table)) == ("global", RANKS)
+    assert any("order of the file" in each.message for each in table.warnings) == bool(instances)
+
+
+def test_a_global_table_has_super_pods_and_faults_by_group():
+    table, group = global_table(), "server_group_list[1]"
+    pods = [{"super_pod_id": "p", "server_list": [{"server_id": "server1"}]}]
+    with_pods = parse(json.dumps(edited(table, f"{group}.super_pod_list", pods)))
+    assert [each.super_pod_id for each in with_pods.ranks] == [None, None, "p", "p"]
+    assert "HCCL itself does not read" in faults(json.dumps(table), strict=True)[0]
+    for path, value, words in [
+        ("status", "initializing", "has not finished"),
+        (f"{group}.server_count", "2", "is 2, but there is 1"),
+        (f"{group}.server_list[0].server_id", "server0", "repeats"),
+        (f"{group}.server_list[0].device[0].rank_id", "7", "no device has rank 2"),
+        ("server_group_list", table["server_group_list"][:1], "has no server with a device"),
+    ]:
+        assert words in faults(json.dumps(edited(table, path, value)))[0]
 
 
 @pytest.mark.parametrize("name", DIALECTS)
@@ -152,7 +200,7 @@ def test_an_unambiguous_deviation_is_a_warning_unless_strict(text):
     assert faults(text, strict=True) == list(map(str, table.warnings))
 
 
-@pytest.mark.parametrize("make", DIALECTS.values())
+@pytest.mark.parametrize("make", [*DIALECTS.values(), global_table])
 def test_no_value_in_any_place_crashes_the_reader(make):
     for path in paths_in(make()):
         for value in (GONE, None, [], [1], {}, "", "-1", 1.5, 1e999, 10**30, "９", "\ud800"):  # noqa: RUF001

@@ -344,7 +344,8 @@ def rank_table(folder):
         ranks = ranktable.parse(data).ranks
         assert ranks and [each.rank for each in ranks] == list(range(len(ranks)))
 
-    yield Parser([forms.JSON.dump(make()) for make in tables.DIALECTS.values()], read, forms.JSON)
+    makers = *tables.DIALECTS.values(), tables.global_table
+    yield Parser([forms.JSON.dump(make()) for make in makers], read, forms.JSON)
 
 
 def _diagnose_with(victim, folder, data):
