@@ -39,6 +39,7 @@ nav:
           - diagnosis.md
           - slowdown.md
           - hangs.md
+          - other-tools.md
           - traces.md
       - With other software:
           - pytorch.md

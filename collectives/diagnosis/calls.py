@@ -65,10 +65,11 @@ class Call(NamedTuple):
         """Return the fields of a `Finding` that identify this call."""
         record, dump = self.record, self.dump
         zero_ns = dump.process.started_ns or int(dump.operations["arrival"][0])
+        onset_s = (int(record["arrival"]) - zero_ns) * 1e-9
         return {
             "group": dump.groups[record["group"]].name if record["group"] >= 0 else None,
             "operation": self.name,
-            "onset_s": (int(record["arrival"]) - zero_ns) * 1e-9,
+            "onset_s": onset_s if onset_s or self.progress is None else None,
             "onset_step": int(record["step"]) if record["step"] >= 0 else None,
             "onset_sequence": int(record["sequence"]) if record["sequence"] >= 0 else None,
         }

@@ -79,7 +79,11 @@ def _missing_rank(timeline: Timeline, waits: Waits, rank: int) -> _Blame:
     dump, latest = timeline.dumps.get(rank), _latest(timeline, rank)
     first = min(waiters, key=lambda call: (call.collective_id is None, call.entered_ns))
     next_step = None
-    if reason in (Reason.BEHIND, Reason.NOT_STARTED):
+    if reason is Reason.BEHIND and timeline.is_from_logs:
+        first = waits.stands[rank]
+        state, what = f"timed out in {first.title}", f"timed out in {first}, while others went on. "
+        what += "It made different calls than they did, or its device has failed"
+    elif reason in (Reason.BEHIND, Reason.NOT_STARTED):
         first, next_step = waits.stands[rank], _DEVICE_STEP.format(rank)
         verb = "finished" if reason is Reason.BEHIND else "started"
         state = f"never {verb} {first.title}"
@@ -106,7 +110,8 @@ def _missing_rank(timeline: Timeline, waits: Waits, rank: int) -> _Blame:
     if site := call_site(first):
         sentences.append(f"rank {first.rank} made that call in {site}")
     sentences.append(f"{who} waited{f' {seconds(lost_s)}' if lost_s else ''} for {whom}")
-    if ending := "left no dump" if dump is None else plain(dump.exit_reason):
+    silence = "logged no timeout" if timeline.is_from_logs else "left no dump"
+    if ending := silence if dump is None else plain(dump.exit_reason):
         sentences.append(f"rank {rank} {ending}")
     elif dump is not None and dump.is_cut_short:
         sentences.append(f"the dump of rank {rank} is truncated")
@@ -116,6 +121,7 @@ def _missing_rank(timeline: Timeline, waits: Waits, rank: int) -> _Blame:
         kind="missing_rank",
         rank=rank,
         summary=" ".join(map(sentence, sentences)),
+        cause="exception" if timeline.is_from_logs and dump and ending else None,
         next_step=next_step,
         lost_s=lost_s,
         **first.fields(),
@@ -202,7 +208,7 @@ def _stalled_operation(waits: Waits) -> _Blame:
 def _waited_s(calls: list[Call]) -> float | None:
     """The Flight Recorder does not show how long an unfinished call has waited."""
     timed = [x for x in calls if x.progress is None or x.record["status"] != Status.OPEN]
-    return max((call.waited_s for call in timed), default=None)
+    return max((x.waited_s for x in timed if x.waited_s or x.progress is None), default=None)
 
 
 def _victim_lines(layers: list[Edges]) -> Iterator[str]:
@@ -257,7 +263,8 @@ def _rank_states(timeline: Timeline, calls: dict[int, Call | None]) -> list[str]
         elif (progress := timeline.progress.get(rank)) is None:
             states[rank] = "started no operation"
         else:
-            states[rank] = "no unfinished operation" if progress.is_whole else "no record"
+            is_idle = progress.is_whole or bool(progress.entered)
+            states[rank] = "no unfinished operation" if is_idle else "no record"
     lines = [f"{who}: {state}" for state, who in ranks_by_value(states).items()]
     return _limited(lines, "state")
 

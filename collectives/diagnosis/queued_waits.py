@@ -50,6 +50,7 @@ class _Search:
         self._unblocked = frozenset(range(timeline.size if self._queues else 0)) - {*self._queues}
         self._idle = frozenset(rank for rank in self._unblocked if self._is_whole(rank))
         self._unknown = self._unblocked - self._idle
+        self._crashed = frozenset(rank for rank in self._idle if timeline.dumps[rank].exit_reason)
 
         self._collectives: dict[tuple[str, int], _Collective] = defaultdict(_Collective)
         for rank, queue in self._queues.items():
@@ -163,7 +164,7 @@ class _Search:
     def _unseen_members(self, call: Call) -> frozenset[int]:
         """If the group's members are not listed, return the ranks that may be missing from it."""
         is_unlisted = call.progress is not None and call.group_name in call.progress.unlisted
-        return (self._unknown or self._idle) if is_unlisted else frozenset()
+        return (self._crashed or self._unknown or self._idle) if is_unlisted else frozenset()
 
     def _settle_roots(self) -> None:
         """Keep the roots that a rank waits for, and add those that are only likely."""
@@ -179,7 +180,7 @@ class _Search:
         elif any(call.record["status"] == Status.MISMATCH for call in waits.stands.values()):
             return
         else:
-            is_likely = len(self._unknown) <= self._timeline.size / 2
+            is_likely = len(suspects) < len(self._queues) or len(self._unknown) == 1
         waits.roots |= dict.fromkeys(suspects if is_likely else (), Reason.UNKNOWN)
         if not waits.roots:
             self._explain_stalls()

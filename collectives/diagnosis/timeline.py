@@ -148,6 +148,7 @@ class Timeline:
         can_show_hangs: False for profiler output, which can start and stop in any operation.
         has_end_times: False if the reader had to infer when operations ended.
         has_all_ranks: False if the source records only some ranks on purpose.
+        is_from_logs: Only the ranks that logged a timeout or an error have a dump.
         is_too_short: There are too few steps to decide whether a rank is slow.
         other_processes: The dumps of the ranks' other processes, such as children.
         notes: What is missing or was ignored.
@@ -159,6 +160,7 @@ class Timeline:
     can_show_hangs: bool = True
     has_end_times: bool = True
     has_all_ranks: bool = True
+    is_from_logs: bool = False
     is_too_short: bool = False
     other_processes: list[Dump] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -92,8 +92,9 @@ def diagnose(*paths: str | os.PathLike[str]) -> Diagnosis:
 
     Args:
         *paths: Files, or folders to search recursively. They may hold hixl dumps, PyTorch Flight
-            Recorder dumps or profiler traces, Ascend profiler output, DeepXTrace logs, Parquet
-            operation tables, or wait matrices in JSON, CSV or npy. Files may be gzipped.
+            Recorder dumps or profiler traces, Ascend profiler output, NCCL Inspector logs, logs of
+            NCCL or HCCL timeouts, DeepXTrace logs, Parquet operation tables, or wait matrices in
+            JSON, CSV or npy. Files may be gzipped.
 
     Returns:
         The diagnosis. Its `findings` are empty if no problem was found.
@@ -181,7 +182,12 @@ def _missing_data_notes(timeline: Timeline) -> list[str]:
     missing = set(range(timeline.size)) - timeline.dumps.keys()
     cut = [rank for rank, dump in timeline.dumps.items() if dump.is_cut_short]
     notes = []
-    if missing and timeline.has_all_ranks:
+    if timeline.is_from_logs:
+        notes.append(
+            "a log shows only the ranks that timed out before the job was ended, and may not show "
+            "the highest ranks; the Flight Recorder shows all"
+        )
+    elif missing and timeline.has_all_ranks:
         notes.append(
             f"there is no file for {name_ranks(missing)} (the job has {timeline.size} ranks)"
         )

@@ -54,6 +54,7 @@ from kvpool.pool.replay import read_trace, replay
 from kvpool.serving import Cluster
 from kvpool.serving.text import Bytes
 from tests.collectives import test_ranktable as tables
+from tests.collectives.diagnosis import nccl_job, test_job_logs, test_profiler_files
 from tests.collectives.diagnosis import test_sources as sources
 from tests.fuzz import forms, links
 from tests.fuzz.forms import Parser
@@ -376,6 +377,30 @@ def foreign_dump(make, form, folder):
     yield Parser([victim.read_bytes()], partial(_diagnose_with, victim, folder), form)
 
 
+def hung_nccl_job(folder):
+    job = nccl_job.Job(stages=2, replicas=1, num_steps=1).run({1: 3})
+    victim = job.write(folder, is_batched=True) / "trace_0"
+    yield Parser([victim.read_bytes()], partial(_diagnose_with, victim, folder), forms.JSON)
+
+
+def job_log(folder):
+    logs = test_job_logs
+    nccl = logs.timeout(0) + logs.timeout(3, 1, "PG 2", sizes=(1, 2)) + logs.signal(1, 9, 6)
+    samples = [nccl.encode(), (logs.hccl(0) + logs.hccl(2)).encode()]
+    yield Parser(samples, partial(_diagnose_with, folder / "job.log", folder))
+
+
+def inspector_log(folder):
+    victim = test_profiler_files.write_inspector_logs(folder) / "host-pid50.log"
+    sample = b"".join(victim.read_bytes().splitlines(keepends=True)[:20])
+    yield Parser([sample], partial(_diagnose_with, victim, folder), forms.JSON_LINES)
+
+
+def ascend_database(folder):
+    test_profiler_files.framework_database(victim := folder / "rank0.db", 0, range(9), range(1, 10))
+    yield Parser([victim.read_bytes()], partial(_diagnose_with, victim, folder))
+
+
 def wait_matrix(names, form, folder):
     samples = [sources.FORMS[name] for name in names]
     yield Parser(samples, partial(_diagnose_with, folder / "waits", folder), form)
@@ -461,6 +486,10 @@ PARSERS = {
     "flight recorder pickle": (30, partial(foreign_dump, sources.flight_recorder, forms.PICKLE)),
     "profiler": (30, partial(foreign_dump, sources.profiler, forms.JSON)),
     "ascend": (30, partial(foreign_dump, sources.ascend, forms.JSON)),
+    "hung NCCL job": (30, hung_nccl_job),
+    "job log": (60, job_log),
+    "inspector log": (20, inspector_log),
+    "ascend database": (30, ascend_database),
     "matrix table": (200, partial(wait_matrix, _TABLES, None)),
     "matrix json": (100, partial(wait_matrix, ["json", "phases"], forms.JSON)),
     "matrix log": (60, partial(wait_matrix, ["log"], None)),

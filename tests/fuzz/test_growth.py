@@ -29,6 +29,7 @@ from kvpool import prefix_keys
 from kvpool.paged.blocks import BlockAllocator
 from kvpool.pool.replay import read_trace, replay
 from kvpool.serving.bodies import Chat
+from tests.collectives.diagnosis import test_job_logs
 from tests.collectives.diagnosis import test_sources as sources
 from tests.fuzz import forms
 from tests.fuzz.budget import budget
@@ -73,6 +74,10 @@ def ascend_ranks(n, folder):
     for rank in range(n):
         (folder / f"rank{rank}.json").write_text(json.dumps(sources.ascend(rank, [1], [2])))
     return partial(load, [folder])
+
+
+def raw_trace(document):
+    return json.dumps(document).replace("nccl:all_reduce", 'a"b')
 
 
 def ascend_name(n):
@@ -154,6 +159,9 @@ CASES = {
     "ascend": (300, foreign(sources.ascend)),
     "ascend, by ranks": (60, ascend_ranks),
     "ascend name of underscores": (1000, file(diagnose, ascend_name)),
+    "job log": (100, file(diagnose, lambda n: "".join(map(test_job_logs.timeout, range(n))))),
+    "job log's line": (1000, file(refusal(diagnose), lambda n: "[rank0]: a.b" * n + "rank " * n)),
+    "raw trace": (300, foreign(sources.profiler, raw_trace)),
     "matrix log": (20, file(diagnose, lambda n: sources.log("Dispatch", sources.MATRIX) * n)),
     "matrix npy": (20, file(diagnose, lambda n: sources.npy([sources.MATRIX] * n))),
     "matrix row of digits": (1000, file(refusal(diagnose), lambda n: "[" + "1" * n)),

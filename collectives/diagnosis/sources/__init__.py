@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,12 @@ from typing import Any
 from collectives.diagnosis.matrices import WaitMatrices
 from collectives.diagnosis.sources import (
     ascend,
+    ascend_database,
     flight_recorder,
     hixl_dumps,
+    job_logs,
     matrices,
+    nccl_inspector,
     operation_tables,
     profiler,
 )
@@ -28,9 +32,10 @@ from hixl.errors import UsageError
 from hixl.trace.dumps import MAGIC, decode
 
 _MAX_NOTED_FILES = 5
+_BINARY = (MAGIC, operation_tables.MAGIC, ascend_database.MAGIC)
 _MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError)
 
-_Join = Callable[[list[Any]], Timeline]
+_Join = Callable[[list[Any]], Timeline | str]  # the text says why logs show nothing
 
 
 def load(paths: Sequence[Path]) -> tuple[list[Timeline | WaitMatrices], list[str]]:
@@ -48,7 +53,7 @@ def load(paths: Sequence[Path]) -> tuple[list[Timeline | WaitMatrices], list[str
     numbers, find_once = distinguishing_numbers(files), cache(find_in)
     for path, is_named in files.items():
         try:
-            join, part = _read(File(path, numbers.get(path), find_once, _check_start))
+            contents = _read_all(File(path, numbers.get(path), find_once, _check_start))
         except IrrelevantFileError as error:
             irrelevant.append(f"{path}: {error}")
         except UsageError as error:
@@ -56,18 +61,39 @@ def load(paths: Sequence[Path]) -> tuple[list[Timeline | WaitMatrices], list[str
                 raise UsageError(plain(f"{path}: {error}", 2000)) from None
             errors.append(f"{path}: {error}")
         else:
-            (inputs if join is None else parts[join]).append(part)
-    if not inputs and not parts:
+            for join, part in contents:
+                (inputs if join is None else parts[join]).append(part)
+    joined = {join: join(each) for join, each in parts.items()}
+    if flight_recorder.join in joined and isinstance(joined.get(job_logs.join), Timeline):
+        joined[job_logs.join] = "the Flight Recorder dumps show more"
+    errors += [f"the logs: {each}" for each in joined.values() if isinstance(each, str)]
+    inputs[:0] = [each for each in joined.values() if isinstance(each, Timeline)]
+    if not inputs:
         folders = ", ".join(map(str, paths))
         raise UsageError(plain([*errors, *irrelevant, f"{folders}: there are no files"][0], 2000))
     notes = [plain(f"skipped {why}", 2000) for why in errors[:_MAX_NOTED_FILES]]
     if (more := len(errors) - len(notes)) > 0:
         notes.append(f"skipped {count(more, 'more file')}")
-    return [*(join(each) for join, each in parts.items()), *inputs], notes
+    return inputs, notes
+
+
+def _read_all(file: File) -> list[tuple[_Join | None, Any]]:
+    """A job's log can hold both timeouts and DeepXTrace's matrices."""
+    if file.data.startswith(_BINARY) or not job_logs.recognises(file):
+        try:
+            return [_read(file)]
+        except UsageError:
+            if not job_logs.may_belong(file):
+                raise
+    contents: list[tuple[_Join | None, Any]] = [(job_logs.join, job_logs.read(file))]
+    if "[Diagnose]" in file.text:
+        with suppress(UsageError):
+            contents.append((None, matrices.read_table(file)))
+    return contents
 
 
 def _check_start(file: File) -> None:
-    if not file.data.startswith(operation_tables.MAGIC):
+    if not file.data.startswith(_BINARY):
         matrices.check_start(file)
 
 
@@ -77,17 +103,26 @@ def _read(file: File) -> tuple[_Join | None, Any]:
         return hixl_dumps.timeline_of, decode(file.data)
     if file.data.startswith(operation_tables.MAGIC):
         return None, operation_tables.read(file)
+    if file.data.startswith(ascend_database.MAGIC):
+        return ascend.join, _checked(ascend.SOURCE, ascend.read_database, file)
     if not file.is_structured:
         return None, matrices.read_table(file)
+    if nccl_inspector.recognises(file):
+        return nccl_inspector.join, _checked(nccl_inspector.SOURCE, nccl_inspector.read, file)
+    profiler.mend(file)
     for reader in (flight_recorder, profiler, ascend):
         if reader.recognises(file.document):
-            try:
-                return reader.join, reader.read(file)
-            except UsageError:
-                raise
-            except _MALFORMED as error:
-                raise UsageError(f"damaged {reader.SOURCE}: {_describe_damage(error)}") from None
+            return reader.join, _checked(reader.SOURCE, reader.read, file)
     return None, matrices.read_document(file)
+
+
+def _checked(source: str, read: Callable[[File], Any], file: File) -> Any:
+    try:
+        return read(file)
+    except UsageError:
+        raise
+    except _MALFORMED as error:
+        raise UsageError(f"damaged {source}: {_describe_damage(error)}") from None
 
 
 def _describe_damage(error: Exception) -> str:

@@ -1,10 +1,11 @@
-"""Read the Ascend profiler's `communication.json`. Only start and elapsed times are reliable."""
+"""Read the Ascend profiler's `communication.json` or SQLite files. Only times are reliable."""
 
 import re
 from contextlib import suppress
 from typing import Any
 
-from collectives.diagnosis.sources.builder import DumpBuilder, timeline_of
+from collectives.diagnosis.sources.ascend_database import Operator, Table, read_table, step_number
+from collectives.diagnosis.sources.builder import DumpBuilder, kind_of, timeline_of
 from collectives.diagnosis.sources.files import File, IrrelevantFileError
 from collectives.diagnosis.timeline import Timeline
 from hixl.errors import UsageError
@@ -16,6 +17,9 @@ SOURCE = "Ascend communication file"
 _TIMES = "Communication Time Info"
 _OPERATOR = re.compile(r"(?:hcom_)?([^@]{0,200}?)_++\d++_(\d{1,15})(?:_\d++)?@(.*)")
 _METADATA_KEYS = {"parallel_group_info", "distributed_args", "ENV_VARIABLES", "rank_id"}
+_FORMS = ("JSON", "CommAnalyzerTime", "COMMUNICATION_OP")
+
+_Part = tuple[str, Dump]  # the form, and its content
 
 
 def recognises(document: Any) -> bool:
@@ -26,41 +30,55 @@ def recognises(document: Any) -> bool:
     return is_steps or bool(_METADATA_KEYS & document.keys())
 
 
-def read(file: File) -> Dump:
-    operators = [
-        (step, section, key, operator[_TIMES])
-        for step, sections in file.document.items()
-        if not _METADATA_KEYS & file.document.keys()
-        for section in ("collective", "p2p")
-        for key, operator in sections.get(section, {}).items()
-        if _TIMES in operator and not key.startswith("Total")
-    ]
-    if not operators:
-        raise IrrelevantFileError("this Ascend profiler file has no times; use communication.json")
-    builder = DumpBuilder(*_rank_and_world_size(file))
-    for step, section, key, times in operators:
-        if file.is_cut_short and "Elapse Time(ms)" not in times:
-            continue
-        arrival_ns = round(1e3 * float(times["Start Timestamp(us)"]))
-        name, sequence, group = (
-            match.groups() if (match := _OPERATOR.fullmatch(key)) else (key, -1, "")
-        )
-        is_shared = section == "collective" or name.lower() == "batchsendrecv"
-        builder.add(
-            *(name, arrival_ns, arrival_ns + round(1e6 * float(times["Elapse Time(ms)"]))),
-            kind=Kind.COLLECTIVE if section == "collective" else Kind.SEND,
-            group=builder.group(group) if is_shared else -1,
-            sequence=int(sequence),
-            step=int(number[0]) if (number := re.search(r"\d{1,9}", step)) else -1,
-        )
-    return builder.finish(file.is_cut_short)
+def read(file: File) -> _Part:
+    operators = []
+    for step, sections in () if _METADATA_KEYS & file.document.keys() else file.document.items():
+        for key, operator in (sections.get("collective", {}) | sections.get("p2p", {})).items():
+            times = operator.get(_TIMES)
+            if times is None or key.startswith("Total"):
+                continue
+            if "Elapse Time(ms)" in times or not file.is_cut_short:
+                start_ns = round(1e3 * float(times["Start Timestamp(us)"]))
+                end_ns = start_ns + round(1e6 * float(times["Elapse Time(ms)"]))
+                operators.append(Operator(key, start_ns, end_ns, step_number(step)))
+    return _convert(file, Table("JSON", operators, None))
 
 
-def join(dumps: list[Dump]) -> Timeline:
+def read_database(file: File) -> _Part:
+    return _convert(file, read_table(file.data))
+
+
+def join(parts: list[_Part]) -> Timeline:
+    """One run is often stored in several forms. Use the form that has most ranks."""
+    ranks = {x: {dump.process.rank for form, dump in parts if form == x} for x in _FORMS}
+    best = max(_FORMS, key=lambda form: len(ranks[form]))
+    dumps = [dump for form, dump in parts if form == best]
+    if best != "JSON":  # the framework's file repeats the table in CANN's file
+        dumps = [*{(x.process.rank, *x.operations["arrival"][:1]): x for x in dumps}.values()]
     return timeline_of(SOURCE, dumps, can_show_hangs=False)
 
 
-def _rank_and_world_size(file: File) -> tuple[int, int]:
+def _convert(file: File, table: Table) -> _Part:
+    if not table.operators:
+        raise IrrelevantFileError("this Ascend profiler file has no times; use communication.json")
+    builder = DumpBuilder(*_rank_and_world_size(file, table.rank))
+    for key, start_ns, end_ns, step in table.operators:
+        name, sequence, group = (
+            match.groups() if (match := _OPERATOR.fullmatch(key)) else (key, -1, "")
+        )
+        is_collective = kind_of(name.partition("@")[0]) is Kind.COLLECTIVE
+        is_shared = is_collective or name.lower() == "batchsendrecv"
+        builder.add(
+            *(name, start_ns, end_ns),
+            kind=Kind.COLLECTIVE if is_collective else Kind.SEND,
+            group=builder.group(group) if is_shared else -1,
+            sequence=int(sequence),
+            step=step,
+        )
+    return table.name, builder.finish(file.is_cut_short)
+
+
+def _rank_and_world_size(file: File, known: int | None) -> tuple[int, int]:
     """Look in the metadata files in the file's folder and its parent, and then at the path."""
     rank, size = None, 0
     for folder in file.path.absolute().parents[:2]:
@@ -72,5 +90,6 @@ def _rank_and_world_size(file: File) -> tuple[int, int]:
         if len(infos) == 1 and (number := re.search(r"_(\d+)\.", infos[0].name)):
             rank = int(number[1])
         if rank is not None:
-            return rank, size
-    return file.rank_in_path(), size
+            break
+    rank = rank if known is None else known
+    return file.rank_in_path() if rank is None else rank, size

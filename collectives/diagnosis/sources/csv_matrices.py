@@ -4,7 +4,6 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
@@ -27,8 +26,11 @@ class Table(NamedTuple):
 
 def check_start(lines: Iterable[str]) -> None:
     """Refuse a matrix that is too large, from its first lines."""
-    with suppress(csv.Error):
-        _check_width(list(islice(read_rows(lines), _FIRST_ROWS)))
+    try:
+        rows = list(islice(read_rows(lines), _FIRST_ROWS))
+    except (csv.Error, UsageError):  # the file may be of another kind
+        return
+    _check_width(rows)
 
 
 def read(lines: Iterable[str], may_be_cut: bool) -> Table:
@@ -45,7 +47,7 @@ def read(lines: Iterable[str], may_be_cut: bool) -> Table:
     if _is_numeric_heading(body, width):
         heading, *body = body
     titles = [heading.text(column) for column in range(len(heading.values))] if heading else []
-    if len(titles) == width - 1 and titles[0]:  # R and aligned text have no corner cell
+    if titles and len(titles) == width - 1 and titles[0]:  # R and aligned text have no corner cell
         titles.insert(0, "")
     titles += [""] * (width - len(titles))
 

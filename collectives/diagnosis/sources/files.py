@@ -23,7 +23,7 @@ MAX_FILE_BYTES = 2 * GiB  # after decompression
 MAX_FILES = 100_000
 UNKNOWN_KIND = (
     "the file is not a hixl dump, a DeepXTrace log, a wait matrix, a Flight Recorder dump, a "
-    "PyTorch profiler trace or an Ascend communication.json"
+    "PyTorch profiler trace, Ascend profiler output, an NCCL Inspector log or a log of a timeout"
 )
 
 _START_BYTES = MiB
@@ -136,13 +136,17 @@ class File:
         return io.TextIOWrapper(io.BytesIO(self.data), json.detect_encoding(self.data), "replace")
 
     @property
+    def is_pickle(self) -> bool:
+        return bool(_PICKLE.match(self.data))
+
+    @property
     def is_structured(self) -> bool:
-        return bool(_PICKLE.match(self.data) or _JSON.match(self.start))
+        return self.is_pickle or bool(_JSON.match(self.start))
 
     @cached_property
     def document(self) -> Any:
         """The parsed JSON or pickle. For a truncated file, the part before the cut."""
-        if _PICKLE.match(self.data):
+        if self.is_pickle:
             # Imported here, so that `pickle` is loaded only when a file needs it.
             from collectives.diagnosis.sources.pickles import load_plain_data
 

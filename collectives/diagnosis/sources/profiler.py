@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from collectives.diagnosis.sources import kineto_text
 from collectives.diagnosis.sources.builder import DumpBuilder, kind_of, timeline_of
 from collectives.diagnosis.sources.files import File
 from collectives.diagnosis.timeline import Timeline, indices_by_key
@@ -20,10 +21,25 @@ SOURCE = "profiler trace"
 _KERNEL = re.compile(r"[nr]ccl\w*?Kernel_([A-Za-z]+)")
 _ANNOTATION = re.compile(r"(?:gloo|hccl|mpi|ucc|xccl|hixl):(\w+)")
 _STEP = re.compile(r"ProfilerStep#(\d{1,9})$")
+_USEFUL = re.compile("|".join(each.pattern for each in (_KERNEL, _ANNOTATION, _STEP)))
 
 
 def recognises(document: Any) -> bool:
     return isinstance(document, dict) and "traceEvents" in document
+
+
+def mend(file: File) -> None:
+    """If the file is a trace but is not valid JSON, give it a document of its useful events."""
+    if file.is_pickle or '"traceEvents"' not in file.start:
+        return
+    try:
+        file.document  # noqa: B018
+    except UsageError:
+        document, is_whole = kineto_text.recover(file.text, _USEFUL)
+        if not document["traceEvents"]:
+            raise
+        file.document = document
+        file.is_cut_short |= not is_whole
 
 
 def read(file: File) -> Dump:

@@ -290,6 +290,7 @@ def test_a_truncated_matrix_gives_a_partial_answer(tmp_path, form, lost):
         (b"#DIV/0!,6,7\n8,1,9\n5,6,7\n", "line 1: '#DIV/0!' is not a number"),
         (b"5,6,7\n8,9\n5,6,7\n1,2,3\n", "line 2 has 2 cells"),
         (b"5,6,7\n8,1,9\n", "2 rows of 3"),
+        (b"5\n6\n7\n", "2 to 4,096 columns, not 1"),
         (b"12;13;1.234\n16;17;18\n11;12;13\n", "thousands or decimals"),
         (b"1,234;5\n6;7\n", "thousands or decimals"),
         (npy(np.zeros(3)), "not a matrix"),
