@@ -9,6 +9,7 @@ import numpy as np
 from hixl.base.arrays import Array
 from hixl.base.closable import Closable
 from hixl.base.settings import Settings, parse_seconds
+from hixl.errors import PeerLostError
 from kvpool.keys import as_keys, as_version
 from kvpool.paged.cache import PagedCache
 from kvpool.pool import messages
@@ -215,8 +216,15 @@ class Client(Closable):
             PeerLostError: No pool is running at the address, or it cannot reach its directory.
             HixlError: The pool cannot delete a file of its disk tier.
         """
-        requests = (messages.Remove(joined) for _, joined in split_batch(as_keys(keys)))
-        return [was_held for each in requests for was_held in self._connect().call(each)]
+        were_held, failure = [], None
+        for _, joined in split_batch(as_keys(keys)):
+            try:
+                were_held += self._connect().call(messages.Remove(joined))
+            except PeerLostError as error:  # the later keys can still be removed on this host
+                failure = str(error)
+        if failure is not None:
+            raise PeerLostError(failure)
+        return were_held
 
     def invalidate(self, version: str | int) -> int:
         """Like `remove`, for all values that were put with one version.

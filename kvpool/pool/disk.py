@@ -18,11 +18,9 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from typing import BinaryIO
-
-import msgspec
 
 from hixl.base.arrays import Array
 from hixl.base.segment import round_up
@@ -32,12 +30,12 @@ from kvpool.pool.index import Entry, Index
 FORMAT_VERSION = 1
 
 _FORMAT = "hixl-pool-disk {}\n"
-_COUNTS = "removals.json"
 _CHECKSUM = struct.Struct("<I")
 _FILE_NAME = re.compile(r"([0-9a-f]{32})-([0-9a-f]{16})")
 _DRAFT_NAME = re.compile(r"draft-[0-9a-f]{16}")
 _FILE_UNIT = 4096  # file sizes are rounded up to this, as most file systems do
 _WARN_EVERY_S = 60.0
+_MAX_TRIES = 8  # of one write, with an eviction after each
 _FULL = errno.ENOSPC, errno.EDQUOT
 
 _log = logging.getLogger("hixl")
@@ -52,6 +50,7 @@ class Disk:
         self.folder, self._on_changed = folder, on_changed
         self._undeleted: set[str] = set()  # files that have left the index, but not the folder
         self._unsynced: set[str] = set()  # subfolders with deletions
+        self._is_eviction_useless = False  # until a write succeeds
         self._sync_lock = threading.Lock()
         self._touched: deque[Sequence[bytes]] = deque()
         self._lock, self._warned_at = threading.Lock(), -_WARN_EVERY_S
@@ -67,7 +66,7 @@ class Disk:
         Returns False after a failure. That is only logged, because the value is still in memory.
         """
         stored = Entry(entry.key, entry.nbytes, 0, entry.version)
-        while True:
+        for num_tries in count(1):
             with self._lock:
                 if not self._make_room(_footprint(stored)):
                     return True
@@ -77,17 +76,18 @@ class Disk:
             except OSError as error:
                 with self._lock:
                     self.used_bytes -= _footprint(stored)
-                    if error.errno in _FULL and self._evict_from_full_disk(_footprint(stored)):
+                    if error.errno in _FULL and self._evict_from_full_disk(stored, num_tries):
                         continue
                 self._warn(f"cannot write to {self.folder}: {error.strerror}")
-                return False
+                break
+        return False
 
     def read(self, stored: Entry, out: Array) -> bool:
         """Read a value into `out`, or return False. Only a damaged file is deleted."""
         try:
             with open(self._path(stored), "rb") as file:
-                checksum, count = file.read(_CHECKSUM.size), file.readinto(out.data)
-            if count == stored.nbytes and checksum == _checksum(stored, out):
+                checksum, nbytes = file.read(_CHECKSUM.size), file.readinto(out.data)
+            if nbytes == stored.nbytes and checksum == _checksum(stored, out):
                 return True
             problem, is_lost = "is damaged", True
         except OSError as error:
@@ -136,27 +136,6 @@ class Disk:
             problem = f"cannot delete from {self.folder}: {error.strerror}"
             raise HixlError(f"{problem}; a pool that opens it later may serve the values") from None
 
-    def read_counts(self) -> dict[str, int]:
-        """Return what `write_counts` has stored. Losing that only makes a pool remove more."""
-        try:
-            return msgspec.json.decode((self.folder / _COUNTS).read_bytes(), type=dict[str, int])
-        except FileNotFoundError:
-            return {}
-        except OSError as error:
-            raise UsageError(f"cannot read {self.folder / _COUNTS}: {error.strerror}") from None
-        except ValueError:
-            self._warn(f"{self.folder / _COUNTS} is damaged, and is ignored")
-            return {}
-
-    def write_counts(self, counts: dict[str, int]) -> bool:
-        """Store which removals of other hosts are applied. Returns False if that has failed."""
-        with suppress(OSError, HixlError):
-            self.sync_deletions()
-            (draft := self.folder / f"{_COUNTS}.draft").write_bytes(msgspec.json.encode(counts))
-            draft.replace(self.folder / _COUNTS)
-            return True
-        return False
-
     def close(self) -> None:
         self._lock_file.close()
 
@@ -198,10 +177,16 @@ class Disk:
                 os.replace(draft, path)
                 self._undeleted.discard(path)
                 self._add(stored)
+                self._is_eviction_useless = False
             unless_renamed.pop_all()
 
-    def _evict_from_full_disk(self, nbytes: int) -> bool:
+    def _evict_from_full_disk(self, stored: Entry, num_tries: int) -> bool:
         """The file system is full before the tier is. Returns False if evicting cannot help."""
+        nbytes = _footprint(stored)
+        if num_tries > _MAX_TRIES:  # a snapshot or a backup's hard links may keep deleted files
+            self._is_eviction_useless = True
+        if self._is_eviction_useless:
+            return False
         with suppress(OSError):
             status = os.statvfs(self.folder)
             if nbytes > self.used_bytes + status.f_bavail * status.f_frsize:

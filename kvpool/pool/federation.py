@@ -178,11 +178,13 @@ class Federation:
     ) -> PinnedForPeer | rpc.Blocking:
         peer.limit_silence(TTL_S)
         counts = self.removals.counts
-        hold = self._tiers.pin(split_keys(request.keys), peer.name)
+        keys, has_lease = split_keys(request.keys), self.removals.has_lease
+        hold = self._tiers.pin(keys, peer.name) if has_lease else Hold.of_misses(peer.name, keys)
         self._holds.add(peer, request.hold, hold)
 
         def describe() -> PinnedForPeer:
-            self._tiers.load_from_disk(hold)
+            if has_lease:
+                self._tiers.load_from_disk(hold)
             return PinnedForPeer(
                 self._region.descriptor,
                 pack([entry.offset if entry else ABSENT for entry in hold.entries]),

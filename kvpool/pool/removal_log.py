@@ -24,8 +24,8 @@ class RemovalLog:
     `counts` is replaced and never changed, so any thread may read it.
     """
 
-    def __init__(self, counts: Counts) -> None:
-        self.counts = counts
+    def __init__(self) -> None:
+        self.counts: Counts = {}
         self._kept: OrderedDict[tuple[str, int], LoggedRemoval] = OrderedDict()
         self._nbytes = 0
 
@@ -49,6 +49,9 @@ class RemovalLog:
     def skip_to(self, counts: Counts) -> None:
         """Count these removals as applied."""
         self.counts = merged(self.counts, counts)
+
+    def all(self) -> list[LoggedRemoval]:
+        return list(self._kept.values())
 
     def since(self, counts: Counts) -> list[LoggedRemoval]:
         """Return the removals that a pool with `counts` can apply next, as far as they are kept."""

@@ -33,6 +33,7 @@ from kvpool.pool.directory import (
     lease_clock_s,
 )
 from kvpool.pool.messages import Counts, Listing, LoggedRemoval
+from kvpool.pool.removal_file import RemovalFile
 from kvpool.pool.removal_log import RemovalLog, ahead, combined
 from kvpool.pool.store import Removal
 from kvpool.pool.tiers import Tiers
@@ -50,8 +51,10 @@ class RemovalSync:
     def __init__(self, tiers: Tiers, connect: Callable[[str], rpc.Connection]) -> None:
         self.is_failing = False  # whether the last try to renew the lease has failed
         self._tiers, self._connect = tiers, connect
-        self._saved_counts = tiers.disk.read_counts() if tiers.disk else {}
-        self._removals = RemovalLog(self._saved_counts)
+        self._removals = RemovalLog()
+        self._file = None if tiers.disk is None else RemovalFile(tiers.disk.folder)
+        if self._file is not None:
+            self._file.read_into(self._removals)
         self._unfinished: list[Removal] = []  # of other pools; their values are hidden already
         self._lease_end = -math.inf
         self._has_warned = self._is_disk_closed = False
@@ -94,7 +97,7 @@ class RemovalSync:
             raise PeerLostError(f"other pools may still serve the values: {error}") from None
         finally:
             found = self._tiers.finish_removal(removal)
-            self._save_counts()
+            self._save_log()
         return found
 
     def close(self) -> None:
@@ -158,15 +161,21 @@ class RemovalSync:
         with self._deleting:
             while self._unfinished and not self._is_disk_closed:
                 self._tiers.finish_removal(self._unfinished.pop(0))
-        self._save_counts()
+        self._save_log()
 
-    def _save_counts(self) -> None:
-        """Record on the disk which removals its files are free of, for the next pool there."""
-        disk, counts = self._tiers.disk, self.counts
-        if disk is not None and counts != self._saved_counts and not self._tiers.store.removals:
-            with self._deleting:
-                if not self._is_disk_closed and disk.write_counts(counts):
-                    self._saved_counts = counts
+    def _save_log(self) -> None:
+        """This waits for a moment with no running removal, so that all their files are gone."""
+        disk, file, store = self._tiers.disk, self._file, self._tiers.store
+        if disk is None or file is None or file.counts == self.counts or store.removals:
+            return
+        with self._deleting, suppress(OSError, HixlError):  # the next renewal tries again
+            with self._lock:
+                if self._is_disk_closed or store.removals:
+                    return
+                log, counts = self._removals, self.counts
+                unsaved = log.all() if file.needs_rewrite else log.since(file.counts)
+            disk.sync_deletions()
+            file.write(counts, unsaved)
 
     # Renewing the lease.
 
@@ -199,11 +208,12 @@ class RemovalSync:
             if not is_up_to_date:
                 raise
         else:
-            if not is_up_to_date and listing.age_s < LEASE_S:
-                _sleep_until(lease_clock_s() + LEASE_S - listing.age_s)
-                asked_at, listing = lease_clock_s(), self._check_in()
-                if listing.age_s < LEASE_S:
+            give_up_at = asked_at + 2 * LEASE_S
+            while not is_up_to_date and listing.age_s < LEASE_S:
+                if asked_at > give_up_at:
                     raise HixlError("the directory keeps restarting")
+                _sleep_until(lease_clock_s() + min(_RENEW_EVERY_S, LEASE_S - listing.age_s))
+                asked_at, listing = lease_clock_s(), self._check_in()
             self._catch_up(listing)
         self._lease_end = asked_at + LEASE_S
 

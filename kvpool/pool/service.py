@@ -27,6 +27,8 @@ from kvpool.pool.removal_sync import RemovalSync
 from kvpool.pool.store import Hold, Removal
 from kvpool.pool.tiers import GROWTH_BYTES, Tiers
 
+_REMOVAL_WAIT_S = 30.0  # after this, a put goes ahead, and the removal takes its values too
+
 
 class Service:
     def __init__(
@@ -52,7 +54,7 @@ class Service:
                 messages.Lookup: lambda client, request: 0,
                 messages.Contains: lambda client, request: [False] * len(split_keys(request.keys)),
                 messages.Pin: self._miss_all,
-                messages.Reserve: self._reserve,  # it waits too, or catching up might undo it
+                messages.Reserve: self._reserve_nothing,
             }
             for kind, otherwise in without_lease.items():
                 self.handlers[kind] = partial(
@@ -99,8 +101,11 @@ class Service:
         return self._describe_pins(hold)
 
     def _miss_all(self, client: rpc.Connection, request: messages.Pin) -> bytes:
-        keys = split_keys(request.keys)
-        return self._describe_pins(Hold(client.name, keys, [None] * len(keys)))
+        return self._describe_pins(Hold.of_misses(client.name, split_keys(request.keys)))
+
+    def _reserve_nothing(self, client: rpc.Connection, request: messages.Reserve) -> bytes:
+        self._holds.add(client, request.hold, Hold.of_misses(client.name, []))
+        return pack([ABSENT] * len(split_keys(request.keys)))
 
     def _reserve(self, client: rpc.Connection, request: messages.Reserve) -> bytes | rpc.Blocking:
         store, keys = self._tiers.store, split_keys(request.keys)
@@ -112,25 +117,37 @@ class Service:
                 raise UsageError(
                     f"a value of {nbytes} bytes cannot fit a pool of {store.capacity_bytes}"
                 )
-        owner = self.clients.get(client, client.name)
+        removals = store.removals_against(keys, request.version) if store.removals else []
+        if not removals and self._tiers.growth_for(sum(sizes)) <= GROWTH_BYTES:
+            return self._make_drafts(client, request, keys, sizes, store.reserve)
+
+        def reserve_slowly() -> bytes:
+            store.wait_for(removals, _REMOVAL_WAIT_S)
+            return self._make_drafts(client, request, keys, sizes, self._tiers.reserve)
+
+        return rpc.Blocking(reserve_slowly)
+
+    def _make_drafts(
+        self,
+        client: rpc.Connection,
+        request: messages.Reserve,
+        keys: list[bytes],
+        sizes: list[int],
+        reserve: Callable[[Hold, list[tuple[int, int, bytes]]], None],
+    ) -> bytes:
+        store, owner = self._tiers.store, self.clients.get(client, client.name)
         hold = self._holds.add(client, request.hold, store.hold(keys, owner, is_use=False))
         offsets = [PRESENT if entry else ABSENT for entry in hold.entries]
-        wanted = [(at, sizes[at], request.version) for at in hold.missing()]
-
-        def reserve(make_drafts: Callable[[Hold, list[tuple[int, int, bytes]]], None]) -> bytes:
-            make_drafts(hold, wanted)
-            if wanted and not hold.drafts and (holders := list(store.holders(hold).items())):
-                self._holds.release(client, request.hold)
-                listed = ", ".join(f"{who} holds {format_bytes(n)}" for who, n in holders[:8])
-                room = f"{wanted[0][1]} bytes in the pool's {format_bytes(store.capacity_bytes)}"
-                raise PoolFullError(f"no room for {room}: {listed}")
-            for position, draft in hold.drafts.items():
-                offsets[position] = draft.offset
-            return pack(offsets)
-
-        if wanted and self._tiers.growth_for(sum(sizes)) > GROWTH_BYTES:
-            return rpc.Blocking(partial(reserve, self._tiers.reserve))
-        return reserve(store.reserve)
+        missing = hold.missing()
+        reserve(hold, [(at, sizes[at], request.version) for at in missing])
+        if missing and not hold.drafts and (holders := list(store.holders(hold).items())):
+            self._holds.release(client, request.hold)
+            listed = ", ".join(f"{who} holds {format_bytes(n)}" for who, n in holders[:8])
+            room = f"{sizes[missing[0]]} bytes in the pool's {format_bytes(store.capacity_bytes)}"
+            raise PoolFullError(f"no room for {room}: {listed}")
+        for position, draft in hold.drafts.items():
+            offsets[position] = draft.offset
+        return pack(offsets)
 
     def _commit(self, client: rpc.Connection, request: messages.Commit) -> rpc.Blocking | None:
         hold = self._holds.get(client, request.hold)

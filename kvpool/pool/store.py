@@ -5,12 +5,14 @@ other keys it can reserve *drafts*: memory for new values, which others see only
 Releasing the hold unpins the values, and frees the drafts that were not committed.
 
 A *removal* takes time, and puts and gets go on meanwhile. From its beginning, it hides the values
-that it matches. A hold that was being filled at any time during the removal commits none of them.
+that it matches. A hold that was being filled at any time during the removal commits none of them,
+so a new put of such a value should wait for the removal.
 """
 
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from itertools import starmap
 from typing import NamedTuple, TypeVar
 
 from hixl.base.segment import round_up
@@ -42,6 +44,10 @@ class Hold:
         self.drafts: dict[int, Entry] = {}  # by position
         self.removals: list[Removal] = []  # that ran while it was being filled
 
+    @classmethod
+    def of_misses(cls, owner: str, keys: Sequence[bytes]) -> "Hold":
+        return cls(owner, keys, [None] * len(keys))
+
     def is_removed(self, entry: Entry) -> bool:
         return _matches_any(self.removals, entry)
 
@@ -70,6 +76,7 @@ class Store:
         self._filling: set[Hold] = set()
         self._interned: dict[object, object] = {}  # equal sizes and versions are stored once
         self._lock = threading.Lock()
+        self._removal_ended = threading.Condition(self._lock)
 
     def hold(self, keys: Sequence[bytes], owner: str, is_use: bool) -> Hold:
         """Pin the values. A hold that is not a use is a put's, so filling begins at once."""
@@ -142,6 +149,17 @@ class Store:
         """Call this when no tier has the removal's values any more."""
         with self._lock:
             self.removals = tuple(each for each in self.removals if each is not removal)
+            self._removal_ended.notify_all()
+
+    def removals_against(self, keys: Sequence[bytes], version: bytes) -> list[Removal]:
+        """Return the running removals that would undo a put of the keys."""
+        values = [(key, version) for key in keys]
+        values += [(it.key, it.version) for it in filter(None, map(self.index.entries.get, keys))]
+        return [each for each in self.removals if any(starmap(each.matches, values))]
+
+    def wait_for(self, removals: list[Removal], timeout_s: float) -> None:
+        with self._lock:
+            self._removal_ended.wait_for(lambda: set(removals).isdisjoint(self.removals), timeout_s)
 
     def remove(self, keys: Iterable[bytes]) -> list[bytes]:
         """Returns the keys that were found. A pinned value is freed only when it is unpinned."""

@@ -1,3 +1,4 @@
+import errno
 import os
 import shutil
 import subprocess
@@ -104,6 +105,16 @@ def test_a_full_disk_evicts_but_not_for_a_value_that_cannot_fit(tmp_path, start_
     assert "No space left" in warning and stats["disk_used_bytes"] == 7 * 4096
     server.run("pool.close(); pool = start()")
     assert server(f"get(kvpool.connect(pool.address), {KEYS})") == [False] * 13 + [True] * 7
+
+
+def test_a_full_disk_is_not_emptied_if_deleting_frees_nothing(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with Pool(MiB, disk=tmp_path / "d", disk_bytes=MiB) as pool:
+        put(client := connect(pool.address), KEYS)
+        monkeypatch.setattr(os, "replace", refuse)
+        assert put(client, list("abcd")) == [True] * 4 and pool.stats()["disk_values"] == 12
 
 
 @pytest.mark.parametrize("then", ["put", "close"])

@@ -7,12 +7,13 @@ import shutil
 import subprocess
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
+import redis
 
 import hixl
 from hixl.base.units import KiB, MiB
@@ -138,7 +139,7 @@ def test_a_pool_that_was_down_applies_the_removals_to_its_disk(
     eventually(lambda: get(other, KEYS) == AFTER)
 
     put_all(other)  # the next pool in this folder must not apply the removals to these too
-    eventually((tmp_path / "d/removals.json").exists)
+    eventually((tmp_path / "d/removals.jsonl").exists)
     process.kill(), process.wait()
     _, other = start_remote(**on_disk(tmp_path))
     eventually(lambda: get(other, KEYS) == [True] * 3)
@@ -180,7 +181,8 @@ def test_without_a_directory_pools_serve_their_own_values_but_cannot_remove(loca
     directory.kill()
     time.sleep(1.5 * LEASE_S)
     assert get(local, KEYS) == [True] * 3
-    error = caught(local.remove, ["removed"])
+    error = caught(local.remove, [*map(str, range(5000)), "removed"])
+    assert get(local, KEYS) == [False, True, True]
     assert isinstance(error, hixl.PeerLostError) and "other pools may still serve" in str(error)
 
 
@@ -216,16 +218,62 @@ def test_a_pool_that_is_cut_off_serves_nothing_until_it_has_caught_up(
     ip(cut)
     first("remove_two(client)")
     assert second("get(client, KEYS), client.lookup(KEYS)") == ([False] * 3, 0)
+    assert second("put(client, ['new'])") == [False]
     ip(repair)
     eventually(lambda: any(second("get(client, KEYS)")), timeout_s=60)
     assert second("get(client, KEYS)") == AFTER
 
 
-def test_the_counts_of_format_1_are_read(tmp_path):
+@pytest.mark.parametrize("damage", [b"", b'{"counts":{"cut sh'])
+def test_the_removals_in_a_folder_of_format_1_reach_a_pool_that_missed_them(tmp_path, damage):
     shutil.copytree(Path(__file__).with_name("fixtures") / "removals-1", tmp_path / "d")
-    with Pool(MiB, listen=ANY, **on_disk(tmp_path)) as pool:
-        assert get(connect(pool.address), KEYS) == AFTER
-        assert list(pool._parts[1]._federation.removals.counts.values()) == [2]
+    with (tmp_path / "d/removals.jsonl").open("ab") as file:
+        file.write(damage)
+    with Pool(MiB, **on_disk(tmp_path, "stale")) as pool:
+        put_all(connect(pool.address))
+    with Pool(MiB, listen=ANY, **on_disk(tmp_path)) as first:
+        options = {"listen": ANY, "directory": first.network_address}
+        with Pool(MiB, **options, **on_disk(tmp_path, "stale")) as second:
+            assert get(connect(second.address), KEYS) == AFTER
+            assert second.stats()["disk_hits"] == 1
+
+
+@pytest.mark.parametrize("directory", ["redis"], indirect=True)
+def test_the_first_get_of_a_restarted_pool_waits_for_its_lease(directory, tmp_path):
+    with Pool(MiB, **on_disk(tmp_path)) as pool:
+        put_all(connect(pool.address))
+    with redis.from_url(directory.where) as server:
+        eventually(lambda: is_answered(server.ping))
+    with Pool(MiB, listen=ANY, directory=directory.where, **on_disk(tmp_path)) as pool:
+        assert get(connect(pool.address), KEYS) == [True] * 3
+
+
+def is_answered(ping):
+    with suppress(redis.ConnectionError):
+        return ping()
+    return False
+
+
+def test_a_pool_without_a_lease_gives_other_pools_nothing(local, start_remote):
+    process, other = start_remote()
+    put_all(other)
+    eventually(lambda: local.lookup(KEYS) == 3)
+    process.run("kvpool.pool.removal_sync.RemovalSync.has_lease = False")
+    assert get(local, KEYS) == [False] * 3
+
+
+def test_a_put_that_begins_during_a_removal_is_kept(monkeypatch):
+    with Pool(MiB) as pool, ThreadPoolExecutor() as threads:
+        client, other, puts = connect(pool.address), connect(pool.address), []
+        put(client, ["a"], version=1)
+
+        def start_put():
+            puts.append(threads.submit(put, other, ["a"], version=1))
+            wait(puts, 0.3)
+
+        after_first_call(monkeypatch, Store, "remove", start_put)
+        client.invalidate(1)
+        assert puts[0].result() == get(client, ["a"]) == [True]
 
 
 @pytest.mark.slow
