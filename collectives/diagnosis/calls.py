@@ -1,16 +1,19 @@
 """One rank's record of one operation, as the checks for hangs and mismatches use it."""
 
 from collections import Counter
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from collectives.diagnosis.progress import Frame, Progress
 from collectives.diagnosis.timeline import GroupKey, describe_group, group_key
-from hixl.base.phrases import plain
+from hixl.base.phrases import count, name_ranks, plain
 from hixl.trace.dumps import Dump
 from hixl.trace.records import Kind
 
 MAX_EVIDENCE_LINES = 12
 MAX_CALLS = 64  # that are examined for each rank
+
+_MAX_RANKS_TEXT = 60
 
 
 class Call(NamedTuple):
@@ -93,6 +96,13 @@ class Call(NamedTuple):
         if record["step"] >= 0:
             text += f" in step {record['step']}"
         return text
+
+
+def some_ranks(ranks: Collection[int]) -> str:
+    """Name the ranks. If that is too long to read, give their number and the first few."""
+    if len(text := name_ranks(ranks)) <= _MAX_RANKS_TEXT:
+        return text
+    return f"{count(len(ranks), 'rank')} ({', '.join(map(str, sorted(ranks)[:4]))}, ...)"
 
 
 def minority_ranks(choices: dict[int, Any]) -> list[int]:

@@ -1,21 +1,20 @@
 """Find hangs: blame the roots of the wait-for graph, or the ranks of a cycle in it."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
-from collectives.diagnosis.calls import MAX_EVIDENCE_LINES, Call, minority_ranks
+from collectives.diagnosis.calls import Call, minority_ranks, some_ranks
 from collectives.diagnosis.findings import Finding
+from collectives.diagnosis.hang_evidence import blocked_operations, describe_hang, latest_call
 from collectives.diagnosis.queued_waits import queued_waits
-from collectives.diagnosis.recorded_stacks import call_site, group_stacks
+from collectives.diagnosis.recorded_stacks import call_site
 from collectives.diagnosis.timed_waits import timed_waits
 from collectives.diagnosis.timeline import Timeline
-from collectives.diagnosis.wait_graph import BlockedOperation, WaitForGraph
+from collectives.diagnosis.wait_graph import WaitForGraph
 from collectives.diagnosis.waits import Edges, Reason, Waits
-from hixl.base.phrases import count, name_ranks, plain, ranks_by_value, seconds, sentence
+from hixl.base.phrases import count, plain, seconds, sentence
 from hixl.trace.records import Kind, Status
 
 _MAX_CYCLE_SHOWN = 6
@@ -53,17 +52,7 @@ def find_hangs(
     bystanders = [waits.stands[rank] for rank in sorted(in_mismatch - roots.keys())]
     layers = waits.victims(in_mismatch | roots.keys())
     victims = tuple(sorted(_ranks(layers)))
-    calls = {rank: waits.stands.get(rank) or _latest(timeline, rank) for rank in timeline.dumps}
-    chains = list(_victim_lines(layers))
-    chains = chains if len(chains) > 1 else []  # the summary says as much as one line
-    described = set(victims if chains else ())
-    if waits.roots and (unsure := waits.unknown - roots.keys()):
-        chains.insert(0, f"{name_ranks(unsure)} may be at fault too, but the data does not show it")
-    evidence = (
-        *_limited(chains, "wait"),
-        *_rank_states(timeline, {k: v for k, v in calls.items() if k not in described}),
-        *group_stacks(filter(None, calls.values())),
-    )
+    evidence = describe_hang(timeline, waits, layers, roots)
     findings = [
         replace(each, victims=victims, evidence=(*each.evidence, *evidence)) for each, _ in blamed
     ]
@@ -71,12 +60,12 @@ def find_hangs(
         frozenset({after}): [_call_awaiting(waits, rank, after)] for rank, after in _pairs(cycle)
     }
     first = [in_cycle, {frozenset(roots): bystanders}]
-    return findings, WaitForGraph(tuple(_blocked_operations([*first, *layers])), roots, cycle)
+    return findings, WaitForGraph(tuple(blocked_operations([*first, *layers])), roots, cycle)
 
 
 def _missing_rank(timeline: Timeline, waits: Waits, rank: int) -> _Blame:
     waiters, reason = waits.waiters(rank), waits.roots[rank]
-    dump, latest = timeline.dumps.get(rank), _latest(timeline, rank)
+    dump, latest = timeline.dumps.get(rank), latest_call(timeline, rank)
     first = min(waiters, key=lambda call: (call.collective_id is None, call.entered_ns))
     next_step = None
     if reason is Reason.BEHIND and timeline.is_from_logs:
@@ -104,7 +93,7 @@ def _missing_rank(timeline: Timeline, waits: Waits, rank: int) -> _Blame:
             what = f"is the likely cause: it has no record that matches rank {first.rank}'s {first}"
 
     lost_s = _waited_s(waiters)
-    who = name_ranks({call.rank for call in waiters})
+    who = some_ranks({call.rank for call in waiters})
     sentences = [f"rank {rank} {what}"]
     whom = f"rank {rank}" if first.stack else "it"
     if site := call_site(first):
@@ -168,7 +157,7 @@ def _disconnected_rank(waits: Waits, calls: dict[int, Call]) -> _Blame:
     """Ranks that lost each other were disconnected. Report the one that most ranks lost."""
     lost_by = {rank: {call.rank for call in waits.waiters(rank)} - {rank} for rank in calls}
     rank = max(calls, key=lambda each: (len(lost_by[each]), each))
-    what = f"lost its connection to {name_ranks(lost_by[rank])} in {calls[rank]}"
+    what = f"lost its connection to {some_ranks(lost_by[rank])} in {calls[rank]}"
     finding = Finding(
         kind="missing_rank",
         rank=rank,
@@ -192,12 +181,12 @@ def _stalled_operation(waits: Waits) -> _Blame:
     where = f" in {site}" if (site := call_site(first)) else ""
     why = "no rank is known to be missing, so the network or a device may have failed"
     if unknown:
-        why = f"there is no record from {name_ranks(unknown)}, so the cause may be any of those"
+        why = f"there is no record from {some_ranks(unknown)}, so the cause may be any of those"
     finding = Finding(
         kind="stalled_operation",
         ranks=tuple(sorted(ranks)),
         summary=" ".join(
-            map(sentence, [f"{name_ranks(ranks)} entered {operation}{where} and never left", why])
+            map(sentence, [f"{some_ranks(ranks)} entered {operation}{where} and never left", why])
         ),
         lost_s=_waited_s(calls),
         **first.fields(),
@@ -209,79 +198,6 @@ def _waited_s(calls: list[Call]) -> float | None:
     """The Flight Recorder does not show how long an unfinished call has waited."""
     timed = [x for x in calls if x.progress is None or x.record["status"] != Status.OPEN]
     return max((x.waited_s for x in timed if x.waited_s or x.progress is None), default=None)
-
-
-def _victim_lines(layers: list[Edges]) -> Iterator[str]:
-    """Say who waits for whom. Ranks in the same kind of call and of group share a line."""
-    for layer in layers:
-        alike: dict[object, tuple[set[int], list[Call]]] = defaultdict(lambda: (set(), []))
-        for awaited, calls in layer.items():
-            for key, same in _by_operation(calls).items():
-                first = same[0]
-                kind = first.name, first.purpose or key[0].partition("/")[0].strip("0123456789")
-                alike[kind][0].update(awaited)
-                alike[kind][1].extend(same)
-        for targets, calls in alike.values():
-            first, groups = calls[0], {call.group_name for call in calls}
-            where = str(first)
-            if len(_by_operation(calls)) > 1:
-                names = ", ".join(repr(plain(each, 40)) for each in sorted(groups)[:3])
-                names += f" and {len(groups) - 3:,} more" * (len(groups) > 3)
-                where = f"{plain(first.name)} of group{'s' * (len(groups) > 1)} {names}"
-                where += f" ({first.purpose})" * bool(first.purpose)
-            verb = "waits" if len(calls) == 1 else "wait"
-            yield f"{name_ranks(x.rank for x in calls)} {verb} for {name_ranks(targets)} in {where}"
-
-
-def _by_operation(calls: list[Call]) -> dict[tuple[str, str], list[Call]]:
-    found = defaultdict(list)
-    for call in calls:
-        found[call.group_name, call.title].append(call)
-    return found
-
-
-def _blocked_operations(layers: Iterable[Edges]) -> Iterator[BlockedOperation]:
-    for layer in layers:
-        for awaited, calls in layer.items():
-            for (group, title), same in _by_operation(calls).items():
-                waiters = tuple(sorted(call.rank for call in same))
-                name = same[0].purpose or plain(group, 100)
-                yield BlockedOperation(waiters, tuple(sorted(awaited)), title, name)
-
-
-def _rank_states(timeline: Timeline, calls: dict[int, Call | None]) -> list[str]:
-    """Describe where each rank is, with one line for ranks in the same state."""
-    verbs = {
-        Status.OPEN: "still in",
-        Status.SUCCEEDED: "last finished",
-        Status.TIMED_OUT: "timed out in",
-    }
-    states = {}
-    for rank, call in calls.items():
-        if call is not None:
-            states[rank] = f"{verbs.get(call.record['status'], 'failed in')} {call}"
-        elif (progress := timeline.progress.get(rank)) is None:
-            states[rank] = "started no operation"
-        else:
-            is_idle = progress.is_whole or bool(progress.entered)
-            states[rank] = "no unfinished operation" if is_idle else "no record"
-    lines = [f"{who}: {state}" for state, who in ranks_by_value(states).items()]
-    return _limited(lines, "state")
-
-
-def _limited(lines: list[str], noun: str) -> list[str]:
-    if (more := len(lines) - MAX_EVIDENCE_LINES) > 0:
-        lines[MAX_EVIDENCE_LINES:] = [f"and {count(more, f'more {noun}')}"]
-    return lines
-
-
-def _latest(timeline: Timeline, rank: int) -> Call | None:
-    if (dump := timeline.dumps.get(rank)) is None:
-        return None
-    chosen = np.flatnonzero(dump.operations["kind"] <= Kind.RECV)
-    if not len(chosen):
-        return None
-    return Call(dump, dump.operations[chosen[-1]], timeline.progress.get(rank))
 
 
 def _call_awaiting(waits: Waits, rank: int, awaited: int) -> Call:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+DEFAULT_GROUP = "0"  # as PyTorch names it
 UNNAMED = "collective"  # an operation of which only the number is known
 
 

@@ -96,9 +96,9 @@ class _Search:
             for rank in self._stopped_enqueuing(collective, after_messages_only=True):
                 yield rank, Reason.ABSENT
             if collective.finished and not _HAS_ROOT.match(collective.first.name):
-                # A rank that dies inside a collective leaves some members in it, but only in one.
-                is_alone = len(collective.calls) == 1 and not collective.unknown
-                num_passed.update(dict.fromkeys(collective.calls, 1 + is_alone))
+                # A rank that dies inside a collective leaves many members in it, but only in one.
+                few = len(collective.calls) <= len(collective.finished) and not collective.unknown
+                num_passed.update(dict.fromkeys(collective.calls, 1 + few))
             states = {x: self._timeline.progress[x].has_started for x in collective.standing}
             if True in states.values():
                 yield from ((x, Reason.NOT_STARTED) for x in states if states[x] is False)
@@ -182,17 +182,16 @@ class _Search:
         else:
             is_likely = len(suspects) < len(self._queues) or len(self._unknown) == 1
         waits.roots |= dict.fromkeys(suspects if is_likely else (), Reason.UNKNOWN)
-        if not waits.roots:
-            self._explain_stalls()
+        self._explain_stalls()
 
     def _explain_stalls(self) -> None:
         """If all members stand in one collective, blame those that then enqueued less."""
         waits = self.waits
-        stalled = {call.rank for call in waits.stalled}
+        stalled = {call.rank for call in waits.stalled} & set[int]().union(*waits.others)
         for collective in self._collectives.values():
             for rank in self._stopped_enqueuing(collective, after_messages_only=False):
                 if rank in stalled:
-                    waits.roots[rank] = Reason.ABSENT
+                    waits.roots.setdefault(rank, Reason.ABSENT)
         # A collective that some members finished has not stalled, unless other ranks wait for it.
         awaited = set[int]().union(*waits.blocking)
         waits.stalled = [

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import PurePath
 
-from collectives.diagnosis.calls import Call
+from collectives.diagnosis.calls import Call, some_ranks
 from collectives.diagnosis.findings import Finding
 from collectives.diagnosis.progress import Frame
 from collectives.diagnosis.timeline import Timeline
-from hixl.base.phrases import count, name_ranks, plain
+from hixl.base.phrases import count, plain
 
 _MAX_STACKS, _MAX_FRAMES = 6, 4  # that are shown
 _NOT_THE_PROGRAM = re.compile(
@@ -31,7 +31,7 @@ def group_stacks(calls: Iterable[Call]) -> list[str]:
             ranks[call.stack].append(call.rank)
     ordered = sorted(ranks, key=lambda stack: (len(ranks[stack]), min(ranks[stack])))
     lines = [
-        f"the stack of {name_ranks(ranks[stack])}: {_describe(_own_frames(stack))}"
+        f"the stack of {some_ranks(ranks[stack])}: {_describe(_own_frames(stack))}"
         for stack in ordered[:_MAX_STACKS]
     ]
     if (more := len(ordered) - _MAX_STACKS) > 0:

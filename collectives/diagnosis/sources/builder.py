@@ -24,7 +24,9 @@ class DumpBuilder:
 
     def group(self, name: str, members: tuple[int, ...] = ()) -> int:
         """Return the index of the named group, and add the group if it is new."""
-        return self._groups.setdefault(name, (len(self._groups), Group(name, members)))[0]
+        if name not in self._groups:
+            self._groups[name] = len(self._groups), Group(name, members)
+        return self._groups[name][0]
 
     def add(
         self,
@@ -42,7 +44,8 @@ class DumpBuilder:
         status: Status = Status.SUCCEEDED,
     ) -> None:
         """Add an operation. `size` only distinguishes operations, so it may have any unit."""
-        names = [self._names.setdefault(text, len(self._names)) for text in (name, detail)]
+        known = self._names
+        names = known.setdefault(name, len(known)), known.setdefault(detail, len(known))
         if len(self._names) > MAX_NAMES:
             raise UsageError(f"the file has more than {MAX_NAMES:,} names and shapes of operations")
         times = int(arrival_ns), int(end_ns), int(sequence), size % (1 << 62), 0

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from collectives.diagnosis.calls import MAX_CALLS
-from collectives.diagnosis.progress import Frame, Progress
+from collectives.diagnosis.progress import DEFAULT_GROUP, Frame, Progress
 from collectives.diagnosis.sources.builder import DumpBuilder, kind_of
 from collectives.diagnosis.sources.files import File
 from hixl.trace.dumps import Dump
@@ -57,7 +57,8 @@ def read_entries(file: File) -> Recording:
     builder, progress = DumpBuilder(file.rank_in_path(), size), Progress()
     is_gloo = bool(entries) and entries[0]["profiling_name"].startswith("gloo")
     batches = _batches(entries)
-    counters = _counters(document, [batch[0] for _, batch in batches])
+    examples = {group: batch[0] for group, batch in batches}
+    counters = _counters(document, list(examples.values()))
     operations = list(_operations(batches, counters, is_gloo))
     has_messages, ends_ns, arrivals_ns = {}, dict[str, int](), []
     for entry, state, group, is_finished in operations:
@@ -93,11 +94,14 @@ def read_entries(file: File) -> Recording:
     if unfinished:
         front = _front(operations, unfinished)
         progress.stands_at_ns = arrivals_ns[front]
-        if any(each.get("time_discovered_started_ns") for each in entries) or _is_timed(document):
+        # An operation that follows a skipped receive may be waiting for it.
+        if front == unfinished[0] and _is_timed(document, entries):
             progress.has_started = operations[front].state.get("state") == "started"
     purposes = {name: each.get("desc", "") for name, each in configs.items()}
-    purposes |= {group: [*batch[0]["process_group"], ""][1] for group, batch in batches}
+    purposes |= {name: [*each["process_group"], ""][1] for name, each in examples.items()}
     progress.descriptions = {k: _text(v) for k, v in purposes.items() if v not in _NO_PURPOSE}
+    if not entries or entries[0].get("record_id") == 0:  # the ring has not wrapped
+        progress.entered.setdefault(DEFAULT_GROUP, 0)
     if lacks_entries:
         is_idle = bool(counters) and all(x.enqueued == x.completed for x in counters.values())
         progress.is_whole, progress.entered = is_idle and not unfinished, {}
@@ -163,10 +167,11 @@ def _is_marked(entry: dict[str, Any]) -> bool:
     return entry.get("state") == "completed" or bool(entry.get("retired"))
 
 
-def _is_timed(document: dict[str, Any]) -> bool:
+def _is_timed(document: dict[str, Any], entries: list[dict[str, Any]]) -> bool:
     """Starts are recorded only with `TORCH_NCCL_ENABLE_TIMING=1`."""
     statuses = document.get("pg_status", {}).values()
-    return any(int(each.get("last_started_collective", -1)) > 0 for each in statuses)
+    has_counted = any(int(each.get("last_started_collective", -1)) > 0 for each in statuses)
+    return has_counted or any(each.get("time_discovered_started_ns") for each in entries)
 
 
 def _front(operations: list[_Operation], unfinished: list[int]) -> int:
@@ -211,7 +216,7 @@ def _stack(entry: dict[str, Any]) -> tuple[Frame, ...]:
 
 
 def _text(value: Any) -> str:
-    if not isinstance(value, str | int):
+    if type(value) not in (str, int):
         raise TypeError("a name is not text")
     return str(value)
 
@@ -223,8 +228,8 @@ def _ranks(config: dict[str, Any]) -> tuple[int, ...]:
 
 def _shape(name: str, entry: dict[str, Any]) -> dict[str, Any]:
     """Describe the first input, for operations whose input must be the same on all ranks."""
-    shape = [int(n) for n in [*(entry.get("input_sizes") or ()), ()][0][:_MAX_DIMENSIONS]]
-    dtype = _text([*(entry.get("input_dtypes") or ()), ""][0])
     if name not in _SAME_SHAPE_ON_ALL_RANKS:
         return {}
-    return {"size": math.prod(shape), "detail": f"{math.prod(shape)} x {dtype}" if dtype else ""}
+    size = math.prod(map(int, (entry.get("input_sizes") or [()])[0][:_MAX_DIMENSIONS]))
+    dtype = _text((entry.get("input_dtypes") or [""])[0])
+    return {"size": size, "detail": f"{size} x {dtype}" if dtype else ""}

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives.diagnosis.progress import UNNAMED
+from collectives.diagnosis.progress import DEFAULT_GROUP, UNNAMED
 from collectives.diagnosis.sources.builder import timeline_of
 from collectives.diagnosis.sources.collective_tables import by_group, mark_mismatches
 from collectives.diagnosis.sources.files import File
@@ -19,8 +19,6 @@ from hixl.base.phrases import name_ranks
 from hixl.trace.records import OPERATION, Kind, Status
 
 SOURCE = "Flight Recorder dump"
-
-_DEFAULT_GROUP = "0"
 
 
 def recognises(document: Any) -> bool:
@@ -66,8 +64,8 @@ def _merge_member_lists(timeline: Timeline, recordings: list[Recording]) -> None
         for group in dump.groups:
             seen[group.name].add(rank)
             listed[group.name] = max(listed.get(group.name, ()), group.members, key=len)
-    if _DEFAULT_GROUP in seen:
-        seen[_DEFAULT_GROUP].update(range(timeline.size))
+    if DEFAULT_GROUP in seen:
+        seen[DEFAULT_GROUP].update(range(timeline.size))
     members = {name: tuple(sorted({*listed[name], *ranks})) for name, ranks in seen.items()}
     unlisted = frozenset(name for name in seen if not listed[name])
     for dump, progress, *_ in recordings:
@@ -93,10 +91,12 @@ def _apply_counters(recordings: list[Recording]) -> None:
             enqueued, completed = counters[group.name]
             finished = max(completed, progress.finished.get(group.name, 0))
             progress.finished[group.name] = finished
+            is_own = is_open & (every["group"] == index)
+            every["status"][is_own & (every["sequence"] <= finished)] = Status.SUCCEEDED
             if not progress.is_whole:
                 continue
             progress.entered[group.name] = max(enqueued, progress.entered.get(group.name, -1))
-            oldest = every["sequence"][is_open & (every["group"] == index)]
+            oldest = every["sequence"][is_own & (every["sequence"] > finished)]
             if finished + 1 < oldest.min(initial=min(enqueued, 1 << 62) + 1):
                 overwritten.append((index, finished + 1))
         if overwritten:  # the rank enqueued more operations ahead than its ring holds

@@ -6,7 +6,7 @@ A log names no group's members, and says nothing about most ranks that did not t
 from collections import Counter, defaultdict
 from typing import Any
 
-from collectives.diagnosis.progress import UNNAMED, Progress
+from collectives.diagnosis.progress import DEFAULT_GROUP, UNNAMED, Progress
 from collectives.diagnosis.sources import log_lines
 from collectives.diagnosis.sources.builder import DumpBuilder, kind_of, timeline_of
 from collectives.diagnosis.sources.collective_tables import mark_mismatches
@@ -19,7 +19,6 @@ from hixl.trace.records import MAX_RANKS, Kind, Status
 
 SOURCE = "job log"
 
-_DEFAULT_GROUP = "0"
 _USUAL_TIMEOUT_S = 600
 _YEAR_NS = 366 * 86_400 * 10**9  # added to all times, so that none is negative
 _MAX_HEARTBEATS = 5
@@ -64,11 +63,11 @@ def join(logs: list[Log]) -> Timeline | str:
     exceptions = {k: v for log in logs for k, v in log.exceptions.items()}
     members = {name: _members(each) for name, each in by_group.items()}
     size = 1 + max(known.union(*members.values(), *(log.ranks for log in logs)))
-    members[_DEFAULT_GROUP] = tuple(range(size))
+    members[DEFAULT_GROUP] = tuple(range(size))
     unlisted = frozenset(
         name
         for name, each in by_group.items()
-        if name != _DEFAULT_GROUP and len(members[name]) != max(x.group_size for x in each.values())
+        if name != DEFAULT_GROUP and len(members[name]) != max(x.group_size for x in each.values())
     )
     own: dict[int, dict[str, Timeout]] = {rank: {} for rank in sorted(known | exceptions.keys())}
     for name, reports in by_group.items():
@@ -104,7 +103,7 @@ def _with_ranks(logs: list[Log], notes: list[str]) -> list[Timeout]:
                 each.rank = log.processes[each.pid][1]
             elif each.rank is None and each.pid in anywhere and len(anywhere[each.pid]) == 1:
                 each.rank = min(anywhere[each.pid])
-            elif each.rank is None and each.group == _DEFAULT_GROUP:
+            elif each.rank is None and each.group == DEFAULT_GROUP:
                 each.rank = each.rank_in_group
     every = [each for log in logs for each in log.timeouts]
     found = [each for each in every if each.rank is not None]
@@ -181,11 +180,11 @@ def _dump(
         if kind is Kind.COLLECTIVE:
             progress.finished[name] = (each.sequence or 0) - 1
         progress.descriptions[name], progress.stacks[arrival_ns] = each.purpose, tuple(each.stack)
-    if counters is not None and _DEFAULT_GROUP not in timeouts:
+    if counters is not None and DEFAULT_GROUP not in timeouts:
         enqueued, completed = (max(each, 0) for each in counters)
-        progress.entered[_DEFAULT_GROUP], progress.finished[_DEFAULT_GROUP] = enqueued, completed
+        progress.entered[DEFAULT_GROUP], progress.finished[DEFAULT_GROUP] = enqueued, completed
         if enqueued > completed:
-            group = builder.group(_DEFAULT_GROUP, members[_DEFAULT_GROUP])
+            group = builder.group(DEFAULT_GROUP, members[DEFAULT_GROUP])
             at_ns = 2 * _YEAR_NS  # after the rank's own timeouts
             builder.add(UNNAMED, at_ns, 0, group=group, sequence=completed + 1, status=Status.OPEN)
     dump = builder.finish(is_cut_short=False)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from collectives.diagnosis.progress import Frame
+from collectives.diagnosis.progress import DEFAULT_GROUP, Frame
 from hixl.errors import UsageError
 from hixl.trace.records import MAX_RANKS
 
@@ -162,10 +162,10 @@ class _Parser:
 
     def _read_group(self, line: str, rank: int | None, match: re.Match[str]) -> None:
         number, name, purpose, own = match.groups()
-        is_default = purpose == "default_pg" or (name or number) == "0"
+        is_default = purpose == "default_pg" or (name or number) == DEFAULT_GROUP
         if work := _FAILED_WORK.search(line):
             if timeout := self._latest.get((rank, _rank(own), int(work[1]))):
-                timeout.group = "0" if is_default else name or number
+                timeout.group = DEFAULT_GROUP if is_default else name or number
                 timeout.is_group_unique = is_default or name is not None
                 timeout.purpose = "" if is_default or purpose == "undefined" else purpose or ""
         elif is_default and (work := _COUNTERS.search(line)):

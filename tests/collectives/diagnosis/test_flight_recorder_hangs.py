@@ -87,6 +87,35 @@ def test_of_the_ranks_in_a_stalled_operation_the_one_that_enqueued_less_is_blame
     assert culprits(Job().run({6: 22}, {6: 20}).write(tmp_path)) == missing(6)
 
 
+def test_two_faults_of_different_kinds(tmp_path):
+    assert culprits(Job().run({6: 22, 4: 20}, {6: 20}).write(tmp_path)) == missing(4, 6)
+
+
+def test_a_coalesced_collective_that_is_never_marked_does_not_hide_a_rank(tmp_path):
+    job = Job().run({4: 20}).write(tmp_path, only_active=True)
+    document = Job().run({4: 20}).document(4)
+    stale = next(x for x in document["entries"] if x["process_group"][1] == "TENSOR")
+    document["entries"] = [stale | {"state": "scheduled", "retired": False}]
+    (job / "trace_4").write_text(json.dumps(document))
+    assert diagnose(tmp_path).verdict.startswith("Rank 4 never entered all_reduce number 10")
+
+
+def test_a_gloo_rank_that_never_made_a_call_is_found_after_the_timeout(tmp_path):
+    for rank in range(4):
+        document = flight_recorder(rank, [1] * (rank != 2), [2] * (rank != 2))
+        for entry in document["entries"]:
+            entry |= {"profiling_name": "gloo:barrier", "state": "scheduled", "retired": True}
+        (tmp_path / f"trace_{rank}").write_text(json.dumps(document))
+    assert culprits(tmp_path) == missing(2)
+
+
+def test_long_lists_of_ranks_are_shortened(tmp_path):
+    job = Job(stages=1, replicas=40, num_steps=1).run({0: 8})
+    (finding,) = diagnose(job.write(tmp_path, only_active=True)).findings
+    assert any(x.startswith("39 ranks (2, 4, 6, 8, ...) wait for rank 0") for x in finding.evidence)
+    assert len(finding.victims) == 79
+
+
 def test_a_receive_that_was_posted_early_does_not_hide_a_rank_that_stopped(tmp_path):
     job = Job().run({4: 20})
     for rank in range(job.size):
