@@ -203,7 +203,7 @@ class Coordinator:
         self._exited.add(exited.rank)
         if exited.is_secondary and exited.rank in self._crashed:
             reason = f"{self._lost[exited.rank].reason}, and then did not exit"
-            exited = replace(exited, status=1, how=reason, is_secondary=False)
+            exited = replace(exited, status=1, reason=reason, is_secondary=False)
         is_secondary = exited.is_secondary or exited.rank in self._causes
         launchers = [party for party in self._connections if party < 0]
         self._notify(launchers, replace(exited, is_secondary=is_secondary))
