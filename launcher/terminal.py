@@ -8,10 +8,10 @@ from rich.text import Text
 
 from collectives.diagnosis import Diagnosis
 from collectives.diagnosis.charts import TRANSIT, HeatMap, shade
-from collectives.diagnosis.verdict import pictures_of
+from collectives.diagnosis.verdict import has_slowed_down, pictures_of
 from hixl.base.phrases import count, plain
 
-_MAX_FINDINGS = 10
+_MAX_FINDINGS, _MAX_CHANGES = 10, 20
 _GLYPHS = "·░▒▓█"
 
 
@@ -20,16 +20,27 @@ def render(found: Diagnosis, width: int) -> RenderableType:
 
 
 def _lines(found: Diagnosis, width: int) -> Iterator[RenderableType]:
-    yield Text(found.verdict, "bold red" if found.findings else "bold green")
+    is_bad = found.findings or has_slowed_down(found)
+    yield Text(found.verdict, "bold red" if is_bad else "bold green")
     for note in found.notes:
         yield Text(f"Partial answer: {plain(note, 2000)}.", "yellow")
     for number, finding in enumerate(found.findings[:_MAX_FINDINGS], 1):
-        summary = "" if finding.summary == found.verdict else f": {finding.summary}"
+        summary = "" if found.verdict.startswith(finding.summary) else f": {finding.summary}"
         yield Text.assemble(f"\n{number}. ", (finding.kind, "bold"), summary)
         for line in finding.evidence:
             yield Text(f"   - {line}")
     if (more := len(found.findings) - _MAX_FINDINGS) > 0:
         yield Text(f"\nAnd {count(more, 'more finding')}, which --json lists.")
+    if found.changes:
+        yield Text("\nChanges since the baseline", "bold")
+        yield from (Text(f"   - {each.summary}") for each in found.changes[:_MAX_CHANGES])
+        if (more := len(found.changes) - _MAX_CHANGES) > 0:
+            yield Text(f"   - And {count(more, 'more change')}, which --json lists.")
+    if found.findings and found.slowdown is not None:
+        yield Text(
+            f"\nSlowdown: {found.slowdown:.2f}, against the same work spread evenly over the ranks "
+            "and steps."
+        )
     is_of_links = any(each.kind in ("slow_link", "slow_receiver") for each in found.findings)
     for heat_map in pictures_of(found).heat_maps:
         is_wanted = heat_map.title != TRANSIT or is_of_links

@@ -71,6 +71,11 @@ class Finding:
     onset_sequence: int | None = None
 
 
+def identity_of(finding: Finding) -> tuple[object, ...]:
+    """Return what two findings of the same problem have in common."""
+    return finding.kind, finding.rank, finding.stage, finding.src, finding.dst
+
+
 def worst_first(findings: list[Finding]) -> list[Finding]:
     """Sort the findings, and keep only the worst for each kind and rank, stage or link."""
     ordered = sorted(
@@ -80,5 +85,5 @@ def worst_first(findings: list[Finding]) -> list[Finding]:
     )
     distinct: dict[tuple[object, ...], Finding] = {}
     for each in ordered:
-        distinct.setdefault((each.kind, each.rank, each.stage, each.src, each.dst), each)
+        distinct.setdefault(identity_of(each), each)
     return list(distinct.values())

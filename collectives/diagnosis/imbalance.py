@@ -71,7 +71,7 @@ def find_heavy_stages(
         return
     is_light = ~replay.is_of(rank for stage in heavy for rank in stages[stage])
     works_s = [own_s[replay.is_of(ranks)].sum() / len(ranks) for ranks in stages]
-    works = ", ".join(seconds(each / np.median(typical.num_steps)) for each in works_s[:32])
+    works = ", ".join(seconds(each / np.median(replay.num_steps)) for each in works_s[:32])
     surplus = loads.mean(axis=1) - 1
     for stage in heavy:
         part = float(surplus[stage] / surplus[heavy].sum())
@@ -132,7 +132,7 @@ def _find_pauses(
         f"{name_ranks(ranks)} pause at different times, typically for "
         f"{seconds(np.median(lengths_s))}, and the other ranks wait each time"
     )
-    every = np.median((typical.num_steps / counts.clip(1))[counts > 0])
+    every = np.median((replay.num_steps / counts.clip(1))[counts > 0])
     evidence = (
         f"there were {count(len(lengths_s), 'pause')}, of up to {seconds(lengths_s.max())}; "
         f"a rank pauses about once in {count(max(1, round(every)), 'step')}",

@@ -19,10 +19,11 @@ from hixl.trace.records import Kind
 
 _END = np.dtype([("operation", "i4"), ("next", "i4"), ("share", "f4")])  # as in `bind_replay.cpp`
 _MIN_OPERATIONS = 4
-_MIN_STEPS_TO_SKIP_ONE = 5
+_MIN_STEPS_TO_SKIP = 5
+_MAX_START_UP_STEPS, _START_UP_RATIO = 10, 2  # the ratio is to the longest later step
 _CLOCK_BLOCK = 256  # clocks drift, so their offset is estimated again after so many operations
 _MAX_ERROR = 0.2  # of the replay of the recorded durations
-_MAX_UNMATCHED = 0.5  # of the time
+_MAX_UNMATCHED = 0.5  # of the time that ranks are blocked
 
 
 class Replay:
@@ -36,9 +37,11 @@ class Replay:
         bounds: For each trace, where its operations begin in the arrays. Then their length.
         rows: The index of the operation's rank in `traces`.
         own_s: The own time before the operation.
+        blocked_s: How long the rank was blocked during the operation.
         transfer_s: The transfer time. Negative if the rank left before the last arrival.
         meetings: The index of one operation of the meeting, the same for all of them.
         spans_s: For each trace, how long its window really took.
+        num_steps: For each trace, the number of steps in its window.
     """
 
     def __init__(self, timeline: Timeline) -> None:
@@ -50,12 +53,14 @@ class Replay:
         self.rows = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
         self._row_of = {trace.rank: row for row, trace in enumerate(self.traces)}
         self.own_s = self.gather(lambda trace: trace.own_s, np.float32)
+        self.blocked_s = self.gather(lambda trace: trace.blocked_s, np.float32)
         self.transfer_s = self.gather(lambda trace: trace.duration_s, np.float32)
         self.meetings = np.arange(len(self.rows), dtype=np.int32)
         self._is_awaited = np.ones(len(self.rows), bool)
         for grid in grids:
             self._add_meetings(grid)
         self.spans_s = np.array([_span_s(*each) for each in self.windows.items()])
+        self.num_steps = np.array([_count_steps(*each) for each in self.windows.items()])
 
     def gather(self, values_of: Callable[[RankTrace], Array], dtype: type) -> Array:
         """Join an array of each trace, which has an entry for each of its operations."""
@@ -87,8 +92,7 @@ class Replay:
             return False
         is_alone = np.bincount(self.meetings)[self.meetings] == 1
         has_peers = self.gather(lambda trace: trace.operations["kind"] <= Kind.RECV, bool)
-        blocked_s = self.gather(lambda trace: trace.blocked_s, np.float32)
-        if blocked_s[is_alone & has_peers].sum() > _MAX_UNMATCHED * blocked_s.sum():
+        if self.blocked_s[is_alone & has_peers].sum() > _MAX_UNMATCHED * self.blocked_s.sum():
             return False
         least_s, most_s = self.spans_s.min(), self.spans_s.max()
         return bool((1 - _MAX_ERROR) * least_s <= self.recorded_s <= (1 + _MAX_ERROR) * most_s)
@@ -147,9 +151,7 @@ class Replay:
 def _windows(timeline: Timeline, grids: list[Grid]) -> dict[RankTrace, slice]:
     starts, stops = {}, {}
     for trace in timeline.traces.values():
-        skips_step = trace.num_steps >= _MIN_STEPS_TO_SKIP_ONE
-        starts[trace] = int(np.searchsorted(trace.steps, 1)) if skips_step else 1
-        stops[trace] = len(trace.own_s)
+        starts[trace], stops[trace] = _steady_part(trace)
     for grid in grids:
         is_complete = (grid.indices >= 0).all(axis=0)
         if is_complete.sum() < _MIN_OPERATIONS:
@@ -166,11 +168,28 @@ def _windows(timeline: Timeline, grids: list[Grid]) -> dict[RankTrace, slice]:
     }
 
 
+def _steady_part(trace: RankTrace) -> tuple[int, int]:
+    """Leave out the first and the last step, which may be partial, and long steps at the start."""
+    firsts = np.flatnonzero(np.diff(trace.steps)) + 1
+    if trace.num_steps < _MIN_STEPS_TO_SKIP or len(firsts) < 2:
+        return 1, len(trace.steps)
+    lengths_s = np.diff((trace.arrival_s + trace.duration_s)[firsts - 1])
+    early_s, later_s = np.split(lengths_s, [min(_MAX_START_UP_STEPS, len(lengths_s) // 3)])
+    start_up = np.flatnonzero(early_s > _START_UP_RATIO * later_s.max())
+    return int(firsts[start_up.max(initial=-1) + 1]), int(firsts[-1])
+
+
 def _span_s(trace: RankTrace, window: slice) -> float:
     ends_s = trace.arrival_s + trace.duration_s
     first = window.start
     began_s = max(trace.arrival_s[first - 1], ends_s[first - 1] * (trace.blocked_s[first - 1] > 0))
     return float(ends_s[window].max() - min(began_s, trace.arrival_s[first]))
+
+
+def _count_steps(trace: RankTrace, window: slice) -> float:
+    """A step that is cut off at either end of the window counts in part."""
+    lengths = np.bincount(trace.steps[window] - trace.steps[window.start])
+    return float(np.minimum(1, lengths / np.median(lengths)).sum())
 
 
 def _transit_s(trace: RankTrace) -> Array:

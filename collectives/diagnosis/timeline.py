@@ -209,10 +209,10 @@ def _agree_on_steps(traces: dict[int, RankTrace]) -> None:
         for rank, trace in traces.items()
         if not trace.has_step_marks and trace.pattern_ends is not None
     }
-    # One rank's periodic delay looks like the start of a step too, so most ranks must agree.
+    # A rank's periodic delay looks like the start of a step too, so most ranks must agree.
     voters = list(unmarked.values())[:: 1 + len(unmarked) // _NUM_VOTERS]
-    votes = Counter(count_equal_parts(ends, trace.own_s - trace.queued_s) for trace, ends in voters)
-    parts = next((parts for parts, number in votes.items() if number > len(voters) / 2), 1)
+    votes = Counter(_rhythm(*each) for each in voters)
+    parts = next((parts for (parts, _), number in votes.items() if number > len(voters) / 2), 1)
     # A pipeline's last stage repeats itself for each micro-batch. Its neighbour shows the step.
     messages = {rank: messages_by_peer(x.operations, ends) for rank, (x, ends) in unmarked.items()}
     for rank, (trace, _) in unmarked.items():
@@ -220,6 +220,14 @@ def _agree_on_steps(traces: dict[int, RankTrace]) -> None:
             messages.get(peer, {}).get(rank, 0) // own for peer, own in messages[rank].items()
         )
         trace.parts_per_step = parts * max([1, *ratios])
+
+
+def _rhythm(trace: RankTrace, is_end: Array) -> tuple[int, int]:
+    """Return how many patterns make a step, and which sequence numbers end one, as a remainder."""
+    if (parts := count_equal_parts(is_end, trace.own_s - trace.queued_s)) == 1:
+        return 1, 0
+    sequences = trace.operations["sequence"][join_equal_parts(is_end, trace.own_s, parts)]
+    return parts, int(sequences[-2]) % max(1, int(np.median(np.diff(sequences))))
 
 
 def _compare_queueing(traces: dict[int, RankTrace]) -> None:

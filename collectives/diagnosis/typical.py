@@ -37,14 +37,10 @@ class Classes:
 
 
 class Typical:
-    """The types and series of a replay, and the durations that follow from them.
-
-    `num_steps` has the number of steps in each rank's window.
-    """
+    """The types and series of a replay, and the durations that follow from them."""
 
     def __init__(self, replay: Replay, stages: list[tuple[int, ...]]) -> None:
         self._replay = replay
-        self.num_steps = np.array([_count_steps(*each) for each in replay.windows.items()])
         stage_of = {rank: stage for stage, ranks in enumerate(stages) for rank in ranks}
         keys, series, num_series = [], [], 0
         for trace, window in replay.windows.items():
@@ -80,12 +76,6 @@ class Typical:
     def busy(self, own_s: Array) -> Array:
         """Return the share of its time that each rank spends outside communication."""
         return self._replay.sum_by_rank(own_s) / self._replay.spans_s
-
-
-def _count_steps(trace: RankTrace, window: slice) -> float:
-    """A step that is cut off at either end of the window counts in part."""
-    lengths = np.bincount(trace.steps[window] - trace.steps[window.start])
-    return float(np.minimum(1, lengths / np.median(lengths)).sum())
 
 
 def _places(trace: RankTrace) -> Array:

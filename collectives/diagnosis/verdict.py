@@ -1,10 +1,11 @@
 """Run all checks on the inputs, and combine their findings into a `Diagnosis`."""
 
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from collectives.diagnosis.changes import Change, StepProfile, compare_findings, compare_steps
 from collectives.diagnosis.charts import Charts, Pictures, matrix_pictures
 from collectives.diagnosis.costs import find_costs
 from collectives.diagnosis.findings import Finding, worst_first
@@ -21,7 +22,7 @@ from collectives.diagnosis.recorded_stacks import with_call_site
 from collectives.diagnosis.sources import load
 from collectives.diagnosis.sources.hixl_dumps import timeline_of
 from collectives.diagnosis.timeline import Timeline
-from hixl.base.phrases import count, name_ranks
+from hixl.base.phrases import count, name_ranks, seconds
 from hixl.trace.live import running_dumps
 
 
@@ -39,6 +40,7 @@ class Diagnosis:
             evenly over its ranks and steps. None if the input cannot be replayed.
         num_steps: The number of recorded steps, from the program's marks or else from the pattern
             of its calls. None if there is neither.
+        changes: What differs from a baseline. None unless `compared_with` made this diagnosis.
     """
 
     verdict: str
@@ -48,21 +50,45 @@ class Diagnosis:
     slowdown: float | None
     num_steps: int | None
     _pictures: Pictures = field(repr=False)
-    _has_ended: bool = field(repr=False)
+    _timelines: list[Timeline] = field(repr=False)
+    changes: list[Change] | None = None
+
+    def compared_with(self, baseline: "Diagnosis") -> "Diagnosis":
+        """Find what changed since another run of the same job.
+
+        Args:
+            baseline: The diagnosis of the run to compare with, usually a healthy one.
+
+        Returns:
+            This diagnosis with `changes`, and with the main ones added to its verdict.
+        """
+        notes = [*self.notes, *(f"in the baseline, {note}" for note in baseline.notes)]
+        runs = [StepProfile(each) for each in (*_timelines_of(baseline)[:1], *self._timelines[:1])]
+        of_steps: list[Change] = []
+        sentences = [self.verdict] if self.findings else []
+        if len(runs) < 2 or not all(run.step_s for run in runs):
+            notes.append("only the findings were compared, since one of the runs shows no steps")
+        elif (of_steps := compare_steps(*runs)) and of_steps[0].kind == "step_time":
+            sentences += [each.summary for each in of_steps[: 1 if self.findings else 2]]
+        else:
+            sentences.append(f"A step takes {seconds(runs[1].step_s)}, about as in the baseline.")
+        changes = [*of_steps, *compare_findings(baseline.findings, self.findings)]
+        verdict = " ".join(sentences) or self.verdict
+        return replace(self, verdict=verdict, notes=notes, changes=changes)
 
     def to_dict(self) -> dict[str, Any]:
         """Convert the diagnosis to the object that `hixl diagnose --json` prints.
 
         Returns:
             A dict with the keys `verdict`, `findings`, `slowdown`, `num_steps`, `sources`,
-            `is_partial` and `notes`. Each finding is a dict of its fields that are not None.
+            `is_partial` and `notes`, and after a comparison `changes`. Each finding and each change
+            is a dict of its fields that are not None.
         """
-        findings = [
-            {name: value for name, value in asdict(each).items() if value is not None}
-            for each in self.findings
-        ]
+        findings = [_known_fields(each) for each in self.findings]
         context = {"sources": self.sources, "is_partial": bool(self.notes), "notes": self.notes}
-        figures = {"slowdown": self.slowdown, "num_steps": self.num_steps}
+        figures: dict[str, Any] = {"slowdown": self.slowdown, "num_steps": self.num_steps}
+        if self.changes is not None:
+            figures["changes"] = [_known_fields(each) for each in self.changes]
         return {"verdict": self.verdict, "findings": findings, **figures, **context}
 
     def to_html(self) -> str:
@@ -74,6 +100,14 @@ class Diagnosis:
         return render_page(self.verdict, self.findings, self.sources, self.notes, self._pictures)
 
 
+def _known_fields(item: Finding | Change) -> dict[str, Any]:
+    return {name: value for name, value in asdict(item).items() if value is not None}
+
+
+def _timelines_of(diagnosis: Diagnosis) -> list[Timeline]:
+    return diagnosis._timelines  # noqa: SLF001
+
+
 def pictures_of(diagnosis: Diagnosis) -> Pictures:
     """Return the chart data, for rendering in a terminal."""
     return diagnosis._pictures  # noqa: SLF001
@@ -81,7 +115,14 @@ def pictures_of(diagnosis: Diagnosis) -> Pictures:
 
 def has_job_ended(diagnosis: Diagnosis) -> bool:
     """Check whether every dump records how its process ended."""
-    return diagnosis._has_ended  # noqa: SLF001
+    dumps = [dump for each in _timelines_of(diagnosis) for dump in each.dumps.values()]
+    return bool(dumps) and all(dump.exit_reason for dump in dumps)
+
+
+def has_slowed_down(diagnosis: Diagnosis) -> bool:
+    """Check whether a step takes longer than in the baseline, if there is one."""
+    steps = (each for each in diagnosis.changes or () if each.kind == "step_time")
+    return any((each.after or 0) > (each.before or 0) for each in steps)
 
 
 def diagnose(*paths: str | os.PathLike[str]) -> Diagnosis:
@@ -172,10 +213,10 @@ def examine(inputs: list[Timeline | WaitMatrices], notes: list[str]) -> Diagnosi
                 notes.append("there are too few common operations to decide whether a rank is slow")
         notes += each.notes
     findings = [with_next_step(each) for each in worst_first(findings)]
-    dumps = [dump for each in inputs if isinstance(each, Timeline) for dump in each.dumps.values()]
-    has_ended = bool(dumps) and all(dump.exit_reason for dump in dumps)
+    timelines = [each for each in inputs if isinstance(each, Timeline)]
+    dumps = [dump for each in timelines for dump in each.dumps.values()]
     verdict = _verdict(findings, {d.process.rank: d.process.server_id for d in dumps}, bool(notes))
-    return Diagnosis(verdict, findings, sources, notes, slowdown, num_steps, pictures, has_ended)
+    return Diagnosis(verdict, findings, sources, notes, slowdown, num_steps, pictures, timelines)
 
 
 def _missing_data_notes(timeline: Timeline) -> list[str]:

@@ -11,7 +11,7 @@ from rich.console import Console, RenderableType
 
 from collectives import diagnosis
 from collectives.diagnosis import Diagnosis
-from collectives.diagnosis.verdict import has_job_ended
+from collectives.diagnosis.verdict import has_job_ended, has_slowed_down
 from hixl.errors import UsageError
 from hixl.trace.live import NotRunningError
 from launcher.commands.shared import SECONDS, follow, job_option, json_option
@@ -24,7 +24,16 @@ from launcher.terminal import render
 @click.option(
     "--html", type=click.Path(path_type=Path), help="Also write an HTML report with charts."
 )
-@click.option("--check", is_flag=True, help="Exit with status 1 if there is a finding.")
+@click.option(
+    "--baseline",
+    type=click.Path(path_type=Path),
+    help="Also say what changed since this run of the same job.",
+)
+@click.option(
+    "--check",
+    is_flag=True,
+    help="Exit with status 1 if there is a finding, or if steps are slower than in the baseline.",
+)
 @click.option(
     "--watch",
     is_flag=True,
@@ -42,6 +51,7 @@ def diagnose(
     paths: tuple[Path, ...],
     as_json: bool,
     html: Path | None,
+    baseline: Path | None,
     check: bool,
     watch: bool,
     interval_s: float,
@@ -57,19 +67,23 @@ def diagnose(
     Examples:
       hixl run -n 8 --trace out job.py && hixl diagnose out
       hixl diagnose --check --html report.html out
+      hixl diagnose --baseline good bad
       hixl diagnose --watch
     """
     if job and paths:
         raise UsageError("--job selects a running job, so it cannot be used with PATHS")
     console = Console(highlight=False, soft_wrap=not sys.stdout.isatty())
 
+    before = None if baseline is None else diagnosis.diagnose(baseline)
+
     def show(found: Diagnosis) -> RenderableType | str:
+        found = found if before is None else found.compared_with(before)
         if html is not None:
             try:
                 html.write_text(found.to_html(), "utf-8")
             except OSError as error:
                 raise UsageError(f"cannot write {html}: {error.strerror}") from None
-        has_found.append(bool(found.findings))
+        has_found.append(bool(found.findings) or has_slowed_down(found))
         return json.dumps(found.to_dict()) if as_json else render(found, console.width)
 
     has_found: list[bool] = []

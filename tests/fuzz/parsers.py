@@ -56,6 +56,7 @@ from kvpool.serving.text import Bytes
 from tests.collectives import test_ranktable as tables
 from tests.collectives.diagnosis import nccl_job, test_job_logs, test_profiler_files
 from tests.collectives.diagnosis import test_sources as sources
+from tests.collectives.diagnosis.pipelines import Pipeline
 from tests.fuzz import forms, links
 from tests.fuzz.forms import Parser
 from tests.kvpool.kv import SPEC, scattered
@@ -401,6 +402,11 @@ def ascend_database(folder):
     yield Parser([victim.read_bytes()], partial(_diagnose_with, victim, folder))
 
 
+def operation_table(folder):
+    path = Pipeline(stages=2, num_steps=2).save_table(folder) / "job.parquet"
+    yield Parser([path.read_bytes()], partial(_diagnose_with, path, folder))
+
+
 def wait_matrix(names, form, folder):
     samples = [sources.FORMS[name] for name in names]
     yield Parser(samples, partial(_diagnose_with, folder / "waits", folder), form)
@@ -490,6 +496,7 @@ PARSERS = {
     "job log": (60, job_log),
     "inspector log": (20, inspector_log),
     "ascend database": (30, ascend_database),
+    "operation table": (200, operation_table),
     "matrix table": (200, partial(wait_matrix, _TABLES, None)),
     "matrix json": (100, partial(wait_matrix, ["json", "phases"], forms.JSON)),
     "matrix log": (60, partial(wait_matrix, ["log"], None)),

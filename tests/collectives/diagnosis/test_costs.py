@@ -164,4 +164,4 @@ def test_a_real_job_whose_ranks_pause_in_turn(tmp_path):
     launcher.spawn(pause_in_turn, 2, trace=tmp_path)
     (finding,) = diagnose(tmp_path).findings
     assert (finding.kind, finding.ranks) == ("pauses", (0, 1))
-    assert finding.lost_s == pytest.approx(8 * 0.15, rel=0.3)
+    assert finding.lost_s == pytest.approx(7 * 0.15, rel=0.3)

@@ -49,6 +49,19 @@ def test_the_periodic_delay_of_one_rank_is_not_a_step(tmp_path):
     assert diagnose(save(tmp_path, "a" * 80, work_s)).num_steps == 80
 
 
+def test_periodic_pauses_in_turn_are_not_steps(tmp_path):
+    work_s = np.full((2, 100), 0.01)
+    work_s[0, ::10] = work_s[1, 5::10] = 0.2
+    found = diagnose(save(tmp_path, "a" * 100, work_s))
+    assert (found.num_steps, found.findings[0].kind) == (100, "pauses")
+
+
+def test_a_long_start_up_is_no_slowdown(tmp_path):
+    work_s = np.full((2, 60), 0.01)
+    work_s[1, 3] = 20
+    assert diagnose(save(tmp_path, "a" * 60, work_s)).slowdown == 1
+
+
 def test_marks_count_however_few_they_are(tmp_path):
     work_s = np.full((2, 90), 0.01)
     work_s[1, 30::3] += 0.02
