@@ -29,7 +29,7 @@ class EventState:
         self._timeout_s = math.inf if owner is None else Settings.from_environment().timeout_s
         self._recorded, self.reached, self._failed, self.time_ns = map(Counter, cell.numpy())
         self._early: set[int] = set()  # reached while an earlier record on another stream is not
-        self._completions: dict[Promise, int] = {}  # with the record that each waits for
+        self._completions: dict[int, dict[Promise, None]] = {}  # by the record they wait for
         self._cause: BaseException | None = None
         # Two locks, so that a stream's thread never waits for a caller that a signal interrupted.
         self._record_lock, self._reach_lock = threading.Lock(), threading.Lock()
@@ -56,7 +56,8 @@ class EventState:
                 self._early.remove(following)
                 self.reached.value = following
         if self._completions:
-            self._complete_reached()
+            for reached in range(number, following):
+                self._complete(reached)
 
     def wait(self, number: int, timeout_s: float | None, work: Work | None = None) -> None:
         """Wait for a record, or until `work` is cancelled.
@@ -80,13 +81,14 @@ class EventState:
         if self._owner is not None and self.reached.value < number:
             # The thread starts now. Later, it could mistake a newer record's failure for its own.
             return work.run_in_thread(partial(self.wait, number, None, work), "hixl-event")
-        self._completions[work] = number
-        when_done(work, partial(self._completions.pop, work, None))
-        if self.reached.value >= number:
-            self._complete_reached()
+        waiting = self._completions.setdefault(number, {})
+        waiting[work] = None
+        when_done(work, partial(waiting.pop, work, None))
+        if self.reached.value >= number:  # perhaps since before `work` was added
+            self._complete(number)
+            work.run(partial(self.wait, number, None))
         return work
 
-    def _complete_reached(self) -> None:
-        for work, number in self._completions.copy().items():
-            if number <= self.reached.value:
-                work.run(partial(self.wait, number, None))
+    def _complete(self, number: int) -> None:
+        for work in list(self._completions.pop(number, ())):
+            work.run(partial(self.wait, number, None))

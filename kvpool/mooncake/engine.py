@@ -30,6 +30,7 @@ class TransferEngine:
         self._started: Engine | None = None
         self._lock = threading.Lock()
         self._regions: dict[int, Region] = {}
+        self._spans: Array = np.zeros((2, 1), "<i8")  # the catalogue, which is never empty
         self._catalogue: Region | None = None
         self._peers = Peers()
         self._batches: dict[int, Batch] = {}
@@ -51,7 +52,7 @@ class TransferEngine:
             0, or -1 on failure.
         """
         self._started = _start_engine(local_hostname, metadata_server)
-        self._publish()
+        self._publish(self._spans)
         return OK
 
     def get_rpc_port(self) -> int:
@@ -113,13 +114,16 @@ class TransferEngine:
         """
         starts, sizes = _columns(buffer_addresses, capacities)
         with self._lock:
-            spans = sorted([*self._spans(), *zip(starts.tolist(), sizes.tolist(), strict=True)])
-            if any(start + size > later for (start, size), (later, _) in itertools.pairwise(spans)):
+            order = np.argsort(starts)
+            places = np.searchsorted(self._spans[0], starts[order])
+            spans = np.insert(self._spans, places, [starts[order], sizes[order]], axis=1)
+            if np.any(spans[0, :-1] + np.maximum(spans[1, :-1], 1) > spans[0, 1:]):
                 return _OVERLAPS
-            for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
-                memory = memory_at(start, size)
-                self._regions[start] = self._engine.register(memory, name=f"{start:x}+{size:x}")
-            self._publish()
+            self._regions |= {
+                start: self._engine.register(memory_at(start, size), name=f"{start:x}+{size:x}")
+                for start, size in zip(starts.tolist(), sizes.tolist(), strict=True)
+            }
+            self._publish(spans)
         return OK
 
     @on_error_return(FAILED)
@@ -133,11 +137,16 @@ class TransferEngine:
             0, or -1 on failure.
         """
         with self._lock:
-            for start in buffer_addresses:
-                if region := self._regions.get(start):
-                    region.close()
-                    del self._regions[start]
-            self._publish()
+            closed = []
+            try:
+                for start in buffer_addresses:
+                    if region := self._regions.get(start):
+                        region.close()
+                        del self._regions[start]
+                        closed.append(start)
+            finally:
+                places = np.searchsorted(self._spans[0], np.array(closed, np.int64))
+                self._publish(np.delete(self._spans, places, axis=1))
         return OK
 
     @on_error_return(_UNREACHABLE)
@@ -297,13 +306,9 @@ class TransferEngine:
             raise UsageError("the engine has not been initialized")
         return self._started
 
-    def _spans(self) -> list[tuple[int, int]]:
-        return [(start, region.nbytes) for start, region in self._regions.items()]
-
-    def _publish(self) -> None:
-        listed = np.array([(0, 0), *sorted(self._spans())], "<i8")
-        old = self._catalogue
-        self._catalogue = self._engine.register(listed, writable=False, name=CATALOGUE)
+    def _publish(self, spans: Array) -> None:
+        old, self._spans = self._catalogue, np.ascontiguousarray(spans)
+        self._catalogue = self._engine.register(self._spans, writable=False, name=CATALOGUE)
         if old is not None:
             old.close()
 

@@ -5,6 +5,7 @@ A peer reads and caches the catalogue, to translate addresses into regions and o
 """
 
 from contextlib import suppress
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ _MAX_TRIES = 100
 
 class _Remote(NamedTuple):
     peer: Peer
-    catalogue: Array  # a row of address and size for each region, sorted
+    catalogue: Array  # two rows: the regions' addresses in ascending order, and their sizes
     opened: dict[int, RemoteRegion]  # by address
 
 
@@ -43,7 +44,7 @@ class Peers:
         peer = engine.connect(name)
         for _ in range(_MAX_TRIES):
             with suppress(StaleHandleError), peer.open(CATALOGUE) as region:
-                catalogue = np.empty((region.nbytes // 16, 2), "<i8")
+                catalogue = np.empty((2, region.nbytes // 16), "<i8")
                 engine.read(catalogue, 0, region, 0, catalogue.nbytes).wait()
                 remote = self._remotes[name] = _Remote(peer, catalogue, {})
                 return remote
@@ -72,32 +73,38 @@ class Peers:
         remote = self._remotes.get(name)
         if (
             remote is None
-            or not _is_current(remote)
-            or (rows := _find_rows(remote, there, sizes)) is None
+            or (indices := _find_regions(remote, there, sizes)) is None
+            or not _is_current(remote, indices)
         ):
-            rows = _find_rows(remote := self.look_up(engine, name), there, sizes)
-        if rows is None:
+            indices = _find_regions(remote := self.look_up(engine, name), there, sizes)
+        if indices is None:
             raise UsageError(f"a block lies outside the memory that {name} has registered")
         prepare, prepared = engine.prepare_write if writes else engine.prepare_read, []
-        for row in np.unique(rows):
-            (start, size), chosen = remote.catalogue[row].tolist(), rows == row
+        order = np.argsort(indices, kind="stable")
+        firsts = np.flatnonzero(np.diff(indices[order], prepend=-1)).tolist()
+        for chosen in (order[a:b] for a, b in pairwise([*firsts, len(order)])):
+            start, size = remote.catalogue[:, indices[chosen[0]]].tolist()
             if start not in remote.opened:
                 remote.opened[start] = remote.peer.open(f"{start:x}+{size:x}")
-            first = int(here[chosen].min())
-            local = memory_at(first, int((here + sizes)[chosen].max()) - first)
-            offsets = here[chosen] - first, remote.opened[start], there[chosen] - start
-            prepared.append(prepare(local, *offsets, sizes[chosen]))
+            here, there, sizes = blocks[:, chosen]
+            first = int(here.min())
+            local = memory_at(first, int((here + sizes).max()) - first)
+            prepared.append(
+                prepare(local, here - first, remote.opened[start], there - start, sizes)
+            )
         return [each.post() for each in prepared]
 
 
-def _is_current(remote: _Remote) -> bool:
-    return remote.peer.is_connected and not any(map(is_known_stale, list(remote.opened.values())))
+def _is_current(remote: _Remote, indices: Array) -> bool:
+    """Whether the regions at these places of the catalogue still exist, as far as is known."""
+    regions = map(remote.opened.get, set(remote.catalogue[0, indices].tolist()))
+    return remote.peer.is_connected and not any(map(is_known_stale, filter(None, regions)))
 
 
-def _find_rows(remote: _Remote, starts: Array, sizes: Array) -> Array | None:
-    """Return the catalogue's row for each block, or None if a block is in no region."""
-    rows = np.searchsorted(remote.catalogue[:, 0], starts, "right") - 1
-    return rows if np.all(starts + sizes <= remote.catalogue[rows].sum(axis=1)) else None
+def _find_regions(remote: _Remote, starts: Array, sizes: Array) -> Array | None:
+    """Return the catalogue's column for each block, or None if a block is in no region."""
+    indices = np.searchsorted(remote.catalogue[0], starts, "right") - 1
+    return indices if np.all(starts + sizes <= remote.catalogue[:, indices].sum(axis=0)) else None
 
 
 def _wait(transfers: list[Transfer]) -> None:

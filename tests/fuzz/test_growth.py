@@ -22,10 +22,12 @@ from collectives.diagnosis import diagnose
 from collectives.diagnosis.sources import load
 from hixl.base.settings import Settings
 from hixl.memory.allocator import Allocator
+from hixl.streams.event import state_of
 from hixl.trace.faults import parse_faults
 from hixl.weights.checkpoint import find_tensors
 from hixl.weights.manifest import _CODEC, Manifest
 from kvpool import prefix_keys
+from kvpool.mooncake import TransferEngine
 from kvpool.paged.blocks import BlockAllocator
 from kvpool.pool.replay import read_trace, replay
 from kvpool.serving.bodies import Chat
@@ -135,6 +137,29 @@ def cancel_sends(n):
         assert comm.recv(bytearray(4), 0) == b"next"
 
 
+def complete_records(n):
+    """Reach the records on this thread, whose time is measured."""
+    event = state_of(hixl.Event())
+    records = [(event.begin_record(), event.completion()) for _ in range(n)]
+    for number, completion in records:
+        assert not completion.done()
+        event.reach(number)
+        assert completion.done()
+
+
+def use_mooncake_regions(n):
+    memory, target = np.arange(n), np.zeros(1, int)
+    starts = (memory.ctypes.data + 8 * memory).tolist()
+    with closing(TransferEngine()) as engine:
+        engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
+        name = f"127.0.0.1:{engine.get_rpc_port()}"
+        assert not any(engine.register_memory(start, 8) for start in starts[::-1])
+        for value, start in enumerate(starts):
+            assert engine.transfer_sync_read(name, target.ctypes.data, start, 8) == 0
+            assert target[0] == value
+        assert not any(map(engine.unregister_memory, starts))
+
+
 def chat(n):
     return json.dumps({"model": "toy", "messages": [{"role": "user", "content": "hi"}] * n})
 
@@ -174,6 +199,8 @@ CASES = {
     "allocator": (1000, call(fragment, int)),
     "blocks": (200, call(cycle_blocks, int)),
     "cancelled sends": (400, call(cancel_sends, int)),
+    "completions of an event": (500, call(complete_records, int)),
+    "mooncake regions": (100, call(use_mooncake_regions, int)),
     "prefix keys": (20_000, call(partial(prefix_keys, spec=SPEC), np.arange)),
     "chat": (1000, call(Chat.model_validate_json, chat)),
     "faults": (300, call(partial(parse_faults, world_size=8), lambda n: "hang=0-7:1 " * n)),

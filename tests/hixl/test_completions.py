@@ -77,7 +77,7 @@ def test_cancelling_ends_only_the_wait_and_leaves_no_thread(stream, block, mark)
     assert cancelled.cancel() and isinstance(caught(cancelled.wait), hixl.AbortedError)
     assert isinstance(caught(asyncio.run, awaited(point, 0.01)), TimeoutError)
     eventually(lambda: not waiting_threads())
-    assert point is stream or not point._state._completions
+    assert point is stream or not any(point._state._completions.values())
     threading.Timer(0.05, release).start()
     asyncio.run(awaited(point))
     assert seen == ["ran"] and isinstance(cancelled.error(), hixl.AbortedError)
