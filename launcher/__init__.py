@@ -1,8 +1,13 @@
 """Start the ranks of a job, and supervise them until they end."""
 
 # ruff: noqa: E402
-from launcher.conflicts import require_own_hixl
+import sys
 
+from launcher.conflicts import require_own_hixl
+from launcher.loading import is_command, report_load_error
+
+if is_command():
+    sys.excepthook = report_load_error
 require_own_hixl()  # must run before anything imports `hixl`
 
 from launcher.job import Job

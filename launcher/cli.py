@@ -2,10 +2,10 @@
 
 import signal
 import sys
+from typing import Any
 
 import click
 
-from hixl.errors import HixlError, UsageError
 from launcher.commands.bench import bench
 from launcher.commands.diagnose import diagnose
 from launcher.commands.doctor import doctor
@@ -18,9 +18,19 @@ from launcher.commands.trace import trace
 from launcher.commands.tune import tune
 from launcher.commands.weights import weights
 from launcher.commands.worker import worker
+from launcher.statuses import exit_after
+
+
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # click would exit with 1, which is also a result
+            sys.exit(128 + signal.SIGPIPE)
 
 
 @click.group(
+    cls=_Group,
     commands=[
         run,
         diagnose,
@@ -48,13 +58,4 @@ def hixl() -> None:
 
 
 def main() -> None:
-    try:
-        sys.exit(hixl.main(prog_name="hixl", standalone_mode=False))
-    except click.ClickException as error:
-        error.show()
-        sys.exit(error.exit_code)
-    except click.Abort:
-        sys.exit(128 + signal.SIGINT)
-    except HixlError as error:
-        click.echo(f"hixl: {error}", err=True)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+    exit_after(lambda: hixl.main(prog_name="hixl", standalone_mode=False))

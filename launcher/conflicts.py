@@ -12,6 +12,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from launcher.loading import is_command
+
 _OWN_FOLDER = Path(__file__).resolve().parents[1] / "hixl"
 _OTHER = "another package named hixl (probably Huawei's, from CANN)"
 _SEPARATE = (
@@ -40,8 +42,7 @@ def require_own_hixl() -> None:
         problem, fix = f"{_OTHER} has overwritten this project's files in {_OWN_FOLDER}", _REINSTALL
     else:
         problem, fix = f"{_OTHER} hides this project's: `import hixl` loads {path}", _SEPARATE
-    program = Path(sys.argv[0]).name  # "-m" while Python imports the package of `python -m`
-    if program == "hixl" or (program == "-m" and "launcher" in sys.orig_argv):
+    if is_command():
         raise SystemExit(f"hixl: {problem}\nfix: {fix}")
     raise ImportError(f"{problem}; {fix}", name="hixl", path=str(path))
 

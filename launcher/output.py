@@ -1,5 +1,6 @@
 """Forwards the output of the ranks in whole lines, and prints the launcher's own messages."""
 
+import errno
 import os
 import queue
 import select
@@ -24,6 +25,7 @@ _CHAIN_MARKS = (b"During handling of the above exception", b"The above exception
 
 _sink: Callable[[str, bytes], None] | None = None
 _prints_messages = True
+lost_streams: set[str] = set()  # those to which a job's output could not be written
 
 
 def redirect(sink: Callable[[str, bytes], None], prints_messages: bool) -> None:
@@ -39,6 +41,19 @@ def print_message(message: str) -> None:
     """Print a message of the launcher itself on stderr."""
     with suppress(OSError):
         write("stderr", _format_message(message))
+
+
+def announce(line: str) -> None:
+    """Print a line of a server on stdout. The server keeps running if that fails."""
+    try:
+        write("stdout", f"{line}\n".encode(errors="replace"))
+    except OSError as error:
+        print_message(f"{describe_write_error('stdout', error)}; the server keeps running")
+
+
+def describe_write_error(stream: str, error: OSError) -> str:
+    cause = "it is closed" if error.errno == errno.EBADF else error.strerror
+    return f"cannot write {stream}: {cause}"
 
 
 def _format_message(message: str) -> bytes:
@@ -88,7 +103,8 @@ class Console:
                 if isinstance(error, BrokenPipeError) and stream == "stdout":
                     self._on_broken_pipe()
                 else:
-                    print_message(f"cannot write {stream}: {error.strerror}; the job keeps running")
+                    lost_streams.add(stream)
+                    print_message(f"{describe_write_error(stream, error)}; the job keeps running")
             self._bytes_written += len(data)
 
 

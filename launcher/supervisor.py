@@ -1,5 +1,6 @@
 """Runs a job: connects to the other hosts' launchers, starts the ranks, and restarts them."""
 
+import errno
 import math
 import os
 import resource
@@ -17,7 +18,7 @@ from collectives.bootstrap.session import Session
 from hixl.base.clock import running_s
 from hixl.base.codec import Codec
 from hixl.base.settings import Settings, parse_seconds
-from hixl.errors import PeerLostError, UsageError, WaitTimeoutError
+from hixl.errors import HixlError, PeerLostError, UsageError, WaitTimeoutError
 from hixl.trace.faults import parse_faults
 from hixl.transport.addresses import LOOPBACK, Address, resolve_rendezvous
 from hixl.transport.network import Network
@@ -32,6 +33,7 @@ from launcher.output import open_log, print_message
 from launcher.tracing import Tracing
 
 _MAX_WARNINGS = 3
+_BASE_FDS = 40  # that a launcher holds whatever the number of ranks, with a few to start one
 
 
 class LauncherInfo(NamedTuple):
@@ -62,6 +64,7 @@ def run(job: Job) -> Outcome:
             launchers of several hosts have different options or secrets.
         WaitTimeoutError: Another host's launcher did not connect in time, or Ray had no room.
         PeerLostError: Another host's launcher or a Ray actor was lost before a rank had failed.
+        HixlError: The limit on open files is too low for the job.
     """
     return run_here_or_on_ray(job, _run_command)[0]
 
@@ -140,7 +143,19 @@ def _prepare_host(job: Job, layout: Layout) -> None:
             open_log(job.log_dir, layout.local[0].rank, 0).close()
         except OSError as error:
             raise UsageError(f"cannot write logs to {job.log_dir}: {error.strerror}") from None
+    _raise_file_limit(job, layout)
+
+
+def _raise_file_limit(job: Job, layout: Layout) -> None:
+    """Fail now if the limit is too low. Later, a rank would wait in vain to be accepted."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    per_rank = 3 + (job.log_dir is not None) + 2 * bool(job.trace or job.metrics is not None)
+    needed = _BASE_FDS + per_rank * len(layout.local) + layout.size * layout.is_first
+    if hard < needed:
+        raise HixlError(
+            f"the job needs {needed} file descriptors, and may have {hard}: "
+            + os.strerror(errno.EMFILE)
+        )
     if soft < (wanted := min(hard, 256 + 10 * layout.size)):
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 

@@ -8,7 +8,8 @@ ranks, so all ranks use the same table.
 import json
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -133,21 +134,26 @@ def parse_table(text: str) -> Table:
 def check_storable(path: Path) -> None:
     """Raise `UsageError` before a long measurement if its result could not be stored."""
     _read_tables(path)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise UsageError(f"cannot write the tuning file {path}: {error.strerror}") from None
+    with _draft_of(path) as draft:
+        draft.write_text("{}")
 
 
 def store_table(path: Path, shape: str, table: Table) -> None:
     """Replace the file atomically, keeping its tables for other shapes."""
     tables = {**_read_tables(path), shape: {name: _rows(table[name]) for name in OPERATIONS}}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
+    with _draft_of(path) as draft:
         draft.write_text(json.dumps({"format": FORMAT, "tables": tables}, indent=1) + "\n")
         draft.replace(path)
+
+
+@contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            yield Path(folder, path.name)
+    except OSError as error:
+        raise UsageError(f"cannot write the tuning file {path}: {error.strerror}") from None
 
 
 def _rows(choices: Sequence[Choice]) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
+from hixl.base.shortage import unless_short
 from hixl.errors import HixlError, UsageError
 from hixl.trace.collector import make_folder
 from hixl.trace.dumps import Dump, file_name
@@ -144,9 +145,9 @@ def _readers(pids: Iterable[int] | None = None) -> Iterator[RingReader]:
 
 def _own_ring(pid: int) -> RingReader | None:
     """Skips other processes' rings: a launcher has its ranks', and a forked child its parent's."""
-    with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as links:
+    with unless_short(OSError), os.scandir(f"/proc/{pid}/fd") as links:
         for link in links:
-            with suppress(OSError, ValueError, HixlError):
+            with unless_short(OSError, ValueError, HixlError):
                 if os.readlink(link).startswith(_TARGET):
                     reader = RingReader(os.open(link, os.O_RDONLY | os.O_NONBLOCK))
                     if reader.process.pid == pid:

@@ -1,17 +1,23 @@
 """Serves counters to Prometheus. They are read only during a scrape, and cost a job nothing."""
 
+import logging
+import sys
+import time
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from hixl import _native
 from hixl.base.closable import Closable
 from hixl.base.locks import new_lock, signal_safe
+from hixl.base.shortage import find_shortage
 from hixl.errors import UsageError
 from hixl.trace.records import Kind
 from hixl.trace.ring import RingReader
 from hixl.transport.addresses import LOOPBACK, Address
+
+_RETRY_S = 0.1
 
 
 class _Source(NamedTuple):
@@ -42,6 +48,7 @@ class MetricsServer(Closable):
             raise UsageError(f"cannot serve metrics at {address}: {error.strerror}") from None
         self.url = f"http://{Address(address.ip, self._server.server_port)}/metrics"
         self._close_lock = new_lock()
+        _wait_out_shortages(self._server)
 
     @signal_safe
     def close(self) -> None:
@@ -50,6 +57,26 @@ class MetricsServer(Closable):
             self._server.shutdown()
             self._server.server_close()
             self._thread.join()
+
+
+def _wait_out_shortages(server: Any) -> None:
+    """`socketserver` spins without a descriptor, and prints a traceback without a thread."""
+    accept, print_error = server.get_request, server.handle_error
+
+    def get_request() -> Any:
+        try:
+            return accept()
+        except OSError:
+            time.sleep(_RETRY_S)
+            raise
+
+    def handle_error(*request: Any) -> None:
+        if shortage := find_shortage(cast(BaseException, sys.exception())):
+            logging.getLogger("hixl").warning("hixl: a request for metrics failed: %s", shortage)
+        else:
+            print_error(*request)
+
+    server.get_request, server.handle_error = get_request, handle_error
 
 
 def family(name: str, meaning: str, *labels: str) -> Any:

@@ -1,5 +1,6 @@
 """IP addresses and ports, and choosing the address of this host that peers should use."""
 
+import encodings.idna  # noqa: F401  (if a shortage fails its first use, Python never tries again)
 import ipaddress
 import logging
 import socket

@@ -25,6 +25,7 @@ from hixl._native import Transport
 from hixl.base.settings import Settings
 from hixl.base.units import KiB, MiB
 from hixl.transport.addresses import Address, own_ip
+from hixl.transport.headroom import check_spare_fds, start_threads
 
 Socket: TypeAlias = zmq.Socket[bytes]
 Options: TypeAlias = Mapping[str, int | bytes]  # by pyzmq's names
@@ -105,6 +106,7 @@ class Network:
 
     def socket(self, kind: int, max_frame_bytes: int, **options: int | bytes) -> Socket:
         """Create a ZeroMQ socket, which disconnects a peer that sends a larger frame."""
+        start_threads(self._context)
         created = self._context.socket(kind)
         options = {"linger": 0, "ipv6": self.rendezvous.is_ipv6, **options}
         _set_options(created, {**options, "maxmsgsize": max_frame_bytes})
@@ -127,12 +129,14 @@ class Network:
         """Bind, by default to a free port of this host, and return the address."""
         address = address or Address(own_ip(self.rendezvous, self.settings), 0)
         _set_options(listener, self._listening_options())
+        check_spare_fds(2)  # libzmq aborts if it cannot list the interfaces
         listener.bind(f"tcp://{address}")
         endpoint = listener.getsockopt_string(zmq.LAST_ENDPOINT)
         return Address(address.ip, int(endpoint.rpartition(":")[2]))
 
     def connect(self, client: Socket, address: Address) -> None:
         _set_options(client, self._connecting_options())
+        check_spare_fds(1)  # libzmq would report a refused connection
         client.connect(f"tcp://{address}")
 
     def transport(
@@ -147,6 +151,7 @@ class Network:
         keepalive = self.keepalive() if detects_cuts else {}
         if not self._encrypted:
             return Transport.tcp(max_payload_bytes, keepalive.get("tcp_maxrt", 0) / 1000)
+        start_threads(self._context)
         keep_freed_messages()
         most_unsent = 0 if window_bytes else _MAX_UNSENT_MESSAGES
         both = {"sndhwm": most_unsent, "rcvhwm": 0, "ipv6": self.rendezvous.is_ipv6, **keepalive}

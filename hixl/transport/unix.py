@@ -36,7 +36,8 @@ class _Socket(socket.socket):
         _sockets.add(self)
 
     def __del__(self) -> None:
-        self.close()
+        if self.fileno() >= 0:  # otherwise `__init__` may have failed
+            self.close()
 
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()

@@ -84,6 +84,7 @@ def _in_file(path: Path) -> dict[str, Source]:
     with path.open("rb") as file:  # the library reports every failure to open as "no such file"
         status = os.fstat(file.fileno())
         try:
+            os.close(os.dup(file.fileno()))  # it needs a descriptor of its own
             with safe_open(path, "numpy") as reader:
                 slices = {name: reader.get_slice(name) for name in reader.offset_keys()}
         except (OSError, MemoryError) as error:  # the library maps the file, but reads no data

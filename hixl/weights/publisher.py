@@ -208,6 +208,13 @@ def _latest_on_this_host(name: str) -> tuple[int, int]:
     return 0, 0
 
 
+def latest_manifest(publisher: Publisher) -> Manifest:
+    """The manifest of the version that `publisher` has published last."""
+    current = publisher._current  # noqa: SLF001
+    assert current is not None
+    return current.offer.manifest
+
+
 def _as_sources(weights: Any) -> list[Source]:
     if hasattr(weights, "state_dict"):
         weights = getattr(weights, "_orig_mod", weights).state_dict()  # unwraps torch.compile

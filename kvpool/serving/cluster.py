@@ -20,6 +20,7 @@ from kvpool.serving.placement import ROLES
 from kvpool.serving.router import Router
 from kvpool.serving.worker import DEFAULT_CACHE_BYTES
 
+SHORTAGE_STATUS = 3  # of a worker that lacks file descriptors, threads or memory
 _EXIT_S = 3.0
 
 
@@ -124,8 +125,11 @@ class Cluster(Closable):
         while missing := set(names) - {worker.name for worker in self.router.workers()}:
             for name in missing:
                 if (process := self._processes[name]).poll() is not None:
-                    if process.returncode == 2 and process.stdout is not None:
+                    assert process.stdout is not None
+                    if process.returncode == 2:
                         raise UsageError(process.stdout.read().strip())
+                    if process.returncode == SHORTAGE_STATUS:
+                        raise HixlError(f"worker {name!r} cannot start: {process.stdout.read()}")
                     raise HixlError(f"worker {name!r} ended with status {process.returncode}")
             if running_s() > deadline:
                 raise WaitTimeoutError(f"{sorted(missing)} did not start within {timeout_s:g} s")

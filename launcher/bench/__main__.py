@@ -9,6 +9,7 @@ import collectives
 from hixl._native import instruction_sets
 from launcher.bench.printer import Printer
 from launcher.bench.sweep import Sweep
+from launcher.statuses import exit_after
 
 _SIZES = "{:>12} {:>12} {:>10} {:>6} {:>5}"
 _TIMES = " {:>10} {:>7} {:>7} {:>6}"
@@ -65,4 +66,4 @@ def main(sweep: Sweep) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Sweep(**json.loads(sys.argv[1]))))
+    exit_after(lambda: main(Sweep(**json.loads(sys.argv[1]))))

@@ -17,6 +17,7 @@ from hixl.base.arrays import Array, as_dtype
 from hixl.base.units import format_bytes
 from hixl.errors import UsageError
 from launcher.bench.printer import Printer
+from launcher.statuses import exit_after
 
 _COLUMNS = "{:>8} {:>14} {:>13} {:>10} {:>8} {:>7}"
 _ROWS_AT_ONCE = 256
@@ -171,4 +172,4 @@ def main(sweep: MoeSweep) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(MoeSweep(**json.loads(sys.argv[1]))))
+    exit_after(lambda: main(MoeSweep(**json.loads(sys.argv[1]))))

@@ -17,6 +17,7 @@ from hixl.base.arrays import Array
 from hixl.base.units import MiB, format_bytes
 from hixl.errors import UsageError
 from launcher.bench.printer import Printer
+from launcher.statuses import exit_after
 
 REGION_BYTES = 256 * MiB  # several times larger than any CPU cache
 _MAX_BATCHES = 64
@@ -137,4 +138,4 @@ def main(sweep: TransferSweep) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(TransferSweep(**json.loads(sys.argv[1]))))
+    exit_after(lambda: main(TransferSweep(**json.loads(sys.argv[1]))))

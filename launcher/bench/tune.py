@@ -19,6 +19,7 @@ from hixl.base.units import KiB, format_bytes
 from hixl.errors import HixlError
 from launcher.bench.printer import Printer
 from launcher.bench.workloads import Workload, num_pieces, on_device
+from launcher.statuses import exit_after
 
 _SMALLEST_CLASS = 10  # below 1 KiB, the default is always the best choice
 _SAMPLE_S = 0.004
@@ -151,4 +152,4 @@ def main(options: Tuning) -> None:
 
 
 if __name__ == "__main__":
-    main(Tuning(**json.loads(sys.argv[1])))
+    exit_after(lambda: main(Tuning(**json.loads(sys.argv[1]))))

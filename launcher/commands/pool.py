@@ -17,6 +17,7 @@ from hixl.errors import UsageError
 from kvpool.pool.policy import POLICIES
 from kvpool.pool.replay import Replayed, read_trace, replay
 from launcher.commands.shared import BYTES, exit_cleanly_on_sigterm, json_option
+from launcher.output import announce
 
 DEFAULT_ADDRESS = "default"
 
@@ -75,11 +76,11 @@ def serve(**options: Any) -> None:
         stats = running.stats()
         disk = f", {stats['disk_values']} values on disk" if options["disk"] else ""
         hosts = f", for other hosts at {running.network_address}" if options["listen"] else ""
-        click.echo(
+        announce(
             f"pool at {running.address!r}: {format_bytes(stats['capacity_bytes'])}{disk}{hosts}"
         )
         if running.metrics_url:
-            click.echo(f"metrics at {running.metrics_url}")
+            announce(f"metrics at {running.metrics_url}")
         while True:
             signal.pause()
 

@@ -85,8 +85,12 @@ def generate_table(servers: int, devices: int, output: Path | None) -> None:
         click.echo(text, nl=False)
         return
     try:
-        with output.open("x") as file:
-            file.write(text)
+        output.touch(exist_ok=False)
+        try:
+            output.write_text(text)
+        except OSError:
+            output.unlink()  # so that the command can be repeated
+            raise
     except OSError as error:
         raise UsageError(f"cannot write {output}: {error.strerror}") from None
 

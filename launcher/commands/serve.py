@@ -1,7 +1,6 @@
 """`hixl serve`."""
 
 import os
-import socket
 from typing import Any
 
 import click
@@ -9,8 +8,10 @@ import click
 from hixl.errors import UsageError
 from hixl.transport.addresses import Address
 from kvpool.serving import Cluster
+from kvpool.serving.listener import Listener
 from kvpool.serving.text import load_tokenizer
 from launcher.commands.shared import BYTES, cache_option, exit_cleanly_on_sigterm, model_option
+from launcher.output import announce
 
 _COUNT = click.IntRange(0, 256)
 
@@ -72,7 +73,7 @@ def serve(model: str, tokenizer: str | None, host: str, port: int, **options: An
     exit_cleanly_on_sigterm()
     address = Address.resolve(f"{host}:{port}")
     try:
-        listener = socket.create_server(address, family=address.family)
+        listener = Listener(address)
     except OSError as error:
         why = os.strerror(error.errno or 0)
         raise UsageError(f"cannot listen on {address}: {why}; see --host and --port") from None
@@ -80,9 +81,7 @@ def serve(model: str, tokenizer: str | None, host: str, port: int, **options: An
     with listener, Cluster(model, **options) as cluster:
         router, url = cluster.router, f"http://{Address(*listener.getsockname()[:2])}/v1"
         joining = f"; workers can join at {router.address}" if options["listen"] else ""
-        click.echo(
-            f"serving {model} at {url}, up to {router.max_tokens} tokens per request{joining}"
-        )
+        announce(f"serving {model} at {url}, up to {router.max_tokens} tokens per request{joining}")
         config = uvicorn.Config(
             create_app(router, text, model), log_level="warning", timeout_graceful_shutdown=3
         )

@@ -4,6 +4,7 @@ import json
 import signal
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, NoReturn
 
@@ -14,6 +15,8 @@ from hixl.base.settings import TRANSPORTS, parse_seconds
 from hixl.base.units import parse_bytes
 from hixl.errors import UsageError
 from launcher import Job, run
+from launcher.loading import NOT_DONE_STATUS
+from launcher.output import lost_streams, write
 
 
 class _Parsed(click.ParamType[Any]):
@@ -108,5 +111,6 @@ def exit_cleanly_on_sigterm() -> None:
 def run_and_exit(job: Job) -> NoReturn:
     outcome = run(job)
     if outcome.report:
-        click.echo(outcome.report, err=True)
-    sys.exit(outcome.status)
+        with suppress(OSError):
+            write("stderr", f"{outcome.report}\n".encode(errors="replace"))
+    sys.exit(outcome.status or (NOT_DONE_STATUS if "stdout" in lost_streams else 0))

@@ -13,9 +13,12 @@ from rich.text import Text
 
 from hixl.base.units import format_bytes
 from hixl.errors import HixlError
-from hixl.weights import Publisher, Weights, attach, published
+from hixl.weights import Publisher, attach, published
 from hixl.weights.hub import locate_checkpoint
+from hixl.weights.publisher import latest_manifest
 from launcher.commands.shared import exit_cleanly_on_sigterm, json_option
+from launcher.output import announce, print_message
+from launcher.statuses import explain
 
 
 @click.group()
@@ -54,15 +57,15 @@ def serve(path_or_model: str, name: str | None, listen: str | None) -> None:
     exit_cleanly_on_sigterm()
     with Publisher(name, listen=listen) as publisher:
         publisher.publish(locate_checkpoint(path_or_model))
+        where = f", to other hosts at {publisher.address}" if listen else ""
         while True:
-            _print_serving(
-                attach(name), f", to other hosts at {publisher.address}" if listen else ""
-            )
+            latest = latest_manifest(publisher)
+            _print_serving(name, latest.version, len(latest.names), latest.nbytes, where)
             reloads.get()
             try:
                 publisher.publish(locate_checkpoint(path_or_model))
-            except HixlError as error:
-                click.echo(f"hixl: {error}", err=True)
+            except (HixlError, OSError, MemoryError) as error:  # the old version stays
+                print_message(explain(error)[0])
 
 
 @weights.command()
@@ -80,7 +83,7 @@ def mirror(name: str, source: str) -> None:
     exit_cleanly_on_sigterm()
     attached = attach(name, source=source, timeout_s=math.inf)
     while True:
-        _print_serving(attached, f", from {source}")
+        _print_serving(name, attached.version, len(attached), attached.nbytes, f", from {source}")
         attached = attached.wait_for_newer(math.inf)
 
 
@@ -106,6 +109,6 @@ def list_weights(as_json: bool) -> None:
     return Console().print(table)
 
 
-def _print_serving(attached: Weights, where: str) -> None:
-    contents = f"{len(attached)} tensors, {format_bytes(attached.nbytes)}"
-    click.echo(f"serving {attached.name!r}, version {attached.version} ({contents}){where}")
+def _print_serving(name: str, version: int, num_tensors: int, nbytes: int, where: str) -> None:
+    contents = f"{num_tensors} tensors, {format_bytes(nbytes)}"
+    announce(f"serving {name!r}, version {version} ({contents}){where}")

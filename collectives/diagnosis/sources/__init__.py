@@ -28,6 +28,7 @@ from collectives.diagnosis.sources.files import (
 )
 from collectives.diagnosis.timeline import Timeline
 from hixl.base.phrases import count, plain
+from hixl.base.shortage import find_shortage
 from hixl.errors import UsageError
 from hixl.trace.dumps import MAGIC, decode
 
@@ -57,7 +58,7 @@ def load(paths: Sequence[Path]) -> tuple[list[Timeline | WaitMatrices], list[str
         except IrrelevantFileError as error:
             irrelevant.append(f"{path}: {error}")
         except UsageError as error:
-            if is_named:
+            if is_named or find_shortage(error):
                 raise UsageError(plain(f"{path}: {error}", 2000)) from None
             errors.append(f"{path}: {error}")
         else:

@@ -15,6 +15,7 @@ from typing import Any
 
 import jiter
 
+from hixl.base.shortage import find_shortage
 from hixl.base.units import GiB, MiB, format_bytes
 from hixl.errors import UsageError
 from hixl.trace.records import MAX_RANKS
@@ -68,10 +69,15 @@ def distinguishing_numbers(paths: Iterable[Path]) -> dict[Path, int]:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder):
+    for parent, folders, names in os.walk(folder, onerror=_raise_shortage):
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         paths = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
         yield from (path for path in paths if path.is_file())
+
+
+def _raise_shortage(error: OSError) -> None:
+    if find_shortage(error):
+        raise UsageError(f"{error.filename}: {error.strerror}") from error
 
 
 def _check_size(nbytes: int) -> None:
