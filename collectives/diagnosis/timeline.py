@@ -30,6 +30,7 @@ from hixl.trace.records import Group, Kind, Status
 GroupKey: TypeAlias = tuple[str, int, int]
 
 _NORMAL_QUEUEING = 1.5  # times the waits for a core of the median rank of the host
+_HARMLESS_QUEUEING = 0.1  # of the rest of a rank's own time
 _NUM_VOTERS = 9  # ranks that decide how many equal calls make a step
 
 
@@ -239,7 +240,8 @@ def _compare_queueing(traces: dict[int, RankTrace]) -> None:
             ratio = queued_s / max(float(trace.own_s.sum()) - queued_s, 1e-9)
             hosts[trace.dump.process.host][trace] = ratio
     for ratios in hosts.values():
-        normal = _NORMAL_QUEUEING * median_low(ratios.values()) * (len(ratios) > 1)
+        usual = median_low(ratios.values()) if len(ratios) > 1 else 0
+        normal = max(_NORMAL_QUEUEING * usual, _HARMLESS_QUEUEING)
         for trace, ratio in ratios.items():
             trace.normal_queueing = normal / ratio if ratio > normal else 1
 

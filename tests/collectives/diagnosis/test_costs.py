@@ -165,3 +165,17 @@ def test_a_real_job_whose_ranks_pause_in_turn(tmp_path):
     (finding,) = diagnose(tmp_path).findings
     assert (finding.kind, finding.ranks) == ("pauses", (0, 1))
     assert finding.lost_s == pytest.approx(7 * 0.15, rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("queued", "slow_ranks"), [((0.6, 0.4, 0.4), set()), ((2, 0.4, 0.4), {("slow_rank", 0)})]
+)
+def test_a_busy_host_is_no_fault_but_a_busy_core_is(tmp_path, queued, slow_ranks):
+    Pipeline(lambda rank, _, __, s: s * (1 + queued[rank]), 1, 3).save_dumps(tmp_path)
+    for path in tmp_path.iterdir():
+        dump = load(path)
+        ratio, dump.operations = queued[dump.process.rank], dump.operations.copy()
+        dump.operations["queued"] = 255 * ratio / (1 + ratio)
+        dump.process = dump.process._replace(host="one")
+        dump.save(path)
+    assert culprits(tmp_path) == slow_ranks
