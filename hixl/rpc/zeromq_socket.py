@@ -42,7 +42,7 @@ class _MonitoredSocket:
         # Encryption adds a few bytes to a frame.
         self._socket = network.socket(kind, MAX_FRAME_BYTES + KiB, sndhwm=0, **options)
         try:
-            self._monitor = self._socket.get_monitor_socket(events)
+            self._monitor = network.monitor(self._socket, events)
         except zmq.ZMQError:
             self._socket.close()
             raise
@@ -81,7 +81,7 @@ class _MonitoredSocket:
 
     def _close(self, linger_ms: int) -> None:
         self._flush()
-        self._socket.disable_monitor()
+        self._socket.monitor(None, 0)
         for socket, linger in ((self._monitor, 0), (self._socket, linger_ms)):
             if self._reactor.is_current_thread():
                 self._reactor.unwatch(socket.fileno())

@@ -8,11 +8,13 @@ never sent, so only a process that has the secret can complete a handshake.
 import hashlib
 import hmac
 import inspect
+import itertools
 import math
 import os
 import signal
 import struct
 from collections.abc import Collection, Mapping
+from contextlib import ExitStack, suppress
 from typing import TypeAlias
 
 import numpy as np
@@ -37,6 +39,7 @@ FAILED_HANDSHAKE = (
 # A reconnect could only reach another process. But with -1, libzmq drops unread messages.
 NEVER_RECONNECT_MS = 1 << 29
 _MAX_UNSENT_MESSAGES = 128  # on a channel with no window. Past that, libzmq drops them
+_monitor_numbers = itertools.count()
 
 
 def new_context() -> zmq.Context[Socket]:
@@ -112,6 +115,22 @@ class Network:
         _set_options(created, {**options, "maxmsgsize": max_frame_bytes})
         return created
 
+    def monitor(self, monitored: Socket, events: int) -> Socket:
+        """Return a socket that receives the events of another, for `next_event`.
+
+        Its queue has no limit. At a limit, ZeroMQ's thread would block, and closing would hang.
+        """
+        address = f"inproc://hixl-events-{next(_monitor_numbers)}"
+        with ExitStack() as on_failure:
+            monitor = on_failure.enter_context(self.socket(zmq.PAIR, KiB, rcvhwm=0))
+            while True:
+                with suppress(InterruptedError):  # pyzmq repeats its other calls after a signal
+                    monitored.monitor(address, events)
+                    break
+            monitor.connect(address)
+            on_failure.pop_all()
+        return monitor
+
     def keepalive(self) -> dict[str, int]:
         """Return the options that detect a cut network. Loopback needs none.
 
@@ -170,11 +189,13 @@ class Network:
         return {"backlog": 1024, **(keys if self._encrypted else {})}
 
     def _connecting_options(self) -> Options:
-        if not self._encrypted:
-            return {}
-        public, secret = zmq.curve_keypair()
-        server = zmq.curve_public(self._listener_key)
-        return {"curve_publickey": public, "curve_secretkey": secret, "curve_serverkey": server}
+        # By default a handshake fails after 30 s, but a paused listener is not lost. Whoever
+        # connects has a timeout of its own.
+        options: dict[str, int | bytes] = {"handshake_ivl": 0}
+        if self._encrypted:
+            options["curve_publickey"], options["curve_secretkey"] = zmq.curve_keypair()
+            options["curve_serverkey"] = zmq.curve_public(self._listener_key)
+        return options
 
     @property
     def _listener_key(self) -> bytes:

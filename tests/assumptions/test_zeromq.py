@@ -1,4 +1,5 @@
 import signal
+import socket
 import threading
 import time
 from contextlib import closing
@@ -9,9 +10,10 @@ import zmq
 import collectives
 from collectives.bootstrap.coordinator import Coordinator
 from collectives.bootstrap.session import Session
-from hixl import UsageError, WaitTimeoutError
+from hixl import UsageError, WaitTimeoutError, rpc
 from hixl.base.settings import Settings
 from hixl.rpc import InUseError
+from hixl.rpc.reactor import current_reactor
 from hixl.transport.addresses import LOOPBACK, Address
 from hixl.transport.network import Network
 from launcher import spawn
@@ -50,6 +52,69 @@ def test_a_signal_does_not_cut_short_the_wait_for_unsent_messages():
     timer.join()
     signal.signal(signal.SIGUSR1, usual)
     assert waited_s > 0.25
+
+
+@pytest.mark.slow
+def test_signals_do_not_fail_listening_or_connecting(hosts, start_process):
+    process = start_process(*hosts[0], HIXL_TRANSPORT="zmq")
+    process.run(f"""
+        import signal
+        from hixl import rpc
+        from hixl.transport.addresses import Address
+        target, server = hixl.Engine(listen="{HOST_IPS[0]}:0"), rpc.Endpoint("test", {{}})
+        server.listen_tcp(Address("{LOOPBACK}", 0))
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
+        with rpc.Endpoint("test", {{}}) as client:
+            for _ in range(200):
+                with hixl.Engine(listen="{HOST_IPS[0]}:0") as engine:
+                    engine.connect(target.address)
+                client.connect(server.descriptor, "the server").close()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    """)
+
+
+def test_a_listener_closes_after_more_unread_events_than_zeromqs_default_queue(start_process):
+    start_process().run(f"""
+        from {__name__} import close_after_many_connections
+        close_after_many_connections()
+    """)
+
+
+def close_after_many_connections():
+    def keep_the_reactor_busy():
+        for _ in range(1100):  # two events each
+            with socket.create_connection(server.address, 10) as peer:
+                peer.recv(1)
+        server.stop_listening()
+
+    server = rpc.Endpoint("test", {})
+    server.listen_tcp(Address(LOOPBACK, 0), needs_secret=False)
+    current_reactor().submit(keep_the_reactor_busy).wait(60)
+
+
+@pytest.mark.slow
+def test_connecting_waits_for_a_listener_that_is_paused_for_over_30_s(hosts, start_process):
+    target, client = (start_process(*host) for host in hosts)
+    target.run(f"""
+        from collectives.bootstrap.coordinator import Address, Coordinator, Settings
+        coordinator = Coordinator(Address("{HOST_IPS[0]}", 29400), Settings())
+        engine = hixl.Engine(listen="{HOST_IPS[0]}:29401")
+    """)
+    client.run(f"""
+        from concurrent.futures import ThreadPoolExecutor
+        from {__name__} import Address, Network, Session, Settings
+        engine, threads = hixl.Engine(), ThreadPoolExecutor()
+        network = Network(Address("{HOST_IPS[0]}", 29400), Settings())
+    """)
+    target.pause()
+    client.run(f"""
+        waits = [threads.submit(Session, network, 0, 60)]
+        waits.append(threads.submit(engine.connect, "{HOST_IPS[0]}:29401"))
+        time.sleep(32)
+    """)
+    target.resume()
+    assert client("[repr(each.exception()) for each in waits]") == ["None", "None"]
 
 
 def test_a_session_does_not_reconnect_to_a_lost_coordinators_port():

@@ -30,6 +30,13 @@ std::string endpoint(const std::string& ip, int port) {
   return "tcp://" + (ip.find(':') == ip.npos ? ip : '[' + ip + ']') + ':' + std::to_string(port);
 }
 
+// Any call that handles a socket's commands can fail with EINTR, even one that does not block.
+int uninterrupted(auto call) {
+  for (;;) {
+    if (const int result = call(); result >= 0 || errno != EINTR) return result;
+  }
+}
+
 class Frame {
  public:
   explicit Frame(const Libzmq& zmq) : zmq_(zmq) { zmq.msg_init(&frame_); }
@@ -70,14 +77,26 @@ class Socket {
     zmq.close(handle);
   }
 
+  void bind(const std::string& address) {
+    if (uninterrupted([&] { return zmq.bind(handle, address.c_str()); })) throw_errno("zmq_bind");
+  }
+
+  void connect(const std::string& address) {
+    const auto call = [&] { return zmq.connect(handle, address.c_str()); };
+    if (uninterrupted(call)) throw_errno("zmq_connect");
+  }
+
+  void monitor(const std::string& address, int events) {
+    const auto call = [&] { return zmq.socket_monitor(handle, address.c_str(), events); };
+    if (uninterrupted(call)) throw_errno("zmq_socket_monitor");
+  }
+
   // Errors are ignored: a send fails only if the peer has disconnected, or has made more requests
   // than its protocol allows.
   void send(Frames& frames) {
     for (Frame& frame : frames) {
       const int flags = Libzmq::kDontWait | (&frame == &frames.back() ? 0 : Libzmq::kSendMore);
-      while (zmq.msg_send(frame.get(), handle, flags) < 0) {
-        if (errno != EINTR) return;
-      }
+      if (uninterrupted([&] { return zmq.msg_send(frame.get(), handle, flags); }) < 0) return;
     }
   }
 
@@ -85,9 +104,9 @@ class Socket {
   Frames receive() {
     Frames frames;
     for (bool more = true; more; more = zmq.msg_more(frames.back().get())) {
-      Frame& frame = frames.emplace_back(zmq);
-      while (zmq.msg_recv(frame.get(), handle, Libzmq::kDontWait) < 0) {
-        if (errno != EINTR) return {};
+      Libzmq::Frame* frame = frames.emplace_back(zmq).get();
+      if (uninterrupted([&] { return zmq.msg_recv(frame, handle, Libzmq::kDontWait); }) < 0) {
+        return {};
       }
     }
     return frames;
@@ -108,7 +127,7 @@ class Socket {
   int number(int option) {
     int value = 0;
     size_t nbytes = sizeof value;
-    zmq.getsockopt(handle, option, &value, &nbytes);
+    uninterrupted([&] { return zmq.getsockopt(handle, option, &value, &nbytes); });
     return value;
   }
 };
@@ -243,14 +262,11 @@ class DialledChannel final : public CurveChannel {
       : CurveChannel(socket, "", activity), monitor_(socket->shared, Libzmq::kPair, {}) {
     static std::atomic<uint64_t> serial;
     const std::string events = "inproc://hixl-monitor-" + std::to_string(++serial);
-    const Libzmq& zmq = socket->zmq;
     const int endings = Libzmq::kConnectRetried | Libzmq::kDisconnected | Libzmq::kHandshakeFailed;
     monitor_.lingers = false;
-    if (zmq.socket_monitor(socket->handle, events.c_str(), endings) != 0 ||
-        zmq.connect(monitor_.handle, events.c_str()) != 0 ||
-        zmq.connect(socket->handle, address.c_str()) != 0) {
-      throw_errno("zmq_connect");
-    }
+    socket->monitor(events, endings);
+    monitor_.connect(events);
+    socket->connect(address);
   }
   ~DialledChannel() {
     pump();
@@ -317,7 +333,7 @@ class CurveListener final : public Listener {
  public:
   CurveListener(std::shared_ptr<Socket> socket, const std::string& address)
       : router_(std::make_shared<Router>(Router{socket})) {
-    if (socket->zmq.bind(socket->handle, address.c_str()) != 0) throw_errno("zmq_bind");
+    socket->bind(address);
   }
 
   std::unique_ptr<Channel> accept(Activity& activity) override {
