@@ -104,12 +104,14 @@ def _read_dialect(root: Node) -> RankTable | None:
         version = "legacy-lab" if root["deploy_mode"].present else "legacy-cloud"
 
     status = root["status"]
-    if status.value == "initializing":
+    word = status.value.strip().lower() if isinstance(status.value, str) else None
+    if word == "initializing":
         return status.fault(
             'is "initializing": the program that writes this table has not finished'
         )
     if status.value != "completed" and (status.present or version not in ("2.0", "global")):
-        (status.fault if status.present else status.strict_fault)(status.must_be('"completed"'))
+        is_clear = word == "completed" or not status.present
+        (status.strict_fault if is_clear else status.fault)(status.must_be('"completed"'))
 
     match version:
         case "1.0" | "1.2":

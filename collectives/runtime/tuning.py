@@ -167,7 +167,8 @@ def _rows(choices: Sequence[Choice]) -> list[dict[str, Any]]:
 
 def _choice_for(nbytes: int, rows: list[dict[str, Any]]) -> Choice:
     row = max((row for row in rows if row["above_bytes"] < nbytes), key=lambda r: r["above_bytes"])
-    choice = Choice(row["algorithm"].strip().lower(), *(row[name] for name in Choice._fields[1:]))
+    algorithm = str(row.get("algorithm")).strip().lower()
+    choice = Choice._make([algorithm, *map(row.get, Choice._fields[1:])])
     if choice.algorithm not in Algorithm.__members__ or set(map(type, choice[1:])) != {bool}:
         raise ValueError(row)
     return choice

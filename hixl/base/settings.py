@@ -47,9 +47,9 @@ def _switch(text: str) -> bool:
 
 
 def parse_transport(text: str) -> str:
-    if text not in TRANSPORTS:
+    if str(text).lower() not in TRANSPORTS:
         raise UsageError(f"{text!r} is not one of {', '.join(TRANSPORTS)}")
-    return text
+    return text.lower()
 
 
 def _address(text: str) -> str:
@@ -162,6 +162,8 @@ class Settings:
             candidates.append(by_launcher)
             if given := [(source, text, read) for source, text, read in candidates if text]:
                 source, text, read = given[0]
+                if setting.name != "server_id":  # which is a label from a rank table
+                    text = text.strip()  # an env file from Windows leaves a carriage return
                 try:
                     values[setting.name], sources[setting.name] = read(text), source
                 except UsageError as error:

@@ -169,7 +169,7 @@ def _resolved(host: str) -> Address:
 def _ip_of_interface(settings: Settings) -> str:
     """The setting has HCCL's syntax: name prefixes, which `^` excludes and `=` makes exact."""
     pattern = settings.interface or "^lo"
-    names, is_exact = tuple(pattern.lstrip("^=").split(",")), "=" in pattern[:2]
+    names, is_exact = tuple(pattern.lstrip("^=").replace(",", " ").split()), "=" in pattern[:2]
     are_up = [
         name for name, state in psutil.net_if_stats().items() if "up" in state.flags.split(",")
     ]

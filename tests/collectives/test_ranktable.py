@@ -125,6 +125,11 @@ def test_a_global_table_is_one_job_of_all_its_devices(instances):
     assert any("order of the file" in each.message for each in table.warnings) == bool(instances)
 
 
+def test_a_status_in_capitals_is_only_a_strict_fault():
+    text = json.dumps(edited(v10(), "status", " Completed"))
+    assert ranks_of(parse(text)) == RANKS and "$.status" in faults(text, strict=True)[0]
+
+
 def test_a_global_table_has_super_pods_and_faults_by_group():
     table, group = global_table(), "server_group_list[1]"
     pods = [{"super_pod_id": "p", "server_list": [{"server_id": "server1"}]}]

@@ -246,6 +246,14 @@ def test_our_variables_override_hccls():
         host_ip(Settings.from_environment({"HCCL_SOCKET_IFNAME": "=l"}), None)
 
 
+def test_values_are_read_as_env_files_and_people_write_them():
+    clean = {"HIXL_TRANSPORT": "zmq", "HIXL_ENCRYPT": "false", "HIXL_RENDEZVOUS": "a:1"}
+    clean |= {"HIXL_SECRET": "sixteen characters", "HIXL_TRACE": "out", "HIXL_TUNING": "off"}
+    typed = {name: f" {value}\r" for name, value in clean.items()} | {"HIXL_TRANSPORT": "ZMQ"}
+    assert Settings.from_environment(typed) == Settings.from_environment(clean)
+    assert host_ip(Settings(interface="=absent, lo"), None) == "127.0.0.1"
+
+
 def listen_and_wait(late_for):
     import time
 
