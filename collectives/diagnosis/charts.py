@@ -58,6 +58,7 @@ class Charts:
         self._bin_s = max(stop_s - self._start_s, 1e-9) / _TIME_BINS
         self._late_s = np.full((len(self._labels), _TIME_BINS), np.nan)
         self._step_s = 0.0
+        self._caused_s: dict[RankTrace, float] = {}  # the lateness that its own time explains
 
     def add_waits(self, ranks: Sequence[int], durations_s: Array, blocked_s: Array) -> None:
         """Each column is one operation. All its waits are attributed to the last rank to arrive."""
@@ -82,6 +83,7 @@ class Charts:
             if not (is_known := ~np.isnan(values)).any():
                 continue
             times_s, values = trace.arrival_s[at[is_known]], values[is_known]
+            self._caused_s[trace] = max(self._caused_s.get(trace, 0), float(values.sum()))
             bins = np.clip((times_s - self._start_s) / self._bin_s, 0, _TIME_BINS - 1).astype(int)
             counts, sums = (np.bincount(bins, each, _TIME_BINS) for each in (None, values))
             # A step can be longer than a bin, so an empty bin repeats the previous bin.
@@ -93,24 +95,35 @@ class Charts:
         labels, dumps = self._labels, self._timeline.dumps
         is_known = np.isin(np.arange(len(labels)), [rank // self._per_cell for rank in dumps])
         unknown = np.where(is_known, 0, np.nan)[:, None]
+        shown = np.flatnonzero(is_known | self._timeline.has_all_ranks)
+        names = [labels[cell] for cell in shown]
         floor_s = 0.1 * _TIME_BINS * self._bin_s * self._per_cell
 
         def square(titles: tuple[str, str, str], values: Array) -> HeatMap:
-            return HeatMap(*titles, labels, labels, values + unknown, floor_s)
+            return HeatMap(*titles, names, names, (values + unknown)[np.ix_(shown, shown)], floor_s)
 
-        maps = [square((_WAITS, "rank", "waited for rank"), self._waits_s)]
+        maps = [square((_WAITS, "rank", "waited for rank"), self._waits_s * self._own_shares())]
         if self._transit_s.any():
             maps.append(square((TRANSIT, "receiver", "sender"), self._transit_s))
         if (used := np.flatnonzero(~np.isnan(self._late_s).all(axis=0))).size:
             times = [seconds(self._start_s + index * self._bin_s) for index in used]
             titles = f"{_LATENESS}, in each step", "rank", "time"
-            maps.append(HeatMap(*titles, labels, times, self._late_s[:, used], self._step_s / 4))
+            late_s = self._late_s[np.ix_(shown, used)]
+            maps.append(HeatMap(*titles, names, times, late_s, self._step_s / 4))
         expert_rows: Counter[tuple[int, int]] = Counter()
         for rank, dump in dumps.items():
             for load in dump.expert_loads:
                 for expert, rows in zip(load.experts, load.rows, strict=True):
                     expert_rows[expert, rank] += rows
         return Pictures(maps, dict(sorted(expert_rows.items())), [])
+
+    def _own_shares(self) -> Array:
+        """For each cell, return the share of its lateness that it caused, and did not pass on."""
+        caused_s, late_s = np.zeros((2, len(self._labels)))
+        for trace, own_s in self._caused_s.items():
+            caused_s[trace.rank // self._per_cell] += own_s
+            late_s[trace.rank // self._per_cell] += np.nansum(trace.lateness_s)
+        return np.divide(caused_s, late_s, out=np.ones_like(late_s), where=late_s > 0).clip(0, 1)
 
 
 def matrix_pictures(phase: str, matrices: list[Array]) -> list[HeatMap]:

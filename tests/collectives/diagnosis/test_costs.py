@@ -11,6 +11,7 @@ import collectives
 import launcher
 from benchmarks.simulated import SimulatedFault, simulate
 from collectives.diagnosis import diagnose
+from collectives.diagnosis.verdict import pictures_of
 from tests.collectives.diagnosis.pipelines import Pipeline
 from tests.collectives.diagnosis.support import culprits, load, lockstep
 
@@ -179,3 +180,11 @@ def test_a_busy_host_is_no_fault_but_a_busy_core_is(tmp_path, queued, slow_ranks
         dump.process = dump.process._replace(host="one")
         dump.save(path)
     assert culprits(tmp_path) == slow_ranks
+
+
+@formats
+@pytest.mark.parametrize("blamed", [(), (4,), (0, 1), (6, 7)])
+def test_the_heat_map_is_dark_only_for_the_ranks_of_a_finding(tmp_path, save, blamed):
+    found = diagnose(save(Pipeline(slow(dict.fromkeys(blamed, 2))), tmp_path))
+    waits = pictures_of(found).heat_maps[0]
+    assert tuple(np.flatnonzero(waits.values.max(axis=0) > waits.most / 4)) == blamed
