@@ -98,8 +98,8 @@ def scan() -> list[Holder]:
     return sorted(holders, key=lambda holder: -holder.stamp)
 
 
-def has_publisher(name: str) -> bool:
-    return f" @{_prefix()}{key_of(name)}/publisher\n" in _socket_table()
+def keys_with_publisher() -> set[str]:
+    return set(re.findall(rf" @{_prefix()}([0-9a-f]{{32}})/publisher\n", _socket_table()))
 
 
 def obtain(name: str, stamps: range) -> int | None:

@@ -231,14 +231,14 @@ def published() -> list[Listing]:
     Returns:
         The versions, sorted by name, and newest first within a name.
     """
-    found, described = holders.scan(), {}
+    found, with_publisher, described = holders.scan(), holders.keys_with_publisher(), {}
     counts = Counter((key, stamp) for key, stamp, _ in found)
     for holder in found:
         if holder[:2] not in described and (manifest := holders.describe(holder)):
             name, count = manifest.name, counts[holder.key, holder.stamp]
             sizes = len(manifest.names), manifest.nbytes, count
             described[holder[:2]] = Listing(
-                name, manifest.version, *sizes, holders.has_publisher(name)
+                name, manifest.version, *sizes, holder.key in with_publisher
             )
     return sorted(described.values(), key=lambda listing: listing.name)
 
@@ -294,7 +294,7 @@ class _LocalFinder:
     def obstacle(self) -> str:
         if self._is_stalled:
             return "the processes that hold the newest version do not reply"
-        if holders.has_publisher(self._name):
+        if holders.key_of(self._name) in holders.keys_with_publisher():
             return "their publisher is running, but has published nothing new"
         others = sorted({listing.name for listing in published()} - {self._name})
         hint = f", which has {others}" if others else ""
