@@ -18,9 +18,15 @@ from kvpool.pool.store import ALIGNMENT
 from launcher.bench.transfer import contents
 
 LOOKUP_KEYS = 256
-_SERVER = (
-    "import kvpool, sys; print(kvpool.Pool(int(sys.argv[1])).address, flush=True); sys.stdin.read()"
-)
+_SERVER = """
+import kvpool, sys
+from hixl.base.shortage import find_shortage
+try:
+    print("at", kvpool.Pool(int(sys.argv[1])).address, flush=True)
+except Exception as error:
+    print(find_shortage(error) or error, flush=True)
+sys.stdin.read()
+"""
 
 
 @contextmanager
@@ -31,9 +37,9 @@ def pool_process(capacity_bytes: int) -> Iterator[tuple[kvpool.Client, int]]:
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as server:
         assert server.stdout is not None
-        if not (address := server.stdout.readline().strip()):
-            raise HixlError("the pool's process did not start")
-        with kvpool.connect(address) as client:
+        if not (line := server.stdout.readline().strip()).startswith("at "):
+            raise HixlError(f"the pool's process did not start: {line or 'it has exited'}")
+        with kvpool.connect(line.removeprefix("at ")) as client:
             yield client, server.pid
 
 

@@ -76,11 +76,9 @@ def serve(**options: Any) -> None:
         stats = running.stats()
         disk = f", {stats['disk_values']} values on disk" if options["disk"] else ""
         hosts = f", for other hosts at {running.network_address}" if options["listen"] else ""
-        announce(
-            f"pool at {running.address!r}: {format_bytes(stats['capacity_bytes'])}{disk}{hosts}"
-        )
-        if running.metrics_url:
-            announce(f"metrics at {running.metrics_url}")
+        metrics = f"\nmetrics at {running.metrics_url}" if running.metrics_url else ""
+        size = format_bytes(stats["capacity_bytes"])
+        announce(f"pool at {running.address!r}: {size}{disk}{hosts}{metrics}")
         while True:
             signal.pause()
 

@@ -68,6 +68,7 @@ def shell(line, prefix=()):
         slow("threads", "run -n 2 true"),
         slow("memory", POOL),
         *(slow(lacking, WEIGHTS) for lacking in CAUSES),
+        slow("memory", "bench pool -b 64K -e 64K -n 1"),
         slow("descriptors", "bench all_reduce -b 1K -e 1K -n 1"),
     ],
 )
