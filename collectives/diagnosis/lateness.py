@@ -26,7 +26,7 @@ _MIN_SHARE_EXPLAINED = 0.6  # of a rank's extra time, by its extra tokens
 
 
 def find_late_ranks(timeline: Timeline, charts: Charts) -> list[Finding]:
-    grids = [Grid(sync_group) for sync_group in timeline.sync_groups()]
+    grids = [Grid(sync_group) for sync_group in timeline.sync_groups]
     grids = [grid for grid in grids if grid.indices.shape[1] >= _MIN_OPERATIONS]
     timeline.is_too_short = all(len(grid.step_starts) < _ENOUGH_STEPS for grid in grids)
     # Prepare all grids before examining any, because a grid's sums include other groups.

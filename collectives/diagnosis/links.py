@@ -112,12 +112,14 @@ def _link_stats(trace: RankTrace, size: int) -> Iterator[LinkStats]:
     dump, operations = trace.dump, trace.operations
     index_of = np.full(len(dump.operations), -1)
     index_of[trace.dump_indices] = np.arange(len(operations))
-    waits = dump.waits[(index_of[dump.waits["operation"]] >= 0) & (dump.waits["peer"] < size)]
+    waits = dump.waits.compress(
+        (index_of[dump.waits["operation"]] >= 0) & (dump.waits["peer"] < size)
+    )
     waited = _samples(
         waits["peer"], index_of[waits["operation"]], waits["transit_s"], waits["nbytes"]
     )
     waited["transit_s"] = np.minimum(waited["transit_s"], trace.blocked_s[waited["index"]])
-    waited = waited[operations["kind"][waited["index"]] != Kind.SEND]
+    waited = waited.compress(operations["kind"][waited["index"]] != Kind.SEND)
     is_shared = np.isin(waited["peer"], [peer for group in dump.groups for peer in group.sharers])
 
     # Ignore transfers that overlap: their time includes queueing or sharing the link.
@@ -125,7 +127,10 @@ def _link_stats(trace: RankTrace, size: int) -> Iterator[LinkStats]:
     is_apart = operations["arrival"][1:] >= busy_until[:-1]
     is_alone = np.append(True, is_apart)[: len(operations)] & np.append(is_apart, True)
     is_timed = is_alone & (operations["peer"] >= 0) & (operations["peer"] < size)
-    parts = [("shm", False, waited[is_shared]), ("zmq", False, waited[~is_shared])]
+    parts = [
+        ("shm", False, waited.compress(is_shared)),
+        ("zmq", False, waited.compress(~is_shared)),
+    ]
     for kind in (Kind.READ, Kind.WRITE):
         chosen = np.flatnonzero(is_timed & (operations["kind"] == kind))
         for part in indices_by_key(operations["peer"][chosen] * 8 + operations["path"][chosen]):

@@ -45,7 +45,7 @@ class Replay:
     """
 
     def __init__(self, timeline: Timeline) -> None:
-        grids = [Grid(sync_group) for sync_group in timeline.sync_groups()]
+        grids = [Grid(sync_group) for sync_group in timeline.sync_groups]
         self.windows = _windows(timeline, grids)
         self.traces = list(self.windows)
         lengths = [window.stop - window.start for window in self.windows.values()]

@@ -5,7 +5,6 @@ from collections import defaultdict
 import numpy as np
 
 from collectives.diagnosis.timeline import Timeline
-from hixl.trace.records import Kind
 
 _MIN_MESSAGES = 4  # fewer are part of the start-up
 
@@ -18,8 +17,7 @@ def pipeline_stages(timeline: Timeline) -> list[tuple[int, ...]]:
     """
     neighbours: dict[int, set[int]] = defaultdict(set)
     for rank, trace in timeline.traces.items():
-        operations = trace.operations
-        peers = operations["peer"][np.isin(operations["kind"], (Kind.SEND, Kind.RECV))]
+        peers = trace.operations["peer"][trace.is_message]
         for peer, count in zip(*np.unique(peers, return_counts=True), strict=True):
             if count >= _MIN_MESSAGES and peer >= 0 and peer != rank:
                 neighbours[rank].add(int(peer))

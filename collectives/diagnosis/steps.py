@@ -75,12 +75,12 @@ def _longest_period(values: Array) -> tuple[int, Array | None]:
     return int(periods.max()), values == chosen
 
 
-def messages_by_peer(operations: Array, is_end: Array) -> dict[int, int]:
+def messages_by_peer(peers: Array, is_message: Array, is_end: Array) -> dict[int, int]:
     """Return how many messages a typical repeat of the pattern has with each peer."""
     ends = np.flatnonzero(is_end)
     middle = np.argsort(np.diff(ends))[len(ends) // 2 - 1]
-    one = operations[ends[middle] : ends[middle + 1]]
-    return Counter(one["peer"][np.isin(one["kind"], (Kind.SEND, Kind.RECV))].tolist())
+    one = slice(ends[middle], ends[middle + 1])
+    return Counter(peers[one][is_message[one]].tolist())
 
 
 def count_equal_parts(is_end: Array, work_s: Array) -> int:

@@ -5,7 +5,6 @@ operation. Only durations are compared between ranks, so their clocks do not nee
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import median_low
@@ -59,12 +58,15 @@ class RankTrace:
         is_timed = (every["status"] == Status.SUCCEEDED) & (every["end"] >= every["arrival"])
         chosen = np.flatnonzero(is_timed & (every["kind"] < Kind.WAIT))
         self.dump_indices = chosen[np.argsort(every["arrival"][chosen], kind="stable")]
-        self.operations = operations = every[self.dump_indices]
+        self.operations = operations = every.take(self.dump_indices)  # faster than indexing
 
         zero_ns = dump.process.started_ns or int(operations["arrival"][:1].sum())
         self.arrival_s = (operations["arrival"] - float(zero_ns)) * 1e-9
         self.duration_s = (operations["end"] - operations["arrival"]) * 1e-9
-        blocks = every[is_timed & (every["kind"] <= Kind.WAIT) & (every["is_background"] == 0)]
+        blocks = every.compress(
+            is_timed & (every["kind"] <= Kind.WAIT) & (every["is_background"] == 0)
+        )
+        blocks = blocks.take(np.argsort(blocks["arrival"], kind="stable"))
         before, after = (_blocked_until(blocks, operations[x]) for x in ("arrival", "end"))
         self.blocked_s = (after - before) * 1e-9
         own_ns = operations["arrival"] - before
@@ -81,6 +83,10 @@ class RankTrace:
         return self.own_s - self.queued_s * self.normal_queueing
 
     @cached_property
+    def is_message(self) -> Array:
+        return (self.operations["kind"] == Kind.SEND) | (self.operations["kind"] == Kind.RECV)
+
+    @cached_property
     def signatures(self) -> Array:
         return signatures_of(self.operations, self.dump.names, self.rank)
 
@@ -91,7 +97,8 @@ class RankTrace:
 
     @cached_property
     def num_marks(self) -> int:
-        return int(np.count_nonzero(np.unique(self.operations["step"]) >= 0))
+        steps = self.operations["step"]
+        return len(np.unique(steps[steps >= 0]))
 
     @property
     def has_step_marks(self) -> bool:
@@ -183,7 +190,8 @@ class Timeline:
         """The number of steps that a typical rank recorded, or 0 if it is unknown."""
         return sorted(trace.num_steps for trace in self.traces.values())[len(self.traces) // 2]
 
-    def sync_groups(self) -> Iterator[SyncGroup]:
+    @cached_property
+    def sync_groups(self) -> list[SyncGroup]:
         participants: dict[tuple[GroupKey, tuple[int, ...] | None], list[Participant]] = (
             defaultdict(list)
         )
@@ -198,9 +206,11 @@ class Timeline:
                 participants[group_key(groups[group[first]]), ends].append(
                     Participant(trace, shared[part])
                 )
-        for ((name, *_), ends), members in participants.items():
-            if len(members) > 1:
-                yield SyncGroup(name, members, ends is not None)
+        return [
+            SyncGroup(name, members, ends is not None)
+            for ((name, *_), ends), members in participants.items()
+            if len(members) > 1
+        ]
 
 
 def _agree_on_steps(traces: dict[int, RankTrace]) -> None:
@@ -215,11 +225,12 @@ def _agree_on_steps(traces: dict[int, RankTrace]) -> None:
     votes = Counter(_rhythm(*each) for each in voters)
     parts = next((parts for (parts, _), number in votes.items() if number > len(voters) / 2), 1)
     # A pipeline's last stage repeats itself for each micro-batch. Its neighbour shows the step.
-    messages = {rank: messages_by_peer(x.operations, ends) for rank, (x, ends) in unmarked.items()}
+    messages = {
+        rank: messages_by_peer(trace.operations["peer"], trace.is_message, ends)
+        for rank, (trace, ends) in unmarked.items()
+    }
     for rank, (trace, _) in unmarked.items():
-        ratios = (
-            messages.get(peer, {}).get(rank, 0) // own for peer, own in messages[rank].items()
-        )
+        ratios = (messages.get(peer, {}).get(rank, 0) // n for peer, n in messages[rank].items())
         trace.parts_per_step = parts * max([1, *ratios])
 
 
@@ -261,8 +272,7 @@ def _sender_and_receiver(kind: int, rank: int, peer: int) -> tuple[int, ...] | N
 
 
 def _blocked_until(blocks: Array, times: Array) -> Array:
-    """For each time, return how many nanoseconds before it the overlapping `blocks` cover."""
-    blocks = blocks[np.argsort(blocks["arrival"], kind="stable")]
+    """For each time, return how many nanoseconds before it the sorted `blocks` cover."""
     ends = np.append(0, np.maximum.accumulate(blocks["end"]))
     totals = np.append(0, np.cumsum(ends[1:] - np.maximum(blocks["arrival"], ends[:-1])))
     begun = np.searchsorted(blocks["arrival"], times, "right")
@@ -276,7 +286,6 @@ def _queued_until(blocks: Array, own_ns: Array) -> Array:
     """
     if not len(own_ns) or not blocks["queued"].any():
         return np.zeros(len(own_ns))
-    blocks = blocks[np.argsort(blocks["arrival"], kind="stable")]
     at_ns = blocks["arrival"] - _blocked_until(blocks, blocks["arrival"]) - own_ns[0]
     totals = np.cumsum(np.diff(at_ns, prepend=at_ns[0]) * (blocks["queued"] / 255))
     queued = np.interp(own_ns - own_ns[0], at_ns, totals)
