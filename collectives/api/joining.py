@@ -59,6 +59,8 @@ class JobConnection:
             raise UsageError(f"RANK is {settings.rank}, but WORLD_SIZE is {settings.world_size}")
         if settings.world_size > 1 and not settings.chose("rank"):
             raise UsageError(f"WORLD_SIZE is {settings.world_size}, but RANK is not set")
+        if settings.pmi_id and not settings.chose("world_size"):
+            raise UsageError("with -pmi-port, mpiexec does not tell the job's size; leave it out")
         if settings.launcher == "hixl":
             timeout_s = max(settings.join_timeout_s, _JOIN_TIMEOUT_S)
             return cls(Address.resolve(settings.rendezvous), settings, timeout_s, ExitStack())

@@ -141,6 +141,7 @@ class Settings:
     cache_home: str = _borrowed("XDG_CACHE_HOME")
     config_home: str = _borrowed("XDG_CONFIG_HOME")
     master_address: str = _borrowed("MASTER_ADDR")
+    pmi_id: str = _borrowed("PMI_ID")
     torchrun_attempt: str = _borrowed("TORCHELASTIC_RESTART_COUNT", "0")
     mooncake_timeout: str = _borrowed("MC_TRANSFER_TIMEOUT", "30")
 

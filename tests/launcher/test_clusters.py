@@ -229,6 +229,12 @@ def test_a_size_without_a_rank_is_refused(start_process):
     assert process("last_error") == "WORLD_SIZE is 2, but RANK is not set"
 
 
+def test_a_rank_without_a_size_is_refused(start_process):
+    process = start_process(PMI_ID="1", PMI_PORT="localhost:1")
+    assert process("__import__('collectives').init()") == "UsageError"
+    assert "-pmi-port" in process("last_error")
+
+
 def test_our_variables_override_hccls():
     hccl = {"HCCL_EXEC_TIMEOUT": "7", "HCCL_CONNECT_TIMEOUT": "9", "HCCL_DETERMINISTIC": "strict"}
     hccl |= {"HCCL_IF_IP": "127.0.0.2", "HCCL_SOCKET_IFNAME": "^docker"}
