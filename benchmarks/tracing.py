@@ -30,10 +30,17 @@ launcher.cli.main()
 """
 
 
+def sampler_cpu_s():
+    threads = Path("/proc/self/task").iterdir()
+    (sampler,) = (x for x in threads if (x / "comm").read_text() == "hixl-sampler\n")
+    return int((sampler / "schedstat").read_text().split()[0]) * 1e-9
+
+
 def recording_cost(nbytes, rounds):
     """Seconds for a call with recording off, and what recording adds. Batches take turns."""
     comm, ring = collectives.init(), current_recorder().ring
     values, times = np.zeros(nbytes // 4, np.float32), {False: [], True: []}
+    before_s = sampler_cpu_s()
     for ring.is_on in in_turns([False, True], rounds):
         comm.barrier()
         since = time.perf_counter()
@@ -43,7 +50,8 @@ def recording_cost(nbytes, rounds):
     ring.is_on = True
     if (recorded := current_recorder().reader().head()["counts"][0]) < rounds * _BATCH:
         raise SystemExit(f"only {recorded} calls were recorded")
-    return median(times[False]), median(np.subtract(times[True], times[False]))
+    sampling_s = (sampler_cpu_s() - before_s) / (rounds * _BATCH)
+    return median(times[False]), median(np.subtract(times[True], times[False])) + sampling_s
 
 
 def diagnose_at(size, num_operations):

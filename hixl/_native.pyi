@@ -92,6 +92,24 @@ class Ring:
         is_background: bool = False,
     ) -> Entry: ...
 
+class Sampler:
+    """The thread that records stacks and the use of resources. See `trace/sampler.hpp`."""
+
+    @staticmethod
+    def start(
+        ring: Ring,
+        counts: _Bytes,
+        samples: _Bytes,
+        frames: _Bytes,
+        symbols: _Bytes,
+        cpu_stat: bytes,
+        /,
+    ) -> Sampler:
+        """Sample the calling thread for the rest of the process's life."""
+    def sample_now(self) -> None: ...
+    def on_collection(self, phase: str, details: object, /) -> None:
+        """For `gc.callbacks`. In Python code, a callback could swallow a KeyboardInterrupt."""
+
 class Entry:
     """One traced operation. A changed field is written to the ring by `begin` or `end`."""
 

@@ -29,6 +29,7 @@ def _lines(found: Diagnosis, width: int) -> Iterator[RenderableType]:
         yield Text.assemble(f"\n{number}. ", (finding.kind, "bold"), summary)
         for line in finding.evidence:
             yield Text(f"   - {line}")
+        yield Text.assemble(("   Next step: ", "bold"), finding.next_step or "")
     if (more := len(found.findings) - _MAX_FINDINGS) > 0:
         yield Text(f"\nAnd {count(more, 'more finding')}, which --json lists.")
     if found.changes:

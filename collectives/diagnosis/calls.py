@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from collectives.diagnosis.progress import Frame, Progress
+from collectives.diagnosis.progress import Progress
 from collectives.diagnosis.timeline import GroupKey, describe_group, group_key
 from hixl.base.phrases import count, name_ranks, plain
 from hixl.trace.dumps import Dump
-from hixl.trace.records import Kind
+from hixl.trace.records import Frame, Kind
 
 MAX_EVIDENCE_LINES = 12
 MAX_CALLS = 64  # that are examined for each rank

@@ -27,7 +27,7 @@ def describe_hang(
     return (
         *_limited(chains, "wait"),
         *_rank_states(timeline, {k: v for k, v in calls.items() if k not in described}),
-        *group_stacks(filter(None, calls.values())),
+        *group_stacks({rank: call.stack for rank, call in calls.items() if call}),
     )
 
 

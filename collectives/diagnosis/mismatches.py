@@ -24,7 +24,7 @@ def find_mismatches(timeline: Timeline) -> Iterator[Finding]:
         evidence = tuple(
             f"{who}: called {text}" for text, who in ranks_by_value(signatures).items()
         )
-        stacks = group_stacks(calls.values())
+        stacks = group_stacks({rank: call.stack for rank, call in calls.items()})
         for rank, what in _differing_calls(timeline, calls, signatures):
             yield Finding(
                 kind="mismatch",

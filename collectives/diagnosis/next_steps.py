@@ -49,6 +49,7 @@ _FOR_HANGS = {
         "the thread that should release or fill it"
     ),
     "computing": "look there for a loop that does not end, or raise the timeout if it is only slow",
+    "other_thread": "look at what that thread does, since it may be holding the GIL or a lock",
     "io_wait": "check the disk or network file system that {who} uses there",
 }
 

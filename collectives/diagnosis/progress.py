@@ -1,16 +1,11 @@
 """`Progress`: what a Flight Recorder dump or a log says about a rank, beside its records."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from hixl.trace.records import Frame
 
 DEFAULT_GROUP = "0"  # as PyTorch names it
 UNNAMED = "collective"  # an operation of which only the number is known
-
-
-class Frame(NamedTuple):
-    function: str
-    file: str
-    line: int
 
 
 @dataclass

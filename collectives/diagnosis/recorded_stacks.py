@@ -1,37 +1,38 @@
-"""Describe the Python stacks that PyTorch's Flight Recorder keeps for each operation."""
+"""Describe Python stacks: those of PyTorch's Flight Recorder, and those that hixl samples."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePath
 
 from collectives.diagnosis.calls import Call, some_ranks
 from collectives.diagnosis.findings import Finding
-from collectives.diagnosis.progress import Frame
 from collectives.diagnosis.timeline import Timeline
 from hixl.base.phrases import count, plain
+from hixl.trace.records import Frame
 
 _MAX_STACKS, _MAX_FRAMES = 6, 4  # that are shown
 _NOT_THE_PROGRAM = re.compile(
-    r"(^|/)torch(_npu)?/|/python3[.\d]*/\w+\.py$|^<frozen |\.(c|cc|cpp|h|so)$|^\?*$"
+    r"(^|/)(torch|torch_npu|numpy|zmq)/|/python3[.\d]*t?/(?!(site|dist)-packages/)|^<frozen "
+    r"|\.(c|cc|cpp|h|so)$|^\?*$"
 )
 
 
 def call_site(call: Call) -> str:
     """Such as "`step` (train.py:40)". Empty if no stack was recorded."""
-    return _describe(_own_frames(call.stack)[:1])
+    return describe_site(call.stack)
 
 
-def group_stacks(calls: Iterable[Call]) -> list[str]:
+def group_stacks(stacks: Mapping[int, tuple[Frame, ...]]) -> list[str]:
     """Return a line for each distinct stack, with its ranks. The rarest stack comes first."""
     ranks: dict[tuple[Frame, ...], list[int]] = defaultdict(list)
-    for call in calls:
-        if call.stack:
-            ranks[call.stack].append(call.rank)
+    for rank, stack in stacks.items():
+        if stack:
+            ranks[tuple(program_frames(stack)) or stack].append(rank)
     ordered = sorted(ranks, key=lambda stack: (len(ranks[stack]), min(ranks[stack])))
     lines = [
-        f"the stack of {some_ranks(ranks[stack])}: {_describe(_own_frames(stack))}"
+        f"the stack of {some_ranks(ranks[stack])}: {describe_stack(stack)}"
         for stack in ordered[:_MAX_STACKS]
     ]
     if (more := len(ordered) - _MAX_STACKS) > 0:
@@ -52,13 +53,18 @@ def with_call_site(finding: Finding, timeline: Timeline) -> Finding:
     return finding
 
 
-def _own_frames(stack: tuple[Frame, ...]) -> list[Frame]:
-    """Leave out PyTorch's, Python's and native frames, unless there are no others."""
-    return [frame for frame in stack if not _NOT_THE_PROGRAM.search(frame.file)] or list(stack)
+def program_frames(stack: tuple[Frame, ...]) -> list[Frame]:
+    """Leave out the frames of Python itself, of native code, and of libraries such as PyTorch."""
+    return [frame for frame in stack if not _NOT_THE_PROGRAM.search(frame.file)]
 
 
-def _describe(frames: list[Frame]) -> str:
+def describe_site(stack: tuple[Frame, ...]) -> str:
+    return describe_stack(stack, 1)
+
+
+def describe_stack(stack: tuple[Frame, ...], most: int = _MAX_FRAMES) -> str:
+    """Name the program's innermost frames or, if there are none, the other frames."""
     return ", called from ".join(
         f"`{plain(frame.function, 80)}` ({plain(PurePath(frame.file).name, 80)}:{frame.line})"
-        for frame in frames[:_MAX_FRAMES]
+        for frame in (program_frames(stack) or stack)[:most]
     )

@@ -67,7 +67,7 @@ class RankTrace:
             is_timed & (every["kind"] <= Kind.WAIT) & (every["is_background"] == 0)
         )
         blocks = blocks.take(np.argsort(blocks["arrival"], kind="stable"))
-        before, after = (_blocked_until(blocks, operations[x]) for x in ("arrival", "end"))
+        before, after = (blocked_until(blocks, operations[x]) for x in ("arrival", "end"))
         self.blocked_s = (after - before) * 1e-9
         own_ns = operations["arrival"] - before
         self.own_s = np.diff(own_ns, prepend=own_ns[:1]) * 1e-9
@@ -271,7 +271,7 @@ def _sender_and_receiver(kind: int, rank: int, peer: int) -> tuple[int, ...] | N
     return () if peer < 0 else (rank, peer) if kind == Kind.SEND else (peer, rank)
 
 
-def _blocked_until(blocks: Array, times: Array) -> Array:
+def blocked_until(blocks: Array, times: Array) -> Array:
     """For each time, return how many nanoseconds before it the sorted `blocks` cover."""
     ends = np.append(0, np.maximum.accumulate(blocks["end"]))
     totals = np.append(0, np.cumsum(ends[1:] - np.maximum(blocks["arrival"], ends[:-1])))
@@ -286,7 +286,7 @@ def _queued_until(blocks: Array, own_ns: Array) -> Array:
     """
     if not len(own_ns) or not blocks["queued"].any():
         return np.zeros(len(own_ns))
-    at_ns = blocks["arrival"] - _blocked_until(blocks, blocks["arrival"]) - own_ns[0]
+    at_ns = blocks["arrival"] - blocked_until(blocks, blocks["arrival"]) - own_ns[0]
     totals = np.cumsum(np.diff(at_ns, prepend=at_ns[0]) * (blocks["queued"] / 255))
     queued = np.interp(own_ns - own_ns[0], at_ns, totals)
     return queued - queued[0]

@@ -8,7 +8,9 @@ from typing import Any
 from collectives.diagnosis.changes import Change, StepProfile, compare_findings, compare_steps
 from collectives.diagnosis.charts import Charts, Pictures, matrix_pictures
 from collectives.diagnosis.costs import find_costs
+from collectives.diagnosis.delay_causes import with_causes
 from collectives.diagnosis.findings import Finding, worst_first
+from collectives.diagnosis.hang_causes import with_call_site_of_nan, with_stacks
 from collectives.diagnosis.hangs import find_hangs
 from collectives.diagnosis.lateness import find_late_ranks
 from collectives.diagnosis.links import find_slow_links
@@ -194,12 +196,14 @@ def examine(inputs: list[Timeline | WaitMatrices], notes: list[str]) -> Diagnosi
             if each.can_show_hangs:
                 mismatches = list(find_mismatches(each))
                 hangs, graph = find_hangs(each, mismatches)
-                findings += [*find_non_finite(each), *mismatches, *hangs]
+                findings += (with_call_site_of_nan(x, each) for x in find_non_finite(each))
+                findings += with_stacks([*mismatches, *hangs], each)
                 pictures.wait_graphs.extend([graph] if graph else [])
             late, links = find_late_ranks(each, charts), find_slow_links(each, charts)
             delays, own_slowdown = find_costs(each, late, links)
             slowdown, num_steps = slowdown or own_slowdown, num_steps or each.num_steps or None
-            findings += [*(with_call_site(x, each) for x in delays), *find_slow_paths(each)]
+            findings += (with_call_site(x, each) for x in with_causes(delays, each))
+            findings += find_slow_paths(each)
             heat_maps, expert_rows, _ = charts.pictures()
             # Heat maps show only finished operations, so for a hang they suggest the wrong rank.
             pictures.heat_maps.extend(heat_maps if delays or not hangs else [])

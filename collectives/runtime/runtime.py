@@ -61,6 +61,7 @@ class Runtime:
         group = self.group
         if os.getpid() != self._pid:
             return
+        group.trace.recorder.note_exception()
         if group.steps.is_mine() or self.core.holds_lock():  # called by a signal handler
             group.abort("it was closed in the middle of a call")  # it is closed fully at exit
         else:

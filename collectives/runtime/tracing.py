@@ -81,6 +81,8 @@ class GroupTrace:
         return self.recorder.ring.entry(kind, self.recorder.name(name), self._index)
 
     def end(self, entry: Entry, error: BaseException | None) -> None:
+        if error is not None:
+            self.recorder.sample_now()
         if isinstance(error, PeerLostError) and error.ranks:
             entry.still_waiting(self._members[error.ranks[0]])
         if error is not None and not (isinstance(error, MismatchError) and entry.detail):

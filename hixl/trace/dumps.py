@@ -13,21 +13,26 @@ import numpy as np
 from hixl.base.arrays import Array
 from hixl.errors import UsageError
 from hixl.trace.records import (
+    FRAME,
     MAX_RANKS,
     OPERATION,
     PATHS,
+    SAMPLE,
     WAIT,
     ExpertLoad,
     Group,
     Kind,
     NonFinite,
     Process,
+    Raised,
+    State,
     Status,
 )
 
-VERSION = 1
+VERSION = 2
 MAGIC = b'{"format": "hixl-trace"'
 
+_DURATIONS = ("seconds", "cpu_s", "queued_s", "throttled_s", "gc_s")
 _Part = TypeVar("_Part", bound=NamedTuple)
 
 
@@ -39,6 +44,12 @@ class _Summary(NamedTuple):
     num_operations: int
     num_waits: int
     names: tuple[str, ...]
+
+
+class _AddedInVersion2(NamedTuple):
+    num_frames: int = 0
+    num_samples: int = 0
+    symbols: tuple[str, ...] = ()
 
 
 @dataclass
@@ -57,6 +68,10 @@ class Dump:
     exit_reason: str = ""  # how the process ended, or empty. The file calls it `fate`
     num_dropped: int = 0  # older operations, which the ring no longer holds
     is_cut_short: bool = False  # the file was truncated, so the latest records are missing
+    samples: Array = field(default_factory=lambda: np.empty(0, SAMPLE))  # in order of time
+    frames: Array = field(default_factory=lambda: np.empty(0, FRAME))
+    symbols: tuple[str, ...] = ()  # the names of the frames' functions and files
+    exception: Raised | None = None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the file atomically."""
@@ -64,7 +79,8 @@ class Dump:
         try:
             with draft.open("wb") as file:
                 file.write(json.dumps(self._header()).encode() + b"\n")
-                file.writelines(np.ascontiguousarray(x).data for x in (self.operations, self.waits))
+                parts = self.operations, self.waits, self.frames, self.samples
+                file.writelines(np.ascontiguousarray(each).data for each in parts)
             draft.replace(path)
         except OSError as error:
             raise UsageError(f"cannot write {path}: {error.strerror}") from None
@@ -82,6 +98,7 @@ class Dump:
             len(self.waits),
             self.names,
         )
+        added = _AddedInVersion2(len(self.frames), len(self.samples), self.symbols)
         return {
             "format": "hixl-trace",
             "version": VERSION,
@@ -90,6 +107,8 @@ class Dump:
             "groups": [group._asdict() for group in self.groups],
             "expert_loads": [load._asdict() for load in self.expert_loads],
             "non_finite": self.non_finite and self.non_finite._asdict(),
+            **added._asdict(),
+            "exception": self.exception and self.exception._asdict(),
         }
 
 
@@ -109,27 +128,40 @@ def decode(data: bytes) -> Dump:
         raise UsageError("it ends within its header")
     try:
         header = json.loads(data[:start])
-        if (version := header["version"]) != VERSION:
-            raise UsageError(f"it is of format version {version!r}, and this hixl reads {VERSION}")
+        if (version := header["version"]) not in range(1, VERSION + 1):
+            raise UsageError(
+                f"it is of format version {version!r}, and this hixl reads 1 to {VERSION}"
+            )
         summary = _checked(_Summary, header)
+        added = _checked(_AddedInVersion2, header) if version > 1 else _AddedInVersion2()
+        parts = []
+        for dtype, count in zip(
+            (OPERATION, WAIT, FRAME, SAMPLE),
+            (summary.num_operations, summary.num_waits, added.num_frames, added.num_samples),
+            strict=True,
+        ):
+            parts.append(_records(data, start, dtype, count))
+            start += count * dtype.itemsize
+        operations, waits, frames, samples = parts
         dump = Dump(
             _checked(Process, header["process"]),
-            _records(data, start, OPERATION, summary.num_operations),
-            _records(
-                data, start + summary.num_operations * OPERATION.itemsize, WAIT, summary.num_waits
-            ),
+            operations,
+            waits,
             summary.names,
             tuple(_checked(Group, each) for each in header["groups"]),
             tuple(_checked(ExpertLoad, each) for each in header["expert_loads"]),
             _checked(NonFinite, header["non_finite"]) if header["non_finite"] else None,
             *summary[:4],
+            is_cut_short=start > len(data),
+            samples=samples,
+            frames=frames,
+            symbols=added.symbols,
+            exception=_checked(Raised, header["exception"]) if header.get("exception") else None,
         )
     except UsageError:
         raise
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UsageError(f"its header is damaged ({type(error).__name__}: {error})") from None
-    sizes = len(dump.operations), len(dump.waits)
-    dump.is_cut_short = sizes != (summary.num_operations, summary.num_waits)
     check_references(dump)
     return dump
 
@@ -157,7 +189,7 @@ def _checked(cls: type[_Part], values: dict[str, Any]) -> _Part:
 def check_references(dump: Dump) -> None:
     """Check the range of every number that a reader of the dump may use as an index."""
     operations, waits, num_groups = dump.operations, dump.waits, len(dump.groups)
-    loads, process = dump.expert_loads, dump.process
+    loads, process, samples = dump.expert_loads, dump.process, dump.samples
     ranks = [
         np.array(each, float)
         for group in dump.groups
@@ -178,6 +210,11 @@ def check_references(dump: Dump) -> None:
         ("a peer", waits["peer"], 0, MAX_RANKS),
         ("a wait", waits["operation"], 0, len(operations)),
         *(("a wait", waits[name], 0, np.inf) for name in ("waited_s", "transit_s", "nbytes")),
+        *(("a symbol", dump.frames[name], 0, len(dump.symbols)) for name in ("function", "file")),
+        ("a frame", samples["stack"], 0, len(dump.frames) + 1),
+        ("a state", samples["state"], 0, len(State)),
+        ("a time", samples["time"], 0, 1 << 62),
+        *(("a sample", samples[name], 0, np.inf) for name in _DURATIONS),
         ("a rank", [process.rank, process.world_size - 1], -1, MAX_RANKS),
         *(("a rank", each, 0, MAX_RANKS) for each in ranks),
         ("a load", [len(load.experts) - len(load.rows) for load in loads], 0, 1),

@@ -61,6 +61,7 @@ class FaultInjector:
             count := values.size - int(np.count_nonzero(np.isfinite(values)))
         ):
             self._checks_finite, recorder = False, self._recorder
+            recorder.sample_now()
             when = group, sequence, recorder.ring.step, time.time_ns()
             recorder.note(NonFinite(operation, *when, count, values.size))
             recorder.ask_for_dump()

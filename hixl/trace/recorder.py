@@ -1,13 +1,16 @@
 """This process's trace ring: creating it, adding names to it, and sending it to a collector."""
 
 import atexit
+import gc
 import itertools
 import os
 import socket
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -20,11 +23,14 @@ from hixl.base.segment import Segment
 from hixl.base.settings import Settings
 from hixl.base.work import Work, peek_error, when_done
 from hixl.trace import ring
+from hixl.trace.cgroups import limiting_cpu_stat
 from hixl.trace.collector import Collector, RequestDump, send_ring
-from hixl.trace.records import Group, Kind, Process, Status
+from hixl.trace.records import Frame, Group, Kind, Process, Raised, Status
+from hixl.trace.stacks import stack_of
 
 MAX_NAME_LENGTH = 500
 MAX_NAMES = 16_384
+_MAX_EXCEPTIONS = 16
 _TOO_MANY = "(too many names)"
 
 
@@ -49,6 +55,8 @@ class Recorder:
         self._names: dict[str, int] = {}
         self._name_numbers, self._group_numbers = itertools.count(), itertools.count()
         self._is_noting = False
+        self._exceptions: set[tuple[int, str]] = set()
+        self._sampler: _native.Sampler | None = None
         self._expert_rows: dict[tuple[int, tuple[int, ...]], Array] = {}
         self._num_expert_rows = 0
         self.process = _describe(settings)
@@ -69,8 +77,7 @@ class Recorder:
         text = text[:MAX_NAME_LENGTH]
         with self._lock:
             number = MAX_NAMES if text in self._names else next(self._name_numbers)
-            printable = text.encode(errors="replace").decode()
-            if number < MAX_NAMES and self.note(ring.Name(number, printable)):
+            if number < MAX_NAMES and self.note(ring.Name(number, _short(text))):
                 self._names[text] = number
             return self._names.get(text, 1)
 
@@ -84,7 +91,8 @@ class Recorder:
         return partial(self.begin(Kind.WAIT, "wait").end, Status.SUCCEEDED)
 
     def add_group(self, group: Group) -> int:
-        number = next(self._group_numbers)
+        if (number := next(self._group_numbers)) == 0 and self.ring.is_on:
+            self._start_sampler()
         return number if self.note(ring.About(number, *group)) else -1
 
     def revise_group(self, number: int, group: Group) -> None:
@@ -123,12 +131,41 @@ class Recorder:
             finally:
                 self._is_noting = False
 
+    def sample_now(self) -> None:
+        """Record the main thread's stack, so that a failure has a call site."""
+        if self._sampler is not None:
+            self._sampler.sample_now()
+
+    def note_exception(self) -> None:
+        """Record the exception that is being handled, or that is ending the process."""
+        error = sys.exception() or getattr(sys, "last_value", None)
+        if not isinstance(error, Exception) or len(self._exceptions) >= _MAX_EXCEPTIONS:
+            return
+        text = _short("".join(traceback.format_exception_only(error)).strip())
+        if (id(error), text) not in self._exceptions:
+            self._exceptions.add((id(error), text))
+            stack = (
+                Frame(_short(name), _short(file), line) for name, file, line in stack_of(error)
+            )
+            self.note(Raised(text, time.time_ns(), tuple(stack)))
+
     def set_clock_offset(self, offset_ns: int) -> None:
         self.ring.clock_offset_ns = self._head["clock_offset_ns"] = offset_ns
 
     def ask_for_dump(self) -> None:
         if self._collector is not None:
             self._collector.notify(RequestDump())
+
+    def _start_sampler(self) -> None:
+        samples, frames, symbols = (
+            self._memory[name][0].view(np.uint8) for name in ("samples", "frames", "symbols")
+        )
+        with suppress(OSError):  # no more threads are allowed
+            counts = self._head["counts"][0, 2:]
+            self._sampler = _native.Sampler.start(
+                self.ring, counts, samples, frames, symbols, limiting_cpu_stat()
+            )
+            gc.callbacks.append(self._sampler.on_collection)
 
     def _find_collector(self) -> rpc.BlockingConnection | None:
         """Connect to the launcher's collector. Without one, start one here if dumps are wanted."""
@@ -154,6 +191,11 @@ def end_with(entry: _native.Entry, work: Work) -> None:
         when_done(work, lambda: entry.end(Status.after(peek_error(work))))
 
 
+def _short(text: str) -> str:
+    """Cut the text, and replace the characters that UTF-8 cannot encode."""
+    return text[:MAX_NAME_LENGTH].encode(errors="replace").decode()
+
+
 def _describe(settings: Settings) -> Process:
     is_rank = bool(settings.job) or settings.world_size > 1
     return Process(
@@ -165,7 +207,7 @@ def _describe(settings: Settings) -> Process:
         device_id=settings.device_id,
         host=socket.gethostname(),
         pid=os.getpid(),
-        command=os.path.basename(next(iter(sys.argv), "")).encode(errors="replace").decode(),
+        command=_short(os.path.basename(next(iter(sys.argv), ""))),
         started_ns=time.time_ns(),
     )
 

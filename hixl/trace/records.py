@@ -47,7 +47,16 @@ class Status(IntEnum):
         return cls.FAILED
 
 
-# These two mirror `native/trace/trace.hpp`, and docs/traces.md explains each field.
+class State(IntEnum):
+    """What a thread was doing when it was sampled."""
+
+    RUNNING = 0  # or ready to run
+    WAITING = 1
+    IN_IO = 2
+    COLLECTING = 3  # the garbage collector was running
+
+
+# These mirror the structures in `native/trace`, and docs/traces.md explains each field.
 OPERATION = np.dtype(
     [
         *((name, "<i8") for name in ("arrival", "end", "sequence", "nbytes", "amount")),
@@ -64,6 +73,23 @@ WAIT = np.dtype(
         *((name, "<f4") for name in ("waited_s", "transit_s", "nbytes")),
     ]
 )
+SAMPLE = np.dtype(
+    [
+        ("time", "<i8"),
+        ("thread", "<i4"),
+        *((name, "<f4") for name in ("seconds", "cpu_s", "queued_s", "throttled_s", "gc_s")),
+        *((name, "<u4") for name in ("minor_faults", "major_faults")),
+        *((name, "u1") for name in ("state", "is_main")),
+        ("stack", "<u2", 43),
+    ]
+)
+FRAME = np.dtype([(name, "<i4") for name in ("function", "file", "line")])
+
+
+class Frame(NamedTuple):
+    function: str
+    file: str
+    line: int
 
 
 class Process(NamedTuple):
@@ -106,3 +132,11 @@ class NonFinite(NamedTuple):
     time_ns: int
     count: int  # type: ignore[assignment]
     size: int
+
+
+class Raised(NamedTuple):
+    """The exception with which a process left a group."""
+
+    text: str
+    time_ns: int
+    stack: tuple[Frame, ...]  # the innermost frame first

@@ -1,7 +1,8 @@
 """The layout of a process's trace in shared memory, and a reader that works from any process.
 
 The trace is one memfd. It holds a head of counters, totals by peer and by expert, an append-only
-list of metadata (*notes*), and two ring buffers. A page uses no memory until it is written.
+list of metadata (*notes*), the frames of sampled stacks, and three ring buffers. A page uses no
+memory until it is written.
 """
 
 import math
@@ -16,16 +17,28 @@ from hixl.base.arrays import Array
 from hixl.base.codec import Codec
 from hixl.base.units import MiB
 from hixl.trace.dumps import Dump
-from hixl.trace.records import OPERATION, WAIT, ExpertLoad, Group, Kind, NonFinite, Process
+from hixl.trace.records import (
+    FRAME,
+    OPERATION,
+    SAMPLE,
+    WAIT,
+    ExpertLoad,
+    Group,
+    Kind,
+    NonFinite,
+    Process,
+    Raised,
+)
+from hixl.trace.stacks import without_own_frames
 
 LABEL = "trace"
-LAYOUT_VERSION = 2
+LAYOUT_VERSION = 3
 MAX_TOTALLED_PEERS = 4096
 
 HEAD = np.dtype(
     [
         *((name, "<i8") for name in ("version", "pid", "capacity", "notes_bytes")),
-        ("counts", "<i8", 2),  # of the operations and the waits that were ever recorded
+        ("counts", "<i8", 5),  # of all operations, waits, samples, frames and symbols' characters
         ("device_bytes", "<i8", 2),  # in use, and the capacity
         ("totals", "<i8", (len(Kind), 3)),  # operations that have ended, their bytes, their ticks
         ("clock_offset_ns", "<i8"),
@@ -62,7 +75,7 @@ class Experts(NamedTuple):
     start: int  # the index of their totals in `expert_rows`
 
 
-NOTES = Codec(Process, Folder, Name, About, Experts, NonFinite)
+NOTES = Codec(Process, Folder, Name, About, Experts, NonFinite, Raised)
 
 
 def layout(capacity: int) -> np.dtype[Any]:
@@ -75,6 +88,9 @@ def layout(capacity: int) -> np.dtype[Any]:
             ("notes", "u1", 16 * MiB),  # each note follows its 4-byte length
             ("operations", OPERATION, capacity),
             ("waits", WAIT, 4 * capacity),
+            ("samples", SAMPLE, capacity // 4),
+            ("symbols", "<u4", MiB),  # in UTF-32, each followed by a zero
+            ("frames", FRAME, (1 << 16) - 1),
         ]
     )
 
@@ -112,15 +128,19 @@ class RingReader:
         operations, first = self._latest("operations", 0, most)
         waits = waits[waits["operation"] >= first]
         waits["operation"] -= first
+        samples, _ = self._latest("samples", 2, most)
 
         tick_ns = _native.seconds_per_tick() * 1e9
         now, now_ns = _now()
-        for name in ("arrival", "end"):
-            ago_ns = ((now - operations[name]) * tick_ns).astype(np.int64)
-            operations[name] = np.where(operations[name] == 0, 0, now_ns - ago_ns)
+        for times in (operations["arrival"], operations["end"], samples["time"]):
+            times[:] = np.where(times == 0, 0, now_ns - ((now - times) * tick_ns).astype(np.int64))
 
         dump = Dump(self.process, operations, waits, taken_ns=now_ns, num_dropped=first)
         dump.clock_offset_ns = int(self.head()["clock_offset_ns"])
+        frames = self._read("frames", 0, int(self.head()["counts"][3]))
+        text = self._read("symbols", 0, int(self.head()["counts"][4])).tobytes()
+        symbols = text.decode("utf-32-le", "replace").split("\0")[:-1]
+        dump.samples, dump.frames, dump.symbols = without_own_frames(samples, frames, symbols)
         self._add_notes(dump)
         return dump
 
@@ -137,6 +157,8 @@ class RingReader:
                     loads.append(ExpertLoad(group, experts, tuple(rows.tolist())))
                 case NonFinite():
                     dump.non_finite = note
+                case Raised():
+                    dump.exception = note
         # A number can lack its note, if a signal handler interrupted the writer.
         dump.names = tuple(names.get(n, "") for n in range(max(names) + 1))
         dump.groups = tuple(

@@ -37,7 +37,7 @@ from hixl.base.units import KiB, parse_bytes
 from hixl.engine.messages import Descriptor
 from hixl.trace import dumps
 from hixl.trace.faults import parse_faults
-from hixl.trace.records import ExpertLoad, NonFinite, Status
+from hixl.trace.records import FRAME, SAMPLE, ExpertLoad, Frame, NonFinite, Raised, Status
 from hixl.transport.addresses import LOOPBACK, Address
 from hixl.transport.network import Network
 from hixl.weights import Publisher
@@ -367,7 +367,10 @@ def own_dump(fault, folder):
         dump.operations = dump.operations.copy()
         dump.operations["status"][-1] = Status.TIMED_OUT
         dump.operations["sequence"][-1] += 1
+        dump.samples, dump.frames = np.ones(48, SAMPLE), np.array([(0, 1, 7)], FRAME)
+        dump.samples["time"], dump.symbols = dump.operations["arrival"][-48:] - 1, ("f", "f.py")
         dump.save(path)
+    dump.exception = Raised("ValueError", 10**18, (Frame("f", "f.py", 7),))
     dump.expert_loads = (ExpertLoad(0, (0, 1), (10, 900)),)
     replace(dump, non_finite=NonFinite("all_reduce", 0, 3, 1, 10**18, 1, 8)).save(path)
     yield Parser([path.read_bytes()], partial(_diagnose_with, path, folder), forms.TRACE)

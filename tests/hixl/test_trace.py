@@ -1,5 +1,6 @@
 import os
 import threading
+import time
 import urllib.request
 from pathlib import Path
 
@@ -151,6 +152,31 @@ def test_format_1_still_opens():
     dump = load(FIXTURES / "trace-1/rank0.trace")
     assert rows(dump, "sequence", "step", "status")[-1] == ("dispatch", 25, 12, Status.PEER_LOST)
     assert dump.expert_loads[0].experts == (0, 1, 2, 3) and dump.waits["waited_s"].max() > 0.01
+
+
+def test_format_2_still_opens():
+    missing, late = diagnose(FIXTURES / "trace-2").findings
+    assert "an exception in `load_batch` (job.py:9): OSError: bad shard" in missing.summary
+    assert "waiting in `load_batch` (job.py:7)" in late.summary
+
+
+def free_frames_code_and_threads():
+    """Deep recursion maps and unmaps the memory of the frames, and each round has new code."""
+    source = "def größe(n):\n    return sum(größe(n - 1) for _ in 'x') if n else 0\ngröße(200)"
+    collectives.init()
+    while time.process_time() < 2:
+        thread = threading.Thread(target=exec, args=[source, {}])
+        thread.start()
+        exec(source, {})
+        thread.join()
+
+
+def test_stacks_are_read_safely_while_their_memory_is_freed(tmp_path):
+    launcher.spawn(free_frames_code_and_threads, 1, trace=tmp_path)
+    dump = load(tmp_path / "rank0.trace")
+    frames = {(dump.symbols[name], line) for name, _, line in dump.frames.tolist()}
+    assert {("größe", 2), ("größe.<locals>.<genexpr>", 2)} <= frames
+    assert dump.samples["stack"].all(axis=1).any()
 
 
 @pytest.mark.parametrize("call", [lambda: hixl.trace.step(-1), lambda: hixl.trace.span(3)])

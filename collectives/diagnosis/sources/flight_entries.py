@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from collectives.diagnosis.calls import MAX_CALLS
-from collectives.diagnosis.progress import DEFAULT_GROUP, Frame, Progress
+from collectives.diagnosis.progress import DEFAULT_GROUP, Progress
 from collectives.diagnosis.sources.builder import DumpBuilder, kind_of
 from collectives.diagnosis.sources.files import File
 from hixl.trace.dumps import Dump
-from hixl.trace.records import Kind, Status
+from hixl.trace.records import Frame, Kind, Status
 
 _SAME_SHAPE_ON_ALL_RANKS = ("all_reduce", "allreduce", "broadcast", "reduce", "_all_gather_base")
 _PEER = re.compile(r"(?:->|<-)(\d{1,7})$")

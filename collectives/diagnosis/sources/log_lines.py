@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from collectives.diagnosis.progress import DEFAULT_GROUP, Frame
+from collectives.diagnosis.progress import DEFAULT_GROUP
 from hixl.errors import UsageError
-from hixl.trace.records import MAX_RANKS
+from hixl.trace.records import MAX_RANKS, Frame
 
 TIMEOUT_MARKS = (
     *("Watchdog caught collective operation timeout", "Last enqueued NCCL work"),

@@ -5,7 +5,7 @@
 #include <bit>
 
 #include "base/view.hpp"
-#include "trace/trace.hpp"
+#include "trace/sampler.hpp"
 
 using namespace nanobind::literals;
 
@@ -28,6 +28,20 @@ Ring& make_ring(nb::handle counts, nb::handle totals, nb::handle operations, nb:
           "a ring's size must be a power of two");
   for (nb::handle memory : {counts, totals, operations, waits, waited_s}) memory.inc_ref();
   return ring;
+}
+
+Sampler& start_sampler(const Ring& ring, nb::handle counts, nb::handle samples, nb::handle frames,
+                       nb::handle symbols, nb::bytes cpu_stat) {
+  struct Counts {
+    std::atomic<int64_t> samples;
+    FrameTable::Counts table;
+  }& shared = array_of<Counts>(counts)[0];
+  const FrameTable table = {shared.table, array_of<Frame>(frames), array_of<char32_t>(symbols)};
+  require(
+      std::has_single_bit(array_of<Sample>(samples).size()) && table.frames.size() <= UINT16_MAX,
+      "the samples must be a power of two, and a frame's number must fit 16 bits");
+  for (nb::handle memory : {counts, samples, frames, symbols}) memory.inc_ref();
+  return *new Sampler(ring, shared.samples, array_of<Sample>(samples), table, cpu_stat.c_str());
 }
 
 Entry make_entry(Ring& ring, uint8_t kind, uint16_t name, int32_t group, uint8_t path, int32_t peer,
@@ -76,6 +90,12 @@ void bind_trace(nb::module_& m) {
       .def("entry", make_entry, "kind"_a, "name"_a, "group"_a = -1, "path"_a = 0, "peer"_a = -1,
            "sequence"_a = -1, "nbytes"_a = 0, "amount"_a = 0, "detail"_a = 0,
            "is_background"_a = false);
+  nb::class_<Sampler>(m, "Sampler")
+      .def_static("start", start_sampler, nb::rv_policy::reference)
+      .def("sample_now", &Sampler::sample_now)
+      .def("on_collection", [](Sampler& self, nb::str phase, nb::handle) {
+        self.on_collection(std::string_view(phase.c_str()) == "start");
+      });
   nb::class_<Entry> entry(m, "Entry");
   entry.def("begin", [](Entry& self) { self.begin(); })
       .def("still_waiting", &Entry::still_waiting)

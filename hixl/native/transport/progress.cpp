@@ -1,10 +1,10 @@
 #include "transport/progress.hpp"
 
-#include <pthread.h>
-#include <signal.h>
 #include <sys/eventfd.h>
 
 #include <algorithm>
+
+#include "base/thread.hpp"
 
 namespace hixl {
 namespace {
@@ -150,20 +150,11 @@ void Progress::continue_in_background() {
   }
 }
 
-// The thread blocks all signals, so that they interrupt the threads that can handle them.
 void Progress::start() {
   // One for the progress thread and one for a caller, so that an idle process always has the same
   // descriptors.
   while (spare_eventfds_.size() < 2) spare_eventfds_.emplace_back(new_eventfd(), "eventfd");
-  sigset_t all, usual;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, &usual);
-  const struct Restore {
-    const sigset_t& mask;
-    ~Restore() { pthread_sigmask(SIG_SETMASK, &mask, nullptr); }
-  } restore = {usual};
-  thread_ = std::thread([this] { serve(); });
-  pthread_setname_np(thread_.native_handle(), "hixl-progress");
+  thread_ = start_thread("hixl-progress", [this] { serve(); });
 }
 
 void Progress::stop() {

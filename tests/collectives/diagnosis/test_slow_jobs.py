@@ -130,7 +130,7 @@ def load_slowly():
 
 def test_the_evidence_names_the_span_that_holds_the_delay(tmp_path):
     launcher.spawn(load_slowly, 2, trace=tmp_path)
-    assert "the span 'load' takes" in diagnose(tmp_path).findings[0].evidence[-1]
+    assert "the span 'load' takes" in "\n".join(diagnose(tmp_path).findings[0].evidence)
 
 
 def read_from_all(transport_of_last):

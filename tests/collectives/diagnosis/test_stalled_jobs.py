@@ -44,7 +44,7 @@ def test_the_rank_that_never_entered_is_named_with_the_state_of_every_rank(tmp_p
     (finding,) = found.findings
     assert (finding.kind, finding.rank, finding.onset_sequence) == ("missing_rank", 2, 5)
     assert found.verdict.startswith("Rank 2 never entered all_reduce number 5 of group 'world'")
-    assert finding.evidence == (
+    assert finding.evidence[:2] == (
         "ranks 0, 1, 3: timed out in all_reduce number 5 of group 'world'",
         "rank 2: last finished all_reduce number 4 of group 'world'",
     )
