@@ -37,6 +37,7 @@ nav:
           - serving.md
       - Finding problems:
           - diagnosis.md
+          - report.md
           - slowdown.md
           - hangs.md
           - other-tools.md

@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from collectives.diagnosis import Diagnosis
-from collectives.diagnosis.charts import TRANSIT, HeatMap, shade
+from collectives.diagnosis.charts import HeatMap
 from collectives.diagnosis.verdict import has_slowed_down, pictures_of
 from hixl.base.phrases import count, plain
 
@@ -42,10 +42,8 @@ def _lines(found: Diagnosis, width: int) -> Iterator[RenderableType]:
             f"\nSlowdown: {found.slowdown:.2f}, against the same work spread evenly over the ranks "
             "and steps."
         )
-    is_of_links = any(each.kind in ("slow_link", "slow_receiver") for each in found.findings)
     for heat_map in pictures_of(found).heat_maps:
-        is_wanted = heat_map.title != TRANSIT or is_of_links
-        if is_wanted and heat_map.rows == heat_map.columns and heat_map.most:
+        if heat_map.is_of_pairs and heat_map.most:
             yield from _heat_map(heat_map, width)
     yield Text(f"\nFrom {'; '.join(found.sources)}", "dim")
 
@@ -59,9 +57,9 @@ def _heat_map(heat_map: HeatMap, width: int) -> Iterator[Text]:
     firsts = [label.partition("-")[0] for label in heat_map.columns]
     every = -(-(len(firsts[-1]) + 1) // cell)
     yield Text(" " * (margin + 1) + "".join(x.ljust(every * cell) for x in firsts[::every]), "dim")
-    for label, values in zip(heat_map.rows, heat_map.values, strict=True):
+    for row, label in enumerate(heat_map.rows):
         line = Text(f"{label:>{margin}} ", no_wrap=True)
-        for value in values:
+        for value, is_blamed in zip(heat_map.values[row], heat_map.is_blamed[row], strict=True):
             glyph = "?" if np.isnan(value) else _GLYPHS[round(value / most * (len(_GLYPHS) - 1))]
-            line.append((glyph * min(cell, 2)).ljust(cell), shade(max(value, most / 4), most))
+            line.append((glyph * min(cell, 2)).ljust(cell), "red" if is_blamed else "dim")
         yield line

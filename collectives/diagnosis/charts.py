@@ -1,78 +1,97 @@
-"""Compute the data for a diagnosis's charts. In a large job, one cell covers several ranks."""
+"""Collect the data for a diagnosis's charts, which the terminal and the HTML report both draw."""
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from collectives.diagnosis.findings import Finding, blamed_ranks
 from collectives.diagnosis.timeline import RankTrace, Timeline
 from collectives.diagnosis.wait_graph import WaitForGraph
 from hixl.base.arrays import Array
 from hixl.base.phrases import seconds
 
-MAX_CELLS = 64  # along one side of a heat map
-TRANSIT = "Time spent waiting for data that was already sent"
-_WAITS, _LATENESS = "Who waited for whom", "Lateness over time"
+MAX_CELLS = 64  # in a larger job, a row of a heat map stands for several ranks
+_MAX_SPLITS = 16  # further rows, which separate the blamed ranks from the others
 _TIME_BINS = 60
-_RAMP = (253, 244, 150), (246, 140, 20), (224, 70, 36)  # red, green and blue
+_WAITS, _TRANSIT, _LATENESS = "Who waited for whom", "Time in transit", "Lateness over time"
+_OF_LINKS = ("slow_link", "slow_receiver", "slow_path")
 
 
 class HeatMap(NamedTuple):
     title: str
+    explanation: str
     row_title: str
     column_title: str
     rows: list[str]
     columns: list[str]
-    values: Array  # NaN where nothing is known
-    # The colour scale reaches at least this many seconds, so that noise stays pale. It is None if
-    # the unit of the values is unknown.
+    values: Array  # NaN where nothing is known. A cell of several ranks has their largest value
+    is_blamed: Array  # for each cell, whether a finding is about it
+    # Without a finding, the colour scale reaches at least this many seconds, so that noise stays
+    # pale. It is None if the unit of the values is unknown.
     floor: float | None = None
 
     def text(self, value: float) -> str:
         return f"{value:,.4g}" if self.floor is None else seconds(value)
 
     @property
+    def is_of_pairs(self) -> bool:
+        """Whether the columns are ranks. If not, they are times."""
+        return self.title.startswith((_WAITS, _TRANSIT))
+
+    @property
+    def shows_a_finding(self) -> bool:
+        """Whether the blamed cells stand out. Over time a row's sum counts, not a single pause."""
+        values, is_blamed = self.values, self.is_blamed
+        if not self.is_of_pairs:
+            values, is_blamed = np.nansum(values, axis=1), is_blamed[:, 0]
+        return 0 < _largest(values[is_blamed]) >= _largest(values)
+
+    @property
     def most(self) -> float:
         """The value that gets the darkest colour."""
-        return float(np.fmax.reduce(self.values, axis=None, initial=self.floor or 0))
+        return _largest(self.values[self.is_blamed]) or max(_largest(self.values), self.floor or 0)
 
 
-class Pictures(NamedTuple):
-    heat_maps: list[HeatMap]
-    expert_rows: dict[tuple[int, int], int]  # by expert and rank
-    wait_graphs: list[WaitForGraph]  # one for each input that shows a hang
+@dataclass
+class Pictures:
+    heat_maps: list[HeatMap] = field(default_factory=list)
+    expert_rows: Counter[tuple[int, int]] = field(default_factory=Counter)  # by expert and rank
+    wait_graphs: list[WaitForGraph] = field(default_factory=list)  # one for each input with a hang
+
+    def add_expert_rows(self, timeline: Timeline) -> None:
+        for rank, dump in timeline.dumps.items():
+            for load in dump.expert_loads:
+                for expert, rows in zip(load.experts, load.rows, strict=True):
+                    self.expert_rows[expert, rank] += rows
 
 
 class Charts:
-    """Collects the chart data of a timeline during the analysis."""
+    """Collects the values of a timeline's heat maps during the analysis."""
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
-        self._per_cell, self._labels = _cells(timeline.size)
-        self._waits_s, self._transit_s = np.zeros((2, len(self._labels), len(self._labels)))
+        self._waits, self._transit = _PairTotals(), _PairTotals()
         times_s = [
             trace.arrival_s[[0, -1]] for trace in timeline.traces.values() if len(trace.own_s)
         ]
         self._start_s, stop_s = np.median(times_s or [[0, 0]], axis=0)
         self._bin_s = max(stop_s - self._start_s, 1e-9) / _TIME_BINS
-        self._late_s = np.full((len(self._labels), _TIME_BINS), np.nan)
+        self._late_s: dict[int, Array] = {}  # by rank, for each bin
+        self._caused_s: dict[int, float] = {}  # by rank, in total
         self._step_s = 0.0
-        self._caused_s: dict[RankTrace, float] = {}  # the lateness that its own time explains
 
     def add_waits(self, ranks: Sequence[int], durations_s: Array, blocked_s: Array) -> None:
         """Each column is one operation. All its waits are attributed to the last rank to arrive."""
-        cells, known = np.array(ranks) // self._per_cell, np.nan_to_num(durations_s, nan=np.inf)
-        pairs = cells[:, None] * len(self._labels) + cells[known.argmin(axis=0)]
+        members, known = np.array(ranks), np.nan_to_num(durations_s, nan=np.inf)
         waits_s = np.nan_to_num(np.minimum(durations_s - known.min(axis=0), blocked_s))
-        totals_s = np.bincount(pairs.ravel(), waits_s.ravel(), self._waits_s.size)
-        self._waits_s += totals_s.reshape(self._waits_s.shape)
+        self._waits.add(members[:, None], members[known.argmin(axis=0)], waits_s)
 
     def add_transit(self, rank: int, peers: Array, transit_s: Array, is_outward: bool) -> None:
-        target = self._transit_s.T if is_outward else self._transit_s
-        target[rank // self._per_cell] += np.bincount(
-            peers // self._per_cell, transit_s, len(target)
-        )
+        receivers, senders = (peers, rank) if is_outward else (rank, peers)
+        self._transit.add(receivers, senders, transit_s)
 
     def add_lateness(
         self, traces: Sequence[RankTrace], indices: Array, late_s: Array, step_s: float
@@ -82,74 +101,135 @@ class Charts:
         for trace, at, values in zip(traces, indices, late_s, strict=True):
             if not (is_known := ~np.isnan(values)).any():
                 continue
-            times_s, values = trace.arrival_s[at[is_known]], values[is_known]
-            self._caused_s[trace] = max(self._caused_s.get(trace, 0), float(values.sum()))
+            rank, times_s, values = trace.rank, trace.arrival_s[at[is_known]], values[is_known]
             bins = np.clip((times_s - self._start_s) / self._bin_s, 0, _TIME_BINS - 1).astype(int)
             counts, sums = (np.bincount(bins, each, _TIME_BINS) for each in (None, values))
             # A step can be longer than a bin, so an empty bin repeats the previous bin.
             latest = np.maximum.accumulate(np.where(counts > 0, np.arange(_TIME_BINS), 0))
-            row = self._late_s[trace.rank // self._per_cell]
-            np.fmax(row, (sums / np.where(counts, counts, np.nan))[latest], out=row)
+            row = (sums / np.where(counts, counts, np.nan))[latest]
+            self._late_s[rank] = np.fmax(self._late_s.get(rank, row), row)
+            self._caused_s[rank] = max(self._caused_s.get(rank, 0), float(values.sum()))
 
-    def pictures(self) -> Pictures:
-        labels, dumps = self._labels, self._timeline.dumps
-        is_known = np.isin(np.arange(len(labels)), [rank // self._per_cell for rank in dumps])
-        unknown = np.where(is_known, 0, np.nan)[:, None]
-        shown = np.flatnonzero(is_known | self._timeline.has_all_ranks)
-        names = [labels[cell] for cell in shown]
-        floor_s = 0.1 * _TIME_BINS * self._bin_s * self._per_cell
+    def heat_maps(self, findings: Sequence[Finding]) -> list[HeatMap]:
+        """Make the maps, and mark the cells that `findings`, which are delays, are about."""
+        timeline = self._timeline
+        ranks = range(timeline.size) if timeline.has_all_ranks else sorted(timeline.dumps)
+        cells = _Cells(ranks, findings)
+        unknown = np.where(cells.mask(list(timeline.dumps)), 0, np.nan)[:, None]
+        floor_s = 0.1 * _TIME_BINS * self._bin_s
+        maps = []
+        if self._waits.parts:
+            waiters, awaited, waits_s = self._waits.totals()
+            values = cells.square(waiters, awaited, waits_s * self._own_share(awaited)) + unknown
+            explanation = "Total time, without the waits for a rank that was only waiting itself."
+            titles = _WAITS, explanation, "rank", "waited for rank", cells.labels, cells.labels
+            maps.append(HeatMap(*titles, values, cells.late_columns, floor_s))
+        if self._late_s:
+            maps.append(self._lateness(cells))
+        if self._transit.parts:
+            values = cells.square(*self._transit.totals()) + unknown
+            explanation = "Total time spent waiting for data that was already sent."
+            titles = _TRANSIT, explanation, "receiver", "sender", cells.labels, cells.labels
+            transit = HeatMap(*titles, values, cells.slow_pairs, floor_s)
+            is_fault = transit.shows_a_finding and (
+                any(each.kind in _OF_LINKS for each in findings)
+                or not any(each.shows_a_finding for each in maps)  # a rank that sends slowly
+            )
+            maps += [transit] * is_fault
+        return maps
 
-        def square(titles: tuple[str, str, str], values: Array) -> HeatMap:
-            return HeatMap(*titles, names, names, (values + unknown)[np.ix_(shown, shown)], floor_s)
+    def _own_share(self, ranks: Array) -> Array:
+        """Return the share of each rank's lateness that it caused, and did not just pass on."""
+        shares = np.ones(self._timeline.size)
+        for rank, caused_s in self._caused_s.items():
+            late_s = float(np.nansum(self._timeline.traces[rank].lateness_s))
+            shares[rank] = min(1, caused_s / late_s) if late_s > 0 else 0
+        return shares[ranks]
 
-        maps = [square((_WAITS, "rank", "waited for rank"), self._waits_s * self._own_shares())]
-        if self._transit_s.any():
-            maps.append(square((TRANSIT, "receiver", "sender"), self._transit_s))
-        if (used := np.flatnonzero(~np.isnan(self._late_s).all(axis=0))).size:
-            times = [seconds(self._start_s + index * self._bin_s) for index in used]
-            titles = f"{_LATENESS}, in each step", "rank", "time"
-            late_s = self._late_s[np.ix_(shown, used)]
-            maps.append(HeatMap(*titles, names, times, late_s, self._step_s / 4))
-        expert_rows: Counter[tuple[int, int]] = Counter()
-        for rank, dump in dumps.items():
-            for load in dump.expert_loads:
-                for expert, rows in zip(load.experts, load.rows, strict=True):
-                    expert_rows[expert, rank] += rows
-        return Pictures(maps, dict(sorted(expert_rows.items())), [])
-
-    def _own_shares(self) -> Array:
-        """For each cell, return the share of its lateness that it caused, and did not pass on."""
-        caused_s, late_s = np.zeros((2, len(self._labels)))
-        for trace, own_s in self._caused_s.items():
-            caused_s[trace.rank // self._per_cell] += own_s
-            late_s[trace.rank // self._per_cell] += np.nansum(trace.lateness_s)
-        return np.divide(caused_s, late_s, out=np.ones_like(late_s), where=late_s > 0).clip(0, 1)
+    def _lateness(self, cells: "_Cells") -> HeatMap:
+        values = np.full((len(cells.labels), _TIME_BINS), np.nan)
+        np.fmax.at(values, cells.index(list(self._late_s)), list(self._late_s.values()))
+        used = np.flatnonzero(~np.isnan(values).all(axis=0))
+        times = [seconds(self._start_s + index * self._bin_s) for index in used]
+        explanation = "The delay that each rank caused in a step, by taking longer than its peers."
+        is_blamed = np.repeat(cells.is_late[:, None], len(used), axis=1)
+        titles = _LATENESS, explanation, "rank", "time", cells.labels, times
+        return HeatMap(*titles, values[:, used], is_blamed, self._step_s / 4)
 
 
-def matrix_pictures(phase: str, matrices: list[Array]) -> list[HeatMap]:
-    per_cell, labels = _cells(len(matrices[0]))
-    starts = np.arange(0, len(matrices[0]), per_cell)
-    what = f", in {phase}" if phase else ""
+def matrix_heat_maps(
+    phase: str, matrices: list[Array], findings: Sequence[Finding]
+) -> list[HeatMap]:
+    cells = _Cells(range(len(matrices[0])), [x for x in findings if (x.operation or "") == phase])
+    starts, labels, what = cells.starts, cells.labels, f", in {phase}" if phase else ""
     total = np.where(np.isnan(matrices).all(axis=0), np.nan, np.nansum(matrices, axis=0))
     total = np.fmax.reduceat(np.fmax.reduceat(total, starts, axis=0), starts, axis=1)
-    maps = [HeatMap(_WAITS + what, "rank", "waited for rank", labels, labels, total)]
+    titles = _WAITS + what, "Total time, in the file's unit.", "rank", "waited for rank"
+    maps = [HeatMap(*titles, labels, labels, total, cells.slow_pairs)]
     if len(matrices) > 1:
         rounds = np.arange(0, len(matrices), -(-len(matrices) // _TIME_BINS))
         awaited = np.fmax.reduceat(np.nansum(matrices, axis=1).T, starts, axis=0)
         awaited, numbers = np.fmax.reduceat(awaited, rounds, axis=1), [str(n + 1) for n in rounds]
-        maps.append(HeatMap(_LATENESS + what, "rank", "round", labels, numbers, awaited))
+        titles = _LATENESS + what, "How long all ranks together waited for each.", "rank", "round"
+        is_blamed = np.repeat(cells.is_late[:, None], len(rounds), axis=1)
+        maps.append(HeatMap(*titles, labels, numbers, awaited, is_blamed))
     return maps
 
 
-def shade(value: float, most: float) -> str:
-    """Return a colour from pale yellow to dark red, or grey for an unknown value."""
-    if np.isnan(value):
-        return "#d0d7de"
-    colour = (np.interp(value / (most or 1), (0, 0.5, 1), channel) for channel in _RAMP)
-    return "#" + "".join(f"{round(channel):02x}" for channel in colour)
+class _PairTotals:
+    """Sums of values by pair of ranks. Most pairs of a large job have none, and take no memory."""
+
+    def __init__(self) -> None:
+        self.parts: list[tuple[Array, Array]] = []
+
+    def add(self, rows: Array | int, columns: Array | int, values: Array) -> None:
+        keys = np.broadcast_to((np.asarray(rows, np.int64) << 32) + columns, values.shape)
+        self.parts.append(_sum_by_key(keys.ravel(), values.ravel()))
+
+    def totals(self) -> tuple[Array, Array, Array]:
+        keys, sums = _sum_by_key(*map(np.concatenate, zip(*self.parts, strict=True)))
+        return keys >> 32, keys & 0xFFFF_FFFF, sums
 
 
-def _cells(size: int) -> tuple[int, list[str]]:
-    per_cell = -(-size // MAX_CELLS)
-    spans = [(start, min(start + per_cell, size) - 1) for start in range(0, size, per_cell)]
-    return per_cell, [f"{first}-{last}" if last > first else str(first) for first, last in spans]
+class _Cells:
+    """The ranks of each row or column of a heat map, and which of them the findings blame."""
+
+    def __init__(self, ranks: Sequence[int], findings: Sequence[Finding]) -> None:
+        every, size = np.array(ranks), len(ranks)
+        per_cell = 1 if size <= MAX_CELLS else -(-2 * size // MAX_CELLS)
+        is_blamed = np.isin(every, blamed_ranks(findings))
+        splits = 1 + np.flatnonzero(np.diff(is_blamed))[:_MAX_SPLITS]
+        firsts = np.union1d(np.arange(0, size, per_cell), splits)
+        self.starts = every[firsts]
+        spans = zip(self.starts, every[np.append(firsts[1:], size) - 1], strict=True)
+        self.labels = [f"{first}-{last}" if last > first else str(first) for first, last in spans]
+
+        late = blamed_ranks([each for each in findings if each.kind not in _OF_LINKS])
+        self.is_late = self.mask(late)
+        self.late_columns = np.tile(self.is_late, (len(self.starts), 1))
+        self.slow_pairs = self.late_columns.copy()  # by receiver and sender
+        for each in findings:
+            if each.kind == "slow_link":
+                self.slow_pairs[self.index(each.dst), self.index(each.src)] = True
+            elif each.kind in _OF_LINKS:
+                self.slow_pairs[self.index(each.rank)] = True
+
+    def index(self, ranks: object) -> Array:
+        return np.searchsorted(self.starts, np.asarray(ranks), "right") - 1
+
+    def mask(self, ranks: Sequence[int]) -> Array:
+        return np.isin(np.arange(len(self.starts)), self.index(ranks))
+
+    def square(self, rows: Array, columns: Array, values: Array) -> Array:
+        square = np.zeros((len(self.starts), len(self.starts)))
+        np.maximum.at(square, (self.index(rows), self.index(columns)), values)
+        return square
+
+
+def _sum_by_key(keys: Array, values: Array) -> tuple[Array, Array]:
+    distinct, at = np.unique(keys, return_inverse=True)
+    return distinct, np.bincount(at, values, len(distinct))
+
+
+def _largest(values: Array) -> float:
+    return float(np.fmax.reduce(values, axis=None, initial=0))

@@ -75,13 +75,13 @@ def _priced(
     without_s = replay.run(replay.own_s - own_s, replay.transfer_s - transfer_s)
     alone_s = replay.run(healthy_own_s + own_s, healthy_transfer_s + transfer_s)
     share = float(np.clip((alone_s - healthy_s) / max(replay.recorded_s - healthy_s, 1e-9), 0, 1))
-    speedup = _ratio(replay.recorded_s, without_s)
+    share, speedup = round(share, 3), _ratio(replay.recorded_s, without_s)
     line = (
         f"by itself, this causes {share:.0%} of the job's slowdown; with only this fixed, a replay "
         f"of the job runs {speedup:.2f} times as fast"
     )
     evidence = (*finding.evidence[:1], line, *finding.evidence[1:])
-    return replace(finding, slowdown_share=round(share, 3), speedup=speedup, evidence=evidence)
+    return replace(finding, slowdown_share=share, speedup=speedup, evidence=evidence)
 
 
 def _ratio(longer_s: float, shorter_s: float) -> float:

@@ -1,5 +1,6 @@
 """`Finding`, and the order in which findings are listed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 # Problems that stop a job or corrupt its results come before problems that only slow it down.
@@ -87,3 +88,9 @@ def worst_first(findings: list[Finding]) -> list[Finding]:
     for each in ordered:
         distinct.setdefault(identity_of(each), each)
     return list(distinct.values())
+
+
+def blamed_ranks(findings: Sequence[Finding]) -> list[int]:
+    """Return each rank that the findings name, in their order. A link names both its ends."""
+    named = (x for each in findings for x in (each.rank, *(each.ranks or ()), each.src, each.dst))
+    return [rank for rank in dict.fromkeys(named) if rank is not None]

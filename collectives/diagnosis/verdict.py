@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from collectives.diagnosis.changes import Change, StepProfile, compare_findings, compare_steps
-from collectives.diagnosis.charts import Charts, Pictures, matrix_pictures
+from collectives.diagnosis.charts import Charts, Pictures, matrix_heat_maps
 from collectives.diagnosis.costs import find_costs
 from collectives.diagnosis.delay_causes import with_causes
 from collectives.diagnosis.findings import Finding, worst_first
@@ -18,9 +18,9 @@ from collectives.diagnosis.matrices import WaitMatrices, find_in_matrices
 from collectives.diagnosis.mismatches import find_mismatches
 from collectives.diagnosis.next_steps import with_next_step
 from collectives.diagnosis.non_finite import find_non_finite
-from collectives.diagnosis.page import render_page
 from collectives.diagnosis.paths import find_slow_paths
 from collectives.diagnosis.recorded_stacks import with_call_site
+from collectives.diagnosis.report.page import Contents, render_page
 from collectives.diagnosis.sources import load
 from collectives.diagnosis.sources.hixl_dumps import timeline_of
 from collectives.diagnosis.timeline import Timeline
@@ -97,9 +97,20 @@ class Diagnosis:
         """Render the diagnosis and its charts as a web page.
 
         Returns:
-            One HTML document, which needs no other file and contains no script.
+            One HTML document, of 2 MB or more. It contains its chart library, so it needs no
+            other file and no network.
         """
-        return render_page(self.verdict, self.findings, self.sources, self.notes, self._pictures)
+        contents = Contents(
+            verdict=self.verdict,
+            has_slowed_down=has_slowed_down(self),
+            findings=self.findings,
+            changes=self.changes or [],
+            slowdown=self.slowdown,
+            num_steps=self.num_steps,
+            sources=self.sources,
+            notes=self.notes,
+        )
+        return render_page(contents, self._pictures, self._timelines)
 
 
 def _known_fields(item: Finding | Change) -> dict[str, Any]:
@@ -179,20 +190,19 @@ def diagnose_running(
 def examine(inputs: list[Timeline | WaitMatrices], notes: list[str]) -> Diagnosis:
     """Run all checks on loaded inputs. `notes` holds the notes from loading, and is extended."""
     findings: list[Finding] = []
-    sources, pictures = [], Pictures([], {}, [])
+    sources, pictures = [], Pictures()
     slowdown: float | None = None
     num_steps: int | None = None
     for each in inputs:
         if isinstance(each, WaitMatrices):
-            findings += find_in_matrices(each)
+            findings += (in_matrices := list(find_in_matrices(each)))
             for phase, matrices in each.phases.items():
-                pictures.heat_maps.extend(matrix_pictures(phase, matrices))
+                pictures.heat_maps += matrix_heat_maps(phase, matrices, in_matrices)
             sources.append(
                 f"{each.source}: {count(len(matrices[0]), 'rank')}, {count(len(matrices), 'round')}"
             )
         else:
             charts = Charts(each)
-            hangs: list[Finding] = []
             if each.can_show_hangs:
                 mismatches = list(find_mismatches(each))
                 hangs, graph = find_hangs(each, mismatches)
@@ -204,10 +214,8 @@ def examine(inputs: list[Timeline | WaitMatrices], notes: list[str]) -> Diagnosi
             slowdown, num_steps = slowdown or own_slowdown, num_steps or each.num_steps or None
             findings += (with_call_site(x, each) for x in with_causes(delays, each))
             findings += find_slow_paths(each)
-            heat_maps, expert_rows, _ = charts.pictures()
-            # Heat maps show only finished operations, so for a hang they suggest the wrong rank.
-            pictures.heat_maps.extend(heat_maps if delays or not hangs else [])
-            pictures.expert_rows.update(expert_rows)
+            pictures.heat_maps += charts.heat_maps(delays)
+            pictures.add_expert_rows(each)
             records = sum(len(dump.operations) for dump in each.dumps.values())
             sources.append(
                 f"{each.source}: {count(len(each.dumps), 'rank')}, {count(records, 'record')}"
@@ -217,6 +225,8 @@ def examine(inputs: list[Timeline | WaitMatrices], notes: list[str]) -> Diagnosi
                 notes.append("there are too few common operations to decide whether a rank is slow")
         notes += each.notes
     findings = [with_next_step(each) for each in worst_first(findings)]
+    if findings:  # any other map would suggest a wrong rank, as the waits before a hang do
+        pictures.heat_maps = [each for each in pictures.heat_maps if each.shows_a_finding]
     timelines = [each for each in inputs if isinstance(each, Timeline)]
     dumps = [dump for each in timelines for dump in each.dumps.values()]
     verdict = _verdict(findings, {d.process.rank: d.process.server_id for d in dumps}, bool(notes))
