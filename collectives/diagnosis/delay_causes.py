@@ -26,8 +26,9 @@ _MAX_FINDINGS, _MAX_RANKS = 32, 4  # that are explained, and that are compared o
 _PERIOD = np.dtype([("arrival", np.int64), ("end", np.int64)])  # as `blocked_until` takes them
 _MIN_SAMPLES = 4
 _MIN_SHARE = 0.4  # of the extra time, that a cause must explain
+_MIN_IO_SHARE = 0.2  # lower, since each request also takes CPU time and a wait for a core
 _MIN_CPU_RATIO = 2  # to a healthy rank: with this much more work, waits for a core follow from it
-_PAGE_FAULT_S = 2e-6  # about what a minor fault costs, with clearing and later freeing the page
+_MINOR_FAULT_S, _MAJOR_FAULT_S = 2e-6, 30e-6  # about the CPU time that a page fault takes
 
 
 class _Usage(NamedTuple):
@@ -182,8 +183,15 @@ def _late_steps_ns(trace: RankTrace, onset_s: float) -> Array:
 
 
 def _find_activity(comparison: _Comparison, mine: _Usage, usual: _Usage) -> Activity | None:
-    activity = most_common(comparison.extra_us)
-    extra = _Usage(*np.subtract(mine, usual))
+    activity, extra = most_common(comparison.extra_us), _Usage(*np.subtract(mine, usual))
+    io_us = Counter({x: n for x, n in comparison.extra_us.items() if x.cause == "io_wait"})
+    if activity.cause in ("computing", "io_wait") and (
+        1e-6 * io_us.total() >= _MIN_IO_SHARE * extra.own_s
+    ):
+        activity = most_common(io_us)
+        if extra.major_faults >= comparison.num_steps:
+            return Activity("page_faults", "waiting for pages from disk", activity.stack)
+        return activity
     extra_s = 1e-6 * sum(n for x, n in comparison.extra_us.items() if x.cause == activity.cause)
     enough_s = _MIN_SHARE * extra_s
     if extra_s < _MIN_SHARE * extra.own_s:
@@ -196,10 +204,9 @@ def _find_activity(comparison: _Comparison, mine: _Usage, usual: _Usage) -> Acti
             return Activity("cpu_contention", "waiting for a CPU core", ())
         if extra.cpu_s + extra.queued_s < enough_s:
             return None  # the process was stopped, or the hypervisor took its core
-        if extra.minor_faults * _PAGE_FAULT_S >= _MIN_SHARE * extra.cpu_s > 0:
+        faults_s = extra.minor_faults * _MINOR_FAULT_S + extra.major_faults * _MAJOR_FAULT_S
+        if faults_s >= _MIN_SHARE * extra.cpu_s > 0:
             return Activity("page_faults", "taking page faults", activity.stack)
-    if activity.cause == "io_wait" and extra.major_faults >= comparison.num_steps:
-        return Activity("page_faults", "waiting for pages from disk", activity.stack)
     return behind_the_gil(comparison.late[0].dump, comparison.late[0].own, activity)
 
 

@@ -192,6 +192,7 @@ def run_limited(cgroup):
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs a core for each rank")
+@pytest.mark.slow
 def test_a_cpu_limit_is_throttling(tmp_path, limited_cgroup):
     launcher.spawn(run_limited, 2, args=[limited_cgroup], trace=tmp_path)
     assert late_rank(tmp_path).cause == "throttling"
@@ -202,7 +203,7 @@ def test_io_and_major_faults_are_told_from_other_waits(tmp_path):
     launcher.spawn(steps, 2, args=[load_batch], trace=tmp_path)
     dump = load(tmp_path / "rank1.trace")
     dump.samples = samples = dump.samples.copy()
-    samples["state"][samples["state"] == State.WAITING] = State.IN_IO
+    samples["state"], samples["state"][::3] = State.RUNNING, State.IN_IO
     for cause, samples["major_faults"] in ("io_wait", 0), ("page_faults", 5):
         dump.save(tmp_path / "rank1.trace")
         assert late_rank(tmp_path).cause == cause
