@@ -56,8 +56,10 @@ def try_out(environment):
     fault = "--trace", "out", "--inject", "slow-rank=1:30ms"
     printed = output_of(hixl, "run", "-n", "2", *fault, script(environment, JOB))
     assert printed.count(f"[2.] {environment}/") == 2, printed
-    worst = json.loads(output_of(hixl, "diagnose", "--json", "out"))["findings"][0]
+    printed = output_of(hixl, "diagnose", "--json", "--html", "report.html", "out")
+    worst = json.loads(printed)["findings"][0]
     assert (worst["kind"], worst["rank"]) == ("slow_rank", 1), worst
+    assert "Timeline" in (environment / "report.html").read_text()
 
     name = f"newcomer-{os.getpid()}"
     command = hixl, "pool", "serve", "--address", name, "--capacity", "16M"

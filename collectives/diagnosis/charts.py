@@ -27,7 +27,7 @@ class HeatMap(NamedTuple):
     column_title: str
     rows: list[str]
     columns: list[str]
-    values: Array  # NaN where nothing is known. A cell of several ranks has their largest value
+    values: Array  # NaN where nothing is known. A cell of several ranks shows the worst of them
     is_blamed: Array  # for each cell, whether a finding is about it
     # Without a finding, the colour scale reaches at least this many seconds, so that noise stays
     # pale. It is None if the unit of the values is unknown.
@@ -74,10 +74,13 @@ class Charts:
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
         self._waits, self._transit = _PairTotals(), _PairTotals()
-        times_s = [
-            trace.arrival_s[[0, -1]] for trace in timeline.traces.values() if len(trace.own_s)
-        ]
-        self._start_s, stop_s = np.median(times_s or [[0, 0]], axis=0)
+        traces = [trace for trace in timeline.traces.values() if len(trace.own_s)]
+        stop_s = np.median([trace.arrival_s[-1] for trace in traces] or [0])
+        # Each rank counts time from its own start. Ranks start apart, but they end together.
+        self._shifts_s = {
+            x.rank: 0 if x.dump.is_cut_short else stop_s - x.arrival_s[-1] for x in traces
+        }
+        self._start_s = np.median([x.arrival_s[0] + self._shifts_s[x.rank] for x in traces] or [0])
         self._bin_s = max(stop_s - self._start_s, 1e-9) / _TIME_BINS
         self._late_s: dict[int, Array] = {}  # by rank, for each bin
         self._caused_s: dict[int, float] = {}  # by rank, in total
@@ -101,7 +104,8 @@ class Charts:
         for trace, at, values in zip(traces, indices, late_s, strict=True):
             if not (is_known := ~np.isnan(values)).any():
                 continue
-            rank, times_s, values = trace.rank, trace.arrival_s[at[is_known]], values[is_known]
+            rank, values = trace.rank, values[is_known]
+            times_s = trace.arrival_s[at[is_known]] + self._shifts_s[rank]
             bins = np.clip((times_s - self._start_s) / self._bin_s, 0, _TIME_BINS - 1).astype(int)
             counts, sums = (np.bincount(bins, each, _TIME_BINS) for each in (None, values))
             # A step can be longer than a bin, so an empty bin repeats the previous bin.
@@ -112,22 +116,23 @@ class Charts:
 
     def heat_maps(self, findings: Sequence[Finding]) -> list[HeatMap]:
         """Make the maps, and mark the cells that `findings`, which are delays, are about."""
-        timeline = self._timeline
-        ranks = range(timeline.size) if timeline.has_all_ranks else sorted(timeline.dumps)
-        cells = _Cells(ranks, findings)
-        unknown = np.where(cells.mask(list(timeline.dumps)), 0, np.nan)[:, None]
+        known = list(self._timeline.dumps)
+        receivers, senders, transit_s = self._transit.totals()
+        ranks = {*known, *blamed_ranks(findings), *np.union1d(receivers, senders).tolist()}
+        cells = _Cells(sorted(ranks), findings)
+        unknown = np.where(cells.mask(known), 0, np.nan)[:, None]
         floor_s = 0.1 * _TIME_BINS * self._bin_s
         maps = []
-        if self._waits.parts:
-            waiters, awaited, waits_s = self._waits.totals()
+        waiters, awaited, waits_s = self._waits.totals()
+        if len(waits_s):
             values = cells.square(waiters, awaited, waits_s * self._own_share(awaited)) + unknown
             explanation = "Total time, without the waits for a rank that was only waiting itself."
             titles = _WAITS, explanation, "rank", "waited for rank", cells.labels, cells.labels
             maps.append(HeatMap(*titles, values, cells.late_columns, floor_s))
         if self._late_s:
             maps.append(self._lateness(cells))
-        if self._transit.parts:
-            values = cells.square(*self._transit.totals()) + unknown
+        if len(transit_s):
+            values = cells.square(receivers, senders, transit_s) + unknown
             explanation = "Total time spent waiting for data that was already sent."
             titles = _TRANSIT, explanation, "receiver", "sender", cells.labels, cells.labels
             transit = HeatMap(*titles, values, cells.slow_pairs, floor_s)
@@ -148,7 +153,9 @@ class Charts:
 
     def _lateness(self, cells: "_Cells") -> HeatMap:
         values = np.full((len(cells.labels), _TIME_BINS), np.nan)
-        np.fmax.at(values, cells.index(list(self._late_s)), list(self._late_s.values()))
+        # A row shows its worst rank. The pauses of many ranks together would look like a fault.
+        for rank, late_s in sorted(self._late_s.items(), key=lambda each: np.nansum(each[1])):
+            values[cells.index(rank)] = late_s
         used = np.flatnonzero(~np.isnan(values).all(axis=0))
         times = [seconds(self._start_s + index * self._bin_s) for index in used]
         explanation = "The delay that each rank caused in a step, by taking longer than its peers."
@@ -180,14 +187,14 @@ class _PairTotals:
     """Sums of values by pair of ranks. Most pairs of a large job have none, and take no memory."""
 
     def __init__(self) -> None:
-        self.parts: list[tuple[Array, Array]] = []
+        self._parts: list[tuple[Array, Array]] = [(np.zeros(0, np.int64), np.zeros(0))]
 
     def add(self, rows: Array | int, columns: Array | int, values: Array) -> None:
         keys = np.broadcast_to((np.asarray(rows, np.int64) << 32) + columns, values.shape)
-        self.parts.append(_sum_by_key(keys.ravel(), values.ravel()))
+        self._parts.append(_sum_by_key(keys.ravel(), values.ravel()))
 
     def totals(self) -> tuple[Array, Array, Array]:
-        keys, sums = _sum_by_key(*map(np.concatenate, zip(*self.parts, strict=True)))
+        keys, sums = _sum_by_key(*map(np.concatenate, zip(*self._parts, strict=True)))
         return keys >> 32, keys & 0xFFFF_FFFF, sums
 
 

@@ -176,9 +176,9 @@ def _add_timeline(body: Element, timeline: Timeline, findings: Sequence[Finding]
 def _add_heat_map(parent: Element, heat_map: HeatMap) -> None:
     explanation = heat_map.explanation
     if any("-" in label for label in heat_map.rows):
-        explanation += " A cell of several ranks shows the largest value."
+        explanation += " A cell of several ranks shows the worst of them."
     has_red = heat_map.is_blamed.any()
-    explanation += " Red is what the findings blame." if has_red else " None is a fault."
+    explanation += " Red is what the findings blame." if has_red else " No cell is a finding."
     _add_plot(_section(parent, heat_map.title, explanation), "figure", heat_map_figure(heat_map))
 
 

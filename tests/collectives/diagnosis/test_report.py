@@ -16,6 +16,7 @@ from collectives.diagnosis.wait_graph import BlockedOperation, WaitForGraph
 from tests.collectives.diagnosis.browser import Report, start_chromium
 from tests.collectives.diagnosis.nccl_job import Job
 from tests.collectives.diagnosis.pipelines import Pipeline
+from tests.collectives.diagnosis.support import load as load_dump
 from tests.collectives.diagnosis.test_pictures import job as job_with_markup
 from tests.support import hixl as command
 
@@ -51,6 +52,7 @@ def test_the_report_of_a_real_job_opens_with_the_verdict_and_the_next_step(tmp_p
     assert report.texts("body > :first-child > *") == [
         text.replace("`", "") for text in (verdict, f"Next step: {next_step}")
     ]
+    assert report.texts(".tag") == ["slow_rank", "waiting"] and report.texts("h1 code") == ["job"]
     assert {"Who waited for whom", "Lateness over time", "Expert load"} <= {*report.texts("h2")}
     assert report.red_labels(".timeline") == ["1"] and report.red_labels(".charts") == ["1", "1"]
     assert report.hover(report.all(".charts .hm image")[0]).startswith("rank ")
@@ -156,6 +158,20 @@ def test_a_blamed_rank_has_its_own_cell_and_the_darkest(tmp_path, fault, titles,
     assert [each.title for each in maps] == titles
     assert maps[0].columns[np.argmax(maps[0].values.max(axis=0))] == cell
     assert [maps[0].columns[at] for at in np.flatnonzero(maps[0].is_blamed.any(axis=0))] == [cell]
+
+
+def test_heat_maps_leave_out_unknown_ranks_and_align_ranks_that_started_apart(tmp_path):
+    def work(rank, step, _, usual_s):
+        return usual_s * (2 if rank == 1 and step >= 12 else 1)
+
+    for path in Pipeline(work).save_dumps(tmp_path).iterdir():  # each 100 s after the previous
+        dump = load_dump(path)
+        dump.process = dump.process._replace(world_size=1000)
+        dump.save(path)
+    waits, lateness = pictures_of(diagnose(tmp_path)).heat_maps
+    assert waits.rows == waits.columns == lateness.rows == [str(rank) for rank in range(8)]
+    is_late = lateness.values[1] > lateness.most / 2
+    assert not is_late[:15].any() and is_late[-25:].all()
 
 
 def test_clocks_that_differ_by_hours_are_aligned(tmp_path):
