@@ -18,4 +18,4 @@ def test_all_works_for_an_ordinary_user_with_a_small_dev_shm_and_no_process_vm(t
     done = subprocess.run(command, capture_output=True, text=True, timeout=150)
     assert done.returncode == 0, done.stderr
     assert "[('slow_rank', 1)]" in done.stdout
-    assert "cross by ZeroMQ, which is slower (process_vm_readv: Operation not" in done.stderr
+    assert "over ZeroMQ, which is slower (process_vm_readv: Operation not" in done.stderr

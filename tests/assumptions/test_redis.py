@@ -1,7 +1,7 @@
 import pytest
 
 import hixl
-from kvpool.pool.directory import RedisDirectory
+from kvpool.pool.redis_directory import RedisDirectory
 from tests.support import reserved_port
 
 

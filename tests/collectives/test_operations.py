@@ -153,5 +153,6 @@ def test_a_plain_process_is_a_world_of_one_but_never_one_rank_of_many(monkeypatc
     plain = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (plain.stdout, plain.stderr) == ("1 [5]\n", "")
     monkeypatch.setenv("WORLD_SIZE", "4")
+    monkeypatch.setenv("RANK", "1")
     lost = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "UsageError" in lost.stderr and "nothing says where they meet" in lost.stderr

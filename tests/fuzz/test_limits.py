@@ -234,7 +234,7 @@ def test_an_engines_limits():
 
 def past_a_communicators_limits():
     comm = collectives.init()
-    refused("past 16 MiB", comm.broadcast_value, bytes(16 * MiB))
+    refused("over 16 MiB", comm.broadcast_value, bytes(16 * MiB))
     refused("to 1048576", collectives.ExpertParallel, comm, (1 << 20) + 1)
     dispatch = collectives.ExpertParallel(comm, 1).dispatch
     for phrase, hidden, top_k, alignment in [
