@@ -77,10 +77,17 @@ def pusher(worker, courier):
 def _main(run_round, spec, num_sequences, transport, worker):
     cache = PagedCache(spec, num_sequences * spec.blocks_for(_NUM_TOKENS))
     with Courier(cache, lease_s=DEADLINE_S, transport=transport) as courier:
-        worker.repeat(
-            lambda: run_round(worker, courier),
-            extra_usage=lambda: {"blocks": cache.num_blocks - cache.num_free},
-        )
+        worker.repeat(lambda: run_round(worker, courier), lambda: _idle_usage(courier))
+
+
+def _idle_usage(courier):
+    """Close the connections to the holder, which the next claim opens again.
+
+    On a busy machine, one may have ended in silence before the baseline, and then look like a leak.
+    """
+    for connection in list(courier._endpoint._outgoing.values()):  # noqa: SLF001
+        connection.close()
+    return {"blocks": courier.cache.num_blocks - courier.cache.num_free}
 
 
 @contextmanager
