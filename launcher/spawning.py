@@ -5,6 +5,7 @@ in anonymous files that only the caller and its children hold. On Ray, Ray itsel
 """
 
 import io
+import marshal
 import os
 import pickle
 import signal
@@ -14,6 +15,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -64,7 +66,8 @@ def spawn(
             "spawn runs on one host; for several, use ray=, `hixl run` or `launcher.run`"
         )
     try:
-        task = pickle.dumps((sys.path, cloudpickle.dumps((fn, tuple(args)))))
+        _Pickler(call := io.BytesIO()).dump((fn, tuple(args)))
+        task = pickle.dumps((sys.path, call.getvalue()))
     except (pickle.PicklingError, TypeError) as error:
         raise UsageError(
             f"the function or its arguments cannot be sent to a rank: {error}"
@@ -115,3 +118,12 @@ def _parse_results(pickled: list[bytes]) -> dict[int | None, tuple[bool, Any]]:
         for attempt, rank, raised, data in records
         if attempt == last
     }
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle drops a function's file name, which tracebacks and diagnoses should show."""
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)

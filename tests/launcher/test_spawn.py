@@ -1,4 +1,5 @@
 import os
+import sys
 import threading
 
 import pytest
@@ -24,6 +25,10 @@ def test_the_first_ranks_exception_is_raised_with_its_traceback():
     assert (
         "Raised by rank 1" in caught.value.__notes__[0] and "in rank" in caught.value.__notes__[0]
     )
+
+
+def test_a_function_keeps_its_file_name():
+    assert spawn(lambda: sys._getframe().f_code.co_filename, 1) == [__file__]
 
 
 def test_an_exception_that_cannot_be_pickled_keeps_its_text():
