@@ -1,6 +1,9 @@
 """A simulated NPU: one device per process, with memory that other processes can access."""
 
-from hixl import trace, weights
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from hixl import trace
 from hixl.base.work import Work
 from hixl.engine.engine import Engine
 from hixl.engine.inbox import Notification
@@ -27,6 +30,17 @@ from hixl.streams.event import Event, open_event
 from hixl.streams.graph import Graph
 from hixl.streams.kernel import Kernel
 from hixl.streams.stream import Stream
+
+if TYPE_CHECKING:
+    from hixl import weights
+else:
+
+    def __getattr__(name):
+        """Most ranks never use `weights`, so it is imported on first use."""
+        if name != "weights":
+            raise AttributeError(f"module 'hixl' has no attribute {name!r}")
+        return import_module("hixl.weights")
+
 
 __all__ = [
     "AbortedError",

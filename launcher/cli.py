@@ -2,23 +2,23 @@
 
 import signal
 import sys
+from collections import UserDict
+from importlib import import_module
 from typing import Any
 
 import click
 
-from launcher.commands.bench import bench
-from launcher.commands.diagnose import diagnose
-from launcher.commands.doctor import doctor
-from launcher.commands.pool import pool
-from launcher.commands.ranktable import ranktable
-from launcher.commands.run import run
-from launcher.commands.serve import serve
-from launcher.commands.smi import smi
-from launcher.commands.trace import trace
-from launcher.commands.tune import tune
-from launcher.commands.weights import weights
-from launcher.commands.worker import worker
 from launcher.statuses import exit_after
+
+_NAMES = "run diagnose trace smi ranktable weights pool serve worker bench tune doctor"
+
+
+class _Subcommands(UserDict[str, Any]):
+    """Imports a subcommand when it is used. Importing all would add a third to the start-up."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        command: click.Command = getattr(import_module(self.data[name]), name)
+        return command
 
 
 class _Group(click.Group):
@@ -31,20 +31,7 @@ class _Group(click.Group):
 
 @click.group(
     cls=_Group,
-    commands=[
-        run,
-        diagnose,
-        trace,
-        smi,
-        ranktable,
-        weights,
-        pool,
-        serve,
-        worker,
-        bench,
-        tune,
-        doctor,
-    ],
+    commands=_Subcommands({name: f"launcher.commands.{name}" for name in _NAMES.split()}),
     context_settings={"max_content_width": 100},
 )
 @click.version_option(package_name="hixl")
