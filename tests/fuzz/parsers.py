@@ -85,6 +85,8 @@ def _codecs():
 def _example(annotation):
     if parameters := get_args(annotation):
         return (_example(parameters[0]),) * 2
+    if hasattr(annotation, "_fields"):
+        return annotation(*map(_example, annotation.__annotations__.values()))
     return {bool: True, int: 300, float: 1.5, str: "text", bytes: b"bytes"}[annotation]
 
 
