@@ -16,7 +16,6 @@ from safetensors.numpy import save_file
 from tests.support import HIXL, MODEL, ROOT, fetch_model, hixl, isolated, needs, script
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-SLOW_PAGES = ("serving.md", "performance.md", "pool.md", "weights.md")
 
 # Commands that this test skips, by their first words, and what runs them instead.
 ELSEWHERE = {
@@ -47,8 +46,13 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("code", PROGRAMS.values(), ids=PROGRAMS)
-def test_a_program_runs(code, tmp_path):
+def slow_unless_readme(names):
+    return [pytest.param(n, marks=[] if "README" in n else [pytest.mark.slow]) for n in names]
+
+
+@pytest.mark.parametrize("name", slow_unless_readme(PROGRAMS))
+def test_a_program_runs(name, tmp_path):
+    code = PROGRAMS[name]
     done = hixl("run", "-n", 4 if "\ncomm = " in code else 1, script(tmp_path, code), cwd=tmp_path)
     assert done.returncode == 0, done.stderr
 
@@ -69,14 +73,7 @@ def create_example_files(folder, typed):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.slow] if name in SLOW_PAGES else [])
-        for name, page in PAGES.items()
-        if commands(page)
-    ],
-)
+@pytest.mark.parametrize("name", slow_unless_readme(n for n in PAGES if commands(PAGES[n])))
 def test_a_pages_commands_run(name, tmp_path, monkeypatch):
     typed = commands(PAGES[name])
     if name == "README.md":  # serving a model starts slowly, and serving.md already tests it

@@ -12,6 +12,8 @@ from tests.surface import KEPT, commands
 
 pytestmark = pytest.mark.xdist_group("site")  # so that the site is built only once
 
+pytestmark = pytest.mark.slow  # `make docs` builds the site too
+
 MKDOCS = """
 import sys
 sys.modules.update(torch=None, transformers=None, vllm=None)  # importing them now fails

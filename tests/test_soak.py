@@ -59,6 +59,7 @@ def rows_of(report):
     }
 
 
+@pytest.mark.slow
 def test_every_scenario_survives_every_kind_of_fault():
     faults = 4 * len(SCENARIOS)
     done = run("-m", "soak", "--faults", faults, "--operations", 0, "--slack", 5, "--jobs", 5)

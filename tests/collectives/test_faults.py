@@ -51,6 +51,7 @@ def test_survivors_name_a_rank_killed_in_a_collective_and_go_on(options, dead, m
 
 @every_path
 @pytest.mark.parametrize("moment", ["before joining", "in the middle"])
+@pytest.mark.slow
 def test_a_death_during_group_creation_is_named(options, moment):
     def rank():
         if os.environ["RANK"] == "1":
@@ -187,6 +188,7 @@ def test_a_signal_ends_a_wait_and_the_others_are_notified(options, tmp_path):
 
 
 @every_path
+@pytest.mark.slow
 def test_ranks_that_finish_and_exit_do_not_fail_a_slower_one(options):
     def slowly(block, num_blocks, total, other, count):
         time.sleep(0.1)

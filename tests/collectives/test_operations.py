@@ -76,6 +76,7 @@ def test_paths_follow_the_servers():
 
 
 @pytest.mark.parametrize("path", ["shm", pytest.param("both", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_tensors_go_in_and_come_out(path):
     def rank():
         import torch
@@ -132,6 +133,7 @@ def test_beyond_4_gib_in_bounded_memory(env):
 
 
 @pytest.mark.parametrize("path", PATHS)
+@pytest.mark.slow
 def test_closed_groups_leave_nothing(path):
     def rank():
         comm, me = collectives.init(), psutil.Process()

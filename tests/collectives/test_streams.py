@@ -53,6 +53,7 @@ def reduce_by_kernels():
 
 
 @pytest.mark.parametrize("path", PATHS)
+@pytest.mark.slow
 def test_a_kernel_can_be_the_reduction(path):
     assert spawn(reduce_by_kernels, **PATHS[path]) == [16] * 4
 

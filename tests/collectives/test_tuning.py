@@ -21,6 +21,7 @@ def table_in_use():
     return comm._links.table
 
 
+@pytest.mark.slow
 def test_later_jobs_of_the_same_shape_use_what_was_measured(tmp_path):
     path = tmp_path / "new folder" / "tuning.json"
     for options in ("-p", 2), ("-p", 3, "--transport", "zmq"):

@@ -35,6 +35,7 @@ def test_a_prefix_is_gathered_from_several_pools_and_their_disks(local, start_re
 
 
 @pytest.mark.parametrize("fault", ["kill", "pause"])
+@pytest.mark.slow
 def test_losing_a_pool_costs_only_its_values(local, start_remote, fault):
     (failing, first), (_, second) = start_remote(), start_remote()
     put(first, KEYS[:4]), put(second, KEYS[2:5])

@@ -122,9 +122,8 @@ def test_a_pool_that_was_stopped_and_skipped_applies_the_removals(local, start_r
     eventually(lambda: get(other, KEYS) == AFTER)
 
 
-@pytest.mark.parametrize(
-    "also_restarts", ["nothing", pytest.param("directory", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("also_restarts", ["nothing", "directory"])
+@pytest.mark.slow
 def test_a_pool_that_was_down_applies_the_removals_to_its_disk(
     local, start_remote, directory, tmp_path, also_restarts
 ):

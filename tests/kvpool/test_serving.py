@@ -99,6 +99,7 @@ def sabotage(monkeypatch, tmp_path, act, model="toy"):
 
 @pytest.mark.parametrize("hand_over", ["pull", "push"])
 @pytest.mark.parametrize("act", ["corrupt", "kill mover", "kill holder"])
+@pytest.mark.slow
 def test_a_death_in_mid_transfer_changes_no_token_though_corruption_does(
     monkeypatch, tmp_path, act, hand_over
 ):
@@ -115,7 +116,9 @@ def test_a_death_in_mid_transfer_changes_no_token_though_corruption_does(
         assert_no_block_is_held(cluster.router)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)]
+)
 def test_a_request_outlives_its_decoder_with_the_same_samples(monkeypatch, number):
     monkeypatch.setenv("HIXL_HEARTBEAT_TIMEOUT", "3")
     with Cluster(SLOW, prefill=1, decode=2) as cluster:
@@ -131,6 +134,7 @@ def test_a_request_outlives_its_decoder_with_the_same_samples(monkeypatch, numbe
 
 
 @pytest.mark.parametrize("hand_over", ["pull", "push"])
+@pytest.mark.slow
 def test_cancelling_at_any_moment_frees_every_block(hand_over):
     with Cluster(SLOW, prefill=1, decode=2, hand_over=hand_over, rebalance=True) as cluster:
         survivor = cluster.router.submit(prompt(0), 40)

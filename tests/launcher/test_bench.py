@@ -46,6 +46,7 @@ def test_the_table_has_the_columns_of_nccl_tests():
     ("options", "path"),
     [("", "mapped"), ("--memory host", "process_vm"), ("--transport zmq", "zmq")],
 )
+@pytest.mark.slow
 def test_transfers_are_timed_and_verified(options, path):
     done = hixl(*f"bench transfer -b 1000 -e 1000 --blocks 900 -n 3 --json {options}".split())
     results = json.loads(done.stdout)

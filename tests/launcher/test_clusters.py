@@ -124,6 +124,7 @@ def test_slurms_variables_on_one_node_and_the_coordinator_ends_with_the_job(tmp_
 
 
 @pytest.mark.parametrize("is_one_host", [True, False])
+@pytest.mark.slow
 def test_ranks_may_run_one_program_after_another_and_a_ranks_exit_is_seen_despite_its_child(
     tmp_path, is_one_host
 ):
@@ -179,6 +180,7 @@ def test_an_interface_that_one_host_lacks_fails_all_ranks_with_the_reason(hosts,
             )
 
 
+@pytest.mark.slow
 def test_pytorchs_ranks_on_two_hosts(hosts, tmp_path):
     source = """
         import torch, torch.distributed as dist
@@ -274,6 +276,7 @@ def listen_and_wait(late_for):
 
 
 @pytest.mark.parametrize(("late_for", "limits"), [("set-up", (1, 0)), ("barrier", (60, 1))])
+@pytest.mark.slow
 def test_hccls_limits_and_address_take_effect(monkeypatch, late_for, limits):
     monkeypatch.delenv("HIXL_TIMEOUT")
     env = dict(zip(("HCCL_CONNECT_TIMEOUT", "HCCL_EXEC_TIMEOUT"), map(str, limits), strict=True))

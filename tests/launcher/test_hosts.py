@@ -96,6 +96,7 @@ def test_hosts_that_disagree_or_never_connect_are_named(start):
     assert status == 1 and "the launcher of server 'server1' did not connect" in err
 
 
+@pytest.mark.slow
 def test_across_a_network_links_are_encrypted_and_a_cut_is_noticed(hosts, start):
     env = {"HIXL_HEARTBEAT_TIMEOUT": "4"}
     first = start(0, "forever", host=HOST_IPS[0], within=hosts[0], **env)

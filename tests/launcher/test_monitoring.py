@@ -4,6 +4,8 @@ import json
 import subprocess
 from contextlib import contextmanager
 
+import pytest
+
 import hixl.trace
 from tests.collectives.diagnosis.support import culprits
 from tests.hixl.test_trace import scrape
@@ -31,6 +33,7 @@ def running(folder, *options):
             process.terminate()
 
 
+@pytest.mark.slow
 def test_a_hung_job_can_be_listed_scraped_dumped_and_diagnosed(tmp_path):
     with running(tmp_path, "--inject", "hang=1:4", "--metrics", 0) as (process, job):
         url = process.stderr.readline().split()[-1]

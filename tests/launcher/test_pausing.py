@@ -102,7 +102,8 @@ def test_no_rank_outlives_a_launcher_that_is_killed_while_paused(shell, tmp_path
     eventually(lambda: all(map(is_gone, pids)))
 
 
-@pytest.mark.parametrize("typed_at", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("typed_at", [0, 1])
+@pytest.mark.slow
 def test_ctrl_z_on_one_host_pauses_the_other_too(hosts, shell, tmp_path, typed_at):
     (tmp_path / "table.json").write_text(generate([2, 1]))
     launchers = [

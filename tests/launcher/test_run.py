@@ -134,6 +134,7 @@ def test_the_job_stops_when_the_reader_of_its_output_exits():
     ("how", "status", "words"),
     [("exit 7", 7, "exited with status 7"), ("kill -KILL $$", 137, "was killed by SIGKILL")],
 )
+@pytest.mark.slow
 def test_a_failure_gives_its_status_and_stops_even_ranks_that_ignore_sigterm(how, status, words):
     done = hixl("run", "-n", 2, "sh", "-c", f'trap "" TERM; [ $RANK = 1 ] && {how}; sleep 500')
     assert done.returncode == status and done.stderr.endswith(f"rank 1, which {words}\n")

@@ -164,6 +164,7 @@ def share_a_core():
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs a core for each rank")
+@pytest.mark.slow
 def test_another_program_on_the_ranks_core_is_contention(tmp_path):
     launcher.spawn(share_a_core, 2, trace=tmp_path)
     finding = late_rank(tmp_path)

@@ -71,6 +71,7 @@ def train(work_s, size, num_barriers):
             comm.barrier()
 
 
+@pytest.mark.slow
 def test_the_command_says_what_changed_in_a_real_job(tmp_path):
     good, bad = tmp_path / "good", tmp_path / "bad"
     launcher.spawn(train, 2, args=[0.01, 1024, 1], trace=good)

@@ -24,6 +24,7 @@ def run(folder, shape, *inject, nprocs=4, num_steps=24, marks=True, hot=None, **
 
 
 @pytest.mark.parametrize("path", PATHS)
+@pytest.mark.slow
 def test_the_late_rank_is_reported_and_its_delay_is_not_transit_time(tmp_path, path):
     found = diagnose(run(tmp_path, "data_parallel", "slow-rank=1:50ms", marks=False, **PATHS[path]))
     (finding,) = found.findings
@@ -73,6 +74,7 @@ def test_ranks_that_pass_a_delay_on_are_not_blamed(tmp_path, shape):
         ("experts", "slow-link=1-0:30ms", {"nprocs": [1, 2]}),
     ],
 )
+@pytest.mark.slow
 def test_a_slow_link_is_distinguished_from_a_slow_rank(tmp_path, shape, fault, options):
     assert culprits(run(tmp_path, shape, fault, **options)) == {("slow_link", 1, 0)}
 

@@ -38,7 +38,7 @@ def ten_reductions():
     return bool(np.isnan(values).any())
 
 
-@pytest.mark.parametrize("path", ["shm", "both"])
+@pytest.mark.parametrize("path", ["shm", pytest.param("both", marks=pytest.mark.slow)])
 def test_the_rank_that_never_entered_is_named_with_the_state_of_every_rank(tmp_path, path):
     found = fail(ten_reductions, tmp_path, inject=["hang=2:5"], **PATHS[path])
     (finding,) = found.findings
@@ -86,6 +86,7 @@ def stop_inside():
     comm.all_reduce(np.ones(1 << 20))
 
 
+@pytest.mark.slow
 def test_a_rank_that_stops_inside_an_operation(tmp_path):
     found = fail(stop_inside, tmp_path, 3)
     assert culprits(tmp_path) == {("missing_rank", 1)} and "never finished" in found.verdict

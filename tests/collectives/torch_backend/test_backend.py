@@ -54,6 +54,7 @@ PLAIN_TORCH = """
 """
 
 
+@pytest.mark.slow
 def test_with_no_launcher_and_no_import_a_death_is_an_exception_and_leaves_dumps(tmp_path):
     job, env = script(tmp_path, PLAIN_TORCH), {**os.environ, "HIXL_TRACE": str(tmp_path / "out")}
     env["GLOO_SOCKET_IFNAME"] = "lo"

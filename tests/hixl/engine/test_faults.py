@@ -258,6 +258,7 @@ def test_between_hosts_the_secret_is_needed_and_a_cut_is_noticed(hosts, start_pr
     )
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_moment_leaves_nothing_stuck_and_mixes_up_no_replies(start_process):
     target, process = Target(start_process(), "mapped"), start_process()
     descriptors = [target.register(2 * MiB + seed, seed) for seed in range(3)]
