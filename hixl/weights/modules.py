@@ -7,6 +7,7 @@ that it would make into a parameter or buffer is replaced by a change of that te
 import re
 import sys
 import warnings
+import weakref
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
@@ -113,13 +114,15 @@ class _Loader:
         )
 
     def _load_state_dict(self, given: Mapping[str, Any]) -> Any:
-        torch, names, assign = self._torch, self._names, self._assign
+        torch, names = self._torch, self._names
+        # Only the garbage collector frees a class, so this one must not keep the weights alive.
+        assign: Any = weakref.WeakMethod(self._assign)
 
         class AssignInsteadOfCopying(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined,misc]
             def __torch_function__(self, function: Any, _: Any, args: Any, kw: Any = None) -> Any:
                 is_load = function is torch.Tensor.copy_ and id(args[0]) in names and args[1:]
                 if is_load and getattr(args[1], "shape", None) == args[0].shape:
-                    assign(*args[:2])
+                    assign()(*args[:2])
                     return args[0]
                 return function(*args, **(kw or {}))
 

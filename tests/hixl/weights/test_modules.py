@@ -1,5 +1,6 @@
 """Running a PyTorch module on shared weights."""
 
+import gc
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,19 @@ def test_a_module_runs_on_each_version_in_place(name, publisher, tmp_path, dtype
         assert weights.load_into(served) is served
         assert torch.equal(served(TOKENS), trained(TOKENS)) and served[2].weight is served[0].weight
         assert "hixl-weights" in file_behind(served[2].bias.data_ptr())
+
+
+def test_loading_a_version_unmaps_the_one_before_without_a_collection(name, publisher):
+    served, counts = model(0), []
+    gc.disable()
+    try:
+        for seed in range(5):
+            publisher.publish(model(seed))
+            attach(name).load_into(served)
+            counts.append(Path("/proc/self/maps").read_text().count("hixl-weights"))
+    finally:
+        gc.enable()
+    assert counts[-1] <= counts[2]
 
 
 def test_a_write_through_a_tensor_stays_in_its_module(name, publisher):
