@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from launcher.loading import report_load_error
 from launcher.statuses import exit_after
 
 _NAMES = "run diagnose trace smi ranktable weights pool serve worker bench tune doctor"
@@ -17,7 +18,11 @@ class _Subcommands(UserDict[str, Any]):
     """Imports a subcommand when it is used. Importing all would add a third to the start-up."""
 
     def __getitem__(self, name: str) -> click.Command:
-        command: click.Command = getattr(import_module(self.data[name]), name)
+        module = self.data[name]
+        try:
+            command: click.Command = getattr(import_module(module), name)
+        except SystemError as error:  # Python's import can fail like this when memory runs out
+            report_load_error(type(error), error, None)
         return command
 
 

@@ -4,6 +4,7 @@ import signal
 import sys
 from pathlib import Path
 from types import TracebackType
+from typing import NoReturn
 
 NOT_DONE_STATUS = 125  # as in `timeout`, `env` and `docker run`: the command itself has failed
 
@@ -16,7 +17,7 @@ def is_command() -> bool:
 
 def report_load_error(
     kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-) -> None:
+) -> NoReturn:
     """A `sys.excepthook`. Python's own would exit with status 1, which some commands use."""
     if isinstance(error, KeyboardInterrupt):  # also OpenBLAS's way to stop if it gets no thread
         sys.exit(128 + signal.SIGINT)

@@ -17,7 +17,7 @@ import tempfile
 import psutil
 
 from hixl.base.units import GiB, MiB
-from launcher.cli import main
+from launcher.cli import hixl, main
 
 
 def limit_descriptors(step):
@@ -61,6 +61,7 @@ def run(limit, step, is_server):
 
 
 if __name__ == "__main__":
+    list(hixl.commands.values())  # imports them
     limit = globals()[f"limit_{sys.argv.pop(1)}"]
     for step in range(100):
         outcome = run(limit, step, "serve" in sys.argv)
