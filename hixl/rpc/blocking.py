@@ -7,6 +7,7 @@ import itertools
 import select
 import threading
 from collections.abc import Sequence
+from functools import partial
 
 import msgspec
 
@@ -63,7 +64,8 @@ class BlockingConnection:
         deadline, serial = running_s() + timeout_s, next(self._serials)
         frame = None
         try:
-            if self._lock.acquire(False) or wait_in_steps(self._acquire_lock, timeout_s):
+            acquire = self._lock.acquire
+            if acquire(False) or wait_in_steps(partial(acquire, True), timeout_s):
                 self._replies[serial] = None
                 # Requests must not pile up behind a server that has stopped reading.
                 while self._socket.unsent and self._read_until(deadline):
@@ -86,9 +88,6 @@ class BlockingConnection:
             raise messages.decode_error(body)
         reply: Reply = messages.decode_body(body, messages.reply_type(type(request)), fds)
         return reply
-
-    def _acquire_lock(self, timeout_s: float) -> bool:
-        return self._lock.acquire(timeout=timeout_s)
 
     def _read_until(self, deadline: float) -> bool:
         """Wait for one frame, for up to one check interval. Returns False at the deadline."""
