@@ -21,7 +21,7 @@ class _Subcommands(UserDict[str, Any]):
         module = self.data[name]
         try:
             command: click.Command = getattr(import_module(module), name)
-        except SystemError as error:  # Python's import can fail like this when memory runs out
+        except Exception as error:
             report_load_error(type(error), error, None)
         return command
 

@@ -191,3 +191,10 @@ def test_an_http_server_waits_quietly_for_a_free_descriptor(command, path):
         assert urllib.request.urlopen(url[0] + path).status == 200
         running.terminate()
         assert len(running.stderr.readlines()) <= 1
+
+
+def test_a_subcommand_that_cannot_be_imported_ends_with_one_line():
+    code = "import sys; sys.modules['rich'] = None; from launcher.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", code, "pool"], capture_output=True, text=True)
+    assert done.returncode == 125
+    assert re.fullmatch("hixl: cannot load its libraries: .*rich.*\n", done.stderr)
