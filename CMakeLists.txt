@@ -34,3 +34,5 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION hixl)
+# Python runs this file when it starts, so that with HIXL_NPU=1 a script can import torch_npu first.
+install(FILES packaging/hixl_npu.pth DESTINATION .)

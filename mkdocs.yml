@@ -44,6 +44,7 @@ nav:
           - traces.md
       - With other software:
           - pytorch.md
+          - npu.md
           - vllm.md
           - mooncake.md
           - hccl.md
@@ -62,6 +63,7 @@ nav:
           - reference/collectives.diagnosis.md
           - reference/collectives.ranktable.md
           - reference/collectives.torch.md
+          - reference/collectives.npu.md
           - reference/kvpool.md
           - reference/kvpool.mooncake.md
           - reference/kvpool.serving.md

@@ -46,6 +46,12 @@ def _switch(text: str) -> bool:
     return text.lower() in ("1", "true")
 
 
+def _npu_mode(text: str) -> str:
+    if text.lower() not in ("0", "1", "false", "true", "quiet"):
+        raise UsageError(f"{text!r} is not one of 0, 1, quiet")
+    return {"false": "0", "true": "1"}.get(text.lower(), text.lower())
+
+
 def parse_transport(text: str) -> str:
     if str(text).lower() not in TRANSPORTS:
         raise UsageError(f"{text!r} is not one of {', '.join(TRANSPORTS)}")
@@ -124,6 +130,7 @@ class Settings:
     trace_records: int = _choice("HIXL_TRACE_RECORDS", _num_records, 32_768)
     check_finite: bool = _choice("HIXL_CHECK_FINITE", _switch, False)
     inject: str = _choice("HIXL_INJECT", str, "")
+    npu: str = _choice("HIXL_NPU", _npu_mode, "0")
 
     # The process's place in a job.
     launcher: str = _place("HIXL_LAUNCHER", str, "")

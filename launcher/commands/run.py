@@ -55,6 +55,7 @@ from launcher.commands.shared import BYTES, SECONDS, placement_options, run_and_
 )
 @click.option("--keep-going", is_flag=True, help="Keep the other ranks running when one fails.")
 @click.option("--device-memory", type=BYTES, help="Memory of each device, such as 4G.")
+@click.option("--npu", is_flag=True, help="Run a program written for Ascend, on simulated NPUs.")
 @click.option("--strict-order", is_flag=True, help="Reduce in rank order, also across servers.")
 @click.option(
     "--pin/--no-pin",
@@ -75,6 +76,7 @@ def run(
     transport: str | None,
     wait_timeout: float | None,
     device_memory: int | None,
+    npu: bool,
     strict_order: bool,
     check_finite: bool,
     **options: Any,
@@ -89,6 +91,7 @@ def run(
       hixl run -n 4 job.py --steps 10
       hixl run --rank-table table.json -m my.module
       hixl run --rank-table table.json --rendezvous host-a:29400 --server-id b job.py
+      hixl run --npu -n 4 train.py
       hixl run -n 16 --ray auto job.py
       hixl run -n 8 --trace out --inject slow-rank=5:20ms job.py
 
@@ -109,6 +112,7 @@ def run(
         transport=transport,
         timeout=wait_timeout,
         device_memory=device_memory,
+        npu=int(npu),
         strict_order=strict_order,
         check_finite=check_finite,
     )
