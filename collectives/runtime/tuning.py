@@ -6,7 +6,6 @@ ranks, so all ranks use the same table.
 """
 
 import json
-import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -102,8 +101,7 @@ def is_off(settings: Settings) -> bool:
 
 
 def table_path(settings: Settings) -> Path:
-    caches = settings.cache_home or os.path.expanduser("~/.cache")
-    return Path(settings.tuning or Path(caches, "hixl", "tuning.json"))
+    return Path(settings.tuning or settings.cache_folder / "tuning.json")
 
 
 def stored_table(settings: Settings, shape: str) -> str:

@@ -7,6 +7,7 @@ import ipaddress
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from hixl.base.clusters import translate
@@ -124,6 +125,7 @@ class Settings:
     encrypt: bool = _choice("HIXL_ENCRYPT", _switch, True)
     tuning: str = _choice("HIXL_TUNING", str, "")
     kernel_cache: str = _choice("HIXL_KERNEL_CACHE", str, "")
+    torch_cache: str = _choice("HIXL_TORCH_CACHE", str, "")
     secret: str = _choice("HIXL_SECRET", str, "")
     trace: str = _choice("HIXL_TRACE", str, "")
     trace_period_s: float = _choice("HIXL_TRACE_PERIOD", parse_seconds, 30.0)
@@ -145,6 +147,7 @@ class Settings:
 
     # Other programs' variables.
     compiler: str = _borrowed("CC")
+    cxx_compiler: str = _borrowed("CXX")
     cache_home: str = _borrowed("XDG_CACHE_HOME")
     config_home: str = _borrowed("XDG_CONFIG_HOME")
     master_address: str = _borrowed("MASTER_ADDR")
@@ -189,6 +192,10 @@ class Settings:
     @property
     def join_timeout_s(self) -> float:
         return self.connect_timeout_s or self.timeout_s
+
+    @property
+    def cache_folder(self) -> Path:
+        return Path(self.cache_home or os.path.expanduser("~/.cache"), "hixl")
 
     def chose(self, name: str) -> bool:
         return name in self.sources
