@@ -4,5 +4,10 @@ import torch as torch  # first, because `import torch` may import this package
 
 from collectives.npu.coverage import missing_names
 from collectives.npu.torch_npu import npu as npu
+from collectives.npu.torch_npu.npu.switches import npu_format_cast as npu_format_cast
+from collectives.npu.torch_npu.registration import register_device
 
+__version__ = torch.__version__.partition("+")[0]  # torch_npu's versions follow PyTorch's
 __getattr__ = missing_names("torch_npu")
+
+register_device()

@@ -1,0 +1,140 @@
+"""The devices that a process sees. All of them allocate from its one hixl device."""
+
+import os
+import re
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from collectives.npu.torch_npu.runtime import host, native
+from hixl.base.settings import Settings
+from hixl.errors import UsageError
+
+DeviceLike = int | str | torch.device | None
+
+_NAME = "Ascend910B (simulated)"
+_DEVICES_PER_SERVER = 8
+MAX_DEVICES = 127  # PyTorch's limit
+
+_fixed_ids: list[int] | None = None  # from the first use on, the environment no longer counts
+_owner_pid = 0
+
+
+def _visible_ids() -> list[int]:
+    """The physical id of each device."""
+    if _fixed_ids is not None:
+        return _fixed_ids
+    if (listed := os.environ.get("ASCEND_RT_VISIBLE_DEVICES")) is None:
+        settings = Settings.from_environment()
+        count = max(_DEVICES_PER_SERVER, settings.world_size, settings.device_id + 1)
+        return list(range(min(count, MAX_DEVICES)))
+    if not re.fullmatch(r"(\d{1,9}(,\d{1,9})*,?|-1)?", listed, re.ASCII):
+        raise UsageError(f"ASCEND_RT_VISIBLE_DEVICES: {listed!r:.60} is not a list such as 0,1,4")
+    ids = [] if listed == "-1" else [int(each) for each in listed.split(",") if each]
+    if ids != sorted(set(ids)):  # Ascend's runtime finds no device then
+        raise UsageError(f"ASCEND_RT_VISIBLE_DEVICES: {listed!r:.60} is not in ascending order")
+    return ids[:MAX_DEVICES]
+
+
+def init() -> None:
+    """Fix the set of devices. PyTorch calls this, as `_lazy_init`, before it first uses one."""
+    global _fixed_ids, _owner_pid
+    if _fixed_ids is None:
+        if not (ids := _visible_ids()):
+            raise RuntimeError("no NPU is visible: ASCEND_RT_VISIBLE_DEVICES lists none")
+        native.set_device_count(len(ids))
+        _fixed_ids, _owner_pid = ids, os.getpid()
+
+
+def is_initialized() -> bool:
+    return _fixed_ids is not None and not is_in_bad_fork()
+
+
+def is_in_bad_fork() -> bool:
+    return _fixed_ids is not None and _owner_pid != os.getpid()
+
+
+def device_count() -> int:
+    return len(_visible_ids())
+
+
+def is_available() -> bool:
+    return device_count() > 0
+
+
+def current_device() -> int:
+    init()
+    index: int = torch.accelerator.current_device_index()
+    return index
+
+
+def index_of(device: DeviceLike, optional: bool = True) -> int:
+    """The index of a valid device. None and `"npu"` stand for the current one."""
+    if isinstance(device, str | torch.device):
+        if (named := torch.device(device)).type != "npu":
+            raise ValueError(f"Expected a npu device, but got: {device}")
+        device = named.index
+    if device is None:
+        return current_device()
+    if not 0 <= device < (count := device_count()):
+        raise RuntimeError(
+            f"invalid device npu:{device}: this process sees {count} NPUs "
+            "(ASCEND_RT_VISIBLE_DEVICES sets that)"
+        )
+    return device
+
+
+def set_device(device: DeviceLike) -> None:
+    """Choose the calling thread's current device. A negative number changes nothing."""
+    if not (isinstance(device, int) and device < 0):
+        init()
+        torch.accelerator.set_device_index(index_of(device))
+
+
+class device:
+    """A context in which another device is the current one."""
+
+    def __init__(self, device: DeviceLike) -> None:
+        self.idx = device if isinstance(device, int) else index_of(device)
+
+    def __enter__(self) -> None:
+        self.prev_idx = current_device()
+        set_device(self.idx)
+
+    def __exit__(self, *_: object) -> None:
+        set_device(self.prev_idx)
+
+
+class device_of(device):
+    """A context in which the device of a tensor or a storage is current, if that is an NPU."""
+
+    def __init__(self, obj: Any) -> None:
+        super().__init__(obj.device if obj.device.type == "npu" else -1)
+
+
+def synchronize(device: DeviceLike = None) -> None:
+    """Wait for the non-blocking collectives. Everything else has finished already."""
+    index_of(device)
+    host.synchronize()
+
+
+@dataclass(frozen=True)
+class DeviceProperties:
+    name: str
+    total_memory: int
+    uuid: uuid.UUID
+
+
+def get_device_properties(device_name: DeviceLike = None) -> DeviceProperties:
+    physical_id = _visible_ids()[index_of(device_name)]
+    return DeviceProperties(_NAME, host.memory_info()[1], uuid.UUID(int=physical_id))
+
+
+def get_device_name(device_name: DeviceLike = None) -> str:
+    return get_device_properties(device_name).name
+
+
+def can_device_access_peer(device_id: DeviceLike, peer_device_id: DeviceLike) -> bool:
+    return index_of(device_id) != index_of(peer_device_id)

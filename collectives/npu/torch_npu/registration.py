@@ -1,0 +1,22 @@
+"""Adds the device `npu` to PyTorch."""
+
+import sys
+
+import torch
+
+from collectives.npu.torch_npu import npu
+from collectives.npu.torch_npu.dispatch import register_kernels
+from collectives.npu.torch_npu.runtime import host, native
+
+
+def register_device() -> None:
+    torch.utils.rename_privateuse1_backend("npu")
+    native.register_backend(host)
+    native.set_device_count(npu.device_count())
+    register_kernels()
+    torch._register_device_module("npu", npu)  # noqa: SLF001
+    for submodule in "amp", "memory", "random", "streams":
+        sys.modules[f"torch.npu.{submodule}"] = getattr(npu, submodule)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    # A device's own thread for backward passes would start a second set of OpenMP threads.
+    torch.autograd.set_multithreading_enabled(False)

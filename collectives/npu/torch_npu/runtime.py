@@ -1,0 +1,56 @@
+"""Loads the device's C++ extension, and gives it memory from the process's hixl device."""
+
+from pathlib import Path
+from typing import NoReturn
+
+from collectives.npu.coverage import not_covered
+from collectives.torch.extension import load_extension
+from hixl.base.units import format_bytes
+from hixl.errors import DeviceMemoryError
+from hixl.memory.buffer import Buffer
+from hixl.memory.device import current_device
+
+native = load_extension("hixl_npu", sorted(Path(__file__).with_name("native").glob("*.?pp")))
+
+
+class Host:
+    """Answers the extension's calls, which native/host.hpp declares.
+
+    Attributes:
+        chunks: The buffers that the caching allocator has taken, by address.
+        memory_fraction: The share of the device's capacity that those may use.
+    """
+
+    def __init__(self) -> None:
+        self.chunks: dict[int, Buffer] = {}
+        self.memory_fraction = 1.0
+
+    def reserve(self, nbytes: int) -> tuple[int, str]:
+        """Allocate a chunk. Returns its address, or 0 and the reason."""
+        device = current_device()
+        allowed = int(self.memory_fraction * device.capacity_bytes)
+        if self.memory_fraction < 1 and device.usage().used_bytes + nbytes > allowed:
+            return 0, f"device allows {format_bytes(allowed)} (set_per_process_memory_fraction)"
+        try:
+            chunk = device.empty(nbytes, "uint8")
+        except DeviceMemoryError as error:
+            return 0, str(error)
+        address: int = chunk.numpy().ctypes.data
+        self.chunks[address] = chunk
+        return address, ""
+
+    def release(self, address: int) -> None:
+        self.chunks.pop(address).close()
+
+    def memory_info(self) -> tuple[int, int]:
+        usage = current_device().usage()
+        return usage.free_bytes, usage.capacity_bytes
+
+    def synchronize(self) -> None:
+        pass
+
+    def refuse(self, what: str) -> NoReturn:
+        raise not_covered(what)
+
+
+host = Host()

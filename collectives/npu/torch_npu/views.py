@@ -1,0 +1,16 @@
+"""Views of one memory as an NPU tensor and as a CPU tensor. Autograd does not follow them."""
+
+import torch
+
+from collectives.npu.torch_npu.runtime import native
+
+
+def as_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    """A CPU tensor on the memory of `tensor`. It keeps that memory allocated."""
+    return native.as_cpu(tensor)
+
+
+def as_npu(tensor: torch.Tensor, index: int = -1) -> torch.Tensor:
+    """An NPU tensor on the memory of `tensor`, by default on the current device."""
+    torch.npu.init()
+    return native.as_npu(tensor, index)
