@@ -8,12 +8,16 @@ from kvpool.keys import prefix_keys
 from kvpool.paged.cache import PagedCache
 from kvpool.paged.spec import HEAD_MAJOR, MLA, TOKEN_MAJOR, CacheSpec
 from kvpool.pool.client import Client, connect
+from kvpool.pool.lease import PrefixLease
+from kvpool.pool.options import BlockInfo
 from kvpool.pool.pool import Pool
+from kvpool.pool.tenants import Tenant
 
 __all__ = [
     "HEAD_MAJOR",
     "MLA",
     "TOKEN_MAJOR",
+    "BlockInfo",
     "CacheSpec",
     "Claim",
     "Client",
@@ -24,6 +28,8 @@ __all__ = [
     "PagedCache",
     "Pool",
     "PoolFullError",
+    "PrefixLease",
+    "Tenant",
     "connect",
     "prefix_keys",
 ]

@@ -30,6 +30,7 @@ RETURNED = (
 
 # Only the library makes these, so their constructors are no part of the promise.
 MADE_BY_THE_LIBRARY = {
+    "PrefixLease",
     *("Buffer", "Graph", "Peer", "PreparedTransfer", "Region", "RemoteRegion", "Transfer", "Work"),
     *("Weights", "MetricsServer", "Communicator", "Operations", "NonBlocking", "Routed"),
     *("Claim", "Client", "Lease", "Request"),

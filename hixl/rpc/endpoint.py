@@ -2,7 +2,7 @@
 
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -91,11 +91,12 @@ class Endpoint(Closable):
     def is_closed(self) -> bool:
         return self._is_closing or not self._reactor.is_running
 
-    def listen_unix(self, bound: socket.socket) -> None:
-        """Accept this user's connections on a socket from `unix.bind`, and take it over."""
+    def listen_unix(self, bound: socket.socket, other_users: Collection[int] = ()) -> None:
+        """Take over a socket from `unix.bind`, and accept this user and `other_users` on it."""
 
         def listen() -> None:
-            self._listeners.append(UnixListener(self._reactor, bound, self._accept_unix))
+            listener = UnixListener(self._reactor, bound, self._accept_unix, other_users)
+            self._listeners.append(listener)
 
         self._reactor.submit(listen).wait()
 
@@ -149,14 +150,14 @@ class Endpoint(Closable):
             self._check_open()
             if (known := self._outgoing.get(where)) and known.failure is None:
                 return known
-            network = self._network(address, needs_secret=not key)
-            token = key or self._token(network, address)
-            try:
-                dealer = DealerSocket(self._reactor, network, address, token, bool(key))
-            except zmq.ZMQError as error:
-                raise HixlError(f"cannot connect to {address}: {explain(error)}") from None
-            known = self._outgoing[where] = self._start(dealer, f"{name} at {address}", address)
+            known = self._outgoing[where] = self._dial(address, key, name)
             return known
+
+    def connect_separately(self, address: Address, name: str) -> Connection:
+        """Start a TCP connection that no other caller gets. It does not wait."""
+        with self._lock:
+            self._check_open()
+            return self._dial(address, b"", name)
 
     def adopt(self, connected: socket.socket, name: str) -> Connection:
         """Take over a connected Unix socket, such as one end of a `socketpair`."""
@@ -217,6 +218,15 @@ class Endpoint(Closable):
 
     def _token(self, network: Network, address: Address) -> bytes:
         return network.token("rpc", self._service, address.port)
+
+    def _dial(self, address: Address, key: bytes, name: str) -> Connection:
+        network = self._network(address, needs_secret=not key)
+        token = key or self._token(network, address)
+        try:
+            dealer = DealerSocket(self._reactor, network, address, token, bool(key))
+        except zmq.ZMQError as error:
+            raise HixlError(f"cannot connect to {address}: {explain(error)}") from None
+        return self._start(dealer, f"{name} at {address}", address)
 
     def _start(
         self,

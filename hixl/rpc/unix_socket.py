@@ -3,7 +3,7 @@
 import errno
 import socket
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -108,12 +108,17 @@ class WatchedUnixSocket(UnixSocket):
 
 
 class UnixListener:
-    """Accepts this user's connections. Create and close it on the reactor's thread."""
+    """Accepts this user and `other_users`. Create and close it on the reactor's thread."""
 
     def __init__(
-        self, reactor: Reactor, bound: socket.socket, on_accepted: Callable[[socket.socket], object]
+        self,
+        reactor: Reactor,
+        bound: socket.socket,
+        on_accepted: Callable[[socket.socket], object],
+        other_users: Collection[int],
     ) -> None:
         self._reactor, self._socket, self._on_accepted = reactor, bound, on_accepted
+        self._other_users = other_users
         bound.listen(socket.SOMAXCONN)
         self._watch()
 
@@ -127,7 +132,7 @@ class UnixListener:
 
     def _accept(self) -> None:
         try:
-            accepted = unix.accept(self._socket)
+            accepted = unix.accept(self._socket, self._other_users)
         except OSError:  # out of descriptors: the client stays queued until one is free
             self._reactor.unwatch(self._socket.fileno())
             self._reactor.call_later(_RETRY_S, self._watch)

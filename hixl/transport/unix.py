@@ -1,7 +1,9 @@
 """Unix sockets between the processes of one user. They keep message bounds and carry descriptors.
 
-An address begins with a zero byte, so it is abstract: it needs no file, and disappears with its
+An address that begins with a zero byte is abstract: it needs no file, and disappears with its
 socket. No file permissions protect such a name, so both ends ask the kernel for the other's user.
+Any other address is a path. Its listener may admit other users, and its clients trust whoever can
+write to its folder.
 
 A process learns of a peer's death from the end of their connection. A forked child would keep its
 parent's connections open, so it closes them all.
@@ -14,7 +16,7 @@ import socket
 import struct
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 
 from hixl.base.clock import running_s
@@ -58,14 +60,14 @@ def adopt(other: socket.socket) -> socket.socket:
     return _Socket(other.detach())
 
 
-def accept(listener: socket.socket) -> socket.socket | None:
-    """Return the next connection, or None if it was another user's."""
+def accept(listener: socket.socket, other_users: Collection[int] = ()) -> socket.socket | None:
+    """Return the next connection, or None if its user is not this one or among `other_users`."""
     accepted = adopt(listener.accept()[0])
-    return accepted if _is_same_user(accepted) else None
+    return accepted if _is_same_user(accepted) or _peer_ids(accepted)[1] in other_users else None
 
 
 def connect(address: str, name: str, timeout_s: float) -> socket.socket:
-    """Connect to a process of this user. `name` is what error messages call it."""
+    """Connect to a path, or to a process of this user. `name` is what error messages call it."""
     deadline = running_s() + timeout_s
     try:
         connected = _Socket()
@@ -74,7 +76,7 @@ def connect(address: str, name: str, timeout_s: float) -> socket.socket:
     while True:
         try:
             connected.connect(address)
-            if _is_same_user(connected):
+            if not address.startswith("\0") or _is_same_user(connected):
                 return connected
         except BlockingIOError:  # the listener's queue is full. Unlike TCP, Unix does not wait
             if running_s() > deadline:

@@ -7,12 +7,16 @@ from itertools import chain
 import numpy as np
 
 from hixl.base.arrays import Array
+from hixl.base.settings import Settings
 from hixl.errors import PeerLostError, UsageError
 from kvpool.errors import PoolFullError
-from kvpool.keys import as_keys
+from kvpool.keys import as_keys, as_version
 from kvpool.mooncake.codes import BAD_PARAMETERS, NO_SPACE, NOT_FOUND, OK
-from kvpool.pool.client import connect, session_of
+from kvpool.pool import getting, putting
+from kvpool.pool.client import connect
+from kvpool.pool.options import PutOptions
 from kvpool.pool.pool import Pool
+from kvpool.pool.session import Session
 from kvpool.pool.values import Extents
 
 _WAIT_S = 0.1  # for free memory, if all of the pool is pinned
@@ -29,7 +33,7 @@ class Backend:
         self.pool = pool  # that this store runs, perhaps since an earlier `setup`
         self._start_pool()
         self.client = connect(address)
-        self._session = session_of(self.client)
+        self._session = Session(address, Settings.from_environment().timeout_s, "")
 
     def close(self) -> None:
         if self.pool is not None:
@@ -45,19 +49,22 @@ class Backend:
         chosen = np.flatnonzero((values.sizes > 0) & (values.sizes <= self._capacity()))
         names, values = self.keys([keys[at] for at in chosen.tolist()]), values.subset(chosen)
         with suppress(PoolFullError):
-            are_held = self._session.put(names, values, self.version, _WAIT_S)
+            are_held = putting.put(
+                self._session, names, values, PutOptions(as_version(self.version), _WAIT_S)
+            )
             codes[chosen[np.array(are_held, bool)]] = OK
         return codes
 
     def get(self, keys: Sequence[str], addresses: Lists, capacities: Lists) -> Array:
         """Return for each key the size of its value, or a code."""
         buffers, codes = _extents(keys, addresses, capacities), np.full(len(keys), NOT_FOUND)
-        with self._session.pinned(self.keys(keys)) as found:
-            for memory, positions, offsets, sizes in found:
-                fits = sizes <= buffers.sizes[positions]
-                codes[positions] = np.where(fits, sizes, BAD_PARAMETERS)
-                targets = buffers.cut_to(np.maximum(codes, 0))
-                targets.copy(positions[fits], memory.ctypes.data + offsets[fits], False)
+
+        def copy(hits: getting.Pinned) -> None:
+            fits = hits.sizes <= buffers.sizes[hits.positions]
+            buffers.copy(hits.positions[fits], hits.offsets[fits], hits.pool.read, hits.sizes[fits])
+            codes[hits.positions] = np.where(fits, hits.sizes, BAD_PARAMETERS)
+
+        getting.read(self._session, self.keys(keys), copy)
         return codes
 
     def _start_pool(self) -> None:
@@ -68,10 +75,10 @@ class Backend:
     def _capacity(self) -> int:
         """Return the pool's size. If the pool's process has ended, first start a new pool."""
         try:
-            return self._session.connect().readable.nbytes
+            return self._session.connect().info.room_bytes
         except PeerLostError:
             self._start_pool()
-            return self._session.connect().readable.nbytes
+            return self._session.connect().info.room_bytes
 
 
 def _extents(keys: Sequence[str], addresses: Lists, sizes: Lists) -> Extents:

@@ -1,4 +1,4 @@
-"""The disk tier: a bounded folder with a file for each value. `docs/pool.md` gives the format.
+"""The disk tier: a bounded folder with a file for each value. `docs/pool-disk.md` has more.
 
 A file is written under another name and then renamed, so a killed pool leaves it whole or absent.
 Writes are not synced: a file that a power failure has damaged fails its checksum, and is a miss.
@@ -14,18 +14,21 @@ import secrets
 import struct
 import threading
 import time
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import chain, count
 from pathlib import Path
 from typing import BinaryIO
+
+from zlib_ng.zlib_ng import crc32  # the same CRC-32 as zlib's, and many times as fast
 
 from hixl.base.arrays import Array
 from hixl.base.segment import round_up
 from hixl.errors import HixlError, UsageError
 from kvpool.pool.index import Entry, Index
+from kvpool.pool.tenants import Tenants
 
 FORMAT_VERSION = 1
 
@@ -44,15 +47,22 @@ _log = logging.getLogger("hixl")
 class Disk:
     """Thread-safe. Files are read and written outside the lock."""
 
-    def __init__(self, folder: Path, capacity_bytes: int, on_changed: Callable[[bytes], None]):
-        self.capacity_bytes, self.used_bytes, self.num_failures = capacity_bytes, 0, 0
-        self.index = Index("lru")
+    def __init__(
+        self,
+        folder: Path,
+        capacity_bytes: int,
+        on_changed: Callable[[bytes], None],
+        tenants: Tenants | None = None,
+    ) -> None:
+        self.capacity_bytes, self.num_failures = capacity_bytes, 0
+        self._tenants = tenants or Tenants({}, capacity_bytes)
+        self.index = Index("lru", self._tenants.limits(capacity_bytes))
         self.folder, self._on_changed = folder, on_changed
         self._undeleted: set[str] = set()  # files that have left the index, but not the folder
         self._unsynced: set[str] = set()  # subfolders with deletions
         self._is_eviction_useless = False  # until a write succeeds
         self._sync_lock = threading.Lock()
-        self._touched: deque[Sequence[bytes]] = deque()
+        self._deferred: deque[Callable[[], object]] = deque()  # changes that wait for the lock
         self._lock, self._warned_at = threading.Lock(), -_WARN_EVERY_S
         try:
             self._lock_file = _lock_folder(folder)
@@ -60,22 +70,30 @@ class Disk:
         except OSError as error:
             raise UsageError(f"cannot keep the pool in {folder}: {error.strerror}") from None
 
+    @property
+    def used_bytes(self) -> int:
+        return self.index.used_bytes
+
+    def room_of(self, tenant: str) -> int:
+        """Return the most bytes that a tenant's files can take."""
+        return min(self.capacity_bytes, self.index.limits_of(tenant).quota_bytes)
+
     def write(self, entry: Entry, data: Array, is_removed: Callable[[Entry], bool]) -> bool:
         """Write a value's file, unless it is removed meanwhile or is larger than the tier.
 
         Returns False after a failure. That is only logged, because the value is still in memory.
         """
-        stored = Entry(entry.key, entry.nbytes, 0, entry.version)
+        stored = Entry(entry.key, entry.nbytes, 0, entry.version, entry.tenant)
         for num_tries in count(1):
             with self._lock:
-                if not self._make_room(_footprint(stored)):
+                if not self._make_room(stored.tenant, footprint(stored.nbytes)):
                     return True
             try:
                 self._write_file(stored, data, is_removed)
                 return True
             except OSError as error:
                 with self._lock:
-                    self.used_bytes -= _footprint(stored)
+                    self._give_back(stored)
                     if error.errno in _FULL and self._evict_from_full_disk(stored, num_tries):
                         continue
                 self._warn(f"cannot write to {self.folder}: {error.strerror}")
@@ -101,13 +119,17 @@ class Disk:
         return False
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        """Mark the values as recently used. Never blocks: if the lock is taken, it is deferred."""
-        self._touched.append(keys)
-        if self._lock.acquire(blocking=False):
-            try:
-                self._apply_touches()
-            finally:
-                self._lock.release()
+        """Mark the values as recently used. Never blocks."""
+        self._soon(lambda: self.index.unpin(self._pin(keys)))
+
+    def pin(self, keys: Sequence[bytes]) -> list[Entry]:
+        """Keep the values that the disk has from being evicted, and return their entries."""
+        with self._lock:
+            return self._pin(keys)
+
+    def unpin(self, pinned: list[Entry]) -> None:
+        """Never blocks."""
+        self._soon(partial(self.index.unpin, pinned))
 
     def remove(self, keys: Iterable[bytes]) -> list[bytes]:
         removed = []
@@ -149,15 +171,15 @@ class Disk:
                 status = path.stat()
                 version = versions.setdefault(named[2], bytes.fromhex(named[2]))
                 nbytes = max(0, status.st_size - _CHECKSUM.size)
-                found.append(
-                    (status.st_mtime_ns, Entry(bytes.fromhex(named[1]), nbytes, 0, version))
-                )
+                key = bytes.fromhex(named[1])
+                stored = Entry(key, nbytes, 0, version, self._tenants.owner_of(key))
+                found.append((status.st_mtime_ns, stored))
         for _, stored in sorted(found, key=lambda pair: pair[0]):
             if old := self.index.entries.get(stored.key):
                 self._delete(old)
-            self.used_bytes += _footprint(stored)
+            self.index.charge(stored.tenant, footprint(stored.nbytes))
             self._add(stored)
-        self._make_room(0)
+        self._make_room("", 0)
 
     def _write_file(self, stored: Entry, data: Array, is_removed: Callable[[Entry], bool]) -> None:
         path = self._path(stored)
@@ -170,7 +192,7 @@ class Disk:
                 file.writelines([_checksum(stored, data), data.data])
             with self._lock:  # a removal that begins after the check finds the file in the index
                 if is_removed(stored):
-                    self.used_bytes -= _footprint(stored)
+                    self._give_back(stored)
                     return
                 if old := self.index.entries.get(stored.key):
                     self._delete(old)
@@ -182,7 +204,7 @@ class Disk:
 
     def _evict_from_full_disk(self, stored: Entry, num_tries: int) -> bool:
         """The file system is full before the tier is. Returns False if evicting cannot help."""
-        nbytes = _footprint(stored)
+        nbytes = footprint(stored.nbytes)
         if num_tries > _MAX_TRIES:  # a snapshot or a backup's hard links may keep deleted files
             self._is_eviction_useless = True
         if self._is_eviction_useless:
@@ -192,26 +214,43 @@ class Disk:
             if nbytes > self.used_bytes + status.f_bavail * status.f_frsize:
                 return False
         used_bytes = self.used_bytes
-        while self.used_bytes > used_bytes - nbytes and (victim := self.index.evict()):
+        while self.used_bytes > used_bytes - nbytes:
+            if (victim := self.index.evict(stored.tenant, nbytes)) is None:
+                break
             self._unlink(victim)
         return self.used_bytes < used_bytes
 
-    def _apply_touches(self) -> None:
-        while self._touched:
-            found = list(filter(None, map(self.index.entries.get, self._touched.popleft())))
-            self.index.pin(found)
-            self.index.unpin(found)
+    def _soon(self, change: Callable[[], object]) -> None:
+        """Make a change now if the lock is free, and otherwise before the next eviction."""
+        self._deferred.append(change)
+        if self._lock.acquire(blocking=False):
+            try:
+                self._apply_deferred()
+            finally:
+                self._lock.release()
 
-    def _make_room(self, nbytes: int) -> bool:
-        self._apply_touches()
-        if nbytes > self.capacity_bytes:
+    def _apply_deferred(self) -> None:
+        while self._deferred:
+            self._deferred.popleft()()
+
+    def _pin(self, keys: Sequence[bytes]) -> list[Entry]:
+        self.index.pin(found := list(filter(None, map(self.index.entries.get, keys))))
+        return found
+
+    def _make_room(self, tenant: str, nbytes: int) -> bool:
+        self._apply_deferred()
+        if nbytes > self.room_of(tenant):
             return False
-        while self.used_bytes + nbytes > self.capacity_bytes:
-            if (victim := self.index.evict()) is None:
+        index = self.index
+        while self.used_bytes + nbytes > self.capacity_bytes or index.exceeds_quota(tenant, nbytes):
+            if (victim := index.evict(tenant, nbytes)) is None:
                 return False
             self._unlink(victim)
-        self.used_bytes += nbytes
+        index.charge(tenant, nbytes)
         return True
+
+    def _give_back(self, stored: Entry) -> None:
+        self.index.charge(stored.tenant, -footprint(stored.nbytes))
 
     def _add(self, stored: Entry) -> None:
         self.index.pin([stored])
@@ -223,7 +262,7 @@ class Disk:
         self._unlink(stored)
 
     def _unlink(self, stored: Entry) -> None:
-        self.used_bytes -= _footprint(stored)
+        self._give_back(stored)
         if not _unlink_if_possible(path := self._path(stored)):
             self._undeleted.add(path)
         self._unsynced.add(path.rpartition("/")[0])
@@ -286,8 +325,9 @@ def _sync(folder: str) -> None:
 
 def _checksum(stored: Entry, data: Array) -> bytes:
     """The checksum covers the key and version too, so a file with a wrong name is a miss."""
-    return _CHECKSUM.pack(zlib.crc32(data.data, zlib.crc32(stored.key + stored.version)))
+    return _CHECKSUM.pack(crc32(data.data, crc32(stored.key + stored.version)))
 
 
-def _footprint(stored: Entry) -> int:
-    return round_up(stored.nbytes + _CHECKSUM.size, _FILE_UNIT)
+def footprint(nbytes: int) -> int:
+    """Return the space that a value's file takes."""
+    return round_up(nbytes + _CHECKSUM.size, _FILE_UNIT)

@@ -10,8 +10,9 @@ import itertools
 import logging
 import secrets
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
 
 import numpy as np
 
@@ -31,107 +32,148 @@ from kvpool.pool.directory import (
     RemoteDirectory,
     address_of,
 )
-from kvpool.pool.holds import Holds, split_keys
-from kvpool.pool.messages import ABSENT, PinnedForPeer, pack, unpack
+from kvpool.pool.messages import NO_ROOM, PinnedForPeer, unpack
+from kvpool.pool.peer_service import PeerService
 from kvpool.pool.redis_directory import RedisDirectory
 from kvpool.pool.removal_sync import RemovalSync
 from kvpool.pool.store import Hold
 from kvpool.pool.tiers import Tiers
 
-_READ_TIMEOUT_S = 30.0
+READ_TIMEOUT_S = 30.0
 _BACKOFF_S = 5.0  # a pool that has failed to answer is not asked again for this long
 
 _log = logging.getLogger("hixl")
 
 
 class Federation:
+    """It listens only after `start`. `engine` also serves the clients on the network."""
+
     def __init__(self, tiers: Tiers, listen: str, directory: str | None) -> None:
         is_redis = directory is not None and "://" in directory
         self._local = LocalDirectory()
         redis = RedisDirectory(str(directory)) if is_redis else None
         self._directory: Directory = redis or self._local
-        remote = None if directory is None or is_redis else Address.resolve(directory)
-        address = listen_address(listen, Settings.from_environment())
+        self._remote = None if directory is None or is_redis else Address.resolve(directory)
+        self._listen = listen_address(listen, Settings.from_environment())
 
-        self._tiers, self._holds = tiers, Holds(tiers.store)
-        self._hold_numbers = itertools.count()
-        self._opened: dict[str, tuple[bytes, RemoteRegion]] = {}  # by pool id
-        self._skipped_until: dict[str, float] = {}  # by pool id
-        self._pool_ids: dict[rpc.Connection, str] = {}  # of the local directory's users
-        self.removals = RemovalSync(tiers, self._connect)
-        handlers: rpc.Handlers = {
-            messages.Update: self._update,
-            messages.Locate: self._locate,
-            messages.CheckIn: lambda _, request: self._local.check_in(request),
-            messages.PinForPeer: self._pin,
-            messages.Unpin: self._unpin,
-            messages.GetRemovals: self.removals.on_get_removals,
-            messages.CatchUp: self.removals.on_catch_up,
-        }
+        self._tiers, self._hold_numbers = tiers, itertools.count()
+        self._opened: dict[bytes, RemoteRegion] = {}  # by descriptor
+        self._skipped_until: dict[str, float] = {}  # by pool id, or by address if that is not known
+        self.removals = RemovalSync(tiers, self.connect)
         with ExitStack() as stack:
             if redis is not None:
                 stack.callback(redis.close)
-            self._engine = stack.enter_context(Engine(listen=str(Address(address.ip, 0))))
-            self._region = self._engine.register(tiers.memory, writable=False)
-            self._endpoint = stack.enter_context(
-                rpc.Endpoint("pool", handlers, self._on_disconnect)
-            )
-            self._endpoint.listen_tcp(address)
-            self.address = str(self._endpoint.address)
-            if remote is not None and remote != self._endpoint.address:
-                self._directory = RemoteDirectory(remote, self._connect)
-            pool_id = f"{self.address}/{secrets.token_hex(8)}"
-            self.removals.start(self._directory, pool_id)
-            stack.callback(self.removals.close)
-            self._announcer = Announcer(self._directory, pool_id, tiers.keys, tiers.has)
-            stack.callback(self._announcer.close)
-            self.close = stack.pop_all().close
-        tiers.on_changed = self._announcer.mark_changed
+            self.engine = stack.enter_context(Engine(listen=str(Address(self._listen.ip, 0))))
+            self._peer_service = PeerService(tiers, self.engine, self._local, self.removals)
+            self._resources = stack.pop_all()
+        self.close = self._resources.close
+
+    def start(
+        self, more_handlers: rpc.Handlers, on_disconnect: Callable[[rpc.Connection], None]
+    ) -> None:
+        def forget(connection: rpc.Connection) -> None:
+            self._peer_service.on_disconnect(connection)
+            on_disconnect(connection)
+
+        handlers = {**self._peer_service.handlers, **more_handlers}
+        self._endpoint = self._resources.enter_context(rpc.Endpoint("pool", handlers, forget))
+        rpc.current_reactor().submit(self._start_serving).wait()  # no request is handled meanwhile
+
+    def announce(self) -> None:
+        """Return when other pools can find all that this one has, unless the directory is lost."""
+        self._announcer.flush()
 
     def locate(self, keys: Sequence[bytes]) -> dict[str, Array]:
-        """Return, for each other pool, which of the keys the directory lists for it."""
-        try:
-            found = self._directory.locate(keys) if self._announcer.is_connected else {}
-        except HixlError:
-            return {}
-        now = time.monotonic()
-        skipped = {m: until for m, until in self._skipped_until.copy().items() if until > now}
-        self._skipped_until = skipped
+        """Return which of the keys each other pool has, beginning with the one that has most."""
+        found = None
+        if self._announcer.is_connected:
+            with suppress(HixlError):
+                found = self._directory.locate(keys)
+        pools = self._ask_all_peers(keys) if found is None else found
         return {
             pool_id: has_key
-            for pool_id, has_key in found.items()
-            if pool_id not in skipped and not pool_id.startswith(f"{self.address}/")
+            for pool_id, has_key in sorted(pools.items(), key=lambda pair: -pair[1].sum())
+            if address_of(pool_id) != self.address and not self.is_skipped(pool_id)
         }
 
     def fill(self, hold: Hold) -> None:
-        """Fetch the hold's missing values into drafts, first from the pool that has the most."""
+        """Fetch the hold's missing values into drafts."""
         missing = np.array(hold.missing())
-        located = self.locate([hold.keys[at] for at in missing])
-        for pool_id, has_key in sorted(located.items(), key=lambda pair: -pair[1].sum()):
+        for pool_id, has_key in self.locate([hold.keys[at] for at in missing]).items():
             if wanted := [at for at in missing[has_key].tolist() if hold.entries[at] is None]:
-                try:
-                    self._fetch(pool_id, hold, wanted)
-                except (HixlError, ValueError) as error:
-                    self._tiers.store.discard(hold, [at for at in wanted if at in hold.drafts])
-                    self._skipped_until[pool_id] = time.monotonic() + _BACKOFF_S
-                    _log.info("hixl: the pool at %s cannot be reached: %s", pool_id, error)
+                self.fetch(pool_id, hold, wanted)
 
-    def _connect(self, pool_id: str) -> rpc.Connection:
+    def fetch(self, pool_id: str, hold: Hold, wanted: list[int]) -> None:
+        """Fetch the values at these positions from one pool, as far as that is possible."""
+        try:
+            self._fetch(pool_id, hold, wanted)
+        except (HixlError, ValueError) as error:
+            self._tiers.store.discard(hold, [at for at in wanted if at in hold.drafts])
+            self.skip(pool_id, error)
+
+    def lease(self, hold: Hold, keys: Sequence[bytes], ttl_s: float) -> set[bytes]:
+        """Have other pools keep values for as long as `hold` lasts. Returns those that they do."""
+        leased: set[bytes] = set()
+        for pool_id, has_key in self.locate(keys).items():
+            if wanted := [it for it in itertools.compress(keys, has_key) if it not in leased]:
+                try:
+                    peer, number = self.connect(pool_id), next(self._hold_numbers)
+                    hold.on_release.append(partial(peer.notify, messages.Unpin(number)))
+                    request = messages.LeaseForPeer(number, b"".join(wanted), hold.tenant, ttl_s)
+                    leased.update(itertools.compress(wanted, peer.call(request, TIMEOUT_S)))
+                except HixlError as error:
+                    self.skip(pool_id, error)
+        return leased
+
+    def connect(self, pool_id: str) -> rpc.Connection:
         connection = self._endpoint.connect(address_of(pool_id), "the pool")
         connection.limit_silence(TTL_S)
         return connection
 
+    def skip(self, pool_id: str, error: Exception) -> None:
+        now = time.monotonic()
+        skipped = {each: until for each, until in self._skipped_until.copy().items() if until > now}
+        self._skipped_until = {**skipped, pool_id: now + _BACKOFF_S}
+        _log.info("hixl: the pool at %s cannot be reached: %s", pool_id, error)
+
+    def is_skipped(self, pool_id: str) -> bool:
+        return self._skipped_until.get(pool_id, 0) > time.monotonic()
+
+    def _start_serving(self) -> None:
+        self._endpoint.listen_tcp(self._listen)
+        self.address, tiers = str(self._endpoint.address), self._tiers
+        if self._remote is not None and self._remote != self._endpoint.address:
+            self._directory = RemoteDirectory(self._remote, self.connect)
+        self.pool_id = f"{self.address}/{secrets.token_hex(8)}"
+        self.removals.start(self._directory, self.pool_id)
+        self._resources.callback(self.removals.close)
+        self._announcer = Announcer(self._directory, self.pool_id, tiers.keys, tiers.has)
+        self._resources.callback(self._announcer.close)
+        tiers.on_changed.append(self._announcer.mark_changed)
+
+    def _ask_all_peers(self, keys: Sequence[bytes]) -> dict[str, Array]:
+        request, replies, found = messages.HasForPeer(b"".join(keys)), {}, {}
+        for address in itertools.filterfalse(self.is_skipped, self.removals.peers):
+            with suppress(HixlError):
+                replies[address] = self.connect(address).request(request, TIMEOUT_S)
+        for address, reply in replies.items():
+            try:
+                found[address] = np.array(reply.wait(), bool)
+            except HixlError as error:
+                self.skip(address, error)
+        return found
+
     def _fetch(self, pool_id: str, hold: Hold, wanted: list[int]) -> None:
-        peer, number = self._connect(pool_id), next(self._hold_numbers)
+        peer, number = self.connect(pool_id), next(self._hold_numbers)
         keys = b"".join(hold.keys[at] for at in wanted)
         try:
-            pinned = peer.call(messages.PinForPeer(number, keys), TIMEOUT_S)
-            self._read(pool_id, pinned, hold, wanted)
+            pinned = peer.call(messages.PinForPeer(number, keys, hold.tenant), TIMEOUT_S)
+            self._read(pinned, hold, wanted)
         finally:
             unpinned = peer.request(messages.Unpin(number), None)  # no timeout, so never cancelled
         unpinned.wait(TIMEOUT_S)
 
-    def _read(self, pool_id: str, pinned: PinnedForPeer, hold: Hold, wanted: list[int]) -> None:
+    def _read(self, pinned: PinnedForPeer, hold: Hold, wanted: list[int]) -> None:
         offsets = dict(zip(wanted, unpack(pinned.offsets).tolist(), strict=True))
         sizes, versions = unpack(pinned.sizes).tolist(), split(pinned.versions, VERSION_BYTES)
         values = zip(wanted, sizes, versions, strict=True)
@@ -141,66 +183,24 @@ class Federation:
             [
                 (at, nbytes, version)
                 for at, nbytes, version in values
-                if offsets[at] != ABSENT and not missed.matches(hold.keys[at], version)
+                if offsets[at] >= 0 and not missed.matches(hold.keys[at], version)
             ],
         )
+        hold.lacks_room |= NO_ROOM in offsets.values()
         if drafts := {at: hold.drafts[at] for at in wanted if at in hold.drafts}:
-            self._engine.read(
-                self._region,
+            self.engine.read(
+                self._tiers.memory.whole(hold.tenant),
                 [draft.offset for draft in drafts.values()],
-                self._open(pool_id, pinned.region),
+                self._open(pinned.region),
                 [offsets[at] for at in drafts],
                 [draft.nbytes for draft in drafts.values()],
-                timeout_s=_READ_TIMEOUT_S,
+                timeout_s=READ_TIMEOUT_S,
             ).wait()
 
-    def _open(self, pool_id: str, descriptor: bytes) -> RemoteRegion:
-        known = self._opened.get(pool_id)
-        if known is None or known[0] != descriptor or not known[1].peer.is_connected:
-            known = descriptor, self._engine.open(descriptor, timeout_s=TIMEOUT_S)
-            self._opened = {m: k for m, k in self._opened.copy().items() if k[1].peer.is_connected}
-            self._opened[pool_id] = known
-        return known[1]
-
-    # The handlers of other pools' requests.
-
-    def _update(self, peer: rpc.Connection, update: messages.Update) -> bool:
-        peer.limit_silence(TTL_S)
-        self._pool_ids[peer] = update.pool_id
-        return self._local.update(update)
-
-    def _locate(self, peer: rpc.Connection, request: messages.Locate) -> dict[str, bytes]:
-        found = self._local.locate(split_keys(request.keys))
-        return {pool_id: np.packbits(has_key).tobytes() for pool_id, has_key in found.items()}
-
-    def _pin(
-        self, peer: rpc.Connection, request: messages.PinForPeer
-    ) -> PinnedForPeer | rpc.Blocking:
-        peer.limit_silence(TTL_S)
-        counts = self.removals.counts
-        keys, has_lease = split_keys(request.keys), self.removals.has_lease
-        hold = self._tiers.pin(keys, peer.name) if has_lease else Hold.of_misses(peer.name, keys)
-        self._holds.add(peer, request.hold, hold)
-
-        def describe() -> PinnedForPeer:
-            if has_lease:
-                self._tiers.load_from_disk(hold)
-            return PinnedForPeer(
-                self._region.descriptor,
-                pack([entry.offset if entry else ABSENT for entry in hold.entries]),
-                pack([entry.nbytes if entry else 0 for entry in hold.entries]),
-                b"".join(
-                    entry.version if entry else bytes(VERSION_BYTES) for entry in hold.entries
-                ),
-                counts,
-            )
-
-        return rpc.Blocking(describe) if self._tiers.disk and hold.missing() else describe()
-
-    def _unpin(self, peer: rpc.Connection, request: messages.Unpin) -> None:
-        self._holds.release(peer, request.hold)
-
-    def _on_disconnect(self, peer: rpc.Connection) -> None:
-        self._holds.release_all(peer)
-        if pool_id := self._pool_ids.pop(peer, None):
-            self._local.remove(pool_id)
+    def _open(self, descriptor: bytes) -> RemoteRegion:
+        known = self._opened.get(descriptor)
+        if known is None or not known.peer.is_connected:
+            known = self.engine.open(descriptor, timeout_s=TIMEOUT_S)
+            kept = {each: it for each, it in self._opened.copy().items() if it.peer.is_connected}
+            self._opened = {**kept, descriptor: known}
+        return known

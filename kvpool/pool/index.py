@@ -2,21 +2,49 @@
 
 Keys come in *chains*: the blocks of one prompt, first to last. A block is useless without the
 blocks before it, so a chain is always queued from its end, and its first block is evicted last.
+
+Each tenant has its own order. Room is taken from the tenant that is furthest above its share.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from hixl.errors import UsageError
 from kvpool.pool.policy import POLICIES
 
 
+class Limits(NamedTuple):
+    """One tenant's part of a tier."""
+
+    share_bytes: int = 0
+    quota_bytes: int = 1 << 62
+
+
+_NO_LIMITS = Limits()
+
+
 class Entry:
     """One stored value. There may be millions, so each is itself the node of a linked list."""
 
-    __slots__ = ("epoch", "key", "kind", "nbytes", "newer", "offset", "older", "pins", "version")
+    __slots__ = (
+        "epoch",
+        "key",
+        "kind",
+        "nbytes",
+        "newer",
+        "offset",
+        "older",
+        "pins",
+        "tenant",
+        "version",
+    )
 
-    def __init__(self, key: bytes, nbytes: int = 1, offset: int = 0, version: bytes = b"") -> None:
+    def __init__(
+        self, key: bytes, nbytes: int = 1, offset: int = 0, version: bytes = b"", tenant: str = ""
+    ) -> None:
         self.key, self.nbytes, self.offset, self.version = key, nbytes, offset, version
+        self.tenant = tenant
         self.kind = self.epoch = self.pins = 0  # the policy sets `kind` and `epoch`
         self.older = self.newer = self
 
@@ -35,13 +63,32 @@ _UNLINKED = Entry(b"")
 class Index:
     """Each kind of entry (see `policy.py`) has a queue, oldest first. Pinned ones are in none."""
 
-    def __init__(self, policy: str) -> None:
+    def __init__(self, policy: str, limits: Mapping[str, Limits] | None = None) -> None:
         if policy not in POLICIES:
             raise UsageError(f"policy is {policy!r}, but must be one of {', '.join(POLICIES)}")
         self.entries: dict[bytes, Entry] = {}
-        self.pinned_bytes = 0
+        self.limits = limits or {}
+        self.pinned_bytes = self.used_bytes = 0
+        self.used_by: dict[str, int] = {}  # the bytes of each tenant that has any
         self._policy = POLICIES[policy]()
-        self._queues = [Entry(b"") for _ in range(self._policy.num_kinds)]
+        kinds = range(self._policy.num_kinds)
+        self._queues: dict[str, list[Entry]] = defaultdict(lambda: [Entry(b"") for _ in kinds])
+
+    def charge(self, tenant: str, nbytes: int) -> None:
+        """Count space that a tenant has taken, or if `nbytes` is negative, has given back."""
+        self.used_bytes += nbytes
+        if used := self.used_by.get(tenant, 0) + nbytes:
+            self.used_by[tenant] = used
+        else:
+            self.used_by.pop(tenant, None)
+
+    def limits_of(self, tenant: str) -> Limits:
+        return self.limits.get(tenant, _NO_LIMITS)
+
+    def exceeds_quota(self, tenant: str, nbytes: int) -> bool:
+        """Whether `nbytes` more would be too many for the tenant."""
+        limits = self.limits.get(tenant)
+        return limits is not None and self.used_by.get(tenant, 0) + nbytes > limits.quota_bytes
 
     def pin(self, chain: Sequence[Entry]) -> None:
         """Protect entries from eviction. They need not have been added yet."""
@@ -59,7 +106,7 @@ class Index:
             if not entry.pins:
                 self.pinned_bytes -= entry.nbytes
                 if self.entries.get(entry.key) is entry:
-                    entry.link_before(self._queues[entry.kind])
+                    entry.link_before(self._queues[entry.tenant][entry.kind])
                 else:
                     unused.append(entry)
         return unused
@@ -82,16 +129,33 @@ class Index:
         self._drop(entry)
         self._policy.on_removed(entry.kind, entry.epoch)
 
-    def evict(self) -> Entry | None:
-        """Remove the entry that is least likely to be used again. None if all are pinned."""
-        oldest = [end.newer for end in self._queues if end.newer is not end]
-        if not oldest:
-            return None
-        score = self._policy.score
-        victim = min(oldest, key=lambda entry: score(entry.kind, entry.epoch))
-        self._drop(victim)
-        self._policy.on_evicted(victim.key, victim.kind, victim.epoch, len(self.entries))
+    def evict(self, tenant: str = "", nbytes: int = 0) -> Entry | None:
+        """Remove an entry to make room for `nbytes` of a tenant. None if none may be evicted."""
+        is_alone = len(self.used_by) == (tenant in self.used_by)
+        if is_alone or self.exceeds_quota(tenant, nbytes):
+            victim = self._least_useful(tenant)
+        else:
+            victim = self._least_deserved(tenant, nbytes)
+        if victim is not None:
+            self._drop(victim)
+            self._policy.on_evicted(victim.key, victim.kind, victim.epoch, len(self.entries))
         return victim
+
+    def _least_useful(self, tenant: str) -> Entry | None:
+        score = self._policy.score
+        oldest = [end.newer for end in self._queues[tenant] if end.newer is not end]
+        return min(oldest, key=lambda entry: score(entry.kind, entry.epoch), default=None)
+
+    def _least_deserved(self, tenant: str, nbytes: int) -> Entry | None:
+        excess = {
+            name: used - self.limits_of(name).share_bytes + (nbytes if name == tenant else 0)
+            for name, used in self.used_by.items()
+        }
+        for name in sorted(excess, key=excess.__getitem__, reverse=True):
+            victim = self._least_useful(name)
+            if victim is not None and (name == tenant or victim.nbytes <= excess[name]):
+                return victim
+        return None
 
     def _drop(self, entry: Entry) -> None:
         del self.entries[entry.key]

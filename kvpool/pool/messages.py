@@ -3,7 +3,6 @@
 Keys and versions are sent concatenated, and lists of numbers as little-endian int64.
 """
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,24 +10,12 @@ import numpy as np
 
 from hixl import rpc
 from hixl.base.arrays import Array
-from hixl.errors import UsageError
+from kvpool.pool.pins import PinKind
 
 MAX_KEYS = 4096  # in one message; clients split longer batches
-MAX_NAME_BYTES = 64
+KEYS_PER_COPY = 256  # in one message of a put or a get, which delays other clients by under 1 ms
 ABSENT, PRESENT = -1, -2  # in place of an offset
-
-
-def socket_name(address: str) -> str:
-    """Return the abstract Unix socket of a pool. Each user has separate names."""
-    if (
-        not isinstance(address, str)
-        or not address.isprintable()
-        or not 0 < len(address.encode()) <= MAX_NAME_BYTES
-    ):
-        raise UsageError(
-            f"a pool's address must be text of 1 to {MAX_NAME_BYTES} bytes, unlike {address!r}"
-        )
-    return f"\0hixl-pool/{os.geteuid()}/{address}"
+NO_ROOM = -3  # a slower tier may have the value, but it does not fit into memory now
 
 
 def pack(numbers: Sequence[int] | Any) -> bytes:
@@ -39,12 +26,38 @@ def unpack(data: bytes) -> Array:
     return np.frombuffer(data, "<i8")
 
 
-# From a client; `service.py` has the handlers. A *hold* is a set of pins and reservations
+# From a client; `service.py` lists the handlers. A *hold* is a set of pins and reservations
 # (see `store.py`). The client chooses its number.
 
 
-class MapMemory(rpc.Request[rpc.WithFds]):
-    """The reply has a writable and a read-only descriptor of the pool's memory."""
+class PoolInfo(rpc.Message):
+    tenant: str  # that the client has become
+    room_bytes: int  # the most that its values can take in memory
+    disk_bytes: int  # and on the disk, or 0
+    has_events: bool
+
+
+class MappedMemory(rpc.WithFds):
+    """It has a writable and a read-only descriptor of the tenant's segment."""
+
+    info: PoolInfo
+
+
+class MapMemory(rpc.Request[MappedMemory]):
+    """The first request of a client on the pool's host."""
+
+    tenant: str = ""
+
+
+class OpenedMemory(rpc.Message):
+    region: bytes  # the descriptor of the tenant's segment, valid while this connection lasts
+    info: PoolInfo
+
+
+class OpenMemory(rpc.Request[OpenedMemory]):
+    """The first request of a client on the network."""
+
+    tenant: str
 
 
 class Lookup(rpc.Request[int]):
@@ -53,15 +66,32 @@ class Lookup(rpc.Request[int]):
     keys: bytes
 
 
+class LeasePrefix(rpc.Request[int]):
+    """Like `Lookup`. The values that it counts stay until the hold's release, or for `ttl_s`."""
+
+    hold: int
+    keys: bytes
+    ttl_s: float
+
+
 class Contains(rpc.Request[list[bool]]):
+    keys: bytes
+    read_pin_s: float = 0  # unless it is 0, the values get a `PinKind.READ` for this long
+
+
+class Touch(rpc.Request[list[bool]]):
+    """Like `Contains` on this host alone. The disk counts the values as just used."""
+
     keys: bytes
 
 
 class Pin(rpc.Request[bytes]):
-    """The reply has each value's offset or `ABSENT`, and then each value's size."""
+    """The reply has each value's offset, `ABSENT` or `NO_ROOM`, and then each value's size."""
 
     hold: int
     keys: bytes
+    read_pin_s: float = 0
+    is_get: bool = True  # otherwise it is a prefetch, which counts no hits
 
 
 class Reserve(rpc.Request[bytes]):
@@ -73,10 +103,39 @@ class Reserve(rpc.Request[bytes]):
     version: bytes
 
 
-class Commit(rpc.Request[None]):
-    """Publish the values that were written after a `Reserve`, and release its hold."""
+class Describe(rpc.Message):
+    """What KV events should say of one block of a `Reserve`. It comes before the `Commit`."""
 
     hold: int
+    position: int
+    hash: bytes | int
+    parent_hash: bytes | int | None
+    token_ids: bytes
+    lora_name: str | None
+
+
+class Commit(rpc.Request[list[bool]]):
+    """Publish the values that were written after a `Reserve`, and release its hold.
+
+    The reply says for each key whether it is stored, with the pin and the replicas that were asked.
+    """
+
+    hold: int
+    pin: PinKind | None = None
+    pin_s: float = 0  # of a soft pin
+    replicas: int = 0  # 0 for the pool's default
+    waits_for_directory: bool = True
+
+
+class SetPins(rpc.Request[list[bool]]):
+    """Add or drop hard pins. The reply says which keys have one afterwards, or had one before."""
+
+    keys: bytes
+    is_pinned: bool
+
+
+class HasReadPin(rpc.Request[list[bool]]):
+    keys: bytes
 
 
 class Release(rpc.Message):
@@ -89,13 +148,35 @@ class Remove(rpc.Request[list[bool]]):
 
 class Invalidate(rpc.Request[int]):
     version: bytes
+    spares_read_pins: bool = False
 
 
 class GetStats(rpc.Request[dict[str, Any]]):
     pass
 
 
-# From another pool; `federation.py` has the handlers. In the directory, a pool's *id* is its
+class GetFreeBytes(rpc.Request[int]):
+    """The reply is how much the client can store in memory without an eviction."""
+
+
+class Member(rpc.Message):
+    """A pool that a Mooncake client runs as its segment; see `mooncake/segments.py`."""
+
+    name: str
+    network_address: str  # or empty
+
+
+class Join(rpc.Request[None]):
+    """List a member for as long as this connection lasts."""
+
+    member: Member
+
+
+class ListMembers(rpc.Request[list[Member]]):
+    pass
+
+
+# From another pool; `peer_service.py` has the handlers. In the directory, a pool's *id* is its
 # HOST:PORT, a slash, and a random part that changes when the pool restarts.
 
 
@@ -128,6 +209,31 @@ class PinnedForPeer(rpc.Message):
 class PinForPeer(rpc.Request[PinnedForPeer]):
     hold: int
     keys: bytes
+    tenant: str
+
+
+class LeaseForPeer(rpc.Request[list[bool]]):
+    """The reply says which values stay until `Unpin`, or for `ttl_s`."""
+
+    hold: int
+    keys: bytes
+    tenant: str
+    ttl_s: float
+
+
+class HasForPeer(rpc.Request[list[bool]]):
+    """It replaces `Locate` while the directory is not running."""
+
+    keys: bytes
+
+
+class Replicate(rpc.Request[list[bool]]):
+    """Fetch values from the pool `source_id`, and store them as a put would."""
+
+    source_id: str
+    keys: bytes
+    tenant: str
+    is_pinned: bool
 
 
 class Unpin(rpc.Request[None]):

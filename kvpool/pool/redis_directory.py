@@ -1,4 +1,4 @@
-"""The directory in Redis 6.2 or later. `docs/pool.md` lists its keys."""
+"""The directory in Redis 6.2 or later. `docs/pool-hosts.md` lists its keys."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ _SERIAL = b"#%d"  # of the last update. Redis may go back to a snapshot or to a 
 
 
 class RedisDirectory:
-    """It belongs to one pool, and only one thread calls `update`."""
+    """It belongs to one pool, and one thread at a time calls `update`."""
 
     def __init__(self, url: str) -> None:
         try:

@@ -50,6 +50,7 @@ class RemovalSync:
 
     def __init__(self, tiers: Tiers, connect: Callable[[str], rpc.Connection]) -> None:
         self.is_failing = False  # whether the last try to renew the lease has failed
+        self.peers: list[str] = []  # the other pools' addresses, as of the last check-in
         self._tiers, self._connect = tiers, connect
         self._removals = RemovalLog()
         self._file = None if tiers.disk is None else RemovalFile(tiers.disk.folder)
@@ -81,6 +82,10 @@ class RemovalSync:
             if not self.has_lease and not self.is_failing:
                 self._try_to_renew()
         return self.has_lease
+
+    def refresh_peers(self) -> None:
+        with suppress(HixlError):
+            self._check_in()
 
     def missed_by(self, counts: Counts) -> Removal:
         with self._lock:
@@ -245,7 +250,9 @@ class RemovalSync:
                 self._unfinished.append(self._begin(new))
 
     def _check_in(self) -> Listing:
-        return self._directory.check_in(messages.CheckIn(self._address, self.counts))
+        listing = self._directory.check_in(messages.CheckIn(self._address, self.counts))
+        self.peers = self._others(listing)
+        return listing
 
     def _others(self, listing: Listing) -> list[str]:
         return [address for address in listing.addresses if address != self._address]

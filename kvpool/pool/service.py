@@ -1,4 +1,4 @@
-"""The pool's handlers for the requests of this host's clients.
+"""Serves a pool's clients: who they are, and which handler gets each request.
 
 A handler runs on the RPC reactor's thread. Whatever touches the disk, the network, all keys or
 many new pages is returned as `rpc.Blocking`, so that it delays no other client.
@@ -10,214 +10,177 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
 import psutil
 
 from hixl import rpc
-from hixl.base.arrays import Array
-from hixl.base.units import format_bytes
-from hixl.errors import UsageError
-from kvpool.errors import PoolFullError
-from kvpool.keys import VERSION_BYTES
+from hixl.errors import UsageError, WaitTimeoutError
 from kvpool.pool import messages
+from kvpool.pool.caller import Caller
+from kvpool.pool.counters import Counters
+from kvpool.pool.directory import TTL_S
+from kvpool.pool.events import Events
 from kvpool.pool.federation import Federation
 from kvpool.pool.holds import Holds, split_keys
-from kvpool.pool.messages import ABSENT, PRESENT, pack, unpack
-from kvpool.pool.removal_sync import RemovalSync
-from kvpool.pool.store import Hold, Removal
-from kvpool.pool.tiers import GROWTH_BYTES, Tiers
+from kvpool.pool.messages import ABSENT, pack
+from kvpool.pool.reads import Reads
+from kvpool.pool.stats import read_stats
+from kvpool.pool.store import Hold
+from kvpool.pool.tiers import Tiers
+from kvpool.pool.writes import Writes
 
-_REMOVAL_WAIT_S = 30.0  # after this, a put goes ahead, and the removal takes its values too
+_Handler = Callable[[Caller, Any], Any]
+
+_CLOSE_WAIT_S, _CLOSE_AGAIN_S = 0.001, 0.1  # of a lost client's region
 
 
 class Service:
     def __init__(
-        self, tiers: Tiers, federation: Federation | None, stats: Callable[[], dict[str, Any]]
-    ) -> None:
-        self.clients: dict[rpc.Connection, str] = {}  # with the name that `stats` shows
-        self._tiers, self._federation = tiers, federation
-        self._holds = Holds(tiers.store)
-        self.handlers: dict[type, rpc.Handler] = {
-            messages.MapMemory: self._map_memory,
-            messages.Lookup: self._lookup,
-            messages.Contains: self._contains,
-            messages.Pin: self._pin,
-            messages.Reserve: self._reserve,
-            messages.Commit: self._commit,
-            messages.Release: self._release,
-            messages.Remove: self._remove,
-            messages.Invalidate: self._invalidate,
-            messages.GetStats: lambda client, request: stats(),
-        }
-        if federation is not None:
-            without_lease: rpc.Handlers = {
-                messages.Lookup: lambda client, request: 0,
-                messages.Contains: lambda client, request: [False] * len(split_keys(request.keys)),
-                messages.Pin: self._miss_all,
-                messages.Reserve: self._reserve_nothing,
-            }
-            for kind, otherwise in without_lease.items():
-                self.handlers[kind] = partial(
-                    _handle_with_lease, federation.removals, self.handlers[kind], otherwise
-                )
-
-    def on_disconnect(self, client: rpc.Connection) -> None:
-        self.clients.pop(client, None)
-        self._holds.release_all(client)
-
-    def _map_memory(self, client: rpc.Connection, request: messages.MapMemory) -> rpc.WithFds:
-        self.clients[client] = client.name
-        with suppress(psutil.Error):
-            command = " ".join(map(os.path.basename, psutil.Process(client.pid).cmdline()[:2]))
-            self.clients[client] += f" ({command.encode(errors='replace').decode():.60})"
-        with ExitStack() as on_failure:
-            writable = self._tiers.segment.reopen(True)
-            on_failure.callback(os.close, writable)
-            readable = self._tiers.segment.reopen(False)
-            on_failure.pop_all()
-        return rpc.WithFds([writable, readable])
-
-    def _lookup(self, client: rpc.Connection, request: messages.Lookup) -> int | rpc.Blocking:
-        keys = split_keys(request.keys)
-        count = self._tiers.count_leading(keys)
-        if self._federation is None or count == len(keys):
-            return count
-        return rpc.Blocking(lambda: count + [*self._on_any_host(keys[count:]), False].index(False))
-
-    def _contains(
-        self, client: rpc.Connection, request: messages.Contains
-    ) -> list[bool] | rpc.Blocking:
-        keys = split_keys(request.keys)
-        here = list(map(self._tiers.has, keys))
-        if self._federation is None or all(here):
-            return here
-        return rpc.Blocking(partial(self._on_any_host, keys))
-
-    def _pin(self, client: rpc.Connection, request: messages.Pin) -> bytes | rpc.Blocking:
-        keys, owner = split_keys(request.keys), self.clients.get(client, client.name)
-        hold = self._holds.add(client, request.hold, self._tiers.pin(keys, owner))
-        if (self._tiers.disk or self._federation) and None in hold.entries:
-            return rpc.Blocking(partial(self._fetch_missing, hold))
-        return self._describe_pins(hold)
-
-    def _miss_all(self, client: rpc.Connection, request: messages.Pin) -> bytes:
-        return self._describe_pins(Hold.of_misses(client.name, split_keys(request.keys)))
-
-    def _reserve_nothing(self, client: rpc.Connection, request: messages.Reserve) -> bytes:
-        self._holds.add(client, request.hold, Hold.of_misses(client.name, []))
-        return pack([ABSENT] * len(split_keys(request.keys)))
-
-    def _reserve(self, client: rpc.Connection, request: messages.Reserve) -> bytes | rpc.Blocking:
-        store, keys = self._tiers.store, split_keys(request.keys)
-        if len(request.sizes) != 8 * len(keys) or len(request.version) != VERSION_BYTES:
-            raise UsageError("the sizes or the version do not match the keys")
-        sizes = unpack(request.sizes).tolist()
-        for nbytes in (min(sizes, default=0), max(sizes, default=0)):
-            if not 0 <= nbytes <= store.capacity_bytes:
-                raise UsageError(
-                    f"a value of {nbytes} bytes cannot fit a pool of {store.capacity_bytes}"
-                )
-        removals = store.removals_against(keys, request.version) if store.removals else []
-        if not removals and self._tiers.growth_for(sum(sizes)) <= GROWTH_BYTES:
-            return self._make_drafts(client, request, keys, sizes, store.reserve)
-
-        def reserve_slowly() -> bytes:
-            store.wait_for(removals, _REMOVAL_WAIT_S)
-            return self._make_drafts(client, request, keys, sizes, self._tiers.reserve)
-
-        return rpc.Blocking(reserve_slowly)
-
-    def _make_drafts(
         self,
-        client: rpc.Connection,
-        request: messages.Reserve,
-        keys: list[bytes],
-        sizes: list[int],
-        reserve: Callable[[Hold, list[tuple[int, int, bytes]]], None],
-    ) -> bytes:
-        store, owner = self._tiers.store, self.clients.get(client, client.name)
-        hold = self._holds.add(client, request.hold, store.hold(keys, owner, is_use=False))
-        offsets = [PRESENT if entry else ABSENT for entry in hold.entries]
-        missing = hold.missing()
-        reserve(hold, [(at, sizes[at], request.version) for at in missing])
-        if missing and not hold.drafts and (holders := list(store.holders(hold).items())):
-            self._holds.release(client, request.hold)
-            listed = ", ".join(f"{who} holds {format_bytes(n)}" for who, n in holders[:8])
-            room = f"{sizes[missing[0]]} bytes in the pool's {format_bytes(store.capacity_bytes)}"
-            raise PoolFullError(f"no room for {room}: {listed}")
-        for position, draft in hold.drafts.items():
-            offsets[position] = draft.offset
-        return pack(offsets)
+        tiers: Tiers,
+        federation: Federation | None,
+        events: Events | None,
+        default_replicas: int,
+    ) -> None:
+        self._callers: dict[rpc.Connection, Caller] = {}
+        self.counters = Counters()
+        self.refused: set[type] = set()  # requests that find and store nothing, as the pool drains
+        self._tiers, self._federation, self._has_events = tiers, federation, events is not None
+        self._holds = Holds(tiers.store)
+        reads = Reads(tiers, federation, self._holds, self.counters)
+        writes = Writes(tiers, federation, self._holds, self.counters, events, default_replicas)
+        self.replication = writes.replication
+        self._handlers: dict[type, _Handler] = {
+            messages.Lookup: partial(self._if_serving, reads.lookup),
+            messages.LeasePrefix: partial(self._if_serving, reads.lease),
+            messages.Contains: partial(self._if_serving, reads.contains),
+            messages.Touch: partial(self._if_serving, reads.touch),
+            messages.Pin: partial(self._if_serving, reads.pin),
+            messages.Reserve: partial(self._if_serving, writes.reserve),
+            messages.Describe: writes.describe,
+            messages.Commit: writes.commit,
+            messages.Release: lambda caller, it: self._holds.release(caller.connection, it.hold),
+            messages.SetPins: writes.set_pins,
+            messages.HasReadPin: writes.has_read_pin,
+            messages.Remove: writes.remove,
+            messages.Invalidate: writes.invalidate,
+            messages.GetStats: lambda caller, _: self.stats(caller.visible_tenant),
+            messages.GetFreeBytes: lambda caller, _: tiers.store.free_bytes(caller.tenant),
+            messages.Join: self._join,
+            messages.ListMembers: self._list_members,
+        }
 
-    def _commit(self, client: rpc.Connection, request: messages.Commit) -> rpc.Blocking | None:
-        hold = self._holds.get(client, request.hold)
+    def local_handlers(self, only_tenant: str | None) -> rpc.Handlers:
+        """Return the handlers of a Unix socket: the pool's own, or one tenant's."""
+        return self._with_callers({messages.MapMemory: self._map_memory}, only_tenant)
 
-        def commit() -> None:
-            self._tiers.commit(hold)
-            self._holds.release(client, request.hold)
+    def network_handlers(self) -> rpc.Handlers:
+        assert self.replication is not None
+        for_clients = self._with_callers({messages.OpenMemory: self._open_memory}, None)
+        return {**for_clients, messages.Replicate: self.replication.on_replicate}
 
-        if self._tiers.disk is not None:
-            return rpc.Blocking(commit)
-        commit()
-        return None
+    def stats(self, only_tenant: str | None) -> dict[str, Any]:
+        tenants = [each.tenant for each in list(self._callers.values()) if each.has_memory]
+        return read_stats(self._tiers, self.counters, tenants, only_tenant)
 
-    def _release(self, client: rpc.Connection, message: messages.Release) -> None:
-        self._holds.release(client, message.hold)
+    def on_disconnect(self, connection: rpc.Connection) -> None:
+        if (caller := self._callers.pop(connection, None)) is not None:
+            self._release_all(caller)
 
-    def _remove(self, client: rpc.Connection, request: messages.Remove) -> rpc.Blocking:
-        keys = split_keys(request.keys)
+    def _with_callers(self, more: dict[type, _Handler], only_tenant: str | None) -> rpc.Handlers:
+        def handle(handler: _Handler, connection: rpc.Connection, request: Any) -> Any:
+            if (caller := self._callers.get(connection)) is None:
+                tenant, is_confined = only_tenant or "", only_tenant is not None
+                caller = Caller(
+                    connection, connection.name, tenant, is_confined, self._tiers.tenants
+                )
+                self._callers[connection] = caller
+            return handler(caller, request)
 
-        def remove() -> list[bool]:
-            removed = self._remove_everywhere(request.keys, b"")
-            return [key in removed for key in keys]
+        return {kind: partial(handle, each) for kind, each in (self._handlers | more).items()}
 
-        return rpc.Blocking(remove)
+    def _release_all(self, caller: Caller) -> None:
+        """A client on the network may not know that it is lost, so first its access must end."""
+        try:
+            if caller.region is not None:
+                caller.region.close(_CLOSE_WAIT_S)
+        except WaitTimeoutError:
+            rpc.current_reactor().call_later(_CLOSE_AGAIN_S, partial(self._release_all, caller))
+        else:
+            self._holds.release_all(caller.connection)
 
-    def _invalidate(self, client: rpc.Connection, request: messages.Invalidate) -> rpc.Blocking:
-        if len(request.version) != VERSION_BYTES:
-            raise UsageError(f"a version has {VERSION_BYTES} bytes")
-        return rpc.Blocking(lambda: len(self._remove_everywhere(b"", request.version)))
+    # A client's first request.
 
-    def _on_any_host(self, keys: list[bytes]) -> list[bool]:
+    def _map_memory(self, caller: Caller, request: messages.MapMemory) -> messages.MappedMemory:
+        info = self._admit(caller, request.tenant)
+        if pid := caller.connection.pid:  # 0 in another PID namespace
+            with suppress(psutil.Error):
+                command = " ".join(map(os.path.basename, psutil.Process(pid).cmdline()[:2]))
+                caller.name += f" ({command.encode(errors='replace').decode():.60})"
+        segment = self._tiers.memory.segment(caller.tenant)
+        with ExitStack() as on_failure:
+            writable = segment.reopen(True)
+            on_failure.callback(os.close, writable)
+            readable = segment.reopen(False)
+            on_failure.pop_all()
+        return messages.MappedMemory([writable, readable], info)
+
+    def _open_memory(self, caller: Caller, request: messages.OpenMemory) -> messages.OpenedMemory:
         assert self._federation is not None
-        here: Array = np.fromiter(map(self._tiers.has, keys), bool)
-        found: list[bool] = np.any([here, *self._federation.locate(keys).values()], 0).tolist()
-        return found
+        info = self._admit(caller, request.tenant)
+        caller.connection.limit_silence(TTL_S)
+        caller.region = self._federation.engine.register(self._tiers.memory.whole(caller.tenant))
+        return messages.OpenedMemory(caller.region.descriptor, info)
 
-    def _fetch_missing(self, hold: Hold) -> bytes:
-        self._tiers.load_from_disk(hold)
-        if self._federation is not None:
-            self._tiers.promote(hold, "remote_hits", self._federation.fill)
-        return self._describe_pins(hold)
+    def _admit(self, caller: Caller, tenant: str) -> messages.PoolInfo:
+        if caller.has_memory:
+            raise UsageError("a client can ask for the memory only once")
+        if not caller.is_confined:
+            caller.tenant = self._tiers.tenants.admit(tenant)
+        elif tenant not in ("", caller.tenant):
+            raise UsageError(f"this address is only for tenant {caller.tenant!r}, not {tenant!r}")
+        caller.has_memory, store, disk = True, self._tiers.store, self._tiers.disk
+        disk_bytes = disk.room_of(caller.tenant) if disk else 0
+        room_bytes = store.room_of(caller.tenant)
+        return messages.PoolInfo(caller.tenant, room_bytes, disk_bytes, self._has_events)
 
-    def _describe_pins(self, hold: Hold) -> bytes:
-        sizes = [entry.nbytes if entry else 0 for entry in hold.entries]
-        num_misses = hold.entries.count(None)
-        self._tiers.count(hits=len(sizes) - num_misses, misses=num_misses, got_bytes=sum(sizes))
-        return pack([[entry.offset if entry else ABSENT for entry in hold.entries], sizes])
+    # Mooncake's segments.
 
-    def _remove_everywhere(self, keys: bytes, version: bytes) -> set[bytes]:
-        if self._federation is not None:
-            return self._federation.removals.remove(keys, version)
-        versions = frozenset([version] if version else [])
-        return self._tiers.remove(Removal(frozenset(split_keys(keys)), versions))
+    def _join(self, caller: Caller, request: messages.Join) -> None:
+        if caller.is_confined:
+            raise UsageError("a client of a tenant's own address cannot add a segment")
+        caller.member = request.member
 
+    def _list_members(self, caller: Caller, _: messages.ListMembers) -> list[messages.Member]:
+        others = () if caller.is_confined else self._callers.values()
+        return [each.member for each in others if each.member is not None]
 
-def _handle_with_lease(
-    removals: RemovalSync,
-    handler: rpc.Handler,
-    otherwise: rpc.Handler,
-    client: rpc.Connection,
-    request: Any,
-) -> Any:
-    """Without a lease, the pool may have values that another host has removed."""
-    if removals.has_lease:
-        return handler(client, request)
-    if removals.is_failing:
-        return otherwise(client, request)
+    # When nothing may be served.
 
-    def handle_after_renewal() -> Any:
-        reply = (handler if removals.wait_for_lease() else otherwise)(client, request)
-        return reply.action() if isinstance(reply, rpc.Blocking) else reply
+    def _if_serving(self, handler: _Handler, caller: Caller, request: Any) -> Any:
+        """Without a lease from the directory, the pool may have values that have been removed."""
+        removals = self._federation.removals if self._federation else None
+        if type(request) in self.refused:
+            return self._find_nothing(caller, request)
+        if removals is None or removals.has_lease:
+            return handler(caller, request)
+        if removals.is_failing:
+            return self._find_nothing(caller, request)
 
-    return rpc.Blocking(handle_after_renewal)
+        def handle_after_renewal() -> Any:
+            reply = (handler if removals.wait_for_lease() else self._find_nothing)(caller, request)
+            return reply.action() if isinstance(reply, rpc.Blocking) else reply
+
+        return rpc.Blocking(handle_after_renewal)
+
+    def _find_nothing(self, caller: Caller, request: Any) -> Any:
+        keys, count = split_keys(request.keys), self.counters.count
+        match request:
+            case messages.Reserve():
+                self._holds.add(caller.connection, request.hold, Hold.of_misses(caller.name, keys))
+                return pack([ABSENT] * len(keys))
+            case messages.Pin():
+                count(caller.tenant, misses=len(keys) * request.is_get)
+                return pack([[ABSENT] * len(keys), [0] * len(keys)])
+        count(caller.tenant, lookups=len(keys), lookup_misses=len(keys))
+        is_prefix = isinstance(request, messages.Lookup | messages.LeasePrefix)
+        return 0 if is_prefix else [False] * len(keys)

@@ -10,19 +10,21 @@ so a new put of such a value should wait for the removal.
 """
 
 import threading
+import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from itertools import starmap
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from hixl.base.segment import round_up
 from hixl.memory.allocator import Allocator
-from kvpool.pool.index import Entry, Index
+from kvpool.pool.index import Entry, Index, Limits
+from kvpool.pool.messages import ABSENT, NO_ROOM, Describe
+from kvpool.pool.pins import PinKind, Pins
 
 ALIGNMENT = 64
 _MAX_INTERNED = 4096
-
-T = TypeVar("T")
+_KEY, _VERSION = attrgetter("key"), attrgetter("version")
 
 
 class Removal(NamedTuple):
@@ -35,21 +37,41 @@ class Removal(NamedTuple):
     def matches(self, key: bytes, version: bytes) -> bool:
         return key in self.keys or version in self.versions or self.is_everything
 
+    def matches_any(self, entries: Sequence[Entry]) -> bool:
+        return self.is_everything or not (
+            self.keys.isdisjoint(map(_KEY, entries))
+            and self.versions.isdisjoint(map(_VERSION, entries))
+        )
+
 
 class Hold:
     """`entries` has each key's pinned value or draft, or None. `owner` names the client."""
 
-    def __init__(self, owner: str, keys: Sequence[bytes], entries: list[Entry | None]) -> None:
-        self.owner, self.keys, self.entries = owner, keys, entries
+    def __init__(
+        self, owner: str, keys: Sequence[bytes], entries: list[Entry | None], tenant: str = ""
+    ) -> None:
+        self.owner, self.keys, self.entries, self.tenant = owner, keys, entries, tenant
         self.drafts: dict[int, Entry] = {}  # by position
         self.removals: list[Removal] = []  # that ran while it was being filled
+        self.lacks_room = False  # whether a draft has not fitted
+        self.on_release: list[Callable[[], object]] = []  # they must not block
+        self.descriptions: dict[bytes, Describe] = {}  # of a put's blocks, by key
+        self.began = time.perf_counter()
 
     @classmethod
     def of_misses(cls, owner: str, keys: Sequence[bytes]) -> "Hold":
         return cls(owner, keys, [None] * len(keys))
 
     def is_removed(self, entry: Entry) -> bool:
-        return _matches_any(self.removals, entry)
+        return any(each.matches(entry.key, entry.version) for each in self.removals)
+
+    def offsets(self) -> list[int]:
+        """Return each value's offset, or `ABSENT` or `NO_ROOM`."""
+        missing = NO_ROOM if self.lacks_room else ABSENT
+        return [entry.offset if entry else missing for entry in self.entries]
+
+    def sizes(self) -> list[int]:
+        return [entry.nbytes if entry else 0 for entry in self.entries]
 
     def missing(self) -> list[int]:
         return [position for position, entry in enumerate(self.entries) if entry is None]
@@ -64,27 +86,43 @@ class Store:
         policy: str,
         commit_pages: Callable[[int], bool] = lambda _: True,
         on_changed: Callable[[bytes], None] = lambda _: None,
+        *,
+        alignment: int = ALIGNMENT,
+        limits: Mapping[str, Limits] | None = None,
+        with_disk: bool = False,
     ) -> None:
-        self.capacity_bytes = capacity_bytes // ALIGNMENT * ALIGNMENT
-        self.used_bytes = self.num_evictions = 0
-        self.index = Index(policy)
+        self.capacity_bytes, self._alignment = capacity_bytes // alignment * alignment, alignment
+        self.evictions: Counter[str] = Counter()  # by the tenant of the evicted value
+        self.index = Index(policy, limits)
+        self._pins = Pins(self.index, self.capacity_bytes, with_disk)
         self.removals: tuple[Removal, ...] = ()  # that have begun and not ended
         self._allocator = Allocator(self.capacity_bytes)
         self._commit_pages, self._on_changed = commit_pages, on_changed
         self._is_frozen = False
         self._holds: set[Hold] = set()
         self._filling: set[Hold] = set()
-        self._interned: dict[object, object] = {}  # equal sizes and versions are stored once
+        self._interned: dict[Any, Any] = {}  # equal sizes and versions are stored once
         self._lock = threading.Lock()
         self._removal_ended = threading.Condition(self._lock)
 
-    def hold(self, keys: Sequence[bytes], owner: str, is_use: bool) -> Hold:
+    @property
+    def used_bytes(self) -> int:
+        return self.index.used_bytes
+
+    def room_of(self, tenant: str) -> int:
+        """Return the most bytes that a tenant's values can take."""
+        quota_bytes = self.index.limits_of(tenant).quota_bytes // self._alignment * self._alignment
+        return min(self.capacity_bytes, quota_bytes)
+
+    def free_bytes(self, tenant: str) -> int:
+        within_quota = self.room_of(tenant) - self.index.used_by.get(tenant, 0)
+        return min(within_quota, self.capacity_bytes - self.used_bytes)
+
+    def hold(self, keys: Sequence[bytes], owner: str, is_use: bool, tenant: str = "") -> Hold:
         """Pin the values. A hold that is not a use is a put's, so filling begins at once."""
         with self._lock:
-            entries = list(map(self.index.entries.get, keys))
-            if self.removals:
-                entries = [each if self.is_visible(each) else None for each in entries]
-            hold, found = Hold(owner, keys, entries), list(filter(None, entries))
+            entries = self.find(self.index, keys)
+            hold, found = Hold(owner, keys, entries, tenant), list(filter(None, entries))
             self.index.pin(found)
             if is_use:
                 self.index.use(found)
@@ -98,18 +136,30 @@ class Store:
         with self._lock:
             self._begin_filling(hold)
 
-    def is_visible(self, entry: Entry | None) -> bool:
-        return entry is not None and not _matches_any(self.removals, entry)
+    def find(self, index: Index, keys: Iterable[bytes]) -> list[Entry | None]:
+        """Return each key's entry in any tier's index, unless a removal hides it. Takes no lock."""
+        removals = self.removals  # first, because a removal ends after its entries have gone
+        entries = list(map(index.entries.get, keys))
+        if removals and (found := list(filter(None, entries))):
+            for removal in (each for each in removals if each.matches_any(found)):
+                entries = [
+                    it and (None if removal.matches(it.key, it.version) else it) for it in entries
+                ]
+        return entries
 
     def reserve(self, hold: Hold, wanted: Iterable[tuple[int, int, bytes]]) -> None:
         """Make drafts for (position, nbytes, version), in order, until one does not fit."""
+        tenant, intern = hold.tenant, self._interned.setdefault
         with self._lock:
+            self._pins.expire()
+            if len(self._interned) > _MAX_INTERNED:
+                self._interned.clear()
             for position, nbytes, version in wanted:
-                if (offset := self._make_room(nbytes)) is None:
+                if (offset := self._make_room(tenant, nbytes)) is None:
+                    hold.lacks_room = True
                     return
-                draft = Entry(
-                    hold.keys[position], self._intern(nbytes), offset, self._intern(version)
-                )
+                nbytes, version = intern(nbytes, nbytes), intern(version, version)
+                draft = Entry(hold.keys[position], nbytes, offset, version, tenant)
                 self.index.pin([draft])
                 hold.entries[position] = hold.drafts[position] = draft
 
@@ -138,6 +188,34 @@ class Store:
                 self._holds.remove(hold)
                 self._filling.discard(hold)
                 self._free(self.index.unpin(list(filter(None, hold.entries))))
+        while hold.on_release:
+            hold.on_release.pop()()
+
+    def pin(self, kind: PinKind, keys: Sequence[bytes], seconds: float = 0) -> list[bool]:
+        """Give the values a pin that needs no hold. Returns which keys have one now."""
+        with self._lock:
+            self._pins.expire()
+            entries = self.find(self.index, keys)
+            self._pins.add(kind, list(filter(None, entries)), seconds)
+            return [each is not None and self._pins.has(kind, each) for each in entries]
+
+    def unpin(self, kind: PinKind, keys: Sequence[bytes]) -> None:
+        with self._lock:
+            for entry in filter(None, map(self.index.entries.get, reversed(keys))):
+                self._pins.drop(kind, entry)
+
+    def has_pin(self, kind: PinKind, key: bytes) -> bool:
+        entry = self.index.entries.get(key)
+        return entry is not None and self._pins.has(kind, entry)
+
+    def with_pin(self, kind: PinKind) -> list[Entry]:
+        with self._lock:
+            self._pins.expire()
+            return self._pins.entries(kind)
+
+    def open_holds(self) -> set[Hold]:
+        with self._lock:
+            return set(self._holds)
 
     def begin_removal(self, removal: Removal) -> None:
         with self._lock:
@@ -153,9 +231,14 @@ class Store:
 
     def removals_against(self, keys: Sequence[bytes], version: bytes) -> list[Removal]:
         """Return the running removals that would undo a put of the keys."""
-        values = [(key, version) for key in keys]
-        values += [(it.key, it.version) for it in filter(None, map(self.index.entries.get, keys))]
-        return [each for each in self.removals if any(starmap(each.matches, values))]
+        stored = list(filter(None, map(self.index.entries.get, keys)))
+        return [
+            each
+            for each in self.removals
+            if version in each.versions
+            or not each.keys.isdisjoint(keys)
+            or each.matches_any(stored)
+        ]
 
     def wait_for(self, removals: list[Removal], timeout_s: float) -> None:
         with self._lock:
@@ -166,6 +249,8 @@ class Store:
         removed = []
         with self._lock:
             for entry in filter(None, map(self.index.entries.get, keys)):
+                if entry.pins:
+                    self._pins.drop_all(entry)
                 self.index.remove(entry)
                 self._free([] if entry.pins else [entry])
                 self._on_changed(entry.key)
@@ -177,11 +262,14 @@ class Store:
         with self._lock:
             self._is_frozen = True
 
-    def holders(self, other_than: Hold | None = None) -> dict[str, int]:
-        """Return how many bytes each owner has pinned or reserved, largest first."""
+    def holders(self, tenant: str | None = None, other_than: Hold | None = None) -> dict[str, int]:
+        """Return the bytes that each owner holds, largest first, of one tenant or of all."""
         held: Counter[str] = Counter()
         with self._lock:
-            for hold in self._holds - {other_than}:
+            self._pins.expire()
+            for hold in (
+                each for each in self._holds - {other_than} if tenant in (None, each.tenant)
+            ):
                 held[hold.owner] += sum(entry.nbytes for entry in hold.entries if entry)
         return {owner: nbytes for owner, nbytes in held.most_common() if nbytes}
 
@@ -194,17 +282,20 @@ class Store:
             hold.entries[position] = None
             self._free(self.index.unpin([hold.drafts.pop(position)]))
 
-    def _make_room(self, nbytes: int) -> int | None:
-        taken = round_up(max(nbytes, 1), ALIGNMENT)
-        if self._is_frozen or taken > self.capacity_bytes - self.index.pinned_bytes:
+    def _make_room(self, tenant: str, nbytes: int) -> int | None:
+        index, taken = self.index, round_up(nbytes or 1, self._alignment)
+        if self._is_frozen:
+            return None
+        if taken > self.capacity_bytes - index.pinned_bytes and not self._pins.can_give_up:
             return None  # evicting could not free enough
-        while (offset := self._take(taken)) is None:
-            if (victim := self.index.evict()) is None:
+        while index.exceeds_quota(tenant, taken) or (offset := self._take(taken)) is None:
+            if (victim := index.evict(tenant, taken)) is not None:
+                self.evictions[victim.tenant] += 1
+                self._free([victim])
+                self._on_changed(victim.key)
+            elif not self._pins.give_up_one():
                 return None
-            self.num_evictions += 1
-            self._free([victim])
-            self._on_changed(victim.key)
-        self.used_bytes += taken
+        index.charge(tenant, taken)
         return offset
 
     def _take(self, nbytes: int) -> int | None:
@@ -216,15 +307,6 @@ class Store:
 
     def _free(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
-            taken = round_up(max(entry.nbytes, 1), ALIGNMENT)
+            taken = round_up(entry.nbytes or 1, self._alignment)
             self._allocator.give_back(entry.offset, taken)
-            self.used_bytes -= taken
-
-    def _intern(self, value: T) -> T:
-        if len(self._interned) > _MAX_INTERNED:
-            self._interned.clear()
-        return self._interned.setdefault(value, value)  # type: ignore[return-value]
-
-
-def _matches_any(removals: Sequence[Removal], entry: Entry) -> bool:
-    return any(each.matches(entry.key, entry.version) for each in removals)
+            self.index.charge(entry.tenant, -taken)

@@ -7,7 +7,7 @@ import numpy as np
 from hixl.base.arrays import Array
 from hixl.errors import UsageError
 from kvpool.keys import KEY_BYTES, digest
-from kvpool.pool.client import Client, session_of
+from kvpool.pool.client import Client
 from kvpool.pool.values import Extents
 
 
@@ -37,12 +37,12 @@ class StridedBlocks:
 
     def save(self, client: Client, keys: list[bytes], blocks: Sequence[int], version: str) -> None:
         digests = np.tile(self._layout_digest, (len(blocks), 1))
-        session_of(client).put(keys, self._extents(blocks, digests), version, wait_s=0)
+        client.put(keys, self._extents(blocks, digests), version=version, wait_s=0)
 
     def load(self, client: Client, keys: list[bytes], blocks: Sequence[int]) -> list[bool]:
         """Return which blocks now hold their KV. The other blocks may have been overwritten."""
         digests = np.zeros((len(blocks), KEY_BYTES), np.uint8)
-        session_of(client).get(keys, self._extents(blocks, digests))
+        client.get(keys, self._extents(blocks, digests))
         return [bool((each == self._layout_digest).all()) for each in digests]
 
     def _extents(self, blocks: Sequence[int], digests: Array) -> Extents:

@@ -1,41 +1,47 @@
 """One host's storage tiers: shared memory, and optionally a disk."""
 
-import logging
-import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import takewhile
+from functools import partial
 from pathlib import Path
 
-from hixl.base import host
-from hixl.base.arrays import Array
-from hixl.base.segment import Segment, round_up
-from hixl.base.units import MiB, format_bytes
-from hixl.errors import DeviceMemoryError
+from hixl.base.work import Promise, join
 from kvpool.pool.disk import Disk
-from kvpool.pool.index import Entry, Index
+from kvpool.pool.index import Index
+from kvpool.pool.memory import Memory, PrivateMemory
 from kvpool.pool.store import Hold, Removal, Store
+from kvpool.pool.tenants import Tenants
 
-GROWTH_BYTES = 8 * MiB
-_HOST_MARGIN_BYTES = 64 * MiB
-_REMOVAL_BATCH, _REMOVAL_PAUSE_S = 256, 5e-5
+_REMOVAL_BATCH, _SCAN_BATCH, _REMOVAL_PAUSE_S = 128, 2048, 5e-5
 _REWRITES_PER_PUT = 64
-
-_log = logging.getLogger("hixl")
+_MAX_READERS, _BYTES_PER_READER = 4, 1 << 20  # a disk is faster with several reads in flight
 
 
 class Tiers:
-    def __init__(self, capacity_bytes: int, policy: str, folder: Path | None, disk_bytes: int):
-        self.on_changed: Callable[[bytes], None] = lambda _: None
-        self.segment = Segment.create(capacity_bytes, "pool")
-        self.memory = self.segment.view(capacity_bytes)
-        self.store = Store(capacity_bytes, policy, self._commit_pages, self._notify_changed)
-        self.disk = None if folder is None else Disk(folder, disk_bytes, self._notify_changed)
-        self._committed_bytes, self._has_warned = 0, False
-        self._counts: Counter[str] = Counter()
-        self._counts_lock = threading.Lock()
+    def __init__(
+        self,
+        capacity_bytes: int,
+        policy: str,
+        folder: Path | None,
+        disk_bytes: int,
+        tenants: Tenants,
+    ) -> None:
+        self.on_changed: list[Callable[[bytes], None]] = []  # told when a tier gains or loses a key
+        self.tenants, self.policy = tenants, policy
+        self.memory = (PrivateMemory if tenants.private else Memory)(
+            capacity_bytes, tenants.private
+        )
+        self.store = Store(
+            capacity_bytes,
+            policy,
+            self.memory.commit_pages,
+            self._notify_changed,
+            alignment=self.memory.alignment,
+            limits=tenants.limits(capacity_bytes),
+            with_disk=folder is not None,
+        )
+        self.disk = Disk(folder, disk_bytes, self._notify_changed, tenants) if folder else None
         self._tiers: list[Disk | Store] = [self.disk, self.store] if self.disk else [self.store]
         self._unwritten: set[bytes] = set()  # in memory, but writing them to the disk has failed
 
@@ -43,56 +49,73 @@ class Tiers:
     def is_empty(self) -> bool:
         return not any(tier.index.entries for tier in self._tiers)
 
-    def has(self, key: bytes) -> bool:
-        entry = self.store.index.entries.get(key)
-        if entry is None and self.disk is not None:
-            entry = self.disk.index.entries.get(key)
-        return self.store.is_visible(entry) if self.store.removals else entry is not None
+    def in_memory(self, keys: Sequence[bytes]) -> list[bool]:
+        return self._has(self.store.index, keys)
 
-    def count_leading(self, keys: Sequence[bytes]) -> int:
-        in_memory = takewhile(self.store.index.entries.__contains__, keys)
-        count = 0 if self.store.removals else sum(1 for _ in in_memory)
-        return count + sum(1 for _ in takewhile(self.has, keys[count:]))
+    def on_disk(self, keys: Sequence[bytes]) -> list[bool]:
+        return self._has(self.disk.index, keys) if self.disk else [False] * len(keys)
+
+    def has(self, keys: Sequence[bytes]) -> list[bool]:
+        found = self.in_memory(keys)
+        if self.disk is None or all(found):
+            return found
+        return list(map(max, found, self.on_disk(keys)))
 
     def keys(self) -> list[bytes]:
         """A key that is both in memory and on disk is listed twice."""
         return [key for tier in self._tiers for key in list(tier.index.entries)]
 
-    def pin(self, keys: Sequence[bytes], owner: str) -> Hold:
+    def keys_of(self, version: bytes) -> set[bytes]:
+        removal = Removal(versions=frozenset([version]))
+        return {
+            key for it in self._tiers for keys in _matching_keys(it.index, removal) for key in keys
+        }
+
+    def pin(self, keys: Sequence[bytes], owner: str, tenant: str) -> Hold:
         """Pin the values that are in memory. It does not wait for the disk."""
         if self.disk is not None:
             self.disk.touch(keys)
-        return self.store.hold(keys, owner, is_use=True)
+        return self.store.hold(keys, owner, True, tenant)
 
-    def load_from_disk(self, hold: Hold) -> None:
+    def lease(self, keys: Sequence[bytes], owner: str, tenant: str) -> tuple[Hold, set[bytes]]:
+        """Keep values from being evicted. Returns the hold, and the keys that it covers.
+
+        A value on the disk is pinned only there, so that a lease may be larger than the memory.
+        """
+        keys = [key for key, is_here in zip(keys, self.has(keys), strict=True) if is_here]
+        on_disk = self.disk.pin(keys) if self.disk else []
+        leased = {entry.key for entry in on_disk}
+        hold = self.store.hold([key for key in keys if key not in leased], owner, False, tenant)
+        self.store.commit(hold)  # it will get no drafts
         if self.disk is not None:
-            self.promote(hold, "disk_hits", self._read_from_disk)
+            hold.on_release.append(partial(self.disk.unpin, on_disk))
+        return hold, leased.union(entry.key for entry in hold.entries if entry)
 
-    def promote(self, hold: Hold, counter: str, fill: Callable[[Hold], None]) -> None:
-        """Bring the hold's missing values into memory from a slower tier.
+    def load_from_disk(self, hold: Hold) -> int:
+        return 0 if self.disk is None else self.promote(hold, self._read_from_disk)
+
+    def promote(self, hold: Hold, fill: Callable[[Hold], None]) -> int:
+        """Bring the hold's missing values into memory from a slower tier. Returns their number.
 
         `fill` reserves drafts for the missing keys, and discards those that it cannot fill.
         """
-        if hold.missing():
-            self.store.begin_filling(hold)
-            fill(hold)
-            self.count(**{counter: self.store.commit(hold)})
-
-    def growth_for(self, nbytes: int) -> int:
-        """Return about how many bytes of new pages it takes to store `nbytes` more."""
-        return min(self.store.used_bytes + nbytes, self.segment.nbytes) - self._committed_bytes
+        if not hold.missing():
+            return 0
+        self.store.begin_filling(hold)
+        fill(hold)
+        return self.store.commit(hold)
 
     def reserve(self, hold: Hold, wanted: Sequence[tuple[int, int, bytes]]) -> None:
-        """Like `Store.reserve`, but new pages are allocated before the store is locked."""
-        needed = sum(nbytes for _, nbytes, _ in wanted)
-        while self.growth_for(needed) > 0 and self._commit_pages(self._committed_bytes + 1):
-            pass
+        """Like `Store.reserve`, but new pages are allocated while the store is not locked."""
+        self.memory.grow_to(self.store.used_bytes + sum(nbytes for _, nbytes, _ in wanted))
         self.store.reserve(hold, wanted)
+        positions = [at for at, _, _ in wanted if at in hold.drafts]
+        if not self.memory.give_pages(hold.tenant, [hold.drafts[at] for at in positions]):
+            self.store.discard(hold, positions)
 
     def commit(self, hold: Hold) -> None:
         """Publish a put's drafts. With a disk, first write all the put's values to it."""
         is_written = self.disk is not None and self._write_to_disk(hold)
-        self.count(put_bytes=sum(draft.nbytes for draft in hold.drafts.values()))
         self.store.commit(hold)
         if is_written and self._unwritten:
             self._rewrite(_REWRITES_PER_PUT)
@@ -107,11 +130,8 @@ class Tiers:
         found: set[bytes] = set()
         try:
             for tier in self._tiers:
-                keys = _matching_keys(tier.index, removal)
-                for start in range(0, len(keys), _REMOVAL_BATCH):
-                    if start:
-                        time.sleep(_REMOVAL_PAUSE_S)  # so that other clients get the tier's lock
-                    found.update(tier.remove(keys[start : start + _REMOVAL_BATCH]))
+                for keys in _matching_keys(tier.index, removal):
+                    found.update(tier.remove(keys))
         finally:
             self.store.end_removal(removal)
         if self.disk is not None:
@@ -123,26 +143,31 @@ class Tiers:
             self._rewrite(len(self._unwritten))
             self.disk.close()
 
-    def view(self, entry: Entry) -> Array:
-        return self.memory[entry.offset : entry.offset + entry.nbytes]
-
-    def count(self, **amounts: int) -> None:
-        with self._counts_lock:
-            self._counts.update(amounts)
-
-    def counts(self) -> Counter[str]:
-        with self._counts_lock:
-            return self._counts.copy()
+    def _has(self, index: Index, keys: Sequence[bytes]) -> list[bool]:
+        if self.store.removals:
+            return list(map(bool, self.store.find(index, keys)))
+        return list(map(index.entries.__contains__, keys))
 
     def _read_from_disk(self, hold: Hold) -> None:
-        assert self.disk is not None
-        entries = self.disk.index.entries
+        disk = self.disk
+        assert disk is not None
+        entries = disk.index.entries
         stored = {at: entry for at in hold.missing() if (entry := entries.get(hold.keys[at]))}
         self.reserve(hold, [(at, entry.nbytes, entry.version) for at, entry in stored.items()])
-        drafts = hold.drafts.items()
-        self.store.discard(
-            hold, [at for at, to in drafts if not self.disk.read(stored[at], self.view(to))]
-        )
+        unread, filled = iter(list(hold.drafts.items())), set[int]()
+
+        def read() -> None:
+            filled.update(at for at, to in unread if disk.read(stored[at], self.memory.view(to)))
+
+        nbytes = sum(draft.nbytes for draft in hold.drafts.values())
+        num_readers = min(_MAX_READERS, len(hold.drafts), nbytes // _BYTES_PER_READER)
+        helpers = [Promise().run_in_thread(read, "hixl-disk") for _ in range(num_readers - 1)]
+        try:
+            read()
+        finally:
+            for helper in helpers:
+                join(helper)
+            self.store.discard(hold, hold.drafts.keys() - filled)
 
     def _write_to_disk(self, hold: Hold) -> bool:
         """Returns whether all the hold's values are on the disk now."""
@@ -152,7 +177,7 @@ class Tiers:
             for position, entry in reversed(list(enumerate(hold.entries)))
             if entry
             and (position in hold.drafts or entry.key not in self.disk.index.entries)
-            and not self.disk.write(entry, self.view(entry), hold.is_removed)
+            and not self.disk.write(entry, self.memory.view(entry), hold.is_removed)
         ]
         self.disk.touch(hold.keys)
         if failed and len(self._unwritten) > 2 * len(self.store.index.entries):
@@ -172,30 +197,20 @@ class Tiers:
                     self.store.release(hold)
 
     def _notify_changed(self, key: bytes) -> None:
-        self.on_changed(key)
-
-    def _commit_pages(self, stop: int) -> bool:
-        """Allocate pages as the pool fills. If the host lacks memory, the pool stays smaller.
-
-        It needs no lock, because allocating a page twice does no harm.
-        """
-        if stop <= (start := self._committed_bytes):
-            return True
-        stop = min(round_up(stop, GROWTH_BYTES), self.segment.nbytes)
-        with suppress(DeviceMemoryError):
-            if stop - start + _HOST_MARGIN_BYTES <= host.available_bytes():
-                self.segment.reserve(start, stop - start)
-                self._committed_bytes = max(self._committed_bytes, stop)
-                return True
-        if not self._has_warned:
-            self._has_warned = True
-            size = format_bytes(self._committed_bytes)
-            _log.warning("hixl: the host is short of memory, so the pool stops growing at %s", size)
-        return False
+        for observer in self.on_changed:
+            observer(key)
 
 
-def _matching_keys(index: Index, removal: Removal) -> list[bytes]:
-    if not removal.versions and not removal.is_everything:
-        return list(removal.keys)
-    entries = list(index.entries.values())
-    return [entry.key for entry in entries if removal.matches(entry.key, entry.version)]
+def _matching_keys(index: Index, removal: Removal) -> Iterator[list[bytes]]:
+    """Yield small batches, and pause between them, so that other clients get the GIL and locks."""
+    is_scan = bool(removal.versions) or removal.is_everything
+    candidates = list(index.entries if is_scan else removal.keys)
+    for start in range(0, len(candidates), _SCAN_BATCH):
+        keys = candidates[start : start + _SCAN_BATCH]
+        if is_scan:
+            entries = filter(None, map(index.entries.get, keys))
+            keys = [entry.key for entry in entries if removal.matches(entry.key, entry.version)]
+        for first in range(0, max(len(keys), 1), _REMOVAL_BATCH):
+            if start or first:
+                time.sleep(_REMOVAL_PAUSE_S)
+            yield keys[first : first + _REMOVAL_BATCH]

@@ -1,23 +1,24 @@
 """A batch of values in the caller's memory, and copies between that memory and the pool."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
-from hixl._native import copy_addresses, extents
+from hixl._native import extents
 from hixl.base.arrays import Array, as_array
 from hixl.errors import UsageError
 from kvpool.paged.cache import PagedCache, memory_of
-from kvpool.paged.memory import copy
-from kvpool.paged.reshard import packed
+from kvpool.paged.reshard import packed, plan
+
+Mover = Callable[[Array, Array, Array], None]  # `Connection.read` or `Connection.write`
 
 
 class Values(Protocol):
     sizes: Array
 
-    def copy(self, positions: Array, addresses: Array, into_pool: bool) -> None:
-        """Copy the values at `positions`, which ascend, to or from their pool `addresses`."""
+    def copy(self, positions: Array, offsets: Array, move: Mover) -> None:
+        """Copy the values at `positions` to or from their `offsets` in the pool."""
 
 
 class Extents:
@@ -25,30 +26,33 @@ class Extents:
 
     def __init__(self, addresses: Array, lengths: Array, counts: Sequence[int] | Array) -> None:
         self._addresses, self._lengths, self._counts = addresses, lengths, np.asarray(counts, int)
-        self._owners = np.repeat(np.arange(len(counts)), self._counts)
-        ends = np.concatenate([[0], np.cumsum(lengths)])
-        bounds = ends[np.concatenate([[0], np.cumsum(self._counts)])]
-        self.sizes = np.diff(bounds)
-        self._within = ends[:-1] - bounds[self._owners]
+        firsts = np.concatenate([[0], np.cumsum(self._counts)])  # each value's first piece
+        self._starts = np.concatenate([[0], np.cumsum(lengths)])  # of the pieces, if all are joined
+        self._firsts, self.sizes = firsts[:-1], np.diff(self._starts[firsts])
+        self._has_one_piece_each = len(lengths) == len(self._counts) and bool(self._counts.all())
 
     def subset(self, positions: Array) -> "Extents":
-        is_kept = np.isin(self._owners, positions)
-        return Extents(self._addresses[is_kept], self._lengths[is_kept], self._counts[positions])
+        pieces, _ = self._pieces_of(positions)
+        return Extents(self._addresses[pieces], self._lengths[pieces], self._counts[positions])
 
-    def cut_to(self, sizes: Array) -> "Extents":
-        lengths = np.clip(sizes[self._owners] - self._within, 0, self._lengths)
-        return Extents(self._addresses, lengths, self._counts)
+    def copy(
+        self, positions: Array, offsets: Array, move: Mover, sizes: Array | None = None
+    ) -> None:
+        """With `sizes`, only so many bytes of each value are copied."""
+        pieces, within = self._pieces_of(positions)
+        counts, lengths = self._counts[positions], self._lengths[pieces]
+        if sizes is not None:
+            lengths = np.clip(np.repeat(sizes, counts) - within, 0, lengths)
+        move(self._addresses[pieces], np.repeat(offsets, counts) + within, lengths)
 
-    def copy(self, positions: Array, addresses: Array, into_pool: bool) -> None:
-        starts = np.zeros(len(self.sizes), np.int64)
-        starts[positions] = addresses
-        chosen = np.flatnonzero(starts[self._owners])
-        in_pool, in_caller = (
-            starts[self._owners[chosen]] + self._within[chosen],
-            self._addresses[chosen],
-        )
-        targets, sources = (in_pool, in_caller) if into_pool else (in_caller, in_pool)
-        copy_addresses(targets, sources, self._lengths[chosen])
+    def _pieces_of(self, positions: Array) -> tuple[Array, Array | int]:
+        """Return the indices of the values' pieces, and where each begins in its value."""
+        if self._has_one_piece_each:
+            return positions, 0
+        counts = self._counts[positions]
+        firsts = np.repeat(self._firsts[positions], counts)
+        pieces = firsts + np.arange(len(firsts)) - np.repeat(np.cumsum(counts) - counts, counts)
+        return pieces, self._starts[pieces] - self._starts[firsts]
 
 
 class Arrays(Extents):
@@ -77,18 +81,26 @@ class Blocks:
     def __init__(self, cache: PagedCache, blocks: Sequence[int], are_targets: bool) -> None:
         if not isinstance(cache, PagedCache):
             raise UsageError(f"expected a kvpool.PagedCache, not {type(cache).__name__}")
-        memory = memory_of(cache)
+        self._cache, memory = cache, memory_of(cache)  # a background call keeps the cache alive
         self._side = memory.side(blocks, 0, is_absolute=True)
         if are_targets:
             memory.allocator.check_distinct(blocks)
         self.sizes = np.full(len(blocks), cache.spec.block_bytes)
 
-    def copy(self, positions: Array, addresses: Array, into_pool: bool) -> None:
+    def copy(self, positions: Array, offsets: Array, move: Mover) -> None:
         spec = self._side.spec
-        in_pool = packed(spec, addresses)
         in_caller = self._side._replace(blocks=self._side.blocks[positions])
-        target, source = (in_pool, in_caller) if into_pool else (in_caller, in_pool)
-        copy(target, source, range(len(positions) * spec.block_size), spec.heads)
+        tokens, layers = range(len(positions) * spec.block_size), range(spec.num_layers)
+        for each in plan(in_caller, packed(spec, offsets), tokens, spec.heads, layers):
+            move(each.here.ravel(), each.there.ravel(), np.tile(each.nbytes, len(each.here)))
+
+
+def as_values(values: Any, num_keys: int, are_targets: bool) -> Values:
+    """Accept what `Client.put` and `Client.get` do, and this module's own classes."""
+    batch = values if isinstance(values, Extents | Blocks) else Arrays(values, are_targets)
+    if num_keys != len(batch.sizes):
+        raise UsageError(f"there are {num_keys} keys, but {len(batch.sizes)} values")
+    return batch
 
 
 def _as_piece(value: Any, is_target: bool) -> Array:

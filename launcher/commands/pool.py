@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 import kvpool
-from hixl.base.units import format_bytes
+from hixl.base.units import format_bytes, parse_bytes
 from hixl.errors import UsageError
 from kvpool.pool.policy import POLICIES
 from kvpool.pool.replay import Replayed, read_trace, replay
@@ -20,6 +21,9 @@ from launcher.commands.shared import BYTES, exit_cleanly_on_sigterm, json_option
 from launcher.output import announce
 
 DEFAULT_ADDRESS = "default"
+
+_SWITCH_INTERVAL_S = 0.0002  # how long a lookup may wait for a thread that has the GIL
+_TENANT_FIELDS = {"quota": "quota_bytes", "share": "share_bytes", "address": "address"}
 
 _policy = click.option(
     "--policy", type=click.Choice(list(POLICIES)), default="adaptive", help="The eviction policy."
@@ -36,9 +40,30 @@ def pool() -> None:
     """
 
 
+def _parse_tenants(_: object, __: object, texts: tuple[str, ...]) -> dict[str, kvpool.Tenant]:
+    tenants = {}
+    for name, *parts in (text.split(",") for text in texts):
+        settings: dict[str, Any] = {"users": []}
+        for field, _, value in (part.partition("=") for part in parts):
+            if field == "user":
+                settings["users"].append(value)
+            elif field in _TENANT_FIELDS:
+                settings[_TENANT_FIELDS[field]] = (
+                    value if field == "address" else parse_bytes(value)
+                )
+            else:
+                raise click.BadParameter(f"{field!r} is not quota, share, address or user")
+        if name in tenants or "=" in name:
+            raise click.BadParameter(f"each must begin with a name of its own, unlike {name!r}")
+        tenants[name] = kvpool.Tenant(**settings)
+    return tenants
+
+
 @pool.command()
 @click.option(
-    "--address", default=DEFAULT_ADDRESS, help="The name that clients on this host connect to."
+    "--address",
+    default=DEFAULT_ADDRESS,
+    help="The name, or the socket path, that clients on this host connect to.",
 )
 @click.option(
     "--capacity",
@@ -47,13 +72,14 @@ def pool() -> None:
     default="1G",
     help="Size of the pool in shared memory.",
 )
+@click.option("--preallocate", is_flag=True, help="Take all the memory at the start.")
 @_policy
 @click.option("--disk", metavar="FOLDER", help="Also store every value in this folder.")
 @click.option("--disk-size", "disk_bytes", type=BYTES, help="Size limit of the --disk folder.")
 @click.option(
     "--listen",
     metavar="HOST:PORT",
-    help="Share values with the pools of other hosts, at this address.",
+    help="Share values with the pools and clients of other hosts, at this address.",
 )
 @click.option(
     "--directory",
@@ -63,24 +89,61 @@ def pool() -> None:
     "redis:// URL.  [default: this pool keeps the directory]",
 )
 @click.option("--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics at this address.")
-def serve(**options: Any) -> None:
+@click.option(
+    "--replicas", type=int, default=1, help="How many hosts' pools store each value by default."
+)
+@click.option(
+    "--user",
+    "users",
+    multiple=True,
+    help="Another user who may connect to the --address path, as any tenant. May be repeated.",
+)
+@click.option(
+    "--tenant",
+    "tenants",
+    multiple=True,
+    callback=_parse_tenants,
+    metavar="NAME,SETTINGS",
+    help="A tenant, with any of quota=SIZE, share=SIZE, address=PATH and user=USER, separated by "
+    "commas. May be repeated.",
+)
+@click.option("--events", metavar="[HOST:]PORT", help="Publish KV events in vLLM's format here.")
+@click.option("--events-replay", metavar="[HOST:]PORT", help="Send earlier events on request here.")
+@click.option(
+    "--drain-timeout",
+    "drain_timeout_s",
+    type=click.FloatRange(0, 86400, min_open=True),
+    default=30,
+    metavar="SECONDS",
+    help="How long running calls and leases may go on after SIGTERM.",
+)
+def serve(drain_timeout_s: float, **options: Any) -> None:
     """Run a pool until stopped.
+
+    The first SIGTERM lets running calls and leases end. A second one stops the pool at once.
 
     \b
     Examples:
       hixl pool serve --capacity 8G --disk /var/cache/kv --disk-size 100G
       hixl pool serve --listen host-b:7000 --directory host-a:7000
+      hixl pool serve --address /run/hixl/pool.sock --tenant chat,share=512M
     """
     exit_cleanly_on_sigterm()
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
     with kvpool.Pool(**options) as running:
         stats = running.stats()
         disk = f", {stats['disk_values']} values on disk" if options["disk"] else ""
         hosts = f", for other hosts at {running.network_address}" if options["listen"] else ""
         metrics = f"\nmetrics at {running.metrics_url}" if running.metrics_url else ""
         size = format_bytes(stats["capacity_bytes"])
-        announce(f"pool at {running.address!r}: {size}{disk}{hosts}{metrics}")
-        while True:
-            signal.pause()
+        events = "".join(f"\nevents at {url}" for url in running.events_urls)
+        try:
+            announce(f"pool at {running.address!r}: {size}{disk}{hosts}{metrics}{events}")
+            while True:
+                signal.pause()
+        except SystemExit:
+            if not running.drain(drain_timeout_s):
+                announce(f"calls or leases were still running after {drain_timeout_s:g} s")
 
 
 @pool.command()
@@ -89,7 +152,7 @@ def serve(**options: Any) -> None:
 def stats(address: str, as_json: bool) -> None:
     """Show a running pool's memory use, hits and pinned values.
 
-    ADDRESS is the --address of `hixl pool serve`, and is `default` if omitted.
+    ADDRESS is the --address or --listen of `hixl pool serve`, and is `default` if omitted.
 
     \b
     Example:
@@ -98,15 +161,20 @@ def stats(address: str, as_json: bool) -> None:
     found = kvpool.connect(address, timeout_s=10).stats()
     if as_json:
         return click.echo(json.dumps(found))
-    holders, asked = found.pop("holders"), found["hits"] + found["misses"]
+    holders, tenants = found.pop("holders"), found.pop("tenants")
+    asked = found["hits"] + found["misses"]
     for name, value in found.items():
         shown = format_bytes(value) if name.endswith("_bytes") else value
         label = name.removesuffix("_bytes").removeprefix("num_").replace("_", " ")
         click.echo(
-            f"{label:16}{shown}" + (f" ({value / asked:.1%})" if name == "hits" and asked else "")
+            f"{label:20}{shown}" + (f" ({value / asked:.1%})" if name == "hits" and asked else "")
         )
     for owner, nbytes in holders.items():
-        click.echo(f"{'held by':16}{owner!r}: {format_bytes(nbytes)}")
+        click.echo(f"{'held by':20}{owner!r}: {format_bytes(nbytes)}")
+    for name, its in tenants.items() if tenants.keys() - {""} else ():
+        sizes = (f"{x} {format_bytes(its[f'{x}_bytes'])}" for x in ("used", "share", "quota"))
+        counts = (f"{x} {its[x]}" for x in ("hits", "misses", "evictions"))
+        click.echo(f"{'tenant':20}{name!r}: {', '.join([*sizes, *counts])}")
     return None
 
 

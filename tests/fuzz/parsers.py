@@ -48,8 +48,10 @@ from kvpool.paged.cache import memory_of
 from kvpool.paged.reshard import plan
 from kvpool.paged.spec import check_compatible
 from kvpool.pool import messages as pool_messages
+from kvpool.pool.addresses import socket_name
 from kvpool.pool.disk import Disk
 from kvpool.pool.index import Entry
+from kvpool.pool.pins import PinKind
 from kvpool.pool.replay import read_trace, replay
 from kvpool.serving import Cluster
 from kvpool.serving.text import Bytes
@@ -129,7 +131,7 @@ def pool_requests(folder):
 
     def read(data):
         with _no_handler_bug():
-            client = rpc.BlockingConnection(kinds.socket_name(pool.address), "the pool", 60)
+            client = rpc.BlockingConnection(socket_name(pool.address), "the pool", 60)
             client.call(kinds.Contains(b""), 60)
             client.notify(reserve(1))
             client._socket.send(data[: 100 * KiB], ())
@@ -139,13 +141,15 @@ def pool_requests(folder):
             eventually(lambda: not pool._parts[0].store._holds)
         store = pool._parts[0].store
         sizes = [max(entry.nbytes, 1) for entry in store.index.entries.values()]
-        assert store.index.pinned_bytes == 0
+        pinned = {entry for kind in PinKind for entry in store.with_pin(kind)}
+        assert store.index.pinned_bytes == sum(entry.nbytes for entry in pinned)
         assert store.used_bytes == sum(-(-size // 64) * 64 for size in sizes)
 
     frames = _frames(
         *(kind(keys) for kind in (kinds.Lookup, kinds.Contains, kinds.Remove)),
         *(kinds.Pin(2, keys), reserve(2), kinds.Commit(1), kinds.Release(1)),
-        kinds.Invalidate(bytes(8)),
+        *(kinds.Invalidate(bytes(8), True), kinds.LeasePrefix(2, keys, 1.0), kinds.Touch(keys)),
+        *(kinds.Describe(1, 0, 7, None, bytes(8), None), kinds.SetPins(keys, False)),
     )
     frames += [encode((kind, 1, ("UsageError", ""))) for kind in ("cancel", "error", "close")]
     with kvpool.Pool(4 * KiB) as pool:

@@ -50,7 +50,7 @@ def test_a_restarted_directory_fills_again_by_itself(local, start_remote, direct
     put(other, KEYS[:3])
     eventually(lambda: local.lookup(KEYS) == 3)
     directory.kill()
-    assert get(local, KEYS) == [False] * 6 and put(other, KEYS[3:]) == [True] * 3
+    assert not any(get(local, KEYS[3:])) and put(other, KEYS[3:]) == [True] * 3
     directory.start()
     eventually(lambda: local.lookup(KEYS) == 6)
     assert get(local, KEYS) == [True] * 6

@@ -20,6 +20,7 @@ from hixl import rpc
 from hixl.base.units import KiB, MiB
 from kvpool import Pool, connect, prefix_keys
 from kvpool.pool import messages
+from kvpool.pool.addresses import socket_name
 from tests.kvpool.kv import SPEC, dense_kv, load, scattered, store
 from tests.support import caught, eventually
 
@@ -246,14 +247,14 @@ def test_the_pool_disconnects_a_client_after_an_invalid_frame_and_keeps_serving(
     pool, client, frame
 ):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as raw:
-        raw.connect(messages.socket_name(pool.address))
+        raw.connect(socket_name(pool.address))
         raw.send(frame)
         assert raw.recv(100) == b""
     assert put(client, ["a"]) == [True]
 
 
 def test_an_invalid_request_is_refused(pool):
-    raw = rpc.BlockingConnection(messages.socket_name(pool.address), "the pool", 10)
+    raw = rpc.BlockingConnection(socket_name(pool.address), "the pool", 10)
     raw.call(messages.Pin(1, bytes(16)), 10)
     for request in (
         messages.Pin(2, b"odd"),
