@@ -4,7 +4,7 @@ import importlib
 import sys
 from collections.abc import Callable
 from functools import cache, lru_cache, wraps
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -88,6 +88,16 @@ def portable_name(dtype: DType) -> str:
     return dtype.name if dtype.isbuiltin == 2 else dtype.str
 
 
+class DeviceViews(NamedTuple):
+    """How to view a simulated device's tensor as a CPU tensor, and the reverse."""
+
+    as_cpu: Callable[[Any], Any]
+    as_device: Callable[[Any, int], Any]
+
+
+simulated_devices: dict[str, DeviceViews] = {}  # by PyTorch's name for the device, such as "npu"
+
+
 def as_array(value: Any) -> Array:
     """View the memory of an array, a CPU tensor, or anything with DLPack or a buffer."""
     if type(value) is np.ndarray:
@@ -114,7 +124,11 @@ def as_array(value: Any) -> Array:
 
 def like(model: Any, array: Array) -> Any:
     """Return `array` as a tensor if `model` is a tensor, and otherwise unchanged."""
-    return to_tensor(array) if is_tensor(model) else array
+    if not is_tensor(model):
+        return array
+    if not model.is_cpu and (views := simulated_devices.get(model.device.type)):
+        return views.as_device(to_tensor(array), model.device.index)
+    return to_tensor(array)
 
 
 def to_tensor(array: Array) -> Any:
@@ -227,6 +241,8 @@ def _from_tensor(tensor: Any) -> Array:
         return _from_traced_tensor(tensor)
     if type(tensor) is not torch.Tensor and hasattr(tensor, "trigger_wait"):
         tensor = tensor.trigger_wait()  # the result of a functional collective
+    if not tensor.is_cpu and (views := simulated_devices.get(tensor.device.type)):
+        tensor = views.as_cpu(tensor)
     is_plain = tensor.is_cpu and tensor.layout is torch.strided
     if is_plain:
         _check_memory(tensor)

@@ -1,4 +1,4 @@
-"""How operators run on NPU tensors, where it is not simply their CPU kernel. Also autocast's lists."""
+"""The operators that do not simply run their CPU kernel, and the lists for autocast."""
 
 from typing import Any
 

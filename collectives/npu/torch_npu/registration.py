@@ -7,6 +7,8 @@ import torch
 from collectives.npu.torch_npu import npu
 from collectives.npu.torch_npu.dispatch import register_kernels
 from collectives.npu.torch_npu.runtime import host, native
+from collectives.npu.torch_npu.views import as_cpu, as_npu
+from hixl.base.arrays import DeviceViews, simulated_devices
 
 
 def register_device() -> None:
@@ -18,5 +20,6 @@ def register_device() -> None:
     for submodule in "amp", "memory", "random", "streams":
         sys.modules[f"torch.npu.{submodule}"] = getattr(npu, submodule)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    simulated_devices["npu"] = DeviceViews(as_cpu, as_npu)
     # A device's own thread for backward passes would start a second set of OpenMP threads.
     torch.autograd.set_multithreading_enabled(False)

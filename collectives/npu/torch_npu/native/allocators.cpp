@@ -97,7 +97,8 @@ c10::DataPtr allocate_on(c10::Device device, size_t nbytes) {
 void resize_storage(const c10::Storage& storage, size_t nbytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   c10::DataPtr data = allocate_on(storage.device(), nbytes);
-  if (size_t kept = std::min(nbytes, storage.nbytes())) std::memcpy(data.get(), storage.data(), kept);
+  if (size_t kept = std::min(nbytes, storage.nbytes()))
+    std::memcpy(data.get(), storage.data(), kept);
   storage.set_data_ptr_noswap(std::move(data));
   storage.set_nbytes(nbytes);
 }

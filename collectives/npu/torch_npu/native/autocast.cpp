@@ -49,7 +49,8 @@ void register_autocast(const std::vector<std::string>& lower, const std::vector<
   torch::Library& aten = new_library("aten", kAutocast);
   for (const auto& name : lower) aten.impl(name.c_str(), boxed<cast_and_run<Precision::kLower>>());
   for (const auto& name : full) aten.impl(name.c_str(), boxed<cast_and_run<Precision::kFull>>());
-  for (const auto& name : widest) aten.impl(name.c_str(), boxed<cast_and_run<Precision::kWidest>>());
+  for (const auto& name : widest)
+    aten.impl(name.c_str(), boxed<cast_and_run<Precision::kWidest>>());
 }
 
 }  // namespace npu

@@ -62,7 +62,8 @@ void* BlockCache::allocate(c10::DeviceIndex device, size_t nbytes) {
   if (std::lock_guard lock(mutex_); void* address = take(wanted)) return address;
 
   std::string why_not;
-  if (void* address = take_from_new_chunk(wanted, chunk_bytes_for(rounded), why_not)) return address;
+  if (void* address = take_from_new_chunk(wanted, chunk_bytes_for(rounded), why_not))
+    return address;
   empty();
   void* address = take_from_new_chunk(wanted, rounded, why_not);
 

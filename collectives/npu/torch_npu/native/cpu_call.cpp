@@ -96,7 +96,8 @@ class CpuCall {
     } else if (has_tensors(value)) {
       value = map_list(value, twin);
     } else if (value.isStorage()) {
-      if (value.toStorage().device() != device_) refuse_device(value.toStorage().device(), parameter);
+      if (value.toStorage().device() != device_)
+        refuse_device(value.toStorage().device(), parameter);
       value = twin_of(value.toStorage());
     } else if (value.isDevice() && value.toDevice().type() == kNpu) {
       value = c10::Device(c10::kCPU);

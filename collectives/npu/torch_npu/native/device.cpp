@@ -1,7 +1,7 @@
 // PyTorch's interfaces to an accelerator: the guard (devices, streams, events), generators, hooks.
 //
-// An operator has finished when its call returns. So a stream is only a number, and an event is only
-// the time at which it was recorded.
+// An operator has finished when its call returns. So a stream is only a number, and an event is
+// only the time at which it was recorded.
 #include "device.hpp"
 
 #include <ATen/CPUGeneratorImpl.h>

@@ -64,9 +64,8 @@ PYBIND11_MODULE(hixl_npu, module) {
   module.def("register_operators", &npu::register_operators);
   module.def("register_autocast", &npu::register_autocast);
   module.def("set_device_count", &npu::set_device_count);
-  module.def("default_generator", [](c10::DeviceIndex index) -> at::Generator {
-    return npu::default_generator(index);
-  });
+  module.def("default_generator",
+             [](c10::DeviceIndex index) -> at::Generator { return npu::default_generator(index); });
   module.def("as_cpu", [](const at::Tensor& tensor) { return npu::view_on(tensor, c10::kCPU); });
   module.def("as_npu", [](const at::Tensor& tensor, c10::DeviceIndex index) {
     return npu::view_on(tensor, npu::resolve_device(index));

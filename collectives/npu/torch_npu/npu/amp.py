@@ -21,7 +21,7 @@ class autocast(torch.amp.autocast):
 
 
 class GradScaler(torch.amp.GradScaler):
-    """With `dynamic=False` the scale stays at `init_scale`. Steps that overflow are still skipped."""
+    """With `dynamic=False` the scale never changes. A step that overflows is still skipped."""
 
     def __init__(
         self,

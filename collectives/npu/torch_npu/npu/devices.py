@@ -1,10 +1,11 @@
 """The devices that a process sees. All of them allocate from its one hixl device."""
 
+import operator
 import os
 import re
 import uuid
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -12,7 +13,7 @@ from collectives.npu.torch_npu.runtime import host, native
 from hixl.base.settings import Settings
 from hixl.errors import UsageError
 
-DeviceLike = int | str | torch.device | None
+DeviceLike: TypeAlias = int | str | torch.device | None
 
 _NAME = "Ascend910B (simulated)"
 _DEVICES_PER_SERVER = 8
@@ -72,18 +73,19 @@ def current_device() -> int:
 
 def index_of(device: DeviceLike, optional: bool = True) -> int:
     """The index of a valid device. None and `"npu"` stand for the current one."""
+    index: Any = device
     if isinstance(device, str | torch.device):
         if (named := torch.device(device)).type != "npu":
             raise ValueError(f"Expected a npu device, but got: {device}")
-        device = named.index
-    if device is None:
+        index = named.index
+    if index is None:
         return current_device()
-    if not 0 <= device < (count := device_count()):
+    if not 0 <= index < (count := device_count()):
         raise RuntimeError(
-            f"invalid device npu:{device}: this process sees {count} NPUs "
+            f"invalid device npu:{index}: this process sees {count} NPUs "
             "(ASCEND_RT_VISIBLE_DEVICES sets that)"
         )
-    return device
+    return operator.index(index)
 
 
 def set_device(device: DeviceLike) -> None:

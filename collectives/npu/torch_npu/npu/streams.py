@@ -1,5 +1,6 @@
 """Streams and events. An operator has finished when its call returns, so neither ever waits."""
 
+import time
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
@@ -34,13 +35,28 @@ class Stream(torch.Stream):
 
 
 class Event(torch.Event):
+    _recorded_at_s: float | None = None
+
     def __new__(
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
     ) -> Self:
         devices.init()
-        event: Self = super().__new__(cls, "npu", enable_timing=enable_timing)
-        event._is_interprocess = interprocess
+        event: Self = super().__new__(cls, "npu")
+        event._is_timed, event._is_interprocess = enable_timing, interprocess
         return event
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        super().record(stream)
+        self._recorded_at_s = time.perf_counter()
+
+    def elapsed_time(self, end_event: Self) -> float:
+        """In milliseconds. `torch.Event` has this method too, but refuses a subclass."""
+        return 1000 * (end_event._time_s() - self._time_s())
+
+    def _time_s(self) -> float:
+        if not self._is_timed or self._recorded_at_s is None:
+            raise RuntimeError("both events must have enable_timing=True, and be recorded")
+        return self._recorded_at_s
 
     def ipc_handle(self) -> bytes:
         """A handle for another process. It needs no state: the event is always complete."""
