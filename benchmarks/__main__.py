@@ -27,6 +27,7 @@ from benchmarks import (
     speed,
     stores,
     streams,
+    torch_accuracy,
     tracing,
     transfers,
     weights,
@@ -135,6 +136,10 @@ def run_accuracy(_, targets):
     return (report.accuracy(accuracy.measure(), targets),)
 
 
+def run_torch_accuracy(_, targets):
+    return machine("torch"), *torch_accuracy.report(torch_accuracy.measure(), targets)
+
+
 def run_pytorch(repeats, targets):
     return machine("torch", "transformers"), report.pytorch(pytorch.measure(repeats), targets)
 
@@ -153,6 +158,7 @@ PARTS = {
     "pool": run_pool,
     "tracing": run_tracing,
     "accuracy": run_accuracy,
+    "torch-accuracy": run_torch_accuracy,
     "pytorch": run_pytorch,
     "cluster": run_cluster,
 }

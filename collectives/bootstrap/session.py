@@ -28,6 +28,7 @@ from hixl._native import CHECK_INTERVAL_S
 from hixl.base.clock import running_s
 from hixl.base.work import join
 from hixl.errors import HixlError, PeerLostError, UsageError, WaitTimeoutError
+from hixl.trace.recorder import current_recorder
 from hixl.transport.network import Network, linger_s_for
 
 _WITHDRAW_TIMEOUT_S = 2.0
@@ -162,3 +163,5 @@ class Session:
 
     def _on_lost(self, coordinator: rpc.Connection, lost: Lost) -> None:
         self.lost[lost.party] = lost
+        if len(self.lost) == 1 and self.party >= 0:
+            current_recorder().ask_for_dump()  # if this rank hangs, torchrun will soon kill it

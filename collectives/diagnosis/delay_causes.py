@@ -13,6 +13,7 @@ from collectives.diagnosis.samples import (
     behind_the_gil,
     count_activities,
     describe_other_threads,
+    function_of,
     main_samples,
     most_common,
 )
@@ -28,6 +29,9 @@ _MIN_SAMPLES = 4
 _MIN_SHARE = 0.4  # of the extra time, that a cause must explain
 _MIN_IO_SHARE = 0.2  # lower, since each request also takes CPU time and a wait for a core
 _MIN_CPU_RATIO = 2  # to a healthy rank: with this much more work, waits for a core follow from it
+# A core is up to about twice as slow while its other hardware thread is busy, or its clock is
+# lowered. On a shared host, that comes and goes within seconds.
+_MAX_CORE_RATIO, _MAX_SLOW_CORE_S = 2, 10
 _MINOR_FAULT_S, _MAJOR_FAULT_S = 2e-6, 30e-6  # about the CPU time that a page fault takes
 
 
@@ -104,17 +108,24 @@ class _Comparison:
 
 
 def with_causes(findings: list[Finding], timeline: Timeline) -> list[Finding]:
-    """Set `cause` where the samples show it. Only hixl's own dumps have samples."""
+    """Set `cause` where the samples show it, and drop the findings that are then no faults.
+
+    Only hixl's own dumps have samples.
+    """
     if not any(len(dump.samples) for dump in timeline.dumps.values()):
         return findings
     slow = {each.rank for each in findings if each.kind == "slow_rank"}
-    return [
+    explained = [
         _explain(each, timeline, slow) if each.kind in _KINDS and at < _MAX_FINDINGS else each
         for at, each in enumerate(findings)
     ]
+    findings = [each for each in explained if each is not None]
+    # A rank without a core is also slow to copy its messages.
+    starved = {each.rank for each in findings if each.cause in ("cpu_contention", "throttling")}
+    return [x for x in findings if x.kind != "slow_link" or starved.isdisjoint([x.src, x.dst])]
 
 
-def _explain(finding: Finding, timeline: Timeline, slow: set[int | None]) -> Finding:
+def _explain(finding: Finding, timeline: Timeline, slow: set[int | None]) -> Finding | None:
     comparison = _compare(finding, timeline, slow)
     if sum(len(each.own) for each in comparison.late) < _MIN_SAMPLES:
         return finding
@@ -132,6 +143,13 @@ def _explain(finding: Finding, timeline: Timeline, slow: set[int | None]) -> Fin
         evidence.append(f"rank {waiter.dump.process.rank} waits mostly in {site}")
     if (activity := _find_activity(comparison, mine, usual)) is None:
         return replace(finding, evidence=(*finding.evidence, *evidence))
+    if _may_be_a_slow_core(finding, comparison, activity, mine.cpu_s / max(usual.cpu_s, 1e-9)):
+        timeline.notes.append(
+            f"rank {finding.rank} was briefly slower at the same computation as other ranks, which "
+            f"cost {seconds(finding.lost_s or 0)}; a core's speed varies that much, so this is a "
+            f"finding only if it lasts {_MAX_SLOW_CORE_S} s"
+        )
+        return None
 
     if stack := describe_stack(activity.stack):
         evidence.append(f"the extra time is spent in {stack}")
@@ -145,6 +163,21 @@ def _explain(finding: Finding, timeline: Timeline, slow: set[int | None]) -> Fin
         cause=activity.cause,
         next_step=finding.next_step if activity.cause == "computing" else None,
         evidence=(*finding.evidence, *evidence),
+    )
+
+
+def _may_be_a_slow_core(
+    finding: Finding, comparison: _Comparison, activity: Activity, cpu_ratio: float
+) -> bool:
+    """Check whether a rank only ran the same code as the others somewhat slower, and not long."""
+    if finding.kind != "slow_rank" or activity.cause != "computing" or cpu_ratio >= _MAX_CORE_RATIO:
+        return False
+    if (finding.lost_s or 0) >= _MAX_SLOW_CORE_S * (finding.lost_share or 0):
+        return False
+    return any(
+        function_of(each) == function_of(activity)
+        for healthy in comparison.healthy
+        for each in count_activities(healthy.dump, main_samples(healthy.dump))
     )
 
 

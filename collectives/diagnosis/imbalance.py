@@ -98,13 +98,19 @@ def find_variation(replay: Replay, typical: Typical, own_s: Array) -> Iterator[F
     yield from _find_pauses(replay, typical, own_s, pauses_s)
 
     own_s, work_s = own_s - pauses_s, work_s - extra_s * is_pause
-    deviation_s *= deviation_s >= _MIN_DEVIATION_S
-    deviations = replay.sum_by_rank(deviation_s) / replay.sum_by_rank(work_s).clip(1e-9)
-    if (is_uneven := deviations >= _MIN_DEVIATION).sum() < max(2, len(is_uneven) / 2):
+    if not _variation(replay, work_s, deviation_s).any():  # saves the next two sorts
         return
-    excess_s = (work_s - typical.types.mean(work_s)) * (deviation_s > 0)
+    # A core whose speed changes now and then deviates too, but little from one step to the next.
+    deviation_s = np.minimum(deviation_s, series.median(series.change(work_s)) / np.sqrt(2))
+    deviations = _variation(replay, work_s, deviation_s)
+    if not (is_uneven := deviations > 0).any():
+        return
+    # On a busy host, more work also means more waiting for a core.
+    stretch = (replay.sum_by_rank(own_s) / replay.sum_by_rank(work_s).clip(1e-9))[replay.rows]
+    excess_s = (work_s - typical.types.mean(work_s)) * stretch * (deviation_s >= _MIN_DEVIATION_S)
+    excess_s = np.minimum(excess_s, own_s)
     before_s, after_s = (replay.run(x, replay.transfer_s) for x in (own_s, own_s - excess_s))
-    if before_s >= _MIN_GAIN * after_s:
+    if replay.recorded_s >= _MIN_GAIN * (replay.recorded_s - before_s + after_s):
         ranks = _ranks(replay, is_uneven)
         what = (
             f"the work of {name_ranks(ranks)} is uneven: it varies by about "
@@ -114,6 +120,14 @@ def find_variation(replay: Replay, typical: Typical, own_s: Array) -> Iterator[F
         evidence = ("the ranks' work varies at different times, as with sequences of mixed length",)
         finding = _finding(replay, "uneven_work", what, evidence, before_s - after_s, ranks)
         yield Fault(finding, excess_s)
+
+
+def _variation(replay: Replay, work_s: Array, deviation_s: Array) -> Array:
+    """Return the share by which each rank's work varies. It is 0 if too little, or too few, do."""
+    total_s = replay.sum_by_rank(deviation_s * (deviation_s >= _MIN_DEVIATION_S))
+    shares = total_s / replay.sum_by_rank(work_s).clip(1e-9)
+    is_uneven = shares >= _MIN_DEVIATION
+    return shares * is_uneven * (is_uneven.sum() >= max(2, len(shares) / 2))
 
 
 def _find_pauses(

@@ -58,9 +58,14 @@ def count_activities(dump: Dump, samples: Array) -> Counter[Activity]:
     return found
 
 
+def function_of(activity: Activity) -> list[tuple[str, str]]:
+    """Return the name and file of the program's innermost function, if the stack has one."""
+    return [frame[:2] for frame in program_frames(activity.stack)[:1]]
+
+
 def most_common(activities: Counter[Activity]) -> Activity:
     """Choose a cause, then a function of the program, and then a stack in that function."""
-    for key in (lambda x: x.cause, lambda x: [frame[:2] for frame in program_frames(x.stack)[:1]]):
+    for key in (lambda x: x.cause, function_of):
         totals: Counter[str] = Counter()
         for each, number in activities.items():
             totals[str(key(each))] += number

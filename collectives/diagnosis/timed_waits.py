@@ -68,7 +68,8 @@ class _Search:
 
     def _is_too_long(self, call: Call) -> bool:
         if call.record["status"] != Status.OPEN:
-            exited_normally = call.dump.exit_reason.endswith(("status 0", "exited"))
+            has_exited = call.dump.exit_reason.endswith(("status 0", "exited"))
+            exited_normally = has_exited and call.dump.exception is None
             # A short timeout in a process that then exited normally was only a poll.
             return not (call.collective_id is None and exited_normally and call.waited_s < _LONG_S)
         trace = self._timeline.traces[call.rank]

@@ -27,6 +27,12 @@ class Classes:
         """For each operation, return the mean of `values` over its class."""
         return (np.bincount(self._numbers, values) / self._counts).astype(np.float32)[self._numbers]
 
+    def change(self, values: Array) -> Array:
+        """For each operation, return how much `values` differs from the previous of its class."""
+        order, changes = np.argsort(self._numbers, kind="stable"), np.empty_like(values)
+        changes[order] = np.abs(np.diff(values[order], prepend=0))
+        return changes
+
     def median(self, values: Array) -> Array:
         """Like `mean`, but the lower median. Negative values count as 0."""
         # Floats that are not negative sort like their bits, so one sort orders all classes.

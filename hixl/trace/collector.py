@@ -21,6 +21,7 @@ from hixl.transport import unix
 
 _CONNECT_TIMEOUT_S = 10.0
 _DUMP_DELAY_S = 0.3  # a failure reaches all ranks within this, so they share one round of dumps
+_OWN_DUMP_DELAY_S = 0.02  # without a launcher, which would keep the ring of a killed process
 
 _log = logging.getLogger("hixl")
 
@@ -68,7 +69,8 @@ class Collector:
         self._ranks: set[int] = set()
         self._has_warned = False
         self._readers: dict[rpc.Connection, RingReader] = {}
-        self._period_s, self._dump_delay_s = period_s, _DUMP_DELAY_S
+        self._period_s = period_s
+        self._dump_delay_s = _DUMP_DELAY_S if for_launcher else _OWN_DUMP_DELAY_S
         self._dump_at = time.monotonic() + period_s
         self._writer_tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         handlers: rpc.Handlers = {AddRing: self._add_ring, RequestDump: self._request_dump}

@@ -15,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/spin_lock.hpp"
 #include "trace/run_queue.hpp"
 #include "trace/ticks.hpp"
 
@@ -63,7 +64,7 @@ struct Ring {
   std::atomic<bool> is_on = true;
   std::atomic<int64_t> clock_offset_ns = 0;
   RunQueue run_queue = {};
-  std::mutex mutex = {};
+  SpinLock lock = {};
 
   // An estimate of the wall-clock time on the coordinator's host.
   int64_t job_time_ns() const {
@@ -83,7 +84,7 @@ class Entry {
     operation.step = ring_->step;
     const auto [seconds, queued_s] = measure_run_queue(operation.arrival);
     operation.queued = seconds > 0 ? 255 * queued_s / seconds : 0;
-    const std::lock_guard lock(ring_->mutex);
+    const std::lock_guard guard(ring_->lock);
     index_ = ring_->counts.operations.load(std::memory_order_relaxed);
     std::atomic_thread_fence(std::memory_order_release);
     slot(index_) = operation;
@@ -95,7 +96,7 @@ class Entry {
   void still_waiting(int32_t peer) {
     if (!is_open()) return;
     operation.peer = peer;
-    const std::lock_guard lock(ring_->mutex);
+    const std::lock_guard guard(ring_->lock);
     rewrite(ticks(), kOpen);
   }
 
@@ -104,7 +105,7 @@ class Entry {
     if (!is_open()) return;
     now = now ? now : ticks();
     measure_run_queue(now);
-    const std::lock_guard lock(ring_->mutex);
+    const std::lock_guard guard(ring_->lock);
     rewrite(now, status);
     Totals& totals = ring_->totals[operation.kind];
     ++totals.count, totals.ticks += now - operation.arrival;
@@ -114,7 +115,7 @@ class Entry {
 
   void add_wait(int32_t peer, double waited_s, double transit_s, double nbytes) {
     if (!is_open()) return;
-    const std::lock_guard lock(ring_->mutex);
+    const std::lock_guard guard(ring_->lock);
     const int64_t count = ring_->counts.waits.load(std::memory_order_relaxed);
     std::atomic_thread_fence(std::memory_order_release);
     ring_->waits[count & (ring_->waits.size() - 1)] = {index_, peer, float(waited_s),

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ import launcher
 from collectives.diagnosis import diagnose
 from hixl.trace.records import State
 from tests.collectives.diagnosis.support import load
-from tests.support import caught, needs
+from tests.support import caught, eventually, needs, reserved_port, script
 
 
 def site(function, text):
@@ -123,6 +124,32 @@ def test_pauses_on_all_ranks_are_traced_to_garbage_collection(tmp_path):
     launcher.spawn(pause_in_turns, 3, trace=tmp_path)
     worst = diagnose(tmp_path).findings[0]
     assert worst.cause == "garbage_collection" and site(collect, "gc.") in worst.summary
+
+
+def compute_more_on_rank_1(extra):
+    comm = collectives.init()
+    os.nice(-20)  # or other tests would make this a matter of contention
+    for _ in range(20):
+        hixl.trace.step()
+        compute(0.02)
+        if comm.rank == 1:
+            extra(0.01)
+        comm.barrier()
+
+
+def evaluate(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end: pass  # fmt: skip # noqa: E701
+
+
+@pytest.mark.slow
+def test_a_brief_slowness_in_shared_code_is_a_note_but_extra_code_is_a_finding(tmp_path):
+    needs(subprocess.getoutput("nice -n -40 nice") == "-20", "may not raise a process's priority")
+    launcher.spawn(compute_more_on_rank_1, 2, args=[compute], trace=tmp_path / "same")
+    found = diagnose(tmp_path / "same")
+    assert found.findings == [] and "rank 1 was briefly slower" in found.notes[0]
+    launcher.spawn(compute_more_on_rank_1, 2, args=[evaluate], trace=tmp_path / "extra")
+    assert site(evaluate, "while") in late_rank(tmp_path / "extra").summary
 
 
 def spin(is_done):
@@ -272,6 +299,39 @@ def test_an_exception_is_the_cause_of_a_missing_rank(tmp_path):
     finding = failed(stop_in_step_5, tmp_path, read_a_bad_batch)
     assert (finding.rank, finding.cause) == (1, "exception")
     assert f"{site(read_a_bad_batch, 'raise')}: ValueError: no such label." in finding.summary
+
+
+_UNDER_TORCHRUN = """
+import threading, numpy, collectives
+comm, values = collectives.init(), numpy.zeros(1 << 24)
+comm.barrier()
+comm.timeout_s = 1
+if comm.rank == 1:
+    {fault}
+comm.send(values, 1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("1 / 0", "exception"),
+        pytest.param("threading.Event().wait(60)", "waiting", marks=pytest.mark.slow),
+    ],
+)
+def test_a_rank_that_a_sender_waits_for_is_explained_without_our_launcher(tmp_path, fault, cause):
+    command = [sys.executable, script(tmp_path, _UNDER_TORCHRUN.format(fault=fault))]
+    with reserved_port() as port, ExitStack() as stack:
+        env = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        env |= {"HIXL_TRACE": str(folder := tmp_path / "dumps")}
+        ranks = [
+            stack.enter_context(subprocess.Popen(command, env=env | {"RANK": x})) for x in "01"
+        ]
+        stack.callback(ranks[1].kill)
+        assert ranks[0].wait(30) == 1
+        eventually((folder / "rank1.trace").exists, 10)
+    (finding,) = diagnose(folder).findings
+    assert (finding.kind, finding.rank, finding.cause) == ("missing_rank", 1, cause)
 
 
 def sleep_and_die():

@@ -104,6 +104,14 @@ def test_what_all_ranks_do_together_is_no_fault(tmp_path, work):
     assert found.findings == [] and found.slowdown < 1.02
 
 
+def test_cores_whose_speed_changes_now_and_then_are_no_uneven_work(tmp_path):
+    def work(rank, step, batch, usual_s):
+        return usual_s * (1 + 0.25 * ((step // 4 + rank) % 3))
+
+    found = diagnose(Pipeline(work, stages=1, replicas=3).save_dumps(tmp_path))
+    assert found.findings == [] and found.slowdown > 1.15
+
+
 def test_waits_for_a_core_are_no_pauses(tmp_path):
     job = Pipeline(lambda rank, step, batch, s: s + 0.2 * (step % 4 == rank and batch == 0), 1, 4)
     assert culprits(job.save_dumps(tmp_path)) == {("pauses", None)}
