@@ -14,6 +14,8 @@ False lengths need no guard, because the unpickler only sees opcodes whose data 
 import io
 import pickle
 import pickletools
+import re
+from collections import Counter
 from typing import Any, NoReturn
 
 from hixl.errors import UsageError
@@ -28,6 +30,9 @@ _PLAIN_OPCODES = {
     *("SHORT_BINSTRING", "EMPTY_LIST", "APPEND", "APPENDS", "EMPTY_DICT", "SETITEM", "SETITEMS"),
     *("EMPTY_TUPLE", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3"),
 }
+# Nearly all opcodes of a dump need no check and have a fixed length, so runs of them are copied at
+# once: marks, None, booleans, lists and dicts, BINGET, BINPUT, LONG_BINGET, integers and floats.
+_HARMLESS_RUN = re.compile(rb"(?:[hqK].|[(N\x88\x89\]ae}su]|M..|[jJ].{4}|G.{8})*+", re.DOTALL)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -42,11 +47,8 @@ class _Unpickler(pickle.Unpickler):
 def load_plain_data(data: bytes) -> tuple[Any, bool]:
     """Return the value, with lists in place of tuples, and whether the pickle was complete."""
     try:
-        rewritten, is_whole, num_open_marks = _rewrite(data)
-        if is_whole:
-            document = _load(rewritten + pickle.STOP)
-        else:
-            document = _load_truncated(rewritten, num_open_marks)
+        rewritten, is_whole = _rewrite(data)
+        document = _load(rewritten + pickle.STOP) if is_whole else _load_truncated(rewritten)
     except UsageError:
         raise
     except (pickle.UnpicklingError, LookupError, TypeError, AttributeError, ValueError):
@@ -60,13 +62,9 @@ def _load(data: bytes) -> Any:
     return _Unpickler(io.BytesIO(data), encoding="latin-1").load()
 
 
-def _rewrite(data: bytes) -> tuple[bytes, bool, int]:
-    """Check the opcodes, and copy the complete ones except STOP.
-
-    Returns:
-        The copy, whether STOP was reached, and the number of marks that are still open.
-    """
-    source, copy, num_open_marks = io.BytesIO(data), bytearray(), 0
+def _rewrite(data: bytes) -> tuple[bytes, bool]:
+    """Check the opcodes, and copy the complete ones except STOP. Say whether STOP was reached."""
+    source, copy = io.BytesIO(data), bytearray()
     try:
         for opcode, argument, start in pickletools.genops(source):
             if (name := opcode.name) not in _PLAIN_OPCODES:
@@ -81,16 +79,20 @@ def _rewrite(data: bytes) -> tuple[bytes, bool, int]:
                 copy += data[start : source.tell()]
             if "TUPLE" in name:
                 copy += pickle.BINPERSID  # makes it a list, which cannot be hashed
-            num_open_marks += (name == "MARK") - (name in ("APPENDS", "SETITEMS", "TUPLE"))
+            if name != "STOP" and (run := _HARMLESS_RUN.match(data, source.tell())):
+                copy += run[0]
+                source.seek(run.end())
     except ValueError as error:
         if isinstance(error, UsageError) or "unknown" in str(error):  # an unknown opcode
             raise
-        return bytes(copy), False, num_open_marks
-    return bytes(copy), True, num_open_marks
+        return bytes(copy), False
+    return bytes(copy), True
 
 
-def _load_truncated(data: bytes, num_open_marks: int) -> Any:
+def _load_truncated(data: bytes) -> Any:
     """Recover the start of a dump whose writer was killed. The unpickler alone returns nothing."""
+    names = Counter(opcode.name for opcode, _, _ in pickletools.genops(data + pickle.STOP))
+    num_open_marks = names["MARK"] - names["APPENDS"] - names["SETITEMS"] - names["TUPLE"]
     # LIST collects the items since the last mark. Each such list ends with the next inner one.
     levels = [_load(pickle.MARK + data + pickle.LIST * (num_open_marks + 1) + pickle.STOP)]
     for _ in range(num_open_marks):
