@@ -133,6 +133,7 @@ class Settings:
     check_finite: bool = _choice("HIXL_CHECK_FINITE", _switch, False)
     inject: str = _choice("HIXL_INJECT", str, "")
     npu: str = _choice("HIXL_NPU", _npu_mode, "0")
+    hccl_strict: bool = _choice("HIXL_HCCL_STRICT", _switch, False)
 
     # The process's place in a job.
     launcher: str = _place("HIXL_LAUNCHER", str, "")

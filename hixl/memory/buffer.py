@@ -134,3 +134,8 @@ class Buffer(Viewable, Closable):
         if os.getpid() != self._pid:  # the parent could free the memory at any moment
             raise UsageError("a forked process must open the buffer: use export() and open_buffer")
         return block, array
+
+
+def block_of(buffer: Buffer) -> Block:
+    """The memory behind an open buffer."""
+    return buffer._contents()[0]  # noqa: SLF001

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from collectives.npu.torch_npu.runtime import native
 
-# The composite operators that run on the CPU as a whole, by the start of their names. A copy and a
-# convolution choose a kernel by the device, and an optimizer's operators are faster that way.
-_WHOLE = ["aten::copy_", "aten::convolution", "aten::_convolution", "aten::_foreach_"]
+# The composite operators that run on the CPU as a whole, by the start of their names. They choose a
+# kernel by the device. `_foreach_` does not, but an optimizer's step is faster that way.
+_WHOLE = "_convolution", "_foreach_", "conj_physical_", "convolution", "copy_", "mode"
 
 # Autocast treats the operators as it does on a GPU. See PyTorch's "Autocast Op Reference".
 _LOWER_PRECISION = """
@@ -38,16 +38,26 @@ _library = torch.library.Library("aten", "IMPL")
 
 
 def register_kernels() -> None:
-    native.register_operators(_WHOLE)
+    native.register_operators([f"aten::{name}" for name in _WHOLE])
     native.register_autocast(_LOWER_PRECISION.split(), _FLOAT32.split(), _WIDEST.split())
     _library.impl("binary_cross_entropy", _refuse_to_autocast, "AutocastPrivateUse1")
-    # PyTorch calls these on every accelerator, and has no CPU kernels for them. They are made of
-    # other operators, so autograd follows those.
     for key in "PrivateUse1", "AutogradPrivateUse1":
+        _library.impl("_has_compatible_shallow_copy_type", _can_swap_data, key)
+        # PyTorch calls these on every accelerator, and has no CPU kernels for them.
         _library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         _library.impl("_thnn_fused_gru_cell", _gru_cell, key)
     # TransformerEncoder asks this before it packs its input into a nested tensor.
     _library.impl("_nested_tensor_from_mask_left_aligned", lambda *_: False, "PrivateUse1")
+
+
+def _can_swap_data(*tensors: Tensor) -> bool:
+    """If this were false, `module.npu()` would replace the parameters, and untie shared ones."""
+    return all(
+        each.device.type in ("cpu", "npu")
+        and each.layout is torch.strided
+        and not each.is_quantized
+        for each in tensors
+    )
 
 
 def _refuse_to_autocast(*_: Any) -> None:

@@ -6,6 +6,7 @@ import torch
 
 from collectives.npu.torch_npu import npu
 from collectives.npu.torch_npu.dispatch import register_kernels
+from collectives.npu.torch_npu.multiprocessing.reductions import register_reductions
 from collectives.npu.torch_npu.runtime import host, native
 from collectives.npu.torch_npu.views import as_cpu, as_npu
 from hixl.base.arrays import DeviceViews, simulated_devices
@@ -21,5 +22,8 @@ def register_device() -> None:
         sys.modules[f"torch.npu.{submodule}"] = getattr(npu, submodule)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     simulated_devices["npu"] = DeviceViews(as_cpu, as_npu)
+    register_reductions()
+    # A lazy module's parameters allow only the methods in this list.
+    torch.nn.UninitializedParameter._allowed_methods.append(torch.Tensor.npu)  # noqa: SLF001
     # A device's own thread for backward passes would start a second set of OpenMP threads.
     torch.autograd.set_multithreading_enabled(False)

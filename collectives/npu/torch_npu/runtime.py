@@ -42,6 +42,13 @@ class Host:
     def release(self, address: int) -> None:
         self.chunks.pop(address).close()
 
+    def find_chunk(self, address: int) -> tuple[Buffer, int] | None:
+        """The chunk that contains the address, and the offset in it."""
+        for start, chunk in list(self.chunks.items()):
+            if start <= address < start + chunk.nbytes:
+                return chunk, address - start
+        return None
+
     def memory_info(self) -> tuple[int, int]:
         usage = current_device().usage()
         return usage.free_bytes, usage.capacity_bytes

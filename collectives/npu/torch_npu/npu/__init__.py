@@ -92,5 +92,6 @@ __getattr__ = missing_names("torch.npu")
 
 # What PyTorch looks for in a device's module.
 _lazy_init = init
+_initialized = True  # without it, activation checkpointing does not restore the random state
 _is_in_bad_fork = devices.is_in_bad_fork
 _utils = SimpleNamespace(_get_device_index=devices.index_of)

@@ -19,6 +19,7 @@ _NAME = "Ascend910B (simulated)"
 _DEVICES_PER_SERVER = 8
 MAX_DEVICES = 127  # PyTorch's limit
 
+device_types = {"npu"}  # `transfer_to_npu` adds "cuda"
 _fixed_ids: list[int] | None = None  # from the first use on, the environment no longer counts
 _owner_pid = 0
 
@@ -75,7 +76,7 @@ def index_of(device: DeviceLike, optional: bool = True) -> int:
     """The index of a valid device. None and `"npu"` stand for the current one."""
     index: Any = device
     if isinstance(device, str | torch.device):
-        if (named := torch.device(device)).type != "npu":
+        if (named := torch.device(device)).type not in device_types:
             raise ValueError(f"Expected a npu device, but got: {device}")
         index = named.index
     if index is None:

@@ -1,0 +1,1 @@
+"""`torch_npu.contrib`. Only `transfer_to_npu` is covered."""

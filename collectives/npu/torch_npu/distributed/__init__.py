@@ -1,0 +1,1 @@
+"""`torch_npu.distributed`: the backend `hccl`."""
