@@ -12,6 +12,7 @@ from types import ModuleType
 
 # The name that programs import, and the package that stands in for it, with its submodules.
 STAND_INS = {
+    "mooncake": "kvpool.mooncake",
     "torch_npu": "collectives.npu.torch_npu",
 }
 

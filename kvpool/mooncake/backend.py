@@ -1,91 +1,213 @@
-"""The pool behind a `MooncakeDistributedStore`, and puts and gets of raw pointers."""
+"""What a `MooncakeDistributedStore` does on the pools of its store (see `segments.py`).
 
-from collections.abc import Sequence
+There is no index of all keys. A call asks one pool after another for the keys that are left.
+"""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, compress
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hixl.base.arrays import Array
-from hixl.base.settings import Settings
+from hixl.base.settings import Settings, parse_seconds
 from hixl.errors import PeerLostError, UsageError
 from kvpool.errors import PoolFullError
 from kvpool.keys import as_keys, as_version
-from kvpool.mooncake.codes import BAD_PARAMETERS, NO_SPACE, NOT_FOUND, OK
-from kvpool.pool import getting, putting
-from kvpool.pool.client import connect
+from kvpool.mooncake.codes import BAD_PARAMETERS, LEASED, NO_SPACE, NOT_FOUND, OK
+from kvpool.mooncake.config import ReplicateConfig, pin_of
+from kvpool.mooncake.segments import join_store
+from kvpool.pool import getting, messages, putting
+from kvpool.pool.getting import Pinned
 from kvpool.pool.options import PutOptions
-from kvpool.pool.pool import Pool
 from kvpool.pool.session import Session
+from kvpool.pool.tenants import check_name
 from kvpool.pool.values import Extents
 
-_WAIT_S = 0.1  # for free memory, if all of the pool is pinned
+LEASE_S = 10.0  # Mooncake's default
+_WAIT_S = 0.1  # for free memory, if all of a pool is pinned
 
 Lists = Sequence[Sequence[int]]
 
 
+class Segment(NamedTuple):
+    hostname: str
+    session: Session
+
+
 class Backend:
-    """A client of the pool at `address`. With a capacity, it starts that pool if none runs."""
+    def __init__(self, master: str, hostname: str, segment_bytes: int, tenant: str) -> None:
+        self.hostname, self._tenant = hostname, "" if tenant == "default" else check_name(tenant)
+        self._label = f"mooncake {tenant!r}"  # it begins every key, and is the values' version
+        self._timeout_s = max(5, parse_seconds(Settings.from_environment().mooncake_timeout))
+        self._known: dict[str, Segment] = {}  # by the pool's name
+        self._store = join_store(master, self._tenant, hostname, segment_bytes, self._timeout_s)
+        self.close = self._store.close
 
-    def __init__(self, address: str, capacity_bytes: int, tenant: str, pool: Pool | None) -> None:
-        self.version = f"mooncake {tenant!r}"  # so that `remove_all` affects only this tenant
-        self._address, self._capacity_bytes = address, capacity_bytes
-        self.pool = pool  # that this store runs, perhaps since an earlier `setup`
-        self._start_pool()
-        self.client = connect(address)
-        self._session = Session(address, Settings.from_environment().timeout_s, "")
+    def segments(self) -> list[Segment]:
+        known = {
+            it.name: self._known.get(it.name) or self._open(it) for it in self._store.members()
+        }
+        self._known = known
+        return list(known.values())
 
-    def close(self) -> None:
-        if self.pool is not None:
-            self.pool.close()
-
-    def keys(self, keys: Sequence[str]) -> list[bytes]:
-        return as_keys([f"{self.version} {key}" for key in keys])
-
-    def put(self, keys: Sequence[str], addresses: Lists, sizes: Lists) -> Array:
+    def put(self, keys: Sequence[str], values: Extents, config: Any) -> Array:
         """Return a code for each key."""
-        values = _extents(keys, addresses, sizes)
-        codes = np.where(values.sizes > 0, NO_SPACE, BAD_PARAMETERS)
-        chosen = np.flatnonzero((values.sizes > 0) & (values.sizes <= self._capacity()))
-        names, values = self.keys([keys[at] for at in chosen.tolist()]), values.subset(chosen)
-        with suppress(PoolFullError):
-            are_held = putting.put(
-                self._session, names, values, PutOptions(as_version(self.version), _WAIT_S)
-            )
-            codes[chosen[np.array(are_held, bool)]] = OK
+        config = _checked(keys, values, config)
+        options = PutOptions(as_version(self._label), _WAIT_S, *pin_of(config))
+        names, segments = self._names(keys), self.segments()
+        stored_in = np.zeros((len(segments), len(keys)), bool)
+        is_old = np.zeros(len(keys), bool)  # such a key keeps its value, its pin and its place
+        if len(segments) > 1 or options.pin:
+            is_old = self._find(segments, names, messages.Touch)
+        is_wanted = (values.sizes > 0) & ~is_old
+        for row, limit_bytes, room_bytes in self._places(segments, config):
+            lacks_copy = is_wanted & ~stored_in[row] & (stored_in.sum(0) < config.replica_num)
+            chosen = np.flatnonzero(lacks_copy & (values.sizes <= room_bytes))
+            if (chosen := chosen[np.cumsum(values.sizes[chosen]) <= limit_bytes]).size:
+                some = [names[at] for at in chosen.tolist()], values.subset(chosen)
+                with suppress(PoolFullError):
+                    stored_in[row, chosen] = putting.put(segments[row].session, *some, options)
+        codes = np.where(is_old | stored_in.any(0), OK, NO_SPACE)
+        return np.where(values.sizes > 0, codes, BAD_PARAMETERS)
+
+    def upsert(self, keys: Sequence[str], values: Extents, config: Any) -> Array:
+        """An old value stays if no pool is large enough for the new one."""
+        config = _checked(keys, values, config)
+        room_bytes = max((room for _, _, room in self._places(self.segments(), config)), default=0)
+        is_too_large = values.sizes > room_bytes
+        self.remove(list(compress(keys, (values.sizes > 0) & ~is_too_large)), force=True)
+        return np.where(is_too_large, NO_SPACE, self.put(keys, values, config))
+
+    def read(self, keys: Sequence[str], use: Callable[[Pinned], object]) -> Array:
+        """Lease the values, and pass them to `use`. Returns their sizes, or codes."""
+        names, codes = self._names(keys), np.full(len(keys), NOT_FOUND)
+        for segment in self.segments():
+            if (left := np.flatnonzero(codes < 0)).size:
+
+                def use_hits(hits: Pinned, left: Array = left) -> None:
+                    use(hits := hits._replace(positions=left[hits.positions]))
+                    codes[hits.positions] = hits.sizes
+
+                getting.read(
+                    segment.session, [names[at] for at in left.tolist()], use_hits, LEASE_S
+                )
         return codes
 
-    def get(self, keys: Sequence[str], addresses: Lists, capacities: Lists) -> Array:
-        """Return for each key the size of its value, or a code."""
-        buffers, codes = _extents(keys, addresses, capacities), np.full(len(keys), NOT_FOUND)
+    def get_into(self, keys: Sequence[str], buffers: Extents) -> Array:
+        if len(keys) != len(buffers.sizes):
+            raise UsageError("the keys and the buffers differ in number")
 
-        def copy(hits: getting.Pinned) -> None:
+        def copy(hits: Pinned) -> None:
             fits = hits.sizes <= buffers.sizes[hits.positions]
             buffers.copy(hits.positions[fits], hits.offsets[fits], hits.pool.read, hits.sizes[fits])
-            codes[hits.positions] = np.where(fits, hits.sizes, BAD_PARAMETERS)
 
-        getting.read(self._session, self.keys(keys), copy)
+        sizes = self.read(keys, copy)
+        return np.where(sizes <= buffers.sizes, sizes, BAD_PARAMETERS)
+
+    def exists(self, keys: Sequence[str], lease_s: float) -> Array:
+        names = self._names(keys)
+        return self._find(self.segments(), names, lambda it: messages.Contains(it, lease_s))
+
+    def replicas(self, keys: Sequence[str]) -> Iterator[tuple[str, str, int]]:
+        """Yield the key, the segment's hostname and the size, for each copy."""
+        for segment in self.segments():
+            found: list[Pinned] = []
+            getting.read(segment.session, self._names(keys), found.append, LEASE_S)
+            for hits in found:
+                for position, nbytes in zip(hits.positions, hits.sizes, strict=True):
+                    yield keys[position], segment.hostname, int(nbytes)
+
+    def remove(self, keys: Sequence[str], force: bool) -> Array:
+        names, segments = self._names(keys), self.segments()
+        is_leased = self._find([] if force else segments, names, messages.HasReadPin)
+        codes, chosen = np.where(is_leased, LEASED, NOT_FOUND), np.flatnonzero(~is_leased)
+        for were_held in self._on_all(lambda it: it.remove([names[at] for at in chosen.tolist()])):
+            codes[chosen[np.array(were_held, bool)]] = OK
         return codes
 
-    def _start_pool(self) -> None:
-        if self._capacity_bytes:
-            with suppress(UsageError):  # another process runs the pool
-                self.pool = Pool(self._capacity_bytes, address=self._address)
+    def remove_all(self, force: bool) -> int:
+        request = messages.Invalidate(as_version(self._label), not force)
+        return sum(self._on_all(lambda session: session.connect().call(request)))
 
-    def _capacity(self) -> int:
-        """Return the pool's size. If the pool's process has ended, first start a new pool."""
-        try:
-            return self._session.connect().info.room_bytes
-        except PeerLostError:
-            self._start_pool()
-            return self._session.connect().info.room_bytes
+    def _names(self, keys: Sequence[str]) -> list[bytes]:
+        return as_keys([f"{self._label} {key}" for key in keys])
+
+    def _open(self, member: messages.Member) -> Segment:
+        """A member on this host is reached through its shared memory."""
+        session = Session(member.name, self._timeout_s, self._tenant)
+        if member.network_address:
+            try:
+                session.connect()
+            except PeerLostError:
+                session = Session(member.network_address, self._timeout_s, self._tenant)
+        return Segment(member.hostname, session)
+
+    def _find(self, segments: list[Segment], names: list[bytes], request: Any) -> Array:
+        found = np.zeros(len(names), bool)
+        for segment in segments:
+            left = np.flatnonzero(~found)
+            found[left] = segment.session.ask([names[at] for at in left.tolist()], request)
+        return found
+
+    def _places(
+        self, segments: list[Segment], config: ReplicateConfig
+    ) -> Iterator[tuple[int, float, int]]:
+        """Yield where to try a put: a segment's index, how many bytes to put, and its size.
+
+        Preferred segments come first. Then free memory is used, and only then are values evicted.
+        """
+        rooms, free = {}, {}
+        for row, (_, session) in enumerate(segments):
+            with session.suppress_lost_pool():
+                pool = session.connect()
+                free[row] = pool.call(messages.GetFreeBytes()) if len(segments) > 1 else 0
+                rooms[row] = pool.info.room_bytes
+        for hostname in (config.preferred_segment, *config.preferred_segments):
+            yield from (
+                (it, np.inf, rooms[it]) for it in rooms if segments[it].hostname == hostname
+            )
+        yield from (
+            (it, free[it], rooms[it]) for it in sorted(rooms, key=lambda it: -free[it]) if free[it]
+        )
+        # In a random order, in which a segment comes first in proportion to its size.
+        for row in sorted(rooms, key=lambda it: random.expovariate(rooms[it] + 1)):
+            yield row, np.inf, rooms[row]
+
+    def _on_all(self, remove: Callable[[Session], Any]) -> list[Any]:
+        """A segment that cannot be reached fails a removal, unless it has left the store."""
+        results = []
+        for segment in self.segments():
+            try:
+                results.append(remove(segment.session))
+            except PeerLostError:
+                if segment in self.segments():
+                    raise
+        return results
 
 
-def _extents(keys: Sequence[str], addresses: Lists, sizes: Lists) -> Extents:
+def _checked(keys: Sequence[str], values: Extents, config: Any) -> ReplicateConfig:
+    options = ReplicateConfig() if config is None else config
+    if len(keys) != len(values.sizes):
+        raise UsageError("the keys and the values differ in number")
+    if not isinstance(options, ReplicateConfig) or options.replica_num < 1:
+        raise UsageError("config must be a ReplicateConfig whose replica_num is at least 1")
+    pin_of(options)  # before an upsert removes anything
+    return options
+
+
+def extents(addresses: Lists, sizes: Lists) -> Extents:
+    """Describe values that are each made of several buffers."""
     counts = [len(each) for each in addresses]
-    if len(counts) != len(keys) or counts != [len(each) for each in sizes]:
-        raise UsageError("the keys, the pointers and the sizes differ in number")
-    starts, lengths = (np.fromiter(chain(*each), np.int64) for each in (addresses, sizes))
+    if counts != [len(each) for each in sizes]:
+        raise UsageError("the pointers and the sizes differ in number")
+    starts, lengths = (np.fromiter(chain.from_iterable(it), np.int64) for it in (addresses, sizes))
     if np.any(lengths < 0) or np.any(starts[lengths > 0] <= 0):
         raise UsageError("a pointer is null, or a size is negative")
     return Extents(starts, lengths, counts)
+
+
+def one_buffer_each(values: Sequence[int]) -> Lists:
+    return [[value] for value in values]

@@ -1,6 +1,7 @@
 """Mooncake's `TransferEngine`, on top of `hixl.Engine`."""
 
 import itertools
+import re
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -43,7 +44,8 @@ class TransferEngine:
         """Start listening on a free port.
 
         Args:
-            local_hostname: The host to listen on. A port in it is ignored.
+            local_hostname: The host to listen on. A port in it is ignored, and so is a
+                device, as in `HOST:PORT:npu_0`.
             metadata_server: Must be "P2PHANDSHAKE".
             protocol: Ignored.
             device_name: Ignored.
@@ -159,11 +161,16 @@ class TransferEngine:
         Returns:
             0, or -102 if it cannot be reached.
         """
-        self._peers.look_up(self._engine, peer_server_name)
+        self._peers.look_up(self._engine, _without_device(peer_server_name))
         return OK
 
     def transfer_sync_read(
-        self, target_hostname: str, buffer: int, peer_buffer_address: int, length: int
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        transport_hint: str = "",
     ) -> int:
         """Read one block from a peer, and wait for it.
 
@@ -172,6 +179,7 @@ class TransferEngine:
             buffer: The local address.
             peer_buffer_address: The address in the peer's registered memory.
             length: The number of bytes.
+            transport_hint: Ignored.
 
         Returns:
             0, or -1 on failure.
@@ -179,7 +187,12 @@ class TransferEngine:
         return self._transfer(False, target_hostname, [buffer], [peer_buffer_address], [length])
 
     def transfer_sync_write(
-        self, target_hostname: str, buffer: int, peer_buffer_address: int, length: int
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        transport_hint: str = "",
     ) -> int:
         """Write one block to a peer, and wait for it.
 
@@ -188,6 +201,7 @@ class TransferEngine:
             buffer: The local address.
             peer_buffer_address: The address in the peer's registered memory.
             length: The number of bytes.
+            transport_hint: Ignored.
 
         Returns:
             0, or -1 on failure.
@@ -200,6 +214,7 @@ class TransferEngine:
         buffers: Integers,
         peer_buffer_addresses: Integers,
         lengths: Integers,
+        transport_hint: str = "",
     ) -> int:
         """Read several blocks from a peer, and wait for them.
 
@@ -208,6 +223,7 @@ class TransferEngine:
             buffers: Each block's local address.
             peer_buffer_addresses: Each block's address in the peer's registered memory.
             lengths: Each block's size in bytes.
+            transport_hint: Ignored.
 
         Returns:
             0, or -1 on failure.
@@ -220,6 +236,7 @@ class TransferEngine:
         buffers: Integers,
         peer_buffer_addresses: Integers,
         lengths: Integers,
+        transport_hint: str = "",
     ) -> int:
         """Write several blocks to a peer, and wait for them.
 
@@ -228,6 +245,7 @@ class TransferEngine:
             buffers: Each block's local address.
             peer_buffer_addresses: Each block's address in the peer's registered memory.
             lengths: Each block's size in bytes.
+            transport_hint: Ignored.
 
         Returns:
             0, or -1 on failure.
@@ -240,6 +258,7 @@ class TransferEngine:
         buffers: Integers,
         peer_buffer_addresses: Integers,
         lengths: Integers,
+        transport_hint: str = "",
     ) -> int:
         """Start reading several blocks from a peer.
 
@@ -248,6 +267,7 @@ class TransferEngine:
             buffers: Each block's local address.
             peer_buffer_addresses: Each block's address in the peer's registered memory.
             lengths: Each block's size in bytes.
+            transport_hint: Ignored.
 
         Returns:
             An id for `get_batch_transfer_status`, or 0 on failure.
@@ -260,6 +280,7 @@ class TransferEngine:
         buffers: Integers,
         peer_buffer_addresses: Integers,
         lengths: Integers,
+        transport_hint: str = "",
     ) -> int:
         """Start writing several blocks to a peer.
 
@@ -268,6 +289,7 @@ class TransferEngine:
             buffers: Each block's local address.
             peer_buffer_addresses: Each block's address in the peer's registered memory.
             lengths: Each block's size in bytes.
+            transport_hint: Ignored.
 
         Returns:
             An id for `get_batch_transfer_status`, or 0 on failure.
@@ -317,7 +339,7 @@ class TransferEngine:
 
     @on_error_return(0)
     def _begin(self, writes: bool, name: str, *lists: Integers) -> int:
-        batch = self._peers.begin(self._engine, writes, name, _columns(*lists))
+        batch = self._peers.begin(self._engine, writes, _without_device(name), _columns(*lists))
         self._batches[batch_id := next(self._batch_ids)] = batch
         return batch_id
 
@@ -326,7 +348,14 @@ def _start_engine(local_hostname: str, metadata_server: str) -> Engine:
     if metadata_server != "P2PHANDSHAKE":
         raise UsageError(f"the only metadata server is P2PHANDSHAKE, not {metadata_server!r}")
     timeout_s = max(5, parse_seconds(Settings.from_environment().mooncake_timeout))
-    return Engine(listen=f"{_host_of(local_hostname)}:0", timeout_s=timeout_s)
+    return Engine(listen=f"{_host_of(_without_device(local_hostname))}:0", timeout_s=timeout_s)
+
+
+def _without_device(name: str) -> str:
+    """Turn `HOST:PORT:npu_0` into `HOST:PORT`. If another port follows, that one counts."""
+    if (match := re.fullmatch(r"(.+):(\d+):npu_\d+(?::(\d+))?", name)) is None:
+        return name
+    return f"{_host_of(match[1])}:{match[3] or match[2]}"
 
 
 def _host_of(name: str) -> str:

@@ -1,46 +1,35 @@
-"""Mooncake's `MooncakeDistributedStore`, as a client of a pool."""
+"""Mooncake's `MooncakeDistributedStore`, as a client of pools.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+It also has the other names that programs import from `mooncake.store`.
+"""
+
+import secrets
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from hixl.base.units import MiB, parse_bytes
-from hixl.errors import HixlError, UsageError
-from kvpool.mooncake.backend import Backend, Lists
-from kvpool.mooncake.codes import (
-    BAD_PARAMETERS,
-    FAILED,
-    NOT_FOUND,
-    OK,
-    RPC_FAILED,
-    log,
-    on_error_return,
-)
+from kvpool.mooncake.backend import LEASE_S, Backend
+from kvpool.mooncake.buffers import BufferHandle as BufferHandle
+from kvpool.mooncake.buffers import MooncakeHostMemAllocator as MooncakeHostMemAllocator
+from kvpool.mooncake.buffers import Replica
+from kvpool.mooncake.codes import BAD_PARAMETERS, FAILED, OK, log, on_error_return
+from kvpool.mooncake.config import ObjectDataType as ObjectDataType
+from kvpool.mooncake.config import ReplicateConfig as ReplicateConfig
+from kvpool.mooncake.config import SoftPinAction as SoftPinAction
+from kvpool.mooncake.gets import StoreGets
+from kvpool.mooncake.puts import StorePuts
 
 
-@dataclass(frozen=True)
-class _Replica:
-    def is_memory_replica(self) -> bool:
-        return True
-
-    def is_disk_replica(self) -> bool:
-        return False
-
-    is_local_disk_replica = is_disk_replica
-
-
-class MooncakeDistributedStore:
+class MooncakeDistributedStore(StorePuts, StoreGets):
     """A key-value store with Mooncake's interface. Call `setup` first. Thread-safe.
 
-    A method that fails returns a negative code, and logs any error to the `hixl` logger. The codes
-    are -200 (no space), -600 (bad arguments, or no `setup`), -704 (key not found) and -900 (the
-    pool did not reply).
-    """
+    A get or an `is_exist` leases the values that it finds for 10 seconds. They are then neither
+    evicted, nor removed without `force`.
 
-    def __init__(self) -> None:
-        self._connected: Backend | None = None
+    A method that fails returns a negative code, and logs any error to the `hixl` logger. The codes
+    are -200 (no space), -600 (bad arguments, or no `setup`), -704 (key not found), -706 (leased)
+    and -900 (a pool did not reply).
+    """
 
     @on_error_return(FAILED)
     def setup(
@@ -57,36 +46,41 @@ class MooncakeDistributedStore:
         ssd_offload_path: str = "",
         tenant_id: str = "default",
     ) -> int:
-        """Connect to the pool whose address is `master_server_addr`, on this host.
+        """Join the store at `master_server_addr`, after leaving any earlier one.
 
         Args:
-            local_hostname: A dict of these arguments by name. A string is ignored.
+            local_hostname: The name of this client's segment, or a dict of these arguments by name.
             metadata_server: Ignored.
-            global_segment_size: If no pool is running, this process starts one of this size, in
-                bytes or as text such as "1GB". With 0, it never starts one.
+            global_segment_size: The memory that this client adds to the store, in bytes or as text
+                such as "1GB". It adds none if the address is that of a pool on this host.
             local_buffer_size: Ignored.
             protocol: Ignored.
             rdma_devices: Ignored.
-            master_server_addr: The pool's address. It is only a name: no port is opened.
+            master_server_addr: A pool's address, as for `kvpool.connect`. If no pool runs there, it
+                is a name by which the clients on this host find each other.
             engine: Ignored.
             enable_ssd_offload: Ignored.
             ssd_offload_path: Ignored.
-            tenant_id: Each tenant has separate keys.
+            tenant_id: Each tenant has separate keys, and its own part of each pool.
 
         Returns:
             0, or -1 on failure.
         """
         if isinstance(config := local_hostname, dict):
+            local_hostname = config.get("local_hostname", "")
             global_segment_size = config.get("global_segment_size", global_segment_size)
             master_server_addr = config.get("master_server_addr", master_server_addr)
             tenant_id = config.get("tenant_id", tenant_id)
-        capacity_bytes = parse_bytes(str(global_segment_size))
-        pool = None if self._connected is None else self._connected.pool
-        self._connected = Backend(master_server_addr, capacity_bytes, tenant_id, pool)
+        hostname, segment_bytes = str(local_hostname), parse_bytes(str(global_segment_size))
+        if ":" not in hostname:  # Mooncake adds a free port, which tells a host's segments apart
+            hostname += f":{10_000 + secrets.randbelow(55_536)}"
+        self.close()
+        self._connected = Backend(master_server_addr, hostname, segment_bytes, tenant_id)
         return OK
 
+    @on_error_return(FAILED)
     def setup_dummy(self, mem_pool_size: int, local_buffer_size: int, server_address: str) -> int:
-        """Like `setup`, but never start a pool.
+        """Like `setup`, but add no segment, and fail if the store has none.
 
         Args:
             mem_pool_size: Ignored.
@@ -96,10 +90,24 @@ class MooncakeDistributedStore:
         Returns:
             0, or -1 on failure.
         """
-        return self.setup("", global_segment_size=0, master_server_addr=server_address)
+        code = self.setup("", global_segment_size=0, master_server_addr=server_address)
+        if code == OK and not self._backend.segments():
+            self.close()
+            log.warning("hixl: no pool is running at %r", server_address)
+            return FAILED
+        return code
+
+    def get_hostname(self) -> str:
+        """Get the name of this client's segment, for `ReplicateConfig.preferred_segment`.
+
+        Returns:
+            The `local_hostname` of `setup`, with a number in place of a missing port. Before
+            `setup` it is empty.
+        """
+        return "" if self._connected is None else self._connected.hostname
 
     def close(self) -> int:
-        """Disconnect, and close the pool if this store started it. Idempotent.
+        """Leave the store, which loses the values in this client's segment. Idempotent.
 
         Returns:
             0.
@@ -133,7 +141,7 @@ class MooncakeDistributedStore:
         return OK if self._connected else BAD_PARAMETERS
 
     def is_exist(self, key: str) -> int:
-        """Check whether a key is stored. It may still be evicted before a later get.
+        """Check whether a key is stored, and lease its value.
 
         Args:
             key: The key.
@@ -152,215 +160,82 @@ class MooncakeDistributedStore:
         Returns:
             For each key, 1, 0 or a negative code.
         """
-        return self._for_each(keys, lambda it: it.client.contains(it.keys(keys)))
+        return self._for_each(keys, lambda it: it.exists(keys, LEASE_S))
 
-    def batch_get_replica_desc(self, keys: Sequence[str]) -> dict[str, list[_Replica]]:
-        """Describe where keys are stored.
-
-        Args:
-            keys: The keys.
-
-        Returns:
-            For each stored key, a list of one object whose `is_memory_replica()` is True.
-        """
-        found = zip(keys, self.batch_is_exist(keys), strict=True)
-        return {key: [_Replica()] for key, code in found if code > 0}
-
-    def put(self, key: str, value: Any, config: Any = None) -> int:
-        """Store a value. A key that is already stored keeps its value, and counts as a success.
-
-        Args:
-            key: The key.
-            value: A contiguous bytes-like object. It must not be empty.
-            config: Ignored.
-
-        Returns:
-            0, or a negative code.
-        """
-        data = np.frombuffer(value, np.uint8)
-        return self.put_from(key, data.ctypes.data, data.nbytes)
-
-    def put_from(self, key: str, buffer_ptr: int, size: int, config: Any = None) -> int:
-        """Like `put`, from a raw pointer.
-
-        Args:
-            key: The key.
-            buffer_ptr: The value's address.
-            size: Its size in bytes.
-            config: Ignored.
-
-        Returns:
-            0, or a negative code.
-        """
-        return self.batch_put_from([key], [buffer_ptr], [size])[0]
-
-    def batch_put_from(
-        self,
-        keys: Sequence[str],
-        buffer_ptrs: Sequence[int],
-        sizes: Sequence[int],
-        config: Any = None,
-    ) -> list[int]:
-        """Like `put_from`, for several keys.
+    def batch_probe_key(self, keys: Sequence[str]) -> list[int]:
+        """Like `batch_is_exist`, but lease nothing.
 
         Args:
             keys: The keys.
-            buffer_ptrs: Each value's address.
-            sizes: Each value's size in bytes.
-            config: Ignored.
 
         Returns:
-            For each key, 0 or a negative code.
+            For each key, 1, 0 or a negative code.
         """
-        return self.batch_put_from_multi_buffers(
-            keys, _one_buffer_each(buffer_ptrs), _one_buffer_each(sizes)
-        )
+        return self._for_each(keys, lambda it: it.exists(keys, 0))
 
-    def batch_put_from_multi_buffers(
-        self, keys: Sequence[str], all_buffer_ptrs: Lists, all_sizes: Lists, config: Any = None
-    ) -> list[int]:
-        """Like `batch_put_from`, but each value is the concatenation of several buffers.
-
-        Args:
-            keys: The keys.
-            all_buffer_ptrs: For each key, the addresses of its buffers.
-            all_sizes: For each key, the sizes of its buffers in bytes.
-            config: Ignored.
-
-        Returns:
-            For each key, 0 or a negative code.
-        """
-        return self._for_each(keys, lambda it: it.put(keys, all_buffer_ptrs, all_sizes))
-
-    @on_error_return(b"")
-    def get(self, key: str) -> bytes:
-        """Get a copy of a value.
+    def get_replica_desc(self, key: str) -> list[Replica]:
+        """Describe where a value is stored.
 
         Args:
             key: The key.
 
         Returns:
-            The value, or `b""` after a miss or a failure.
+            An object for each copy. `get_memory_descriptor().buffer_descriptor` has its `size`, and
+            its segment's name as `transport_endpoint`.
         """
-        backend = self._backend
-        with backend.client.borrow(backend.keys([key])) as (view,):
-            return b"" if view is None else view.tobytes()
+        return self.batch_get_replica_desc([key]).get(key, [])
 
-    @on_error_return(RPC_FAILED)
-    def get_size(self, key: str) -> int:
-        """Get the size of a value.
-
-        Args:
-            key: The key.
-
-        Returns:
-            The size in bytes, -704 for a miss, or -900 on failure.
-        """
-        backend = self._backend
-        with backend.client.borrow(backend.keys([key])) as (view,):
-            return NOT_FOUND if view is None else view.nbytes
-
-    def get_into(self, key: str, buffer_ptr: int, size: int) -> int:
-        """Copy a value to a raw pointer.
-
-        Args:
-            key: The key.
-            buffer_ptr: The buffer's address.
-            size: The buffer's size in bytes. It may be larger than the value.
-
-        Returns:
-            The value's size in bytes, or a negative code: -600 if the buffer is too small.
-        """
-        return self.batch_get_into([key], [buffer_ptr], [size])[0]
-
-    def batch_get_into(
-        self, keys: Sequence[str], buffer_ptrs: Sequence[int], sizes: Sequence[int]
-    ) -> list[int]:
-        """Like `get_into`, for several keys.
+    def batch_get_replica_desc(self, keys: Sequence[str]) -> dict[str, list[Replica]]:
+        """Like `get_replica_desc`, for several keys.
 
         Args:
             keys: The keys.
-            buffer_ptrs: Each buffer's address.
-            sizes: Each buffer's size in bytes.
 
         Returns:
-            For each key, its value's size in bytes or a negative code.
+            The copies of each key that is stored.
         """
-        return self.batch_get_into_multi_buffers(
-            keys, _one_buffer_each(buffer_ptrs), _one_buffer_each(sizes)
-        )
+        found: dict[str, list[Replica]] = {}
 
-    def batch_get_into_multi_buffers(
-        self,
-        keys: Sequence[str],
-        all_buffer_ptrs: Lists,
-        all_sizes: Lists,
-        prefer_alloc_in_same_node: bool = False,
-    ) -> list[int]:
-        """Like `batch_get_into`, but each value fills several buffers, in order.
+        def describe(backend: Backend) -> list[int]:
+            for key, hostname, nbytes in backend.replicas(list(dict.fromkeys(keys))):
+                found.setdefault(key, []).append(Replica(hostname, nbytes))
+            return []
 
-        Args:
-            keys: The keys.
-            all_buffer_ptrs: For each key, the addresses of its buffers.
-            all_sizes: For each key, the sizes of its buffers in bytes.
-            prefer_alloc_in_same_node: Ignored.
-
-        Returns:
-            For each key, its value's size in bytes or a negative code.
-        """
-        return self._for_each(keys, lambda it: it.get(keys, all_buffer_ptrs, all_sizes))
+        self._for_each(keys, describe)
+        return found
 
     def remove(self, key: str, force: bool = False) -> int:
         """Remove a value. A get that is already copying it still succeeds.
 
         Args:
             key: The key.
-            force: Ignored, because values have no leases.
+            force: Whether to remove it even if it is leased.
 
         Returns:
             0, or a negative code.
         """
-        return self.batch_remove([key])[0]
+        return self.batch_remove([key], force)[0]
 
     def batch_remove(self, keys: Sequence[str], force: bool = False) -> list[int]:
         """Like `remove`, for several keys.
 
         Args:
             keys: The keys.
-            force: Ignored.
+            force: Whether to remove leased values too.
 
         Returns:
             For each key, 0 or a negative code.
         """
-        return self._for_each(
-            keys, lambda it: np.where(it.client.remove(it.keys(keys)), OK, NOT_FOUND)
-        )
+        return self._for_each(keys, lambda it: it.remove(keys, force))
 
     @on_error_return(FAILED)
     def remove_all(self, force: bool = False) -> int:
         """Remove all values of this store's tenant.
 
         Args:
-            force: Ignored.
+            force: Whether to remove leased values too.
 
         Returns:
-            How many values this host had, or -1 on failure.
+            How many copies were removed, or -1 on failure.
         """
-        return self._backend.client.invalidate(self._backend.version)
-
-    @property
-    def _backend(self) -> Backend:
-        if self._connected is None:
-            raise UsageError("the store is not set up")
-        return self._connected
-
-    def _for_each(self, keys: Sequence[str], action: Callable[[Backend], Any]) -> list[int]:
-        try:
-            return [int(code) for code in action(self._backend)]
-        except HixlError as error:
-            log.warning("hixl: a Mooncake-compatible call failed: %s", error)
-            return [BAD_PARAMETERS if isinstance(error, UsageError) else RPC_FAILED] * len(keys)
-
-
-def _one_buffer_each(values: Sequence[int]) -> Lists:
-    return [[value] for value in values]
+        return self._backend.remove_all(force)

@@ -164,6 +164,7 @@ class Member(rpc.Message):
 
     name: str
     network_address: str  # or empty
+    hostname: str
 
 
 class Join(rpc.Request[None]):

@@ -24,17 +24,23 @@ class Session:
     Its methods take keys and versions as the pool gets them: see `tenant_keys`.
     """
 
-    def __init__(self, address: str, timeout_s: float, tenant: str) -> None:
+    def __init__(self, address: str, timeout_s: float, tenant: str, is_local: bool = False) -> None:
+        """With `is_local`, the address is never taken for one on the network."""
         self.address, self.timeout_s, self.tenant = address, timeout_s, check_name(tenant)
         self._connection: Connection | None = None
-        self._pid, self._closed = os.getpid(), False
+        self._pid, self._closed, self._is_local = os.getpid(), False, is_local
+
+    @property
+    def has_lost_pool(self) -> bool:
+        connection = self._connection
+        return connection is None or os.getpid() != self._pid or connection.is_lost()
 
     def open(self) -> Connection:
         """Make a new connection. Unlike `connect`, it raises the pool's refusal as it is."""
         try:
             connection: Connection = LocalConnection(self.address, self.timeout_s, self.tenant)
         except PeerLostError:
-            if not has_port(self.address):
+            if self._is_local or not has_port(self.address):
                 raise
             connection = NetworkConnection(self.address, self.timeout_s, self.tenant)
         self._connection, self._pid, self.tenant = connection, os.getpid(), connection.info.tenant
@@ -47,7 +53,7 @@ class Session:
     def connect(self) -> Connection:
         self.check_open()
         connection = self._connection
-        if connection is not None and os.getpid() == self._pid and not connection.is_lost():
+        if connection is not None and not self.has_lost_pool:
             return connection
         self._connection = None
         try:

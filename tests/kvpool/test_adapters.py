@@ -29,7 +29,7 @@ def test_the_same_calls_give_what_mooncake_gives():
     loads = subprocess.run([sys.executable, "-c", "import mooncake.engine"], **options)
     needs(loads.returncode == 0, f"Mooncake does not load; it needs libibverbs1: {loads.stderr}")
     ours = calls("hixl")
-    assert ours == calls("mooncake") and ours[-1] == ["close", 0]
+    assert ours == calls("mooncake") and ours[-1] == ["close", 0, 0]
 
 
 @pytest.mark.parametrize("transport", ["auto", "zmq"])
@@ -65,7 +65,7 @@ def test_an_engine_follows_what_its_peer_registers(monkeypatch, transport):
     ours.close()
 
 
-def test_a_store_replaces_a_closed_pool_and_reports_a_full_one():
+def test_tenants_have_separate_keys_and_a_store_outlasts_its_first_segment():
     master, stores = secrets.token_hex(8), [MooncakeDistributedStore() for _ in range(3)]
     assert stores[0].setup_dummy(0, 0, master) < 0 and stores[0].batch_is_exist(["a"])[0] < 0
     for store, tenant in zip(stores, "xxy", strict=True):
