@@ -2,9 +2,20 @@
 
 from kvpool.serving.cluster import Cluster
 from kvpool.serving.loading import load_model
+from kvpool.serving.logprobs import Logprobs
 from kvpool.serving.model import Model, Step
 from kvpool.serving.request import Request
 from kvpool.serving.router import Router, WorkerInfo
 from kvpool.serving.worker import Worker
 
-__all__ = ["Cluster", "Model", "Request", "Router", "Step", "Worker", "WorkerInfo", "load_model"]
+__all__ = [
+    "Cluster",
+    "Logprobs",
+    "Model",
+    "Request",
+    "Router",
+    "Step",
+    "Worker",
+    "WorkerInfo",
+    "load_model",
+]

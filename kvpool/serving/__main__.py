@@ -12,7 +12,7 @@ import threading
 from hixl.base.shortage import find_shortage
 from hixl.errors import DeviceMemoryError, HixlError
 from kvpool.serving import Worker, load_model
-from kvpool.serving.cluster import SHORTAGE_STATUS
+from kvpool.serving.processes import SHORTAGE_STATUS
 
 
 def exit_with_cluster() -> None:

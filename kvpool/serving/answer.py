@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from hixl.base.work import Promise
 from hixl.errors import AbortedError, HixlError
+from kvpool.serving.logprobs import Logprobs
 
 
 class Answer(Promise):
@@ -19,12 +20,15 @@ class Answer(Promise):
         super().__init__()
         self.tokens: list[int] = []
         self.times_s: list[float] = []
+        self.logprobs: list[Logprobs] = []
         self.failure: HixlError | None = None
         self.changed = Promise()
         self._cancel_request: Callable[[], object] | None = cancel_request
         self._started_at = time.monotonic()
 
-    def add(self, token: int) -> None:
+    def add(self, token: int, logprobs: Logprobs | None) -> None:
+        if logprobs is not None:
+            self.logprobs.append(logprobs)
         self.times_s.append(time.monotonic() - self._started_at)
         self.tokens.append(token)
         self._wake_readers()

@@ -1,170 +1,114 @@
 """OpenAI's completions and chat completions in front of a router, as an ASGI application."""
 
-import asyncio
-import json
-import secrets
+import hmac
 import time
-from collections.abc import AsyncIterator
+from contextlib import ExitStack
 from typing import Any
 
 import fastapi
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import JSONResponse, Response, StreamingResponse
-from pydantic import ValidationError
-from starlette.exceptions import HTTPException
+from fastapi.responses import JSONResponse, Response
 from starlette.requests import ClientDisconnect
 
 from hixl.base.units import MiB
-from hixl.errors import HixlError, QueueFullError, UsageError
-from kvpool.serving.bodies import Chat, Completion
+from hixl.errors import UsageError
+from kvpool.serving import monitoring
+from kvpool.serving.api_errors import EXPECTED_ERRORS, ApiError, error_response
+from kvpool.serving.arguments import ArgumentError
+from kvpool.serving.bodies import Body, Chat, Completion
+from kvpool.serving.choices import Choice
+from kvpool.serving.replies import Reply
 from kvpool.serving.request import Request
 from kvpool.serving.router import Router
-from kvpool.serving.text import TextStream, Tokenizer
+from kvpool.serving.text import Tokenizer
 
 MAX_BODY_BYTES = 2 * MiB
-_DEFAULT_COMPLETION_TOKENS, _DEFAULT_CHAT_TOKENS = 16, 1024
-_RETRY_AFTER_S = "1"
 
 
-def create_app(router: Router, tokenizer: Tokenizer, model: str) -> fastapi.FastAPI:
-    app, started = fastapi.FastAPI(openapi_url=None), int(time.time())
+def create_app(
+    router: Router, tokenizer: Tokenizer, model: str, api_key: str | None = None
+) -> fastapi.FastAPI:
+    """With `api_key`, the routes under /v1 need it as a bearer token."""
+    app = fastapi.FastAPI(openapi_url=None)
+    described = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "hixl"}
+
+    def check_key(http: fastapi.Request) -> None:
+        scheme, _, given = http.headers.get("authorization", "").partition(" ")
+        if api_key is not None and not (
+            scheme.lower() == "bearer"
+            and hmac.compare_digest(given.encode("latin-1"), api_key.encode())
+        ):
+            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+
+    def check_model(name: str) -> None:
+        if name != model:
+            message = f"there is no model {name!r:.100}; this serves {model!r}"
+            raise ApiError(404, message, "model", "model_not_found")
 
     @app.get("/v1/models")
-    async def models() -> Any:
-        return {
-            "object": "list",
-            "data": [{"id": model, "object": "model", "created": started, "owned_by": "hixl"}],
-        }
+    async def list_models(http: fastapi.Request) -> Any:
+        check_key(http)
+        return {"object": "list", "data": [described]}
+
+    @app.get("/v1/models/{name:path}")
+    async def get_model(http: fastapi.Request, name: str) -> Any:
+        check_key(http)
+        check_model(name)
+        return described
 
     @app.get("/health")
     async def health() -> Response:
-        workers = [worker._asdict() for worker in router.workers()]
-        return JSONResponse({"workers": workers}, 200 if workers else 503)
+        state = monitoring.health(router)
+        return JSONResponse(state, 200 if state["workers"] else 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(monitoring.metrics(router), media_type=monitoring.METRICS_TYPE)
 
     @app.post("/v1/completions")
     async def completions(http: fastapi.Request) -> Response:
-        return await answer(http, Completion.model_validate_json(await _read_body(http)))
+        return await answer(http, Completion)
 
     @app.post("/v1/chat/completions")
     async def chat(http: fastapi.Request) -> Response:
-        return await answer(http, Chat.model_validate_json(await _read_body(http)))
+        return await answer(http, Chat)
 
-    async def answer(http: fastapi.Request, body: Completion | Chat) -> Response:
-        if body.model != model:
-            raise HTTPException(
-                404, f"there is no model {body.model!r:.100}; this serves {model!r}"
-            )
+    async def answer(http: fastapi.Request, kind: type[Body]) -> Response:
+        check_key(http)
+        body = kind.model_validate_json(await _read_body(http))
+        check_model(body.model)
+        try:
+            prompts = await run_in_threadpool(body.prompts, tokenizer)
+        except UsageError as error:
+            raise ApiError(400, str(error), body.prompt_field) from None
         if not router.workers():
-            raise HTTPException(503, "no worker is running")
-        prompt = await run_in_threadpool(body.tokens, tokenizer)
-        default = _DEFAULT_CHAT_TOKENS if isinstance(body, Chat) else _DEFAULT_COMPLETION_TOKENS
-        request = router.submit(
-            prompt,
-            body.limit or max(1, min(default, router.max_tokens - len(prompt))),
-            temperature=1 if body.temperature is None else body.temperature,
-            top_p=body.top_p or 1,
-            seed=body.seed,
-            salt=body.cache_salt,
-            stop_tokens=() if body.ignore_eos else None,
-        )
-        reply = _Reply(request, body, TextStream(tokenizer, prompt, body.stops))
-        return _Events(reply) if body.stream else await _unless_disconnected(http, reply)
+            raise ApiError(503, "no worker is running")
+        if (count := len(prompts) * body.n) > router.max_requests:
+            message = f"{count} answers are asked for, but at most {router.max_requests} can run"
+            raise ApiError(400, message, "n" if body.n > 1 else body.prompt_field)
+        choices: list[Choice] = []
+        with ExitStack() as on_failure:
+            for tokens, text in prompts:
+                for index in range(body.n):
+                    on_failure.callback((request := _submit(router, body, tokens, index)).cancel)
+                    choices.append(Choice(len(choices), request, text, body, tokenizer))
+            on_failure.pop_all()
+        return await Reply(body, choices).respond(http)
 
-    for kind in (HTTPException, ValidationError, HixlError):
-        app.add_exception_handler(kind, _error_response)
+    for kind in EXPECTED_ERRORS:
+        app.add_exception_handler(kind, error_response)
     return app
 
 
-class _Reply:
-    def __init__(self, request: Request, body: Completion | Chat, text: TextStream) -> None:
-        self.request, self._body, self._text = request, body, text
-        self._is_chat, self._num_tokens = isinstance(body, Chat), 0
-        self._id = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
-        self._created = int(time.time())
-
-    async def complete(self) -> dict[str, Any]:
-        text = "".join([piece async for piece in self._pieces()])
-        content = (
-            {"message": {"role": "assistant", "content": text}} if self._is_chat else {"text": text}
-        )
-        return self._wrap(content, self._reason()) | {"usage": self._usage()}
-
-    async def events(self) -> AsyncIterator[str]:
-        try:
-            async for chunk in self._chunks():
-                yield f"data: {json.dumps(chunk)}\n\n"
-        except HixlError as error:
-            yield f"data: {json.dumps(_error(500, str(error)))}\n\n"
-        yield "data: [DONE]\n\n"
-
-    async def _chunks(self) -> AsyncIterator[dict[str, Any]]:
-        if self._is_chat:
-            yield self._wrap({"delta": {"role": "assistant", "content": ""}})
-        async for piece in self._pieces():
-            yield self._wrap({"delta": {"content": piece}} if self._is_chat else {"text": piece})
-        yield self._wrap({"delta": {}} if self._is_chat else {"text": ""}, self._reason())
-        if self._body.stream_options and self._body.stream_options.include_usage:
-            yield self._wrap({}) | {"choices": [], "usage": self._usage()}
-
-    async def _pieces(self) -> AsyncIterator[str]:
-        async for token in self.request:
-            self._num_tokens += 1
-            if piece := self._text.add(token):
-                yield piece
-            if self._text.has_stopped:
-                self.request.cancel()
-                return
-        if piece := self._text.finish():
-            yield piece
-
-    def _reason(self) -> str | None:
-        return "stop" if self._text.has_stopped else self.request.finish_reason
-
-    def _usage(self) -> dict[str, Any]:
-        return {
-            "prompt_tokens": len(self.request.prompt),
-            "completion_tokens": self._num_tokens,
-            "total_tokens": len(self.request.prompt) + self._num_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.request.cached_tokens},
-        }
-
-    def _wrap(self, content: dict[str, Any], reason: str | None = None) -> dict[str, Any]:
-        chat_kind = "chat.completion.chunk" if self._body.stream else "chat.completion"
-        return {
-            "id": self._id,
-            "object": chat_kind if self._is_chat else "text_completion",
-            "created": self._created,
-            "model": self._body.model,
-            "choices": [{"index": 0, **content, "logprobs": None, "finish_reason": reason}],
-        }
-
-
-class _Events(StreamingResponse):
-    """A stream of server-sent events. The request is cancelled whenever the response ends."""
-
-    def __init__(self, reply: _Reply) -> None:
-        super().__init__(reply.events(), media_type="text/event-stream")
-        self._request = reply.request
-
-    async def __call__(self, *arguments: Any) -> None:
-        try:
-            await super().__call__(*arguments)
-        finally:
-            self._request.cancel()
-
-
-async def _unless_disconnected(http: fastapi.Request, reply: _Reply) -> Response:
-    async def watch() -> None:
-        while (await http.receive())["type"] != "http.disconnect":
-            pass
-        reply.request.cancel()
-
-    watcher = asyncio.create_task(watch())
+def _submit(router: Router, body: Body, prompt: list[int], index: int) -> Request:
+    default = min(body.default_limit, router.max_tokens - len(prompt))
     try:
-        return JSONResponse(await reply.complete())
-    finally:
-        watcher.cancel()
-        reply.request.cancel()
+        limit = max(1, default if body.limit is None else body.limit)
+        return router.submit(prompt, limit, **body.sampling(index))
+    except ArgumentError as error:
+        fields = {"prompt": body.prompt_field, "max_tokens": body.limit_field, "salt": "cache_salt"}
+        code = "context_length_exceeded" if "maximum context length" in str(error) else None
+        raise ApiError(400, str(error), fields.get(error.argument, error.argument), code) from None
 
 
 async def _read_body(http: fastapi.Request) -> bytearray:
@@ -173,38 +117,7 @@ async def _read_body(http: fastapi.Request) -> bytearray:
         async for piece in http.stream():
             body += piece
             if len(body) > MAX_BODY_BYTES:
-                raise HTTPException(413, f"a request may have at most {MAX_BODY_BYTES} bytes")
+                raise ApiError(413, f"a request may have at most {MAX_BODY_BYTES} bytes")
     except ClientDisconnect:
-        raise HTTPException(400, "the client disconnected before the end of the body") from None
+        raise ApiError(400, "the client disconnected before the end of the body") from None
     return body
-
-
-def _error_response(_: fastapi.Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    elif isinstance(error, ValidationError):
-        problems = (
-            ": ".join(filter(None, [".".join(map(str, e["loc"])), e["msg"]]))
-            for e in error.errors()[:5]
-        )
-        status, message = 400, "; ".join(problems)
-    elif isinstance(error, QueueFullError):
-        status, message = 429, str(error)
-    elif isinstance(error, UsageError):
-        status, message = 400, str(error)
-    else:
-        status, message = 500, str(error)
-    return JSONResponse(
-        _error(status, message), status, {"Retry-After": _RETRY_AFTER_S} if status == 429 else None
-    )
-
-
-def _error(status: int, message: str) -> dict[str, Any]:
-    if status >= 500:
-        kind = "server_error"
-    elif status == 429:
-        kind = "rate_limit_error"
-    else:
-        kind = "invalid_request_error"
-    code = "context_length_exceeded" if "maximum context length" in message else None
-    return {"error": {"message": message, "type": kind, "param": None, "code": code}}

@@ -1,27 +1,24 @@
 """A router, a pool and workers on this host, started and stopped together."""
 
 import itertools
-import json
 import os
-import subprocess
-import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing
 from typing import Any
 
 from hixl.base import host
 from hixl.base.clock import running_s
 from hixl.base.closable import Closable
-from hixl.base.settings import THREAD_VARIABLES, Settings
+from hixl.base.locks import signal_safe
+from hixl.base.settings import Settings
 from hixl.base.units import GiB
 from hixl.errors import HixlError, UsageError, WaitTimeoutError
 from kvpool.pool.pool import Pool
 from kvpool.serving.placement import ROLES
-from kvpool.serving.router import Router
-from kvpool.serving.worker import DEFAULT_CACHE_BYTES
-
-SHORTAGE_STATUS = 3  # of a worker that lacks file descriptors, threads or memory
-_EXIT_S = 3.0
+from kvpool.serving.processes import WorkerProcesses
+from kvpool.serving.restarts import Restarter
+from kvpool.serving.router import Router, dispatcher_of
+from kvpool.serving.worker import DEFAULT_CACHE_BYTES, DEFAULT_CHUNK_TOKENS
 
 
 class Cluster(Closable):
@@ -37,6 +34,10 @@ class Cluster(Closable):
         pool: The address of a running pool, through which the workers share prefixes.
         pool_bytes: Without `pool`, the size of a new pool. With 0, no prefix is reused.
         cache_bytes: The size of each worker's KV cache.
+        chunk_tokens: As for `Worker`: the most prompt tokens that one step computes.
+        weights: As for `Worker`: the name of a publisher whose versions the workers load.
+        restart: Whether to start a lost worker again, with the same name and role. The delay is
+            0.5 seconds, and doubles up to 30 while the worker keeps failing.
         **options: The arguments of the `Router`.
 
     Attributes:
@@ -59,6 +60,9 @@ class Cluster(Closable):
         pool: str | None = None,
         pool_bytes: int = GiB,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
+        chunk_tokens: int = DEFAULT_CHUNK_TOKENS,
+        weights: str | None = None,
+        restart: bool = False,
         **options: Any,
     ) -> None:
         roles = ["prefill"] * prefill + ["decode"] * decode + ["both"] * both
@@ -66,18 +70,34 @@ class Cluster(Closable):
             raise UsageError(
                 "a cluster needs a model's name, and a count for prefill, decode or both"
             )
-        self._processes: dict[str, subprocess.Popen[str]] = {}
-        self._pid = os.getpid()
+        self._pid, self._timeout_s = os.getpid(), Settings.from_environment().timeout_s
         self._numbers = {role: itertools.count() for role in ROLES}
-        self._num_threads = max(1, host.num_cores() // len(roles))
+        self._restarter: Restarter | None = None
         with ExitStack() as stack:
             if pool is None and pool_bytes:
                 pool = stack.enter_context(Pool(pool_bytes)).address
-            stack.callback(self._stop_workers)
+            after_router = stack.enter_context(ExitStack())
             self.router, self.pool_address = stack.enter_context(Router(**options)), pool
-            self._setup = {"model": model, "pool": pool, "cache_bytes": cache_bytes}
+            setup = {
+                "router": self.router.descriptor.hex(),
+                "model": model,
+                "pool": pool,
+                "cache_bytes": cache_bytes,
+                "chunk_tokens": chunk_tokens,
+                "weights": weights,
+            }
+            processes = WorkerProcesses(setup, max(1, host.num_cores() // len(roles)))
+            self._processes = after_router.enter_context(closing(processes))
             self._wait_until_joined([self._launch(role) for role in roles])
+            if restart:
+                restarter = Restarter(dispatcher_of(self.router), processes, self._timeout_s)
+                self._restarter = stack.enter_context(closing(restarter))
             self._resources = stack.pop_all()
+
+    @property
+    def failure(self) -> HixlError | None:
+        """With `restart`, an error while no worker is left and each has failed to start 3 times."""
+        return self._restarter.failure if self._restarter else None
 
     def add_worker(self, role: str) -> str:
         """Start another worker, and wait until it has joined.
@@ -98,52 +118,28 @@ class Cluster(Closable):
         self._wait_until_joined([name := self._launch(role)])
         return name
 
+    @signal_safe
     def close(self) -> None:
         """Fail all running requests, and stop the workers and the cluster's pool. Idempotent."""
         if os.getpid() == self._pid:
             self._resources.close()
 
     def _launch(self, role: str) -> str:
-        name = f"{role}{next(self._numbers[role])}"
-        process = self._processes[name] = subprocess.Popen(
-            [sys.executable, "-P", "-m", "kvpool.serving"],
-            env={**dict.fromkeys(THREAD_VARIABLES, str(self._num_threads)), **os.environ},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            start_new_session=True,  # Ctrl-C reaches only this process, which stops the workers
-        )
-        setup = {**self._setup, "name": name, "role": role, "path": sys.path}
-        with suppress(BrokenPipeError):  # `_wait_until_joined` reports the reason
-            router = self.router.descriptor.hex()
-            print(json.dumps({**setup, "router": router}), file=process.stdin, flush=True)
+        self._processes.start(name := f"{role}{next(self._numbers[role])}", role)
         return name
 
     def _wait_until_joined(self, names: list[str]) -> None:
-        timeout_s = Settings.from_environment().timeout_s
-        deadline = running_s() + timeout_s
+        deadline = running_s() + self._timeout_s
         while missing := set(names) - {worker.name for worker in self.router.workers()}:
             for name in missing:
-                if (process := self._processes[name]).poll() is not None:
-                    assert process.stdout is not None
-                    if process.returncode == 2:
-                        raise UsageError(process.stdout.read().strip())
-                    if process.returncode == SHORTAGE_STATUS:
-                        raise HixlError(f"worker {name!r} cannot start: {process.stdout.read()}")
-                    raise HixlError(f"worker {name!r} ended with status {process.returncode}")
+                if failure := self._processes.failure(name):
+                    raise failure
             if running_s() > deadline:
-                raise WaitTimeoutError(f"{sorted(missing)} did not start within {timeout_s:g} s")
+                late = f"{sorted(missing)} did not start within {self._timeout_s:g} s"
+                raise WaitTimeoutError(late)
             time.sleep(0.02)
 
-    def _stop_workers(self) -> None:
-        """A worker exits when its stdin closes, which also happens if this process is killed."""
-        for process in self._processes.values():
-            with suppress(OSError):
-                assert process.stdin is not None
-                process.stdin.close()
-        for process in self._processes.values():
-            with process, suppress(subprocess.TimeoutExpired):
-                try:
-                    process.wait(_EXIT_S)
-                finally:
-                    process.kill()
+
+def processes_of(cluster: Cluster) -> WorkerProcesses:
+    """Get the processes of the cluster's workers."""
+    return cluster._processes  # noqa: SLF001

@@ -4,7 +4,9 @@ It knows every request's tokens, so the requests of a lost worker can be recompu
 """
 
 import logging
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Any
 
 from hixl import rpc
 from hixl.base.clock import running_s
@@ -18,15 +20,23 @@ from hixl.errors import (
     UsageError,
     WaitTimeoutError,
 )
-from kvpool.paged.spec import check_compatible, decode_spec
 from kvpool.serving import messages, placement
 from kvpool.serving.answer import Answer
 from kvpool.serving.messages import Job, Join
-from kvpool.serving.placement import LEAVING, ROLES, WorkerState
+from kvpool.serving.placement import LEAVING, WorkerState
 from kvpool.serving.request import Request
 from kvpool.serving.request_state import RequestState
+from kvpool.serving.statistics import Statistics
 
 _MAX_RESTARTS = 5  # if more workers die with one request, that request may be the cause
+_MAX_LOST = 1024
+
+_HANDLERS: dict[type, Callable[[RequestState, Any], None]] = {
+    messages.Leased: RequestState.on_leased,
+    messages.Expecting: RequestState.on_expecting,
+    messages.Report: RequestState.on_report,
+    messages.PromptScores: RequestState.on_prompt_scores,
+}
 
 _log = logging.getLogger("hixl")
 
@@ -34,18 +44,20 @@ _log = logging.getLogger("hixl")
 class Dispatcher:
     """Thread-safe. The handlers, `on_disconnect` and `check` run on the RPC reactor's thread."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, step_timeout_s: float) -> None:
         self.hand_over = "pull"
         self.model: Join | None = None  # as the first worker described it
-        self._settings = settings
+        self.statistics = Statistics()
+        self._settings, self._step_timeout_s = settings, step_timeout_s
+        self._lost: deque[tuple[str, str]] = deque(maxlen=_MAX_LOST)
         self._workers: dict[rpc.Connection, WorkerState] = {}
         self._requests: dict[Request, RequestState] = {}
         self._lock, self._closed = new_lock(), False
-        updates = messages.Tokens, messages.Leased, messages.Report, messages.Failed
         self.handlers: rpc.Handlers = {
             Join: self._join,
             messages.Status: self._on_status,
-            **dict.fromkeys(updates, self._on_update),
+            messages.Tokens: self._on_tokens,
+            **dict.fromkeys([*_HANDLERS, messages.Failed], self._on_update),
         }
 
     def submit(
@@ -59,15 +71,26 @@ class Dispatcher:
             decoder = None if worker is None else self._find_worker(worker)
             answer = Answer(lambda: self._cancel(request))
             request: Request = Request(prompt, answer)
-            self._requests[request] = state = RequestState(request, answer, job, keys)
+            state = RequestState(request, answer, job, keys, self.statistics)
+            self._requests[request] = state
             self._start(state, decoder)
         return request
 
     def workers(self) -> list[tuple[WorkerState, int]]:
-        """Return each worker, with the number of requests that it decodes."""
+        """Return each worker, with the number of requests that it prefills or decodes."""
         with self._lock:
-            loads = self._loads()
+            loads = self._loads() + Counter(state.source for state in self._requests.values())
             return [(worker, loads[worker]) for worker in self._workers.values()]
+
+    def count_requests(self) -> dict[str, int]:
+        """Count the requests that wait for their first token, and the others."""
+        with self._lock:
+            num_decoding = sum(bool(request.tokens) for request in self._requests)
+            return {"prefilling": len(self._requests) - num_decoding, "decoding": num_decoding}
+
+    def take_lost_workers(self) -> list[tuple[str, str]]:
+        """Return the name and role of each worker lost since the last call, unless dismissed."""
+        return [self._lost.popleft() for _ in range(len(self._lost))]
 
     def set_role(self, worker: str, role: str) -> None:
         with self._lock:
@@ -130,57 +153,54 @@ class Dispatcher:
             if state := self._requests.pop(request, None):
                 state.end(reason, error)
 
-    def _on_update(self, connection: rpc.Connection, message: rpc.Message) -> None:
+    def _jobs(self) -> dict[int, RequestState]:
+        return {state.job_id: state for state in self._requests.values()}
+
+    def _on_tokens(self, connection: rpc.Connection, message: messages.Tokens) -> None:
         with self._lock:
-            if (worker := self._workers.get(connection)) is None:  # it has been dismissed
-                return
-            jobs = {state.job_id: state for state in self._requests.values()}
-            match message:
-                case messages.Tokens(ids, tokens):
-                    for job_id, token in zip(ids, tokens, strict=True):
-                        if (state := jobs.get(job_id)) and (reason := state.on_token(token)):
-                            self._end(state.request, reason)
-                case messages.Leased(job_id, ticket) if job_id in jobs:
-                    jobs[job_id].on_leased(ticket)
-                case messages.Report(job_id) if job_id in jobs:
-                    jobs[job_id].on_report(message)
-                case messages.Failed(job_id, cause) if job_id in jobs:
-                    error = HixlError(f"the model failed on worker {worker.join.name!r}: {cause}")
-                    self._end(jobs[job_id].request, "error", error)
+            jobs, worker = self._jobs(), self._workers.get(connection)
+            for job_id, token, score in zip(
+                message.ids, message.tokens, message.scores, strict=True
+            ):
+                state = jobs.get(job_id)
+                if state and worker and (reason := state.on_token(worker, token, score)):
+                    self._end(state.request, reason)
+
+    def _on_update(self, connection: rpc.Connection, message: Any) -> None:
+        with self._lock:
+            state, worker = self._jobs().get(message.id), self._workers.get(connection)
+            if state and worker and isinstance(message, messages.Failed):
+                cause = f"the model failed on worker {worker.join.name!r}: {message.reason}"
+                self._end(state.request, "error", HixlError(cause))
+            elif state and worker:
+                _HANDLERS[type(message)](state, message)
 
     def _on_status(self, connection: rpc.Connection, status: messages.Status) -> None:
         if worker := self._workers.get(connection):
-            worker.used_blocks = status.used_blocks
+            worker.status = status
+            if status.step_s > self._step_timeout_s:
+                name, limit_s = worker.join.name, self._step_timeout_s
+                _log.warning("hixl: worker %r has not finished a step for %g s", name, limit_s)
+                connection.close()
 
     def _join(self, connection: rpc.Connection, join: Join) -> None:
         with self._lock:
             try:
-                self._check_can_join(join)
+                if self._closed:
+                    raise UsageError("it is closed")
+                placement.check_can_join(join, self.model or join, self._workers.values())
             except UsageError as error:
                 raise UsageError(f"the router refused this worker: {error}") from None
             self.model = self.model or join
             self._workers[connection] = WorkerState(join, join.role, connection)
         connection.limit_silence(self._settings.heartbeat_timeout_s)
 
-    def _check_can_join(self, join: Join) -> None:
-        first = self.model or join
-        if self._closed:
-            raise UsageError("it is closed")
-        if join.role not in ROLES:
-            raise UsageError(f"the role must be one of {', '.join(ROLES)}")
-        if any(worker.join.name == join.name for worker in self._workers.values()):
-            raise UsageError(f"it already has a worker named {join.name!r}")
-        check_compatible(decode_spec(join.spec), decode_spec(first.spec))
-        if join.weight_version != first.weight_version:
-            raise UsageError(
-                f"it serves weights {first.weight_version!r}, not {join.weight_version!r}"
-            )
-        if join.max_tokens < first.max_tokens:
-            raise UsageError(f"its cache must hold {first.max_tokens} tokens, as the others' do")
-
     def on_disconnect(self, connection: rpc.Connection) -> None:
         with self._lock:
             if worker := self._workers.pop(connection, None):
+                self.statistics.lost_workers += 1
+                if worker.role != LEAVING:
+                    self._lost.append((worker.join.name, worker.role))
                 self._restart_requests_of(worker)
 
     def check(self, rebalances: bool) -> None:
@@ -201,13 +221,11 @@ class Dispatcher:
                 pass
 
     def _restart_requests_of(self, worker: WorkerState) -> None:
-        effect = "go to the others" if self._workers else "time out unless another is started"
+        effect = "go to the others" if self._workers else "wait for another"
         _log.warning("hixl: worker %r is lost; its requests %s", worker.join.name, effect)
         for request, state in list(self._requests.items()):
             if worker in (state.decoder, state.source):
-                state.abort_jobs()
-                state.num_restarts += 1
-                request.num_recomputations += 1
+                state.on_worker_lost()
                 if state.num_restarts > _MAX_RESTARTS:
                     error = PeerLostError(f"{state.num_restarts} workers died with this request")
                     self._end(request, "error", error)

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,14 @@ import numpy as np
 import torch
 import transformers
 
-from hixl.base.arrays import Array, as_array, to_tensor
+from hixl.base.arrays import Array, as_array
 from hixl.errors import UsageError
+from hixl.weights import Weights
 from kvpool.fingerprint import fingerprint
 from kvpool.paged.cache import PagedCache
 from kvpool.paged.planes import axis_lengths
 from kvpool.serving import configs
+from kvpool.serving.attention import PACKED_ATTENTION, Packed, Padded
 from kvpool.serving.model import Step
 
 _TOLERANCE = 1e-3  # of the logits' range. Rounding in float32 causes about a thousandth of this
@@ -35,6 +38,7 @@ class HuggingFaceModel:
         self.module, self.weight_version, self._is_long = module.eval(), weight_version, is_long
         config = module.config.get_text_config(decoder=True)
         self.spec = configs.cache_spec(config, module.dtype, name)
+        self.accepts_any_steps = False
         self.vocab_size: int = config.vocab_size
         self.max_tokens = configs.max_tokens(config)
         is_renamed = "cache" in inspect.signature(module.forward).parameters
@@ -58,10 +62,21 @@ class HuggingFaceModel:
             if missing := report["missing_keys"]:  # transformers has made them random
                 raise UsageError(f"its files lack {len(missing)} tensor(s), such as {min(missing)}")
         with _refusing(f"cannot serve {name!r} ({module.config.model_type})", _FAILS):
+            _use_onednn(module)
             model = cls(module, name, _version_of(name, module))
-            for each in {model, model.for_length(model.max_tokens)}:
-                each.check()
-        return model
+            if module.config._attn_implementation == "sdpa" and module.is_backend_compatible():  # noqa: SLF001
+                with suppress(Exception):  # it may still work with padding
+                    module.set_attn_implementation(PACKED_ATTENTION)
+                    return model.check(packs=True)
+                module.set_attn_implementation("sdpa")
+            return model.check(packs=False)
+
+    def load_weights(self, weights: Weights) -> None:
+        """Weights in float32 are used in place. Others are converted, and so copied."""
+        dtype = self.module.dtype
+        weights.load_into(self.module)
+        for parameter in self.module.parameters():
+            parameter.data = parameter.data.to(dtype)
 
     def for_length(self, num_tokens: int) -> "HuggingFaceModel":
         return self._long if num_tokens > self._max_short else self
@@ -69,28 +84,24 @@ class HuggingFaceModel:
     def forward(
         self, cache: PagedCache, steps: Sequence[Step], on_layer: Callable[[int], None]
     ) -> Array:
-        positions = torch.tensor(
-            [range(step.start, step.start + len(step.tokens)) for step in steps]
-        )
-        is_masked = torch.arange(int(positions.max()) + 1) > positions[:, None, :, None]
-        dtype, adapter = self.module.dtype, _PagedAdapter(cache, steps, on_layer)
+        adapter = (Packed if self.accepts_any_steps else Padded)(cache, steps, on_layer)
         with torch.inference_mode(), ExitStack() as stack:
             if self._is_long:
                 stack.enter_context(_rotating_as_with(self.module, self._max_short))
-            output = self.module(
-                input_ids=torch.tensor([list(step.tokens) for step in steps]),
-                position_ids=positions,
-                attention_mask=torch.zeros((), dtype=dtype).where(
-                    ~is_masked, torch.finfo(dtype).min
-                ),
-                logits_to_keep=1,
-                **{self._cache_argument: adapter},
-            )
+            inputs = adapter.inputs(self.module.dtype) | {self._cache_argument: adapter}
+            logits = adapter.select(self.module(**inputs).logits)
             for layer in sorted(adapter.unwritten):  # these read another layer's KV
                 on_layer(layer)
-            return as_array(output.logits[:, -1].float().clone())
+            return as_array(logits.float().clone())
 
-    def check(self) -> None:
+    def check(self, *, packs: bool) -> "HuggingFaceModel":
+        """Choose packed or padded calls, and check them for short and for long sequences."""
+        for each in {self, self._long}:
+            each.accepts_any_steps = packs
+            each.check_logits()
+        return self
+
+    def check_logits(self) -> None:
         """Raise unless two short prompts, cut up and batched, give the logits that they do alone.
 
         No list of settings can tell whether a family's code respects our mask, positions and cache.
@@ -101,10 +112,10 @@ class HuggingFaceModel:
         memory = torch.zeros([lengths[axis] for axis in self.spec.axes], dtype=self.module.dtype)
         cache = PagedCache.adopt(self.spec, memory)
         ours, other = (cache.allocate(self.spec.blocks_for(count)) for _ in range(2))
+        prompts = [Step(second[:-1], 0, other), Step(first[2:-1], 2, ours)]
         for steps in (
             [Step(first[:2], 0, ours)],
-            [Step(second[:-1], 0, other)],
-            [Step(first[2:-1], 2, ours)],
+            *([prompts] if self.accepts_any_steps else [prompts[:1], prompts[1:]]),
             [Step(first[-1:], count - 1, ours), Step(second[-1:], 2, other)],
         ):
             logits = self.forward(cache, steps, lambda _: None)
@@ -122,31 +133,6 @@ class HuggingFaceModel:
         with torch.inference_mode():
             logits = self.module(**inputs, use_cache=False).logits
             return as_array(logits[0, len(tokens) - 1].float().clone())
-
-
-class _PagedAdapter(transformers.DynamicCache):  # type: ignore[misc]
-    """Replaces the model's own cache during one call, and stores the KV in a paged cache."""
-
-    def __init__(self, cache: PagedCache, steps: Sequence[Step], on_layer: Callable[[int], None]):
-        super().__init__()
-        self._paged, self._steps, self._on_layer = cache, steps, on_layer
-        self._lengths = [step.start + len(step.tokens) for step in steps]
-        self.unwritten = set(range(cache.spec.num_layers))
-
-    def update(self, keys: Any, values: Any, layer: int, *_: Any, **__: Any) -> tuple[Any, Any]:
-        """Store the new tokens' KV, and return that of all tokens: [sequence, head, token, dim]."""
-        shape = len(self._steps), keys.shape[1], max(self._lengths), keys.shape[3]
-        gathered = keys.new_empty(shape), values.new_empty(shape)
-        for row, (step, length) in enumerate(zip(self._steps, self._lengths, strict=True)):
-            new = (each[row].transpose(0, 1) for each in (keys, values))
-            self._paged.write(layer, step.blocks, step.start, *new)
-            for whole, part in zip(
-                gathered, self._paged.read(layer, step.blocks, length), strict=True
-            ):
-                whole[row, :, :length], whole[row, :, length:] = to_tensor(part).transpose(0, 1), 0
-        self.unwritten.discard(layer)
-        self._on_layer(layer)
-        return gathered
 
 
 @contextmanager
@@ -180,6 +166,19 @@ def _refusing(refusal: str, before_cause: str = "") -> Iterator[None]:
     except Exception as error:
         cause = " ".join(str(error).strip().partition("\n\n")[0].split())[:500]
         raise UsageError(f"{refusal}: {before_cause}{cause or type(error).__name__}") from error
+
+
+def _use_onednn(module: Any) -> None:
+    """PyTorch multiplies float32 with MKL. On AMD's processors, oneDNN is up to twice as fast."""
+
+    def forward(layer: Any, inputs: Any) -> Any:
+        return linear(inputs, layer.weight, layer.bias, "none", [], "")
+
+    linear: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+    if linear is not None and torch.backends.mkl.is_available():
+        for layer in module.modules():
+            if type(layer) is torch.nn.Linear:
+                layer.forward = partial(forward, layer)
 
 
 def _version_of(name: str, module: Any) -> str:

@@ -25,9 +25,15 @@ class Step(NamedTuple):
 class Model(Protocol):
     """What a worker needs of a language model. Any object with these members will do.
 
-    A token's KV must depend only on the tokens up to it. If it also depends on the length of the
-    whole sequence, as with LongRoPE, add a method `for_length(num_tokens)`. It returns the `Model`
-    that runs sequences of that length: one of a few objects, each with its own `weight_version`.
+    A token's KV must depend only on the tokens up to it. Three further members are optional:
+
+    - `accepts_any_steps = True`: `forward` takes several steps of any lengths, and consecutive ones
+      may belong to the same sequence. Prompts and answers are then computed in one call.
+    - `load_weights(weights)`: replace the weights with a `hixl.weights.Weights`, or raise and leave
+      them unchanged. A worker needs it to follow a publisher.
+    - `for_length(num_tokens)`, if the KV also depends on the length of the whole sequence, as with
+      LongRoPE. It returns the `Model` that runs sequences of that length: one of a few objects,
+      each with its own `weight_version`.
 
     Attributes:
         spec: The layout of its KV cache. Models with different KV must differ in `spec.model`.
@@ -50,7 +56,7 @@ class Model(Protocol):
 
         Args:
             cache: The worker's cache.
-            steps: Either one step of any length, or several steps of one token each.
+            steps: Either one step of any length, or one token of each of several sequences.
             on_layer: Must be called with each layer's index, as soon as its KV has been written.
 
         Returns:

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from hixl import rpc
-from kvpool.serving.messages import Join
+from hixl.errors import UsageError
+from kvpool.paged.spec import check_compatible, decode_spec
+from kvpool.serving.messages import Join, Status
 
 ROLES = ("prefill", "decode", "both")
 LEAVING = "leaving"
@@ -20,7 +22,7 @@ class WorkerState:
     join: Join
     role: str
     connection: rpc.Connection
-    used_blocks: int = 0
+    status: Status = field(default_factory=Status)
     keys: OrderedDict[bytes, None] = field(default_factory=OrderedDict)  # of its recent prefills
 
     def record_keys(self, keys: Sequence[bytes]) -> None:
@@ -32,6 +34,19 @@ class WorkerState:
 
     def num_missing(self, keys: Sequence[bytes]) -> int:
         return len(keys) - sum(1 for _ in takewhile(self.keys.__contains__, keys))
+
+
+def check_can_join(join: Join, first: Join, workers: Iterable[WorkerState]) -> None:
+    """Raise `UsageError` unless a new worker can run the same jobs as the `first` one."""
+    if join.role not in ROLES:
+        raise UsageError(f"the role must be one of {', '.join(ROLES)}")
+    if any(worker.join.name == join.name for worker in workers):
+        raise UsageError(f"it already has a worker named {join.name!r}")
+    check_compatible(decode_spec(join.spec), decode_spec(first.spec))
+    if join.weight_version != first.weight_version:
+        raise UsageError(f"it serves weights {first.weight_version!r}, not {join.weight_version!r}")
+    if join.max_tokens < first.max_tokens:
+        raise UsageError(f"its cache must hold {first.max_tokens} tokens, as the others' do")
 
 
 def decoders(workers: Iterable[WorkerState]) -> list[WorkerState]:

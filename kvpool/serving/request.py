@@ -6,6 +6,7 @@ from typing import Any
 from hixl.base.work import Work
 from hixl.errors import copy_error
 from kvpool.serving.answer import Answer
+from kvpool.serving.logprobs import Logprobs
 
 
 class Request:
@@ -18,17 +19,23 @@ class Request:
         prompt: The prompt's tokens.
         tokens: The answer's tokens so far.
         times_s: For each of those, the seconds from the submission to its arrival.
+        logprobs: With `logprobs`, a `Logprobs` for each of those. Otherwise it is empty.
+        prompt_logprobs: With `prompt_logprobs`, one for each of the prompt's tokens but the first.
+            It is complete when the answer's first token arrives.
         finish_reason: None while it runs, and then "stop", "length", "cancelled" or "error".
         worker: The name of the worker that decodes it, or None before one is chosen.
         cached_tokens: How many of the prompt's tokens had their KV in a prefix cache or the pool.
         moved_bytes: How many bytes of its KV were handed over between workers.
         num_moves: How often it was moved to another decode worker.
-        num_recomputations: How often its KV was lost or no longer valid, and was computed again.
+        num_recomputations: How often its KV was computed again, because it was lost, preempted or
+            no longer valid.
     """
 
     def __init__(self, prompt: list[int], answer: Answer) -> None:
         self._answer = answer
         self.prompt, self.tokens, self.times_s = prompt, answer.tokens, answer.times_s
+        self.logprobs = answer.logprobs
+        self.prompt_logprobs: list[Logprobs] = []
         self.finish_reason: str | None = None
         self.worker: str | None = None
         self.cached_tokens = self.moved_bytes = self.num_moves = self.num_recomputations = 0

@@ -1,17 +1,19 @@
 """The router's state for one request. The dispatcher holds its lock during every call."""
 
 import itertools
-from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from hixl import rpc
 from hixl.base.clock import running_s
 from hixl.errors import HixlError
+from kvpool.serving import messages
 from kvpool.serving.answer import Answer
-from kvpool.serving.messages import Abort, Decode, Expect, Job, Migrate, Prefill, Report
+from kvpool.serving.logprobs import Logprobs
+from kvpool.serving.messages import Job, Score
 from kvpool.serving.placement import WorkerState
 from kvpool.serving.request import Request
+from kvpool.serving.statistics import Statistics
 
 _job_ids = itertools.count(1)
 
@@ -19,87 +21,120 @@ _job_ids = itertools.count(1)
 class RequestState:
     """Each start and each move creates a new job id. Messages about an old job are ignored."""
 
-    def __init__(self, request: Request, answer: Answer, job: Job, keys: list[bytes]) -> None:
-        self.request, self._answer, self.keys = request, answer, keys
+    def __init__(
+        self, request: Request, answer: Answer, job: Job, keys: list[bytes], totals: Statistics
+    ) -> None:
+        self.request, self._answer, self.keys, self._totals = request, answer, keys, totals
         self.job_id = self.num_restarts = self.queued_blocks = 0
         self.decoder: WorkerState | None = None  # None while it waits for a worker
         self.source: WorkerState | None = None  # the worker that must hand over the KV
         self.progressed_at = running_s()
-        self._template = job
-        self._sent_jobs: list[tuple[WorkerState, int]] = []  # those that may still hold blocks
-        self._on_ticket: Callable[[bytes], None] | None = None
+        self._template, self._is_moving = job, False
+        self._sent_jobs: set[tuple[WorkerState, int]] = set()  # those that may still hold blocks
 
     def start(self, decoder: WorkerState, prefiller: WorkerState | None, pushes: bool) -> None:
-        job = self._next_job()
+        self.job_id, self._is_moving = next(_job_ids), False
         self._assign(decoder, prefiller)
+        job = self._job()
         if prefiller is None:
-            self._send(decoder, Decode(job, b""))
-        elif pushes:
-            self._on_ticket = lambda ticket: self._send(prefiller, Prefill(job, ticket))
-            self._send(decoder, Expect(job))
-        else:
-            self._on_ticket = lambda ticket: self._send(decoder, Decode(job, ticket))
-            self._send(prefiller, Prefill(job, b""))
+            self._send(decoder, messages.Decode(job))
+            return
+        pushes &= len(job.tokens) + 1 < job.max_length
+        self._send(prefiller, messages.Prefill(job, pushes))
+        if pushes:
+            self._send(decoder, messages.Expect(job))
 
     @property
     def is_movable(self) -> bool:
         return self.decoder is not None and self.source is None
 
     def move(self, destination: WorkerState) -> None:
-        """The old worker's last tokens arrive before its ticket, so the new job has them all."""
         assert self.decoder is not None
-
-        def resume(ticket: bytes) -> None:
-            self.request.num_moves += 1
-            self._send(destination, Decode(self._next_job(), ticket))
-
-        self._on_ticket = resume
-        self.decoder.connection.notify(Migrate(self.job_id))
+        self._is_moving = True
+        self.decoder.connection.notify(messages.Migrate(self.job_id))
         self._assign(destination, self.decoder)
 
-    def on_leased(self, ticket: bytes) -> None:
-        on_ticket, self._on_ticket = self._on_ticket, None
-        if on_ticket is not None:
-            on_ticket(ticket)
+    def on_leased(self, leased: messages.Leased) -> None:
+        """The source's last tokens have arrived before this, so the job has them all."""
+        assert self.decoder is not None
+        if self._is_moving:
+            self.job_id, self._is_moving = next(_job_ids), False
+            self.request.num_moves += 1
+        self._send(self.decoder, messages.Decode(self._job(), leased.ticket, leased.kv_version))
 
-    def on_report(self, report: Report) -> None:
-        request = self.request
-        if not request.tokens:
+    def on_expecting(self, expecting: messages.Expecting) -> None:
+        if self.source is not None:
+            self._send(self.source, messages.Push(self.job_id, expecting.ticket))
+
+    def on_report(self, report: messages.Report) -> None:
+        request, totals = self.request, self._totals
+        if not request.tokens and not request.num_recomputations:
             request.cached_tokens = max(request.cached_tokens, report.cached_tokens)
         request.moved_bytes += report.moved_bytes
         request.num_recomputations += report.recomputations
+        totals.moved_bytes += report.moved_bytes
+        totals.recomputations += report.recomputations
+        totals.preemptions += report.preemptions
 
-    def on_token(self, token: int) -> str | None:
+    def on_prompt_scores(self, message: messages.PromptScores) -> None:
+        """After a recomputation, they start again from the beginning."""
+        self.request.prompt_logprobs[message.start - 1 :] = map(_logprobs, message.scores)
+
+    def on_token(self, worker: WorkerState, token: int, score: Score | None) -> str | None:
         """Add a token. Returns the finish reason if it is the last, and otherwise None."""
-        if self._on_ticket is None:
-            self.source, self.queued_blocks, self._sent_jobs = None, 0, self._sent_jobs[-2:]
-        self.progressed_at = running_s()
-        self._answer.add(token)
+        if worker is self.decoder and self.source is not None:
+            self.source = None
+            self._abort_jobs(self._sent_jobs - {(worker, self.job_id)})
+        self.progressed_at, self.queued_blocks = running_s(), 0
+        self._answer.add(token, None if score is None else _logprobs(score))
+        self._count_token()
         if token in self._template.stop_tokens:
             return "stop"
-        return "length" if len(self.request.tokens) == self._template.num_wanted else None
+        length = len(self.request.prompt) + len(self.request.tokens)
+        return "length" if length == self._template.max_length else None
 
-    def abort_jobs(self) -> None:
-        """Make every worker drop its jobs of this request."""
-        for worker, job_id in self._sent_jobs:
-            worker.connection.notify(Abort(job_id))
-        self._sent_jobs, self._on_ticket, self.job_id, self.queued_blocks = [], None, 0, 0
-        self.decoder = self.source = None
+    def on_worker_lost(self) -> None:
+        self.on_report(messages.Report(self.job_id, recomputations=1))
+        self.num_restarts += 1
+        self._stop()
 
     def end(self, reason: str, error: HixlError | None = None) -> None:
-        self.abort_jobs()
+        self._stop()
         self.request.finish_reason = reason
+        self._totals.finished[reason] += 1
         self._answer.end(reason, error)
 
-    def _next_job(self) -> Job:
-        self.job_id, answer = next(_job_ids), self.request.tokens
-        tokens = (*self.request.prompt, *answer)
-        num_wanted = self._template.num_wanted - len(answer)
-        return replace(self._template, id=self.job_id, tokens=tokens, num_wanted=num_wanted)
+    def _stop(self) -> None:
+        self._abort_jobs(set(self._sent_jobs))
+        self.job_id = self.queued_blocks = 0
+        self.decoder = self.source = None
+
+    def _abort_jobs(self, jobs: set[tuple[WorkerState, int]]) -> None:
+        for worker, job_id in jobs:
+            worker.connection.notify(messages.Abort(job_id))
+        self._sent_jobs -= jobs
+
+    def _count_token(self) -> None:
+        totals, times_s = self._totals, self.request.times_s
+        totals.generated_tokens += 1
+        if len(times_s) > 1:
+            totals.inter_token.add(times_s[-1] - times_s[-2])
+        else:
+            totals.first_token.add(times_s[0])
+            totals.prompt_tokens += len(self.request.prompt)
+            totals.cached_tokens += self.request.cached_tokens
+
+    def _job(self) -> Job:
+        tokens = (*self.request.prompt, *self.request.tokens)
+        return replace(self._template, id=self.job_id, tokens=tokens)
 
     def _assign(self, decoder: WorkerState, source: WorkerState | None) -> None:
         self.decoder, self.source, self.request.worker = decoder, source, decoder.join.name
 
     def _send(self, worker: WorkerState, message: rpc.Message) -> None:
-        self._sent_jobs.append((worker, self.job_id))
+        self._sent_jobs.add((worker, self.job_id))
         worker.connection.notify(message)
+
+
+def _logprobs(score: Score) -> Logprobs:
+    return Logprobs(score.logprob, dict(score.top))

@@ -1,23 +1,25 @@
 """The router, as programs see it. It checks their arguments, and `dispatcher.py` does the rest."""
 
-import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from hixl import rpc
 from hixl._native import CHECK_INTERVAL_S
 from hixl.base.closable import Closable
 from hixl.base.locks import signal_safe
-from hixl.base.settings import Settings
+from hixl.base.settings import Settings, parse_seconds
 from hixl.errors import UsageError
 from hixl.transport.addresses import listen_address
-from kvpool.keys import as_tokens, prefix_keys
+from kvpool.keys import prefix_keys
 from kvpool.paged.spec import decode_spec
+from kvpool.serving import arguments
 from kvpool.serving.dispatcher import Dispatcher
-from kvpool.serving.messages import Job, Join
+from kvpool.serving.messages import Job, Join, Sampling
 from kvpool.serving.placement import LEAVING, ROLES
 from kvpool.serving.request import Request
+
+DEFAULT_STEP_TIMEOUT_S = 60.0
 
 
 class WorkerInfo(NamedTuple):
@@ -27,7 +29,7 @@ class WorkerInfo(NamedTuple):
         name: The worker's name.
         role: "prefill", "decode" or "both", or "leaving" after `Router.dismiss`.
         pid: Its process id, on its own host.
-        num_requests: How many requests it decodes, or is about to decode.
+        num_requests: How many requests it prefills or decodes, or is about to.
         used_blocks: How many blocks its jobs and leases hold. It reports this twice a second.
     """
 
@@ -41,8 +43,8 @@ class WorkerInfo(NamedTuple):
 class Router(Closable):
     """Accepts requests, and assigns them to the workers that have joined it. Thread-safe.
 
-    If a worker dies, or answers no ping for `HIXL_HEARTBEAT_TIMEOUT`, other workers recompute and
-    continue its requests.
+    If a worker dies, answers no ping for `HIXL_HEARTBEAT_TIMEOUT`, or hangs in a step, other
+    workers recompute and continue its requests.
 
     Args:
         hand_over: How KV gets from a prefill worker to a decode worker: "pull", or "push", which
@@ -51,6 +53,7 @@ class Router(Closable):
         max_requests: The most requests that may be running or waiting.
         listen: The `HOST:PORT` at which workers with the shared secret can join. By default it
             listens on a free port of loopback or the job's network.
+        step_timeout_s: A worker whose step takes more seconds than this counts as lost.
 
     Attributes:
         rebalance: As above. It can be changed at any time.
@@ -59,7 +62,7 @@ class Router(Closable):
         descriptor: Bytes for `Worker.run`. With them, a worker on loopback needs no secret.
 
     Raises:
-        UsageError: `hand_over` is not valid, or the router cannot listen at `listen`.
+        UsageError: An argument is not valid, or the router cannot listen at `listen`.
     """
 
     def __init__(
@@ -69,9 +72,10 @@ class Router(Closable):
         rebalance: bool = False,
         max_requests: int = 1024,
         listen: str | None = None,
+        step_timeout_s: float = DEFAULT_STEP_TIMEOUT_S,
     ) -> None:
         settings = Settings.from_environment()
-        dispatcher = self._dispatcher = Dispatcher(settings)
+        dispatcher = self._dispatcher = Dispatcher(settings, parse_seconds(step_timeout_s))
         self.hand_over, self.rebalance, self.max_requests = hand_over, rebalance, max_requests
         address = listen_address(listen, settings)
         self._endpoint = rpc.Endpoint("router", dispatcher.handlers, dispatcher.on_disconnect)
@@ -113,18 +117,33 @@ class Router(Closable):
         stop_tokens: Sequence[int] | None = None,
         salt: str = "",
         worker: str | None = None,
+        top_k: int = 0,
+        frequency_penalty: float = 0.0,
+        presence_penalty: float = 0.0,
+        repetition_penalty: float = 1.0,
+        logit_bias: Mapping[int, float] | None = None,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
     ) -> Request:
         """Start generating an answer. Never blocks.
 
         Args:
             prompt: The prompt's token ids. There must be at least one.
-            max_tokens: The most tokens to generate. The decode worker reserves blocks for all.
+            max_tokens: The most tokens to generate.
             temperature: The sampling temperature. With 0, the likeliest token is always chosen.
-            top_p: Sample only from the likeliest tokens with this total probability, in (0, 1].
+            top_p: Sample only from the likeliest tokens with this total probability, from 0 to 1.
             seed: The seed for sampling. By default a random one.
             stop_tokens: Up to 256 tokens that end the answer. By default the model's.
             salt: Up to 256 characters. Only requests with the same salt share cached prefixes.
             worker: The name of the worker that must decode it. By default the least busy one.
+            top_k: Sample only from this many of the likeliest tokens, before `top_p`. 0 means all.
+            frequency_penalty: Subtracted from a token's logit for each time that the answer has it.
+            presence_penalty: Subtracted once if the answer has the token. Both are from -2 to 2.
+            repetition_penalty: Divides the positive logits, and multiplies the negative ones, of
+                the tokens in the prompt and the answer. From 0.01 to 100.
+            logit_bias: For up to 1,024 tokens, a number from -100 to 100 to add to the logit.
+            logprobs: Fill in `Request.logprobs`, with this many alternatives, from 0 to 20.
+            prompt_logprobs: The same for `Request.prompt_logprobs`. No cached prefix is then used.
 
         Returns:
             The running request.
@@ -134,27 +153,32 @@ class Router(Closable):
                 no worker has ever joined, or the router is closed.
             QueueFullError: There are already `max_requests` requests.
         """
-        model, tokens = self._model(), as_tokens(prompt).tolist()
-        if not tokens:
-            raise UsageError("the prompt is empty: it needs at least one token")
-        if max(tokens) >= model.vocab_size:
-            raise UsageError(
-                f"the prompt has token {max(tokens)}, but tokens must be below {model.vocab_size}"
-            )
-        if not isinstance(max_tokens, int) or max_tokens < 1:
-            raise UsageError(f"max_tokens must be at least 1, not {max_tokens!r}")
-        if len(tokens) + max_tokens > self.max_tokens:
-            asked = f"{len(tokens)} tokens of prompt and {max_tokens} of answer"
-            raise UsageError(f"{asked} exceed the maximum context length of {self.max_tokens}")
-        if not (0 <= temperature < math.inf and 0 < top_p <= 1):
-            raise UsageError("temperature must not be negative, and top_p must lie in (0, 1]")
-        stops = model.stop_tokens if stop_tokens is None else tuple(as_tokens(stop_tokens).tolist())
-        if len(stops) > 256 or len(salt := str(salt)) > 256:
-            raise UsageError("there may be at most 256 stop tokens, and 256 characters of salt")
-        seed = secrets.randbits(63) if seed is None else int(seed) % 2**63
-        job = Job(0, (), max_tokens, stops, float(temperature), float(top_p), seed, ascii(salt))
+        model, salt = self._model(), str(salt)
+        tokens = arguments.tokens_of("prompt", prompt, model.vocab_size)
+        sampling = Sampling(
+            arguments.number("temperature", temperature),
+            arguments.number("top_p", top_p, 0, 1),
+            min(arguments.integer("top_k", top_k), model.vocab_size),
+            secrets.randbits(63) if seed is None else int(seed) % 2**63,
+            arguments.number("frequency_penalty", frequency_penalty, -2, 2),
+            arguments.number("presence_penalty", presence_penalty, -2, 2),
+            arguments.number("repetition_penalty", repetition_penalty, 0.01, 100),
+            arguments.biases(logit_bias, model.vocab_size),
+        )
+        job = Job(
+            0,
+            tokens,
+            len(tokens),
+            len(tokens) + arguments.integer("max_tokens", max_tokens, 1),
+            arguments.stop_tokens(stop_tokens, model),
+            sampling,
+            ascii(salt),
+            arguments.num_alternatives("logprobs", logprobs),
+            arguments.num_alternatives("prompt_logprobs", prompt_logprobs),
+        )
+        arguments.check_sizes(job, salt, model.max_tokens)
         keys = prefix_keys(tokens[:-1], decode_spec(model.spec), salt=job.salt)
-        return self._dispatcher.submit(tokens, job, keys, worker, self.max_requests)
+        return self._dispatcher.submit(list(tokens), job, keys, worker, self.max_requests)
 
     def workers(self) -> list[WorkerInfo]:
         """List the workers.
@@ -163,8 +187,8 @@ class Router(Closable):
             The state of each connected worker, in the order in which they joined.
         """
         return [
-            WorkerInfo(each.join.name, each.role, each.join.pid, num_requests, each.used_blocks)
-            for each, num_requests in self._dispatcher.workers()
+            WorkerInfo(each.join.name, each.role, each.join.pid, count, each.status.used_blocks)
+            for each, count in self._dispatcher.workers()
         ]
 
     def set_role(self, worker: str, role: str) -> None:
@@ -222,3 +246,8 @@ class Router(Closable):
 
     def _check(self) -> None:
         self._dispatcher.check(self.rebalance)
+
+
+def dispatcher_of(router: Router) -> Dispatcher:
+    """Get the router's internal state."""
+    return router._dispatcher  # noqa: SLF001

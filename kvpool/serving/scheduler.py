@@ -1,247 +1,178 @@
-"""A worker's jobs: admitting them, getting their KV, and decoding them in one batch.
+"""Decides what each of a worker's steps computes, and which tasks get blocks.
 
-Jobs are admitted in order, and only when there are blocks for their maximum length. So a running
-job never waits for memory.
+A step computes one token of each running answer, and up to `chunk_tokens` tokens of prompts. The
+prompts with the fewest tokens left come first, but the oldest gets a quarter of the budget.
+
+A task gets blocks for the tokens that it has, and more as it grows. If none is free, the newest
+task is preempted: it loses its blocks, and later computes its KV again.
 """
 
-from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
 
-from msgspec.structs import replace
-
-from hixl.base.clock import running_s
-from hixl.base.work import when_done
-from hixl.errors import HixlError
-from kvpool.handover.claim import Claim
-from kvpool.handover.courier import Courier
-from kvpool.handover.lease import Lease
+from hixl import rpc
 from kvpool.keys import prefix_keys
-from kvpool.serving.messages import Decode, Expect, Failed, Job, Leased, Prefill, Report, Tokens
-from kvpool.serving.model import Model, Step, for_length
+from kvpool.paged.cache import PagedCache
+from kvpool.serving.hand_overs import HandOvers
+from kvpool.serving.messages import Report
 from kvpool.serving.prefixes import PrefixCache
-from kvpool.serving.sampling import choose
-
-# Two full workers can each hold a lease that the other has no blocks to serve. After this long
-# without progress, a worker aborts the claims of its waiting jobs.
-_DEADLOCK_S = 5.0
-
-
-@dataclass(eq=False)
-class Task:
-    job: Job
-    kind: type  # of the router's message: Prefill, Decode or Expect
-    claim: Claim | None = None
-    tokens: list[int] = field(init=False)
-    blocks: list[int] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.tokens = list(self.job.tokens)
-
-    @property
-    def num_known(self) -> int:
-        """The number of tokens whose KV is needed before the next decode step."""
-        return len(self.tokens) - 1
-
-    def rest(self) -> Job:
-        """Return the job that continues after the tokens so far."""
-        num_wanted = len(self.job.tokens) + self.job.num_wanted - len(self.tokens)
-        return replace(self.job, tokens=tuple(self.tokens), num_wanted=num_wanted)
+from kvpool.serving.runner import Chunks
+from kvpool.serving.task import Task
 
 
 class Scheduler:
-    """Not thread-safe. `notify` sends to the router. `wake` makes the worker call `advance`."""
+    """Only `prepare` may be called on another thread.
+
+    Attributes:
+        tasks: By job, oldest first.
+        is_full: Whether the latest plan has left out a task for lack of blocks.
+    """
 
     def __init__(
         self,
-        model: Model,
-        courier: Courier,
+        cache: PagedCache,
         prefixes: PrefixCache,
-        notify: Callable[[Any], object],
-        wake: Callable[[], object],
+        hand_overs: HandOvers,
+        version_for: Callable[[Task], str],
+        notify: Callable[[rpc.Message], object],
+        chunk_tokens: int,
     ) -> None:
-        self._model, self._courier, self._cache = model, courier, courier.cache
-        self._prefixes, self._notify, self._wake = prefixes, notify, wake
-        self._tasks: dict[int, Task] = {}
-        self._waiting: deque[Task] = deque()
-        self._expecting: dict[Task, Lease] = {}
-        self._running: list[Task] = []
-        self._leases: dict[int, Lease] = {}
-        self._worked_at = running_s()
+        self._cache, self._spec, self._prefixes = cache, cache.spec, prefixes
+        self._hand_overs, self._version_for, self._notify = hand_overs, version_for, notify
+        self._chunk_tokens = chunk_tokens
+        self.tasks: dict[int, Task] = {}
+        self.is_full = False
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._tasks and not self._leases
+    def prepare(self, task: Task) -> None:
+        """Compute the keys of a task that waits, and start looking them up."""
+        task.kv_version = self._version_for(task)
+        task.keys = self._keys(task)
+        task.lookup = None if task.scores_prompt else self._prefixes.look_up(task.keys)
 
-    def add(self, task: Task) -> None:
-        self._tasks[task.job.id] = task
-        self._waiting.append(task)
+    def plan(self) -> Chunks:
+        """Return the next step's chunks. Their tasks have the blocks for them."""
+        self.is_full, chunks = False, {}
+        for task in self.tasks.values():
+            self._update(task)
+        for task in self.tasks.values():
+            if task.is_decoding and self._grow(task):
+                chunks[task] = 1
 
-    def abort(self, job_id: int) -> None:
-        if lease := self._leases.pop(job_id, None):
-            lease.abort()
-        if task := self._tasks.get(job_id):
-            self._drop(task)
+        # Hand-overs and the oldest prompt get blocks in order, so that none waits for ever.
+        prompts = [task for task in self.tasks.values() if task.is_prompt]
+        for task in self.tasks.values():
+            if task.can_start and (task.is_handed_over or task in prompts[:1]):
+                self.is_full = not self._admit(task)
+        return chunks | self._divide_budget(prompts)
 
-    def migrate(self, job_id: int) -> None:
-        if task := self._tasks.get(job_id):
-            if task in self._running:
-                self._send_ticket(task, self._courier.lend(task.blocks, task.num_known))
-            else:
-                self._notify(Leased(job_id, b""))
-            self._drop(task)
+    def keep_prefix(self, task: Task) -> None:
+        """Let later tasks reuse the blocks that this one has computed so far."""
+        self._prefixes.keep(task.keys[: task.num_computed // self._spec.block_size], task.blocks)
 
-    def advance(self) -> bool:
-        """Do some work, if there is any. Returns whether there was."""
-        self._leases = {number: lease for number, lease in self._leases.items() if not lease.done()}
-        arrived = [task for task, lease in self._expecting.items() if lease.done()]
-        for task in arrived:
-            self._fail_tasks_on_error([task], self._finish_push, task)
-        admitted = bool(self._waiting) and self._fail_tasks_on_error(
-            [self._waiting[0]], self._admit
-        )
-        has_worked = bool(arrived or admitted or self._running)
-        batches: dict[int, list[Task]] = {}
-        for task in self._running:
-            batches.setdefault(id(self._model_for(task)), []).append(task)
-        for batch in batches.values():
-            self._fail_tasks_on_error(batch, self._decode, batch)
+    def remove(self, task: Task) -> None:
+        del self.tasks[task.job.id]
+        self._cache.release(task.blocks)
 
-        if has_worked or not self._waiting:
-            self._worked_at = running_s()
-        elif running_s() > self._worked_at + _DEADLOCK_S:
-            for task in [each for each in self._waiting if each.claim is not None]:
-                (self._drop if task.kind is Prefill else self._recompute)(task)
-        return has_worked
+    def restart(self, task: Task, *, is_preempted: bool = False) -> None:
+        """Make a task compute its KV in new blocks, because a stalled writer may use the old."""
+        self._notify(Report(task.job.id, recomputations=1, preemptions=int(is_preempted)))
+        if task.is_handed_over:
+            self._hand_overs.abort(task)
+        self._cache.release(task.blocks)
+        task.blocks, task.loading, task.num_computed, task.kv_version = [], None, 0, None
 
-    def _fail_tasks_on_error(
-        self, tasks: list[Task], action: Callable[..., Any], *arguments: Any
-    ) -> Any:
-        """Call `action`. If it raises, fail only these tasks, so that the worker keeps running."""
-        try:
-            return action(*arguments)
-        except Exception as error:
-            for task in tasks:
-                self._notify(Failed(task.job.id, f"{type(error).__name__}: {error}"[:9999]))
-                self._drop(task)
-            return True
+    def _update(self, task: Task) -> None:
+        """Take over KV that has arrived, and drop KV of other weights than the current ones."""
+        if task.loading is not None and task.loading.done():
+            self._finish_loading(task)
+        if task.awaits_decode or task.kv_version == self._version_for(task):
+            return
+        if task.blocks or task.is_handed_over:
+            self.restart(task)
+        self.prepare(task)
 
-    def _admit(self) -> bool:
-        task = self._waiting[0]
-        num_tokens = task.num_known + (0 if task.kind is Prefill else task.job.num_wanted)
-        computes = task.kind is Prefill or (task.kind is not Expect and task.claim is None)
-        keys = self._keys(task) if computes else []
-        if not (found := self._prefixes.allocate(self._cache.spec.blocks_for(num_tokens), keys)):
-            return False
-        self._waiting.popleft()
-        task.blocks, num_found = found
-        if task.kind is Expect:
-            lease = self._expecting[task] = self._courier.expect(task.blocks, task.num_known)
-            self._send_ticket(task, lease)
-        elif not computes:
-            self._pull(task)
-        elif task.kind is Prefill:
-            self._prefill(task, keys, num_found)
+    def _finish_loading(self, task: Task) -> None:
+        loading, task.loading, spec = task.loading, None, self._spec
+        assert loading is not None
+        if loading.error():
+            self.restart(task)
+        elif task.is_handed_over:
+            task.num_computed = task.num_pushed or len(task.tokens) - 1
+            task.claim, task.num_pushed = None, 0
+            nbytes = task.num_computed * spec.block_bytes // spec.block_size
+            self._notify(Report(task.job.id, moved_bytes=nbytes))
         else:
-            self._compute(task, num_found, lambda _: None)
-            self._prefixes.store(keys, task.blocks)
-            self._running.append(task)
+            self._start_after(task, loading.wait())
+
+    def _grow(self, task: Task) -> bool:
+        """Make room for the task's latest token. If only older tasks have blocks, it must wait."""
+        while len(task.blocks) < self._spec.blocks_for(len(task.tokens)):
+            if found := self._prefixes.allocate(1):
+                task.blocks += found[0]
+                continue
+            newest = next(
+                each for each in reversed(self.tasks.values()) if each.blocks and _may_preempt(each)
+            )
+            self.is_full = True
+            if newest is task:
+                return False
+            if newest.is_running:
+                newest.keys = self._keys(newest)
+                self.keep_prefix(newest)
+            self.restart(newest, is_preempted=True)
         return True
 
-    def _model_for(self, task: Task) -> Model:
-        return for_length(self._model, len(task.tokens))
+    def _divide_budget(self, prompts: list[Task]) -> Chunks:
+        chunks, budget, completes_one = {}, self._chunk_tokens, False
+        reserved = {it: min(it.num_left, -(-budget // 4)) for it in prompts[:1] if it.is_running}
+        for task in sorted(prompts, key=self._num_uncached):
+            own = reserved.pop(task, 0)
+            room = budget - sum(reserved.values())
+            if completes_one and self._num_uncached(task) > room:
+                room = own  # a full step would delay that prompt's first token
+            if room > 0 and task.can_start:
+                self._admit(task)
+            if room > 0 and task.is_running:
+                chunks[task] = min(room, task.num_left)
+                budget -= chunks[task]
+                completes_one |= chunks[task] == task.num_left
+        return chunks
+
+    def _num_uncached(self, task: Task) -> int:
+        if task.blocks or task.scores_prompt:
+            return task.num_left
+        num_blocks = max(self._prefixes.num_cached(task.keys), task.num_found)
+        return task.num_left - num_blocks * self._spec.block_size
+
+    def _admit(self, task: Task) -> bool:
+        """Give a task its blocks, if each running answer can still get another one."""
+        if self.is_full:
+            return False
+        keys = [] if task.is_handed_over or task.scores_prompt else task.keys
+        num_spare = sum(bool(each.blocks) and not each.is_prefill for each in self.tasks.values())
+        found = self._prefixes.allocate(self._spec.blocks_for(len(task.tokens)), keys, num_spare)
+        if found is None:
+            return False
+        task.blocks, num_cached = found
+        if task.is_handed_over:
+            task.loading = self._hand_overs.receive(task)
+            return True
+        if task.num_found > num_cached:
+            task.loading = self._prefixes.load(keys, task.blocks, num_cached)
+        if task.loading is None:
+            self._start_after(task, num_cached)
+        return True
+
+    def _start_after(self, task: Task, num_cached_blocks: int) -> None:
+        task.num_computed = num_cached_blocks * self._spec.block_size
+        if task.num_computed:
+            self._notify(Report(task.job.id, cached_tokens=task.num_computed))
 
     def _keys(self, task: Task) -> list[bytes]:
-        version = self._model_for(task).weight_version
-        return prefix_keys(
-            task.tokens[:-1], self._cache.spec, weight_version=version, salt=task.job.salt
-        )
+        """The last token is always computed, for its logits."""
+        version, salt = str(task.kv_version), task.job.salt
+        return prefix_keys(task.tokens[:-1], self._spec, weight_version=version, salt=salt)
 
-    def _compute(self, task: Task, num_found: int, on_layer: Callable[[int], None]) -> None:
-        start = num_found * self._cache.spec.block_size
-        self._notify(Report(task.job.id, start, 0, 0))
-        if start < task.num_known:
-            step = Step(task.tokens[start:-1], start, task.blocks)
-            self._model_for(task).forward(self._cache, [step], on_layer)
-        else:
-            for layer in range(self._cache.spec.num_layers):
-                on_layer(layer)
 
-    def _prefill(self, task: Task, keys: list[bytes], num_found: int) -> None:
-        """If a push fails, the decode worker's lease fails too, and that worker recomputes."""
-        claim = task.claim
-
-        def push(layer: int) -> None:
-            if claim is not None:
-                with suppress(HixlError):
-                    claim.push(task.blocks, [layer])
-
-        self._compute(task, num_found, push)
-        if claim is None:
-            self._send_ticket(task, self._courier.lend(task.blocks, task.num_known))
-        else:
-            with suppress(HixlError):
-                claim.finish()
-        self._prefixes.store(keys, task.blocks)
-        self._drop(task)
-
-    def _pull(self, task: Task) -> None:
-        assert task.claim is not None
-        try:
-            with task.claim as claim:
-                claim.pull(task.blocks)
-        except HixlError:
-            return self._recompute(task)
-        return self._start_decoding(task)
-
-    def _finish_push(self, task: Task) -> None:
-        (self._recompute if self._expecting.pop(task).error() else self._start_decoding)(task)
-
-    def _start_decoding(self, task: Task) -> None:
-        spec = self._cache.spec
-        self._notify(
-            Report(task.job.id, 0, task.num_known * spec.block_bytes // spec.block_size, 0)
-        )
-        self._running.append(task)
-
-    def _recompute(self, task: Task) -> None:
-        """Queue the job again with new blocks, because a stalled writer may still use the old."""
-        self._notify(Report(task.job.id, 0, 0, 1))
-        self._drop(task)
-        self._tasks[task.job.id] = retry = Task(task.rest(), Decode)
-        self._waiting.appendleft(retry)
-
-    def _decode(self, batch: list[Task]) -> None:
-        model = self._model_for(batch[0])
-        steps = [Step(task.tokens[-1:], task.num_known, task.blocks) for task in batch]
-        logits = model.forward(self._cache, steps, lambda _: None)
-        chosen = [
-            choose(row, task.job, len(task.tokens)) for task, row in zip(batch, logits, strict=True)
-        ]
-        self._notify(Tokens(tuple(task.job.id for task in batch), tuple(chosen)))
-        for task, token in zip(batch, chosen, strict=True):
-            task.tokens.append(token)
-            job = task.job
-            if token in job.stop_tokens or len(task.tokens) == len(job.tokens) + job.num_wanted:
-                self._drop(task)
-            elif self._model_for(task) is not model:  # at this length, all its KV is different
-                self._recompute(task)
-
-    def _send_ticket(self, task: Task, lease: Lease) -> None:
-        self._leases[task.job.id] = lease
-        when_done(lease, self._wake)
-        self._notify(Leased(task.job.id, lease.ticket))
-
-    def _drop(self, task: Task) -> None:
-        if self._tasks.pop(task.job.id, None) is None:
-            return
-        if task.claim is not None:
-            task.claim.abort("its job has ended")
-        if lease := self._expecting.pop(task, None):
-            lease.abort()
-        for queue in (self._waiting, self._running):
-            if task in queue:
-                queue.remove(task)
-        self._cache.release(task.blocks)
+def _may_preempt(task: Task) -> bool:
+    """A pull or a load from the pool keeps its blocks until it ends, which is soon."""
+    return task.loading is None or task.num_pushed > 0

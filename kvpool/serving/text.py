@@ -1,5 +1,6 @@
 """Converts between text and tokens, for the HTTP server."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -8,6 +9,12 @@ from hixl.errors import UsageError
 
 _CONTEXT_TOKENS = 4  # a tokenizer may treat the start of a text differently
 
+# Byte-level BPE writes a printable byte as its Latin-1 character, and the others from U+0100 on.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
 
 class Tokenizer(Protocol):
     def encode(self, text: str) -> list[int]: ...
@@ -15,6 +22,9 @@ class Tokenizer(Protocol):
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int]: ...
 
     def decode(self, tokens: Sequence[int]) -> str: ...
+
+    def token_bytes(self, token: int) -> bytes:
+        """Return the token's part of the text in UTF-8, or the name of a special token."""
 
 
 class Bytes:
@@ -30,6 +40,9 @@ class Bytes:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return bytes(tokens).decode(errors="replace")
+
+    def token_bytes(self, token: int) -> bytes:
+        return bytes([token])
 
 
 class HuggingFace:
@@ -59,6 +72,16 @@ class HuggingFace:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))
 
+    def token_bytes(self, token: int) -> bytes:
+        text = str(self._tokenizer.decode([token]))
+        piece = self._tokenizer.convert_ids_to_tokens(token) or ""  # None beyond its vocabulary
+        if match := re.fullmatch("<0x([0-9A-F]{2})>", piece):  # SentencePiece's byte fallback
+            return bytes.fromhex(match[1])
+        if "\ufffd" in text and set(piece) <= _BYTE_LEVEL.keys():
+            return bytes(map(_BYTE_LEVEL.__getitem__, piece))
+        # SentencePiece drops the space at the start of a text.
+        return (" " + text if piece.startswith("\u2581") and text[:1] != " " else text).encode()
+
 
 def load_tokenizer(name: str) -> Tokenizer:
     if ":" in name:
@@ -69,10 +92,14 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 
 class TextStream:
-    """Decodes tokens incrementally. It holds back half a character, or a possible stop string."""
+    """Decodes tokens incrementally. It holds back half a character, or a possible stop string.
+
+    Attributes:
+        length: How many characters it has decoded, including those that it holds back.
+    """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
-        self.has_stopped = False
+        self.has_stopped, self.length = False, 0
         self._tokenizer, self._stops = tokenizer, [stop for stop in stops if stop]
         self._window = list(prompt[-_CONTEXT_TOKENS:])  # decoded tokens, then new ones
         self._num_read, self._pending = len(self._window), ""
@@ -88,7 +115,9 @@ class TextStream:
         text = self._tokenizer.decode(self._window)
         if text.endswith("\ufffd") and not is_last:
             return ""
-        self._pending += text[len(self._tokenizer.decode(self._window[: self._num_read])) :]
+        new = text[len(self._tokenizer.decode(self._window[: self._num_read])) :]
+        self._pending += new
+        self.length += len(new)
         self._window = self._window[self._num_read :] or self._window
         self._num_read, pending = len(self._window), self._pending
 

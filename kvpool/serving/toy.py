@@ -4,12 +4,13 @@ Its output has no meaning, but depends on every earlier token, so it shows wrong
 bytes. It has grouped-query attention, rotary position embeddings and a ReLU MLP.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from hixl.base.arrays import Array
+from hixl.errors import UsageError
 from kvpool.paged.cache import PagedCache
 from kvpool.paged.spec import CacheSpec
 from kvpool.serving.model import Step
@@ -31,6 +32,7 @@ class Layer(NamedTuple):
 class Toy:
     vocab_size, max_tokens = 256, 4096
     stop_tokens: Sequence[int] = ()
+    accepts_any_steps = True
 
     def __init__(self, seed: int = 0) -> None:
         self.spec = CacheSpec(NUM_LAYERS, NUM_KV_HEADS, HEAD_SIZE, model="toy")
@@ -49,6 +51,24 @@ class Toy:
             (512, WIDTH),
         ]
         self.layers = [Layer(*(matrix(*shape) for shape in shapes)) for _ in range(NUM_LAYERS)]
+
+    def weights(self) -> dict[str, Array]:
+        """Return the arrays by name, for a publisher."""
+        named = {"embedding": self.embedding, "unembedding": self.unembedding}
+        for number, layer in enumerate(self.layers):
+            named |= {f"{number}.{name}": array for name, array in layer._asdict().items()}
+        return named
+
+    def load_weights(self, weights: Mapping[str, Array]) -> None:
+        for name, own in self.weights().items():
+            new = weights.get(name)
+            if new is None or (new.shape, new.dtype) != (own.shape, own.dtype):
+                raise UsageError(f"the toy model needs {name!r} in float32, of shape {own.shape}")
+        self.embedding, self.unembedding = weights["embedding"], weights["unembedding"]
+        self.layers = [
+            Layer(*(weights[f"{number}.{name}"] for name in Layer._fields))
+            for number in range(NUM_LAYERS)
+        ]
 
     def forward(
         self, cache: PagedCache, steps: Sequence[Step], on_layer: Callable[[int], None]

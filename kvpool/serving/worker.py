@@ -2,29 +2,24 @@
 
 import logging
 import os
-import queue
 import socket
-from contextlib import ExitStack
-from typing import Any
-from weakref import WeakValueDictionary
+from contextlib import ExitStack, closing
 
 from hixl import rpc
 from hixl.base.units import MiB
-from hixl.errors import HixlError, PeerLostError, UsageError
-from kvpool.handover.claim import Claim
+from hixl.errors import PeerLostError, UsageError
 from kvpool.handover.courier import Courier
 from kvpool.paged.cache import PagedCache
 from kvpool.paged.spec import encode_spec
 from kvpool.pool.client import connect
 from kvpool.serving import messages
-from kvpool.serving.messages import Abort, Decode, Expect, Leave, Migrate, Prefill
 from kvpool.serving.model import Model
-from kvpool.serving.prefixes import PrefixCache
-from kvpool.serving.scheduler import Scheduler, Task
+from kvpool.serving.steps import StepLoop
+from kvpool.serving.updates import WeightUpdates
 
 DEFAULT_CACHE_BYTES = 256 * MiB
+DEFAULT_CHUNK_TOKENS = 256
 _STATUS_PERIOD_S = 0.5
-_IDLE_S = 0.1
 _JOIN_TIMEOUT_S = 10.0
 _POOL_TIMEOUT_S = 5.0
 
@@ -42,12 +37,16 @@ class Worker:
         cache_bytes: The size of its KV cache.
         listen: The `HOST` at which workers on other hosts can reach it. It uses free ports.
         lease_s: As for `Courier`: how many seconds a hand-over waits for a silent peer.
+        chunk_tokens: The most prompt tokens that one step computes. A smaller number shortens the
+            pauses of running answers, and a larger one computes prompts more efficiently.
+        weights: The name of a `hixl.weights.Publisher` on this host. The worker loads each of its
+            versions between two steps, and then computes the KV of its running requests again.
 
     Attributes:
         name: The worker's name.
 
     Raises:
-        UsageError: `cache_bytes` is less than one block.
+        UsageError: `cache_bytes` is less than one block, or `chunk_tokens` is below 1.
         DeviceMemoryError: The device has too little free memory for the cache.
     """
 
@@ -61,17 +60,19 @@ class Worker:
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         listen: str | None = None,
         lease_s: float = 10.0,
+        chunk_tokens: int = DEFAULT_CHUNK_TOKENS,
+        weights: str | None = None,
     ) -> None:
         if cache_bytes < model.spec.block_bytes:
             block = f"one block of this model, {model.spec.block_bytes} bytes"
             raise UsageError(f"a worker's cache of {cache_bytes} bytes is smaller than {block}")
+        if not isinstance(chunk_tokens, int) or chunk_tokens < 1:
+            raise UsageError(f"chunk_tokens must be at least 1, not {chunk_tokens!r}")
         self.name = name or f"{socket.gethostname()}/{os.getpid()}"
         self._model, self._role, self._pool = model, role, pool
         self._cache = PagedCache(model.spec, cache_bytes // model.spec.block_bytes)
         self._listen, self._lease_s = listen and f"{listen}:0", lease_s
-        # The router's messages in order, and at last its connection, when that has ended.
-        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._claims: WeakValueDictionary[int, Claim] = WeakValueDictionary()  # by job
+        self._chunk_tokens, self._weights = chunk_tokens, weights
 
     def run(self, router: bytes | str) -> None:
         """Join a router and run its jobs, until it closes or dismisses this worker.
@@ -80,35 +81,34 @@ class Worker:
             router: The router's `descriptor`, or its `address`, which needs the shared secret.
 
         Raises:
-            UsageError: The router refused this worker's name, role, model, weights or cache size.
+            UsageError: The router refused this worker's name, role, model, weights or cache size,
+                or the model cannot load the published weights.
             PeerLostError: The router has died, or no pool is running at `pool`.
             WaitTimeoutError: The router did not reply to the request to join within 10 seconds.
         """
         with ExitStack() as stack:
-            pool = self._pool and stack.enter_context(
-                connect(self._pool, timeout_s=_POOL_TIMEOUT_S)
+            loop = self._create_loop(stack)
+            self._is_leaving = self._is_disconnected = False
+            handlers = {**loop.handlers, messages.Leave: lambda *_: loop.call_soon(self._leave)}
+            endpoint = stack.enter_context(
+                rpc.Endpoint("router", handlers, lambda _: loop.call_soon(self._on_disconnect))
             )
-            self._prefixes = PrefixCache(self._cache, pool or None, self._model.weight_version)
-            self._courier = stack.enter_context(
-                Courier(self._cache, lease_s=self._lease_s, listen=self._listen)
-            )
-            handlers: rpc.Handlers = {
-                **dict.fromkeys((Prefill, Decode, Expect), self._on_job),
-                **dict.fromkeys((Migrate, Leave), lambda _, message: self._inbox.put(message)),
-                Abort: self._on_abort,
-            }
-            endpoint = stack.enter_context(rpc.Endpoint("router", handlers, self._inbox.put))
             self._router = endpoint.connect(router, "the router")
             self._join()
-            endpoint.every(_STATUS_PERIOD_S, self._send_status)
-            scheduler = Scheduler(
-                self._model,
-                self._courier,
-                self._prefixes,
-                self._router.notify,
-                lambda: self._inbox.put(None),
-            )
-            self._serve(scheduler)
+            endpoint.every(_STATUS_PERIOD_S, lambda: self._notify(loop.status()))
+            while not (self._is_disconnected or (self._is_leaving and loop.is_idle)):
+                loop.advance()
+
+    def _create_loop(self, stack: ExitStack) -> StepLoop:
+        pool = updates = None
+        if self._pool:
+            pool = stack.enter_context(connect(self._pool, timeout_s=_POOL_TIMEOUT_S))
+        if self._weights is not None:
+            updates = stack.enter_context(closing(WeightUpdates(self._model, self._weights)))
+        courier = Courier(self._cache, lease_s=self._lease_s, listen=self._listen)
+        stack.enter_context(courier)
+        loop = StepLoop(self._model, courier, pool, updates, self._notify, self._chunk_tokens)
+        return stack.enter_context(closing(loop))
 
     def _join(self) -> None:
         model, cache = self._model, self._cache
@@ -122,56 +122,19 @@ class Worker:
             int(model.vocab_size),
             min(int(model.max_tokens), capacity, messages.MAX_TOKENS),
             tuple(map(int, model.stop_tokens)),
+            cache.num_blocks,
         )
         self._router.call(join, _JOIN_TIMEOUT_S)
 
-    def _serve(self, scheduler: Scheduler) -> None:
-        is_leaving = is_busy = False
-        while not (is_leaving and scheduler.is_empty):
-            for message in self._take_messages(0 if is_busy else _IDLE_S):
-                match message:
-                    case Task():
-                        scheduler.add(message)
-                    case Abort(job_id):
-                        scheduler.abort(job_id)
-                    case Migrate(job_id):
-                        scheduler.migrate(job_id)
-                    case Leave():
-                        is_leaving = True
-                    case rpc.Connection(failure=rpc.SilenceError() as silence):
-                        # The router has given this worker's requests to others.
-                        _log.warning("hixl: %s", silence)
-                        return
-                    case rpc.Connection() if is_leaving:
-                        return
-                    case rpc.Connection():
-                        raise PeerLostError("the router has closed or died")
-            is_busy = scheduler.advance()
+    def _notify(self, message: rpc.Message) -> None:
+        self._router.notify(message)
 
-    def _take_messages(self, timeout_s: float) -> list[Any]:
-        try:
-            first = self._inbox.get(timeout=timeout_s)
-        except queue.Empty:
-            return []
-        return [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]
+    def _leave(self) -> None:
+        self._is_leaving = True
 
-    def _on_job(self, router: rpc.Connection, message: Prefill | Decode | Expect) -> None:
-        """Claim the ticket at once, so that its lease cannot expire while the model is busy."""
-        task = Task(message.job, type(message))
-        try:
-            if not isinstance(message, Expect) and message.ticket:
-                task.claim = self._claims[message.job.id] = self._courier.claim(message.ticket)
-        except HixlError as error:
-            _log.warning("hixl: a hand-over was refused, so the KV will be recomputed: %s", error)
-            if task.kind is Prefill:
-                return
-        self._inbox.put(task)
-
-    def _on_abort(self, router: rpc.Connection, message: Abort) -> rpc.Blocking | None:
-        self._inbox.put(message)
-        if claim := self._claims.get(message.id):  # the scheduler may be waiting for it
-            return rpc.Blocking(lambda: claim.abort("the router aborted its job"))
-        return None
-
-    def _send_status(self) -> None:
-        self._router.notify(messages.Status(self._prefixes.num_used))
+    def _on_disconnect(self) -> None:
+        self._is_disconnected = True
+        if isinstance(silence := self._router.failure, rpc.SilenceError):
+            _log.warning("hixl: %s", silence)  # the router has given its requests to others
+        elif not self._is_leaving:
+            raise PeerLostError("the router has closed or died")

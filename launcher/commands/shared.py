@@ -37,14 +37,6 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON i
 job_option = click.option(
     "--job", help="The name of a running job, from `hixl smi`.  [default: the only job]"
 )
-model_option = click.option(
-    "--model",
-    required=True,
-    help="A Hugging Face model id or folder, `toy` for a small built-in model, or MODULE:FUNCTION.",
-)
-cache_option = click.option(
-    "--cache", "cache_bytes", type=BYTES, default="256M", help="Size of each worker's KV cache."
-)
 
 
 def placement_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -8,14 +8,13 @@ from hixl.base.settings import Settings
 from hixl.transport.addresses import Address, own_ip
 from kvpool.serving import Worker, load_model
 from kvpool.serving.placement import ROLES
-from launcher.commands.shared import cache_option, model_option
+from launcher.commands.serve import worker_options
 
 
 @click.command(context_settings={"show_default": True})
 @click.argument("router", metavar="HOST:PORT")
-@model_option
+@worker_options
 @click.option("--role", type=click.Choice(ROLES), default="decode", help="The phase that it runs.")
-@cache_option
 @click.option("--pool", metavar="ADDRESS", help="A pool on this host, for reusing prefixes.")
 def worker(router: str, model: str, **options: Any) -> None:
     """Add a worker to a running `hixl serve`, from any host.

@@ -220,7 +220,8 @@ def http_bodies(route, body, folder):
         assert status == 200
 
     options = {"model": "toy", "max_tokens": 2, "temperature": 0.5, "top_p": 0.9, "seed": 1}
-    extras = {"stream": True, "stream_options": {"include_usage": True}, "stop": ["x"], "n": 1}
+    extras = {"stream": True, "stream_options": {"include_usage": True}, "stop": ["x"], "n": 2}
+    extras |= {"top_k": 3, "presence_penalty": 0.5, "logit_bias": {"7": 1.5}, "logprobs": True}
     samples = [forms.JSON.dump(options | body | more) for more in ({"cache_salt": "s"}, extras)]
     with Cluster("toy", both=1, cache_bytes=256 * KiB) as cluster, asyncio.Runner() as runner:
         app = create_app(cluster.router, Bytes(), "toy")

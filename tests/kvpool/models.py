@@ -3,57 +3,110 @@
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import cache
 
 import numpy as np
 
-from kvpool import Claim
-from kvpool.serving import toy
+from hixl import UsageError
+from kvpool import Claim, Pool
+from kvpool.serving import Router, Worker, toy
+from tests.support import eventually
 
-FATAL, FAULTY = 254, 255  # a prompt that begins with one of these kills or fails `Slow`
+ENDLESS, FATAL, FAULTY = 253, 254, 255  # at the start of a prompt, they hang, kill or fail `Slow`
 
 
 @cache
-def generate(prompt, count):
+def generate(prompt, count, seed=0):
     """Decode greedily, in one process and with no KV cache."""
-    model, tokens = toy.Toy(), list(prompt)
+    tokens = list(prompt)
     for _ in range(count):
-        state, positions = model.embedding[tokens], np.arange(len(tokens))
-        for layer in model.layers:
-            inputs, heads = toy.normalise(state), []
-            queries, keys = (
-                toy.rotate(inputs @ each, positions) for each in (layer.query, layer.key)
-            )
-            values = (inputs @ layer.value).reshape(keys.shape)
-            for head in range(toy.NUM_HEADS):
-                scores = queries[:, head] @ keys[:, head // 2].T / toy.HEAD_SIZE**0.5
-                weights = np.tril(
-                    np.exp(scores - np.tril(scores).max(axis=1, keepdims=True), dtype=float)
-                )
-                heads.append(
-                    (weights / weights.sum(axis=1, keepdims=True)).astype("f4")
-                    @ values[:, head // 2]
-                )
-            state = state + np.concatenate(heads, axis=1) @ layer.mix
-            state = state + np.maximum(toy.normalise(state) @ layer.up, 0) @ layer.down
-        tokens.append(int((toy.normalise(state[-1]) @ model.unembedding).argmax()))
+        tokens.append(int(all_logits(tokens, seed)[-1].argmax()))
     return tokens[len(prompt) :]
+
+
+def all_logprobs(tokens):
+    logits = all_logits(list(tokens)).astype(float)
+    return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+
+
+def all_logits(tokens, seed=0):
+    model = toy_model(seed)
+    state, positions = model.embedding[tokens], np.arange(len(tokens))
+    for layer in model.layers:
+        inputs, heads = toy.normalise(state), []
+        queries, keys = (toy.rotate(inputs @ each, positions) for each in (layer.query, layer.key))
+        values = (inputs @ layer.value).reshape(keys.shape)
+        for head in range(toy.NUM_HEADS):
+            scores = queries[:, head] @ keys[:, head // 2].T / toy.HEAD_SIZE**0.5
+            weights = np.tril(
+                np.exp(scores - np.tril(scores).max(axis=1, keepdims=True), dtype=float)
+            )
+            heads.append(
+                (weights / weights.sum(axis=1, keepdims=True)).astype("f4") @ values[:, head // 2]
+            )
+        state = state + np.concatenate(heads, axis=1) @ layer.mix
+        state = state + np.maximum(toy.normalise(state) @ layer.up, 0) @ layer.down
+    return toy.normalise(state) @ model.unembedding
+
+
+toy_model = cache(toy.Toy)
+
+
+def prompt(seed, length=50):
+    return tuple(np.random.default_rng(seed).integers(0, 250, length).tolist())
+
+
+@contextmanager
+def in_threads(models, pool_bytes=1 << 22, hand_over="pull", **options):
+    """A router with a worker for each role in `models`. Threads start faster than processes."""
+    with ExitStack() as stack:
+        pool = stack.enter_context(Pool(pool_bytes)).address if pool_bytes else None
+        threads = stack.enter_context(ThreadPoolExecutor(len(models)))
+        router = stack.enter_context(Router(hand_over=hand_over))
+        options = {"pool": pool, "cache_bytes": 1 << 22, **options}
+        workers = [Worker(model, role, name=role, **options) for role, model in models.items()]
+        running = [threads.submit(worker.run, router.descriptor) for worker in workers]
+        eventually(lambda: len(router.workers()) == len(models))
+        yield router
+    for worker in running:
+        worker.result()
 
 
 class Slow(toy.Toy):
     """Slow enough for a test to act while a request runs. Some prompts make it raise or die."""
 
     def forward(self, cache, steps, on_layer):
-        if len(steps[0].tokens) > 1 and steps[0].tokens[0] == FATAL:
+        firsts = {step.tokens[0] for step in steps if len(step.tokens) > 1 and not step.start}
+        if FATAL in firsts:
             die()
-        if len(steps[0].tokens) > 1 and steps[0].tokens[0] == FAULTY:
+        if FAULTY in firsts:
             raise OSError("the cause")
+        if ENDLESS in firsts and is_first_time():
+            time.sleep(1000)
         time.sleep(0.01)
         return super().forward(cache, steps, on_layer)
 
 
+def fragile():
+    """It cannot be loaded while the file BROKEN_IF exists."""
+    if os.path.exists(os.environ["BROKEN_IF"]):
+        raise UsageError("the model is broken")
+    return Slow()
+
+
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def is_first_time():
+    """Among all the processes of a test."""
+    try:
+        os.mkdir(os.environ["SABOTAGE_MARK"])
+    except FileExistsError:
+        return False
+    return True
 
 
 def sabotaged():
@@ -76,9 +129,7 @@ def sabotaged():
         return int(claim._state._engine.connect(ticket.regions[0]).name.split("/")[1])
 
     def kill(claim):
-        try:
-            os.mkdir(os.environ["SABOTAGE_MARK"])
-        except FileExistsError:
+        if not is_first_time():
             return
         victim = os.getpid() if act == "kill mover" else holder_pid(claim)
         os.kill(victim, signal.SIGKILL)

@@ -1,8 +1,6 @@
 """A `transformers` model gives the logits that it gives alone, or is refused with the reason."""
 
 import os
-import threading
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -11,8 +9,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import hixl
-from kvpool import PagedCache, Pool
-from kvpool.serving import Router, Step, Worker, load_model
+from hixl.weights import Publisher
+from kvpool import PagedCache
+from kvpool.serving import Step, load_model
+from tests.kvpool.models import in_threads
 from tests.support import eventually
 
 pytestmark = pytest.mark.xdist_group("real model")  # so only one process imports the models' code
@@ -48,20 +48,8 @@ def generate(module, tokens, count):
     return answer
 
 
-@contextmanager
-def serving(folder, roles):
-    """The workers are threads, because a process would import transformers again."""
-    with Pool(1 << 22) as pool, Router() as router:
-        threads = []
-        for role in roles:
-            options = {"name": role, "pool": pool.address, "cache_bytes": 1 << 20}
-            worker = Worker(load_model(str(folder)), role, **options)
-            threads.append(threading.Thread(target=worker.run, args=[router.descriptor]))
-            threads[-1].start()
-        eventually(lambda: len(router.workers()) == len(roles))
-        yield router
-    for thread in threads:
-        thread.join()
+def serving(folder, roles, **options):
+    return in_threads({role: load_model(str(folder)) for role in roles}, **options)
 
 
 @pytest.mark.parametrize(
@@ -83,6 +71,7 @@ def serving(folder, roles):
 def test_a_model_is_right_up_to_its_longest_sequence(tmp_path, family, settings, max_tokens):
     module, model = saved(tmp_path, family, **settings), load_model(str(tmp_path))
     assert model.max_tokens == max_tokens
+    assert model.accepts_any_steps == (family not in ("falcon", "gpt_neo"))
     cache, prompts = PagedCache(model.spec, 10), [prompt(0, max_tokens), prompt(1, 7)]
     tables, written = [cache.allocate(5) for _ in prompts], []
     for tokens, blocks in zip(prompts, tables, strict=True):
@@ -111,6 +100,31 @@ def test_long_rope_depends_on_no_other_request(tmp_path, roles, hand_over):
         assert [each.result() for each in requests] == expected
         assert [each.num_recomputations for each in requests] == [0, 0, 1, 1, 0]
         assert requests[0].cached_tokens == 32 and requests[1].cached_tokens == 96
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [("llama", LLAMA), ("falcon", {})], ids=["packed", "padded"]
+)
+def test_prompts_are_scored_beside_answers_and_published_weights_are_loaded(
+    tmp_path, family, settings
+):
+    module, name = saved(tmp_path, family, **settings), f"weights of {tmp_path}"[-60:]
+    newer = saved(tmp_path / "newer", family, seed=1, **settings).bfloat16()
+    prompts = [prompt(seed, length) for seed, length in enumerate((45, 3, 20))]
+    with serving(tmp_path, ["both"], chunk_tokens=16, weights=name) as router:
+        requests = [router.submit(p, 4, stop_tokens=(), prompt_logprobs=0) for p in prompts]
+        assert [each.result() for each in requests] == [generate(module, p, 4) for p in prompts]
+        with torch.inference_mode():
+            logprobs = module(torch.tensor(prompts[:1])).logits[0].log_softmax(-1)
+        expected = logprobs[range(44), prompts[0][1:]]
+        assert np.allclose([it.logprob for it in requests[0].prompt_logprobs], expected, atol=1e-3)
+
+        with Publisher(name) as publisher:
+            publisher.publish(newer)
+            module.load_state_dict(newer.state_dict())
+            expected = generate(module, prompts[0], 4)
+            assert expected != requests[0].tokens
+            eventually(lambda: router.submit(prompts[0], 4, stop_tokens=()).result() == expected)
 
 
 @pytest.mark.parametrize(

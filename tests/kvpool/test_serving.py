@@ -11,20 +11,16 @@ import numpy as np
 import pytest
 
 import hixl
-from hixl import rpc
 from hixl.base.units import KiB
 from kvpool import connect, prefix_keys
 from kvpool.paged.spec import decode_spec
 from kvpool.serving import Cluster, Router, Worker
+from kvpool.serving.steps import StepLoop
 from kvpool.serving.toy import Toy
-from tests.kvpool.models import FATAL, FAULTY, generate
+from tests.kvpool.models import FATAL, FAULTY, generate, prompt
 from tests.support import MODEL, caught, eventually, fetch_model, is_gone
 
 SLOW, SABOTAGED = "tests.kvpool.models:Slow", "tests.kvpool.models:sabotaged"
-
-
-def prompt(seed, length=50):
-    return tuple(np.random.default_rng(seed).integers(0, 250, length).tolist())
 
 
 def worker(router, name):
@@ -46,7 +42,7 @@ def assert_right(requests, count):
     "options",
     [
         {"prefill": 2, "decode": 2},
-        {"prefill": 1, "decode": 2, "hand_over": "push"},
+        {"prefill": 1, "decode": 2, "hand_over": "push", "chunk_tokens": 24},
         {"prefill": 1, "decode": 1, "pool_bytes": 0, "transport": "zmq"},
         {"prefill": 1, "decode": 1, "cache_bytes": 12 * 32 * KiB, "pool_bytes": 100 * KiB},
         {"both": 2},
@@ -88,6 +84,7 @@ def test_prefixes_are_shared_through_the_pool_and_preferred_where_they_are():
         assert salted.result() == first[0].tokens and salted.cached_tokens == 0
 
         router.dismiss("prefill0"), router.dismiss("prefill1")
+        eventually(lambda: stats()["num_values"] == 36)  # they are put in the background
         assert_right([again := router.submit(prompt(1, 200), 3)], 3)
         assert again.cached_tokens == 192 and stats()["hits"] == 12
 
@@ -152,7 +149,7 @@ def test_workers_join_switch_role_and_leave_while_requests_move_with_their_kv():
     with Cluster(SLOW, prefill=1, decode=1) as cluster:
         router, added = cluster.router, cluster.add_worker("decode")
         requests = [router.submit(prompt(seed, 20), 80, worker="decode0") for seed in range(4)]
-        eventually(lambda: all(each.tokens for each in requests))
+        eventually(lambda: all(len(each.tokens) > 1 for each in requests))
         assert router.move(requests[0], added) and not router.move(requests[0], added)
         eventually(lambda: requests[0].num_moves)
         router.set_role("prefill0", "decode")
@@ -244,7 +241,7 @@ def test_a_worker_with_other_weights_or_a_bad_model_is_refused():
 
 
 def test_a_worker_whose_router_closes_handles_its_last_messages_first(monkeypatch):
-    monkeypatch.setattr(Worker, "_on_abort", lambda *_: rpc.Blocking(lambda: time.sleep(0.5)))
+    monkeypatch.setattr(StepLoop, "_abort", lambda *_: time.sleep(0.5))
     with ThreadPoolExecutor() as threads, Router() as router:
         running = threads.submit(Worker(Toy(), cache_bytes=1 << 24).run, router.descriptor)
         eventually(router.workers)
