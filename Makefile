@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all fuzz installs lint soak bench vllm clean
 
-demo: .venv/.hixl
+demo: .venv/.hixl .venv/.serve
 	$(BIN)/python examples/demo.py
 
 test: .venv/.hixl .venv/.test
@@ -71,7 +71,7 @@ $(BIN)/python:
 
 # An extra's packages alone: naming the extra to pip would compile the core again.
 # Most of their files are never imported, so none is compiled ahead.
-.venv/.test .venv/.lint .venv/.bench .venv/.docs: .venv/.%: pyproject.toml | .venv/.hixl
+.venv/.test .venv/.lint .venv/.bench .venv/.serve .venv/.docs: .venv/.%: pyproject.toml | .venv/.hixl
 	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("$<", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
 	$(BIN)/pip install --quiet --no-compile --requirement $@.txt
 	@mv $@.txt $@

@@ -1,77 +1,100 @@
-"""Serve the same requests twice: with separate prefill and decode workers, and with combined ones.
+"""Long prompts arrive among running chats. Where does separating prefill from decode pay off?
 
-python examples/pd_separation.py
-python examples/pd_separation.py --model HuggingFaceTB/SmolLM2-135M-Instruct  # needs hixl[models]
+python examples/pd_separation.py  # needs hixl[serve]
+python examples/pd_separation.py --model HuggingFaceTB/SmolLM2-135M-Instruct --plot pd.png
+
+`hixl bench serve` sends the same requests, at several rates, to servers with two workers each, and
+so with the same cores. In the separated server, one worker computes prompts and the other answers.
+In a colocated one, both do both, and cut prompts into chunks so that running answers go on.
 """
 
 import argparse
+import json
+import re
+import subprocess
 import sys
-import time
+from contextlib import contextmanager
+from pathlib import Path
 
-import numpy as np
+from launcher.bench.serve import HEADING, Objectives, format_row, plot
 
-from kvpool.serving import Cluster
-from kvpool.serving.text import load_tokenizer
-
-NOTES = [
-    "The library opens at nine and closes at six. It lends books for three weeks. "
-    "The reading room is on the second floor, and the children's books are on the first. ",
-    "The ferry leaves the harbour every hour, and the crossing takes forty minutes. "
-    "A ticket costs twelve euros. Bicycles travel free, but cars must be booked. ",
-]
-QUESTIONS = [
-    ["When does the library close?", "Where is the reading room?", "How long can I keep a book?"],
-    ["How long is the crossing?", "What does a ticket cost?", "Can I bring a bicycle?"],
-]
+HIXL = [sys.executable, "-m", "launcher"]
+# Four chats for each long prompt, as PROMPT:ANSWER:SHARE in tokens. The toy model is much faster.
+TOY = {"mix": ["64:24:4", "2000:8:1"], "rates": [10, 30], "objectives": [0.5, 0.01]}
+REAL = {"mix": ["48:40:4", "640:8:1"], "rates": [1, 2, 4], "objectives": [4, 0.2]}
 
 
-def serve(options, prompts, **workers):
-    with Cluster(options.model, hand_over=options.hand_over, **workers) as cluster:
-        router = cluster.router
-        for worker in router.workers():  # warm up, on a prompt that shares nothing
-            router.submit([1, 2, 3], 2, worker=worker.name).result()
-        start, requests = time.perf_counter(), []
-        for prompt in prompts:
-            requests.append(router.submit(prompt, options.max_tokens))
-            time.sleep(options.gap)
-        answers = [request.result() for request in requests]
-        seconds = time.perf_counter() - start
+@contextmanager
+def serving(model, prefill, decode, chunk_tokens):
+    options = f"--port 0 --prefill {prefill} --decode {decode} --chunk-tokens {chunk_tokens}"
+    command = [*HIXL, "serve", "--model", model, *options.split()]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            url = re.search(r"http://\S+/v1", server.stdout.readline())
+            yield url[0] if url else sys.exit("the server did not start")
+        finally:
+            server.terminate()
 
-    gaps_ms = 1000 * np.concatenate([np.diff(request.times_s) for request in requests])
-    return answers, {
-        "time to first token, median, ms": 1000 * np.median([r.times_s[0] for r in requests]),
-        "between tokens, median, ms": np.median(gaps_ms),
-        "between tokens, 99th percentile, ms": np.percentile(gaps_ms, 99),
-        "prompt tokens found cached, %": 100
-        * sum(r.cached_tokens for r in requests)
-        / sum(map(len, prompts)),
-        "KV handed over, MiB": sum(request.moved_bytes for request in requests) / 2**20,
-        "all requests, ms": 1000 * seconds,
-    }
+
+def measure(url, options):
+    command = [*HIXL, "bench", "serve", "--url", url, "--json", "--seed", str(options.seed)]
+    command += [f"--mix={each}" for each in options.mix] + [f"--rate={r}" for r in options.rates]
+    command += [f"--requests={options.requests}", f"--first-token={options.objectives[0]}"]
+    command += [f"--inter-token={options.objectives[1]}"]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        sys.exit(f"the benchmark failed: {done.stdout}")
+    return json.loads(done.stdout)["rows"]
+
+
+def compare(rows):
+    """Say which server is best at one rate, by each figure."""
+
+    def best(title, cost):
+        first, second, *_ = sorted(rows, key=lambda name: cost(rows[name]))
+        if cost(rows[second]) <= 1.05 * cost(rows[first]):
+            return f"{title}: {first} and {second} are within 5%"
+        return f"{title}: {first}, by {cost(rows[second]) / cost(rows[first]):.2f}x"
+
+    return [
+        best("p99 between tokens", lambda row: row["inter_token_s"]["p99"]),
+        best("median first token", lambda row: row["first_token_s"]["p50"]),
+        best("p99 first token", lambda row: row["first_token_s"]["p99"]),
+        "within both objectives: "
+        + ", ".join(f"{name} {row['within_objectives']:.0%}" for name, row in rows.items()),
+    ]
 
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("--model", default="toy")
-parser.add_argument("--prefill", type=int, default=1)
-parser.add_argument("--decode", type=int, default=1)
-parser.add_argument("--hand-over", choices=["pull", "push"], default="pull")
-parser.add_argument("--max-tokens", type=int, default=32)
-parser.add_argument("--gap", type=float, help="seconds between requests")
+parser.add_argument("--rates", type=float, nargs="+", help="requests a second")
+parser.add_argument("--requests", type=int, default=15, help="for each rate")
+parser.add_argument("--mix", nargs="+", help="as for hixl bench serve")
+parser.add_argument("--objectives", type=float, nargs=2, help="first token, between tokens; in s")
+parser.add_argument("--chunks", type=int, nargs="+", default=[256], help="of the colocated servers")
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--plot", type=Path, help="a PNG file; needs hixl[plots]")
+parser.add_argument("--json", type=Path, help="a file for the figures")
+parser.set_defaults(**TOY if parser.parse_known_args()[0].model == "toy" else REAL)
 options = parser.parse_args()
-options.gap = (0.03 if options.model == "toy" else 1.0) if options.gap is None else options.gap
 
-tokenizer = load_tokenizer(options.model)
-asked = [(NOTES[topic] * 6, QUESTIONS[topic][turn]) for turn in range(3) for topic in range(2)]
-prompts = [tokenizer.encode_chat([{"role": "user", "content": notes + q}]) for notes, q in asked]
-answers, separated = serve(options, prompts, prefill=options.prefill, decode=options.decode)
-expected, together = serve(options, prompts, both=options.prefill + options.decode)
-if answers != expected:
-    sys.exit("the two ways of serving gave different tokens")
+servers = {"separated": (1, 1, 256)} | {f"colocated/{n}": (0, 2, n) for n in options.chunks}
+results = {}
+for name, layout in servers.items():
+    with serving(options.model, *layout) as url:
+        results[name] = measure(url, options)
+    print(f"{name}\n{HEADING}", *map(format_row, results[name]), sep="\n", flush=True)
 
-if options.model != "toy":
-    for (_, question), answer in zip(asked, answers, strict=True):
-        print(f"{question} {tokenizer.decode(answer)!r}")
-print(f"{len(prompts)} prompts of about {len(prompts[0])} tokens; the same answers both ways")
-print(f"{'':38}{'separated':>11}{'together':>11}")
-for figure in separated:
-    print(f"{figure:38}{separated[figure]:11.1f}{together[figure]:11.1f}")
+for rows in zip(*results.values(), strict=True):
+    print(f"\nAt {rows[0]['rate']:.3g} requests a second:")
+    print(*(f"  {line}" for line in compare(dict(zip(results, rows, strict=True)))), sep="\n")
+
+# Batching changes the rounding, so a near tie between two tokens may rarely go the other way.
+checksums = [[each for row in rows for each in row["checksums"]] for rows in results.values()]
+num_same = sum(len(set(each)) == 1 for each in zip(*checksums, strict=True))
+print(f"\n{num_same} of {len(checksums[0])} requests got the same answer from every server")
+if options.json:
+    options.json.write_text(json.dumps(results))
+if options.plot:
+    plot(results, Objectives(*options.objectives), options.plot)
+sys.exit(num_same < 0.9 * len(checksums[0]))

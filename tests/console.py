@@ -12,7 +12,7 @@ from pathlib import Path
 from tests.support import eventually
 
 ADDRESSES = ("10.0.0.5", "10.0.0.6", "10.0.0.7", "10.0.0.9")
-SERVES = re.compile(r"hixl (\w+ )?(serve|mirror)|--watch")
+SERVES = re.compile(r"hixl (?!bench)(\w+ )?(serve|mirror)|--watch")
 
 
 def start_server(command, log):

@@ -22,7 +22,7 @@ def test_the_demo_shows_what_it_claims():
     shown = output_of(sys.executable, ROOT / "examples/demo.py")
     for line in ("['shm', 'zmq', 'zmq']", "still 0.5", "(0, 1, 3)", "[ 2.  -1.   0.5]", "0 OK"):
         assert line in shown
-    assert "the same answers both ways" in shown and shown.count("off the dense layer") == 3
+    assert "30 of 30 requests got the same" in shown and shown.count("off the dense layer") == 3
     assert (
         "Rank 5 has been" in shown and "since step 20" in shown and "The same problem" not in shown
     )

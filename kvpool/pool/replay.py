@@ -37,7 +37,7 @@ def read_trace(path: Path) -> list[list[bytes]]:
         return digest(previous + str(block_id).encode(errors="surrogatepass"), b"trace")
 
     trace = []
-    for number, line in _lines(path):
+    for number, line in read_lines(path):
         ids = _ids_in(line, f"{path}, line {number}")
         trace.append(list(accumulate(ids, next_key, initial=b""))[1:])
     if not any(trace):
@@ -83,7 +83,8 @@ def _as_number(text: str) -> int | float:
     return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield the number and text of each line of a trace that is not blank. It may be gzipped."""
     number = length = 0
     try:
         with path.open("rb") as raw:

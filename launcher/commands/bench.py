@@ -23,6 +23,7 @@ from launcher.bench.pool import (
 from launcher.bench.sweep import Sweep
 from launcher.bench.transfer import TransferSweep
 from launcher.bench.workloads import COLLECTIVES
+from launcher.commands.bench_serve import serve
 from launcher.commands.shared import (
     BYTES,
     benchmark_job,
@@ -70,7 +71,7 @@ _nprocs = click.option(
 
 @click.group(context_settings={"show_default": True})
 def bench() -> None:
-    """Time a collective, MoE, one-sided transfers or the pool.
+    """Time a collective, MoE, one-sided transfers, the pool or a model server.
 
     The result is verified at every size. Exits with status 1 if a result is wrong.
 
@@ -129,6 +130,7 @@ def _collective(
     run_and_exit(job)
 
 
+bench.add_command(serve)
 for _name in COLLECTIVES:
     _help = _COLLECTIVE_HELP.format(name=_name)
     bench.add_command(
