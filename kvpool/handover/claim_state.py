@@ -145,8 +145,7 @@ class ClaimState:
         here, tokens = memory.side(blocks, self.tokens.stop), range(start, self.tokens.stop)
         with self._lock:
             self._check_open()
-            cache.retain(blocks)
-            self._retained.extend(blocks)
+            self._retained += memory.hold(blocks)
             self._completion = None
             self._layers.update(map(int, chosen))
         try:

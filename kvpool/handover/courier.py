@@ -157,7 +157,7 @@ class Courier(Closable):
         own: list[Region] = [
             engine.register(each) for each in ([bytes(1)] if num_readers else memory.spans)
         ]
-        cache.retain(blocks)
+        held = memory.hold(blocks)
         ticket = Ticket(
             self._endpoint.descriptor,
             number,
@@ -174,9 +174,7 @@ class Courier(Closable):
             side.head_stride,
         )
         encoded, forget = CODEC.encode_with_checksum(ticket), partial(self._leases.pop, number)
-        lease = HeldLease(
-            encoded, cache, blocks, own, self._lease_s, num_readers, forget, self._lock
-        )
+        lease = HeldLease(encoded, cache, held, own, self._lease_s, num_readers, forget, self._lock)
         entry = current_recorder().begin(Kind.HANDOVER, "lend" if num_readers else "expect")
         entry.sequence, entry.amount = number, int(stop - start)
         end_with(entry, lease)

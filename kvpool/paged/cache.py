@@ -43,6 +43,9 @@ class PagedCache:
     def adopt(cls, spec: CacheSpec, tensors: Any) -> Self:
         """Create a cache that uses existing arrays or tensors in place.
 
+        Until `allocate` is first called, a hand-over takes any of its blocks and counts no
+        references. So an engine can use its own block numbers, but must keep the blocks itself.
+
         Args:
             spec: The cache's shape and layout.
             tensors: A writable array or tensor with the axes `spec.axes`. The last axis must be
@@ -57,6 +60,7 @@ class PagedCache:
         """
         cache = super().__new__(cls)
         cache._use(spec, tensors)
+        cache._memory.counts_references = False
         return cache
 
     def __repr__(self) -> str:
@@ -80,6 +84,7 @@ class PagedCache:
             OutOfBlocksError: Fewer than `count` blocks are free. None is allocated.
             UsageError: `count` is negative or not an integer.
         """
+        self._memory.counts_references = True
         return self._allocator.allocate(count)
 
     def retain(self, blocks: Sequence[int]) -> None:

@@ -15,15 +15,26 @@ from kvpool.paged.spec import CacheSpec
 
 
 class CacheMemory:
-    """`spans` are the contiguous ranges of memory that hold the `planes`, as arrays of bytes."""
+    """`spans` are the contiguous ranges of memory that hold the `planes`, as arrays of bytes.
+
+    Without `counts_references`, another engine keeps track of which blocks are in use.
+    """
 
     def __init__(self, spec: CacheSpec, tensors: Any) -> None:
+        self.counts_references = True
         self._spec, self.planes = spec, find_planes(spec, tensors)
         self.spans, plane_spans, plane_offsets = find_spans(self.planes)
         self.allocator = BlockAllocator(len(self.planes[0]))
         starts = np.array([span.ctypes.data for span in self.spans])
         self._in_spans = plane_offsets, plane_spans
         self._absolute = starts[plane_spans] + plane_offsets, np.zeros_like(plane_spans)
+
+    def hold(self, blocks: Sequence[int]) -> list[int]:
+        """Add a reference to each block for a hand-over. Return the blocks to release after it."""
+        if not self.counts_references:
+            return []
+        self.allocator.change(blocks, +1)
+        return list(blocks)
 
     def check_tokens(self, blocks: Sequence[int], start: int, stop: int) -> Array:
         """Check that the blocks hold the tokens `start` to `stop`. Return them as an array."""

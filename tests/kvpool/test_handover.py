@@ -141,6 +141,23 @@ def test_separate_tensors_of_the_caller_can_be_handed_over(side, transport):
     assert np.array_equal(load(last.cache, blocks, NUM_TOKENS), whole)
 
 
+def test_an_adopted_cache_hands_over_its_engines_own_block_numbers(transport):
+    whole, shape = dense_kv(SPEC, NUM_TOKENS), (3, 2, 8, 16, 4, 8)
+    first, second = (PagedCache.adopt(SPEC, np.zeros(shape, "f4")) for _ in range(2))
+    store(first, [5, 2, 7], whole)
+    with Courier(first, transport=transport) as a, Courier(second, transport=transport) as b:
+        with b.claim(a.lend([5, 2, 7], NUM_TOKENS).ticket) as claim:
+            claim.pull([1, 6, 3])
+        with b.claim((lease := a.expect([0, 4, 1], NUM_TOKENS)).ticket) as claim:
+            claim.push([1, 6, 3])
+        lease.wait(20)
+        assert np.array_equal(load(first, [0, 4, 1], NUM_TOKENS), whole)
+        assert first.num_free == second.num_free == 8
+        assert "no block 8" in str(caught(a.lend, [8], 1))
+        first.allocate(1)  # from now on, the cache keeps track of its blocks
+        assert "not allocated" in str(caught(a.lend, [5], 1))
+
+
 @pytest.mark.parametrize(
     "change",
     [{"dtype": "float16"}, {"model": "other"}, {"num_layers": 2}, {"head_size": 4}, {"tp_size": 2}],
