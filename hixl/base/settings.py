@@ -134,6 +134,7 @@ class Settings:
     inject: str = _choice("HIXL_INJECT", str, "")
     npu: str = _choice("HIXL_NPU", _npu_mode, "0")
     hccl_strict: bool = _choice("HIXL_HCCL_STRICT", _switch, False)
+    vllm: bool = _choice("HIXL_VLLM", _switch, False)
 
     # The process's place in a job.
     launcher: str = _place("HIXL_LAUNCHER", str, "")
