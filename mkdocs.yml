@@ -45,7 +45,9 @@ nav:
       - With other software:
           - pytorch.md
           - npu.md
+          - huggingface.md
           - vllm.md
+          - vllm-kv.md
           - mooncake.md
           - hccl.md
       - performance.md

@@ -25,6 +25,7 @@ ELSEWHERE = {
     "hixl run -n 4 --ray": "launcher/test_ray.py",
     ".venv/bin/python -m soak": "test_soak.py",
     "hixl tune": "collectives/test_tuning.py",
+    "HIXL_VLLM=1 vllm serve": "`make vllm`",
     "vllm serve": "`make vllm`, since vLLM is no dependency",
 }
 

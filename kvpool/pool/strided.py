@@ -8,6 +8,7 @@ from hixl.base.arrays import Array
 from hixl.errors import UsageError
 from kvpool.keys import KEY_BYTES, digest
 from kvpool.pool.client import Client
+from kvpool.pool.options import BlockInfo
 from kvpool.pool.values import Extents
 
 
@@ -35,9 +36,16 @@ class StridedBlocks:
         self._starts, self._pitches, self._lengths = map(np.array, (starts, pitches, lengths))
         self._layout_digest = np.frombuffer(digest(repr(layout).encode(), b"layout"), np.uint8)
 
-    def save(self, client: Client, keys: list[bytes], blocks: Sequence[int], version: str) -> None:
+    def save(
+        self,
+        client: Client,
+        keys: list[bytes],
+        blocks: Sequence[int],
+        version: str,
+        info: BlockInfo | None = None,
+    ) -> None:
         digests = np.tile(self._layout_digest, (len(blocks), 1))
-        client.put(keys, self._extents(blocks, digests), version=version, wait_s=0)
+        client.put(keys, self._extents(blocks, digests), version=version, wait_s=0, info=info)
 
     def load(self, client: Client, keys: list[bytes], blocks: Sequence[int]) -> list[bool]:
         """Return which blocks now hold their KV. The other blocks may have been overwritten."""

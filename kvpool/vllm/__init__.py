@@ -1,4 +1,4 @@
-"""A connector that lets vLLM instances share KV through the pool. See docs/vllm.md."""
+"""A connector that lets vLLM instances share KV. See docs/vllm-kv.md."""
 
 from kvpool.vllm.connector import HixlConnector
 

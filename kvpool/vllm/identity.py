@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 import vllm
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 
 from hixl.errors import UsageError
 from kvpool.fingerprint import fingerprint
+from kvpool.vllm.checkpoint import hash_checkpoint
 
 _NUM_PROBES = 8  # the inputs given to each linear layer. They cost about one decode step
 
@@ -26,9 +28,12 @@ class Identity:
         is_current: False until `get` is called, and again after the model's `load_weights`.
     """
 
-    def __init__(self, config: Any, block_size: int) -> None:
-        self._config, self._block_size, self._model = config, block_size, _find_model(config)
+    def __init__(self, config: Any, block_sizes: list[int]) -> None:
+        self._config, self._block_sizes, self._model = config, block_sizes, _find_model(config)
         self._value, self._num_resets, self.is_current = "", 0, False
+        self._checkpoints = {}  # by the hash of the weights that were loaded from them
+        if files := hash_checkpoint(config):
+            self._checkpoints[self._hash_weights()] = fingerprint(self._settings() + files, ())
         load_weights = self._model.load_weights
 
         def note_and_load(*args: Any, **kwargs: Any) -> Any:
@@ -37,27 +42,31 @@ class Identity:
 
         self._model.load_weights = note_and_load  # vLLM tells no connector about an update
 
-    def get(self, num_resets: int) -> str:
-        """Return the identity, or "" if it is unknown. After a reset, the weights are read anew."""
+    def get(self, num_resets: int) -> tuple[str, str]:
+        """Return the hashes of a `WorkerInfo`. After a reset, the weights are read anew."""
         if not self.is_current or num_resets != self._num_resets:
-            self._value, self._num_resets, self.is_current = "", num_resets, True
-            try:
-                with torch.inference_mode():
-                    self._value = fingerprint(self._settings(), self._weights())
-            except Exception:  # an unusual layer must not stop the engine
-                _log.exception("hixl: cannot hash the model's weights")
-        return self._value
+            self._value, self._num_resets, self.is_current = self._hash_weights(), num_resets, True
+        return self._value, self._checkpoints.get(self._value, "")
+
+    def _hash_weights(self) -> str:
+        try:
+            with torch.inference_mode():
+                return fingerprint(self._settings(), self._weights())
+        except Exception:  # an unusual layer must not stop the engine
+            _log.exception("hixl: cannot hash the model's weights")
+            return ""
 
     def _settings(self) -> str:
         """The CPU's type is included, because its kernels choose the layout within a block."""
         config = self._config
-        model, parallel = config.model_config, config.parallel_config
+        model, cache = config.model_config, config.cache_config
         return json.dumps(
             [
                 *(model.model, model.revision, model.hf_config.to_json_string()),
-                *(model.quantization, model.dtype, config.cache_config.cache_dtype),
-                *(parallel.tensor_parallel_size, parallel.pipeline_parallel_size, self._block_size),
+                *(model.quantization, model.dtype, cache.cache_dtype, self._block_sizes),
+                *(cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype, get_conv_state_layout()),
                 *(vllm.__version__, platform.machine(), torch.backends.cpu.get_cpu_capability()),
+                torch.cpu.get_capabilities().get("amx_tile"),
                 model.get_sliding_window(),
                 model.multimodal_config and model.multimodal_config.mm_processor_kwargs,
                 # vLLM chooses LongRoPE's factors for all requests at once, by `max_model_len`.
@@ -77,10 +86,16 @@ class Identity:
                 yield name, tensor
         random = torch.Generator().manual_seed(0)
         for name, layer in self._model.named_modules():
-            if isinstance(layer, LinearBase):
+            if isinstance(layer, LinearBase) and not _is_convolution(layer):
                 width = getattr(layer, "input_size_per_partition", layer.input_size)
                 inputs = torch.randint(-128, 128, (_NUM_PROBES, width), generator=random) + 0.5
                 yield name, layer.quant_method.apply(layer, (inputs / 128).to(layer.params_dtype))
+
+
+def _is_convolution(layer: Any) -> bool:
+    """Recurrent models keep its weight in a linear layer, which can be read but not called."""
+    is_plain = isinstance(layer.quant_method, UnquantizedLinearMethod)
+    return is_plain and not hasattr(layer, "cpu_linear")
 
 
 def _find_model(config: Any) -> Any:

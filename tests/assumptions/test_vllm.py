@@ -11,19 +11,25 @@ from unittest.mock import MagicMock
 import pytest
 
 import hixl
+import kvpool
+from tests.support import OtherProcess, eventually
 
 VLLM_MODULES = (
-    *("", ".distributed", ".distributed.kv_transfer.kv_connector.v1", ".v1.kv_cache_interface"),
-    *(".model_executor.layers.linear", ".model_executor.model_loader.reload.layerwise"),
+    *("", ".distributed", ".distributed.kv_transfer.kv_connector.v1", ".v1", ".v1.request"),
+    *(".v1.kv_cache_interface", ".v1.core.kv_cache_utils", ".v1.metrics.cache_hit_source"),
+    *(".model_executor.layers.linear", ".model_executor.layers.mamba.mamba_utils"),
+    ".model_executor.model_loader.reload.layerwise",
 )
-REQUEST = Settings(block_hashes=[b"block"], lora_request=None)
+REQUEST = Settings(lora_request=None)
 
 
 @pytest.fixture
 def package(monkeypatch):
-    vllm = MagicMock(FullAttentionSpec=Settings)
-    vllm.base.KVConnectorBase_V1 = vllm.base.KVConnectorMetadata = object
-    vllm.base.KVConnectorWorkerMetadata = object
+    vllm = MagicMock()
+    for name in "FullAttention", "SlidingWindow", "ChunkedLocalAttention", "Mamba":
+        setattr(vllm.kv_cache_interface, f"{name}Spec", Settings)
+    vllm.base.KVConnectorMetadata = vllm.base.KVConnectorWorkerMetadata = object
+    vllm.base.KVConnectorBase_V1, vllm.base.SupportsHMA = Settings, object
     for name in VLLM_MODULES:
         monkeypatch.setitem(sys.modules, f"vllm{name}", vllm)
     yield importlib.import_module("kvpool.vllm")
@@ -31,37 +37,87 @@ def package(monkeypatch):
         del sys.modules[name]
 
 
-def admit(keys, *identities, request=REQUEST):
-    """Let a request enter an empty cache, as vLLM's scheduler does, and return its keys."""
+def instance(package, num_workers=1, **chosen):
+    options = package.options.Options(**{"pool": None, **chosen})
+    return package.keys.InstanceKeys(
+        num_workers, options, package.background.BackgroundPool(options)
+    )
+
+
+def answers(*weights, checkpoint=""):
+    info = sys.modules["kvpool.vllm.plan"].WorkerInfo
+    return {n: info(each, checkpoint, [[b"head"]], b"") for n, each in enumerate(weights)}
+
+
+def admit(keys, *weights, request=REQUEST, **more):
+    """Let a request enter an empty cache, as vLLM's scheduler does. Return its root, if any."""
     assert keys.must_wait(is_cache_empty=True) and keys.take_query() and not keys.take_query()
-    keys.on_identities(keys.num_resets, dict(enumerate(identities)))
+    keys.on_identities(keys.num_resets, answers(*weights, **more))
     assert not keys.must_wait(is_cache_empty=True)
     keys.on_allocation()
-    return keys.of_request(request, 0, 1)
+    return keys.roots_for(request)[:1]
 
 
 def test_the_keys_follow_the_weights_of_every_worker(package):
-    keys = package.keys.InstanceKeys(2, "", None)
+    keys = instance(package, 2)
     first = admit(keys, "a", "b")
     assert first and admit(keys, "a", "c") not in ([], first) and admit(keys, "a", "b") == first
     assert admit(keys, "a", "") == [] == admit(keys, "a")
 
 
+def test_a_checkpoint_has_one_name_at_every_size_and_after_an_update_to_it(package):
+    with kvpool.Pool(1 << 20) as pool:
+        one, two, updated = (instance(package, n, pool=pool.address) for n in (1, 2, 1))
+        name = admit(one, "whole", checkpoint="x")
+        assert name == admit(two, "left", "right", checkpoint="x") == admit(updated, "whole")
+        assert name != admit(updated, "other") == admit(one, "other", checkpoint="y")
+
+
+def test_a_checkpoint_that_has_changed_since_the_start_has_no_hash(package, tmp_path):
+    def hashed(started_ns):
+        model = Settings(model=tmp_path, model_weights=None)
+        load = Settings(load_format="auto")
+        config = Settings(model_config=model, load_config=load, instance_id=f"{started_ns}_dp0")
+        return package.checkpoint.hash_checkpoint(config)
+
+    (file := tmp_path / "model.safetensors").write_text("old")
+    old = hashed(file.stat().st_ctime_ns + 1)
+    file.write_text("new")
+    assert old and hashed(file.stat().st_ctime_ns + 1) not in ("", old)
+    assert hashed(file.stat().st_ctime_ns) == ""
+
+
+def test_a_stopped_pool_is_passed_over_until_it_replies(package):
+    with OtherProcess() as other:
+        address = other("(pool := kvpool.Pool(1 << 20)).address")
+        pool = package.background.BackgroundPool(package.options.Options(address, timeout_s=1))
+
+        def look_up():
+            return pool.start("lookup", lambda client: client.contains(["key"]))
+
+        other.pause()
+        try:
+            assert look_up().wait() is None and look_up().done()
+        finally:
+            other.resume()
+        eventually(lambda: look_up().wait() == [False])
+
+
 def test_nothing_is_shared_from_an_update_until_the_cache_is_empty(package, caplog):
-    keys = package.keys.InstanceKeys(1, "", None)
+    keys = instance(package)
     old = admit(keys, "old")
-    keys.on_identities(0, {0: ""})
-    assert not keys.must_wait(is_cache_empty=False) and keys.of_request(REQUEST, 0, 1) == []
+    keys.on_identities(0, answers(""))
+    assert not keys.must_wait(is_cache_empty=False) and keys.roots_for(REQUEST) == []
     assert "no KV is shared" in caplog.text
     keys.reset()
-    keys.on_identities(0, {0: "old"})  # an answer that was on its way
-    assert not keys.must_wait(is_cache_empty=False) and keys.of_request(REQUEST, 0, 1) == []
+    keys.on_identities(0, answers("old"))  # an answer that was on its way
+    assert not keys.must_wait(is_cache_empty=False) and keys.roots_for(REQUEST) == []
     assert admit(keys, "new") not in ([], old)
 
 
 def test_the_version_file_is_read_after_the_update_that_follows_a_reset(package, tmp_path):
     (file := tmp_path / "version").write_text("1\n")
-    keys = package.keys.InstanceKeys(1, "", str(file))
+    keys = instance(package, weight_version_file=file)
     first = admit(keys, "a")
     keys.reset(), file.unlink()
     assert admit(keys, "a") == []
@@ -70,9 +126,9 @@ def test_the_version_file_is_read_after_the_update_that_follows_a_reset(package,
 
 
 def test_an_adapter_is_shared_only_under_a_version_that_no_reset_has_outdated(package):
-    request = Settings(block_hashes=[b"block"], lora_request="adapter")
-    assert not admit(package.keys.InstanceKeys(1, "", None), "a", request=request)
-    keys = package.keys.InstanceKeys(1, "1", None)
+    request = Settings(lora_request="adapter")
+    assert not admit(instance(package), "a", request=request)
+    keys = instance(package, weight_version="1")
     assert admit(keys, "a", request=request)
     keys.reset()
     assert not admit(keys, "a", request=request)
@@ -84,17 +140,25 @@ def test_an_adapter_is_shared_only_under_a_version_that_no_reset_has_outdated(pa
     ids=str,
 )
 def test_a_model_that_does_not_support_prefix_caching_is_refused(package, change):
-    check = package.connector._check
+    check = package.options.check_supported
     every = Settings(non_causal=False, is_prefix_caching_supported=True)
     vars(every).update(
         dict.fromkeys(("model_config", "parallel_config"), every),
-        kv_transfer_config=Settings(kv_load_failure_policy="recompute"),
         speculative_config=None,
         decode_context_parallel_size=1,
         prefill_context_parallel_size=1,
     )
     caches = Settings(kv_cache_groups=[Settings(kv_cache_spec=every)])
-    check(every, caches, {})
+    check(every, caches)
     vars(every).update(change)
     with pytest.raises(hixl.UsageError, match="needs a model"):
-        check(every, caches, {})
+        check(every, caches)
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"pol": "default"}, {"lease_s": 0}, {"timeout_s": "long"}], ids=str
+)
+def test_a_wrong_option_is_named(package, wrong):
+    config = Settings(kv_connector_extra_config=wrong, kv_load_failure_policy="recompute")
+    with pytest.raises(hixl.UsageError, match=min(wrong)):
+        package.options.read_options(config)
