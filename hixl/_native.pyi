@@ -615,8 +615,13 @@ class EngineServer:
 class Launches:
     """Kernel launches and copies. Calling it runs them in order, without the GIL."""
 
+    MAX_BLOCKS: int
     @staticmethod
     def of_kernel(entry: int, num_blocks: int, words: bytes, holder: object, /) -> Launches: ...
+    @staticmethod
+    def of_tiled_kernel(
+        tiling: int, variants: Sequence[int], num_blocks: int, words: bytes, holder: object, /
+    ) -> Launches: ...
     @staticmethod
     def of_copy(target: _Bytes, source: _Bytes, /) -> Launches: ...
     @staticmethod

@@ -1,8 +1,8 @@
-"""The functions through which the native core calls a C kernel.
+"""The functions through which the native core calls a C kernel, or its tiling function.
 
 An *entry* takes the kernel's arguments as an array of 64-bit words, and calls the kernel as C code
-would. One entry is compiled for each list of argument types. So the compiler converts the numbers,
-and refuses an array of the wrong dtype.
+would. One entry is compiled for each set of macros and list of argument types. So the compiler
+converts the numbers, and refuses an array of the wrong dtype.
 """
 
 import ctypes
@@ -10,52 +10,63 @@ import ctypes
 from hixl.errors import CompileError
 from hixl.streams import compiler
 
+# `hixl_tiling` is `Tiling` in native/streams/launch.hpp.
 _ENTRY = """\
-#include "{name}.c"
+typedef struct {{ int64_t num_blocks, key; }} hixl_tiling;
+union hixl_word {{ void* hixl_pointer; int64_t hixl_integer; double hixl_real; }};
+{macros}#include "{file}"
 #pragma GCC diagnostic error "-Wincompatible-pointer-types"
 #pragma GCC diagnostic error "-Wdiscarded-qualifiers"
 #pragma GCC diagnostic error "-Wint-conversion"
 #pragma GCC diagnostic error "-Wpointer-sign"
-union hixl_word {{ void* pointer; int64_t integer; double real; }};
 __attribute__((visibility("default")))
-void hixl_entry(int64_t hixl_block, int64_t hixl_num_blocks, const union hixl_word* hixl_words) {{
+void hixl_entry({parameters}, const union hixl_word* hixl_words) {{
   {statement};
 }}
 """
 _STRICT = '#pragma GCC diagnostic error "-Wfloat-conversion"\n  '
 
+# The parameters that come before the arguments of a launch, each with its C type.
+KERNEL_PARAMETERS = {"block": "int64_t", "num_blocks": "int64_t"}
+TILING_PARAMETERS = {"tiling": "hixl_tiling*"}
 
-class Entries(dict[tuple[str, ...], int]):
-    """Maps the C types of the arguments to the address of an entry, compiled on first use."""
 
-    def __init__(self, source: str, name: str, flags: tuple[str, ...]) -> None:
-        self.source, self._name, self.flags = source, name, flags
-        self._compile(f"void* volatile hixl_kernel = (void*)&{name}")  # reports errors early
+class Entries(dict[tuple[str, tuple[str, ...]], int]):
+    """Maps macros and the arguments' C types to the address of an entry, compiled on first use."""
 
-    def __missing__(self, c_types: tuple[str, ...]) -> int:
+    def __init__(
+        self, source: str, name: str, flags: tuple[str, ...], leading: dict[str, str]
+    ) -> None:
+        self.source, self._name, self.flags, self._leading = source, name, flags, leading
+
+    def check(self, macros: str) -> None:
+        """Report an error in the source now, before the arguments are known."""
+        self._compile(macros, f"void* volatile hixl_function = (void*)&{self._name}")
+
+    def __missing__(self, wanted: tuple[str, tuple[str, ...]]) -> int:
+        macros, c_types = wanted
         members = {"int64_t": "integer", "double": "real"}
-        words = [
-            f"({c_type})hixl_words[{index}].{members.get(c_type, 'pointer')}"
+        words = [f"hixl_the_{name}" for name in self._leading] + [
+            f"({c_type})hixl_words[{index}].hixl_{members.get(c_type, 'pointer')}"
             for index, c_type in enumerate(c_types)
         ]
         # A second call, which never runs, passes 0.5 for each float. That is exact in every
         # floating-point type, but a compile error if the parameter is an integer.
         halves = ["0.5f" if word.startswith("(double)") else word for word in words]
-        call, trial = (
-            ",\n      ".join([f"{self._name}(hixl_block, hixl_num_blocks", *each]) + ")"
-            for each in (words, halves)
-        )
+        call, trial = (f"{self._name}(" + ",\n      ".join(each) + ")" for each in (words, halves))
         statement = call if words == halves else f"{call};\n{_STRICT}if (0) {trial}"
         try:
-            entry = self[c_types] = self._compile(statement)
+            entry = self[wanted] = self._compile(macros, statement)
         except CompileError as error:
-            given = ", ".join(["block", "num_blocks", *c_types])
+            given = ", ".join([*self._leading, *c_types])
             raise CompileError(f"called as {self._name}({given}), {error}") from None
         return entry
 
-    def _compile(self, statement: str) -> int:
+    def _compile(self, macros: str, statement: str) -> int:
         """Returns the entry's address, which stays valid because libraries are never unloaded."""
-        entry = _ENTRY.format(name=self._name, statement=statement)
-        files = {f"{self._name}.c": self.source, "hixl-entry.c": entry}
+        file = f"{self._name}.c"
+        parameters = ", ".join(f"{kind} hixl_the_{name}" for name, kind in self._leading.items())
+        entry = _ENTRY.format(macros=macros, file=file, parameters=parameters, statement=statement)
+        files = {file: self.source, "hixl-entry.c": entry}
         library = compiler.load(files, "hixl-entry.c", self.flags)
         return ctypes.cast(library.hixl_entry, ctypes.c_void_p).value or 0

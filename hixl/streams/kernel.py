@@ -1,77 +1,154 @@
 """`Kernel`, a function in C, and the use of any kernel as a reduction."""
 
+import copy
 import hashlib
 import inspect
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from hixl import _native
-from hixl.base.arrays import DType, as_array, dtype_name, memory_at
+from hixl.base.arrays import DType, memory_at
 from hixl.errors import UsageError
-from hixl.streams.entries import Entries
-
-_C_TYPES = {
-    **{f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
-    "bool": "bool",
-    "float16": "_Float16",
-    "float32": "float",
-    "float64": "double",
-    "complex64": "float _Complex",
-    "complex128": "double _Complex",
-    "bfloat16": "uint16_t",
-}
+from hixl.streams.constants import Template, c_name, c_type, macros_of
+from hixl.streams.entries import KERNEL_PARAMETERS, TILING_PARAMETERS, Entries
+from hixl.streams.program import Program
 
 
 class Kernel:
     """A C function, for `Stream.launch` or as the `op` of a collective.
 
-    It is compiled at once, unless the cache on disk has it. Nothing checks its memory accesses,
-    so a faulty kernel can crash the process.
+    It is compiled at once, unless the cache on disk has it or its constants depend on the launch.
+    Nothing checks its memory accesses, so a faulty kernel can crash the process.
 
     Args:
         source: C code that defines `void name(int64_t block, int64_t num_blocks, ...)`.
         name: The name of that function.
         flags: More arguments for the compiler, such as `["-DSIZE=4"]`.
+        constants: Macros for the source, by name: numbers, dtypes (which become C types) and tuples
+            (which become initializers). Or a function that returns them. It gets the arguments of
+            each launch, and the kernel is compiled once for each different result.
+        template: The name of each template parameter, with the integers that it may be. Each
+            combination is a variant of the kernel, in which the parameters are macros. There may be
+            256 variants.
+        tiling: The name of a function `void tiling(hixl_tiling* tiling, ...)` in the source. The
+            stream calls it just before the kernel, with the same arguments. It may change
+            `tiling->num_blocks`, and choose a variant with `tiling->key = TILING_KEY(...)`, which
+            takes a value for each template parameter.
 
     Attributes:
         name: The name of the C function.
 
     Raises:
         CompileError: The code does not compile, or there is no C compiler.
-        UsageError: An argument has the wrong type.
+        UsageError: An argument is invalid.
     """
 
-    def __init__(self, source: str, name: str, *, flags: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        source: str,
+        name: str,
+        *,
+        flags: Sequence[str] = (),
+        constants: Mapping[str, Any] | Callable[..., Mapping[str, Any]] | None = None,
+        template: Mapping[str, Iterable[int]] | None = None,
+        tiling: str | None = None,
+    ) -> None:
         if not isinstance(source, str):
             raise UsageError(f"a kernel's source is text, not {type(source).__name__}")
-        if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
-            raise UsageError(f"{name!r} is not the name of a C function")
         if isinstance(flags, str):
             raise UsageError("flags is a list of the compiler's arguments, not one string")
-        self.name, self._entries = name, Entries(source, name, tuple(map(str, flags)))
+        self.name, flags, variants = c_name(name), tuple(map(str, flags)), Template(template or {})
+        self._program = program = Program(
+            Entries(source, name, flags, KERNEL_PARAMETERS),
+            None if tiling is None else Entries(source, c_name(tiling), flags, TILING_PARAMETERS),
+            constants if callable(constants) else macros_of(constants or {}),
+            variants,
+            0 if len(variants.macros_by_key) == 1 else None,
+        )
+        if isinstance(program.constants, str):
+            for entries in (program.entries, program.tiling):
+                if entries is not None:
+                    entries.check(program.constants + variants.macros_by_key[0])
 
     def __repr__(self) -> str:
-        inputs = repr((self._entries.source, self._entries.flags))
+        program = self._program
+        macros = program.template.macros_by_key[program.key or 0]
+        inputs = repr((program.entries.source, program.entries.flags, program.constants, macros))
         return f"<hixl.Kernel {self.name} {hashlib.sha256(inputs.encode()).hexdigest()[:12]}>"
+
+    def tiling_key(self, /, **parameters: int) -> int:
+        """Compute the key of a variant, as `TILING_KEY` does in C.
+
+        Args:
+            **parameters: A value for each template parameter.
+
+        Returns:
+            The variant's index among all combinations, where the last parameter varies fastest.
+
+        Raises:
+            UsageError: A parameter is missing or unknown, or has a value that is not listed.
+        """
+        return self._program.template.key_of(parameters)
+
+    def variant(self, key: int) -> "Kernel":
+        """Choose a variant on the host. It is compiled at its first launch.
+
+        Args:
+            key: What `tiling_key` returns.
+
+        Returns:
+            A kernel that always runs that variant, without the tiling function.
+
+        Raises:
+            UsageError: No variant has that key.
+        """
+        count = len(self._program.template.macros_by_key)
+        if not isinstance(key, int | np.integer) or not 0 <= key < count:
+            raise UsageError(f"{self.name} has the tiling keys 0 to {count - 1}, not {key!r}")
+        chosen = copy.copy(self)
+        chosen._program = replace(self._program, tiling=None, key=int(key))  # noqa: SLF001
+        return chosen
+
+    def register_operator(
+        self,
+        schema: str,
+        *,
+        outputs: Callable[..., Any] | None = None,
+        num_blocks: int | Callable[..., int] = 1,
+    ) -> Any:
+        """Register the kernel as a PyTorch operator, which `torch.compile` and graphs can contain.
+
+        The operator runs on the calling thread, and has no gradient until one is registered with
+        `torch.library.register_autograd`.
+
+        Args:
+            schema: Such as `"demo::scale(Tensor x, float factor) -> Tensor"`. The kernel gets these
+                arguments, and then the outputs. A tensor that is not marked as written, as in
+                `Tensor(a!) x`, is a `const` pointer.
+            outputs: Gets the operator's arguments, and returns an uninitialized tensor for each of
+                its results. Needed if the schema returns any.
+            num_blocks: The number of blocks, or a function that computes it from the arguments.
+
+        Returns:
+            The operator, which is also `torch.ops.demo.scale`.
+
+        Raises:
+            UsageError: The schema is invalid, or the operator exists already.
+        """
+        from hixl.streams import operator  # imports PyTorch
+
+        return operator.register(self._program, schema, outputs, num_blocks)
 
 
 AnyKernel: TypeAlias = Kernel | Callable[..., object]
 
 
-def _entry_of(kernel: Kernel, c_types: tuple[str, ...]) -> int:
-    return kernel._entries[c_types]  # noqa: SLF001
-
-
-def plan_launch(kernel: Kernel, num_blocks: int, arguments: Sequence[Any]) -> _native.Launches:
-    """Check the arguments, and return a callable that runs the kernel and keeps them alive."""
-    held = [each if _is_number(each) else as_array(each) for each in arguments]
-    encoded = [_encode(each) for each in held]
-    entry = _entry_of(kernel, tuple(c_type for c_type, _ in encoded))
-    words = b"".join(word for _, word in encoded)
-    return _native.Launches.of_kernel(entry, num_blocks, words, held)
+def program_of(kernel: Kernel) -> Program:
+    """The internals of a `Kernel`, for the library's own modules."""
+    return kernel._program  # noqa: SLF001
 
 
 def kernel_name(kernel: AnyKernel) -> str:
@@ -84,8 +161,10 @@ def kernel_name(kernel: AnyKernel) -> str:
 def as_reduction(kernel: AnyKernel, dtype: DType) -> _native.Kernel:
     """Wrap a kernel that takes `(total, next, count)` and reduces `next` into `total`."""
     if isinstance(kernel, Kernel):
-        element = _c_type(dtype)
-        entry = _entry_of(kernel, (f"{element}*", f"const {element}*", "int64_t"))
+        program, element = program_of(kernel), c_type(dtype)
+        if callable(program.constants) or program.tiling is not None:
+            raise UsageError("a reduction has no tiling function, and its constants are a mapping")
+        entry = program.entry(program.constants, (f"{element}*", f"const {element}*", "int64_t"))
         return _native.Fold(dtype.itemsize, entry).kernel()
 
     try:
@@ -104,24 +183,3 @@ def as_reduction(kernel: AnyKernel, dtype: DType) -> _native.Kernel:
             raise UsageError("a reduction must write into `total`, not return a new array")
 
     return _native.Fold(dtype.itemsize, fold).kernel()
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float | np.integer | np.floating | np.bool_)
-
-
-def _encode(value: Any) -> tuple[str, bytes]:
-    if isinstance(value, np.ndarray):
-        if not value.flags.c_contiguous or not value.flags.aligned:
-            raise UsageError("a C kernel takes only arrays that are contiguous and aligned")
-        const = "" if value.flags.writeable else "const "
-        return f"{const}{_c_type(value.dtype)}*", struct.pack("Q", value.ctypes.data)
-    if isinstance(value, float | np.floating):
-        return "double", struct.pack("d", value)
-    if not -(2**63) <= int(value) < 2**64:
-        raise UsageError(f"{value} does not fit 64 bits")
-    return "int64_t", struct.pack("Q", int(value) % 2**64)
-
-
-def _c_type(dtype: DType) -> str:
-    return _C_TYPES.get(dtype_name(dtype), "uint8_t" if dtype.itemsize == 1 else "void")

@@ -19,10 +19,10 @@ from hixl.base.work import Promise, Work, join, when_done
 from hixl.errors import UsageError, WaitTimeoutError, copy_error
 from hixl.streams.event import Event, state_of
 from hixl.streams.graph import Capture, Graph, steps_of
-from hixl.streams.kernel import AnyKernel, Kernel, plan_launch
+from hixl.streams.kernel import AnyKernel, Kernel, program_of
+from hixl.streams.program import as_num_blocks
 from hixl.streams.worker import Step, Task, Worker
 
-_MAX_BLOCKS = 2**40
 _HANDLER_WAIT_S = 5.0  # a task may need the lock of the call that a signal handler has interrupted
 
 
@@ -60,7 +60,7 @@ class Stream:
 
         Args:
             kernel: A `Kernel`, or a Python callable.
-            num_blocks: The number of blocks, from 0 to 2^40.
+            num_blocks: The number of blocks, from 0 to 2^40. A tiling function may change it.
             *arguments: For a `Kernel`, numbers and contiguous arrays, which become pointers. For a
                 Python callable, any values; it gets device buffers as NumPy arrays.
 
@@ -68,12 +68,10 @@ class Stream:
             CompileError: The C function does not accept arguments of these types.
             UsageError: Another argument is invalid.
         """
-        if not isinstance(num_blocks, int | np.integer) or not 0 <= num_blocks <= _MAX_BLOCKS:
-            raise UsageError(f"num_blocks must be an integer from 0 to 2^40, not {num_blocks!r}")
-        num_blocks = int(num_blocks)
         if isinstance(kernel, Kernel):
-            self._enqueue([Task(plan_launch(kernel, num_blocks, arguments))])
+            self._enqueue([Task(program_of(kernel).plan_launch(num_blocks, arguments))])
             return
+        num_blocks = as_num_blocks(num_blocks)
         if not callable(kernel):
             raise UsageError(
                 f"a kernel is a hixl.Kernel or a callable, not {type(kernel).__name__}"

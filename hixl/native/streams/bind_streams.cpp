@@ -68,16 +68,37 @@ class Counter : View {
 
 uintptr_t address(const std::byte* data) { return reinterpret_cast<uintptr_t>(data); }
 
+Launch kernel_launch(uintptr_t entry, int64_t num_blocks, const nb::bytes& words) {
+  std::vector<uint64_t> arguments(words.size() / sizeof(uint64_t) + 1);
+  std::memcpy(arguments.data(), words.data(), words.size());
+  return {reinterpret_cast<BlockFunction*>(entry), num_blocks, arguments};
+}
+
 }  // namespace
 
 void bind_streams(nb::module_& m) {
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const BadTiling& error) {
+      PyErr_SetString(nb::module_::import_("hixl.errors").attr("UsageError").ptr(), error.what());
+    }
+  });
   nb::class_<Launches>(m, "Launches")
+      .def_ro_static("MAX_BLOCKS", &Launch::kMaxBlocks)
       .def_static("of_kernel",
                   [](uintptr_t entry, int64_t num_blocks, nb::bytes words, nb::object holder) {
-                    std::vector<uint64_t> arguments(words.size() / sizeof(uint64_t) + 1);
-                    std::memcpy(arguments.data(), words.data(), words.size());
-                    return Launches{
-                        {{reinterpret_cast<BlockFunction*>(entry), num_blocks, arguments}}, holder};
+                    return Launches{{kernel_launch(entry, num_blocks, words)}, holder};
+                  })
+      .def_static("of_tiled_kernel",
+                  [](uintptr_t tile, const std::vector<uintptr_t>& variants, int64_t num_blocks,
+                     nb::bytes words, nb::object holder) {
+                    Launch launch = kernel_launch(0, num_blocks, words);
+                    launch.tile = reinterpret_cast<TilingFunction*>(tile);
+                    for (uintptr_t entry : variants) {
+                      launch.variants.push_back(reinterpret_cast<BlockFunction*>(entry));
+                    }
+                    return Launches{{launch}, holder};
                   })
       .def_static("of_copy",
                   [](nb::handle target, nb::handle source) {

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <algorithm>
+#include <stdexcept>
+#include <string>
 #include <vector>
 
 #include "base/parallel.hpp"
@@ -12,10 +14,24 @@ namespace hixl {
 // An argument is a pointer, an integer or a double, in one word.
 using BlockFunction = void(int64_t block, int64_t num_blocks, const uint64_t* arguments);
 
+// What a tiling function decides. It is `hixl_tiling` in streams/entries.py.
+struct Tiling {
+  int64_t num_blocks, key;
+};
+using TilingFunction = void(Tiling* tiling, const uint64_t* arguments);
+
+struct BadTiling : std::runtime_error {
+  explicit BadTiling(const std::string& what) : runtime_error("the tiling function " + what) {}
+};
+
 struct Launch {
-  BlockFunction* entry;
+  static constexpr int64_t kMaxBlocks = int64_t{1} << 40;
+
+  BlockFunction* entry;  // null if the tiling function chooses among `variants`
   int64_t num_blocks;
   std::vector<uint64_t> arguments;
+  TilingFunction* tile = nullptr;
+  std::vector<BlockFunction*> variants = {};  // by tiling key
 
   static Launch copy(std::byte* target, const std::byte* source, size_t nbytes) {
     constexpr size_t kBlockBytes = 256 << 10, kPastCacheFromBytes = 2 << 20;
@@ -34,7 +50,20 @@ struct Launch {
   }
 
   void run() const {
-    parallel_for(num_blocks, [&](int64_t block) { entry(block, num_blocks, arguments.data()); });
+    if (tile == nullptr) return run(entry, num_blocks);
+    Tiling tiling = {num_blocks, 0};
+    tile(&tiling, arguments.data());
+    if (tiling.key < 0 || tiling.key >= std::ssize(variants)) {
+      throw BadTiling("chose a key that no variant has; check the values given to TILING_KEY");
+    }
+    if (tiling.num_blocks < 0 || tiling.num_blocks > kMaxBlocks) {
+      throw BadTiling("chose " + std::to_string(tiling.num_blocks) + " blocks, not 0 to 2^40");
+    }
+    run(variants[tiling.key], tiling.num_blocks);
+  }
+
+  void run(BlockFunction* function, int64_t count) const {
+    parallel_for(count, [&](int64_t block) { function(block, count, arguments.data()); });
   }
 };
 
