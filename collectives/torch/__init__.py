@@ -6,7 +6,8 @@ this module first.
 
 from _hixl_autoload import register_backend
 from collectives.torch.api import communicator_of
+from collectives.torch.overlap import overlap_backend, overlap_collectives
 
-__all__ = ["communicator_of"]
+__all__ = ["communicator_of", "overlap_backend", "overlap_collectives"]
 
 register_backend()
