@@ -45,6 +45,9 @@ nav:
       - With other software:
           - pytorch.md
           - npu.md
+          - npu-operators.md
+          - npu-graphs.md
+          - acl.md
           - huggingface.md
           - vllm.md
           - vllm-kv.md

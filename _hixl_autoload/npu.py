@@ -14,6 +14,8 @@ from types import ModuleType
 STAND_INS = {
     "mooncake": "kvpool.mooncake",
     "torch_npu": "collectives.npu.torch_npu",
+    "torchair": "collectives.npu.torchair",
+    "acl": "collectives.npu.acl",
 }
 
 

@@ -4,6 +4,7 @@ import sys
 
 import torch
 
+from collectives.npu.graphs.backend import register_backend
 from collectives.npu.torch_npu import npu
 from collectives.npu.torch_npu.dispatch import register_kernels
 from collectives.npu.torch_npu.multiprocessing.reductions import register_reductions
@@ -17,6 +18,7 @@ def register_device() -> None:
     native.register_backend(host)
     native.set_device_count(npu.device_count())
     register_kernels()
+    register_backend()
     torch._register_device_module("npu", npu)  # noqa: SLF001
     for submodule in "amp", "memory", "random", "streams":
         sys.modules[f"torch.npu.{submodule}"] = getattr(npu, submodule)

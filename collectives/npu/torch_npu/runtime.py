@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from collectives.npu.coverage import not_covered
+from collectives.npu.graphs.state import capture_state
 from collectives.torch.extension import load_extension
 from hixl.base.units import format_bytes
 from hixl.errors import DeviceMemoryError
@@ -54,7 +55,7 @@ class Host:
         return usage.free_bytes, usage.capacity_bytes
 
     def synchronize(self) -> None:
-        pass
+        capture_state.check_synchronization("synchronize()")
 
     def refuse(self, what: str) -> NoReturn:
         raise not_covered(what)

@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from collectives.npu.coverage import missing_names
-from collectives.npu.torch_npu.npu import devices
+from collectives.npu.torch_npu.npu import devices, graphs, npugraph_ex
 from collectives.npu.torch_npu.npu.amp import (
     get_amp_supported_dtype,
     get_autocast_dtype,
@@ -25,6 +25,12 @@ from collectives.npu.torch_npu.npu.devices import (
     is_initialized,
     set_device,
     synchronize,
+)
+from collectives.npu.torch_npu.npu.graphs import (
+    NPUGraph,
+    graph,
+    graph_pool_handle,
+    is_current_stream_capturing,
 )
 from collectives.npu.torch_npu.npu.memory import (
     empty_cache,

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 
 from collectives.npu.coverage import missing_names
+from collectives.npu.graphs.state import capture_state
 from collectives.npu.torch_npu.npu import devices
 from collectives.npu.torch_npu.npu.devices import DeviceLike, index_of
 
@@ -27,6 +28,10 @@ class Stream(torch.Stream):
     def npu_stream(self) -> int:
         """The number that stands for the runtime's handle."""
         return int(self.stream_id)
+
+    def synchronize(self) -> None:
+        capture_state.check_synchronization("A stream's synchronize()")
+        super().synchronize()
 
     def record_event(self, event: "Event | None" = None) -> "Event":
         event = event or Event()
@@ -57,6 +62,10 @@ class Event(torch.Event):
         if not self._is_timed or self._recorded_at_s is None:
             raise RuntimeError("both events must have enable_timing=True, and be recorded")
         return self._recorded_at_s
+
+    def synchronize(self) -> None:
+        capture_state.check_synchronization("An event's synchronize()")
+        super().synchronize()
 
     def ipc_handle(self) -> bytes:
         """A handle for another process. It needs no state: the event is always complete."""

@@ -1,0 +1,1 @@
+"""Graph mode: captures the operators that a program calls on NPU tensors, and replays them."""

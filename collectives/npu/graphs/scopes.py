@@ -1,0 +1,50 @@
+"""TorchAir's operators that put a graph's nodes on other streams: `torch.ops.air`.
+
+Only a capture acts on them. Without one, all nodes run in the program's order anyway.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import has_side_effect
+
+from collectives.npu.coverage import not_covered
+
+STREAM_LABEL = "_user_stream_label"
+
+# These attributes of a scope tune the card: its stream's priority, its cores and its fused kernels.
+_TUNING = ("_user_stream_priority", "_op_aicore_num", "_op_vectorcore_num", "_super_kernel_")
+
+_library = torch.library.Library("air", "FRAGMENT")
+
+
+def stream_of(keys: list[str] | None = None, values: list[str] | None = None) -> str | None:
+    """The stream that the arguments of `scope_enter` name, if they name one."""
+    attributes = dict(zip(keys or [], values or [], strict=True))
+    for key in attributes:
+        if key != STREAM_LABEL and not key.startswith(_TUNING):
+            raise not_covered(f"A scope with the attribute {key!r}")
+    return attributes.get(STREAM_LABEL)
+
+
+def _enter(*attributes: Any) -> None:
+    stream_of(*attributes)
+
+
+def _record(device: Any = None) -> Tensor:
+    """PyTorch passes a device when it traces an operator that takes no tensor."""
+    return torch.empty(1, dtype=torch.uint8, device=device or "npu")
+
+
+for _schema, _kernel in {
+    "scope_enter(str[]? keys=None, str[]? values=None) -> ()": _enter,
+    "scope_exit() -> ()": lambda: None,
+    "record(*, Device? device=None) -> Tensor": _record,
+    "wait(Tensor[] tensors) -> ()": lambda tensors: None,
+    "tagged_event_record(str tag) -> ()": lambda tag: None,
+    "tagged_event_wait(str tag) -> ()": lambda tag: None,
+}.items():
+    _name = _library.define(_schema)
+    _library.impl(_name, _kernel, "CompositeExplicitAutograd")
+    has_side_effect(getattr(torch.ops.air, _name).default)  # or it would be removed as dead code

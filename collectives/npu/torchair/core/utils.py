@@ -1,0 +1,5 @@
+"""TorchAir's logger, whose level programs set."""
+
+import logging
+
+logger = logging.getLogger("torchair")
