@@ -3,7 +3,7 @@ BIN := .venv/bin
 VLLM ?= .venv-vllm
 FUZZ_EFFORT ?= 100
 FUZZ_SEED ?= $(shell date +%s)
-CPP := $(wildcard hixl/native/*.?pp hixl/native/*/*.?pp)
+CPP := $(wildcard hixl/native/*.?pp hixl/native/*/*.?pp hixl/include/*.h)
 # A public name has a docstring, which gives its result and each error that it raises.
 DOCSTRING_RULES := D101,D102,D103,DOC201,DOC402,DOC501
 NATIVE := pyproject.toml CMakeLists.txt $(CPP)
@@ -33,7 +33,7 @@ lint: .venv/.hixl .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror $(CPP) tests/native/*.cpp
+	$(BIN)/clang-format --dry-run --Werror $(CPP) collectives/torch/native/*.?pp tests/native/*.cpp
 
 installs: .venv/.hixl .venv/.test
 	$(BIN)/python -m tests.newcomer

@@ -248,12 +248,15 @@ class Steps:
     done: int
     has_failed: bool
     holder: int
+    callback_thread: int
     backlogged: bool
     def __init__(self, like: Entry, members: Sequence[int], /) -> None: ...
     def begin(self, operation: str, name_in_trace: int, is_background: bool, /) -> None: ...
     def succeed(self) -> None: ...
     def is_mine(self) -> bool:
         """Whether the calling thread is the one that is making a blocking call."""
+    def is_in_callback(self) -> bool:
+        """Whether the calling thread is running a callback of `call_in_order`."""
     def __enter__(self) -> None: ...
     def __exit__(self, *exception: object) -> None: ...
 
@@ -267,6 +270,7 @@ def can_read_process(pid: int, address: int, canary: int, /) -> bool:
 
 MAX_PENDING: int  # sends and receives of one communicator
 
+_Counts: TypeAlias = Sequence[int] | None
 _Issue: TypeAlias = Callable[[Any], Any] | None  # receives the `Call`; None runs it at once
 
 class Core:
@@ -293,6 +297,14 @@ class Core:
     def shared_bytes(size: int, slot_bytes: int, /) -> int: ...
     @staticmethod
     def reserved_bytes(size: int, slot_bytes: int, /) -> int: ...
+    def adopt_calls(self) -> None:
+        """Give a `Work` to each pending call of the C interface. See `collectives/external.hpp`."""
+    # For these five, see `collectives/callbacks.hpp`.
+    def has_callbacks(self) -> bool: ...
+    def wait_for_callbacks(self) -> bool: ...
+    def callback_asleep_s(self) -> float: ...
+    def skip_callback(self) -> None: ...
+    def stop_callbacks(self) -> None: ...
     def holds_lock(self) -> bool:
         """Whether the calling thread holds the core's lock, as a user's kernel does."""
     def is_busy(self) -> bool: ...
@@ -319,13 +331,13 @@ def scatter(core: Core, array: Any, root: int, out: Any, issue: _Issue, /) -> An
 def reduce_scatter(core: Core, array: Any, op: Any, out: Any, issue: _Issue, /) -> Any: ...
 def all_to_all(core: Core, array: Any, out: Any, issue: _Issue, /) -> Any: ...
 def all_gather_v(
-    core: Core, array: Any, counts: Sequence[int] | None, out: Any, issue: _Issue, /
+    core: Core, array: Any, counts: _Counts, expected: _Counts, out: Any, issue: _Issue, /
 ) -> Any: ...
 def reduce_scatter_v(
     core: Core, array: Any, counts: Sequence[int], op: Any, out: Any, issue: _Issue, /
 ) -> Any: ...
 def all_to_all_v(
-    core: Core, array: Any, counts: Sequence[int], out: Any, issue: _Issue, /
+    core: Core, array: Any, counts: Sequence[int], expected: _Counts, out: Any, issue: _Issue, /
 ) -> Any: ...
 def broadcast_value(
     core: Core, value: Any, pack: Callable[[Any], bytes], root: int, issue: _Issue, /
@@ -336,6 +348,14 @@ def send(core: Core, array: Any, peer: int, tag: int, issue: _Issue, /) -> Any: 
 def recv(core: Core, array: Any, peer: int, tag: int, issue: _Issue, /) -> Any: ...
 def recv_any(core: Core, array: Any, tag: int, issue: _Issue, /) -> Any: ...
 def batch(core: Core, entries: Any, send_type: type, recv_type: type, issue: _Issue, /) -> Any: ...
+def call_in_order(core: Core, has_ended: bool, callback: Callable[[], None], /) -> None:
+    """Call `callback` after the collectives that were called so far, and before later ones.
+
+    With `has_ended`, it runs on this thread if no earlier callback is pending.
+    """
+
+CALLS: Final[object]  # a capsule with the C interface, `hixl/include/hixl_calls.h`
+
 def exchange(
     core: Core, outgoing: Sequence[tuple[int, _Bytes]], senders: Sequence[int], /
 ) -> dict[int, memoryview]:
@@ -367,6 +387,8 @@ class CollectiveCall(Call):
     root: Final[int]
     count: Final[int]
     counts: Final[list[int]]
+    expected_rows: Final[list[int]]
+    out_starts: Final[list[int]]  # in bytes, by sender, and then the end
     result_bytes: Final[int]
     has_begun: Final[bool]
     is_mismatch: Final[bool]

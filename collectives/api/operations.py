@@ -172,7 +172,7 @@ class Operations(Generic[Result]):
         Returns:
             The rows of all ranks, in rank order.
         """
-        return _native.all_gather_v(self._core, array, None, out, self._issue)
+        return _native.all_gather_v(self._core, array, None, None, out, self._issue)
 
     def reduce_scatter_v(
         self, array: Any, counts: Sequence[int], op: Op = "sum", *, out: Any = None
@@ -203,7 +203,7 @@ class Operations(Generic[Result]):
         Returns:
             The received rows, ordered by source rank.
         """
-        return _native.all_to_all_v(self._core, array, counts, out, self._issue)
+        return _native.all_to_all_v(self._core, array, counts, None, out, self._issue)
 
     def broadcast_value(self, value: Any = None, root: int = 0) -> Result:
         """Send a small Python value from one rank to all ranks.

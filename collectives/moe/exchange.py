@@ -120,7 +120,7 @@ class Exchange:
 
     def gather_table(self, entries: Array, sizes: tuple[int, ...]) -> Array:
         issue = self.supervisor.run_in_step
-        table: Array = _native.all_gather_v(self._core, entries.ravel(), sizes, None, issue)
+        table: Array = _native.all_gather_v(self._core, entries.ravel(), sizes, None, None, issue)
         return table
 
     def sum_tables(self, table: Array, batch: Batch) -> Array:

@@ -11,12 +11,13 @@ has ended, on the backlog's thread or on a stream's. So every rank keeps the ord
 import queue
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from collectives.runtime.group import Group
 from hixl.base.locks import new_lock
 from hixl.base.native_work import Registry
-from hixl.base.work import Promise, Work, WorkContext, join
+from hixl.base.work import Promise, Work, WorkContext, join, when_done
 from hixl.errors import UsageError
 
 CANCELLED = "a collective was cancelled"  # the reason with which `Work.cancel` aborts the group
@@ -46,13 +47,34 @@ class Backlog:
         self._thread = threading.Thread(target=self._serve, name="hixl-collectives", daemon=True)
 
     def add(self, action: Callable[[], Any], work_type: type[Promise] = Promise) -> Work:
-        """Run `action` on the backlog's thread, which starts on first use."""
+        """Run `action` on the backlog's thread, which starts on first use.
+
+        A callback of `call_in_order` has its turn already, so there the action runs at once.
+        """
+        if self._steps.is_in_callback():
+            return work_type(self._context).run(action)
         with self._lock:
             reservation = self._reserve(work_type(self._context), self._thread)
             self._queue.put((reservation, action))
             if self._thread.ident is None:
                 self._thread.start()
         return reservation.work
+
+    def call_in_turn(self, function: Callable[[], object]) -> None:
+        """Call `function` once, after the pending steps, even if they fail. It must not block."""
+        uncalled = [function]  # a list, because `pop` is atomic
+
+        def call() -> None:
+            with suppress(IndexError):
+                uncalled.pop()()
+
+        try:
+            work = self.add(call)
+        except UsageError:
+            call()
+        else:
+            when_done(work, work.error)  # so that no failure is logged
+            when_done(work, call)
 
     def reserve(self, runner: threading.Thread) -> Reservation:
         """Reserve a place for a step on a stream. `runner` must call `run`, or later steps hang."""

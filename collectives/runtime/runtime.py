@@ -46,7 +46,7 @@ class Runtime:
         self._pid = os.getpid()
         open_runtimes[self] = None
         try:
-            supervisor.open()
+            supervisor.open(self.core)
             supervisor.step(SET_UP, barrier, self.core, supervisor.run_in_step)  # tests the links
         except BaseException:
             self.close(CLOSE_GRACE_S)
@@ -81,6 +81,7 @@ class Runtime:
             with group.steps:
                 messages_sent = self._close_core()
             self.supervisor.close()
+            self.core.stop_callbacks()
             group.leave(messages_sent)
             del open_runtimes[self]
 

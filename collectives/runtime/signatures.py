@@ -6,6 +6,7 @@ they have found that the digests differ.
 
 import hashlib
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from collectives.runtime.group import Group
@@ -98,7 +99,14 @@ def _signature_of(call: CollectiveCall, operation: str) -> Signature:
 
 def _out_error(call: CollectiveCall, rank: int) -> str:
     out = call.target
-    if call.name not in _UNEVEN or out is None or out.nbytes == call.result_bytes:
+    if call.name not in _UNEVEN or out is None:
+        return ""
+    sent = [(stop - start) // out.itemsize for start, stop in pairwise(call.out_starts)]
+    for peer, (expected, count) in enumerate(zip(call.expected_rows, sent, strict=False)):
+        if expected != count:
+            cause = f"rank {rank} expects {expected} elements from rank {peer}, which sends {count}"
+            return f"{call.name}: {cause}"
+    if out.nbytes == call.result_bytes:
         return ""
     needed = call.result_bytes // out.itemsize
     return f"{call.name}: rank {rank}'s out has {out.size} elements, but its result has {needed}"

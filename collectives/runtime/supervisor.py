@@ -3,11 +3,13 @@
 The core uses the methods and attributes of `Supervisor` by name (`native/collectives/call.cpp`).
 A call that succeeds quickly, on an otherwise idle communicator, calls none of them.
 
-The supervisor must not keep a reference to the core. The core refers to the supervisor, and the
-garbage collector cannot see that reference.
+The supervisor must not keep a strong reference to the core. The core refers to the supervisor, and
+the garbage collector cannot see that reference.
 """
 
+import logging
 import threading
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,11 +20,16 @@ from collectives.runtime.group import Group
 from collectives.runtime.handles import CallWork, MessagesWork, StreamMessagesWork
 from collectives.runtime.signatures import element_type
 from collectives.runtime.values import unpack
-from hixl._native import CHECK_INTERVAL_S, Call, CollectiveCall, MessagesCall
+from hixl._native import CHECK_INTERVAL_S, Call, CollectiveCall, Core, MessagesCall
 from hixl.base.arrays import never_compiled
 from hixl.base.native_work import Registry, Watchdog
 from hixl.base.work import CallbackQueue, Work, WorkContext, join
 from hixl.errors import HixlError, UsageError
+from hixl.trace.records import Kind
+
+_CALLBACK_ASLEEP_S = 2.0  # a callback that sleeps for longer may be waiting for a later one
+
+_log = logging.getLogger("hixl")
 
 
 class Supervisor:
@@ -48,9 +55,11 @@ class Supervisor:
         self.lost, self.left = group.session.lost, group.left
         self.message_entry = group.trace.message_entry
         self.name_in_trace = group.trace.recorder.name
+        self.wait_entry = group.trace.recorder.ring.entry(Kind.WAIT, self.name_in_trace("wait"))
         self.end_step_with = group.end_step_with
 
-    def open(self) -> None:
+    def open(self, core: Core) -> None:
+        self._core: Core = weakref.proxy(core)
         self._watchdog.start()
 
     def close(self) -> None:
@@ -59,17 +68,24 @@ class Supervisor:
 
     def reset_after_fork(self) -> None:
         """The child has none of the parent's threads, so no call is in progress there."""
-        self._steps.holder, self._steps.backlogged = 0, False
+        self._steps.holder = self._steps.callback_thread = 0
+        self._steps.backlogged = False
         self.collectives.clear()
         self._context.callbacks.reset()
         self.backlog = Backlog(self._group, self.collectives, self._context)
 
-    def start(self, call: Call) -> Work:
+    def handle_of(self, call: Call, is_external: bool) -> CallWork:
+        """The timeout of a message from the C interface starts only when it is waited for."""
+        if type(call) is not MessagesCall:
+            return CallWork(call, self.collectives, self._context)
+        work = MessagesWork(call, self.messages, self._messages_context)
+        if is_external:
+            work.suspend_timeout()
+        return work
+
+    def start(self, call: Call, is_external: bool = False) -> Work:
         """Start a non-blocking call in the core if possible. Otherwise queue it in the backlog."""
-        if type(call) is MessagesCall:
-            work: Work = MessagesWork(call, self.messages, self._messages_context)
-        else:
-            work = CallWork(call, self.collectives, self._context)
+        work = self.handle_of(call, is_external)
         if not call.start(work):
             return self.backlog.add(call.run)
         if self._watchdog.is_closing:  # its last check may have run before this call started
@@ -90,10 +106,14 @@ class Supervisor:
         group, steps = self._group, self._steps
         if steps.is_mine():
             raise UsageError(f"a signal handler called {operation} during {steps.operation}")
-        if steps.backlogged:
-            self.backlog.drain()
+        if is_in_line := not steps.is_in_callback():  # a callback has its turn already
+            if steps.backlogged:
+                self.backlog.drain()
+            while self._core.has_callbacks() and not self._core.wait_for_callbacks():
+                pass  # each of them ends, or is skipped
         with steps:
-            self._wait_for_earlier_collectives()
+            if is_in_line:
+                self._wait_for_earlier_collectives()
             if group.failure is not None and (failure := group.error()):
                 self._trace.record_rejected_call(operation, failure)
                 raise failure
@@ -162,6 +182,7 @@ class Supervisor:
             raise
 
     def _wait_for_earlier_collectives(self) -> None:
+        self._core.adopt_calls()
         for work in list(self.collectives):
             if not work.done():
                 if self._watchdog.is_its_thread():
@@ -177,6 +198,14 @@ class Supervisor:
 
     def _check_all(self) -> bool:
         """Check every non-blocking call. Returns whether any is still pending."""
+        self._core.adopt_calls()
+        if self._core.callback_asleep_s() > _CALLBACK_ASLEEP_S:
+            _log.warning(
+                "hixl: a future's callback has been blocked for %g s, so later collectives of "
+                "group %r no longer wait for it",
+                *(_CALLBACK_ASLEEP_S, self._group.name),
+            )
+            self._core.skip_callback()
         is_earlier_pending = False
         for work in list(self.collectives):
             # Handles must complete in call order, so a queued call waits for the earlier ones.
@@ -188,7 +217,7 @@ class Supervisor:
         for work in list(self.messages):
             if (call := work.pending_call()) is not None:
                 self._check_work(work, call)
-        return bool(self.collectives or self.messages)
+        return bool(self.collectives or self.messages) or self._core.has_callbacks()
 
     def _check_work(self, work: CallWork, call: Call) -> None:
         try:

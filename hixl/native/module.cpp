@@ -19,6 +19,7 @@ namespace hixl {
 void bind_calls(nb::module_&);
 void bind_channels(nb::module_&);
 void bind_engine(nb::module_&);
+void bind_external(nb::module_&);
 void bind_group(nb::module_&);
 void bind_plans(nb::module_&);
 void bind_replay(nb::module_&);
@@ -107,7 +108,7 @@ NB_MODULE(_native, m) {
       PyErr_SetFromErrno(PyExc_OSError);
     }
   });
-  m.attr("CHECK_INTERVAL_S") = std::chrono::duration<double>(hixl::kCheckInterval).count();
+  m.attr("CHECK_INTERVAL_S") = hixl::kCheckIntervalS;
   hixl::bind_memory(m);
   hixl::bind_kernels(m);
   hixl::bind_trace(m);
@@ -116,6 +117,7 @@ NB_MODULE(_native, m) {
   hixl::bind_plans(m);
   hixl::bind_group(m);
   hixl::bind_calls(m);
+  hixl::bind_external(m);
   hixl::bind_shuffle(m);
   hixl::bind_streams(m);
   hixl::bind_transfer(m);

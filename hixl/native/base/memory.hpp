@@ -1,12 +1,14 @@
 // Maps shared memory, and finds the device segment that contains an address.
 #pragma once
 
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstddef>
 #include <map>
+#include <mutex>
 #include <stdexcept>
 #include <system_error>
 
@@ -17,8 +19,7 @@ namespace hixl {
 // The size of a huge page: the memory that one page of a page table covers.
 inline size_t huge_page_bytes() { return size_t(getpagesize()) * getpagesize() / sizeof(uint64_t); }
 
-// A shared mapping of a file. Unlike Python's mmap, it keeps no file descriptor open. The GIL
-// guards the registry of lendable mappings.
+// A shared mapping of a file. Unlike Python's mmap, it keeps no file descriptor open.
 class Mapping {
  public:
   // A huge page can be mapped only at an aligned address, so this reserves extra address space and
@@ -37,7 +38,10 @@ class Mapping {
   }
   Mapping(const Mapping&) = delete;
   ~Mapping() {
-    lendable().erase(data_);
+    if (segment_ != 0) {
+      const std::lock_guard lock(registry_mutex());
+      lendable().erase(data_);
+    }
     munmap(reserved_, nbytes_ + slack_);
   }
 
@@ -67,16 +71,24 @@ class Mapping {
 
   // Registers this mapping as a device segment, so that collectives let peers read it in place.
   void lend_as(uint64_t segment) {
+    const std::lock_guard lock(registry_mutex());
     segment_ = segment;
     lendable()[data_] = this;
   }
 
   static Loan find(const std::byte* data, size_t nbytes) {
+    const std::lock_guard lock(registry_mutex());
     auto after = lendable().upper_bound(data);
     if (after == lendable().begin()) return {};
     const Mapping& mapping = *(--after)->second;
     if (data + nbytes > mapping.data_ + mapping.nbytes_) return {};
     return {mapping.segment_, static_cast<uint64_t>(data - mapping.data_)};
+  }
+
+  // Looking for a device segment costs more than lending could save on a small array.
+  static Span span_of(std::byte* data, size_t nbytes) {
+    constexpr size_t kLendableFromBytes = 4 << 10;
+    return {data, nbytes, nbytes < kLendableFromBytes ? Loan{} : find(data, nbytes)};
   }
 
  private:
@@ -90,6 +102,13 @@ class Mapping {
     // Leaked, so that it outlives every mapping.
     static auto& registry = *new std::map<const std::byte*, const Mapping*>;
     return registry;
+  }
+
+  static std::mutex& registry_mutex() {
+    static std::mutex mutex;
+    constexpr auto unlock = [] { mutex.unlock(); };
+    [[maybe_unused]] static const int once = pthread_atfork([] { mutex.lock(); }, unlock, unlock);
+    return mutex;
   }
 
   std::byte *reserved_, *data_;

@@ -22,6 +22,7 @@ constexpr size_t kCacheLine = 64;
 
 // The longest time that a waiting thread sleeps before it checks deadlines, signals and lost peers.
 constexpr auto kCheckInterval = std::chrono::milliseconds(50);
+constexpr double kCheckIntervalS = std::chrono::duration<double>(kCheckInterval).count();
 
 // Call this after a sequentially consistent write to `word`. Then either this function sees the
 // sleeper's count, or the sleeper's futex call sees the new value.

@@ -121,33 +121,16 @@ void set_stacked_output(CollectiveCall& call, handle out, handle array) {
   set_output(call, out, array, call.source, shape);
 }
 
-CollectiveCall make_call(Core& core, CallName name, Operation operation, int root = 0) {
-  CollectiveCall call(core, name);
-  call.step.request.operation = operation, call.step.request.root = root;
-  call.digest = mix(uint64_t(name), root);
-  return call;
-}
-
-// Returns how many of the executor's elements make one element of `operand`. The executor treats
-// data that is not reduced as bytes.
 size_t set_type(CollectiveCall& call, const Operand& operand, size_t count, handle op = {}) {
   if (op.is_valid() && op.is_none()) raise_usage_error("op must be a name or a kernel, not None");
   if (op.is_valid()) call.op = nb::borrow(op);
   const ElementType* type;
   call.type = call.core.element_type(operand.dtype(), call.op, type);
-  call.digest = mix(mix(call.digest, type->digest), call.num_elements = count);
-  if (type->reduces) call.step.request.elements = &type->elements;
-  const size_t scale = type->reduces ? 1 : operand.itemsize();
-  call.step.count = count * scale;
-  return scale;
+  return call.set_type(*type, operand.itemsize(), count);
 }
 
-// Sets the number of rows for each rank, where all ranks know these counts.
 void set_counts(CollectiveCall& call, std::vector<size_t> counts, size_t scale) {
-  const size_t row_length = product(call.source.shape().subspan(1));
-  for (size_t& count : counts)
-    call.digest = mix(call.digest, count * row_length), count *= row_length * scale;
-  call.step.counts = std::move(counts);
+  call.set_counts(std::move(counts), product(call.source.shape().subspan(1)), scale);
 }
 
 void set_rows(CollectiveCall& call, handle array, handle out) {
@@ -159,6 +142,12 @@ void set_rows(CollectiveCall& call, handle array, handle out) {
   call.step.has_output = !out.is_none();
   call.returned = nb::borrow(array);
   if (call.step.has_output) use_output(call, out, call.source, std::nullopt);
+}
+
+void set_expected_rows(CollectiveCall& call, handle expected) {
+  if (expected.is_none()) return;
+  require(call.target && !call.target.shape().empty(), "expected counts need an output with rows");
+  call.step.expected_rows = as_counts(call.core, expected, call.target.shape()[0]);
 }
 
 void set_value(CollectiveCall& call, Collective::Form form, nb::bytes packed) {
@@ -182,12 +171,12 @@ nb::object finish(Kind& call, handle issue) {
 bool is_me(Core& core, int rank) { return core.communicator.topology.rank == rank; }
 
 nb::object barrier(Core& core, handle issue) {
-  CollectiveCall call = make_call(core, CallName::barrier, Operation::all_reduce);
+  CollectiveCall call(core, CallName::barrier);
   return finish(call, issue);
 }
 
 nb::object all_reduce(Core& core, handle array, handle op, handle out, handle issue) {
-  CollectiveCall call = make_call(core, CallName::all_reduce, Operation::all_reduce);
+  CollectiveCall call(core, CallName::all_reduce);
   call.source = Operand::readable(array);
   set_output_in_place(call, out, array);
   set_type(call, call.source, call.source.size(), op);
@@ -195,8 +184,7 @@ nb::object all_reduce(Core& core, handle array, handle op, handle out, handle is
 }
 
 nb::object reduce(Core& core, handle array, handle op, handle root, handle out, handle issue) {
-  CollectiveCall call =
-      make_call(core, CallName::reduce, Operation::reduce, as_rank(core, "root", root));
+  CollectiveCall call(core, CallName::reduce, as_rank(core, "root", root));
   call.source = Operand::readable(array);
   set_type(call, call.source, call.source.size(), op);
   if (is_me(core, call.step.request.root)) set_output_in_place(call, out, array);
@@ -204,8 +192,7 @@ nb::object reduce(Core& core, handle array, handle op, handle root, handle out, 
 }
 
 nb::object broadcast(Core& core, handle array, handle root, handle issue) {
-  CollectiveCall call =
-      make_call(core, CallName::broadcast, Operation::broadcast, as_rank(core, "root", root));
+  CollectiveCall call(core, CallName::broadcast, as_rank(core, "root", root));
   const Operand& operand = is_me(core, call.step.request.root)
                                ? call.source = Operand::readable(array)
                                : call.target = Operand::writable(array);
@@ -215,7 +202,7 @@ nb::object broadcast(Core& core, handle array, handle root, handle issue) {
 }
 
 nb::object all_gather(Core& core, handle array, handle out, handle issue) {
-  CollectiveCall call = make_call(core, CallName::all_gather, Operation::all_gather);
+  CollectiveCall call(core, CallName::all_gather);
   call.source = Operand::readable(array);
   set_type(call, call.source, call.source.size());
   set_stacked_output(call, out, array);
@@ -223,8 +210,7 @@ nb::object all_gather(Core& core, handle array, handle out, handle issue) {
 }
 
 nb::object gather(Core& core, handle array, handle root, handle out, handle issue) {
-  CollectiveCall call =
-      make_call(core, CallName::gather, Operation::gather, as_rank(core, "root", root));
+  CollectiveCall call(core, CallName::gather, as_rank(core, "root", root));
   call.source = Operand::readable(array);
   set_type(call, call.source, call.source.size());
   if (is_me(core, call.step.request.root)) set_stacked_output(call, out, array);
@@ -232,8 +218,7 @@ nb::object gather(Core& core, handle array, handle root, handle out, handle issu
 }
 
 nb::object scatter(Core& core, handle array, handle root, handle out, handle issue) {
-  CollectiveCall call =
-      make_call(core, CallName::scatter, Operation::scatter, as_rank(core, "root", root));
+  CollectiveCall call(core, CallName::scatter, as_rank(core, "root", root));
   const bool is_root = is_me(core, call.step.request.root);
   if (!is_root && !out.is_none()) {
     call.target = Operand::writable(out), call.returned = nb::borrow(out);
@@ -249,7 +234,7 @@ nb::object scatter(Core& core, handle array, handle root, handle out, handle iss
 }
 
 nb::object reduce_scatter(Core& core, handle array, handle op, handle out, handle issue) {
-  CollectiveCall call = make_call(core, CallName::reduce_scatter, Operation::reduce_scatter);
+  CollectiveCall call(core, CallName::reduce_scatter);
   call.source = Operand::readable(array);
   set_type(call, call.source, call.source.size() / core.communicator.topology.size, op);
   set_output(call, out, array, call.source, piece_shape(core, call.source));
@@ -257,18 +242,23 @@ nb::object reduce_scatter(Core& core, handle array, handle op, handle out, handl
 }
 
 nb::object all_to_all(Core& core, handle array, handle out, handle issue) {
-  CollectiveCall call = make_call(core, CallName::all_to_all, Operation::all_to_all);
+  CollectiveCall call(core, CallName::all_to_all);
   call.source = Operand::readable(array);
   set_type(call, call.source, product(piece_shape(core, call.source)));
   set_output(call, out, array, call.source, call.source.shape());
   return finish(call, issue);
 }
 
-// `counts` gives the number of rows on each rank. It is optional, and saves one round.
-nb::object all_gather_v(Core& core, handle array, handle counts, handle out, handle issue) {
-  CollectiveCall call = make_call(core, CallName::all_gather_v, Operation::all_gather);
+// Both `counts` and `expected` give the number of rows on each rank, and are optional. `counts`
+// saves one round, but all ranks must give it. `expected` is only checked.
+nb::object all_gather_v(Core& core, handle array, handle counts, handle expected, handle out,
+                        handle issue) {
+  CollectiveCall call(core, CallName::all_gather_v);
   call.source = as_rows(array);
-  if (counts.is_none()) return set_rows(call, array, out), finish(call, issue);
+  if (counts.is_none()) {
+    set_rows(call, array, out), set_expected_rows(call, expected);
+    return finish(call, issue);
+  }
 
   const Topology& topology = core.communicator.topology;
   const auto rows = nb::cast<std::vector<size_t>>(counts);
@@ -283,7 +273,7 @@ nb::object all_gather_v(Core& core, handle array, handle counts, handle out, han
 
 nb::object reduce_scatter_v(Core& core, handle array, handle counts, handle op, handle out,
                             handle issue) {
-  CollectiveCall call = make_call(core, CallName::reduce_scatter_v, Operation::reduce_scatter);
+  CollectiveCall call(core, CallName::reduce_scatter_v);
   call.source = as_rows(array);
   std::vector<intptr_t> shape(call.source.shape().begin(), call.source.shape().end());
   std::vector<size_t> rows = as_counts(core, counts, shape[0]);
@@ -293,31 +283,33 @@ nb::object reduce_scatter_v(Core& core, handle array, handle counts, handle op, 
   return finish(call, issue);
 }
 
-nb::object all_to_all_v(Core& core, handle array, handle counts, handle out, handle issue) {
-  CollectiveCall call = make_call(core, CallName::all_to_all_v, Operation::all_to_all);
+// `expected` gives the number of rows that each rank must send to this one. It is optional.
+nb::object all_to_all_v(Core& core, handle array, handle counts, handle expected, handle out,
+                        handle issue) {
+  CollectiveCall call(core, CallName::all_to_all_v);
   call.source = as_rows(array);
   call.step.counts = as_counts(core, counts, call.source.shape()[0]);
   set_rows(call, array, out);
+  set_expected_rows(call, expected);
   return finish(call, issue);
 }
 
 // Only the root calls `pack`.
 nb::object broadcast_value(Core& core, handle value, handle pack, handle root, handle issue) {
   const int rank = as_rank(core, "root", root);
-  CollectiveCall call = make_call(core, CallName::broadcast_value, Operation::broadcast, rank);
+  CollectiveCall call(core, CallName::broadcast_value, rank);
   const auto packed = [&] { return nb::bytes(pack(value)); };
   set_value(call, Collective::kValue, is_me(core, rank) ? in_python(packed) : nb::bytes(""));
   return finish(call, issue);
 }
 
 nb::object gather_values(Core& core, nb::bytes packed, handle root, handle issue) {
-  CollectiveCall call =
-      make_call(core, CallName::gather_values, Operation::gather, as_rank(core, "root", root));
+  CollectiveCall call(core, CallName::gather_values, as_rank(core, "root", root));
   return set_value(call, Collective::kRows, packed), finish(call, issue);
 }
 
 nb::object all_gather_values(Core& core, nb::bytes packed, handle issue) {
-  CollectiveCall call = make_call(core, CallName::all_gather_values, Operation::all_gather);
+  CollectiveCall call(core, CallName::all_gather_values);
   return set_value(call, Collective::kRows, packed), finish(call, issue);
 }
 

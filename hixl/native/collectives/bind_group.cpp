@@ -7,7 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/memory.hpp"
-#include "collectives/call.hpp"
+#include "collectives/external.hpp"
 
 using namespace nanobind::literals;
 
@@ -20,12 +20,11 @@ using PeerFields = std::tuple<std::string, int, nb::bytes, nb::bytes>;
 // Waits until no other thread is making a blocking call on this communicator. Threads seldom
 // compete for a communicator, so polling is enough.
 void take_turn(Steps& steps) {
-  while (steps.holder != 0) {
+  while (!steps.try_take_turn()) {
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
     const Unlocked unlocked;
     std::this_thread::sleep_for(std::chrono::microseconds(200));
   }
-  steps.holder = PyThread_get_thread_ident();
 }
 
 void bind_steps(nb::module_& m) {
@@ -33,6 +32,9 @@ void bind_steps(nb::module_& m) {
   bind_atomic<&Steps::begun>(steps, "begun");
   bind_atomic<&Steps::done>(steps, "done");
   bind_atomic<&Steps::has_failed>(steps, "has_failed");
+  bind_atomic<&Steps::holder>(steps, "holder");
+  bind_atomic<&Steps::callback_thread>(steps, "callback_thread");
+  bind_atomic<&Steps::backlogged>(steps, "backlogged");
   steps.def(nb::init<Entry, std::vector<int32_t>>())
       .def_ro("entry", &Steps::entry)
       .def_ro("wait_times", &Steps::wait_times)
@@ -42,9 +44,8 @@ void bind_steps(nb::module_& m) {
            })
       .def("succeed", &Steps::succeed)
       .def_prop_ro("operation", [](Steps& self) { return self.operation.load()->text; })
-      .def_rw("holder", &Steps::holder)
-      .def("is_mine", [](Steps& self) { return self.holder == PyThread_get_thread_ident(); })
-      .def_rw("backlogged", &Steps::backlogged)
+      .def("is_mine", [](Steps& self) { return self.holder == pthread_self(); })
+      .def("is_in_callback", &Steps::is_in_callback)
       .def("__enter__", take_turn)
       .def("__exit__", [](Steps& self, nb::args) { self.holder = 0; });
 }
@@ -87,6 +88,16 @@ void make_core(nb::pointer_and_handle<Core> self, Steps& steps, nb::object super
   new (self.p) Core(self.h, std::move(options), steps, supervisor, segment, map);
 }
 
+// A callback that is still running uses the core, which then must never be destroyed.
+void stop_callbacks(Core& core) {
+  core.is_closed = true;
+  const auto stop = [&] {
+    const Unlocked unlocked;
+    return core.callbacks->stop();
+  };
+  if (!stop()) core.self.inc_ref();
+}
+
 void bind_core(nb::module_& m) {
   nb::class_<ElementType>(m, "ElementType")
       .def("__init__",
@@ -104,7 +115,7 @@ void bind_core(nb::module_& m) {
     return PeerMemory::read({pid, address, canary}, address, {});
   });
   m.attr("MAX_PENDING") = Messenger::kMaxPending;
-  nb::class_<Core>(m, "Core")
+  nb::class_<Core>(m, "Core", nb::is_weak_referenceable())
       .def("__init__", make_core, "steps"_a, "supervisor"_a, "rank"_a, "servers"_a, "segment"_a,
            "slot_bytes"_a, "is_crowded"_a, "is_strict"_a, "table"_a, "map"_a, "processes"_a,
            "peers"_a, "transport"_a.none(), "listener"_a.none(), nb::keep_alive<1, 2>())
@@ -114,7 +125,7 @@ void bind_core(nb::module_& m) {
       .def("is_busy",
            [](Core& self) {
              const PythonLock locked(self.communicator.progress);
-             return self.communicator.has_calls();
+             return self.communicator.has_calls() || self.callbacks->has_pending();
            })
       .def("use_table",
            [](Core& self, const Table& table) {
@@ -147,6 +158,22 @@ void bind_core(nb::module_& m) {
             const PythonLock locked(self.communicator.progress);
             return reinterpret_cast<uintptr_t>(self.communicator.memory().find(peer, {segment, 0}));
           })
+      .def("adopt_calls",
+           [](Core& self) {
+             if (!self.is_inherited()) self.external->adopt_all();
+           })
+      .def("has_callbacks",
+           [](Core& self) { return !self.is_inherited() && self.callbacks->has_pending(); })
+      .def(
+          "wait_for_callbacks", [](Core& self) { return self.callbacks->wait(); },
+          nb::call_guard<Unlocked>())
+      .def("callback_asleep_s", [](Core& self) { return self.callbacks->asleep_s(); })
+      .def("skip_callback",
+           [](Core& self) {
+             PythonCaller caller;
+             self.callbacks->skip_running(caller);
+           })
+      .def("stop_callbacks", stop_callbacks)
       .def("close", &Core::close);
 }
 
@@ -155,7 +182,7 @@ void bind_call(nb::module_& m) {
       .def_prop_ro("core", [](Call& self) { return nb::borrow(self.core.self); })
       .def("run", &Call::run_copy)
       .def("start", &Call::start)
-      .def("wait", &Call::wait)
+      .def("wait", nb::overload_cast<double, bool>(&Call::wait))
       .def("cancel", &Call::cancel)
       .def("has_ended", [](Call& self) { return self.task().state() != Task::kRunning; })
       .def("has_succeeded", [](Call& self) { return self.task().state() == Task::kSucceeded; })
@@ -186,6 +213,7 @@ void bind_collective_call(nb::module_& m) {
       .def_prop_rw(
           "source",
           [](CollectiveCall& self) {
+            if (self.step.staging) self.step.staging->fill_input();
             return self.source ? nb::borrow(self.source.array()) : nb::none();
           },
           [](CollectiveCall& self, nb::handle array) { replace(self.source, array); })
@@ -197,6 +225,8 @@ void bind_collective_call(nb::module_& m) {
       .def_prop_ro("root", [](CollectiveCall& self) { return self.step.request.root; })
       .def_ro("count", &CollectiveCall::num_elements)
       .def_prop_ro("counts", [](CollectiveCall& self) { return self.step.counts; })
+      .def_prop_ro("expected_rows", [](CollectiveCall& self) { return self.step.expected_rows; })
+      .def_prop_ro("out_starts", [](CollectiveCall& self) { return self.step.out_starts; })
       .def_prop_ro("result_bytes", [](CollectiveCall& self) { return self.step.result_bytes; })
       .def_prop_ro("has_begun", [](CollectiveCall& self) { return self.step.has_begun; })
       .def_prop_ro("is_mismatch", [](CollectiveCall& self) { return self.step.is_mismatch; })

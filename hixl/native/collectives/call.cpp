@@ -2,10 +2,34 @@
 
 #include <map>
 
+#include "collectives/external.hpp"
+
 namespace hixl {
 namespace {
 
 constexpr size_t kKeepGilUpToBytes = 64 << 10;
+
+Operation operation_of(CallName name) {
+  switch (name) {
+    using enum CallName;
+    case barrier:
+    case all_reduce: return Operation::all_reduce;
+    case reduce: return Operation::reduce;
+    case broadcast:
+    case broadcast_value: return Operation::broadcast;
+    case all_gather:
+    case all_gather_v:
+    case all_gather_values: return Operation::all_gather;
+    case gather:
+    case gather_values: return Operation::gather;
+    case scatter: return Operation::scatter;
+    case reduce_scatter:
+    case reduce_scatter_v: return Operation::reduce_scatter;
+    case all_to_all:
+    case all_to_all_v: return Operation::all_to_all;
+  }
+  __builtin_unreachable();
+}
 
 Communicator* make_communicator(Communicator::Options options, Steps& steps, nb::handle map) {
   options.map = [map](size_t peer, uint64_t segment) {
@@ -48,10 +72,32 @@ Core::Core(nb::handle self, Communicator::Options options, Steps& steps, nb::obj
       has_injector(nb::cast<bool>(supervisor.attr("has_injector"))),
       send_entry(nb::cast<Entry>(supervisor.attr("message_entry")(true))),
       recv_entry(nb::cast<Entry>(supervisor.attr("message_entry")(false))),
-      owned(make_communicator(std::move(options), steps, map)) {
+      wait_entry(nb::cast<Entry>(supervisor.attr("wait_entry"))),
+      owned(make_communicator(std::move(options), steps, map)),
+      callbacks(new OrderedCallbacks(communicator, steps)),
+      external(new ExternalCalls) {
   for (const char* name : kCallNames) {
     names.emplace_back(&intern(name), nb::cast<uint16_t>(supervisor.attr("name_in_trace")(name)));
   }
+}
+
+Core::~Core() = default;
+
+bool Core::can_start_collective() const {
+  return steps.holder == 0 && !steps.backlogged && !steps.has_failed && !has_injector &&
+         !steps.is_in_callback();
+}
+
+bool Core::can_run_collective() const {
+  if (steps.has_failed || has_injector) return false;
+  return steps.is_in_callback() ||
+         !(steps.backlogged || communicator.has_steps() || callbacks->has_pending());
+}
+
+// Without the GIL a size may be out of date, as if the news had come a moment later.
+bool Core::must_check_messages() const {
+  const bool is_anyone_gone = PyDict_GET_SIZE(lost.ptr()) != 0 || PyDict_GET_SIZE(left.ptr()) != 0;
+  return is_anyone_gone || steps.has_failed || has_injector;
 }
 
 nb::object Core::element_type(nb::handle dtype, nb::handle op, const ElementType*& found) {
@@ -92,32 +138,48 @@ bool Call::post_and_wait(Caller& caller, size_t nbytes) {
   return task().state() == Task::kSucceeded;
 }
 
-void Call::post_in_background(nb::handle work, nb::handle registry, size_t nbytes) {
+void Call::post_in_background(Caller& caller, size_t nbytes) {
   Communicator& communicator = core.communicator;
-  PythonLock::check_not_reentered(communicator.progress);
-  registry[work] = nb::none();
   core.signal.note_work();
-  PythonLock locked(communicator.progress);
-  if (nbytes > kKeepGilUpToBytes) locked.caller.will_block();
+  const Progress::Lock lock(communicator.progress, caller);
+  if (nbytes > kKeepGilUpToBytes) caller.will_block();
   is_posted_ = true;
   task().signal_end(core.signal);
   if (task().state() == Task::kRunning) post();  // the watchdog may have just cancelled it
   if (communicator.is_busy()) communicator.progress.continue_in_background();
 }
 
-// In a forked child the group is always marked as failed. Testing that first avoids a system call.
+// Earlier calls through the C interface are adopted first, so that `registry` stays in order.
+void Call::register_and_start(nb::handle work, nb::handle registry) {
+  PythonLock::check_not_reentered(core.communicator.progress);
+  if (core.external->has_collectives()) core.external->adopt_all();
+  registry[work] = nb::none();
+  PythonCaller caller;
+  start_without_handle(caller);
+}
+
 void Call::refuse_in_child() const {
-  if (core.steps.has_failed && core.owned.is_inherited())
-    raise_usage_error("this operation is the parent process's");
+  if (core.is_inherited()) raise_usage_error("this operation is the parent process's");
 }
 
 bool Call::wait(double seconds, bool eager) {
   if (task().state() != Task::kRunning) return true;
   refuse_in_child();
+  PythonLock::check_not_reentered(core.communicator.progress);
+  PythonCaller caller;
+  return wait(caller, seconds, eager);
+}
+
+bool Call::wait(Caller& caller, double seconds, bool eager) {
   Communicator& communicator = core.communicator;
-  PythonLock locked(communicator.progress);
-  if (!eager || seconds > WaitTimes::kNoticeableS) locked.caller.will_block();
-  communicator.progress.wait(locked.lock, task(), seconds, eager);
+  // A collective that is still running stands behind the callback.
+  if (core.steps.is_in_callback() && !core.steps.has_failed &&
+      core.steps.holder != pthread_self() && dynamic_cast<CollectiveCall*>(this)) {
+    core.callbacks->skip_running(caller);
+  }
+  Progress::Lock lock(communicator.progress, caller);
+  if (!eager || seconds > WaitTimes::kNoticeableS) caller.will_block();
+  communicator.progress.wait(lock, task(), seconds, eager);
   if (communicator.is_busy()) communicator.progress.continue_in_background();
   return task().state() != Task::kRunning;
 }
@@ -163,46 +225,75 @@ void Call::end_before_destruction() {
   if (is_posted_ && task().state() == Task::kRunning && !core.owned.is_inherited()) cancel();
 }
 
-// Stages the arrays and completes the request. Returns the size of the larger array in bytes.
-size_t CollectiveCall::prepare(const Name& step_name) {
+CollectiveCall::CollectiveCall(Core& core, CallName name, int root, Origin origin)
+    : Call(core, origin), name(name), digest(mix(uint64_t(name), root)) {
+  step.request.operation = operation_of(name), step.request.root = root;
+  if (origin == kFromPython) op = returned = nb::none();
+}
+
+size_t CollectiveCall::set_type(const ElementType& type, size_t itemsize, size_t count) {
+  digest = mix(mix(digest, type.digest), num_elements = count);
+  if (type.reduces) step.request.elements = &type.elements;
+  const size_t scale = type.reduces ? 1 : itemsize;
+  step.count = count * scale;
+  return scale;
+}
+
+void CollectiveCall::set_counts(std::vector<size_t> counts, size_t row_length, size_t scale) {
+  for (size_t& count : counts)
+    digest = mix(digest, count * row_length), count *= row_length * scale;
+  step.counts = std::move(counts);
+}
+
+// Stages the arrays, and puts them into the request.
+void CollectiveCall::stage() {
   Request& request = step.request;
   source.stage(true), target.stage(false);
   if (source) request.input = source.span();
   if (target)
     request.output = target.array().is(source.array()) && !target.needs_staging() ? request.input
                                                                                   : target.span();
-  request.digest = mix(digest, step_name.hash) | 1;
-  return std::max(request.input.nbytes, request.output.nbytes);
+}
+
+// Completes the request. Returns the size of the larger array in bytes.
+size_t CollectiveCall::prepare(const Name& step_name) {
+  step.request.digest = mix(digest, step_name.hash) | 1;
+  return std::max(step.request.input.nbytes, step.request.output.nbytes);
 }
 
 nb::object CollectiveCall::run() {
-  Steps& steps = core.steps;
-  const bool must_wait = steps.holder != 0 || steps.backlogged || core.collectives.size() != 0;
-  if (must_wait || steps.has_failed || core.has_injector) return call_supervisor("run_step");
-
-  PythonLock::check_not_reentered(core.communicator.progress);
-  const struct Turn {
-    unsigned long& holder;
-    ~Turn() { holder = 0; }
-  } turn = {steps.holder = PyThread_get_thread_ident()};
-  std::tie(step.name, step.name_in_trace) = core.names[size_t(name)];
-  const size_t nbytes = prepare(*step.name);
-  bool has_succeeded;
-  {
-    PythonCaller caller;
-    has_succeeded = post_and_wait(caller, nbytes);
+  if (core.can_run_collective() && core.collectives.size() == 0) {
+    if (const Steps::Turn turn(core.steps); turn) {
+      PythonLock::check_not_reentered(core.communicator.progress);
+      stage();
+      const auto begin = [&] {
+        PythonCaller caller;
+        return begin_step(caller);
+      };
+      if (!begin()) end_slow_step();
+      return result();
+    }
   }
+  return call_supervisor("run_step");
+}
+
+bool CollectiveCall::begin_step(Caller& caller) {
+  std::tie(step.name, step.name_in_trace) = core.names[size_t(name)];
+  return post_and_wait(caller, prepare(*step.name));
+}
+
+void CollectiveCall::end_slow_step() {
   try {
-    if (!has_succeeded) wait_for_slow_call();
+    wait_for_slow_call();
   } catch (const nb::python_error& error) {
     in_python([&] { return core.supervisor.attr("end_step_with")(error.value()); });
     throw;
   }
-  return result();
 }
 
 nb::object CollectiveCall::run_in_step() {
-  require(core.steps.holder == PyThread_get_thread_ident(), "this thread has not begun a step");
+  require(core.steps.holder == pthread_self(), "this thread has not begun a step");
+  stage();
   const size_t nbytes = prepare(*core.steps.operation.load());
   bool has_succeeded;
   {
@@ -226,15 +317,17 @@ void CollectiveCall::local_barrier() {
 
 // A call that needs staging cannot start here: its copy must wait until earlier calls have ended.
 bool CollectiveCall::start(nb::handle work) {
-  const Steps& steps = core.steps;
-  if (steps.holder != 0 || steps.backlogged || steps.has_failed || core.has_injector ||
-      source.needs_staging() || target.needs_staging()) {
+  if (!core.can_start_collective() || source.needs_staging() || target.needs_staging())
     return false;
-  }
+  stage();
+  register_and_start(work, core.collectives);
+  return true;
+}
+
+void CollectiveCall::start_without_handle(Caller& caller) {
   std::tie(step.name, step.name_in_trace) = core.names[size_t(name)];
   step.is_background = true;
-  post_in_background(work, core.collectives, prepare(*step.name));
-  return true;
+  post_in_background(caller, prepare(*step.name));
 }
 
 nb::object CollectiveCall::result() {
@@ -267,33 +360,40 @@ void MessagesCall::add(bool is_send, nb::handle array, int peer, int64_t tag) {
   Operand operand = is_send ? Operand::readable(array) : Operand::writable(array);
   const ElementType* type;
   nb::object held = core.element_type(operand.dtype(), nb::none(), type);
+  add_transfer(is_send, peer, tag, *type, operand.size(), operand.itemsize());
+  operands.emplace_back(std::move(operand), std::move(held));
+}
+
+Transfer& MessagesCall::add_transfer(bool is_send, int peer, int64_t tag, const ElementType& type,
+                                     size_t count, size_t itemsize) {
   const Entry& entry = is_send ? core.send_entry : core.recv_entry;
-  Transfer& transfer = batch.transfers.emplace_back(
-      Transfer{is_send, peer, tag, {}, operand.size(), type->dtype_name, entry});
+  Transfer& transfer =
+      batch.transfers.emplace_back(Transfer{is_send, peer, tag, {}, count, type.dtype_name, entry});
   Record& record = transfer.entry.operation;
-  record.nbytes = operand.size() * operand.itemsize(), record.amount = tag;
+  record.nbytes = count * itemsize, record.amount = tag;
   if (peer != Transfer::kAnyPeer) {
     record.peer = core.steps.wait_times.member(peer);
     record.path = core.communicator.topology.is_local(peer) ? kShm : kZmq;
   }
-  operands.emplace_back(std::move(operand), std::move(held));
+  return transfer;
 }
 
-// Stages the arrays. Returns their total size in bytes.
-size_t MessagesCall::prepare(bool is_background) {
+// Stages the arrays, and puts them into the transfers.
+void MessagesCall::prepare(bool is_background) {
   for (Transfer& transfer : batch.transfers) transfer.entry.operation.is_background = is_background;
-  const bool is_anyone_gone = core.lost.size() != 0 || core.left.size() != 0;
-  if (is_anyone_gone || core.steps.has_failed || core.has_injector)
-    call_supervisor("check_messages");
+  if (core.must_check_messages()) call_supervisor("check_messages");
   PythonLock::check_not_reentered(core.communicator.progress);
-  size_t nbytes = 0;
   for (size_t index = 0; index < operands.size(); ++index) {
     Transfer& transfer = batch.transfers[index];
     operands[index].first.stage(transfer.is_send);
     transfer.data = operands[index].first.span();
-    nbytes += transfer.data.nbytes;
   }
-  return nbytes;
+}
+
+size_t MessagesCall::nbytes() const {
+  size_t total = 0;
+  for (const Transfer& transfer : batch.transfers) total += transfer.data.nbytes;
+  return total;
 }
 
 void MessagesCall::post() {
@@ -302,23 +402,29 @@ void MessagesCall::post() {
 }
 
 nb::object MessagesCall::run() {
-  const size_t nbytes = prepare(false);
+  prepare(false);
   bool has_succeeded;
   {
     PythonCaller caller;
-    has_succeeded = post_and_wait(caller, nbytes);
+    has_succeeded = post_and_wait(caller, nbytes());
   }
   if (!has_succeeded) wait_for_slow_call();
   return result();
 }
 
 bool MessagesCall::start(nb::handle work) {
-  post_in_background(work, core.messages, prepare(true));
+  prepare(true);
+  register_and_start(work, core.messages);
   if (batch.state() == Task::kFailed && batch.failure == Batch::kTooMany) {
     core.messages.attr("pop")(work, nb::none());
     wait_for_slow_call();
   }
   return true;
+}
+
+void MessagesCall::start_without_handle(Caller& caller) {
+  for (Transfer& transfer : batch.transfers) transfer.entry.operation.is_background = true;
+  post_in_background(caller, nbytes());
 }
 
 // Copies staged arrays back to the program's arrays. Several threads may call this at once, and a
@@ -336,6 +442,7 @@ nb::object MessagesCall::result() {
   for (; num_unstaged_ < operands.size(); ++num_unstaged_) {
     if (!batch.transfers[num_unstaged_].is_send) operands[num_unstaged_].first.unstage();
   }
+  if (staging) staging->take_output();
   return returns_peer ? nb::int_(batch.transfers[0].peer) : returned;
 }
 

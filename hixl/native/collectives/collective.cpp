@@ -107,12 +107,14 @@ Request Collective::rows_request(const Topology& topology) {
   const size_t size = topology.size;
   const uint64_t* const received = &words_[words_.size() - size * kWordsOfSizes];
   size_t most_rows = 0;
+  bool is_expected = true;
   num_rows = 0, request.is_agreed = true;
   accumulate(out_starts, size, [&](size_t peer) {
     Sizes sizes;
     std::memcpy(&sizes, received + peer * kWordsOfSizes, sizeof sizes);
     num_rows += sizes.num_rows, most_rows = std::max<size_t>(most_rows, sizes.most_rows);
     request.is_agreed &= !sizes.has_output;
+    is_expected &= expected_rows.empty() || expected_rows[peer] == sizes.num_rows;
     return sizes.num_rows * row_bytes;
   });
   request.longest = most_rows * row_bytes;
@@ -125,7 +127,7 @@ Request Collective::rows_request(const Topology& topology) {
   const bool has_result = request.operation != Operation::gather || request.root == topology.rank;
   if (!has_output && has_result) allocate(result_bytes);
   Request rows = request;
-  if (has_output && request.output.nbytes != result_bytes) rows.digest = kPoison;
+  if (has_output && (request.output.nbytes != result_bytes || !is_expected)) rows.digest = kPoison;
   return rows;
 }
 

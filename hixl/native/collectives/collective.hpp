@@ -29,6 +29,7 @@ class Collective : public Task {
   size_t count = 0;                    // of the whole array, or of each piece if it has pieces
   std::vector<size_t> counts;          // by rank: the length of its piece, or for `kRows` its rows
   size_t row_bytes = 0, num_rows = 0;  // for `kRows`; the run sets `num_rows` to the result's
+  std::vector<size_t> expected_rows;   // for `kRows`, optional: what each rank must send here
   bool has_output = false;             // for `kRows`; if false, the run allocates an output
   AcrossServers::Packets* packets = nullptr;
 

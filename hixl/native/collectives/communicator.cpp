@@ -72,8 +72,10 @@ Communicator::Parts& Communicator::parts() {
 
 void Communicator::post(Step& step) {
   if (!parts_) return step.end(Task::kFailed);
-  queue_.push_back(&step);
-  if (queue_.size() == 1) advance_steps();
+  step.is_of_callback = is_paused_ && steps_.is_in_callback();
+  step.is_of_callback ? queue_.push_front(&step) : queue_.push_back(&step);
+  num_steps_.store(queue_.size(), std::memory_order_release);
+  if (queue_.front() == &step) advance_steps();
 }
 
 void Communicator::advance(bool sweeps) {
@@ -90,9 +92,12 @@ void Communicator::advance_steps() {
   try {
     if (!step.has_begun) {
       if (is_halted_ || is_out_of_step_ || steps_.has_failed) return;
+      if (is_paused_ && !step.is_of_callback) return;
+      if (step.is_pause) return is_paused_ = true, dequeue(step), step.end(Task::kSucceeded);
       const size_t nbytes = std::max(step.request.input.nbytes, step.request.output.nbytes);
       if (step.name) steps_.begin(*step.name, step.name_in_trace, nbytes, step.is_background);
       step.has_begun = true, ++progress.activity;
+      if (step.staging) step.staging->fill_input();
       step.start_next(executor, topology);
     }
     for (Executor::Outcome outcome; (outcome = executor.advance()) != Executor::kRunning;) {
@@ -116,14 +121,21 @@ void Communicator::advance_steps() {
 
 void Communicator::end_step(Task::State state) {
   Step& step = *queue_.front();
-  queue_.pop_front();
-  ++progress.activity;
+  if (step.staging && state == Task::kSucceeded) step.staging->take_output();
   if (step.name && step.form != Collective::kFixed) {
     steps_.entry.operation.nbytes = std::max(step.request.input.nbytes, step.result_bytes);
   }
   if (step.name && state == Task::kSucceeded) steps_.succeed();
-  is_halted_ = step.is_background && state == Task::kFailed;
+  if (step.is_background && state == Task::kFailed) is_halted_ = true;
+  dequeue(step);
   step.end(state);
+}
+
+void Communicator::dequeue(Step& step) {
+  if (const auto found = std::ranges::find(queue_, &step); found != queue_.end())
+    queue_.erase(found);
+  num_steps_.store(queue_.size(), std::memory_order_release);
+  ++progress.activity;
 }
 
 void Communicator::cancel(Step& step) {
@@ -133,9 +145,7 @@ void Communicator::cancel(Step& step) {
     is_out_of_step_ = true;
     return end_step(Task::kFailed);
   }
-  if (const auto found = std::ranges::find(queue_, &step); found != queue_.end())
-    queue_.erase(found);
-  ++progress.activity;
+  dequeue(step);
   step.end(Task::kFailed);
 }
 

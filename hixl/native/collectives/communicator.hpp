@@ -10,11 +10,21 @@
 
 namespace hixl {
 
+// Copies between a program's scattered arrays and the contiguous ones of a call. Only the first
+// call of each method does anything.
+struct Staging {
+  virtual void fill_input() = 0;
+  virtual void take_output() = 0;
+};
+
 // A collective, with what the communicator needs to queue it and to trace it.
 struct Step : Collective {
   const Name* name = nullptr;  // null if this is only a part of a step that the caller has begun
   uint16_t name_in_trace = 0;
+  std::shared_ptr<Staging> staging;  // may be null
   bool is_background = false;
+  bool is_pause = false;        // no collective, but the place of one of `OrderedCallbacks`
+  bool is_of_callback = false;  // it runs during the pause
   bool has_begun = false;
 };
 
@@ -52,6 +62,8 @@ class Communicator final : Progress::Client {
   // step then begins until `resume` is called.
   void post(Step& step);
   void resume() { is_halted_ = false, ++progress.activity; }
+  // A pause succeeds when the steps before it have ended. The steps behind it wait for this call.
+  void end_pause() { is_paused_ = false, ++progress.activity; }
   // If the step has already begun, the communicator can never run another collective.
   void cancel(Step& step);
   Waiting waiting(const Step& step) const;
@@ -62,6 +74,9 @@ class Communicator final : Progress::Client {
   std::vector<uint64_t> close(double linger_s, const std::vector<int>& gone);
   bool is_closed() const { return !parts_; }
   bool has_calls() const { return parts_ && (!queue_.empty() || parts_->messenger.has_pending()); }
+
+  // Whether steps are queued, or one has failed and halts the others. It needs no lock.
+  bool has_steps() const { return num_steps_.load(std::memory_order_acquire) != 0 || is_halted_; }
 
   void advance(bool sweeps) override;
   bool is_busy() const override;
@@ -88,6 +103,7 @@ class Communicator final : Progress::Client {
   Parts& parts();
   void advance_steps();
   void end_step(Task::State state);
+  void dequeue(Step& step);
   void watch(Watchlist& list) override;
   bool should_spin() const override;
   bool is_running() const { return !queue_.empty() && queue_.front()->has_begun; }
@@ -101,7 +117,9 @@ class Communicator final : Progress::Client {
  private:
   std::unique_ptr<Parts> parts_;
   std::deque<Step*> queue_;
-  bool is_halted_ = false, is_out_of_step_ = false;
+  std::atomic<size_t> num_steps_ = 0;  // the length of the queue
+  std::atomic<bool> is_halted_ = false;
+  bool is_paused_ = false, is_out_of_step_ = false;
   Ticks idle_since_ = 0;  // when the running step stopped making progress, or 0
 };
 

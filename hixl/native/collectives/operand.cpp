@@ -10,9 +10,6 @@
 namespace hixl {
 namespace {
 
-// Looking for a device segment costs more than lending could save on a smaller array.
-constexpr size_t kLendableFromBytes = 4 << 10;
-
 PyArrayObject* numpy(nb::handle array) { return reinterpret_cast<PyArrayObject*>(array.ptr()); }
 
 // The Python functions and types that convert arrays. Loaded on first use, and never freed.
@@ -74,6 +71,7 @@ Operand Operand::writable(nb::handle value) {
 }
 
 Operand Operand::make(nb::handle dtype, Shape shape, std::shared_ptr<std::byte[]> memory) {
+  Library::get();
   nb::object array = checked(PyArray_NewFromDescr(
       &PyArray_Type, reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr()), shape.size(),
       shape.data(), nullptr, memory.get(), memory ? NPY_ARRAY_CARRAY : 0, nullptr));
@@ -116,10 +114,7 @@ void Operand::unstage() const {
   }
 }
 
-Span Operand::span() const {
-  const size_t nbytes = size_ * itemsize_;
-  return {data_, nbytes, nbytes < kLendableFromBytes ? Loan{} : Mapping::find(data_, nbytes)};
-}
+Span Operand::span() const { return Mapping::span_of(data_, size_ * itemsize_); }
 
 std::optional<std::span<const int64_t>> as_int64_row(nb::handle value) {
   Library::get();

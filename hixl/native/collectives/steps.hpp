@@ -1,6 +1,8 @@
 // Counts and traces the steps of one rank in its group. A *step* is one collective call.
 #pragma once
 
+#include <pthread.h>
+
 #include <string>
 
 #include "trace/trace.hpp"
@@ -37,15 +39,36 @@ struct Steps {
     done.store(done + 1, std::memory_order_relaxed);
   }
 
+  // Makes this thread the holder, unless there is one.
+  bool try_take_turn() {
+    pthread_t none = 0;
+    return holder.compare_exchange_strong(none, pthread_self());
+  }
+
+  // Holds the turn for its lifetime, if it converts to true.
+  class Turn {
+   public:
+    explicit Turn(Steps& steps) : steps_(steps.try_take_turn() ? &steps : nullptr) {}
+    Turn(const Turn&) = delete;
+    ~Turn() {
+      if (steps_) steps_->holder.store(0, std::memory_order_release);
+    }
+    explicit operator bool() const { return steps_; }
+
+   private:
+    Steps* const steps_;
+  };
+
+  bool is_in_callback() const { return callback_thread == pthread_self(); }
+
   Entry entry;  // the trace entry of the latest step
   WaitTimes wait_times;
   std::atomic<int64_t> begun = -1, done = -1;
   std::atomic<const Name*> operation = &kSetUp;
-  std::atomic<bool> has_failed = false;  // the group has failed, so no further step begins
-
-  // The GIL guards these.
-  unsigned long holder = 0;  // the thread that is making a blocking call, or 0
-  bool backlogged = false;   // calls are queued in Python, and must run first
+  std::atomic<bool> has_failed = false;        // the group has failed, so no further step begins
+  std::atomic<pthread_t> holder = 0;           // the thread that is making a blocking call, or 0
+  std::atomic<pthread_t> callback_thread = 0;  // while one of `OrderedCallbacks` runs, its thread
+  std::atomic<bool> backlogged = false;        // calls are queued in Python, and must run first
 };
 
 }  // namespace hixl

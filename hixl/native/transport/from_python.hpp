@@ -9,8 +9,6 @@
 
 namespace hixl {
 
-constexpr double kCheckIntervalS = std::chrono::duration<double>(kCheckInterval).count();
-
 // Raises `hixl.UsageError`. The message is formatted as by `str.format`.
 template <class... Values>
 [[noreturn]] void raise_usage_error(const char* message, const Values&... values) {
