@@ -55,6 +55,7 @@ class Session:
     ) -> None:
         self.network, self.party = network, party
         self.lost: dict[int, Lost] = {}
+        self.ranks_in_trace: dict[int, int] = {}  # by party, where the two numbers differ
         self._listeners: dict[int, OnNotice] = {}  # by group
         self._gathers: dict[str, Gather] = {}  # that threads of this process are waiting in
         handlers: rpc.Handlers = {

@@ -42,7 +42,8 @@ class Group:
         self.session, self.name, self.members = session, name, tuple(members)
         self.rank, self.size = self.members.index(session.party), len(members)
         self.timeout_s = timeout_s
-        self.trace = GroupTrace(name, self.members, self.rank)
+        traced = tuple(session.ranks_in_trace.get(member, member) for member in self.members)
+        self.trace = GroupTrace(name, traced, self.rank)
         self.steps = self.trace.steps
         self.failure: Failed | None = None
         self.left: dict[int, Left] = {}  # by rank, for those that have closed the communicator

@@ -5,7 +5,7 @@ from typing import Any
 import torch.distributed as dist
 
 from collectives.api.communicator import Communicator
-from collectives.torch.group import HixlGroup
+from collectives.torch.control import control_of
 from hixl.errors import UsageError
 
 
@@ -21,6 +21,6 @@ def communicator_of(group: Any = None) -> Communicator:
     Raises:
         UsageError: The group has another backend, or there is no default group.
     """
-    if not isinstance(group := group or dist.group.WORLD, HixlGroup):
+    if (control := control_of(group or dist.group.WORLD)) is None:
         raise UsageError("expected a process group of the backend 'hixl'")
-    return group.comm
+    return control.comm

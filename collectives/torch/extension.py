@@ -11,7 +11,7 @@ import shutil
 import sysconfig
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
@@ -30,25 +30,29 @@ _FLAGS = ("-std=c++20", "-O1", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hid
 _LIBRARIES = ("-lc10", "-ltorch_cpu", "-ltorch_python")  # `import torch` has loaded them
 
 
-def load_extension(name: str, files: Sequence[Path], flags: Sequence[str] = ()) -> ModuleType:
+def load_extension(
+    name: str, files: Sequence[Path] | Mapping[str, Path], flags: Sequence[str] = ()
+) -> ModuleType:
     """Import the module `name` from the cache, and build it first if it is not there.
 
     Args:
         name: The module's name. The sources define `PyInit_<name>`.
-        files: All sources and headers, which include each other by their bare file names. The
-            `.cpp` files are compiled as one unit, so that PyTorch's headers are parsed only once.
+        files: All sources and headers. They are copied into one folder, under their file names or
+            their keys. The `.cpp` files are compiled as one unit, so that PyTorch's headers are
+            parsed only once.
         flags: More arguments for the compiler.
 
     Raises:
         CompileError: There is no C++ compiler, or it failed, or the cache is not writable.
     """
-    return _load(name, tuple(files), tuple(flags))
+    named = files if isinstance(files, Mapping) else {path.name: path for path in files}
+    return _load(name, tuple(named.items()), tuple(flags))
 
 
 @cache
-def _load(name: str, files: tuple[Path, ...], flags: tuple[str, ...]) -> ModuleType:
+def _load(name: str, files: tuple[tuple[str, Path], ...], flags: tuple[str, ...]) -> ModuleType:
     settings = Settings.from_environment()
-    sources = {path.name: path.read_bytes() for path in files}
+    sources = {key: path.read_bytes() for key, path in files}
     inputs = repr((list(sources.items()), _FLAGS, flags, _identify_torch_and_python()))
     key = hashlib.sha256(inputs.encode()).hexdigest()[:32]
     library = Path(settings.torch_cache or settings.cache_folder / "torch", f"{name}-{key}.so")
@@ -119,6 +123,7 @@ def _build(
         shutil.rmtree(abandoned, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=prefix, dir=library.parent) as folder:
         for name, text in sources.items():
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(text)
         units = (f'#include "{name}"\n' for name in sources if name.endswith(".cpp"))
         Path(folder, "all.cc").write_text("".join(units))

@@ -1,6 +1,5 @@
 """Adapts hixl's `Work` and errors to what PyTorch expects."""
 
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -9,26 +8,23 @@ import torch
 import torch.distributed as dist
 
 from collectives.runtime.handles import MessagesWork
-from hixl.base.work import Work, when_done
+from hixl._native import Core, call_in_order
+from hixl.base.work import Work
 from hixl.errors import HixlError
 
-# A future's callback may wait for later collectives and their futures. So the callbacks run on
-# several threads, none of which runs collectives.
-_callbacks = ThreadPoolExecutor(8, "hixl-torch-futures")
 
+class PythonWork(dist.Work):
+    """An operation of the Python group."""
 
-class TorchWork(dist.Work):
-    def __init__(self, work: Work | None, tensors: list[Any]) -> None:
+    def __init__(self, core: Core, work: Work | None, tensors: list[Any]) -> None:
         """`work` is None for a call that has already succeeded. DDP needs a list as the result."""
         super().__init__()
-        self._work, self._tensors = work, tensors
+        self._core, self._work, self._tensors = core, work, tensors
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if isinstance(self._work, MessagesWork) and not timeout:  # a timeout replaces the group's
-            self._work.restart_timeout()
         if self._work is not None:
             try:
-                self._work.wait(timeout.total_seconds() if timeout else None)
+                wait_for(self._work, timeout.total_seconds() if timeout else 0)
             except HixlError as error:
                 raise for_torch(error) from None
         return True
@@ -57,27 +53,24 @@ class TorchWork(dist.Work):
         """Errors come from a `then` callback, because DDP crashes after `set_exception`."""
         ended = torch.futures.Future()
         future = ended.then(lambda _: self.wait() and self._tensors)
-        once = [ended.set_result]  # `end` may be called twice, and a pop is atomic
-
-        def end() -> None:
-            try:
-                set_result = once.pop()
-            except IndexError:
-                return
-            try:
-                _callbacks.submit(set_result, None)
-            except RuntimeError:  # the interpreter is shutting down
-                set_result(None)
-
-        if self._work is None or self._work.done():
-            ended.set_result(None)
+        if isinstance(self._work, MessagesWork):  # which must not hold back the collectives
+            self._work.add_done_callback(lambda _: ended.set_result(None))
         else:
-            when_done(self._work, end, counts_as_wait=True)
+            call_in_order(self._core, self.is_completed(), lambda: ended.set_result(None))
         return future
 
 
-def for_torch(error: HixlError) -> BaseException:
-    """Copy an error into a class that is also the `RuntimeError` that Gloo programs catch."""
+def wait_for(work: Work, timeout_s: float) -> None:
+    """With 0, the group's timeout applies. For a send or a receive, it starts now."""
+    if isinstance(work, MessagesWork) and not timeout_s:
+        work.restart_timeout()
+    work.wait(timeout_s or None)
+
+
+def for_torch(error: BaseException) -> BaseException:
+    """Copy one of our errors into a class that is also the `RuntimeError` of Gloo programs."""
+    if not isinstance(error, HixlError):
+        return error
     kind: Any = type(error)
     both = _with_torch_base(kind)(*error.args)
     both.__dict__.update(error.__dict__)

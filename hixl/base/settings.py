@@ -126,6 +126,7 @@ class Settings:
     tuning: str = _choice("HIXL_TUNING", str, "")
     kernel_cache: str = _choice("HIXL_KERNEL_CACHE", str, "")
     torch_cache: str = _choice("HIXL_TORCH_CACHE", str, "")
+    torch_extension: bool = _choice("HIXL_TORCH_EXTENSION", _switch, True)
     secret: str = _choice("HIXL_SECRET", str, "")
     trace: str = _choice("HIXL_TRACE", str, "")
     trace_period_s: float = _choice("HIXL_TRACE_PERIOD", parse_seconds, 30.0)
@@ -155,6 +156,7 @@ class Settings:
     master_address: str = _borrowed("MASTER_ADDR")
     pmi_id: str = _borrowed("PMI_ID")
     torchrun_attempt: str = _borrowed("TORCHELASTIC_RESTART_COUNT", "0")
+    flight_recorder_size: str = _borrowed("TORCH_FR_BUFFER_SIZE")
     mooncake_timeout: str = _borrowed("MC_TRANSFER_TIMEOUT", "30")
 
     # For each setting that is not the default, the variable or the launcher that set it.

@@ -1,6 +1,7 @@
 """Run by four ranks. Most checks make the same calls on the hixl group and on a Gloo group."""
 
 import copy
+import os
 import time
 import traceback
 import warnings
@@ -9,7 +10,6 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -21,16 +21,22 @@ from collectives.torch import communicator_of
 from tests.collectives.checklist import Checklist
 from tests.support import caught
 
-CHECKS, Op = Checklist(), dist.ReduceOp
+CHECKS, COMPILED_CHECKS, Op = Checklist(), Checklist(), dist.ReduceOp
 check, gloo = CHECKS.add, []
 
 
-def run():
+def run(python_ranks):
+    """The `python_ranks` have no compiler, and an empty cache."""
+    from tests.collectives.torch_backend import features, ordering  # noqa: F401
+
+    if is_python := int(os.environ["RANK"]) in python_ranks:
+        os.environ.update(CXX="no-such-compiler", HIXL_TORCH_CACHE=os.environ["FOLDER"])
     warnings.simplefilter("ignore")
     dist.init_process_group("hixl", timeout=timedelta(seconds=60))
     gloo.append(dist.new_group(backend="gloo"))
+    assert (type(dist.group.WORLD) is dist.ProcessGroup) != is_python
     outcomes = {}
-    for name, each in CHECKS.items():
+    for name, each in (CHECKS if python_ranks else CHECKS | COMPILED_CHECKS).items():
         try:
             each(dist.get_rank())
             dist.barrier()
@@ -171,7 +177,8 @@ def work_is_pending_until_all_ranks_have_called(rank):
 def a_pending_receive_times_out_only_while_it_is_waited_for(rank):
     group = dist.new_group(timeout=timedelta(seconds=30))
     group.set_timeout(timedelta(seconds=0.2))
-    matched, unmatched = (dist.irecv(torch.zeros(1), (rank + 1) % 4, group, tag) for tag in (0, 1))
+    source = (rank + 1) % 4 if rank % 2 else None
+    matched, unmatched = (dist.irecv(torch.zeros(1), source, group, tag) for tag in (0, 1))
     time.sleep(0.5)
     dist.send(torch.ones(1), (rank - 1) % 4, group)
     dist.barrier()
@@ -194,10 +201,11 @@ def a_wait_for_a_message_may_be_given_longer_than_the_groups_timeout(rank):
 def a_monitored_barrier_names_all_late_ranks(rank):
     group = dist.new_group()
     group.monitored_barrier()
-    assert "GLOO" in str(caught(dist.monitored_barrier, group))  # PyTorch's own refusal
+    dist.monitored_barrier(group)
     if rank == 1:
         error = caught(group.monitored_barrier, timedelta(seconds=0.1), wait_all_ranks=True)
         assert isinstance(error, dist.DistBackendError) and error.ranks == (0, 2, 3)
+        assert str(error).startswith("Ranks 0, 2, 3 failed")
 
 
 @check
@@ -214,7 +222,32 @@ def subgroups(rank):
 def errors_are_both_hixl_errors_and_runtime_errors(rank):
     error = caught(dist.all_reduce, torch.zeros(2 + (rank == 1)))
     assert isinstance(error, hixl.MismatchError) and isinstance(error, RuntimeError)
-    assert "dense" in str(caught(dist.all_reduce, torch.ones(2).to_sparse()))
+    assert "expanded" in str(caught(dist.all_reduce, torch.ones(1).expand(4)))
+
+
+@check
+def splits_that_disagree_raise_on_every_rank(rank):
+    sent, expected, got = [1, 1, 1, 1], [2, 0, 1, 1] if rank == 3 else [1] * 4, torch.zeros(4)
+    for error in (
+        caught(dist.all_to_all_single, got, torch.ones(4), expected, sent),
+        caught(dist.all_to_all, list(got.split(expected)), list(torch.ones(4).split(sent))),
+    ):
+        assert "rank 3 expects 2 elements from rank 0, which sends 1" in str(error)
+    assert not got.any()
+
+
+@like_gloo
+def sparse_sums(rank, how):
+    for dense in (data(rank, 6, 3) * (data(rank + 9, 6, 1) > 2), torch.zeros(6, 3) + (rank == 1)):
+        for num_sparse_axes in (1, 2):
+            after(dist.all_reduce(x := dense.to_sparse(num_sparse_axes), **how))
+            yield x.to_dense()
+
+
+@check
+def sparse_tensors_of_different_shapes_raise(rank):
+    error = caught(dist.all_reduce, torch.ones(2 + (rank == 0)).to_sparse())
+    assert isinstance(error, hixl.MismatchError)
 
 
 def model():
@@ -246,17 +279,12 @@ def ddp_matches_gloo_and_one_process(rank):
 
 
 @check
-def ddp_with_uneven_inputs_and_with_a_hook_that_waits(rank):
+def ddp_with_uneven_inputs(rank):
     net = DistributedDataParallel(model(), find_unused_parameters=True)
     with net.join():
         train(net, [rank], num_steps=1 + rank)
-    compressed = DistributedDataParallel(model())
-    state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1)
-    compressed.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    train(compressed, [rank])
-    for each in (net, compressed):
-        dist.broadcast(first := each.module[0].weight.detach().clone(), 0)
-        assert torch.equal(first, each.module[0].weight)
+    dist.broadcast(first := net.module[0].weight.detach().clone(), 0)
+    assert torch.equal(first, net.module[0].weight)
 
 
 @check

@@ -1,4 +1,3 @@
-import functools
 import os
 import subprocess
 import sys
@@ -6,21 +5,59 @@ import sys
 import pytest
 
 from collectives.diagnosis import diagnose
+from collectives.torch.backend import load_backend
 from launcher import spawn
-from tests.collectives.torch_backend import suite
+from tests.collectives.torch_backend import features, ordering, suite  # noqa: F401
 from tests.support import script
 
-
-@functools.cache
-def results():
-    return spawn(suite.run, [3, 1], env={"GLOO_SOCKET_IFNAME": "lo"})
+pytestmark = pytest.mark.xdist_group("torch backend")
 
 
-@pytest.mark.xdist_group("torch backend")
-@pytest.mark.parametrize("check", suite.CHECKS)
-def test_suite(check):
-    outcomes = [each.get(check, "not reached") for each in results()]
+def run_suite(folders, python_ranks, **env):
+    load_backend()  # so that the ranks without a compiler need not wait for the others
+    env |= {"GLOO_SOCKET_IFNAME": "lo", "FOLDER": str(folders.mktemp("suite"))}
+    return spawn(suite.run, [3, 1], args=[python_ranks], env=env)
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    return run_suite(tmp_path_factory, [])
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """The check for NaN takes every call of the compiled backend through its slow path."""
+    return run_suite(tmp_path_factory, [1, 2], HIXL_CHECK_FINITE="1")
+
+
+def assert_passed(check, results):
+    outcomes = [each.get(check, "not reached") for each in results]
     assert set(outcomes) == {"passed"}, "\n".join(outcomes)
+
+
+@pytest.mark.parametrize("check", [*suite.CHECKS, *suite.COMPILED_CHECKS])
+def test_suite(check, compiled):
+    assert_passed(check, compiled)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", suite.CHECKS)
+def test_suite_with_ranks_that_have_no_compiler(check, mixed):
+    assert_passed(check, mixed)
+
+
+@pytest.mark.slow
+def test_the_flight_recorders_dumps_show_a_hang(tmp_path):
+    env = {"TORCH_FR_BUFFER_SIZE": "100"}
+    (entries, active), _ = spawn(features.record_a_hang, 2, args=[tmp_path], env=env)
+    names = [each["profiling_name"].partition(":")[2] for each in entries]
+    assert names == ["all_reduce", "all_gather", "send 0->1", "all_reduce"]
+    assert [(each["collective_seq_id"], each["input_sizes"]) for each in active] == [(3, [[2, 3]])]
+    assert "record_a_hang" in [frame["name"] for frame in entries[0]["frames"]]
+    assert diagnose(tmp_path).findings[0].rank == 1
+    tool = [sys.executable, "-m", "torch.distributed.flight_recorder.fr_trace", tmp_path]
+    done = subprocess.run(tool, capture_output=True, text=True, check=True)
+    assert "Missing ranks: {1}" in done.stdout + done.stderr
 
 
 PLAIN_TORCH = """

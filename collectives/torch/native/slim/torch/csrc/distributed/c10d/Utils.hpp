@@ -1,0 +1,2 @@
+// Replaces a header that Backend.hpp includes but does not use, and that needs all operators.
+#pragma once
