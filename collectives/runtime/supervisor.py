@@ -107,10 +107,7 @@ class Supervisor:
         if steps.is_mine():
             raise UsageError(f"a signal handler called {operation} during {steps.operation}")
         if is_in_line := not steps.is_in_callback():  # a callback has its turn already
-            if steps.backlogged:
-                self.backlog.drain()
-            while self._core.has_callbacks() and not self._core.wait_for_callbacks():
-                pass  # each of them ends, or is skipped
+            self._wait_for_backlog_and_callbacks()
         with steps:
             if is_in_line:
                 self._wait_for_earlier_collectives()
@@ -125,6 +122,12 @@ class Supervisor:
                 raise
             steps.succeed()
             return result
+
+    def wait_for_collectives(self) -> None:
+        """Wait for all that were called so far, and for callbacks. In a callback, do nothing."""
+        if not self._steps.is_in_callback():
+            self._wait_for_backlog_and_callbacks()
+            self._wait_for_earlier_collectives()
 
     def run_step(self, call: CollectiveCall) -> Any:
         return self.step(call.name, self.run_in_step, call)
@@ -180,6 +183,12 @@ class Supervisor:
                 for index in range(len(call)):
                     self._trace.end(call.entry(index), error)
             raise
+
+    def _wait_for_backlog_and_callbacks(self) -> None:
+        if self._steps.backlogged:
+            self.backlog.drain()
+        while self._core.has_callbacks() and not self._core.wait_for_callbacks():
+            pass  # each of them ends, or is skipped
 
     def _wait_for_earlier_collectives(self) -> None:
         self._core.adopt_calls()

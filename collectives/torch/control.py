@@ -33,9 +33,7 @@ OPS = {
 
 
 class GroupControl:
-    """A subclass gives the backend another name, or more checks. The compiled backend object has
-    all attributes of its control.
-    """
+    """A subclass gives the backend another name. The compiled backend has its attributes."""
 
     backend_name = "hixl"
 
@@ -65,12 +63,15 @@ class GroupControl:
     def abort(self) -> None:
         self.comm.abort("PyTorch aborted its process group")
 
-    def check_type(self, dtype: Any, op: Any) -> None:
-        """Raise to refuse a `torch.dtype` with a `RedOpType`, or with None if it is only moved."""
+    def synchronize(self) -> None:
+        """Wait for the pending collectives and their futures' callbacks, unless called in one."""
+        self._runtime.supervisor.wait_for_collectives()
+        if self._runtime.is_open():
+            self._runtime.group.raise_if_failed()
 
     def element_type(self, dtype_name: str, op: Any) -> tuple[DType, str | None]:
         """Translate a dtype and a reduction. A dtype that NumPy lacks can still be moved."""
-        self.check_type(dtype := getattr(torch, dtype_name), op)
+        dtype = getattr(torch, dtype_name)
         if op is not None:
             return as_dtype(dtype), OPS[op]
         with suppress(UsageError):

@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from types import ModuleType
 from typing import IO
@@ -72,7 +73,7 @@ def _load(name: str, files: tuple[tuple[str, Path], ...], flags: tuple[str, ...]
 def _identify_torch_and_python() -> tuple[object, ...]:
     """Two builds of PyTorch can have the same version, but hardly the same size as well."""
     nbytes = (_TORCH / "lib/libtorch_cpu.so").stat().st_size
-    python = sysconfig.get_config_var("EXT_SUFFIX")
+    python = EXTENSION_SUFFIXES[0]
     return str(torch.__version__), torch.version.git_version, nbytes, python
 
 

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import hixl
 from collectives.torch import communicator_of
+from collectives.torch.control import control_of
 from tests.collectives.torch_backend.suite import check, data, gloo, model, train
 from tests.support import caught
 
@@ -71,7 +72,7 @@ def each_pending_collective_reads_the_result_of_the_one_before(rank):
     dist.all_reduce(whole, async_op=True)  # its handle is dropped
     dist.all_gather(parts, whole[:, rank], async_op=True)
     dist.all_reduce(parts[2], dist._make_nccl_premul_sum(0.5), async_op=True)
-    dist.barrier()
+    control_of(dist.group.WORLD).synchronize()
     wanted = sum(data(peer, 6, 4) for peer in range(4)) * torch.tensor([1, 1, 2, 1])
     assert torch.equal(torch.stack(parts, 1), wanted)
 
