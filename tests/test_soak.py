@@ -25,13 +25,16 @@ PLANTED = {
         Client.get = get
     """,
     "overrun: client .'s \\w+ is more than": """
-        Client.__init__ = lambda self, address, _, init=Client.__init__: init(self, address, 1e6)
+        def init(self, address, _, tenant, init=Client.__init__):
+            init(self, address, 1e6, tenant)
+        Client.__init__ = init
     """,
     "leak: in client ., descriptors went from": """
-        def connect(self, connect=Client._connect, kept=set()):
+        from kvpool.pool.session import Session
+        def connect(self, connect=Session.connect, kept=set()):
             kept.add(connection := connect(self))
             return connection
-        Client._connect = connect
+        Session.connect = connect
     """,
     "unexpected error: client": """
         def remove(self, keys, remove=Client.remove):

@@ -32,6 +32,8 @@ from kvpool.pool.session import Session
 _DIAL_TIMEOUT_S = 5.0
 _REJOIN_EVERY_S = 1.0
 
+_unclosed: set["Segments"] = set()  # a segment stays a member for as long as its pool runs
+
 
 def join_store(
     master: str, tenant: str, hostname: str, segment_bytes: int, timeout_s: float
@@ -119,6 +121,7 @@ class WithoutMaster(Segments):
         with ExitStack() as stack:
             if segment_bytes:
                 self._add_segment(hostname, segment_bytes, stack)
+                _unclosed.add(self)
             self._resources = stack.pop_all()
 
     def members(self) -> list[Member]:
@@ -131,6 +134,7 @@ class WithoutMaster(Segments):
 
     def close(self) -> None:
         self._resources.close()
+        _unclosed.discard(self)
 
     def _scan(self) -> list[tuple[Session, Member]]:
         found = []

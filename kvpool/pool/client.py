@@ -66,7 +66,7 @@ class Client(Closable):
         self._session = Session(address, timeout_s, tenant)
         self.address, self.tenant = address, self._session.open().info.tenant
         self._puts, self._gets, self._prefetches = (
-            Background(Session(address, timeout_s, self.tenant)) for _ in range(3)
+            Background(self._session.another()) for _ in range(3)
         )
 
     def __repr__(self) -> str:

@@ -103,8 +103,8 @@ class Disk:
     def read(self, stored: Entry, out: Array) -> bool:
         """Read a value into `out`, or return False. Only a damaged file is deleted."""
         try:
-            with open(self._path(stored), "rb") as file:
-                checksum, nbytes = file.read(_CHECKSUM.size), file.readinto(out.data)
+            checksum = bytearray(_CHECKSUM.size)
+            nbytes = _read_file(self._path(stored), checksum, out)
             if nbytes == stored.nbytes and checksum == _checksum(stored, out):
                 return True
             problem, is_lost = "is damaged", True
@@ -194,11 +194,15 @@ class Disk:
                 if is_removed(stored):
                     self._give_back(stored)
                     return
-                if old := self.index.entries.get(stored.key):
+                old = self.index.entries.get(stored.key)
+                if old and (old.version, old.nbytes) != (stored.version, stored.nbytes):
                     self._delete(old)
                 os.replace(draft, path)
                 self._undeleted.discard(path)
-                self._add(stored)
+                if stored.key in self.index.entries:  # the old entry stays, as it may be leased
+                    self._give_back(stored)
+                else:
+                    self._add(stored)
                 self._is_eviction_useless = False
             unless_renamed.pop_all()
 
@@ -312,6 +316,18 @@ def _unlink_if_possible(path: str) -> bool:
     except OSError as error:
         return error.errno == errno.ENOENT
     return True
+
+
+def _read_file(path: str, header: bytearray, out: Array) -> int:
+    """Returns how many bytes `out` got. Both are read in one call, so the disk gets one request."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        done = max(os.readv(fd, [header, out.data]) - len(header), 0)
+        while done < len(out) and (more := os.readv(fd, [out[done:].data])):  # 2 GiB in each call
+            done += more
+        return done
+    finally:
+        os.close(fd)
 
 
 def _sync(folder: str) -> None:

@@ -28,9 +28,9 @@ def drain(tiers: Tiers, service: Service, timeout_s: float) -> bool:
             time.sleep(_POLL_S)
         return has_ended()
 
+    tiers.is_draining = True
     service.refused |= {messages.Lookup, messages.Contains, messages.LeasePrefix, messages.Reserve}
     if (replication := service.replication) is not None:
-        replication.accepts_values = False
         copying = Promise().run_in_thread(lambda: _copy_pinned(tiers, replication), "hixl-drain")
         join(copying, timeout_s)
     # The get that a lease is for may come from any client, so all gets go on until these end.

@@ -46,14 +46,16 @@ def read(
     with session.suppress_lost_pool():
         pool = session.connect()
         while wanted.size:
-            left, has_hits = wanted[:0], False
+            left, parts = wanted[:0], []
             with ExitStack() as holds:
                 for hits, no_room, later in _pin(pool, holds, keys, wanted, read_pin_s):
-                    use(hits)
-                    found[hits.positions], has_hits = True, has_hits or hits.positions.size > 0
-                    if no_room.size and has_hits:
+                    parts += [hits[1:]] if hits.positions.size else []
+                    if no_room.size and parts:
                         left = np.concatenate([no_room, later])
                         break
+                if parts:
+                    use(hits := Pinned(pool, *map(np.concatenate, zip(*parts, strict=True))))
+                    found[hits.positions] = True
             wanted = left
     return found.tolist()
 

@@ -6,9 +6,13 @@ blocks before it, so a chain is always queued from its end, and its first block 
 Each tenant has its own order. Room is taken from the tenant that is furthest above its share.
 """
 
+import math
+import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import msgspec
 
 from hixl.errors import UsageError
 from kvpool.pool.policy import POLICIES
@@ -24,40 +28,30 @@ class Limits(NamedTuple):
 _NO_LIMITS = Limits()
 
 
-class Entry:
-    """One stored value. There may be millions, so each is itself the node of a linked list."""
+class Entry(msgspec.Struct, eq=False, gc=False):
+    """One stored value. There may be millions, so each is itself the node of a linked list.
 
-    __slots__ = (
-        "epoch",
-        "key",
-        "kind",
-        "nbytes",
-        "newer",
-        "offset",
-        "older",
-        "pins",
-        "tenant",
-        "version",
-    )
+    The garbage collector does not see entries: visiting them all would stop the pool for 0.1 s.
+    """
 
-    def __init__(
-        self, key: bytes, nbytes: int = 1, offset: int = 0, version: bytes = b"", tenant: str = ""
-    ) -> None:
-        self.key, self.nbytes, self.offset, self.version = key, nbytes, offset, version
-        self.tenant = tenant
-        self.kind = self.epoch = self.pins = 0  # the policy sets `kind` and `epoch`
-        self.older = self.newer = self
+    key: bytes
+    nbytes: int = 1
+    offset: int = 0
+    version: bytes = b""
+    tenant: str = ""
+    pins: int = 0
+    kind: int = 0  # the policy sets `kind` and `epoch`
+    epoch: int = 0
+    older: Any = None  # both are entries while this is in a queue
+    newer: Any = None
+
+    def __repr__(self) -> str:
+        return f"<entry {self.key.hex()}>"
 
     def unlink(self) -> None:
-        self.older.newer, self.newer.older = self.newer, self.older
-        self.older = self.newer = _UNLINKED  # no cycle, so reference counting can free it
-
-    def link_before(self, end: "Entry") -> None:
-        self.older, self.newer = end.older, end
-        end.older.newer = end.older = self
-
-
-_UNLINKED = Entry(b"")
+        if (older := self.older) is not None:
+            older.newer, self.newer.older = self.newer, older
+            self.older = self.newer = None
 
 
 class Index:
@@ -72,7 +66,8 @@ class Index:
         self.used_by: dict[str, int] = {}  # the bytes of each tenant that has any
         self._policy = POLICIES[policy]()
         kinds = range(self._policy.num_kinds)
-        self._queues: dict[str, list[Entry]] = defaultdict(lambda: [Entry(b"") for _ in kinds])
+        self._queues: dict[str, list[Entry]] = defaultdict(lambda: [_new_queue() for _ in kinds])
+        weakref.finalize(self, _unlink_all, self._queues).atexit = False
 
     def charge(self, tenant: str, nbytes: int) -> None:
         """Count space that a tenant has taken, or if `nbytes` is negative, has given back."""
@@ -92,23 +87,28 @@ class Index:
 
     def pin(self, chain: Sequence[Entry]) -> None:
         """Protect entries from eviction. They need not have been added yet."""
+        nbytes = 0
         for entry in chain:
             if not entry.pins:
                 entry.unlink()
-                self.pinned_bytes += entry.nbytes
+                nbytes += entry.nbytes
             entry.pins += 1
+        self.pinned_bytes += nbytes
 
     def unpin(self, chain: Sequence[Entry]) -> list[Entry]:
         """Returns the entries that are now neither pinned nor in the index, and can be freed."""
-        unused = []
+        unused, nbytes, find, queues = [], 0, self.entries.get, self._queues
         for entry in reversed(chain):
             entry.pins -= 1
             if not entry.pins:
-                self.pinned_bytes -= entry.nbytes
-                if self.entries.get(entry.key) is entry:
-                    entry.link_before(self._queues[entry.tenant][entry.kind])
+                nbytes += entry.nbytes
+                if find(entry.key) is entry:
+                    entry.newer = end = queues[entry.tenant][entry.kind]
+                    entry.older = end.older
+                    end.older.newer = end.older = entry
                 else:
                     unused.append(entry)
+        self.pinned_bytes -= nbytes
         return unused
 
     def use(self, pinned: Sequence[Entry]) -> None:
@@ -142,9 +142,13 @@ class Index:
         return victim
 
     def _least_useful(self, tenant: str) -> Entry | None:
-        score = self._policy.score
-        oldest = [end.newer for end in self._queues[tenant] if end.newer is not end]
-        return min(oldest, key=lambda entry: score(entry.kind, entry.epoch), default=None)
+        score, victim, lowest = self._policy.score, None, math.inf
+        for end in self._queues[tenant]:
+            if (oldest := end.newer) is not end and (
+                its := score(oldest.kind, oldest.epoch)
+            ) < lowest:
+                victim, lowest = oldest, its
+        return victim
 
     def _least_deserved(self, tenant: str, nbytes: int) -> Entry | None:
         excess = {
@@ -159,5 +163,17 @@ class Index:
 
     def _drop(self, entry: Entry) -> None:
         del self.entries[entry.key]
-        if not entry.pins:
-            entry.unlink()
+        entry.unlink()
+
+
+def _new_queue() -> Entry:
+    """Return the end of an empty queue, which is a ring."""
+    end = Entry(b"")
+    end.older = end.newer = end
+    return end
+
+
+def _unlink_all(queues: dict[str, list[Entry]]) -> None:
+    for entry in (end for ends in queues.values() for end in ends):
+        while entry.newer is not None:
+            entry.older, entry.newer, entry = None, None, entry.newer

@@ -13,7 +13,7 @@ from hixl.base.arrays import Array
 from kvpool.pool.pins import PinKind
 
 MAX_KEYS = 4096  # in one message; clients split longer batches
-KEYS_PER_COPY = 256  # in one message of a put or a get, which delays other clients by under 1 ms
+KEYS_PER_COPY = 128  # in one message of a put or a get, which delays other clients by under 1 ms
 ABSENT, PRESENT = -1, -2  # in place of an offset
 NO_ROOM = -3  # a slower tier may have the value, but it does not fit into memory now
 

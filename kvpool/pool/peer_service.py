@@ -84,7 +84,7 @@ class PeerService:
         ttl_s = check_ttl(request.ttl_s)
 
         def lease() -> list[bool]:
-            wanted = keys if self._removals.has_lease else []
+            wanted = keys if self._removals.has_lease and not self._tiers.is_draining else []
             hold, leased = self._tiers.lease(wanted, peer.name, tenant)
             self._holds.add(peer, request.hold, hold)
             self._holds.release_later(peer, request.hold, ttl_s)

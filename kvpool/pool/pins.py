@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
 from kvpool.pool.index import Entry, Index
@@ -35,10 +35,8 @@ class Pins:
         """Pin entries of the index, or renew their pins. A hard pin may be refused."""
         ends = self._ends[kind]
         end = math.inf if kind is PinKind.HARD else time.monotonic() + seconds
-        for entry in chain if kind is PinKind.HARD else reversed(chain):
+        for entry in self._charge_hard_pins(chain) if kind is PinKind.HARD else reversed(chain):
             if ends.pop(entry, None) is None:
-                if kind is PinKind.HARD and not self._count_hard_pin(entry):
-                    return
                 self._index.pin([entry])
             ends[entry] = end
 
@@ -72,11 +70,14 @@ class Pins:
                 return True
         return False
 
-    def _count_hard_pin(self, entry: Entry) -> bool:
-        """Returns False if the pin would take memory that another tenant's share needs."""
-        self._hard_bytes[entry.tenant] += entry.nbytes
+    def _charge_hard_pins(self, chain: Sequence[Entry]) -> Iterator[Entry]:
+        """Yield the entries that need a pin, until one would take what another's share needs."""
         shares = Counter({name: each.share_bytes for name, each in self._index.limits.items()})
-        if (self._hard_bytes | shares).total() <= self._capacity_bytes:
-            return True
-        self._hard_bytes[entry.tenant] -= entry.nbytes
-        return False
+        claimed_bytes = (self._hard_bytes | shares).total()
+        for entry in (each for each in chain if each not in self._ends[PinKind.HARD]):
+            unused_share = max(shares[entry.tenant] - self._hard_bytes[entry.tenant], 0)
+            claimed_bytes += max(entry.nbytes - unused_share, 0)
+            if claimed_bytes > self._capacity_bytes:
+                return
+            self._hard_bytes[entry.tenant] += entry.nbytes
+            yield entry

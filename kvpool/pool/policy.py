@@ -6,6 +6,7 @@ The index evicts the block with the lowest score.
 from array import array
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 _NUM_KINDS = 9
 _HORIZON = 256  # in epochs. Older blocks are evicted first
@@ -64,7 +65,10 @@ class Adaptive(Lru):
         self._ghosts = array("Q", [0])
         # Ages within about 25% of each other share their statistics.
         log_ages = np.log1p(_AGES)
-        self._smoothing = np.exp(-(((log_ages[:, None] - log_ages) / 0.25) ** 2) / 2)
+        smoothing = np.exp(-(((log_ages[:, None] - log_ages) / 0.25) ** 2) / 2)
+        # BLAS would give one large product to its threads, which then spin and take a core.
+        # Subnormal weights would make it many times slower.
+        self._smoothing = np.where(smoothing > 1e-100, smoothing, 0).reshape(8, -1, _HORIZON)
 
     def on_added(self, key: bytes, next_kind: int | None) -> tuple[int, int]:
         # A block's kind is never below that of the next block, which depends on it.
@@ -103,8 +107,8 @@ class Adaptive(Lru):
 
     def _hash(self, key: bytes) -> tuple[int, int]:
         """Return a ghost's slot and a 24-bit tag. A caller's key need not be a good hash."""
-        mixed = int.from_bytes(key) * 0x9E3779B97F4A7C15F39CC0605CEDC835 % (2**127 - 1)
-        return mixed % len(self._ghosts), mixed >> 103
+        mixed = xxh3_64_intdigest(key)
+        return mixed % len(self._ghosts), mixed >> 40
 
     def _count_hit(self, kind: int, epoch: int) -> int:
         if (age := self._epoch - epoch) < _HORIZON:
@@ -121,7 +125,7 @@ class Adaptive(Lru):
         waiting = np.array(self._waiting)[(self._epoch - _AGES) % _HORIZON]
         self._hits = self._hits * _DECAY + new_hits
         self._chances = self._chances * _DECAY + waiting + new_hits
-        hits, chances = self._smoothing @ self._hits, self._smoothing @ self._chances
+        hits, chances = (np.vstack(self._smoothing @ it) for it in (self._hits, self._chances))
         common = (hits.sum(axis=1) / (chances.sum(axis=1) + 1e-9) + 1e-12)[:, None]
         rates = (hits + _PRIOR_HITS) / (chances + _PRIOR_HITS / common)
         # The score is the best hit rate at this age or a later one, of this kind or a lower one.

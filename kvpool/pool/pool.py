@@ -52,7 +52,8 @@ class Pool(Closable):
             needs `listen`.
         events: A port or a `HOST:PORT` at which to publish KV events in vLLM's format.
         events_replay: A port or a `HOST:PORT` at which subscribers can ask for earlier events.
-        preallocate: Whether to take all the memory now. That makes the first puts faster.
+        preallocate: Whether to take all the memory now. That makes the first puts faster. With
+            `tenants` it has no effect.
 
     Attributes:
         address: What clients on this host pass to `connect`.

@@ -68,6 +68,7 @@ class _Put:
     def _round(self, wanted: Array) -> Array:
         """Store the values at these positions. Returns those for which there was no room."""
         pool, reserved, left = self._pool, [], wanted[:0]
+        places = np.full(len(wanted), ABSENT)
         with ExitStack() as holds:
             for start in range(0, len(wanted), KEYS_PER_COPY):
                 part, hold = wanted[start : start + KEYS_PER_COPY], holds.enter_context(pool.hold())
@@ -78,12 +79,12 @@ class _Put:
                         raise
                     left = wanted[start:]  # the earlier keys of this batch have filled the pool
                     break
-                drafts = offsets >= 0
-                self._values.copy(part[drafts], offsets[drafts], pool.write)
                 reserved.append((hold, part))
+                places[start : start + len(part)] = offsets
                 if ABSENT in offsets:
                     left = np.concatenate([part[offsets == ABSENT], wanted[start + len(part) :]])
                     break
+            self._values.copy(wanted[places >= 0], places[places >= 0], pool.write)
             for hold, part in reversed(reserved):
                 self._stored[part] = pool.call(self._options.commit(hold))
         return left

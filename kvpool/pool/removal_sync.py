@@ -36,7 +36,7 @@ from kvpool.pool.messages import Counts, Listing, LoggedRemoval
 from kvpool.pool.removal_file import RemovalFile
 from kvpool.pool.removal_log import RemovalLog, ahead, combined
 from kvpool.pool.store import Removal
-from kvpool.pool.tiers import Tiers
+from kvpool.pool.tiers import Removed, Tiers
 
 _RENEW_EVERY_S = LEASE_S / 4
 _CLOCK_MARGIN_S = 0.01  # the clocks of two hosts run at slightly different rates
@@ -91,8 +91,8 @@ class RemovalSync:
         with self._lock:
             return self._removals.missed_by(counts)
 
-    def remove(self, keys: bytes, version: bytes) -> set[bytes]:
-        """Remove values from all pools. Returns the keys that this pool had."""
+    def remove(self, keys: bytes, version: bytes) -> Removed:
+        """Remove values from all pools. Returns what this pool had."""
         with self._lock:
             number = self.counts.get(self._pool_id, 0) + 1
             removal = self._begin([LoggedRemoval(self._pool_id, number, keys, version)])

@@ -26,7 +26,6 @@ def check_replicas(replicas: int) -> int:
 
 class Replication:
     def __init__(self, tiers: Tiers, federation: Federation) -> None:
-        self.accepts_values = True  # until the pool drains
         self._tiers, self._federation = tiers, federation
 
     def copy(self, keys: Sequence[bytes], tenant: str, count: int, is_pinned: bool) -> set[bytes]:
@@ -52,7 +51,7 @@ class Replication:
         keys, tenant = split_keys(request.keys), tiers.tenants.admit(request.tenant)
 
         def store() -> list[bool]:
-            if not self.accepts_values or not federation.removals.wait_for_lease():
+            if tiers.is_draining or not federation.removals.wait_for_lease():
                 return [False] * len(keys)
             hold = tiers.store.hold(keys, peer.name, False, tenant)
             try:

@@ -25,7 +25,7 @@ class Session:
     """
 
     def __init__(self, address: str, timeout_s: float, tenant: str, is_local: bool = False) -> None:
-        """With `is_local`, the address is never taken for one on the network."""
+        """Once the address has been a local name, or with `is_local`, it stays one."""
         self.address, self.timeout_s, self.tenant = address, timeout_s, check_name(tenant)
         self._connection: Connection | None = None
         self._pid, self._closed, self._is_local = os.getpid(), False, is_local
@@ -39,12 +39,17 @@ class Session:
         """Make a new connection. Unlike `connect`, it raises the pool's refusal as it is."""
         try:
             connection: Connection = LocalConnection(self.address, self.timeout_s, self.tenant)
+            self._is_local = True
         except PeerLostError:
             if self._is_local or not has_port(self.address):
                 raise
             connection = NetworkConnection(self.address, self.timeout_s, self.tenant)
         self._connection, self._pid, self.tenant = connection, os.getpid(), connection.info.tenant
         return connection
+
+    def another(self) -> "Session":
+        """Return a session of the same pool and tenant, which will have its own connection."""
+        return Session(self.address, self.timeout_s, self.tenant, self._is_local)
 
     def check_open(self) -> None:
         if self._closed:

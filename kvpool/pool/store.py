@@ -13,7 +13,8 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from operator import attrgetter
+from itertools import groupby
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 from hixl.base.segment import round_up
@@ -149,19 +150,25 @@ class Store:
 
     def reserve(self, hold: Hold, wanted: Iterable[tuple[int, int, bytes]]) -> None:
         """Make drafts for (position, nbytes, version), in order, until one does not fit."""
-        tenant, intern = hold.tenant, self._interned.setdefault
+        keys, tenant, intern = hold.keys, hold.tenant, self._interned.setdefault
         with self._lock:
             self._pins.expire()
             if len(self._interned) > _MAX_INTERNED:
                 self._interned.clear()
-            for position, nbytes, version in wanted:
-                if (offset := self._make_room(tenant, nbytes)) is None:
+            for nbytes, group in groupby(wanted, itemgetter(1)):
+                values, nbytes = list(group), intern(nbytes, nbytes)
+                offsets = self._make_room(
+                    tenant, round_up(nbytes or 1, self._alignment), len(values)
+                )
+                for (position, _, version), offset in zip(values, offsets, strict=False):
+                    draft = Entry(
+                        keys[position], nbytes, offset, intern(version, version), tenant, 1
+                    )
+                    hold.entries[position] = hold.drafts[position] = draft
+                self.index.pinned_bytes += nbytes * len(offsets)  # a draft begins with one pin
+                if len(offsets) < len(values):
                     hold.lacks_room = True
                     return
-                nbytes, version = intern(nbytes, nbytes), intern(version, version)
-                draft = Entry(hold.keys[position], nbytes, offset, version, tenant)
-                self.index.pin([draft])
-                hold.entries[position] = hold.drafts[position] = draft
 
     def discard(self, hold: Hold, positions: Iterable[int]) -> None:
         """Free the drafts at `positions`, which could not be filled."""
@@ -282,21 +289,31 @@ class Store:
             hold.entries[position] = None
             self._free(self.index.unpin([hold.drafts.pop(position)]))
 
-    def _make_room(self, tenant: str, nbytes: int) -> int | None:
-        index, taken = self.index, round_up(nbytes or 1, self._alignment)
-        if self._is_frozen:
-            return None
-        if taken > self.capacity_bytes - index.pinned_bytes and not self._pins.can_give_up:
-            return None  # evicting could not free enough
-        while index.exceeds_quota(tenant, taken) or (offset := self._take(taken)) is None:
-            if (victim := index.evict(tenant, taken)) is not None:
+    def _make_room(self, tenant: str, taken: int, count: int) -> list[int]:
+        """Return the offsets of up to `count` ranges of `taken` bytes each."""
+        index, offsets = self.index, list[int]()
+        if not self._pins.can_give_up:  # otherwise it would evict, and still not free enough
+            count = min(count, (self.capacity_bytes - index.pinned_bytes) // taken)
+        if self._is_frozen or not count:
+            return []
+        is_allowed = count > 1 and not index.exceeds_quota(tenant, count * taken)
+        if is_allowed and (start := self._take(count * taken)) is not None:
+            index.charge(tenant, count * taken)
+            return list(range(start, start + count * taken, taken))
+        while len(offsets) < count:
+            if not index.exceeds_quota(tenant, taken) and (offset := self._take(taken)) is not None:
+                index.charge(tenant, taken)
+                offsets.append(offset)
+            elif (victim := index.evict(tenant, taken)) is not None:
                 self.evictions[victim.tenant] += 1
-                self._free([victim])
                 self._on_changed(victim.key)
+                if victim.tenant == tenant and 0 <= taken - victim.nbytes < self._alignment:
+                    offsets.append(victim.offset)  # the usual case: all blocks have one size
+                else:
+                    self._free([victim])
             elif not self._pins.give_up_one():
-                return None
-        index.charge(tenant, taken)
-        return offset
+                break
+        return offsets
 
     def _take(self, nbytes: int) -> int | None:
         offset = self._allocator.take(nbytes)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from hixl.base.work import Promise, join
 from kvpool.pool.disk import Disk
@@ -13,9 +14,14 @@ from kvpool.pool.memory import Memory, PrivateMemory
 from kvpool.pool.store import Hold, Removal, Store
 from kvpool.pool.tenants import Tenants
 
-_REMOVAL_BATCH, _SCAN_BATCH, _REMOVAL_PAUSE_S = 128, 2048, 5e-5
+_REMOVAL_BATCH, _SCAN_BATCH, _REMOVAL_PAUSE_S = 128, 1024, 5e-5
 _REWRITES_PER_PUT = 64
-_MAX_READERS, _BYTES_PER_READER = 4, 1 << 20  # a disk is faster with several reads in flight
+_MAX_READERS, _BYTES_PER_READER = 8, 1 << 20  # a disk is faster with several reads in flight
+
+
+class Removed(NamedTuple):
+    num_values: int
+    keys: set[bytes]  # those of the removal's own keys that were found
 
 
 class Tiers:
@@ -29,6 +35,7 @@ class Tiers:
     ) -> None:
         self.on_changed: list[Callable[[bytes], None]] = []  # told when a tier gains or loses a key
         self.tenants, self.policy = tenants, policy
+        self.is_draining = False  # other pools then get no leases, and can store no replicas
         self.memory = (PrivateMemory if tenants.private else Memory)(
             capacity_bytes, tenants.private
         )
@@ -120,23 +127,25 @@ class Tiers:
         if is_written and self._unwritten:
             self._rewrite(_REWRITES_PER_PUT)
 
-    def remove(self, removal: Removal) -> set[bytes]:
-        """Returns the keys that were found. Raises `HixlError` if a file could not be deleted."""
+    def remove(self, removal: Removal) -> Removed:
+        """Raises `HixlError` if a file could not be deleted."""
         self.store.begin_removal(removal)
         return self.finish_removal(removal)
 
-    def finish_removal(self, removal: Removal) -> set[bytes]:
+    def finish_removal(self, removal: Removal) -> Removed:
         """The part of `remove` that takes time. The values are hidden already."""
-        found: set[bytes] = set()
+        count, named, in_memory = 0, set[bytes](), self.store.index.entries
         try:
             for tier in self._tiers:
                 for keys in _matching_keys(tier.index, removal):
-                    found.update(tier.remove(keys))
+                    found = tier.remove(keys)
+                    count += sum(key not in in_memory for key in found)  # memory comes last
+                    named.update(removal.keys.intersection(found))
         finally:
             self.store.end_removal(removal)
         if self.disk is not None:
             self.disk.sync_deletions()
-        return found
+        return Removed(count, named)
 
     def close(self) -> None:
         if self.disk is not None:
@@ -205,12 +214,12 @@ def _matching_keys(index: Index, removal: Removal) -> Iterator[list[bytes]]:
     """Yield small batches, and pause between them, so that other clients get the GIL and locks."""
     is_scan = bool(removal.versions) or removal.is_everything
     candidates = list(index.entries if is_scan else removal.keys)
-    for start in range(0, len(candidates), _SCAN_BATCH):
-        keys = candidates[start : start + _SCAN_BATCH]
+    while keys := candidates[-_SCAN_BATCH:]:
+        del candidates[-_SCAN_BATCH:]  # freeing a million keys at once would take long too
         if is_scan:
             entries = filter(None, map(index.entries.get, keys))
             keys = [entry.key for entry in entries if removal.matches(entry.key, entry.version)]
-        for first in range(0, max(len(keys), 1), _REMOVAL_BATCH):
-            if start or first:
+        for start in range(0, max(len(keys), 1), _REMOVAL_BATCH):
+            yield keys[start : start + _REMOVAL_BATCH]
+            if candidates or start + _REMOVAL_BATCH < len(keys):
                 time.sleep(_REMOVAL_PAUSE_S)
-            yield keys[first : first + _REMOVAL_BATCH]

@@ -18,7 +18,7 @@ from kvpool.pool.pins import PinKind
 from kvpool.pool.removal_log import combined
 from kvpool.pool.replication import Replication, check_replicas
 from kvpool.pool.store import Hold
-from kvpool.pool.tiers import Tiers
+from kvpool.pool.tiers import Removed, Tiers
 
 _REMOVAL_WAIT_S = 30.0  # after this, a put goes ahead, and the removal takes its values too
 
@@ -114,7 +114,7 @@ class Writes:
         keys = caller.keys(request.keys)
 
         def remove() -> list[bool]:
-            removed = self._remove_everywhere(b"".join(keys), b"")
+            removed = self._remove_everywhere(b"".join(keys), b"").keys
             return [key in removed for key in keys]
 
         return rpc.Blocking(remove)
@@ -125,10 +125,10 @@ class Writes:
         def invalidate() -> int:
             read = self._store.with_pin(PinKind.READ) if request.spares_read_pins else []
             if not (spared := {entry.key for entry in read if entry.version == version}):
-                return len(self._remove_everywhere(b"", version))
+                return self._remove_everywhere(b"", version).num_values
             keys = list(self._tiers.keys_of(version) - spared)
             parts = (keys[start : start + MAX_KEYS] for start in range(0, len(keys), MAX_KEYS))
-            return sum(len(self._remove_everywhere(b"".join(part), b"")) for part in parts)
+            return sum(self._remove_everywhere(b"".join(it), b"").num_values for it in parts)
 
         return rpc.Blocking(invalidate)
 
@@ -151,7 +151,7 @@ class Writes:
         copied = self.replication.copy(keys, hold.tenant, replicas - 1, is_pinned)
         return [key in copied for key in hold.keys]
 
-    def _remove_everywhere(self, keys: bytes, version: bytes) -> set[bytes]:
+    def _remove_everywhere(self, keys: bytes, version: bytes) -> Removed:
         if self._federation is not None:
             return self._federation.removals.remove(keys, version)
         return self._tiers.remove(combined([LoggedRemoval("", 0, keys, version)]))

@@ -35,6 +35,7 @@ def test_a_lease_keeps_what_it_found_until_it_is_closed(small):
     client, other = connect(small.address), connect(small.address)
     put(client, KEYS[:4] + KEYS[5:])
     with client.lease(KEYS) as lease:
+        put(other, KEYS[:4])  # on a disk, this writes the files again
         flood(other)
         assert lease.count == 4 and get(other, KEYS) == [True] * 4 + [False] * 2
         assert other.remove(KEYS[:1]) == [True] and get(other, KEYS[:1]) == [False]

@@ -1,6 +1,7 @@
 """Clients on hosts with no pool, and what pools do for each other: leases and replicas."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -134,6 +135,13 @@ def test_a_put_is_not_acknowledged_without_its_replicas_and_a_drain_hands_over_p
             assert put(other, ["a"], replicas=2, pin=True) == [True]
             assert put(other, ["b"], replicas=3) == [False]
             put(other, ["pinned"], pin=True), put(other, ["plain"])
-            assert second.drain() and first.stats()["pinned_bytes"] == 2000
+            with ThreadPoolExecutor() as threads, client.lease(["plain"]) as lease:
+                draining = threads.submit(second.drain)
+                eventually(lambda: other.lookup(["plain"]) == 0)
+                assert (lease.count, client.lease(["plain"]).count) == (
+                    1,
+                    0,
+                ) and not draining.done()
+            assert draining.result() and first.stats()["pinned_bytes"] == 2000
         with client.borrow(["a", "pinned", "plain"]) as (a, pinned, plain):
             assert np.array_equal([a, pinned], [value("a"), value("pinned")]) and plain is None
