@@ -22,6 +22,7 @@ from benchmarks import (
     moe,
     peers,
     plots,
+    pool_service,
     pytorch,
     report,
     serving,
@@ -106,11 +107,18 @@ def run_moe(repeats, targets):
     return machine("openmpi", "mpi4py", "numpy", "torch"), report.moe(moe.measure(repeats), targets)
 
 
-def run_pool(repeats, targets):
+def run_stores(repeats, targets):
     need_isolation()
-    where = machine("mooncake-transfer-engine-non-cuda", "redis", "hiredis", "transformers")
-    rates = report.stores(stores.measure(repeats), targets)
-    return where, rates, report.kv(kv.measure(repeats), targets)
+    return (
+        machine("mooncake-transfer-engine-non-cuda", "redis", "hiredis"),
+        report.stores(stores.measure(repeats), targets),
+        report.lookups(pool_service.lookup_latencies(), targets),
+        report.disk_reads(pool_service.disk_rates(repeats), targets),
+    )
+
+
+def run_pool(repeats, targets):
+    return machine("transformers"), report.kv(kv.measure(repeats), targets)
 
 
 def run_separation(_, targets):
@@ -168,6 +176,7 @@ PARTS = {
     "transfers": run_transfers,
     "weights": run_weights,
     "streams": run_streams,
+    "stores": run_stores,
     "pool": run_pool,
     "separation": run_separation,
     "serving": run_serving,

@@ -3,6 +3,7 @@
 import math
 from statistics import geometric_mean
 
+from benchmarks.pool_service import DISK_VALUE_SIZES, LOADS
 from benchmarks.speed import MPIS, SIZES
 from benchmarks.stores import VALUE_SIZES
 from benchmarks.tables import microseconds, table
@@ -186,12 +187,46 @@ def streams(results):
 
 def stores(results, targets):
     cases = [f"{call}, {format_bytes(size)}" for size in VALUE_SIZES for call in ("put", "get")]
+
+    def gains(ours, peers, target):
+        title = f"{ours} / {' or '.join(peers)}"
+        columns = zip(cases, results[ours], *(results[each] for each in peers), strict=True)
+        ratios = (
+            targets.at_least(f"{title}, {case}", x / max(others), target)
+            for case, x, *others in columns
+        )
+        return [title, *ratios]
+
+    rates = [[label, *(f"{rate:.2f}" for rate in its)] for label, its in results.items()]
     ratios = [
-        targets.at_least(f"hixl / the faster peer, {case}", ours / max(peers), 4)
-        for case, ours, *peers in zip(cases, *results.values(), strict=True)
+        gains("hixl", ["Mooncake Store", "Redis"], 4),
+        gains("hixl", ["Mooncake Store, in the caller's own segment"], 4),
+        gains("hixl, over TCP", ["Mooncake Store"], 1.2),
     ]
-    rows = [[label, *(f"{rate:.2f}" for rate in rates)] for label, rates in results.items()]
-    return table(["GB/s", *cases], [*rows, ["Times as fast as the faster peer", *ratios]])
+    return f"{table(['GB/s', *cases], rates)}\n\n{table(['Times as fast', *cases], ratios)}"
+
+
+def lookups(results, targets):
+    def cell(label, load, median_s, p99_s):
+        if label == "hixl":
+            targets.under(f"A lookup's p99 in ms, during {load}", 1e3 * p99_s, 2)
+        return f"{1e3 * median_s:.2f} / {1e3 * p99_s:.2f}"
+
+    rows = [
+        [label, *(cell(label, load, *times) for load, times in zip(LOADS, its, strict=True))]
+        for label, its in results.items()
+    ]
+    return table(["A lookup's median / p99 in ms, during", *LOADS], rows)
+
+
+def disk_reads(results, targets):
+    rows = []
+    for size, (ours, plain) in zip(map(format_bytes, DISK_VALUE_SIZES), results, strict=True):
+        share = targets.at_least(
+            f"Disk reads of {size} / a plain read", ours / plain, 0.8, "{:.0%}"
+        )
+        rows.append([size, f"{ours:.2f}", f"{plain:.2f}", share])
+    return table(["Values of", "Gets from the disk, GB/s", "A plain read, GB/s", "Ratio"], rows)
 
 
 def kv(results, targets):

@@ -1,6 +1,8 @@
 """Batched puts and gets of values held by another process: the pool, Mooncake Store and Redis."""
 
+import importlib.util
 import os
+import secrets
 import socket
 import statistics
 import subprocess
@@ -9,20 +11,23 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import numpy as np
 
+import kvpool
+from benchmarks.jobs import OTHER_IP
 from benchmarks.turns import in_turns
 from hixl.base.units import GiB, KiB, MiB
-from launcher.bench.pool import fresh_keys, pool_process, timed
+from launcher.bench.pool import fresh_keys, timed
 from launcher.bench.transfer import contents
 
-VALUE_SIZES, BATCH_BYTES, BATCHES = (64 * KiB, MiB), 64 * MiB, 4
+VALUE_SIZES, BATCH_BYTES, BATCHES = (64 * KiB, 256 * KiB, MiB, 4 * MiB), 64 * MiB, 4
 _MOONCAKE_HOLDER = """
 import sys
 from mooncake.store import MooncakeDistributedStore
 store = MooncakeDistributedStore()
-assert store.setup("127.0.0.1", "P2PHANDSHAKE", 1 << 30, 0, "tcp", "", sys.argv[1]) == 0
+assert store.setup("127.0.0.1", "P2PHANDSHAKE", int(sys.argv[2]), 0, "tcp", "", sys.argv[1]) == 0
 print(flush=True), sys.stdin.read()
 """
 
@@ -44,10 +49,51 @@ def start(stack, command, port=None, **options):
     return process
 
 
+def serve_pool(stack, *options):
+    """Run `hixl pool serve`, and return its address."""
+    address, program = secrets.token_hex(8), Path(sys.executable).with_name("hixl")
+    command = [program, "pool", "serve", "--address", address, *map(str, options)]
+    start(stack, command, stdout=subprocess.PIPE).stdout.readline()
+    return address
+
+
+def serve_mooncake(stack, segment_bytes=GiB):
+    """Run Mooncake's master, and a client that holds the values. Returns the master's address."""
+    os.environ.update(GLOG_minloglevel="2", MC_LOG_LEVEL="ERROR", MC_TCP_SLICE_SIZE=str(MiB))
+    program = Path(importlib.util.find_spec("mooncake").origin).with_name("mooncake_master")
+    program.chmod(0o755)
+    port = free_port()
+    start(stack, [program, f"--rpc_port={port}", f"--metrics_port={free_port()}"], port)
+    master, pipes = f"127.0.0.1:{port}", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    if segment_bytes:
+        command = [sys.executable, "-c", _MOONCAKE_HOLDER, master, str(segment_bytes)]
+        start(stack, command, **pipes).stdout.readline()
+    return master
+
+
 class Hixl:
     def __init__(self, stack, values, out):
-        client, _ = stack.enter_context(pool_process(GiB))
+        client = stack.enter_context(self.connect(stack))
         self.put, self.get, self.clear = client.put, client.get, lambda: client.invalidate("")
+
+    def connect(self, stack):
+        return kvpool.connect(serve_pool(stack, "--capacity", GiB, "--preallocate"))
+
+
+class HixlOverTcp(Hixl):
+    """As a client on another host, but like Mooncake without encryption."""
+
+    ip = "127.0.0.1"
+
+    def connect(self, stack):
+        listen = f"{self.ip}:{free_port()}"
+        with patch.dict(os.environ, HIXL_TRANSPORT="zmq", HIXL_SECRET=secrets.token_hex(16)):
+            serve_pool(stack, "--capacity", GiB, "--preallocate", "--listen", listen)
+            return kvpool.connect(listen)
+
+
+class HixlEncrypted(HixlOverTcp):
+    ip = OTHER_IP
 
 
 class Redis:
@@ -80,21 +126,14 @@ class Mooncake:
     """Uses the zero-copy calls on registered buffers. Calls of more than 16 MiB fail."""
 
     def __init__(self, stack, values, out):
-        os.environ.update(GLOG_minloglevel="2", MC_LOG_LEVEL="ERROR", MC_TCP_SLICE_SIZE=str(MiB))
-        import mooncake
-        from mooncake.store import MooncakeDistributedStore
-
-        port, program = free_port(), Path(mooncake.__file__).with_name("mooncake_master")
-        program.chmod(0o755)
-        start(stack, [program, f"--rpc_port={port}", f"--metrics_port={free_port()}"], port)
-        master, pipes = f"127.0.0.1:{port}", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        start(stack, [sys.executable, "-c", _MOONCAKE_HOLDER, master], **pipes).stdout.readline()
-        self._store = store = MooncakeDistributedStore()
-        statuses = [store.setup("127.0.0.1", "P2PHANDSHAKE", 0, 16 * MiB, "tcp", "", master)]
+        self._store = store = self.connect(stack)
         stack.callback(store.close)
         self._check(
-            statuses + [store.register_buffer(a.ctypes.data, a.nbytes) for a in (values, out)]
+            [store.register_buffer(each.ctypes.data, each.nbytes) for each in (values, out)]
         )
+
+    def connect(self, stack):
+        return mooncake_client(serve_mooncake(stack))
 
     def put(self, keys, values):
         self._move(self._store.batch_put_from, keys, values)
@@ -118,21 +157,53 @@ class Mooncake:
             raise SystemExit(f"Mooncake Store returned {min(statuses)}")
 
 
+class MooncakeOwnSegment(Mooncake):
+    """Mooncake's best case: the values stay in the caller's process, so it copies them directly."""
+
+    def connect(self, stack):
+        with patch.dict(os.environ, MC_STORE_MEMCPY="1"):
+            return mooncake_client(serve_mooncake(stack, 0), GiB)
+
+
+class HixlAsMooncake(Mooncake):
+    def connect(self, stack):
+        address = serve_pool(stack, "--capacity", GiB, "--preallocate")
+        return mooncake_client(address, library="kvpool.mooncake")
+
+
+def mooncake_client(master, segment_bytes=0, library="mooncake"):
+    store = importlib.import_module(f"{library}.store").MooncakeDistributedStore()
+    if store.setup("127.0.0.1", "P2PHANDSHAKE", segment_bytes, 16 * MiB, "tcp", "", master):
+        raise SystemExit("Mooncake Store's setup has failed")
+    return store
+
+
+STORES = {
+    "hixl": Hixl,
+    "hixl, through Mooncake's calls": HixlAsMooncake,
+    "hixl, over TCP": HixlOverTcp,
+    "hixl, over TCP and encrypted": HixlEncrypted,
+    "Mooncake Store": Mooncake,
+    "Mooncake Store, in the caller's own segment": MooncakeOwnSegment,
+    "Redis": Redis,
+}
+
+
 def measure(repeats):
-    """GB/s, by store: put and get at the first size, then at the second."""
+    """GB/s, by store: put and get at the first size, then at the second, and so on."""
     values = contents(0, BATCHES * BATCH_BYTES)
     out, results = np.zeros_like(values), {}
     with ExitStack() as stack:
-        kinds = {"hixl": Hixl, "Mooncake Store": Mooncake, "Redis": Redis}
-        stores = [(label, kind(stack, values, out)) for label, kind in kinds.items()]
+        stores = [(label, kind(stack, values, out)) for label, kind in STORES.items()]
+        for _, store in stores:
+            _sample(store, MiB, values, out)
         for size in VALUE_SIZES:
-            samples = {label: [] for label in kinds}
-            for label, store in in_turns(stores, 1 + repeats):
+            samples = {label: [] for label in STORES}
+            for label, store in in_turns(stores, repeats):
                 samples[label].append(_sample(store, size, values, out))
-            for label, (_warm_up, *rates) in samples.items():
-                results.setdefault(label, []).extend(
-                    map(statistics.median, zip(*rates, strict=True))
-                )
+            for label, rates in samples.items():
+                medians = map(statistics.median, zip(*rates, strict=True))
+                results.setdefault(label, []).extend(medians)
     return results
 
 
