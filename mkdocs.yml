@@ -33,8 +33,15 @@ nav:
           - weights.md
       - KV caches:
           - kv-caches.md
-          - pool.md
           - serving.md
+      - The pool:
+          - pool.md
+          - pool-deployment.md
+          - pool-tenants.md
+          - pool-disk.md
+          - pool-hosts.md
+          - pool-removal.md
+          - pool-monitoring.md
       - Finding problems:
           - diagnosis.md
           - report.md
@@ -51,6 +58,7 @@ nav:
           - huggingface.md
           - vllm.md
           - vllm-kv.md
+          - sglang.md
           - mooncake.md
           - hccl.md
       - performance.md
@@ -72,6 +80,7 @@ nav:
           - reference/kvpool.md
           - reference/kvpool.mooncake.md
           - reference/kvpool.serving.md
+          - reference/kvpool.sglang.md
           - reference/kvpool.vllm.md
           - reference/launcher.md
   - Commands: []  # filled in by docs/tools/command_pages.py
