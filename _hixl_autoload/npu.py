@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
+from typing import Any
 
 # The name that programs import, and the package that stands in for it, with its submodules.
 STAND_INS = {
@@ -37,6 +38,14 @@ class StandInFinder:
                     raise ModuleNotFoundError(explain(name.replace(package, stand_in)))
                 return None if name.startswith(package) else self._spec(name)
         return None
+
+    def find_distributions(self, context: Any) -> list[Any]:
+        """Some libraries ask `importlib.metadata` whether torch_npu is installed."""
+        if context.name not in ("torch_npu", "torch-npu") or not self.find_spec("torch_npu"):
+            return []
+        from collectives.npu.metadata import TorchNpuDistribution
+
+        return [TorchNpuDistribution()]
 
     def create_module(self, spec: ModuleSpec) -> None:
         """Let Python create an empty module, which `exec_module` then replaces."""

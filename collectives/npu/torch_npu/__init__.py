@@ -4,6 +4,7 @@ import torch as torch  # first, because `import torch` may import this package
 
 from collectives.npu.coverage import missing_names
 from collectives.npu.torch_npu import npu as npu
+from collectives.npu.torch_npu import optim as optim
 from collectives.npu.torch_npu.npu.switches import npu_format_cast as npu_format_cast
 from collectives.npu.torch_npu.operators import (
     npu_all_gather_base_mm,

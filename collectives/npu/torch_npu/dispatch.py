@@ -10,6 +10,7 @@ from collectives.npu.torch_npu.runtime import native
 # The composite operators that run on the CPU as a whole, by the start of their names. They choose a
 # kernel by the device. `_foreach_` does not, but an optimizer's step is faster that way.
 _WHOLE = "_convolution", "_foreach_", "conj_physical_", "convolution", "copy_", "mode"
+_MATRIX_PRODUCTS = "addmm", "baddbmm", "bmm", "convolution", "convolution_backward", "mm"
 
 # Autocast treats the operators as it does on a GPU. See PyTorch's "Autocast Op Reference".
 _LOWER_PRECISION = """
@@ -38,7 +39,9 @@ _library = torch.library.Library("aten", "IMPL")
 
 
 def register_kernels() -> None:
-    native.register_operators([f"aten::{name}" for name in _WHOLE])
+    has_float16 = getattr(torch.ops.mkldnn, "_is_mkldnn_fp16_supported", lambda: False)()
+    widened = () if has_float16 else _MATRIX_PRODUCTS
+    native.register_operators([f"aten::{name}" for name in _WHOLE], widened)
     native.register_autocast(_LOWER_PRECISION.split(), _FLOAT32.split(), _WIDEST.split())
     _library.impl("binary_cross_entropy", _refuse_to_autocast, "AutocastPrivateUse1")
     for key in "PrivateUse1", "AutogradPrivateUse1":

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib.metadata
 import io
 import os
 import pickle
@@ -255,6 +256,35 @@ def autocast_and_the_scaler_work(_):
 
 
 @CHECKS.add
+def float16_products_are_rounded_once(_):
+    def products(x, weight):
+        weight.requires_grad_()
+        image = F.conv2d(x.view(2, 4, 8, 8), weight.view(16, 4, 4, 4))
+        return x @ weight.T, image, torch.autograd.grad(image.sum(), weight)[0]
+
+    x, weight = torch.randn(8, 64).half(), torch.randn(16, 64).half()
+    expected = [each.half() for each in products(x.float(), weight.float())]
+    assert_same(list(products(x.npu(), weight.npu())), expected, atol=1e-2, rtol=2e-3)
+    with pytest.raises(RuntimeError, match="same dtype"):
+        x.npu() @ weight.npu().T.float()
+
+
+@CHECKS.add
+def the_older_names_work(_):
+    import torch_npu
+
+    assert importlib.metadata.version("torch_npu") == torch_npu.__version__
+    x = torch.ones(2).type(torch.npu.HalfTensor)
+    assert isinstance(x, torch.npu.HalfTensor) and not isinstance(x, torch.npu.FloatTensor)
+    weight = nn.Parameter(torch.npu.FloatTensor([0, 0]))
+    optimizer = torch_npu.optim.NpuFusedSGD([weight], lr=1)
+    weight.grad = torch.npu.FloatTensor([3, 4])
+    assert optimizer.clip_grad_norm_fused_(1) == 5
+    optimizer.step()
+    assert_same(weight.data, torch.tensor([-0.6, -0.8]))
+
+
+@CHECKS.add
 def saved_tensors_come_back_on_their_device(_):
     base = torch.arange(6.0).to("npu:1")
     torch.save([base, base[2:]], file := io.BytesIO())
@@ -294,6 +324,7 @@ def a_data_loader_pins_and_its_forked_workers_cannot_use_the_device(_):
     batches = list(loader)
     assert batches[1].is_pinned() and not torch.ones(1).is_pinned()
     assert batches[1].npu(non_blocking=True).to("cpu", non_blocking=True).tolist() == [2, 3]
+    torch.accelerator.empty_host_cache()
     if (child := os.fork()) == 0:
         try:
             x.zero_()
@@ -316,6 +347,8 @@ def what_is_not_covered_says_so(_):
     ):
         with pytest.raises(NotCoveredError, match="not covered by hixl's simulated NPU"):
             call()
+    with pytest.raises(RuntimeError, match=r'"inductor" .* is not covered'):
+        torch.compile(torch.sin)(x)
     assert not hasattr(torch_npu, "npu_no_such_operator")
     with pytest.raises(ImportError, match=r"torch_npu\.no_such_module is not covered"):
         from torch_npu import no_such_module  # noqa: F401

@@ -1,7 +1,9 @@
 #include "allocators.hpp"
 
+#include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <pthread.h>
 
 #include <cstring>
 
@@ -57,10 +59,15 @@ struct CpuAllocator final : c10::Allocator {
   }
 };
 
-struct PinnedAllocator final : c10::Allocator {
+// It caches nothing.
+struct PinnedAllocator final : at::HostAllocator {
   static PinnedAllocator& instance() {
     static auto* allocator = new PinnedAllocator;
     return *allocator;
+  }
+  PinnedAllocator() {  // a data loader forks while its thread pins memory
+    auto unlock = [] { instance().mutex.unlock(); };
+    pthread_atfork([] { instance().mutex.lock(); }, unlock, unlock);
   }
 
   c10::DataPtr allocate(size_t nbytes) override {
@@ -77,6 +84,11 @@ struct PinnedAllocator final : c10::Allocator {
   void copy_data(void* target, const void* source, size_t nbytes) const override {
     default_copy_data(target, source, nbytes);
   }
+  bool record_event(void*, void*, c10::Stream) override { return true; }
+  void empty_cache() override {}
+  at::HostStats get_stats() override { host::refuse("The statistics of pinned memory"); }
+  void reset_accumulated_stats() override { get_stats(); }
+  void reset_peak_stats() override { get_stats(); }
 
   std::mutex mutex;
   std::set<const void*> addresses;
@@ -126,6 +138,7 @@ bool is_pinned(const void* data) {
 
 void register_allocators() {
   c10::SetAllocator(kNpu, device_allocator());
+  at::setHostAllocator(kNpu, &PinnedAllocator::instance());
   ordinary_allocator = c10::GetCPUAllocator();
   c10::SetCPUAllocator(new CpuAllocator, /*priority=*/1);
 }

@@ -8,6 +8,7 @@
 #include <ATen/ops/view_native.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "cpu_call.hpp"
 #include "host.hpp"
@@ -34,6 +35,26 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
                                            enable_gqa);
 }
 
+// Without instructions for float16, a CPU multiplies such matrices up to 25 times as slowly as in
+// float32. A card accumulates in float32 too. A few rows are not worth converting a whole weight.
+void run_in_float32(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  constexpr int64_t kFewRows = 4;
+  const size_t first = stack->size() - op.schema().arguments().size();
+  auto tensors = [&] {
+    return *stack | std::views::drop(first) | std::views::filter([](const c10::IValue& value) {
+      return value.isTensor() && value.toTensor().defined();
+    });
+  };
+  auto is_worth_it = [](const c10::IValue& value) {
+    const at::Tensor& tensor = value.toTensor();
+    return tensor.scalar_type() == at::kHalf && (tensor.dim() != 2 || tensor.size(0) > kFewRows);
+  };
+  if (!std::ranges::all_of(tensors(), is_worth_it)) return run_on_cpu(op, stack);
+  for (c10::IValue& value : tensors()) value = value.toTensor().to(at::kFloat);
+  run_on_cpu(op, stack);
+  for (c10::IValue& value : tensors()) value = value.toTensor().to(at::kHalf);
+}
+
 void refuse_layout(const c10::OperatorHandle& op, torch::jit::Stack*) {
   host::refuse(op.schema().name() + " on a sparse, quantized or nested tensor");
 }
@@ -45,7 +66,8 @@ void record_stream(const c10::OperatorHandle&, torch::jit::Stack* stack) {
 
 }  // namespace
 
-void register_operators(const std::vector<std::string>& composites) {
+void register_operators(const std::vector<std::string>& composites,
+                        const std::vector<std::string>& widened) {
   new_library("_", Key::PrivateUse1).fallback(boxed<run_on_cpu>());
   for (Key key : {Key::SparsePrivateUse1, Key::SparseCsrPrivateUse1, Key::QuantizedPrivateUse1,
                   Key::NestedTensorPrivateUse1}) {
@@ -60,6 +82,7 @@ void register_operators(const std::vector<std::string>& composites) {
   // It has no argument for a generator, so on twins it would use the CPU's.
   aten.impl("native_dropout", TORCH_FN(at::native::native_dropout_cpu));
   aten.impl("record_stream", boxed<record_stream>());
+  for (const std::string& name : widened) aten.impl(name.c_str(), boxed<run_in_float32>());
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&choose_attention);
 
   auto& dispatcher = c10::Dispatcher::singleton();

@@ -20,7 +20,9 @@ torch::CppFunction boxed() {
 
 // Every operator that has a CPU kernel runs that kernel. So does every composite operator whose
 // name starts with one of `composites`. The others are decomposed, as on any device.
-void register_operators(const std::vector<std::string>& composites);
+// The operators in `widened` compute in float32 if their inputs are float16.
+void register_operators(const std::vector<std::string>& composites,
+                        const std::vector<std::string>& widened);
 
 // Under autocast, the operators with these names cast their inputs to the lower precision, to
 // float32, or to the widest dtype among them.

@@ -6,17 +6,18 @@ import torch
 
 
 class _TensorType(type):
-    dtype: torch.dtype
+    on_cpu: Any
 
     def __call__(cls, *arguments: Any, device: Any = "npu") -> torch.Tensor:
-        return getattr(torch, cls.__name__)(*arguments).npu(device)
+        return cls.on_cpu(*arguments).npu(device)
 
     def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, torch.Tensor) and value.is_npu and value.dtype == cls.dtype
+        return isinstance(value, torch.Tensor) and value.type() == cls.__name__
 
 
 def _tensor_type(name: str) -> _TensorType:
-    return _TensorType(name, (), {"dtype": getattr(torch, name).dtype, "__module__": "torch.npu"})
+    """`Tensor.type` goes by the class's name."""
+    return _TensorType(f"torch.npu.{name}", (), {"on_cpu": getattr(torch, name)})
 
 
 BoolTensor = _tensor_type("BoolTensor")
