@@ -116,18 +116,18 @@ def measure(repeats):
 
 
 def report(steps, collectives, targets):
-    step_rows = [
-        [name, *(f"{s[device] * 1e3:.1f} ms" for device in ("npu", "cpu"))]
-        + [targets.under(f"NPU / CPU: {name}", s["npu"] / s["cpu"], 1.15)]
-        for name, s in steps.items()
-    ]
-    collective_rows = [
-        [format_bytes(nbytes), *(f"{microseconds(each * 1e6)} us" for each in s.values())]
-        + [targets.under(f"NPU / buffer: {nbytes} B", s["npu"] / s["buffer through torch"], 1.1)]
-        for nbytes, s in collectives.items()
-    ]
+    def step_row(name, seconds):
+        ratio = targets.under(f"NPU / CPU: {name}", seconds["npu"] / seconds["cpu"], 1.15)
+        return [name, *(f"{seconds[device] * 1e3:.1f} ms" for device in ("npu", "cpu")), ratio]
+
+    def collective_row(nbytes, seconds):
+        size, ratio = format_bytes(nbytes), seconds["npu"] / seconds["buffer through torch"]
+        times = (f"{microseconds(each * 1e6)} us" for each in seconds.values())
+        return [size, *times, targets.under(f"NPU / buffer: all_reduce, {size}", ratio, 1.1)]
+
+    step_heading = ["A training step", "NPU tensors", "CPU tensors", "NPU / CPU"]
     ways = ["NPU tensor", "Device buffer", "Device buffer, without PyTorch", "NPU / buffer"]
     return (
-        table(["A training step", "NPU tensors", "CPU tensors", "NPU / CPU"], step_rows),
-        table(["all_reduce, 2 ranks", *ways], collective_rows),
+        table(step_heading, [step_row(*each) for each in steps.items()]),
+        table(["all_reduce, 2 ranks", *ways], [collective_row(*x) for x in collectives.items()]),
     )
