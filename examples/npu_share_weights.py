@@ -2,7 +2,7 @@
 
 This is an ordinary torch_npu program.
 
-hixl run --npu examples/npu/share_weights_ipc.py
+hixl run --npu examples/npu_share_weights.py
 """
 
 import torch

@@ -2,8 +2,8 @@
 
 This is an ordinary torch_npu program. It needs transformers.
 
-hixl run --npu -n 2 examples/npu/finetune_ddp.py
-HIXL_NPU=1 torchrun --nproc-per-node 2 examples/npu/finetune_ddp.py
+hixl run --npu -n 2 examples/npu_finetune.py
+HIXL_NPU=1 torchrun --nproc-per-node 2 examples/npu_finetune.py
 """
 
 import argparse
