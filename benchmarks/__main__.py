@@ -20,6 +20,7 @@ from benchmarks import (
     footprint,
     kv,
     moe,
+    npu,
     peers,
     plots,
     pool_service,
@@ -165,6 +166,10 @@ def run_pytorch(repeats, targets):
     return machine("torch", "transformers"), report.pytorch(pytorch.measure(repeats), targets)
 
 
+def run_npu(repeats, targets):
+    return machine("torch", "transformers"), *npu.report(*npu.measure(repeats), targets)
+
+
 def run_cluster(_, targets):
     return (report.cluster(cluster.model()),)
 
@@ -184,6 +189,7 @@ PARTS = {
     "accuracy": run_accuracy,
     "torch-accuracy": run_torch_accuracy,
     "pytorch": run_pytorch,
+    "npu": run_npu,
     "cluster": run_cluster,
 }
 

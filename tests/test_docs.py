@@ -54,7 +54,10 @@ def slow_unless_readme(names):
 @pytest.mark.parametrize("name", slow_unless_readme(PROGRAMS))
 def test_a_program_runs(name, tmp_path):
     code = PROGRAMS[name]
-    done = hixl("run", "-n", 4 if "\ncomm = " in code else 1, script(tmp_path, code), cwd=tmp_path)
+    options = ["-n", 4 if "\ncomm = " in code else 1]
+    if re.search(r"^import (torch_npu|torchair|acl)$", code, re.MULTILINE):
+        options.append("--npu")
+    done = hixl("run", *options, script(tmp_path, code), cwd=tmp_path)
     assert done.returncode == 0, done.stderr
 
 

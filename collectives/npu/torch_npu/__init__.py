@@ -3,6 +3,7 @@
 import torch as torch  # first, because `import torch` may import this package
 
 from collectives.npu.coverage import missing_names
+from collectives.npu.torch_npu import _C as _C
 from collectives.npu.torch_npu import npu as npu
 from collectives.npu.torch_npu import optim as optim
 from collectives.npu.torch_npu.npu.switches import npu_format_cast as npu_format_cast

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from collectives.npu.graphs.backend import register_backend
 from collectives.npu.coverage import not_covered
+from collectives.npu.graphs.backend import register_backend
 from collectives.npu.torch_npu import npu
 from collectives.npu.torch_npu.dispatch import register_kernels
+from collectives.npu.torch_npu.distributed import register_hccl
 from collectives.npu.torch_npu.multiprocessing.reductions import register_reductions
 from collectives.npu.torch_npu.runtime import host, native
 from collectives.npu.torch_npu.views import as_cpu, as_npu
@@ -26,6 +27,7 @@ def register_device() -> None:
         sys.modules[f"torch.npu.{submodule}"] = getattr(npu, submodule)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     simulated_devices["npu"] = DeviceViews(as_cpu, as_npu)
+    register_hccl()
     register_reductions()
     _refuse_inductor()
     # A lazy module's parameters allow only the methods in this list.

@@ -1,7 +1,8 @@
 """Loads the device's C++ extension, and gives it memory from the process's hixl device."""
 
+import weakref
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from collectives.npu.coverage import not_covered
 from collectives.npu.graphs.state import capture_state
@@ -20,11 +21,13 @@ class Host:
     Attributes:
         chunks: The buffers that the caching allocator has taken, by address.
         memory_fraction: The share of the device's capacity that those may use.
+        process_groups: The controls of the groups that have the backend "hccl".
     """
 
     def __init__(self) -> None:
         self.chunks: dict[int, Buffer] = {}
         self.memory_fraction = 1.0
+        self.process_groups: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def reserve(self, nbytes: int) -> tuple[int, str]:
         """Allocate a chunk. Returns its address, or 0 and the reason."""
@@ -56,6 +59,8 @@ class Host:
 
     def synchronize(self) -> None:
         capture_state.check_synchronization("synchronize()")
+        for group in list(self.process_groups):
+            group.synchronize()
 
     def refuse(self, what: str) -> NoReturn:
         raise not_covered(what)

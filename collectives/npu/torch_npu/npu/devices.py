@@ -2,7 +2,6 @@
 
 import operator
 import os
-import re
 import uuid
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -10,14 +9,11 @@ from typing import Any, TypeAlias
 import torch
 
 from collectives.npu.torch_npu.runtime import host, native
-from hixl.base.settings import Settings
-from hixl.errors import UsageError
+from collectives.npu.visibility import visible_ids
 
 DeviceLike: TypeAlias = int | str | torch.device | None
 
 _NAME = "Ascend910B (simulated)"
-_DEVICES_PER_SERVER = 8
-MAX_DEVICES = 127  # PyTorch's limit
 
 device_types = {"npu"}  # `transfer_to_npu` adds "cuda"
 _fixed_ids: list[int] | None = None  # from the first use on, the environment no longer counts
@@ -26,18 +22,7 @@ _owner_pid = 0
 
 def _visible_ids() -> list[int]:
     """The physical id of each device."""
-    if _fixed_ids is not None:
-        return _fixed_ids
-    if (listed := os.environ.get("ASCEND_RT_VISIBLE_DEVICES")) is None:
-        settings = Settings.from_environment()
-        count = max(_DEVICES_PER_SERVER, settings.world_size, settings.device_id + 1)
-        return list(range(min(count, MAX_DEVICES)))
-    if not re.fullmatch(r"(\d{1,9}(,\d{1,9})*,?|-1)?", listed, re.ASCII):
-        raise UsageError(f"ASCEND_RT_VISIBLE_DEVICES: {listed!r:.60} is not a list such as 0,1,4")
-    ids = [] if listed == "-1" else [int(each) for each in listed.split(",") if each]
-    if ids != sorted(set(ids)):  # Ascend's runtime finds no device then
-        raise UsageError(f"ASCEND_RT_VISIBLE_DEVICES: {listed!r:.60} is not in ascending order")
-    return ids[:MAX_DEVICES]
+    return _fixed_ids or visible_ids()
 
 
 def init() -> None:

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 import torch
 
 from collectives.npu.coverage import missing_names
-from collectives.npu.torch_npu.npu.devices import MAX_DEVICES, DeviceLike, device_count, index_of
+from collectives.npu.torch_npu.npu.devices import DeviceLike, device_count, index_of
 from collectives.npu.torch_npu.runtime import native
+from collectives.npu.visibility import MAX_DEVICES
 
 __getattr__ = missing_names("torch.npu.random")
 
