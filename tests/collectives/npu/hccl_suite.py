@@ -65,6 +65,11 @@ def synchronize_waits_for_non_blocking_calls(comm):
     future = dist.all_reduce(x, async_op=True).get_future()
     assert future.then(synchronize_in_a_callback).wait() == comm.size**2
 
+    time.sleep(0.1 * (comm.rank == 1))
+    work = dist.irecv(x, 1) if comm.rank == 0 else dist.isend(torch.zeros_like(x), 0)
+    torch.npu.synchronize()
+    assert work.is_completed() and (comm.rank == 1 or x.item() == 0)
+
 
 @CHECKS.add
 def strict_mode_refuses_what_hccl_refuses(comm):

@@ -28,20 +28,23 @@ class HcclControl(GroupControl):
         return self.group_name
 
     def synchronize(self) -> None:
-        """Wait for the group's non-blocking calls. Raises if the group fails meanwhile."""
+        """Wait for the pending collectives, and as a card does, for sends and receives too."""
+        try:
+            super().synchronize()
+            self._wait_for_sends_and_receives()
+        except HixlError as error:
+            raise for_torch(error) from None
+
+    def _wait_for_sends_and_receives(self) -> None:
         runtime = runtime_of(self.comm)
-        # A future's callback runs in its turn among those calls, so the earlier ones have ended.
         if not runtime.is_open() or runtime.group.steps.is_in_callback():
             return
         deadline = running_s() + self.comm.timeout_s
-        try:
-            while runtime.core.is_busy():
-                time.sleep(_POLL_S)
-                runtime.group.raise_if_failed()
-                if running_s() > deadline:
-                    raise WaitTimeoutError(
-                        f"synchronize() has waited {self.comm.timeout_s:g} s for a send, a receive "
-                        f"or a collective of the process group {self.group_name}"
-                    )
-        except HixlError as error:
-            raise for_torch(error) from None
+        while runtime.core.is_busy():
+            if running_s() > deadline:
+                raise WaitTimeoutError(
+                    f"synchronize() has waited {self.comm.timeout_s:g} s for a send or a receive "
+                    f"of the process group {self.group_name}"
+                )
+            time.sleep(_POLL_S)
+        runtime.group.raise_if_failed()
