@@ -62,7 +62,7 @@ class Capture(TorchDispatchMode):
         if any(each not in (Tensor, torch.nn.Parameter) for each in types):
             return NotImplemented  # such as a DTensor, which calls operators on plain tensors
         if isinstance(op, torch._ops.HigherOrderOperator):
-            if not op.name().startswith("auto_functionalized"):
+            if not op.name().startswith(("auto_functionalized", "control_deps")):
                 capture_state.refuse(f"torch.{op.name()}")
             dense = op.py_kernels[torch._C.DispatchKey.CompositeExplicitAutograd]
             return self._look_inside(partial(dense, *args, **kwargs))
@@ -71,7 +71,7 @@ class Capture(TorchDispatchMode):
             return self._add_scope_operator(call)
         if op.namespace == "c10d" and "barrier" in op.name():
             capture_state.refuse("A barrier")
-        if call.device is None:
+        if call.device is None or op.namespace == "streams":
             return call.run()
         if operators.is_composite(op):
             return self._look_inside(partial(op._op_dk, operators.COMPOSITE, *args, **call.kwargs))

@@ -7,6 +7,7 @@ from collectives.npu.coverage import not_covered
 from collectives.npu.graphs.in_place import update_inputs_in_place
 from collectives.npu.graphs.options import Options, parse_options
 from collectives.npu.graphs.runner import GraphRunner
+from collectives.npu.graphs.scopes import add_scopes_for_streams
 from collectives.torch.overlap import overlap_collectives
 
 
@@ -47,6 +48,7 @@ class Compiler(NamedTuple):
         from torch._functorch.aot_autograd import make_boxed_func  # slow to import
 
         options = self.options
+        add_scopes_for_streams(module.graph)
         if options.post_grad_custom_pre_pass is not None:
             options.post_grad_custom_pre_pass(module, example_inputs, self.config)
             module.graph.lint()

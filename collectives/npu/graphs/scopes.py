@@ -3,6 +3,8 @@
 Only a capture acts on them. Without one, all nodes run in the program's order anyway.
 """
 
+import operator
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -26,6 +28,24 @@ def stream_of(keys: list[str] | None = None, values: list[str] | None = None) ->
         if key != STREAM_LABEL and not key.startswith(_TUNING):
             raise not_covered(f"A scope with the attribute {key!r}")
     return attributes.get(STREAM_LABEL)
+
+
+def add_scopes_for_streams(graph: Any) -> None:
+    """Put a scope around the nodes that Dynamo has traced within `torch.npu.stream(...)`."""
+    for node in graph.find_nodes(op="call_function", target=operator.getitem):
+        # Dynamo passes tensors through the node of an event, which would hide their origin.
+        event, index = node.args
+        if str(event.target) == "control_deps" and index > 0:
+            node.replace_all_uses_with(event.args[index + 1])
+            graph.erase_node(node)
+    nodes = [node for node in graph.nodes if node.op == "call_function"]
+    for stream, run in groupby(nodes, lambda node: node.meta.get("custom", {}).get("stream")):
+        if stream:  # 0 is the caller's stream
+            inside, label = list(run), f"torch.npu.Stream {stream}"
+            with graph.inserting_before(inside[0]):
+                graph.call_function(torch.ops.air.scope_enter.default, ([STREAM_LABEL], [label]))
+            with graph.inserting_after(inside[-1]):
+                graph.call_function(torch.ops.air.scope_exit.default)
 
 
 def _enter(*attributes: Any) -> None:

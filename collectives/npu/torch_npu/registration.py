@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from collectives.npu.coverage import not_covered
-from collectives.npu.graphs.backend import register_backend
+from collectives.npu.graphs.autoload import register_with_dynamo
 from collectives.npu.torch_npu import npu
 from collectives.npu.torch_npu.dispatch import register_kernels
 from collectives.npu.torch_npu.distributed import register_hccl
@@ -21,7 +21,6 @@ def register_device() -> None:
     native.register_backend(host)
     native.set_device_count(npu.device_count())
     register_kernels()
-    register_backend()
     torch._register_device_module("npu", npu)  # noqa: SLF001
     for submodule in "amp", "memory", "random", "streams":
         sys.modules[f"torch.npu.{submodule}"] = getattr(npu, submodule)
@@ -30,6 +29,7 @@ def register_device() -> None:
     register_hccl()
     register_reductions()
     _refuse_inductor()
+    register_with_dynamo()
     # A lazy module's parameters allow only the methods in this list.
     torch.nn.UninitializedParameter._allowed_methods.append(torch.Tensor.npu)  # noqa: SLF001
     # A device's own thread for backward passes would start a second set of OpenMP threads.

@@ -314,6 +314,22 @@ def nodes_on_other_streams_run_at_the_same_time(_):
     assert_refused(IndexError, "out of bounds", fast, x, indexes + 5)
     torch.testing.assert_close(fast(x, indexes), x * 4 + 2)
 
+    def with_torch_streams(x):
+        stream, ready, doubled = torch.npu.Stream(), torch.npu.Event(), x * 2
+        ready.record()
+        with torch.npu.stream(stream):
+            ready.wait(stream)
+            side = meet(doubled)
+            doubled.record_stream(stream)
+        main = meet(x)
+        torch.npu.current_stream().wait_stream(stream)
+        return main + side
+
+    for mode in torch.enable_grad, torch.inference_mode:
+        with mode():
+            for x in random(3), random(3):
+                torch.testing.assert_close(compiled(with_torch_streams)(x), x * 3 + 2)
+
 
 def run():
     return CHECKS.run()
