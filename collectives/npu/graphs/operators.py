@@ -53,6 +53,8 @@ class OperatorCall:
 
     def run_on_meta(self) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
         """Returns results that have no data, and each NPU tensor with what stood in for it."""
+        if "embedding_bag" in self.op.name():
+            raise NotImplementedError("its meta kernel gives the shapes that it has on a GPU")
         pairs = []
 
         def to_meta(value: Any) -> Any:
@@ -107,5 +109,8 @@ def out_variant(op: Any) -> Any:
     returns = op._schema.returns
     if op._schema.is_mutable or [str(each.type) for each in returns] != ["Tensor"]:
         return None
-    found = None if op.overloadpacket.__name__.endswith("_") else to_out_variant(op)
+    # A loss first writes all its terms to `out`, which then has to grow.
+    if op.overloadpacket.__name__.endswith("_") or "reduction" in str(op._schema):
+        return None
+    found = to_out_variant(op)
     return None if found is None or torch.Tag.generated in found.tags else found

@@ -12,6 +12,9 @@ from torch import Tensor
 from torch.fx.node import has_side_effect
 
 from collectives.npu.coverage import not_covered
+from collectives.npu.graphs.operators import OperatorCall
+from collectives.npu.graphs.recording import Recording
+from collectives.npu.graphs.state import CaptureError
 
 STREAM_LABEL = "_user_stream_label"
 
@@ -28,6 +31,28 @@ def stream_of(keys: list[str] | None = None, values: list[str] | None = None) ->
         if key != STREAM_LABEL and not key.startswith(_TUNING):
             raise not_covered(f"A scope with the attribute {key!r}")
     return attributes.get(STREAM_LABEL)
+
+
+def record_scope_operator(recording: Recording, call: OperatorCall) -> Tensor | None:
+    """An event is a step that does nothing, but writes a resource. A wait for it reads that."""
+    op, air, streams = call.op, torch.ops.air, recording.streams
+    if op is air.scope_enter.default:
+        streams.append(stream_of(*call.args) or streams[-1])
+    elif op is air.scope_exit.default:
+        if len(streams) == 1:
+            raise CaptureError("the graph has a scope_exit without a scope_enter")
+        streams.pop()
+    elif op is air.record.default:
+        marker = recording.memory.allocate(model := call.run(), model.device, streams[-1])
+        recording.add(op, lambda: None, [], [marker])
+        return marker
+    elif op is air.tagged_event_record.default:
+        recording.add(op, lambda: None, [], [("event", *call.args)])
+    elif op is air.tagged_event_wait.default:
+        recording.add(op, lambda: None, [("event", *call.args)], [])
+    else:
+        recording.add(op, lambda: None, call.tensors, [])
+    return None
 
 
 def add_scopes_for_streams(graph: Any) -> None:

@@ -99,7 +99,12 @@ def models_replay_as_they_run(_):
         rows = table(ids % 9).half().sum(2) + torch.arange(16, device="npu")
         return torch.cat([rows.float(), values.softmax(-1)], -1).sort(1)[0]
 
+    def losses(x):
+        bags = nn.functional.embedding_bag(x.argmax(-1) % 9, table.weight)
+        return nn.functional.smooth_l1_loss(x[:, 0], bags) + nn.functional.one_hot(x.argmax(), 160)
+
     for model, x in [
+        (losses, random(2, 5, 16)),
         (layer.npu().eval(), random(2, 5, 16)),
         (convolution.npu().eval(), random(2, 3, 8, 8)),
         (mixed, random(2, 5, 16)),
