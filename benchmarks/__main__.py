@@ -18,6 +18,7 @@ from benchmarks import (
     calls,
     cluster,
     footprint,
+    graphs,
     kv,
     moe,
     npu,
@@ -150,6 +151,10 @@ def run_streams(repeats, targets):
     return (report.streams(streams.measure(repeats)),)
 
 
+def run_graphs(repeats, targets):
+    return machine("torch"), graphs.report(graphs.measure(repeats), targets)
+
+
 def run_tracing(repeats, targets):
     return machine("numpy"), report.tracing(*tracing.measure(repeats), targets)
 
@@ -181,6 +186,7 @@ PARTS = {
     "transfers": run_transfers,
     "weights": run_weights,
     "streams": run_streams,
+    "graphs": run_graphs,
     "stores": run_stores,
     "pool": run_pool,
     "separation": run_separation,
