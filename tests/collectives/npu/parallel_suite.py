@@ -228,7 +228,7 @@ def a_graph_replays_collectives_sends_and_receives(comm):
     def step():
         total, gathered, received = x * 2, x.new_empty(SIZE * SIZE), torch.empty_like(x)
         dist.all_reduce(total)
-        gathering = dist.all_gather_into_tensor(gathered, x, async_op=True)
+        gathering = dist.all_gather_single(gathered, x, async_op=True)
         neighbours = [
             dist.P2POp(dist.isend, x, (rank + 1) % SIZE),
             dist.P2POp(dist.irecv, received, (rank - 1) % SIZE),
