@@ -4,6 +4,7 @@ VLLM ?= .venv-vllm
 FUZZ_EFFORT ?= 100
 FUZZ_SEED ?= $(shell date +%s)
 CPP := $(wildcard hixl/native/*.?pp hixl/native/*/*.?pp hixl/include/*.h)
+EXTENSIONS := $(wildcard collectives/*/native/*.?pp collectives/npu/*/*.?pp collectives/npu/*/native/*.?pp)
 # A public name has a docstring, which gives its result and each error that it raises.
 DOCSTRING_RULES := D101,D102,D103,DOC201,DOC402,DOC501
 NATIVE := pyproject.toml CMakeLists.txt $(CPP)
@@ -33,7 +34,7 @@ lint: .venv/.hixl .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror $(CPP) collectives/torch/native/*.?pp tests/native/*.cpp
+	$(BIN)/clang-format --dry-run --Werror $(CPP) $(EXTENSIONS) tests/native/*.cpp
 
 installs: .venv/.hixl .venv/.test
 	$(BIN)/python -m tests.newcomer

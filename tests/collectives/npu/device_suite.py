@@ -18,6 +18,7 @@ from torch.testing import assert_close
 import hixl
 from collectives.npu import NotCoveredError
 from hixl.base.units import MiB
+from hixl.trace import live
 from tests.collectives.checklist import Checklist
 
 CAPACITY = 256 * MiB
@@ -45,6 +46,8 @@ def tensors_lie_in_the_hixl_device(comm):
     y = x + x  # which the CPU kernel allocates
     assert hixl.current_device().usage().used_bytes == before + 64 * MiB
     assert torch.npu.max_memory_allocated() == torch.npu.memory_allocated() == 64 * MiB
+    (shown,) = (each for each in live.devices() if each.pid == os.getpid())  # as `hixl smi` does
+    assert shown.device_used_bytes == before + 64 * MiB
     assert torch.npu.mem_get_info() == (CAPACITY - before - 64 * MiB, CAPACITY)
     gathered = comm.all_gather(y[:3])  # hixl's own calls take NPU tensors too
     assert gathered.is_npu and gathered.flatten().tolist() == [2, 2, 2]
@@ -76,11 +79,11 @@ def blocks_never_overlap_and_all_come_back(_):
     failures = []
 
     def churn(seed):
-        rng, live = random.Random(seed), {}
+        rng, held = random.Random(seed), {}
         for number in range(1500):
-            live[number] = torch.full([int(2 ** rng.uniform(0, 19))], number, device="npu")
-            if len(live) > 20:
-                tensor = live.pop(key := rng.choice([*live]))
+            held[number] = torch.full([int(2 ** rng.uniform(0, 19))], number, device="npu")
+            if len(held) > 20:
+                tensor = held.pop(key := rng.choice([*held]))
                 failures.extend([key] * bool(tensor.ne(key).any()))
             if number % 500 == 0:
                 torch.npu.empty_cache()

@@ -83,7 +83,7 @@ def _redirect_torch_cuda() -> None:
             setattr(torch.cuda, name, value)
     for name in "autocast", "custom_bwd", "custom_fwd", "GradScaler":
         setattr(torch.cuda.amp, name, getattr(amp, name))
-    torch.cuda.is_bf16_supported = amp.is_bf16_supported
+    torch.cuda.CUDAGraph = npu.NPUGraph
     torch.Tensor.is_cuda, torch.Tensor.cuda = torch.Tensor.is_npu, _translating(torch.Tensor.npu)
     torch.nn.Module.cuda = _translating(torch.nn.Module.npu)
     dist.is_nccl_available = dist.is_available
