@@ -44,4 +44,4 @@ def announce() -> None:
             "hixl: the NPU is simulated on the CPU. Its speed and rounding are not a card's.",
             file=sys.stderr,
         )
-    os.environ["HIXL_NPU"] = "quiet"
+    os.environ.update(HIXL_NPU="quiet")

@@ -17,7 +17,7 @@ def enable() -> None:
         CompileError: PyTorch is already imported, and the device's extension cannot be compiled.
     """
     if Settings.from_environment().npu == "0":
-        os.environ["HIXL_NPU"] = "1"
+        os.environ.update(HIXL_NPU="1")
     install()
     if "torch" in sys.modules:
         load_device()

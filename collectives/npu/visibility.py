@@ -1,6 +1,5 @@
 """The devices that `ASCEND_RT_VISIBLE_DEVICES` lets a process see."""
 
-import os
 import re
 
 from hixl.base.settings import Settings
@@ -12,8 +11,8 @@ MAX_DEVICES = 127  # PyTorch's limit
 
 def visible_ids() -> list[int]:
     """The physical id of each device."""
-    if (listed := os.environ.get("ASCEND_RT_VISIBLE_DEVICES")) is None:
-        settings = Settings.from_environment()
+    settings = Settings.from_environment()
+    if (listed := settings.visible_devices) is None:
         count = max(_DEVICES_PER_SERVER, settings.world_size, settings.device_id + 1)
         return list(range(min(count, MAX_DEVICES)))
     if not re.fullmatch(r"(\d{1,9}(,\d{1,9})*,?|-1)?", listed, re.ASCII):

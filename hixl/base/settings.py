@@ -97,7 +97,7 @@ def _place(variable: str, parse: Callable[[str], object], default: object) -> An
     return field(default=default, metadata=metadata)
 
 
-def _borrowed(variable: str, default: str = "") -> Any:
+def _borrowed(variable: str, default: str | None = "") -> Any:
     """Another program's variable. It is not parsed here, so a bad value affects only its user."""
     return field(default=default, metadata={"borrowed": variable})
 
@@ -157,6 +157,7 @@ class Settings:
     pmi_id: str = _borrowed("PMI_ID")
     torchrun_attempt: str = _borrowed("TORCHELASTIC_RESTART_COUNT", "0")
     flight_recorder_size: str = _borrowed("TORCH_FR_BUFFER_SIZE")
+    visible_devices: str | None = _borrowed("ASCEND_RT_VISIBLE_DEVICES", None)  # may be empty
     mooncake_timeout: str = _borrowed("MC_TRANSFER_TIMEOUT", "30")
 
     # For each setting that is not the default, the variable or the launcher that set it.
@@ -184,8 +185,9 @@ class Settings:
                 except UsageError as error:
                     raise UsageError(f"{source}: {error}") from None
         for setting in fields(cls):
-            if (name := setting.metadata.get("borrowed")) and environment.get(name):
-                values[setting.name] = environment[name]
+            text = environment.get(setting.metadata.get("borrowed", ""))
+            if text or (text == "" and setting.default is None):
+                values[setting.name] = text
         return cls(**values, sources=sources)
 
     @classmethod

@@ -26,7 +26,8 @@ def test_hccl(check):
 
 
 FROM_CUDA = """
-    import json, os, time
+    import json, os
+    import collectives.torch  # which imports PyTorch, and so loads the device
     from torch_npu.contrib import transfer_to_npu
     import torch, torch.distributed as dist
 

@@ -4,6 +4,10 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+from collectives.npu.visibility import visible_ids
+from hixl import UsageError
 from tests.support import hixl, script
 
 IS_FOUND = "import importlib.util as u; print(u.find_spec('torch_npu') is not None)"
@@ -33,3 +37,15 @@ def test_a_real_installation_is_never_replaced(tmp_path):
 
 def test_an_invalid_value_names_the_variable():
     assert "HIXL_NPU: 'yes' is not one of" in python("import torch_npu", HIXL_NPU="yes").stderr
+
+
+def test_visible_devices_are_read_as_ascends_runtime_reads_them(monkeypatch):
+    monkeypatch.delenv("ASCEND_RT_VISIBLE_DEVICES", raising=False)
+    assert visible_ids() == list(range(8))
+    for listed, expected in ("", []), ("-1", []), ("2,5", [2, 5]):
+        monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", listed)
+        assert visible_ids() == expected
+    for listed in "5,2", "1,1", "0;1", "npu:0":
+        monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", listed)
+        with pytest.raises(UsageError, match="ASCEND_RT_VISIBLE_DEVICES"):
+            visible_ids()

@@ -2,9 +2,9 @@
 
 from torch.distributed.distributed_c10d import _resolve_process_group
 
+import collectives.torch  # it may be only partly loaded, if it is what imported PyTorch
 from collectives.api.communicator import Communicator
 from collectives.npu.torch_npu.operators.library import require
-from collectives.torch import communicator_of
 
 
 def communicator_named(name: str, size: int | None = None) -> Communicator:
@@ -13,6 +13,6 @@ def communicator_named(name: str, size: int | None = None) -> Communicator:
         group = _resolve_process_group(name)
     except RuntimeError:
         raise RuntimeError(f"no group is named {name!r}; use get_hccl_comm_name") from None
-    comm = communicator_of(group)
+    comm = collectives.torch.communicator_of(group)
     require(size in (None, comm.size), f"group {name!r} has {comm.size} ranks, not {size}")
     return comm
