@@ -31,6 +31,7 @@ nav:
           - devices.md
           - streams.md
           - weights.md
+          - sharded-weights.md
       - KV caches:
           - kv-caches.md
           - serving.md

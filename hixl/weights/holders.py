@@ -16,7 +16,7 @@ import re
 import secrets
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from hixl import rpc
 from hixl.errors import PeerLostError, WaitTimeoutError
 from hixl.transport import unix
 from hixl.weights.manifest import Manifest
+from hixl.weights.memory import Copy
 
 _ANSWER_S = 0.5  # after this, the next holder is asked
 
@@ -39,38 +40,30 @@ class GetVersion(rpc.Request[rpc.WithFds]):
 
 
 class Offer:
-    """Owns a version's file descriptor, and offers it until `withdraw` or `close`."""
+    """Offers a version until `withdraw` or `close`."""
 
-    def __init__(self, fd: int) -> None:
-        with ExitStack() as on_failure:
-            on_failure.callback(os.close, fd)
-            self.fd = fd
-            self.manifest, self.start = Manifest.read(fd)
-            self._endpoint = rpc.Endpoint("weights", {GetVersion: self._get_version})
-            bound = claim(self.manifest.name, f"{self.manifest.stamp}/{secrets.token_hex(6)}")
-            assert bound is not None
-            self._reactor, self._is_offered = rpc.current_reactor(), True
-            self._endpoint.listen_unix(bound)
-            on_failure.pop_all()
+    def __init__(self, copy: Copy) -> None:
+        self._copy: Copy | None = copy
+        self._endpoint = rpc.Endpoint("weights", {GetVersion: self._get_version})
+        bound = claim(copy.manifest.name, f"{copy.manifest.stamp}/{secrets.token_hex(6)}")
+        assert bound is not None
+        self._reactor = rpc.current_reactor()
+        self._endpoint.listen_unix(bound)
 
     def withdraw(self) -> None:
         """Like `close`, but never blocks, so the garbage collector may call it."""
-        self._is_offered = False
-        self._reactor.call_soon(self._close)
+        self._copy = None
+        self._reactor.call_soon(self._endpoint.close)
 
     def close(self) -> None:
-        self._reactor.submit(self._close).wait()
-
-    def _close(self) -> None:
-        if not self._endpoint.is_closed:
-            self._endpoint.close()
-            os.close(self.fd)
+        self._copy = None
+        self._reactor.submit(self._endpoint.close).wait()
 
     def _get_version(self, reader: rpc.Connection, request: GetVersion) -> rpc.WithFds:
-        if not self._is_offered:
+        if (copy := self._copy) is None:
             raise PeerLostError("the holder has let go of the version")
         try:
-            return rpc.WithFds([os.dup(self.fd)])
+            return rpc.WithFds([os.dup(copy.fd)])
         except OSError as error:  # the reader treats this holder as stalled, and asks the next
             raise WaitTimeoutError(f"the holder cannot reply now: {error.strerror}") from None
 
@@ -78,12 +71,22 @@ class Offer:
 def claim(name: str, role: str) -> socket.socket | None:
     """Take a role that only one process of this host can have, until it closes the socket."""
     try:
-        holder = unix.bind(f"\0{_prefix()}{key_of(name)}/{role}")
+        holder = unix.bind(address_of(name, role))
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             return None
         raise
     return holder
+
+
+def address_of(name: str, role: str) -> str:
+    return f"\0{_prefix()}{key_of(name)}/{role}"
+
+
+def host_id() -> str:
+    """The same for all processes that can find each other's offers."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}/{_prefix()}"
 
 
 def key_of(name: str) -> str:
@@ -143,6 +146,11 @@ def describe(holder: Holder) -> Manifest | None:
             finally:
                 os.close(fd)
     return None
+
+
+def newest_manifest(name: str) -> Manifest | None:
+    key = key_of(name)
+    return next(filter(None, (describe(each) for each in scan() if each.key == key)), None)
 
 
 def _prefix() -> str:

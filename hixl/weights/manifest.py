@@ -1,35 +1,54 @@
 """The layout of a version: one range of shared memory that starts with its own manifest.
 
 The memory holds the manifest's length in 8 bytes, then the manifest, and from the next page on, the
-tensors. Tied tensors have the same offset.
+tensors. Tied tensors have the same offset. A tensor is stored whole, unless its shards were
+published on several hosts: then each shard is a *piece* with its own offset.
+
+All hosts use the same layout, but a host may have only some *chunks* of it. Two flags for each
+chunk follow the tensors (see `memory.Copy`).
 """
 
 import math
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hixl.base.arrays import Array, DType, as_dtype, portable_name
+from hixl.base.arrays import Array, DType, as_dtype
 from hixl.base.codec import Codec, DecodeError
 from hixl.base.segment import PAGE, round_up
-from hixl.base.units import MiB
+from hixl.base.units import KiB, MiB
 from hixl.errors import HixlError, UsageError
+from hixl.weights.slices import Box, Shape
 
-_ALIGNMENT = 256
+CHUNK_BYTES = 128 * KiB  # the unit that hosts exchange. An index of its 2-byte words fits 16 bits
 _MAX_MANIFEST_BYTES = 256 * MiB
 
 
 class Source(NamedTuple):
-    """A tensor that is about to be published."""
+    """A tensor, or a part of one, that is about to be published."""
 
     name: str
     dtype: DType
-    shape: tuple[int, ...]
+    shape: Shape  # of the whole tensor
     fill: Callable[[Array], object]  # copies the values into the given array
     identity: Hashable  # the same for tied tensors
+    box: Box | None = None  # the part, or None for the whole
+    sample: Callable[[], int] | None = None  # hashes a few values, if replicas must be equal
+
+
+class Piece(NamedTuple):
+    box: Box
+    offset: int
+
+
+class Host(NamedTuple):
+    """A host of the publisher's ranks. It has the chunks between the previous host's and `stop`."""
+
+    address: str  # empty if the publisher does not listen
+    stop: int
 
 
 class Manifest(NamedTuple):
@@ -39,34 +58,34 @@ class Manifest(NamedTuple):
     nbytes: int  # of the tensors and the gaps between them
     names: tuple[str, ...]
     dtypes: tuple[str, ...]
-    shapes: tuple[tuple[int, ...], ...]
+    shapes: tuple[Shape, ...]
     offsets: tuple[int, ...]
+    pieces: tuple[tuple[str, tuple[Piece, ...]], ...] = ()  # of the tensors that are not whole
+    hosts: tuple[Host, ...] = ()  # rank 0's is the first
 
-    @classmethod
-    def lay_out(cls, name: str, version: int, stamp: int, sources: Sequence[Source]) -> "Manifest":
-        placed: dict[Hashable, int] = {}
-        nbytes = 0
-        for source in sources:
-            if source.identity not in placed:
-                placed[source.identity] = nbytes
-                nbytes += round_up(math.prod(source.shape) * source.dtype.itemsize, _ALIGNMENT)
-        return cls(
-            name,
-            version,
-            stamp,
-            nbytes,
-            tuple(source.name for source in sources),
-            tuple(portable_name(source.dtype) for source in sources),
-            tuple(source.shape for source in sources),
-            tuple(placed[source.identity] for source in sources),
-        )
+    @property
+    def num_chunks(self) -> int:
+        return math.ceil(self.nbytes / CHUNK_BYTES)
+
+    @property
+    def layout(self) -> "Manifest":
+        """What is the same for all versions whose tensors lie in the same places."""
+        return self._replace(version=0, stamp=0, hosts=())
+
+    def chunks_of(self, host: int) -> range:
+        return range(self.hosts[host - 1].stop if host else 0, self.hosts[host].stop)
 
     @classmethod
     def read(cls, fd: int) -> "tuple[Manifest, int]":
         """Returns the manifest, and the offset at which the tensors start."""
         length = int.from_bytes(os.pread(fd, 8, 0), "little")
         found = _CODEC.decode(os.pread(fd, min(length, _MAX_MANIFEST_BYTES), 8))
-        return found, round_up(8 + length, PAGE)
+        return found, tensors_start(fd)
+
+    @classmethod
+    def from_heading(cls, heading: bytes) -> "Manifest":
+        found: Manifest = _CODEC.decode(heading[8 : 8 + int.from_bytes(heading[:8], "little")])
+        return found
 
     def heading(self) -> bytes:
         """Encode everything that comes before the tensors."""
@@ -77,6 +96,8 @@ class Manifest(NamedTuple):
         return heading.ljust(round_up(len(heading), PAGE), b"\0")
 
     def views(self, memory: Any, start: int) -> dict[str, Array]:
+        """View the tensors that are stored whole."""
+        in_pieces = dict(self.pieces)
         dtypes = {name: as_dtype(name) for name in set(self.dtypes)}
         tensors = zip(self.names, self.dtypes, self.shapes, self.offsets, strict=True)
         try:
@@ -87,17 +108,14 @@ class Manifest(NamedTuple):
             return {
                 name: np.ndarray(shape, dtypes[dtype], memory, start + offset)
                 for name, dtype, shape, offset in tensors
+                if name not in in_pieces
             }
         except (TypeError, ValueError, OverflowError, DecodeError) as error:
             raise HixlError(f"the manifest of {self.name!r} is damaged: {error}") from None
 
 
-class Pointer(NamedTuple):
-    """Names the latest version, for other hosts. It is registered under the weights' name."""
-
-    stamp: int
-    descriptor: bytes  # of the region that holds the version
+def tensors_start(fd: int) -> int:
+    return round_up(8 + int.from_bytes(os.pread(fd, 8, 0), "little"), PAGE)
 
 
 _CODEC = Codec(Manifest)
-POINTERS = Codec(Pointer)

@@ -41,11 +41,10 @@ def load_into(module: Any, arrays: Mapping[str, Array], strict: bool) -> Skipped
     Raises:
         UsageError: The arrays do not fit the module, which is then unchanged.
     """
-    torch = sys.modules.get("torch")  # if there is a module, PyTorch is already imported
-    if torch is None or not isinstance(module, torch.nn.Module):
-        raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}")
+    if not is_module(module):
+        raise UsageError(f"expected a torch.nn.Module or a mapping, not {type(module).__name__}")
     with ExitStack() as undo:
-        loader = _Loader(torch, module, arrays, undo)
+        loader = _Loader(sys.modules["torch"], module, arrays, undo)
         skipped, problems = loader.load(), loader.problems
         if strict:
             missing, unexpected = skipped
@@ -58,12 +57,23 @@ def load_into(module: Any, arrays: Mapping[str, Array], strict: bool) -> Skipped
             ]
         if len(skipped.unexpected_keys) == len(arrays) and not problems:
             problems.append("they have no name in common")
-        if problems:
-            if (more := len(problems) - _MAX_PROBLEMS_SHOWN) > 0:
-                problems[_MAX_PROBLEMS_SHOWN:] = [f"and {more} more"]
-            raise UsageError("the weights do not fit the module:\n  " + "\n  ".join(problems))
+        refuse(problems, "module")
         undo.pop_all()
     return skipped
+
+
+def is_module(value: Any) -> bool:
+    """Whether `value` is a `torch.nn.Module`."""
+    torch = sys.modules.get("torch")  # if there is a module, PyTorch is already imported
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def refuse(problems: list[str], what: str) -> None:
+    """Raise an error that lists the problems, if there are any."""
+    if (more := len(problems) - _MAX_PROBLEMS_SHOWN) > 0:
+        problems = [*problems[:_MAX_PROBLEMS_SHOWN], f"and {more} more"]
+    if problems:
+        raise UsageError(f"the weights do not fit the {what}:\n  " + "\n  ".join(problems))
 
 
 class _Loader:
@@ -104,12 +114,12 @@ class _Loader:
             self.problems += causes or [heading]
             return Skipped([], [])
         tensors = {name: id(self._tensors.get(name)) for name in missing}
-        own_names = {plain: name for name, plain in _plain_names(self._weights).items()}
+        own_names = {plain: name for name, plain in plain_names(self._weights).items()}
         return Skipped(
             list({self._names.get(x, n): 0 for n, x in tensors.items() if x not in self._sources}),
             [
                 name if name in self._weights else own_names.get(plain, name)
-                for name, plain in _plain_names(unexpected).items()
+                for name, plain in plain_names(unexpected).items()
             ],
         )
 
@@ -177,14 +187,14 @@ class _Loader:
 
 def _match_wrappers(weights: Collection[str], own: Collection[str]) -> dict[str, str]:
     """Return the module's name for each weight, where the two differ only in their wrappers."""
-    free = {plain: name for name, plain in _plain_names(own).items() if name not in weights}
+    free = {plain: name for name, plain in plain_names(own).items() if name not in weights}
     return {
         name: name if name in own else free.pop(plain, name)
-        for name, plain in _plain_names(weights).items()
+        for name, plain in plain_names(weights).items()
     }
 
 
-def _plain_names(names: Collection[str]) -> dict[str, str]:
+def plain_names(names: Collection[str]) -> dict[str, str]:
     """Remove what torch.compile, activation checkpointing, FSDP and DDP add to each name."""
     plain = [_WRAPPER.sub("", name) for name in names]
     while plain and all(name.startswith("module.") for name in plain):

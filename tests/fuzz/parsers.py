@@ -41,6 +41,7 @@ from hixl.trace.records import FRAME, SAMPLE, ExpertLoad, Frame, NonFinite, Rais
 from hixl.transport.addresses import LOOPBACK, Address
 from hixl.transport.network import Network
 from hixl.weights import Publisher
+from hixl.weights.layout import describe, lay_out
 from hixl.weights.manifest import Manifest, Source
 from kvpool.handover import messages as handover
 from kvpool.handover.messages import Ticket
@@ -288,7 +289,7 @@ def manifest(folder):
 
     shapes = {"a": (2, 3), "b": (), "c": (0, 5)}
     tensors = [Source(name, np.dtype("f4"), shape, print, name) for name, shape in shapes.items()]
-    laid_out = Manifest.lay_out("weights", 1, 1, tensors)
+    laid_out = lay_out("weights", [describe(tensors)], [0], [""])[0]
     header = laid_out.heading().rstrip(b"\0")
     sample = header.ljust(2 * len(laid_out.heading()), b"\0")
     yield Parser([sample], read, forms.with_length(forms.MSGPACK), hixl.HixlError)

@@ -139,7 +139,7 @@ def test_a_publisher_that_dies_mid_update_leaves_the_last_version_whole(name, st
     process("publish(1), publish(2)")
     weights = attach(name)
     process.run("""
-        from hixl.weights import publisher as module
+        from hixl.weights import slices as module
         copy, count = module.plan_copy, iter(range(2, -1, -1))
         module.plan_copy = lambda *arrays: copy(*arrays) if next(count) else os.kill(os.getpid(), 9)
     """)
