@@ -1,4 +1,4 @@
-"""Extends the functions of `torch.distributed` that refuse every backend but PyTorch's own.
+"""Extends the functions of PyTorch that know only its own backends.
 
 Each takes the original function first, and calls it for a group that is not hixl's.
 """
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+from torch.nn.parallel import DistributedDataParallel
 
 from _hixl_autoload import make_replaceable, replacements
 from collectives.torch import flight_recorder
@@ -23,6 +24,7 @@ Original = Callable[..., Any]
 @cache
 def install() -> None:
     make_replaceable("_register_pg_in_world", c10d)
+    make_replaceable("_get_ddp_logging_data", DistributedDataParallel)
     for name in ("name", "_get_backend_name"):
         make_replaceable(name, dist.ProcessGroup)
         replacements[name] = _backend_name
@@ -31,14 +33,20 @@ def install() -> None:
         split_group=_split_group,
         _set_pg_timeout=_set_timeout,
         _register_pg_in_world=_register,
+        _get_ddp_logging_data=_ddp_logging_data,
         _dump_fr_trace=flight_recorder.dump,
         _dump_fr_trace_json=flight_recorder.dump_json,
     )
 
 
 def _backend_name(original: Original, group: Any) -> Any:
+    """PyTorch calls every other backend "custom"."""
     name = original(group)
     return control.backend_name if name == "custom" and (control := control_of(group)) else name
+
+
+def _ddp_logging_data(original: Original, model: Any) -> Any:
+    return original(model) | {"backend_name": model.process_group.name()}
 
 
 def _register(original: Original, pg: Any, *arguments: Any, **options: Any) -> None:

@@ -10,7 +10,9 @@ import torch.distributed as dist
 from collectives.runtime.handles import MessagesWork
 from hixl._native import Core, call_in_order
 from hixl.base.work import Work
-from hixl.errors import HixlError
+from hixl.errors import HixlError, WaitTimeoutError
+
+_TIMEOUT_HINT = "A longer timeout can be given to `init_process_group`, `new_group` or `wait`."
 
 
 class PythonWork(dist.Work):
@@ -72,7 +74,8 @@ def for_torch(error: BaseException) -> BaseException:
     if not isinstance(error, HixlError):
         return error
     kind: Any = type(error)
-    both = _with_torch_base(kind)(*error.args)
+    arguments = [f"{error}\n{_TIMEOUT_HINT}"] if kind is WaitTimeoutError else error.args
+    both = _with_torch_base(kind)(*arguments)
     both.__dict__.update(error.__dict__)
     return both
 
