@@ -32,6 +32,7 @@ from benchmarks import (
     stores,
     streams,
     torch_accuracy,
+    torch_calls,
     tracing,
     transfers,
     weights,
@@ -168,7 +169,11 @@ def run_torch_accuracy(_, targets):
 
 
 def run_pytorch(repeats, targets):
-    return machine("torch", "transformers"), report.pytorch(pytorch.measure(repeats), targets)
+    return machine("torch", "transformers"), pytorch.report(pytorch.measure(repeats), targets)
+
+
+def run_torch_calls(repeats, targets):
+    return machine("torch"), *torch_calls.report(torch_calls.measure(repeats), targets)
 
 
 def run_npu(repeats, targets):
@@ -194,6 +199,7 @@ PARTS = {
     "tracing": run_tracing,
     "accuracy": run_accuracy,
     "torch-accuracy": run_torch_accuracy,
+    "torch-calls": run_torch_calls,
     "pytorch": run_pytorch,
     "npu": run_npu,
     "cluster": run_cluster,

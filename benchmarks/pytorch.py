@@ -1,77 +1,75 @@
-"""The same PyTorch calls on hixl's backend and on Gloo, in turn in the same processes."""
+"""Training and decoding on hixl's PyTorch backend and on Gloo, in turn in the same processes."""
 
 import copy
-import statistics
-import time
 
 import launcher
-from benchmarks.turns import in_turns
-from hixl.base.units import KiB, MiB
+from benchmarks.tables import table
+from benchmarks.torch_calls import ENVIRONMENT, time_in_turns
 
 MODEL = "openai-community/gpt2"
-SIZES = (8, 512, 4 * KiB, 16 * KiB, 64 * KiB, MiB, 16 * MiB)
-NUM_TRAINED_TOKENS, NUM_DECODED_TOKENS = 64, 24
-_SAMPLE_S = 0.1
+NUM_TRAINED_BLOCKS, NUM_TRAINED_TOKENS, NUM_DECODED_TOKENS = 4, 64, 24
+NUM_MICROBATCHES = 8
 
 
-def time_in_turns(actions, repeats):
-    """Median seconds for one call of each, on the slowest rank."""
+def ddp(net, group):
+    from torch.nn.parallel import DistributedDataParallel
+
+    net = DistributedDataParallel(net, process_group=group, gradient_as_bucket_view=True)
+    return net, backward_of(net)
+
+
+def fsdp(net, group):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = DeviceMesh.from_group(group, "cpu")
+    for part in (*net, net):
+        fully_shard(part, mesh=mesh)
+    return net, backward_of(net)
+
+
+def backward_of(net):
+    def run(states):
+        (loss := net(states).square().mean()).backward()
+        return loss.item()
+
+    return run
+
+
+def pipeline(net, group):
     import torch
-    import torch.distributed as dist
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-    def sample(name, times):
-        dist.barrier()
-        since = time.perf_counter()
-        for _ in range(times):
-            actions[name]()
-        dist.all_reduce(seconds := torch.tensor(time.perf_counter() - since), dist.ReduceOp.MAX)
-        return seconds.item() / times
+    index, count = group.rank(), group.size()
+    part = net[index * len(net) // count : (index + 1) * len(net) // count]
+    stage = PipelineStage(part, index, count, torch.device("cpu"), group=group)
+    schedule = Schedule1F1B(stage, NUM_MICROBATCHES, torch.nn.functional.mse_loss)
 
-    for name in actions:
-        sample(name, 2)
-    counts = {name: max(1, int(_SAMPLE_S / sample(name, 2))) for name in actions}
-    samples = {name: [] for name in actions}
-    for name in in_turns(list(actions), repeats):
-        samples[name].append(sample(name, counts[name]))
-    return {name: statistics.median(each) for name, each in samples.items()}
+    def run(states):
+        inputs, losses = [states] * stage.is_first, []
+        schedule.step(*inputs, target=torch.zeros_like(states), losses=losses)
+        return sum(loss.item() for loss in losses)
+
+    return part, run
 
 
-def all_reduces(groups, repeats):
-    import torch
-    import torch.distributed as dist
-
-    results, size = {}, dist.get_world_size()
-    for nbytes in SIZES:
-        x = torch.zeros(nbytes // 4)
-        calls = {name: (lambda x=x, g=g: dist.all_reduce(x, group=g)) for name, g in groups.items()}
-        results[nbytes] = time_in_turns(calls, repeats)
-        for call in calls.values():
-            x.fill_(dist.get_rank())
-            call()
-            if not (x == size * (size - 1) // 2).all():
-                raise SystemExit("a sum is wrong")
-    return results
-
-
-def training(model, groups, repeats):
+def training(model, parallelize, groups, repeats):
     import torch
     import torch.distributed as dist
 
     losses = {name: [] for name in groups}
+    shape = NUM_MICROBATCHES, NUM_TRAINED_TOKENS // NUM_MICROBATCHES, model.config.n_embd
 
     def stepper(name):
-        net = torch.nn.parallel.DistributedDataParallel(
-            copy.deepcopy(model), process_group=groups[name], gradient_as_bucket_view=True
-        )
-        optimizer, generator = torch.optim.SGD(net.parameters(), 1e-4), torch.Generator()
+        blocks = torch.nn.Sequential(*copy.deepcopy(model.transformer.h[:NUM_TRAINED_BLOCKS]))
+        net, backward = parallelize(blocks, groups[name])
+        optimizer, generator = torch.optim.SGD(net.parameters(), 1e-5), torch.Generator()
         generator.manual_seed(dist.get_rank())
 
         def step():
-            tokens = torch.randint(1000, (1, NUM_TRAINED_TOKENS), generator=generator)
             optimizer.zero_grad(set_to_none=False)
-            (loss := net(tokens, labels=tokens).loss).backward()
+            losses[name].append(backward(torch.randn(shape, generator=generator)))
             optimizer.step()
-            losses[name].append(loss.item())
 
         return step
 
@@ -151,16 +149,28 @@ def rank(repeats):
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     dist.init_process_group("hixl")
-    groups = {"hixl": None, "Gloo": dist.new_group(backend="gloo")}
+    groups = {"hixl": dist.group.WORLD, "Gloo": dist.new_group(backend="gloo")}
     model = AutoModelForCausalLM.from_pretrained(MODEL).eval()  # so that there is no dropout
-    results = all_reduces(groups, 3 * repeats)
-    results["decoding"] = decoding(model, groups, repeats)
-    results["training"] = training(model, groups, repeats)
+    results = {"A token of tensor-parallel decoding": decoding(model, groups, repeats)}
+    for name, parallelize in {"DDP": ddp, "FSDP2": fsdp, "a 1F1B pipeline": pipeline}.items():
+        results[f"A step of {name}"] = training(model, parallelize, groups, repeats)
     dist.destroy_process_group()
     return results
 
 
 def measure(repeats):
     """Seconds by number of ranks, case and backend. Pinning would slow Gloo's threads."""
-    env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    return {n: launcher.spawn(rank, n, args=[repeats], env=env, pin=False)[0] for n in (2, 4)}
+    return {
+        n: launcher.spawn(rank, n, args=[repeats], env=ENVIRONMENT, pin=False)[0] for n in (2, 4)
+    }
+
+
+def report(results, targets):
+    def cells(case, ranks):
+        ours, theirs = (results[ranks][case][name] for name in ("hixl", "Gloo"))
+        ratio = targets.at_least(f"{case}, {ranks} ranks", theirs / ours, 1)
+        return [f"{ours * 1e3:,.1f} / {theirs * 1e3:,.1f} ms", ratio]
+
+    heading = ["", *(x for n in results for x in (f"{n} ranks: hixl / Gloo", "Times as fast"))]
+    rows = [[case, *(x for ranks in results for x in cells(case, ranks))] for case in results[2]]
+    return table(heading, rows)

@@ -283,24 +283,6 @@ def accuracy(results, targets):
     return table(["", "", "Precision", "Recall", "Healthy runs with a false alarm"], rows)
 
 
-def pytorch(results, targets):
-    def cells(title, case, ranks):
-        ours, theirs = (results[ranks][case][name] for name in ("hixl", "Gloo"))
-        if isinstance(case, str):
-            return [f"{ours * 1e3:,.1f} / {theirs * 1e3:,.1f} ms", f"{theirs / ours:.2f}"]
-        target = 20 if case <= 64 * KiB else 3 if case == 16 * MiB else None
-        ratio = targets.at_least(f"{title}, {ranks} ranks", theirs / ours, target)
-        return [f"{ours * 1e6:,.1f} / {theirs * 1e6:,.0f} us", ratio]
-
-    titles = {"decoding": "A token of tensor-parallel decoding", "training": "A step of DDP"}
-    heading = ["", *(x for n in results for x in (f"{n} ranks: hixl / Gloo", "Times as fast"))]
-    rows = []
-    for case in results[2]:
-        title = titles.get(case) or f"all_reduce, {format_bytes(case)}"
-        rows.append([title, *(cell for ranks in results for cell in cells(title, case, ranks))])
-    return table(heading, rows)
-
-
 def cluster(forecasts):
     rows = [
         [
