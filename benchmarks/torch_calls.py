@@ -27,9 +27,12 @@ def time_in_turns(actions, repeats):
         dist.all_reduce(seconds := torch.tensor(time.perf_counter() - since), dist.ReduceOp.MAX)
         return seconds.item() / times
 
-    for name in actions:
-        sample(name, 2)
-    counts = {name: max(1, int(_SAMPLE_S / sample(name, 2))) for name in actions}
+    def count_for(name):
+        """The first two calls warm up. One that is slow even then needs no further estimate."""
+        is_slow = min(sample(name, 1), sample(name, 1)) > 5 * _SAMPLE_S
+        return 1 if is_slow else max(1, int(_SAMPLE_S / sample(name, 2)))
+
+    counts = {name: count_for(name) for name in actions}
     samples = {name: [] for name in actions}
     for name in in_turns(list(actions), repeats):
         samples[name].append(sample(name, counts[name]))
