@@ -1,6 +1,7 @@
 """Runs a worker's model on the chunks of one step, and chooses the next tokens."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -17,7 +18,7 @@ Chunks = dict[Task, int]  # how many tokens of each task to compute
 
 
 class Runner:
-    """`on_layer(task, layer)` is called when that layer has the KV of all of a prefill's tokens.
+    """After each layer it calls `on_layer`, with its index and the prefills that it completes.
 
     Attributes:
         weights_digest: Identifies the weights that have replaced the model's own, if any.
@@ -28,7 +29,7 @@ class Runner:
         model: Model,
         cache: PagedCache,
         notify: Callable[[rpc.Message], object],
-        on_layer: Callable[[Task, int], None],
+        on_layer: Callable[[list[Task], int], None],
     ) -> None:
         self._model, self._cache, self._notify, self._on_layer = model, cache, notify, on_layer
         self.weights_digest = ""
@@ -53,13 +54,8 @@ class Runner:
         """
         completed = [task for task, count in batch.items() if count == task.num_left]
         prefills = [task for task in completed if task.is_prefill]
-
-        def on_layer(layer: int) -> None:
-            for task in prefills:
-                self._on_layer(task, layer)
-
         steps = {task: _steps(task, count) for task, count in batch.items()}
-        logits = self._forward(steps, on_layer)
+        logits = self._forward(steps, partial(self._on_layer, prefills))
         tokens, scores = [], []
         for task in batch:
             if task.scores_prompt:

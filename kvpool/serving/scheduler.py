@@ -56,13 +56,15 @@ class Scheduler:
         for task in self.tasks.values():
             if task.is_decoding and self._grow(task):
                 chunks[task] = 1
-
-        # Hand-overs and the oldest prompt get blocks in order, so that none waits for ever.
         prompts = [task for task in self.tasks.values() if task.is_prompt]
-        for task in self.tasks.values():
-            if task.can_start and (task.is_handed_over or task in prompts[:1]):
-                self.is_full = not self._admit(task)
+        self.admit_in_order(*prompts[:1])
         return chunks | self._divide_budget(prompts)
+
+    def admit_in_order(self, oldest_prompt: Task | None = None) -> None:
+        """Give blocks to the hand-overs and that prompt, oldest first, so that none starves."""
+        for task in self.tasks.values():
+            if task.can_start and (task.is_handed_over or task is oldest_prompt):
+                self.is_full = not self._admit(task)
 
     def keep_prefix(self, task: Task) -> None:
         """Let later tasks reuse the blocks that this one has computed so far."""

@@ -42,10 +42,11 @@ class StepLoop:
     ) -> None:
         self._updates, self._notify, cache = updates, notify, courier.cache
         self._actions: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._arrivals: queue.SimpleQueue[Task] = queue.SimpleQueue()
         background = Background(cache, lambda: self.call_soon(lambda: None))
         self._prefixes = PrefixCache(cache, pool, background)
         hand_overs = self._hand_overs = HandOvers(courier, background, notify)
-        runner = self._runner = Runner(model, cache, notify, hand_overs.on_layer)
+        runner = self._runner = Runner(model, cache, notify, self._on_layer)
         self._scheduler = Scheduler(
             cache, self._prefixes, hand_overs, runner.version_for, notify, chunk_tokens
         )
@@ -104,11 +105,11 @@ class StepLoop:
         if message.pushes:
             self._hand_overs.prepare_push(message.job.id)
         self._scheduler.prepare(task)
-        self.call_soon(partial(self._add, task))
+        self._queue(task)
 
     def _on_expect(self, _: rpc.Connection, message: Expect) -> None:
         task = Task(message.job, num_pushed=len(message.job.tokens), awaits_decode=True)
-        self.call_soon(partial(self._add, task))
+        self._queue(task)
 
     def _on_decode(self, _: rpc.Connection, message: Decode) -> None:
         task = Task(message.job, claim=self._hand_overs.claim(message.ticket))
@@ -116,13 +117,27 @@ class StepLoop:
         is_pushed = message.kv_version is not None and not message.ticket
         if task.claim is None and not is_pushed:
             self._scheduler.prepare(task)
-        self.call_soon(partial(self._add, task))
+        self._queue(task)
 
-    def _add(self, task: Task) -> None:
-        known = self._tasks.setdefault(task.job.id, task)
-        if known is not task:  # it is from `Expect`
-            known.tokens, known.awaits_decode = task.tokens, False
-            known.kv_version = task.kv_version if known.blocks or known.num_pushed else None
+    def _queue(self, task: Task) -> None:
+        self._arrivals.put(task)
+        self.call_soon(self._add_arrivals)
+
+    def _add_arrivals(self) -> None:
+        for _ in range(self._arrivals.qsize()):
+            task = self._arrivals.get()
+            known = self._tasks.setdefault(task.job.id, task)
+            if known is not task:  # it is from `Expect`
+                known.tokens, known.awaits_decode = task.tokens, False
+                known.kv_version = task.kv_version if known.blocks or known.num_pushed else None
+
+    def _on_layer(self, prefills: list[Task], layer: int) -> None:
+        """A hand-over that starts during a step is usually complete for the next one."""
+        for task in prefills:
+            self._hand_overs.on_layer(task, layer)
+        if not self._arrivals.empty():
+            self._add_arrivals()
+            self._scheduler.admit_in_order()
 
     def _migrate(self, job_id: int) -> None:
         if task := self._tasks.get(job_id):

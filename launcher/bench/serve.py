@@ -108,10 +108,13 @@ def plot(servers: Mapping[str, Sequence[Row]], objectives: Objectives, path: Pat
             for percentile, line in (("p50", "-"), ("p99", "--")):
                 times_ms = [1000 * (row[key][percentile] or math.nan) for row in rows]
                 panel.semilogy(rates, times_ms, linestyle=line, **style)
-    goodput.set(title="Goodput", ylabel="Requests a second within both objectives", ylim=0)
+    goodput.set(title="Goodput", ylabel="Requests/s within both objectives", ylim=0)
     for panel, title, objective_s in zip(latencies, titles.values(), objectives, strict=True):
+        panel.yaxis.get_major_locator().set_params(subs=(1, 2, 5))
+        panel.yaxis.set_major_formatter("{x:g}")
+        panel.minorticks_off()
         panel.axhline(1000 * objective_s, color="grey", linestyle=":")
-        panel.set(title=title, ylabel="ms: median, p99 (dashed), objective")
+        panel.set(title=title, ylabel="ms; dashed: p99; dotted: objective")
     for panel in figure.axes:
         panel.set_xlabel("Requests sent a second")
         panel.grid(alpha=0.25)
