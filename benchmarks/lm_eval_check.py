@@ -55,11 +55,11 @@ def write_tasks(folder):
         Path(folder, f"{name}.yaml").write_text(json.dumps({"task": name, **common, **task}))
 
 
-def evaluate(folder, model, **arguments):
+def evaluate(folder, kind, **arguments):
     """Return the scores, and what the model replied to each request."""
     tasks = TaskManager(include_path=folder, include_defaults=False)
     options = {"batch_size": 4, "bootstrap_iters": 0, "device": "cpu"}
-    found = lm_eval.simple_evaluate(model, arguments, list(TASKS), task_manager=tasks, **options)
+    found = lm_eval.simple_evaluate(kind, arguments, list(TASKS), task_manager=tasks, **options)
     replies = {name: [each["resps"] for each in found["samples"][name]] for name in TASKS}
     metrics = {name: task["metric_list"][0]["metric"] for name, task in TASKS.items()}
     return {key: found["results"][name][f"{key},none"] for name, key in metrics.items()}, replies

@@ -64,7 +64,8 @@ class HuggingFaceModel:
         with _refusing(f"cannot serve {name!r} ({module.config.model_type})", _FAILS):
             _use_onednn(module)
             model = cls(module, name, _version_of(name, module))
-            if module.config._attn_implementation == "sdpa" and module.is_backend_compatible():  # noqa: SLF001
+            is_standard = module.get_correct_attn_implementation(None) == "sdpa"
+            if is_standard and module.is_backend_compatible():
                 with suppress(Exception):  # it may still work with padding
                     module.set_attn_implementation(PACKED_ATTENTION)
                     return model.check(packs=True)

@@ -1,7 +1,8 @@
 """Decides what each of a worker's steps computes, and which tasks get blocks.
 
 A step computes one token of each running answer, and up to `chunk_tokens` tokens of prompts. The
-prompts with the fewest tokens left come first, but the oldest gets a quarter of the budget.
+prompts with the fewest tokens left come first, but the oldest gets a quarter of the budget. A step
+that completes a prompt is not filled up with longer ones.
 
 A task gets blocks for the tokens that it has, and more as it grows. If none is free, the newest
 task is preempted: it loses its blocks, and later computes its KV again.
