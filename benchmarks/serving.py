@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -62,52 +62,54 @@ def report_sweep(servers, targets):
     return table(["Requests/s", "Server", *times, "Goodput", "Within both objectives"], rows)
 
 
-def scheduling(repeats):
-    """Median seconds to the first and second token. All cases run in turns on the same workers."""
-    random, samples = np.random.default_rng(0), {}
+def scheduling(router, repeats):
+    """Seconds to the first and second token of each sample, by case. All use the same workers."""
+    random, samples, ways = np.random.default_rng(0), {}, ["none", "pull", "push"]
 
     def prompt(length):
         return random.integers(100, 40_000, length).tolist()
 
     def run(case, tokens, **options):
-        answer = (
-            request := router.submit(tokens, 2, salt=case, stop_tokens=(), **options)
-        ).result()
+        time.sleep(0.05)  # for the previous prompt's copy to the pool
+        request = router.submit(tokens, 2, salt=case, stop_tokens=(), **options)
         samples.setdefault(case, []).append(request.times_s)
-        return answer
+        return tuple(request.result())
 
-    with Cluster(MODEL, prefill=1, decode=1) as cluster:
-        router = cluster.router
-        for _ in range(repeats + 1):
-            tokens = prompt(2 * DEFAULT_CHUNK_TOKENS)
-            expected = run("none", tokens, worker="prefill0")
-            for router.hand_over in ("push", "pull"):
-                if run(router.hand_over, tokens) != expected:
-                    raise SystemExit("a hand-over changed the answer")
-            run("short", prompt(16))
-            long = router.submit(prompt(4096), 1)
-            time.sleep(0.02)  # the worst case: its first chunk has just begun
-            run("short behind long", prompt(16))
-            long.cancel()
-            router.submit(prompt(1), 1, worker="prefill0").result()  # until that chunk has ended
-    return {case: np.median(times_s[1:], axis=0) for case, times_s in samples.items()}
+    def hand_over(way, tokens):
+        router.hand_over = "push" if way == "push" else "pull"
+        return run(way, tokens, worker="prefill0" if way == "none" else None)
+
+    for turn in range(3 * repeats):
+        tokens = prompt(DEFAULT_CHUNK_TOKENS)
+        if len({hand_over(way, tokens) for way in np.roll(ways, turn)}) > 1:
+            raise SystemExit("a hand-over changed the answer")
+    router.hand_over = "pull"
+    for _ in range(repeats):
+        run("short", prompt(16))
+        long = router.submit(prompt(4096), 1)
+        run("short behind long", prompt(16))  # nearly the worst case: a chunk has just begun
+        long.cancel()
+        router.submit(prompt(1), 1, worker="prefill0").result()  # until the last chunk has ended
+    return {case: np.array(times_s) for case, times_s in samples.items()}
 
 
-def report_scheduling(times_s, targets):
+def report_scheduling(samples, targets):
+    times_s = {case: np.median(each, axis=0) for case, each in samples.items()}
+
     def row(title, case, remark=""):
         return [title, *(f"{1e3 * each:,.0f} ms" for each in times_s[case]), remark]
 
     def added(case):
-        share = times_s[case][0] / times_s["none"][0] - 1
+        share = np.median(samples[case][:, 0] / samples["none"][:, 0]) - 1
         return targets.under(f"A {case} adds to the first token", share, 0.05, "{:+.1%}")
 
     wait_s = times_s["short behind long"][0] - times_s["short"][0]
-    chunks = targets.under("Chunks that a short prompt waits", 2 * wait_s / times_s["none"][0], 2)
+    chunks = targets.under("Chunks that a short prompt waits", wait_s / times_s["none"][0], 2)
     rows = [
-        row("512 tokens, with no hand-over", "none"),
+        row("One chunk of 256 tokens, with no hand-over", "none"),
         *(row(f"With a {case}", case, f"{added(case)} to the first") for case in ("pull", "push")),
         row("16 tokens", "short"),
-        row("Just behind 4,096 tokens", "short behind long", f"It waits {chunks} chunks"),
+        row("The same, just behind 4,096 tokens", "short behind long", f"It waits {chunks} chunks"),
     ]
     return table(["Prompt", "First token", "Second token", ""], rows)
 
@@ -119,8 +121,9 @@ def vllm_version():
     return subprocess.check_output([VLLM / "bin/python", "-c", code], text=True).strip()
 
 
-def throughput(repeats):
-    """Generated tokens a second, and the share of answers that equal vLLM's."""
+@contextmanager
+def servers():
+    """A router for `scheduling`, and the URLs of the HTTP servers. All have run a first request."""
     vllm = "--dtype float32 --max-model-len 1024 --kv-cache-memory-bytes 536870912 --enforce-eager"
     commands = {
         "hixl, colocated": [*HIXL, "serve", "--model", MODEL, "--prefill", "0", "--decode", "2"],
@@ -128,14 +131,21 @@ def throughput(repeats):
         "vLLM": [VLLM / "bin/python", "-P", "-c", VLLM_SERVE, "--model", MODEL, *vllm.split()],
     }
     with ExitStack() as stack:
-        servers = [_start(stack, command, 8000 + n) for n, command in enumerate(commands.values())]
-        urls = dict(zip(commands, (_wait_for(*each) for each in servers), strict=True))
-        rows = {name: [] for name in commands}
-        for seed in range(repeats):
-            for name, url in urls.items():
-                options = f"--url {url} --seed {seed} --json {BATCH}".split()
-                output = subprocess.check_output([*HIXL, "bench", "serve", *options])
-                rows[name] += json.loads(output)["rows"]
+        started = [_start(stack, command, 8000 + n) for n, command in enumerate(commands.values())]
+        urls = dict(zip(commands, (_wait_for(*each) for each in started), strict=True))
+        router = stack.enter_context(Cluster(MODEL, prefill=1, decode=1)).router
+        router.submit(range(2 * DEFAULT_CHUNK_TOKENS), 2).result()
+        for url in urls.values():
+            _bench(url, "--requests 2 --mix 128:2 --rate inf")
+        yield router, urls
+
+
+def throughput(urls, repeats):
+    """Generated tokens a second, and the share of answers that equal vLLM's."""
+    rows = {name: [] for name in urls}
+    for seed in range(repeats):
+        for name, url in urls.items():
+            rows[name] += _bench(url, f"--seed {seed} {BATCH}")
     checksums = {name: np.array([row["checksums"] for row in rows[name]]) for name in rows}
     return {
         name: (
@@ -152,6 +162,11 @@ def report_throughput(results):
         for name, (rate, same) in results.items()
     ]
     return table(["", "Generated tokens a second", "Against vLLM", "Answers equal to vLLM's"], rows)
+
+
+def _bench(url, options):
+    command = [*HIXL, "bench", "serve", "--url", url, "--json", *options.split()]
+    return json.loads(subprocess.check_output(command))["rows"]
 
 
 def _start(stack, command, port):

@@ -21,7 +21,7 @@ from launcher.bench.serve import HEADING, Objectives, format_row, plot
 HIXL = [sys.executable, "-m", "launcher"]
 # Four chats for each long prompt, as PROMPT:ANSWER:SHARE in tokens. The toy model is much faster.
 TOY = {"mix": ["64:24:4", "2000:8:1"], "rates": [10, 30], "objectives": [0.5, 0.01]}
-REAL = {"mix": ["48:40:4", "640:8:1"], "rates": [1, 2, 4], "objectives": [4, 0.2]}
+REAL = {"mix": ["48:40:4", "640:8:1"], "rates": [0.6, 1.2, 2.4], "objectives": [4, 0.25]}
 
 
 @contextmanager
@@ -65,36 +65,54 @@ def compare(rows):
     ]
 
 
-parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-parser.add_argument("--model", default="toy")
-parser.add_argument("--rates", type=float, nargs="+", help="requests a second")
-parser.add_argument("--requests", type=int, default=15, help="for each rate")
-parser.add_argument("--mix", nargs="+", help="as for hixl bench serve")
-parser.add_argument("--objectives", type=float, nargs=2, help="first token, between tokens; in s")
-parser.add_argument("--chunks", type=int, nargs="+", default=[256], help="of the colocated servers")
-parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--plot", type=Path, help="a PNG file; needs hixl[plots]")
-parser.add_argument("--json", type=Path, help="a file for the figures")
-parser.set_defaults(**TOY if parser.parse_known_args()[0].model == "toy" else REAL)
-options = parser.parse_args()
+def report(results, options):
+    for rows in zip(*results.values(), strict=True):
+        print(f"\nAt {rows[0]['rate']:.3g} requests a second:")
+        print(*(f"  {line}" for line in compare(dict(zip(results, rows, strict=True)))), sep="\n")
 
-servers = {"separated": (1, 1, 256)} | {f"colocated/{n}": (0, 2, n) for n in options.chunks}
-results = {}
-for name, layout in servers.items():
-    with serving(options.model, *layout) as url:
-        results[name] = measure(url, options)
-    print(f"{name}\n{HEADING}", *map(format_row, results[name]), sep="\n", flush=True)
+    # Batching changes the rounding, so a near tie between two tokens may rarely go the other way.
+    checksums = [[each for row in rows for each in row["checksums"]] for rows in results.values()]
+    num_same = sum(len(set(each)) == 1 for each in zip(*checksums, strict=True))
+    print(f"\n{num_same} of {len(checksums[0])} requests got the same answer from every server")
+    if options.json:
+        options.json.write_text(json.dumps(results))
+    if options.plot:
+        plot(results, Objectives(*options.objectives), options.plot)
+    if num_same < 0.9 * len(checksums[0]):
+        sys.exit("the servers gave different answers")
 
-for rows in zip(*results.values(), strict=True):
-    print(f"\nAt {rows[0]['rate']:.3g} requests a second:")
-    print(*(f"  {line}" for line in compare(dict(zip(results, rows, strict=True)))), sep="\n")
 
-# Batching changes the rounding, so a near tie between two tokens may rarely go the other way.
-checksums = [[each for row in rows for each in row["checksums"]] for rows in results.values()]
-num_same = sum(len(set(each)) == 1 for each in zip(*checksums, strict=True))
-print(f"\n{num_same} of {len(checksums[0])} requests got the same answer from every server")
-if options.json:
-    options.json.write_text(json.dumps(results))
-if options.plot:
-    plot(results, Objectives(*options.objectives), options.plot)
-sys.exit(num_same < 0.9 * len(checksums[0]))
+def parse_options():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--model", default="toy")
+    parser.add_argument("--rates", type=float, nargs="+", help="requests a second")
+    parser.add_argument("--requests", type=int, default=15, help="for each rate")
+    parser.add_argument("--mix", nargs="+", help="as for hixl bench serve")
+    parser.add_argument(
+        "--objectives", type=float, nargs=2, help="first token, between tokens; in s"
+    )
+    parser.add_argument(
+        "--chunks", type=int, nargs="+", default=[256], help="of the colocated servers"
+    )
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--plot", type=Path, help="a PNG file; needs hixl[plots]")
+    parser.add_argument("--json", type=Path, help="a file for the figures")
+    parser.set_defaults(**TOY if parser.parse_known_args()[0].model == "toy" else REAL)
+    return parser.parse_args()
+
+
+def main():
+    options = parse_options()
+    servers = {"separated": (1, 1, 256)} | {f"colocated/{n}": (0, 2, n) for n in options.chunks}
+    results = {}
+    for name, layout in servers.items():
+        with serving(options.model, *layout) as url:
+            results[name] = measure(url, options)
+        print(f"{name}\n{HEADING}", *map(format_row, results[name]), sep="\n", flush=True)
+    report(results, options)
+
+
+if __name__ == "__main__":
+    main()
