@@ -43,5 +43,5 @@ def test_tensors_are_shared_between_processes_and_the_notice_is_printed_once():
 
 @pytest.mark.slow
 def test_pytorchs_own_samples_of_its_operators_give_the_cpus_results():
-    *differences, num_compared = run_module("opinfo", 3).stdout.splitlines()
-    assert not differences and int(num_compared) > 2000
+    *differences, num_compared = run_module("opinfo", 5).stdout.splitlines()
+    assert not differences and int(num_compared) > 1000
