@@ -185,9 +185,9 @@ class Settings:
                 except UsageError as error:
                     raise UsageError(f"{source}: {error}") from None
         for setting in fields(cls):
-            text = environment.get(setting.metadata.get("borrowed", ""))
-            if text or (text == "" and setting.default is None):
-                values[setting.name] = text
+            value = environment.get(setting.metadata.get("borrowed", ""))
+            if value or (value == "" and setting.default is None):
+                values[setting.name] = value
         return cls(**values, sources=sources)
 
     @classmethod
