@@ -57,7 +57,7 @@ def test_the_flight_recorders_dumps_show_a_hang(tmp_path):
     assert diagnose(tmp_path).findings[0].rank == 1
     tool = [sys.executable, "-m", "torch.distributed.flight_recorder.fr_trace", tmp_path]
     done = subprocess.run(tool, capture_output=True, text=True, check=True)
-    assert "Missing ranks: {1}" in done.stdout + done.stderr
+    assert "missing ranks: {1}" in done.stdout + done.stderr
 
 
 PLAIN_TORCH = """
