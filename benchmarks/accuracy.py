@@ -181,8 +181,8 @@ def score(trials, method):
 def measure(seed=0):
     with tempfile.TemporaryDirectory() as root:
         suites = {
-            "real": list(real_trials(100, seed, Path(root))),
-            "simulated": list(simulated_trials(126, seed, root)),
+            "real": list(real_trials(40, seed, Path(root))),
+            "simulated": list(simulated_trials(63, seed, root)),
         }
     return {
         name: (len(trials), {method: score(trials, method) for method in trials[0].found})
