@@ -21,7 +21,7 @@ from launcher.bench.transfer import contents
 
 NUM_CLIENTS, LOOKUPS_PER_S = 32, 20  # of each client
 LOADS = "no load", "puts of 64 KiB", "puts of 64 B", "an invalidation"
-_LOAD_S, _INVALIDATED = 3.0, 400_000
+_LOAD_S, _INVALIDATED = 2.5, 400_000
 _BATCH_KEYS = {64 * KiB: 256, 64: 4096}  # Mooncake fails calls of more than 16 MiB
 _DISK_BYTES, _DISK_BATCH_BYTES, DISK_VALUE_SIZES = 512 * MiB, 128 * MiB, (256 * KiB, 4 * MiB)
 

@@ -238,7 +238,7 @@ class Disk:
             self._deferred.popleft()()
 
     def _pin(self, keys: Sequence[bytes]) -> list[Entry]:
-        self.index.pin(found := list(filter(None, map(self.index.entries.get, keys))))
+        self.index.pin(found := list(filter(None, self.index.entries.get_each(keys))))
         return found
 
     def _make_room(self, tenant: str, nbytes: int) -> bool:

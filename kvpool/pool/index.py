@@ -16,6 +16,7 @@ import msgspec
 
 from hixl.errors import UsageError
 from kvpool.pool.policy import POLICIES
+from kvpool.pool.table import Table
 
 
 class Limits(NamedTuple):
@@ -40,6 +41,7 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     version: bytes = b""
     tenant: str = ""
     pins: int = 0
+    is_indexed: bool = False
     kind: int = 0  # the policy sets `kind` and `epoch`
     epoch: int = 0
     older: Any = None  # both are entries while this is in a queue
@@ -60,7 +62,7 @@ class Index:
     def __init__(self, policy: str, limits: Mapping[str, Limits] | None = None) -> None:
         if policy not in POLICIES:
             raise UsageError(f"policy is {policy!r}, but must be one of {', '.join(POLICIES)}")
-        self.entries: dict[bytes, Entry] = {}
+        self.entries: Table[Entry] = Table()
         self.limits = limits or {}
         self.pinned_bytes = self.used_bytes = 0
         self.used_by: dict[str, int] = {}  # the bytes of each tenant that has any
@@ -97,12 +99,12 @@ class Index:
 
     def unpin(self, chain: Sequence[Entry]) -> list[Entry]:
         """Returns the entries that are now neither pinned nor in the index, and can be freed."""
-        unused, nbytes, find, queues = [], 0, self.entries.get, self._queues
+        unused, nbytes, queues = [], 0, self._queues
         for entry in reversed(chain):
             entry.pins -= 1
             if not entry.pins:
                 nbytes += entry.nbytes
-                if find(entry.key) is entry:
+                if entry.is_indexed:
                     entry.newer = end = queues[entry.tenant][entry.kind]
                     entry.older = end.older
                     end.older.newer = end.older = entry
@@ -121,7 +123,8 @@ class Index:
         """Add the entries whose keys are not in the index yet."""
         kind = None
         for entry in reversed(pinned):
-            if self.entries.setdefault(entry.key, entry) is entry:
+            if self.entries.add(entry.key, entry):
+                entry.is_indexed = True
                 entry.kind, entry.epoch = kind, _ = self._policy.on_added(entry.key, kind)
         self._policy.advance(len(pinned), len(self.entries))
 
@@ -163,6 +166,7 @@ class Index:
 
     def _drop(self, entry: Entry) -> None:
         del self.entries[entry.key]
+        entry.is_indexed = False
         entry.unlink()
 
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from itertools import compress
+from operator import not_
 from typing import Any
 
 import numpy as np
@@ -115,7 +116,7 @@ class Reads:
     def _count_lookup(self, caller: Caller, began: float, hits: list[bytes], asked: int) -> None:
         tiers, num_on_disk, num_remote = self._tiers, 0, 0
         if tiers.disk or self._federation:
-            slower = [key for key in hits if key not in tiers.store.index.entries]
+            slower = list(compress(hits, map(not_, tiers.in_memory(hits))))
             num_on_disk = sum(tiers.on_disk(slower))
             num_remote = len(slower) - num_on_disk if self._federation else 0
         self._counters.record(

@@ -140,7 +140,7 @@ class Store:
     def find(self, index: Index, keys: Iterable[bytes]) -> list[Entry | None]:
         """Return each key's entry in any tier's index, unless a removal hides it. Takes no lock."""
         removals = self.removals  # first, because a removal ends after its entries have gone
-        entries = list(map(index.entries.get, keys))
+        entries = index.entries.get_each(keys)
         if removals and (found := list(filter(None, entries))):
             for removal in (each for each in removals if each.matches_any(found)):
                 entries = [
@@ -208,7 +208,7 @@ class Store:
 
     def unpin(self, kind: PinKind, keys: Sequence[bytes]) -> None:
         with self._lock:
-            for entry in filter(None, map(self.index.entries.get, reversed(keys))):
+            for entry in filter(None, self.index.entries.get_each(reversed(keys))):
                 self._pins.drop(kind, entry)
 
     def has_pin(self, kind: PinKind, key: bytes) -> bool:
@@ -238,7 +238,7 @@ class Store:
 
     def removals_against(self, keys: Sequence[bytes], version: bytes) -> list[Removal]:
         """Return the running removals that would undo a put of the keys."""
-        stored = list(filter(None, map(self.index.entries.get, keys)))
+        stored = list(filter(None, self.index.entries.get_each(keys)))
         return [
             each
             for each in self.removals

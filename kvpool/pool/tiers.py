@@ -1,20 +1,25 @@
 """One host's storage tiers: shared memory, and optionally a disk."""
 
 import time
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from hixl.base.work import Promise, join
+from kvpool.keys import KEY_BYTES
 from kvpool.pool.disk import Disk
 from kvpool.pool.index import Index
 from kvpool.pool.memory import Memory, PrivateMemory
 from kvpool.pool.store import Hold, Removal, Store
 from kvpool.pool.tenants import Tenants
 
-_REMOVAL_BATCH, _SCAN_BATCH, _REMOVAL_PAUSE_S = 128, 1024, 5e-5
+_SCAN_BATCH, _REMOVAL_BATCH, _REMOVAL_PAUSE_S = 256, 128, 5e-5
 _REWRITES_PER_PUT = 64
 _MAX_READERS, _BYTES_PER_READER = 8, 1 << 20  # a disk is faster with several reads in flight
 
@@ -70,7 +75,7 @@ class Tiers:
 
     def keys(self) -> list[bytes]:
         """A key that is both in memory and on disk is listed twice."""
-        return [key for tier in self._tiers for key in list(tier.index.entries)]
+        return [key for tier in self._tiers for key in tier.index.entries]
 
     def keys_of(self, version: bytes) -> set[bytes]:
         removal = Removal(versions=frozenset([version]))
@@ -155,7 +160,7 @@ class Tiers:
     def _has(self, index: Index, keys: Sequence[bytes]) -> list[bool]:
         if self.store.removals:
             return list(map(bool, self.store.find(index, keys)))
-        return list(map(index.entries.__contains__, keys))
+        return index.entries.has_each(keys)
 
     def _read_from_disk(self, hold: Hold) -> None:
         disk = self.disk
@@ -190,7 +195,9 @@ class Tiers:
         ]
         self.disk.touch(hold.keys)
         if failed and len(self._unwritten) > 2 * len(self.store.index.entries):
-            self._unwritten = self._unwritten.intersection(self.store.index.entries)
+            self._unwritten = {
+                it for it in self._unwritten.copy() if it in self.store.index.entries
+            }
         self._unwritten.update(failed)
         return not failed
 
@@ -213,13 +220,18 @@ class Tiers:
 def _matching_keys(index: Index, removal: Removal) -> Iterator[list[bytes]]:
     """Yield small batches, and pause between them, so that other clients get the GIL and locks."""
     is_scan = bool(removal.versions) or removal.is_everything
-    candidates = list(index.entries if is_scan else removal.keys)
-    while keys := candidates[-_SCAN_BATCH:]:
-        del candidates[-_SCAN_BATCH:]  # freeing a million keys at once would take long too
-        if is_scan:
-            entries = filter(None, map(index.entries.get, keys))
-            keys = [entry.key for entry in entries if removal.matches(entry.key, entry.version)]
-        for start in range(0, max(len(keys), 1), _REMOVAL_BATCH):
-            yield keys[start : start + _REMOVAL_BATCH]
-            if candidates or start + _REMOVAL_BATCH < len(keys):
-                time.sleep(_REMOVAL_PAUSE_S)
+    candidates = iter(index.entries if is_scan else removal.keys)
+    joined, offsets = bytearray(), array("q")
+    while keys := list(islice(candidates, _SCAN_BATCH)):
+        for entry in filter(None, index.entries.get_each(keys)):
+            if removal.matches(entry.key, entry.version):
+                joined += entry.key
+                offsets.append(entry.offset)
+        if len(keys) == _SCAN_BATCH:
+            time.sleep(_REMOVAL_PAUSE_S)
+    # In the order of the memory, each freed range joins the one before, which is much faster.
+    matching = np.frombuffer(joined, f"V{KEY_BYTES}")[np.argsort(offsets)]
+    for start in range(0, len(matching), _REMOVAL_BATCH):
+        if start:
+            time.sleep(_REMOVAL_PAUSE_S)
+        yield matching[start : start + _REMOVAL_BATCH].tolist()
