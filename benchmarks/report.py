@@ -207,16 +207,11 @@ def stores(results, targets):
 
 
 def lookups(results, targets):
-    def cell(label, load, median_s, p99_s):
-        if label == "hixl":
-            targets.under(f"A lookup's p99 in ms, during {load}", 1e3 * p99_s, 2)
-        return f"{1e3 * median_s:.2f} / {1e3 * p99_s:.2f}"
-
     rows = [
-        [label, *(cell(label, load, *times) for load, times in zip(LOADS, its, strict=True))]
-        for label, its in results.items()
+        [load, f"{1e3 * median_s:.2f}", targets.under(f"A lookup's p99, {load}", 1e3 * p99_s, 2)]
+        for load, (median_s, p99_s) in zip(LOADS, results, strict=True)
     ]
-    return table(["A lookup's median / p99 in ms, during", *LOADS], rows)
+    return table(["A lookup during", "Median, ms", "p99, ms"], rows)
 
 
 def disk_reads(results, targets):

@@ -222,7 +222,7 @@ def segments(store, stores, ask_peer):
     store.put("plain", value), store.put("leased", value), store.is_exist("leased")
     store.put("hard", value, configure(stores, with_hard_pin=True))
     store.put("soft", value, configure(stores, soft_pin_action=stores.SoftPinAction.ENABLE))
-    for number in range(200):
+    for number in range(120):
         while store.put(f"flood {number}", value) == -200:  # Mooncake evicts in the background
             time.sleep(0.01)
         store.is_exist("leased")

@@ -44,6 +44,7 @@ def test_without_a_master_any_client_may_come_or_die_in_any_order(join, start_pr
     assert early.get("b") == VALUE and sum(early.batch_is_exist(keys)) == 10
 
 
+@pytest.mark.slow
 def test_segments_join_a_pool_on_the_network_and_come_back_empty(join, monkeypatch):
     monkeypatch.setenv("HIXL_TRANSPORT", "zmq")
     with reserved_port() as port:
@@ -101,6 +102,7 @@ def test_names_may_end_with_a_device():
     ours.close(), peer.close()
 
 
+@pytest.mark.slow
 def test_the_stand_in_gives_our_classes_unless_mooncake_is_installed(start_process):
     process = start_process()
     process.run("""

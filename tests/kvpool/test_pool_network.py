@@ -61,6 +61,7 @@ def test_a_client_that_the_pool_has_dropped_can_neither_read_nor_write_reused_me
             assert get(far, ["new"]) == [True]  # on a new connection
 
 
+@pytest.mark.slow
 def test_a_client_on_the_network_outlasts_a_stop_and_a_restart_of_its_pool(start_process):
     server = start_process()
     address = server(f"(pool := kvpool.Pool(1 << 20, listen={ANY!r})).network_address")

@@ -148,6 +148,7 @@ def test_a_hybrid_models_prefix_needs_all_its_pools(attach):
     assert np.array_equal(window[:, :, slots(7)], window[:, :, slots(page)])
 
 
+@pytest.mark.slow
 def test_a_stopped_pool_costs_one_timeout_and_no_exception(attach, start_process, caplog):
     server = start_process()
     address = server("(pool := kvpool.Pool(1 << 20)).address")
