@@ -4,7 +4,6 @@ import json
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 from support import (
@@ -42,10 +41,21 @@ def expected(folder, **settings):
     return [model.generate(torch.tensor([p]), **greedy)[0, len(p) :].tolist() for p in PROMPTS]
 
 
+def workers():
+    pids = {each.pid for each in psutil.Process().children(recursive=True)}
+    return [each for each in trace.devices() if each.pid in pids]
+
+
+def require_diagnosis():
+    command = ["hixl", "diagnose", "--json", "--job", workers()[0].job]
+    found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    named = [(each["kind"], each.get("rank")) for each in found["findings"]]
+    require(named == [("slow_rank", 1)], f"a slowed worker is named: {found['verdict']}")
+
+
 def require_traffic():
     """Two workers have moved the long prompt's activations, at least, through hixl."""
-    pids = {each.pid for each in psutil.Process().children(recursive=True)}
-    moved = [each.traffic_bytes for each in trace.devices() if each.pid in pids]
+    moved = [each.traffic_bytes for each in workers()]
     if len(moved) != 2 or min(moved) < len(PROMPT) * 128 * 2:
         require(False, f"the workers have moved {moved} bytes through hixl")
 
@@ -66,23 +76,20 @@ def run(folder, is_slowed=False, **options):
     if is_slowed:
         llm.apply_model(slow_down_rank_1)
         generate(llm, max_tokens=60)
+        require_diagnosis()
     return generated
 
 
 def check(what, folder, model, **options):
     wanted = in_process(expected, folder, **model)
     env = {} if options.get("enforce_eager", True) else {"TORCH_COMPILE_DISABLE": "0"}
-    with Process(HIXL_VLLM="1", HIXL_TRACE=f"{folder}/traces", **env) as process:
+    with Process(HIXL_VLLM="1", **env) as process:
         got = process(run, folder, **options)
     require(got == wanted, f"{what} gives the tokens of transformers")
 
 
 def tensor(folder):
     check("tensor parallelism", folder, {}, tensor_parallel_size=2, is_slowed=True)
-    command = ["hixl", "diagnose", "--json", Path(folder, "traces")]
-    found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    named = [(each["kind"], each.get("rank")) for each in found["findings"]]
-    require(named == [("slow_rank", 1)], f"a slowed worker is named: {found['verdict']}")
 
 
 def compiled(folder):

@@ -1,11 +1,13 @@
 """Measures vLLM with hixl and without, and rewrites the tables in the manual."""
 
+import ctypes
 import os
 import random
 import re
 import sys
 import time
 from collections import defaultdict
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
@@ -21,6 +23,7 @@ from benchmarks.turns import in_turns
 TP_MODEL = "openai-community/gpt2"  # SmolLM2 has 9 heads, which two ranks cannot share
 OPTIONS = {**SMALL, "kv_cache_memory_bytes": 512 << 20, "skip_tokenizer_init": True}
 BATCHES, ROWS, NUM_TOKENS, NUM_ROUNDS = (1, 16), (1, 16, 512), 32, 7
+NUM_CALLS = 100
 NUM_CHATS, NUM_TURNS, TURN_LENGTH = 5, 4, 200
 
 llm = None  # each `Process` has its own
@@ -31,6 +34,10 @@ def start(model, **options):
 
     global llm
     llm = LLM(model, **OPTIONS | options)
+
+
+def stop():
+    llm.llm_engine.engine_core.shutdown()
 
 
 def run(prompts, num_tokens):
@@ -62,28 +69,28 @@ def publish(page, name, rows, targets):
 
 
 def time_all_reduces(way):
-    """Choose the way in each worker, and time vLLM's own call for each number of rows."""
+    return llm.apply_model(partial(time_in_worker, way))[0]
 
-    def in_worker(_):
-        import torch
-        from vllm.distributed import get_tp_group
 
-        group, times = get_tp_group(), []
+def time_in_worker(way, _):
+    """Switch to `way`, and time vLLM's own call for each number of rows, in microseconds."""
+    import torch
+    from vllm.distributed import get_tp_group
+
+    group, times = get_tp_group(), []
+    if way != "hixl":
         own = vars(group.device_communicator)
-        if way != "hixl":
-            shared_memory = own.setdefault("shared_memory", own["dist_module"])
-            assert shared_memory is not torch.distributed, "vLLM's shared memory needs AVX-512"
-            own["dist_module"] = torch.distributed if way == "Gloo" else shared_memory
-        for num_rows in ROWS:
-            rows = group.all_reduce(torch.ones(num_rows, 768, dtype=torch.bfloat16))
-            assert (rows == 2).all()
-            rows, since = rows.zero_(), time.perf_counter()
-            for _ in range(100):
-                group.all_reduce(rows)
-            times.append((time.perf_counter() - since) * 1e4)
-        return times
-
-    return llm.apply_model(in_worker)[0]
+        shared_memory = own.setdefault("shared_memory", own["dist_module"])
+        assert shared_memory is not torch.distributed, "vLLM's shared memory needs AVX-512"
+        own["dist_module"] = torch.distributed if way == "Gloo" else shared_memory
+    for num_rows in ROWS:
+        rows = group.all_reduce(torch.ones(num_rows, 768, dtype=torch.bfloat16))
+        assert (rows == 2).all()
+        rows, since = rows.zero_(), time.perf_counter()
+        for _ in range(NUM_CALLS):
+            group.all_reduce(rows)
+        times.append((time.perf_counter() - since) / NUM_CALLS * 1e6)
+    return times
 
 
 def tensor_parallel(_):
@@ -103,6 +110,7 @@ def tensor_parallel(_):
                 _, seconds, found = ways[way](run, prompts, NUM_TOKENS)
                 rates[way, batch].append(batch * NUM_TOKENS / seconds)
                 answers.add(repr(found))
+        ours(stop), theirs(stop)
     require(len(answers) == len(BATCHES), "all three give the same tokens")
     rows, targets = [["", *ways]], Targets()
     for batch in BATCHES:
@@ -113,6 +121,12 @@ def tensor_parallel(_):
         cells = (f"{microseconds(median(times[way, n]))} us" for way in ways)
         rows.append([f"all_reduce of {n} x 768", *cells])
     publish("vllm.md", "tensor_parallel", rows, targets)
+
+
+def keep_freed_memory():
+    """By default glibc adapts this to earlier allocations, and those differ between the engines."""
+    m_trim_threshold, m_mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+    assert mallopt(m_trim_threshold, 1 << 30) and mallopt(m_mmap_threshold, 32 << 20)
 
 
 def empty_own_cache():
@@ -127,7 +141,7 @@ def first_token(_):
         plain(start, MODEL, **options), ours(start, MODEL, kv_transfer_config=config, **options)
         engines = [plain, ours]
         for each in engines:
-            each(run, [[1] * 300], 2)
+            each(keep_freed_memory), each(run, [[1] * 300], 2)
 
         def measure(kind, prompt):
             found = {}

@@ -56,13 +56,14 @@ class InstanceKeys:
         """Return the names of the request's weights. If there is none, it shares no KV."""
         # No identity covers an adapter's weights, so only the user's version can tell them apart.
         has_version = self.version and (self._options.weight_version_file or not self.num_resets)
-        return [] if request.lora_request and not has_version else self._roots
+        is_unknown = self._is_asking() or (request.lora_request and not has_version)
+        return [] if is_unknown else self._roots
 
     def must_wait(self, is_cache_empty: bool) -> bool:
         """Call before a lookup. If it returns True, try again in a later step."""
         if is_cache_empty and self._query is _Query.NEEDED:
             self._query = _Query.QUEUED
-        return self._query in (_Query.QUEUED, _Query.SENT)
+        return self._is_asking()
 
     def take_query(self) -> bool:
         """Return whether this step must ask the workers for their identities."""
@@ -102,6 +103,9 @@ class InstanceKeys:
     def reset(self) -> None:
         self.num_resets += 1
         self._query, self.workers, self._roots = _Query.NEEDED, [], []
+
+    def _is_asking(self) -> bool:
+        return self._query in (_Query.QUEUED, _Query.SENT)
 
     def _name_weights(self) -> list[bytes]:
         """Name them by their checkpoint, which is the same at every tensor-parallel size.

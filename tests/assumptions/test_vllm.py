@@ -5,13 +5,16 @@
 
 import importlib
 import sys
+from contextlib import closing
 from types import SimpleNamespace as Settings
 from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 
 import hixl
 import kvpool
+from tests.kvpool.kv import SPEC, dense_kv, load, store
 from tests.support import OtherProcess, eventually
 
 VLLM_MODULES = (
@@ -52,6 +55,7 @@ def answers(*weights, checkpoint=""):
 def admit(keys, *weights, request=REQUEST, **more):
     """Let a request enter an empty cache, as vLLM's scheduler does. Return its root, if any."""
     assert keys.must_wait(is_cache_empty=True) and keys.take_query() and not keys.take_query()
+    assert keys.roots_for(request) == []  # vLLM admits some requests without waiting
     keys.on_identities(keys.num_resets, answers(*weights, **more))
     assert not keys.must_wait(is_cache_empty=True)
     keys.on_allocation()
@@ -101,6 +105,30 @@ def test_a_stopped_pool_is_passed_over_until_it_replies(package):
         finally:
             other.resume()
         eventually(lambda: look_up().wait() == [False])
+
+
+def test_an_offer_holds_its_blocks_until_it_is_pulled_declined_or_expired(package):
+    caches = [kvpool.PagedCache.adopt(SPEC, np.zeros((3, 2, 4, 16, 4, 8), "f4")) for _ in range(2)]
+    store(caches[0], [3, 1], whole := dense_kv(SPEC, 32))
+    options, pull = package.options.Options(lease_s=2), [package.plan.Pull([0, 2], 1)]
+    prefill, decode = (package.exchange.Exchange({0: each}, options, 0, 1) for each in caches)
+
+    def claim(name):
+        decode.claim(name, package.plan.Offer(name, 32, [], [[prefill.descriptor]]))
+
+    with closing(prefill), closing(decode):
+        for name in "pulled", "declined", "unclaimed":
+            prefill.offer(name, [[3, 1]])
+        claim("pulled"), claim("declined")
+        eventually(lambda: prefill.take_released() == ["unclaimed"])
+        assert decode.pull("pulled", pull).wait() == {0, 2}
+        eventually(lambda: prefill.take_released() == ["pulled"])
+        decode.decline("declined")
+        eventually(lambda: prefill.take_released() == ["declined"])
+        claim("unclaimed")
+        assert decode.pull("unclaimed", pull).wait() == set()
+    whole[:, :, :16] = 0  # the first block was present, and is not pulled
+    assert np.array_equal(load(caches[1], [0, 2], 32), whole)
 
 
 def test_nothing_is_shared_from_an_update_until_the_cache_is_empty(package, caplog):
