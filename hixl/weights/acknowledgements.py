@@ -38,7 +38,7 @@ class Readers:
             self._may_have_kv[new.version] = new.stamp
 
     def list(self) -> dict[str, InUse]:
-        return self._link.publisher().call(ListReaders(), Settings.from_environment().timeout_s)
+        return self._link.call(ListReaders(), Settings.from_environment().timeout_s)
 
     def wait(self, readers: Collection[str] | int, version: int, timeout_s: float | None) -> None:
         is_names = isinstance(readers, Collection) and all(isinstance(x, str) for x in readers)

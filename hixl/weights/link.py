@@ -1,11 +1,14 @@
 """A process's connections for one set of weights: to its publisher, and to and from other hosts."""
 
+import socket
+import time
 import weakref
 from contextlib import suppress
 
 from hixl import rpc
 from hixl.base.settings import Settings
-from hixl.errors import UsageError
+from hixl.errors import PeerLostError, UsageError
+from hixl.rpc.messages import Reply
 from hixl.transport.addresses import Address, own_ip
 from hixl.weights import holders
 from hixl.weights.messages import SERVICE
@@ -44,6 +47,16 @@ class Link:
     def host(self, address: str) -> rpc.Connection:
         return self._endpoint.connect(address, "the host of the weights")
 
+    def call(self, request: rpc.Request[Reply], timeout_s: float, host: str = "") -> Reply:
+        """Ask the publisher, or the host at an address."""
+        connection = self.host(host) if host else self.publisher()
+        try:
+            return connection.call(request, timeout_s)
+        except UsageError:  # a peer that ends during the handshake looks like another secret
+            if (address := host or self.source) and _has_ended(Address.resolve(address)):
+                raise PeerLostError(f"{connection.name} has closed or died") from None
+            raise
+
     def listen(self) -> str:
         """Return the address at which this process serves other hosts, or "" if it cannot."""
         if self._address is None:
@@ -56,7 +69,18 @@ class Link:
 
 
 _PUBLISHER = "the publisher"
+_CLOSING_S = 0.2  # a process that ends may close its connections before its listener
+_PROBE_S = 1.0
 _links: weakref.WeakValueDictionary[tuple[str, str], Link] = weakref.WeakValueDictionary()
+
+
+def _has_ended(address: Address) -> bool:
+    time.sleep(_CLOSING_S)
+    try:
+        socket.create_connection(address, _PROBE_S).close()
+    except OSError:
+        return True
+    return False
 
 
 def link_to(name: str, source: str) -> Link:

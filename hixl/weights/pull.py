@@ -15,7 +15,7 @@ from hixl import rpc
 from hixl.base.clock import running_s
 from hixl.base.units import format_bytes
 from hixl.base.work import Work
-from hixl.errors import HixlError, PeerLostError, StaleHandleError, WaitTimeoutError
+from hixl.errors import HixlError, PeerLostError, StaleHandleError, UsageError, WaitTimeoutError
 from hixl.weights import chunks, holders
 from hixl.weights.chunks import ChecksumError, Encoded
 from hixl.weights.link import Link
@@ -27,7 +27,7 @@ from hixl.weights.slices import consecutive
 
 OnProgress: TypeAlias = Callable[[int, int], object]  # gets the bytes done and the total bytes
 
-UNAVAILABLE = PeerLostError, StaleHandleError, WaitTimeoutError
+UNAVAILABLE = PeerLostError, StaleHandleError, UsageError, WaitTimeoutError
 _REPLY_S = 5.0  # the timeout for another reader, and the shortest for the publisher
 _CLAIM_S = 2.0  # how long another process of this host may make no progress with its chunks
 _MAX_IN_FLIGHT = 4
@@ -110,25 +110,25 @@ class _Pull:
         return consecutive(missing)
 
     def _fetch(self, owner: str, run: range) -> None:
-        self._connections.add(publisher := self._link.publisher())
         locate = Locate(self._stamp, self._base_of(run), run.start, run.stop, self._link.listen())
-        located = publisher.request(locate, self._timeout_s)
+        relays = self._link.call(locate, self._timeout_s)
+        self._connections.add(self._link.publisher())
         self._copy.reserve(run)
         start = run.start
-        for relay, same in groupby(located.wait()):
+        for relay, same in groupby(relays):
             stop = start + len(list(same))
             for part in _cut(range(start, stop), MAX_CHUNKS):
                 self._receive(_MAX_IN_FLIGHT - 1)
                 usable = "" if relay in self._failed_relays else relay
-                self._in_flight.append(self._ask(part, owner, usable, self._base_of(part)))
+                self._in_flight.append(self._ask(part, owner, usable))
             start = stop
 
     def _base_of(self, run: range) -> int:
         return self._base.manifest.stamp if self._base and self._base.has(run) else 0
 
-    def _ask(self, run: range, owner: str, relay: str, base_stamp: int) -> _Request:
+    def _ask(self, run: range, owner: str, relay: str) -> _Request:
         self._connections.add(host := self._link.host(relay or owner))
-        request = GetChunks(self._stamp, base_stamp, run.start, run.stop)
+        request = GetChunks(self._stamp, self._base_of(run), run.start, run.stop)
         reply = host.request(request, _REPLY_S if relay else self._timeout_s)
         return _Request(run, owner, relay, reply)
 
@@ -141,11 +141,13 @@ class _Pull:
                 continue
             except ChecksumError:
                 base_stamp = 0
-            except HixlError:
-                if not relay:
+            except HixlError as error:
+                if not relay and not isinstance(error, UsageError):  # see `Link.call`
                     raise
                 self._failed_relays.add(relay)
-            self._store(run, self._ask(run, owner, "", base_stamp).reply.wait())
+            self._connections.add(self._link.host(owner))
+            request = GetChunks(self._stamp, base_stamp, run.start, run.stop)
+            self._store(run, self._link.call(request, self._timeout_s, owner))
 
     def _store(self, run: range, reply: list[Encoded]) -> None:
         if len(reply) != len(run):

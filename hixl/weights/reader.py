@@ -166,7 +166,7 @@ class Weights(Mapping[str, Array], Closable):
         request = Acknowledge(self.name, as_name(reader), in_use)
         link = self._contents().hold.link()
         try:
-            link.publisher().call(request, timeout_or_default(timeout_s))
+            link.call(request, timeout_or_default(timeout_s))
         except (PeerLostError, StaleHandleError, WaitTimeoutError):
             return False
         return True

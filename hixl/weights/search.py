@@ -70,9 +70,8 @@ class _Search:
                 self.obstacle = "the processes that hold the newest version do not reply"
                 return None
             return None if fd is None else self._hold(Copy(fd), timeout_s)
-        publisher = self._link.publisher()
         try:
-            heading = publisher.call(GetLatest(self._name, self._known_stamp), timeout_s)
+            heading = self._link.call(GetLatest(self._name, self._known_stamp), timeout_s)
         except StaleHandleError as error:
             raise StaleHandleError(f"{self._link.source} {error}") from None
         if not heading:
@@ -81,7 +80,7 @@ class _Search:
         manifest = Manifest.from_heading(heading)
         hold = self._copy_here(manifest, heading, timeout_s)
         if hold and (hold.needed or not self._options.is_lazy):
-            publisher.notify(EndPull(manifest.stamp))
+            self._link.publisher().notify(EndPull(manifest.stamp))
         return hold
 
     def explain(self) -> str:

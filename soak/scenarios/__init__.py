@@ -13,6 +13,7 @@ SCENARIOS = {
     "transfers-zmq": transfers.roles("zmq"),
     "weights-local": weights.roles(is_remote=False),
     "weights-remote": weights.roles(is_remote=True),
+    "weights-sharded": weights.sharded_roles(),
     "pull-mapped": handover.roles(handover.lender, handover.puller, "auto"),
     "pull-zmq": handover.roles(handover.lender, handover.puller, "zmq"),
     "push-mapped": handover.roles(handover.receiver, handover.pusher, "auto"),
