@@ -16,7 +16,7 @@ from hixl.base.settings import Settings, parse_seconds
 from hixl.errors import PeerLostError, UsageError
 from kvpool.errors import PoolFullError
 from kvpool.keys import as_keys, as_version
-from kvpool.mooncake.codes import BAD_PARAMETERS, LEASED, NO_SPACE, NOT_FOUND, OK
+from kvpool.mooncake.codes import BAD_PARAMETERS, NO_SPACE, NOT_FOUND, OK
 from kvpool.mooncake.config import ReplicateConfig, pin_of
 from kvpool.mooncake.segments import join_store
 from kvpool.pool import getting, messages, putting
@@ -78,7 +78,7 @@ class Backend:
         config = _checked(keys, values, config)
         room_bytes = max((room for _, _, room in self._places(self.segments(), config)), default=0)
         is_too_large = values.sizes > room_bytes
-        self.remove(list(compress(keys, (values.sizes > 0) & ~is_too_large)), force=True)
+        self.remove(list(compress(keys, (values.sizes > 0) & ~is_too_large)))
         return np.where(is_too_large, NO_SPACE, self.put(keys, values, config))
 
     def read(self, keys: Sequence[str], use: Callable[[Pinned], object]) -> Array:
@@ -120,16 +120,14 @@ class Backend:
                 for position, nbytes in zip(hits.positions, hits.sizes, strict=True):
                     yield keys[position], segment.hostname, int(nbytes)
 
-    def remove(self, keys: Sequence[str], force: bool) -> Array:
-        names, segments = self._names(keys), self.segments()
-        is_leased = self._find([] if force else segments, names, messages.HasReadPin)
-        codes, chosen = np.where(is_leased, LEASED, NOT_FOUND), np.flatnonzero(~is_leased)
-        for were_held in self._on_all(lambda it: it.remove([names[at] for at in chosen.tolist()])):
-            codes[chosen[np.array(were_held, bool)]] = OK
+    def remove(self, keys: Sequence[str]) -> Array:
+        names, codes = self._names(keys), np.full(len(keys), NOT_FOUND)
+        for were_held in self._on_all(lambda it: it.remove(names)):
+            codes[np.array(were_held, bool)] = OK
         return codes
 
-    def remove_all(self, force: bool) -> int:
-        request = messages.Invalidate(as_version(self._label), not force)
+    def remove_all(self) -> int:
+        request = messages.Invalidate(as_version(self._label))
         return sum(self._on_all(lambda session: session.connect().call(request)))
 
     def _names(self, keys: Sequence[str]) -> list[bytes]:

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 from hixl.errors import HixlError
 
 OK, FAILED = 0, -1
-NO_SPACE, BAD_PARAMETERS, NOT_FOUND, LEASED, RPC_FAILED = -200, -600, -704, -706, -900
+NO_SPACE, BAD_PARAMETERS, NOT_FOUND, RPC_FAILED = -200, -600, -704, -900
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

@@ -23,12 +23,12 @@ from kvpool.mooncake.puts import StorePuts
 class MooncakeDistributedStore(StorePuts, StoreGets):
     """A key-value store with Mooncake's interface. Call `setup` first. Thread-safe.
 
-    A get or an `is_exist` leases the values that it finds for 10 seconds. They are then neither
-    evicted, nor removed without `force`.
+    A get or an `is_exist` leases the values that it finds for 10 seconds. They are then not
+    evicted, but can still be removed.
 
     A method that fails returns a negative code, and logs any error to the `hixl` logger. The codes
-    are -200 (no space), -600 (bad arguments, or no `setup`), -704 (key not found), -706 (leased)
-    and -900 (a pool did not reply).
+    are -200 (no space), -600 (bad arguments, or no `setup`), -704 (key not found) and -900 (a
+    pool did not reply).
     """
 
     @on_error_return(FAILED)
@@ -209,7 +209,7 @@ class MooncakeDistributedStore(StorePuts, StoreGets):
 
         Args:
             key: The key.
-            force: Whether to remove it even if it is leased.
+            force: Has no effect: a leased value is removed too.
 
         Returns:
             0, or a negative code.
@@ -221,21 +221,21 @@ class MooncakeDistributedStore(StorePuts, StoreGets):
 
         Args:
             keys: The keys.
-            force: Whether to remove leased values too.
+            force: Has no effect.
 
         Returns:
             For each key, 0 or a negative code.
         """
-        return self._for_each(keys, lambda it: it.remove(keys, force))
+        return self._for_each(keys, lambda it: it.remove(keys))
 
     @on_error_return(FAILED)
     def remove_all(self, force: bool = False) -> int:
         """Remove all values of this store's tenant.
 
         Args:
-            force: Whether to remove leased values too.
+            force: Has no effect.
 
         Returns:
             How many copies were removed, or -1 on failure.
         """
-        return self._backend.remove_all(force)
+        return self._backend.remove_all()

@@ -134,10 +134,6 @@ class SetPins(rpc.Request[list[bool]]):
     is_pinned: bool
 
 
-class HasReadPin(rpc.Request[list[bool]]):
-    keys: bytes
-
-
 class Release(rpc.Message):
     hold: int
 
@@ -148,7 +144,6 @@ class Remove(rpc.Request[list[bool]]):
 
 class Invalidate(rpc.Request[int]):
     version: bytes
-    spares_read_pins: bool = False
 
 
 class GetStats(rpc.Request[dict[str, Any]]):

@@ -60,7 +60,6 @@ class Service:
             messages.Commit: writes.commit,
             messages.Release: lambda caller, it: self._holds.release(caller.connection, it.hold),
             messages.SetPins: writes.set_pins,
-            messages.HasReadPin: writes.has_read_pin,
             messages.Remove: writes.remove,
             messages.Invalidate: writes.invalidate,
             messages.GetStats: lambda caller, _: self.stats(caller.visible_tenant),

@@ -13,7 +13,7 @@ from kvpool.pool.counters import Counters, slowest_tier
 from kvpool.pool.events import Events
 from kvpool.pool.federation import Federation
 from kvpool.pool.holds import Holds
-from kvpool.pool.messages import ABSENT, MAX_KEYS, PRESENT, LoggedRemoval, pack, unpack
+from kvpool.pool.messages import ABSENT, PRESENT, LoggedRemoval, pack, unpack
 from kvpool.pool.pins import PinKind
 from kvpool.pool.removal_log import combined
 from kvpool.pool.replication import Replication, check_replicas
@@ -107,9 +107,6 @@ class Writes:
         self._store.unpin(PinKind.HARD, keys)
         return were_pinned
 
-    def has_read_pin(self, caller: Caller, request: messages.HasReadPin) -> list[bool]:
-        return [self._store.has_pin(PinKind.READ, key) for key in caller.keys(request.keys)]
-
     def remove(self, caller: Caller, request: messages.Remove) -> rpc.Blocking:
         keys = caller.keys(request.keys)
 
@@ -121,16 +118,7 @@ class Writes:
 
     def invalidate(self, caller: Caller, request: messages.Invalidate) -> rpc.Blocking:
         version = caller.version(request.version)
-
-        def invalidate() -> int:
-            read = self._store.with_pin(PinKind.READ) if request.spares_read_pins else []
-            if not (spared := {entry.key for entry in read if entry.version == version}):
-                return self._remove_everywhere(b"", version).num_values
-            keys = list(self._tiers.keys_of(version) - spared)
-            parts = (keys[start : start + MAX_KEYS] for start in range(0, len(keys), MAX_KEYS))
-            return sum(self._remove_everywhere(b"".join(it), b"").num_values for it in parts)
-
-        return rpc.Blocking(invalidate)
+        return rpc.Blocking(lambda: self._remove_everywhere(b"", version).num_values)
 
     def _check_holders(self, caller: Caller, number: int, nbytes: int) -> None:
         """Nothing has fitted. If that is because of others' holds, the client may try again."""

@@ -206,8 +206,6 @@ def leases(store):
     keys = ["got", "seen", "sized", "unread", "spare"]
     store.put_batch(keys, [b"x"] * 5)
     store.get("got"), store.is_exist("seen"), store.get_size("sized")
-    yield "leased", store.remove("got"), store.batch_remove([*keys[:4], "absent"])
-    yield "remove the rest", store.remove_all(), store.batch_is_exist(keys)
     yield "forced", store.batch_remove(keys[:2], force=True), store.remove_all(force=True)
 
 

@@ -69,6 +69,15 @@ def test_a_pool_on_this_host_takes_the_place_of_its_clients_segments(join):
     assert MooncakeDistributedStore().setup("", master_server_addr="/absent/pool.sock") == -1
 
 
+def test_a_leased_value_is_removed_without_force(join):
+    store = join(secrets.token_hex(8), 4 * len(VALUE))
+    assert (
+        store.put_batch(["a", "b"], [VALUE] * 2) == 0 and store.get("a") == store.get("b") == VALUE
+    )
+    assert (store.remove("a"), store.remove_all()) == (0, 1)
+    assert store.batch_is_exist(["a", "b"]) == [0, 0]
+
+
 def test_leases_and_soft_pins_end_and_a_hard_pin_does_not(join, monkeypatch):
     store, keys = join(secrets.token_hex(8), 4 * len(VALUE)), ["hard", "soft", "brief", "read"]
     store.put("hard", VALUE, ReplicateConfig(with_hard_pin=True))
@@ -81,7 +90,7 @@ def test_leases_and_soft_pins_end_and_a_hard_pin_does_not(join, monkeypatch):
         store.put_batch([secrets.token_hex(4) for _ in range(2)], [VALUE] * 2)
         return store.batch_probe_key(keys[2:])
 
-    eventually(lambda: store.remove("read") == 0 and flood() == [0, 0])
+    eventually(lambda: flood() == [0, 0])
     assert store.batch_probe_key(keys[:2]) == [1, 1]
     assert store.put_batch(list("xyz"), [VALUE] * 3) == 0  # the soft pin gives way, as the last
     assert store.batch_probe_key(keys[:2]) == [1, 0]
