@@ -20,7 +20,7 @@ from launcher.bench.serve import HEADING, Objectives, format_row, plot
 
 HIXL = [sys.executable, "-m", "launcher"]
 # Four chats for each long prompt, as PROMPT:ANSWER:SHARE in tokens. The toy model is much faster.
-TOY = {"mix": ["64:24:4", "2000:8:1"], "rates": [10, 30], "objectives": [0.5, 0.01]}
+TOY = {"mix": ["64:24:4", "2000:8:1"], "rates": [10, 30], "objectives": [2, 0.05]}
 REAL = {"mix": ["48:40:4", "640:8:1"], "rates": [0.6, 1.2, 2.4], "objectives": [4, 0.25]}
 
 
