@@ -27,7 +27,7 @@ from hixl.weights.slices import consecutive
 
 OnProgress: TypeAlias = Callable[[int, int], object]  # gets the bytes done and the total bytes
 
-UNAVAILABLE = PeerLostError, StaleHandleError, UsageError, WaitTimeoutError
+UNAVAILABLE = PeerLostError, StaleHandleError, WaitTimeoutError
 _REPLY_S = 5.0  # the timeout for another reader, and the shortest for the publisher
 _CLAIM_S = 2.0  # how long another process of this host may make no progress with its chunks
 _MAX_IN_FLIGHT = 4
