@@ -257,6 +257,13 @@ class Steps:
         """Whether the calling thread is the one that is making a blocking call."""
     def is_in_callback(self) -> bool:
         """Whether the calling thread is running a callback of `call_in_order`."""
+    # For these two, see `collectives/steps.hpp`.
+    def is_out_of_order(self) -> bool: ...
+    def place(self) -> int: ...
+    def count_queued(self) -> None:
+        """Count a non-blocking collective, so that `place` grows."""
+    def note_attached_at(self, place: int, /) -> None:
+        """Record that this thread runs a function that was attached to a future at `place`."""
     def __enter__(self) -> None: ...
     def __exit__(self, *exception: object) -> None: ...
 
@@ -348,6 +355,9 @@ def send(core: Core, array: Any, peer: int, tag: int, issue: _Issue, /) -> Any: 
 def recv(core: Core, array: Any, peer: int, tag: int, issue: _Issue, /) -> Any: ...
 def recv_any(core: Core, array: Any, tag: int, issue: _Issue, /) -> Any: ...
 def batch(core: Core, entries: Any, send_type: type, recv_type: type, issue: _Issue, /) -> Any: ...
+def call_or_sleep_at_exit(function: Callable[[Any], Any], argument: Any, /) -> Any:
+    """Call `function`. If Python ends this thread at exit, sleep forever. See `base/gil.hpp`."""
+
 def call_in_order(core: Core, has_ended: bool, callback: Callable[[], None], /) -> None:
     """Call `callback` after the collectives that were called so far, and before later ones.
 

@@ -53,12 +53,8 @@ class Backlog:
         """
         if self._steps.is_in_callback():
             return work_type(self._context).run(action)
-        with self._lock:
-            reservation = self._reserve(work_type(self._context), self._thread)
-            self._queue.put((reservation, action))
-            if self._thread.ident is None:
-                self._thread.start()
-        return reservation.work
+        self._count_call()
+        return self._enqueue(work_type(self._context), action)
 
     def call_in_turn(self, function: Callable[[], object]) -> None:
         """Call `function` once, after the pending steps, even if they fail. It must not block."""
@@ -69,7 +65,7 @@ class Backlog:
                 uncalled.pop()()
 
         try:
-            work = self.add(call)
+            work = self._enqueue(Promise(self._context), call)
         except UsageError:
             call()
         else:
@@ -78,6 +74,7 @@ class Backlog:
 
     def reserve(self, runner: threading.Thread) -> Reservation:
         """Reserve a place for a step on a stream. `runner` must call `run`, or later steps hang."""
+        self._count_call()
         with self._lock:
             return self._reserve(Promise(self._stream_context), runner)
 
@@ -133,6 +130,17 @@ class Backlog:
 
     def _use_context(self, context: WorkContext) -> None:
         self._context, self._stream_context = context, context._replace(trace_wait=None)
+
+    def _count_call(self) -> None:
+        self._group.abort_if_out_of_order()
+        self._steps.count_queued()
+
+    def _enqueue(self, work: Promise, action: Callable[[], Any]) -> Work:
+        with self._lock:
+            self._queue.put((self._reserve(work, self._thread), action))
+            if self._thread.ident is None:
+                self._thread.start()
+        return work
 
     def _reserve(self, work: Promise, runner: threading.Thread) -> Reservation:
         if self._is_closed:

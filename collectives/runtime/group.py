@@ -34,6 +34,14 @@ from hixl.errors import (
 
 _ERRORS = {error.__name__: error for error in (AbortedError, PeerLostError, WaitTimeoutError)}
 _PROBE_TIMEOUT_S = 0.5
+_LATE_CALLBACK = (
+    "a future's callback called a collective, but was attached after a later collective or "
+    "get_future(), so the ranks' orders may differ; attach it right after get_future()"
+)
+_SKIPPED_CALLBACK = (
+    "a future's callback called a collective after it had been blocked, and later collectives had "
+    "stopped waiting for it, so the ranks' orders may differ"
+)
 
 
 class Group:
@@ -42,6 +50,7 @@ class Group:
         self.session, self.name, self.members = session, name, tuple(members)
         self.rank, self.size = self.members.index(session.party), len(members)
         self.timeout_s = timeout_s
+        self.step_timeout_s: float | None = None  # replaces it for steps, but not for messages
         traced = tuple(session.ranks_in_trace.get(member, member) for member in self.members)
         self.trace = GroupTrace(name, traced, self.rank)
         self.steps = self.trace.steps
@@ -67,8 +76,8 @@ class Group:
     def check(self, peer: int, waited_s: float) -> None:
         """Raise if there is a reason to stop waiting for `peer` in the current step."""
         self._raise_if_step_cannot_finish()
-        if waited_s > self.timeout_s:
-            raise self._explain_timeout(peer)
+        if waited_s > (timeout_s := self.step_timeout_s or self.timeout_s):
+            raise self._explain_timeout(peer, timeout_s)
 
     def simulate_wait(self, peer: int, seconds: float) -> None:
         """Sleep, with the same checks and trace records as a real wait for `peer`."""
@@ -104,6 +113,11 @@ class Group:
     def abort(self, reason: str) -> None:
         message = f"rank {self.rank} aborted group {self.name!r}: {reason}"
         self.fail(AbortedError(message, [self.rank]))
+
+    def abort_if_out_of_order(self) -> None:
+        """Call this before a collective. It could otherwise meet another one on the other ranks."""
+        if self.steps.is_out_of_order():
+            self.abort(_LATE_CALLBACK if self.steps.is_in_callback() else _SKIPPED_CALLBACK)
 
     def fail_locally(self, why: str = "is closed") -> None:
         """Fail the group on this rank only. Peers may still be finishing the last step."""
@@ -192,7 +206,7 @@ class Group:
         message = f"timed out after {self.timeout_s:g} s: {name_ranks(absent)} never joined"
         return WaitTimeoutError(f"{operation} {message}", absent)
 
-    def _explain_timeout(self, peer: int) -> HixlError:
+    def _explain_timeout(self, peer: int, timeout_s: float) -> HixlError:
         """Ask every rank for its position, because `peer` may itself be waiting for another."""
         positions = self._positions = {self.rank: self._position()}
         self._notify_peers(Probe(self.id))
@@ -212,7 +226,7 @@ class Group:
         if silent:
             causes.append(f"no reply from {name_ranks(silent)}")
         cause = "; ".join(causes) or f"no data arrived from {self._name_rank(peer)}"
-        lines = [f"{self._step()} timed out after {self.timeout_s:g} s: {cause}"]
+        lines = [f"{self._step()} timed out after {timeout_s:g} s: {cause}"]
         lines += [f"  {who}: {state}" for state, who in ranks_by_value(states).items()]
         return WaitTimeoutError("\n".join(lines), sorted(late + silent) or [peer])
 

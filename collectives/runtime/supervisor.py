@@ -9,6 +9,7 @@ the garbage collector cannot see that reference.
 
 import logging
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +23,7 @@ from collectives.runtime.signatures import element_type
 from collectives.runtime.values import unpack
 from hixl._native import CHECK_INTERVAL_S, Call, CollectiveCall, Core, MessagesCall
 from hixl.base.arrays import never_compiled
+from hixl.base.clock import running_s
 from hixl.base.native_work import Registry, Watchdog
 from hixl.base.work import CallbackQueue, Work, WorkContext, join
 from hixl.errors import HixlError, UsageError
@@ -88,6 +90,8 @@ class Supervisor:
         work = self.handle_of(call, is_external)
         if not call.start(work):
             return self.backlog.add(call.run)
+        if type(call) is CollectiveCall:
+            self._steps.count_queued()
         if self._watchdog.is_closing:  # its last check may have run before this call started
             self._check_all()
         return work
@@ -106,8 +110,11 @@ class Supervisor:
         group, steps = self._group, self._steps
         if steps.is_mine():
             raise UsageError(f"a signal handler called {operation} during {steps.operation}")
-        if is_in_line := not steps.is_in_callback():  # a callback has its turn already
+        group.abort_if_out_of_order()
+        if is_in_line := not steps.is_in_callback():  # a callback has its place already
             self._wait_for_backlog_and_callbacks()
+        else:
+            self._wait_for_other_thread()
         with steps:
             if is_in_line:
                 self._wait_for_earlier_collectives()
@@ -189,6 +196,17 @@ class Supervisor:
             self.backlog.drain()
         while self._core.has_callbacks() and not self._core.wait_for_callbacks():
             pass  # each of them ends, or is skipped
+
+    def _wait_for_other_thread(self) -> None:
+        """Runs in a callback. A blocking call that does not return soon is waiting behind it."""
+        until = running_s() + _CALLBACK_ASLEEP_S
+        while self._steps.holder and self._group.failure is None:
+            time.sleep(0.0002)
+            if running_s() > until:
+                self._group.abort(
+                    "a future's callback called a collective while another thread was in one, "
+                    "so the two have no order"
+                )
 
     def _wait_for_earlier_collectives(self) -> None:
         self._core.adopt_calls()

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from collectives.api.communicator import Communicator, runtime_of
-from collectives.torch import flight_recorder
+from collectives.torch import flight_recorder, futures
 from collectives.torch.connect import Membership, join_group
 from hixl.base.arrays import DType, as_dtype
 from hixl.base.work import Work
@@ -43,6 +43,7 @@ class GroupControl:
         self.core = self._runtime.core
         self._flight_log = flight_recorder.log_for(comm, group_name)
         self.is_recorded = self._flight_log is not None
+        futures.watch(self._runtime.group.steps)
         self.shutdown = weakref.finalize(self, _close, comm, leave)
         self.shutdown.atexit = False
 
@@ -94,11 +95,11 @@ class GroupControl:
 
     def barrier(self, timeout_s: float, is_async: bool) -> Work | None:
         def within_timeout() -> None:
-            usual_s, self.comm.timeout_s = self.comm.timeout_s, timeout_s
+            self._runtime.group.step_timeout_s = timeout_s
             try:
                 self.comm.barrier()
             finally:
-                self.comm.timeout_s = usual_s
+                self._runtime.group.step_timeout_s = None
 
         return self.run(within_timeout, is_async)
 
@@ -137,6 +138,7 @@ class GroupControl:
 
 def _close(comm: Communicator, leave: Callable[[], None]) -> None:
     comm.close()
+    futures.forget(runtime_of(comm).group.steps)
     leave()
 
 

@@ -1,5 +1,6 @@
 """Adapts hixl's `Work` and errors to what PyTorch expects."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -9,7 +10,7 @@ import torch.distributed as dist
 
 from collectives.runtime.handles import MessagesWork
 from hixl._native import Core, call_in_order
-from hixl.base.work import Work
+from hixl.base.work import CallbackQueue, Work
 from hixl.errors import HixlError, WaitTimeoutError
 
 _TIMEOUT_HINT = "A longer timeout can be given to `init_process_group`, `new_group` or `wait`."
@@ -56,10 +57,19 @@ class PythonWork(dist.Work):
         ended = torch.futures.Future()
         future = ended.then(lambda _: self.wait() and self._tensors)
         if isinstance(self._work, MessagesWork):  # which must not hold back the collectives
-            self._work.add_done_callback(lambda _: ended.set_result(None))
+            call_after_message(self._work, lambda: ended.set_result(None))
         else:
             call_in_order(self._core, self.is_completed(), lambda: ended.set_result(None))
         return future
+
+
+def call_after_message(work: MessagesWork, callback: Callable[[], object]) -> None:
+    """Call `callback` on a thread of its own, since it may wait for the future of another message.
+
+    The timeout starts now, because a wait for the future does not reach hixl.
+    """
+    work.restart_timeout()
+    CallbackQueue().add(0, work, callback)
 
 
 def wait_for(work: Work, timeout_s: float) -> None:

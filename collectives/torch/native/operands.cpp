@@ -36,7 +36,8 @@ std::byte* bytes_of(const at::Tensor& tensor) {
 
 }  // namespace
 
-Operand::Operand(Tensors tensors, bool is_written) : tensors_(tensors.begin(), tensors.end()) {
+Operand::Operand(Tensors tensors, bool is_written) {
+  if (!tensors.empty()) dtype_ = tensors[0].scalar_type();
   for (const at::Tensor& tensor : tensors) {
     check_tensor(tensor, is_written);
     if (tensor.scalar_type() != dtype()) {
@@ -49,28 +50,33 @@ Operand::Operand(Tensors tensors, bool is_written) : tensors_(tensors.begin(), t
     if (count == 0) data_ = bytes_of(tensor);
     is_contiguous_ &= tensor.is_contiguous() && bytes_of(tensor) == data_ + nbytes();
     count += tensor.numel();
+    Part& part = parts_.emplace_back(Part{tensor.storage(), bytes_of(tensor), tensor.nbytes()});
+    if (tensor.is_contiguous()) continue;
+    part.sizes = tensor.sizes().vec(), part.strides = tensor.strides().vec();
   }
 }
 
 // The new views are plain CPU tensors, whatever the device and the autograd state of the originals.
+// No `TorchDispatchMode` may see them: it needs the GIL, whose holder may be waiting for this copy.
 void Operand::copy(bool is_in) const {
+  const c10::impl::ExcludeDispatchKeyGuard no_python(c10::python_ks);
   std::byte* next = data_;
-  for (const at::Tensor& tensor : tensors_) {
-    if (tensor.numel() == 0) continue;
-    std::byte *const own = bytes_of(tensor), *const copied = next;
-    next += tensor.nbytes();
-    if (tensor.is_contiguous()) {
-      std::memcpy(is_in ? copied : own, is_in ? own : copied, tensor.nbytes());
+  for (const Part& part : parts_) {
+    std::byte *const own = part.data, *const copied = next;
+    next += part.nbytes;
+    if (part.sizes.empty()) {
+      std::memcpy(is_in ? copied : own, is_in ? own : copied, part.nbytes);
       continue;
     }
     const auto options = at::TensorOptions(at::kCPU).dtype(dtype());
-    const at::Tensor strided = at::from_blob(own, tensor.sizes(), tensor.strides(), options);
-    const at::Tensor dense = at::from_blob(copied, tensor.sizes(), options);
+    const at::Tensor strided = at::from_blob(own, part.sizes, part.strides, options);
+    const at::Tensor dense = at::from_blob(copied, part.sizes, options);
     is_in ? dense.copy_(strided) : strided.copy_(dense);
   }
 }
 
 void Operand::scale_copy(double factor) const {
+  const c10::impl::ExcludeDispatchKeyGuard no_python(c10::python_ks);
   const auto options = at::TensorOptions(at::kCPU).dtype(dtype());
   const at::Tensor values = at::from_blob(data_, {int64_t(count)}, options);
   at::isIntegralType(dtype(), true) ? values.copy_(values.to(at::kDouble).mul_(factor))

@@ -12,8 +12,8 @@ class Operand {
   Operand() = default;
   Operand(Tensors tensors, bool is_written);  // throws if the core cannot use them
 
-  bool is_used() const { return !tensors_.empty(); }
-  at::ScalarType dtype() const { return tensors_[0].scalar_type(); }
+  bool is_used() const { return dtype_ != at::ScalarType::Undefined; }
+  at::ScalarType dtype() const { return dtype_; }
   HixlArray array() const { return {is_used(), data_, count, counts.data()}; }
 
   bool needs_copy() const { return is_used() && !is_contiguous_; }
@@ -27,9 +27,18 @@ class Operand {
   c10::SmallVector<size_t, 8> counts;  // of each tensor
 
  private:
+  // A tensor as it was at the call. The program may give it another storage or shape afterwards.
+  struct Part {
+    c10::Storage storage;
+    std::byte* data;
+    size_t nbytes;
+    std::vector<int64_t> sizes, strides;  // empty if it is contiguous
+  };
+
   void copy(bool is_in) const;
 
-  c10::SmallVector<at::Tensor, 1> tensors_;
+  c10::SmallVector<Part, 1> parts_;  // without the empty tensors
+  at::ScalarType dtype_ = at::ScalarType::Undefined;
   std::byte* data_ = nullptr;
   bool is_contiguous_ = true;
 };

@@ -117,10 +117,12 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   const auto self = c10::intrusive_ptr<Work>::reclaim_copy(this);
   if (c10d::isP2POp(opType_)) {  // which must not hold back the collectives
     with_python([&] {
-      work_of(calls_[0]).attr("add_done_callback")(py::cpp_function([self](py::handle) {
+      const py::cpp_function complete([self] {
         const py::gil_scoped_release unlocked;
         self->complete_future();
-      }));
+      });
+      py::module_::import("collectives.torch.work")
+          .attr("call_after_message")(work_of(calls_[0]), complete);
     });
     return future_;
   }

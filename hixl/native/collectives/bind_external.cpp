@@ -97,14 +97,21 @@ void describe(CollectiveCall& call, const HixlRequest& request) {
   call.step.request.input = span_of(input, type), call.step.request.output = span_of(output, type);
 }
 
-// Returns false, and does nothing, unless the call can begin at once.
-bool try_run(CollectiveCall& call, const HixlRequest& request) {
+void refuse_in_child(const Core& core) {
+  if (!core.is_inherited()) return;
+  const WithGil gil;
+  raise_usage_error("a forked process cannot use its parent's group or operations");
+}
+
+// Returns false, and does nothing, unless the call can begin at once. A slow call gets Python
+// objects. This then takes `gil`, which the caller must keep until the call is destroyed.
+bool try_run(CollectiveCall& call, const HixlRequest& request, std::optional<WithGil>& gil) {
   Core& core = call.core;
   if (!core.can_run_collective() || core.communicator.progress.is_mine()) return false;
   const Steps::Turn turn(core.steps);
   if (!turn) return false;
   if (AnyCaller caller; call.begin_step(caller)) return true;
-  const WithGil gil;
+  gil.emplace();
   add_python_parts(call, request, call.step.staging);
   call.end_slow_step();
   return true;
@@ -146,23 +153,25 @@ PyObject* issue(HixlCore* from, const HixlRequest* request, HixlCall** handle) {
   return catch_error([&] {
     Core& core = from_c(from);
     const auto staging = std::make_shared<OwnersStaging>(request->owner);
+    refuse_in_child(core);
     std::unique_ptr<Call> call;
     if (request->operation >= HIXL_SEND) {
       call = make_message(core, *request, staging);
     } else {
+      std::optional<WithGil> gil;
       CollectiveCall collective(core, CallName(request->operation), request->peer,
                                 Call::kWithoutPython);
       describe(collective, *request);
       collective.step.staging = staging;
       if (request->will_wait || core.steps.is_in_callback()) {
-        if (try_run(collective, *request)) return;
+        if (try_run(collective, *request, gil)) return;
         if (!core.can_start_collective()) {
-          const WithGil gil;
-          CollectiveCall in_python(std::move(collective));
-          add_python_parts(in_python, *request, staging);
-          return void(in_python.run());
+          gil.emplace();
+          add_python_parts(collective, *request, staging);
+          return void(collective.run());
         }
       }
+      ++core.steps.num_queued;
       call = std::make_unique<CollectiveCall>(std::move(collective));
     }
     const auto external = std::make_shared<ExternalCall>(core);
@@ -205,25 +214,26 @@ HixlState wait(HixlCall* handle, double seconds) {
 }
 
 // The trace shows the program as waiting from now until the callback begins.
-void post_callback(Core& core, std::function<void()> callback) {
+void post_callback(Core& core, std::function<void()> callback, int64_t place) {
   if (core.steps.is_in_callback() || core.is_inherited() || core.is_closed) return callback();
   Entry entry = core.wait_entry;
   entry.begin();
   AnyCaller caller;
-  core.callbacks->add([=]() mutable { entry.end(kSucceeded), callback(); }, caller);
+  core.callbacks->add([=]() mutable { entry.end(kSucceeded), callback(); }, place, caller);
   core.signal.note_work();
 }
 
 void call_in_order(Core& core, bool has_ended, std::function<void()> callback) {
+  const int64_t place = core.steps.num_queued += !core.steps.is_in_callback();
   if (core.steps.backlogged && !core.steps.is_in_callback()) {
     const WithGil gil;
-    const auto post = nb::cpp_function([&core, callback] { post_callback(core, callback); },
+    const auto post = nb::cpp_function([=, &core] { post_callback(core, callback, place); },
                                        nb::call_guard<Unlocked>());
     in_python([&] { return core.supervisor.attr("backlog").attr("call_in_turn")(post); });
   } else if (has_ended && !core.callbacks->has_pending()) {
     callback();
   } else {
-    post_callback(core, std::move(callback));
+    post_callback(core, std::move(callback), place);
   }
 }
 
@@ -252,7 +262,8 @@ constexpr HixlCalls kCalls = {
         [](HixlCall* handle) {
           return null_on_error([&] {
             ExternalCall& external = *handle->external;
-            if (!external.core.is_inherited()) external.core.external->adopt_all();
+            refuse_in_child(external.core);
+            external.core.external->adopt_all();
             external.core.external->adopt(external);
             return external.work.inc_ref().ptr();
           });
@@ -277,6 +288,9 @@ constexpr HixlCalls kCalls = {
 
 void bind_external(nb::module_& m) {
   m.attr("CALLS") = nb::capsule(&kCalls, HIXL_CALLS_CAPSULE);
+  m.def("call_or_sleep_at_exit", [](nb::handle function, nb::handle argument) {
+    return in_python([&] { return function(argument); });
+  });
   m.def("call_in_order", [](Core& core, bool has_ended, std::function<void()> callback) {
     call_in_order(core, has_ended, [callback] {
       const WithGil gil;

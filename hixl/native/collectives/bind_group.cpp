@@ -46,6 +46,13 @@ void bind_steps(nb::module_& m) {
       .def_prop_ro("operation", [](Steps& self) { return self.operation.load()->text; })
       .def("is_mine", [](Steps& self) { return self.holder == pthread_self(); })
       .def("is_in_callback", &Steps::is_in_callback)
+      .def("is_out_of_order", &Steps::is_out_of_order)
+      .def("place", &Steps::place)
+      .def("count_queued", [](Steps& self) { self.num_queued += !self.is_in_callback(); })
+      .def("note_attached_at",
+           [](Steps& self, int64_t place) {
+             if (self.is_in_callback() && place > self.place()) running_callback.is_late = true;
+           })
       .def("__enter__", take_turn)
       .def("__exit__", [](Steps& self, nb::args) { self.holder = 0; });
 }

@@ -85,11 +85,11 @@ Core::~Core() = default;
 
 bool Core::can_start_collective() const {
   return steps.holder == 0 && !steps.backlogged && !steps.has_failed && !has_injector &&
-         !steps.is_in_callback();
+         !steps.is_in_callback() && !steps.is_out_of_order();
 }
 
 bool Core::can_run_collective() const {
-  if (steps.has_failed || has_injector) return false;
+  if (steps.has_failed || has_injector || steps.is_out_of_order()) return false;
   return steps.is_in_callback() ||
          !(steps.backlogged || communicator.has_steps() || callbacks->has_pending());
 }

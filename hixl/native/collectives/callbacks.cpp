@@ -1,12 +1,13 @@
 #include "collectives/callbacks.hpp"
 
+#include "base/gil.hpp"
 #include "base/thread.hpp"
 
 namespace hixl {
 
-void OrderedCallbacks::add(std::function<void()> callback, Caller& caller) {
+void OrderedCallbacks::add(std::function<void()> callback, int64_t place, Caller& caller) {
   auto queued = std::make_unique<Queued>();
-  queued->pause.is_pause = true, queued->callback = std::move(callback);
+  queued->pause.is_pause = true, queued->callback = std::move(callback), queued->place = place;
   {
     const Progress::Lock locked(communicator_.progress, caller);
     const std::lock_guard lock(mutex_);
@@ -76,8 +77,9 @@ void OrderedCallbacks::serve() {
     lock.unlock();
     wait_for_turn(queued->pause);
     steps_.callback_thread = pthread_self();
-    queued->callback();
-    queued.reset();
+    running_callback = {&steps_, queued->place};
+    in_python([&] { queued->callback(), queued.reset(); });
+    running_callback = {};
     const Progress::Lock locked(communicator_.progress, plain);
     lock.lock();
     is_skipped = !steps_.is_in_callback();

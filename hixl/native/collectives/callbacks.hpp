@@ -19,13 +19,14 @@ class OrderedCallbacks {
       : communicator_(communicator), steps_(steps) {}
 
   // The callback also runs if the group fails. It must not throw.
-  void add(std::function<void()> callback, Caller& caller);
+  void add(std::function<void()> callback, int64_t place, Caller& caller);
   bool has_pending() const { return num_pending_ != 0; }
   // Waits for up to one check interval. Returns whether no callback is pending.
   bool wait();
 
   // A callback that waits for a later collective or callback would wait forever. This lets the
-  // running callback go on out of order, and gives the later ones to a new thread.
+  // running callback go on out of order, and gives the later ones to a new thread. The skipped
+  // callback can call no more collectives.
   void skip_running(Caller& caller);
   // Call this periodically. Returns for how long the running callback has used no processor time.
   double asleep_s();
@@ -37,6 +38,7 @@ class OrderedCallbacks {
   struct Queued {
     Step pause;
     std::function<void()> callback;
+    int64_t place;
   };
 
   void start_thread_if_needed();

@@ -72,6 +72,8 @@ Communicator::Parts& Communicator::parts() {
 
 void Communicator::post(Step& step) {
   if (!parts_) return step.end(Task::kFailed);
+  // The caller has checked this, but its callback may have been skipped since then.
+  if (!step.is_pause && steps_.is_out_of_order()) return step.end(Task::kFailed);
   step.is_of_callback = is_paused_ && steps_.is_in_callback();
   step.is_of_callback ? queue_.push_front(&step) : queue_.push_back(&step);
   num_steps_.store(queue_.size(), std::memory_order_release);

@@ -17,6 +17,17 @@ struct Name {
 
 inline const Name kSetUp = {"set-up", 0};
 
+struct Steps;
+
+// The callback of `OrderedCallbacks` that this thread is running, also after it has been skipped.
+// A *place* is a value of `Steps::num_queued`.
+struct RunningCallback {
+  const Steps* steps = nullptr;
+  int64_t place = 0;
+  bool is_late = false;  // it has run a function that the program attached at a later place
+};
+inline thread_local RunningCallback running_callback;
+
 // The thread that runs a step writes these fields. Any thread may read the atomic ones.
 struct Steps {
   Steps(Entry like, std::vector<int32_t> members)
@@ -60,6 +71,12 @@ struct Steps {
   };
 
   bool is_in_callback() const { return callback_thread == pthread_self(); }
+  // Whether this thread runs a callback whose collectives may have another order on other ranks.
+  bool is_out_of_order() const {
+    return running_callback.steps == this && (running_callback.is_late || !is_in_callback());
+  }
+  // How far this thread is in the program's order.
+  int64_t place() const { return is_in_callback() ? running_callback.place : num_queued.load(); }
 
   Entry entry;  // the trace entry of the latest step
   WaitTimes wait_times;
@@ -69,6 +86,7 @@ struct Steps {
   std::atomic<pthread_t> holder = 0;           // the thread that is making a blocking call, or 0
   std::atomic<pthread_t> callback_thread = 0;  // while one of `OrderedCallbacks` runs, its thread
   std::atomic<bool> backlogged = false;        // calls are queued in Python, and must run first
+  std::atomic<int64_t> num_queued = 0;  // grows with each non-blocking collective and each callback
 };
 
 }  // namespace hixl

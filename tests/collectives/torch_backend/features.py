@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import signal
 import sys
 import tempfile
 from datetime import timedelta
@@ -15,13 +16,57 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import hixl
 from collectives.torch import communicator_of
-from tests.collectives.torch_backend.suite import COMPILED_CHECKS, data, model, train
+from tests.collectives.torch_backend.suite import COMPILED_CHECKS, data, gloo, model, train
 from tests.support import ROOT, caught
 
 check = COMPILED_CHECKS.add
+
+
+@check
+def a_pending_send_keeps_the_storage_and_layout_of_its_tensor(rank):
+    for view in (torch.clone, torch.t):
+        if rank % 2 == 0:
+            work = dist.isend(sent := view(data(0, 512, 512)), rank + 1)
+            sent.data, _reused = torch.empty(1), [torch.zeros(512, 512) for _ in range(4)]
+        dist.barrier()
+        if rank % 2 == 0:
+            work.wait()
+        else:
+            dist.recv(got := torch.zeros(512, 512), rank - 1)
+            assert torch.equal(got, view(data(0, 512, 512)))
+
+
+@check
+def a_dispatch_mode_does_not_see_the_copy_of_a_strided_tensor(rank):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(str(function))
+            return function(*args, **(kwargs or {}))
+
+    seen, got, work = [], torch.zeros(4, 4).T, dist.isend(data(0, 4, 4), rank ^ 1)
+    with Recorder():
+        dist.recv(got, rank ^ 1)
+    assert work.wait() and torch.equal(got, data(0, 4, 4)) and seen == ["c10d.recv_.default"]
+
+
+@check
+def a_forked_child_cannot_wait_for_its_parents_operation(rank):
+    if rank == 0:
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        if (child := os.fork()) == 0:
+            try:
+                signal.alarm(20)
+                calls = work.wait, partial(dist.barrier, async_op=True)
+                os._exit(not all("forked process" in str(caught(each)) for each in calls))
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+    dist.barrier(*gloo)
+    work.wait() if rank == 0 else dist.all_reduce(torch.ones(1))
 
 
 @check

@@ -1,7 +1,9 @@
 """More checks for the four ranks of `suite`: the order of collectives, futures and callbacks."""
 
 import random
+import threading
 import time
+from datetime import timedelta
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import hixl
+from collectives.api.communicator import runtime_of
 from collectives.torch import communicator_of
 from collectives.torch.control import control_of
 from tests.collectives.torch_backend.suite import check, data, gloo, model, train
@@ -105,3 +108,112 @@ def an_abort_fails_all_pending_futures(rank):
         group.abort()
     assert all("rank 2 aborted" in str(caught(each.wait)) for each in futures)
     dist.destroy_process_group(group)
+
+
+@check
+def a_collective_of_a_callback_that_was_attached_late_fails_the_group(rank):
+    for num_links in (0, 1):
+        group = dist.new_group()
+        if rank != 0:
+            future = start_sum(1, group).get_future()
+            future = future.then(lambda _: None) if num_links else future
+            later = start_sum(10, group)
+            future = future.then(lambda _, group=group: start_sum(1000, group).wait())
+        dist.barrier()
+        if rank == 0:  # which would get another order, since its future is already complete
+            caught(lambda group=group: [start_sum(value, group).wait() for value in (1, 10)])
+        else:
+            assert "attached after a later collective" in str(caught(future.wait))
+            assert isinstance(caught(later.wait), hixl.AbortedError)
+        dist.destroy_process_group(group)
+
+
+@check
+def a_callback_of_a_message_may_wait_for_the_future_of_another(rank):
+    got, peer = torch.zeros(1), rank ^ 1
+    if rank % 2 == 0:
+        future = dist.irecv(got, peer).get_future()
+        future = future.then(lambda _: dist.isend(got + 1, peer).get_future().wait())
+    dist.barrier()
+    if rank % 2 == 0:
+        future.wait()
+    else:
+        dist.send(torch.ones(1), peer), dist.recv(got, peer)
+        assert got == 2
+
+
+@check
+def the_future_of_a_receive_times_out(rank):
+    group = dist.new_group()
+    group.set_timeout(timedelta(seconds=0.1))
+    future = dist.irecv(torch.zeros(1), rank ^ 1, group).get_future()
+    assert "timed out after 0.1 s" in str(caught(future.wait))
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+def wait_for_seconds():
+    """Run by two ranks, with `PYTHONMALLOC=debug`, which checks that the allocator has the GIL."""
+    dist.init_process_group("hixl", timeout=timedelta(seconds=60))
+    rank = dist.get_rank()
+    time.sleep(0.3 * rank)
+    dist.all_reduce(total := torch.ones(1))
+    assert total == 2
+    a_barriers_timeout_does_not_apply_to_a_receive(rank)
+    a_collective_of_a_skipped_callback_fails_the_group(rank)
+    a_callback_does_not_wait_forever_for_another_threads_collective(rank)
+
+    def poll(_):
+        is_running.set()
+        while True:
+            time.sleep(0.001)
+
+    is_running = threading.Event()  # this callback still runs when the process exits
+    if rank == 0:
+        start_sum(1).get_future().then(poll)
+        dist.send(total, 1), is_running.wait()
+    else:
+        dist.recv(total, 0), start_sum(1).wait()
+
+
+def a_barriers_timeout_does_not_apply_to_a_receive(rank):
+    got = torch.zeros(1)
+    receiver = threading.Thread(target=dist.recv, args=[got, 1 - rank])
+    dist.barrier(), receiver.start(), time.sleep(2.2 + 0.3 * rank)
+    dist.monitored_barrier(timeout=timedelta(seconds=2))
+    dist.send(torch.ones(1), 1 - rank), receiver.join()
+    assert got == 1
+
+
+def a_collective_of_a_skipped_callback_fails_the_group(rank):
+    group, is_skipped = dist.new_group(), threading.Event()
+    if rank == 0:
+        future = start_sum(1, group).get_future()
+        future = future.then(lambda _: is_skipped.wait() and start_sum(1000, group).wait())
+    dist.barrier()
+    if rank == 1:
+        start_sum(1, group)
+    start_sum(10, group).wait(), is_skipped.set()
+    error = caught(future.wait if rank == 0 else start_sum(1, group).wait)
+    assert "after it had been blocked" in str(error)
+
+
+def a_callback_does_not_wait_forever_for_another_threads_collective(rank):
+    group, errors = dist.new_group(), []
+
+    def call():
+        errors.append(caught(communicator_of(group).barrier))
+
+    if rank == 0:
+        first = start_sum(1, group)
+        (thread := threading.Thread(target=call)).start()
+        while not runtime_of(communicator_of(group)).group.steps.holder:
+            time.sleep(0.01)
+        future = first.get_future().then(lambda _: start_sum(2, group).wait())
+    dist.barrier()
+    if rank == 0:
+        assert "another thread" in str(caught(future.wait))
+        thread.join()
+    else:
+        start_sum(1, group), call()
+    assert "another thread" in str(errors[0])

@@ -7,7 +7,7 @@ import pytest
 from collectives.diagnosis import diagnose
 from collectives.torch.backend import load_backend
 from launcher import spawn
-from tests.collectives.torch_backend import features, ordering, suite  # noqa: F401
+from tests.collectives.torch_backend import features, ordering, suite
 from tests.support import script
 
 pytestmark = pytest.mark.xdist_group("torch backend")
@@ -44,6 +44,11 @@ def test_suite(check, compiled):
 @pytest.mark.parametrize("check", suite.CHECKS)
 def test_suite_with_ranks_that_have_no_compiler(check, mixed):
     assert_passed(check, mixed)
+
+
+@pytest.mark.slow
+def test_slow_calls_and_blocked_callbacks_neither_crash_nor_hang():
+    spawn(ordering.wait_for_seconds, 2, env={"PYTHONMALLOC": "debug"})
 
 
 @pytest.mark.slow
