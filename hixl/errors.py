@@ -90,5 +90,5 @@ def copy_error(error: _Error) -> _Error:
     if not isinstance(error, HixlError):
         return error
     fresh = copy.copy(error)
-    fresh.__cause__ = error.__cause__
+    fresh.__cause__, fresh.__context__ = error.__cause__, error.__context__
     return fresh

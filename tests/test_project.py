@@ -29,6 +29,7 @@ def test_the_demo_shows_what_it_claims():
     assert "block 0 now holds -1.0" in shown and "version 2, published in" in shown
 
 
+@pytest.mark.slow
 def test_a_rebalanced_rollout_has_the_same_tokens():
     options = ["--lengths", "5", "150", "--samples", "6", "--repeats", "1"]
     shown = output_of(sys.executable, ROOT / "examples/rollout_rebalance.py", *options)

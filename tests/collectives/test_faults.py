@@ -9,6 +9,7 @@ import pytest
 
 import collectives
 import hixl
+from collectives.api.communicator import runtime_of
 from collectives.runtime import links
 from launcher import JobError, spawn
 from tests.collectives.tables import LENDING, use
@@ -97,6 +98,7 @@ def test_a_timeout_names_the_rank_that_never_joined(options, tmp_path):
             comm.barrier()
         if comm.rank == 2:
             eventually(lambda: len(list(tmp_path.glob("timed out*"))) == 3)
+            eventually(runtime_of(comm).group.error)  # until it knows, its call can still succeed
         else:
             comm.timeout_s = 1
         error = caught(comm.all_reduce, np.ones(3))

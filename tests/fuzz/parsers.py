@@ -85,9 +85,15 @@ def _codecs():
     return found
 
 
+def _item_types(annotation, length):
+    """The types of the items of a tuple, which has `length` items if the annotation allows any."""
+    parameters = get_args(annotation)
+    return parameters[:1] * length if ... in parameters else parameters
+
+
 def _example(annotation):
-    if parameters := get_args(annotation):
-        return (_example(parameters[0]),) * 2
+    if get_args(annotation):
+        return tuple(map(_example, _item_types(annotation, 2)))
     if hasattr(annotation, "_fields"):
         return annotation(*map(_example, annotation.__annotations__.values()))
     return {bool: True, int: 300, float: 1.5, str: "text", bytes: b"bytes"}[annotation]
@@ -97,8 +103,11 @@ def encoded_values(module, name, folder):
     codec = getattr(importlib.import_module(module), name)
 
     def has_type(value, annotation):
-        if parameters := get_args(annotation):
-            return type(value) is tuple and all(has_type(each, parameters[0]) for each in value)
+        if get_args(annotation):
+            return type(value) is tuple and all(
+                has_type(*pair)
+                for pair in zip(value, _item_types(annotation, len(value)), strict=True)
+            )
         return type(value) is annotation
 
     def read(data):
@@ -149,7 +158,7 @@ def pool_requests(folder):
     frames = _frames(
         *(kind(keys) for kind in (kinds.Lookup, kinds.Contains, kinds.Remove)),
         *(kinds.Pin(2, keys), reserve(2), kinds.Commit(1), kinds.Release(1)),
-        *(kinds.Invalidate(bytes(8), True), kinds.LeasePrefix(2, keys, 1.0), kinds.Touch(keys)),
+        *(kinds.Invalidate(bytes(8)), kinds.LeasePrefix(2, keys, 1.0), kinds.Touch(keys)),
         *(kinds.Describe(1, 0, 7, None, bytes(8), None), kinds.SetPins(keys, False)),
     )
     frames += [encode((kind, 1, ("UsageError", ""))) for kind in ("cancel", "error", "close")]

@@ -54,6 +54,7 @@ def test_a_mapping_outlives_the_owners_free_and_death(start_process):
     assert hixl.open_buffer(fresh).shape == (1,)
 
 
+@pytest.mark.slow
 def test_memory_and_descriptors_return_to_their_baseline(start_process):
     owner, other = start_process(), start_process()
     state = "device.usage().used_bytes, len(__import__('os').listdir('/proc/self/fd'))"

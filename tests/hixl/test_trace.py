@@ -171,6 +171,7 @@ def free_frames_code_and_threads():
         thread.join()
 
 
+@pytest.mark.slow
 def test_stacks_are_read_safely_while_their_memory_is_freed(tmp_path):
     launcher.spawn(free_frames_code_and_threads, 1, trace=tmp_path)
     dump = load(tmp_path / "rank0.trace")

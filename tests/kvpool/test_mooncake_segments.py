@@ -1,6 +1,7 @@
 """What the comparison with Mooncake cannot show: how stores find each other, and failures."""
 
 import secrets
+import time
 
 import numpy as np
 import pytest
@@ -71,9 +72,8 @@ def test_a_pool_on_this_host_takes_the_place_of_its_clients_segments(join):
 
 def test_a_leased_value_is_removed_without_force(join):
     store = join(secrets.token_hex(8), 4 * len(VALUE))
-    assert (
-        store.put_batch(["a", "b"], [VALUE] * 2) == 0 and store.get("a") == store.get("b") == VALUE
-    )
+    assert store.put_batch(["a", "b"], [VALUE] * 2) == 0
+    assert store.get("a") == store.get("b") == VALUE
     assert (store.remove("a"), store.remove_all()) == (0, 1)
     assert store.batch_is_exist(["a", "b"]) == [0, 0]
 
@@ -86,12 +86,9 @@ def test_leases_and_soft_pins_end_and_a_hard_pin_does_not(join, monkeypatch):
     monkeypatch.setattr(backend, "LEASE_S", 0.05)
     assert store.put("read", VALUE) == 0 and store.get("read") == VALUE
 
-    def flood():
-        store.put_batch([secrets.token_hex(4) for _ in range(2)], [VALUE] * 2)
-        return store.batch_probe_key(keys[2:])
-
-    eventually(lambda: flood() == [0, 0])
-    assert store.batch_probe_key(keys[:2]) == [1, 1]
+    time.sleep(0.1)  # the lease and the brief pin end
+    assert store.put_batch(list("vw"), [VALUE] * 2) == 0
+    assert store.batch_probe_key(keys) == [1, 1, 0, 0]
     assert store.put_batch(list("xyz"), [VALUE] * 3) == 0  # the soft pin gives way, as the last
     assert store.batch_probe_key(keys[:2]) == [1, 0]
     assert store.upsert("hard", VALUE * 5) == -200 and store.get("hard") == VALUE

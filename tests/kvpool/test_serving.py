@@ -145,6 +145,7 @@ def test_cancelling_at_any_moment_frees_every_block(hand_over):
         assert_no_block_is_held(cluster.router)
 
 
+@pytest.mark.slow
 def test_workers_join_switch_role_and_leave_while_requests_move_with_their_kv():
     with Cluster(SLOW, prefill=1, decode=1) as cluster:
         router, added = cluster.router, cluster.add_worker("decode")
@@ -260,6 +261,7 @@ def test_workers_end_with_their_clusters_process(start_process):
 
 @pytest.mark.timeout(900)
 @pytest.mark.xdist_group("real model")
+@pytest.mark.slow
 def test_a_real_model_gives_the_same_tokens_as_transformers(monkeypatch, tmp_path):
     fetch_model()
     import torch

@@ -45,6 +45,7 @@ def ranks(tmp_path, *places, **env):
     ]
 
 
+@pytest.mark.slow
 def test_kubeflows_master_sees_localhost_and_its_name_resolves_late(on_host, tmp_path):
     first, second = on_host(0), on_host(1)
     job = ranks(tmp_path, (first, "localhost"), (first, "localhost"), (second, "master"), **SECRET)

@@ -64,6 +64,7 @@ def test_the_report_of_a_real_job_opens_with_the_verdict_and_the_next_step(tmp_p
     report.check_console()
 
 
+@pytest.mark.slow
 def test_the_timeline_filters_and_zooms(tmp_path, show):
     simulate(tmp_path, 16, 80, SimulatedFault(0.5, (6,)))
     report = show(found := diagnose(tmp_path))

@@ -37,7 +37,7 @@ def results(layout):
 
 
 @pytest.mark.parametrize("check", suite.CHECKS)
-@pytest.mark.parametrize("layout", shared_jobs("moe", LAYOUTS, slow=["5 shm", "3+1+2"]))
+@pytest.mark.parametrize("layout", shared_jobs("moe", LAYOUTS, slow=["5 shm", "3 zmq", "3+1+2"]))
 def test_suite(layout, check):
     outcomes = [each.get(check, "not reached") for each in results(layout)]
     assert set(outcomes) == {"passed"}, "\n".join(outcomes)

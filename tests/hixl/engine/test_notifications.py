@@ -45,6 +45,7 @@ def test_the_receiver_can_reply(engine, target):
         engine.receive(0.05)
 
 
+@pytest.mark.slow
 def test_the_sender_gets_its_acknowledgement_even_if_the_receiver_exits_at_once(
     engine, start_process
 ):

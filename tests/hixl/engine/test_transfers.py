@@ -185,6 +185,7 @@ def test_many_threads_share_one_engine(engine, shared_target):
     assert [peer.name for peer in engine.peers()] == ["target"]
 
 
+@pytest.mark.slow
 def test_a_transfer_far_larger_than_the_staging_stays_in_bounded_memory(engine, start_process):
     target = Target(start_process(), "zmq")
     remote, mine = engine.open(target.register(256 * MiB)), np.ones(256 * MiB, "u1")
