@@ -1,6 +1,5 @@
 """What a pool counts for each tenant, for `stats` and for Prometheus."""
 
-import threading
 import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -8,6 +7,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
+from hixl.base.locks import new_lock
 from hixl.trace.metrics import family
 
 # Of keys: `hits` and `misses` count those of gets, in all tiers, and `lookups` those of lookups.
@@ -29,7 +29,7 @@ class Counters:
         self._times: defaultdict[tuple[str, str, str], list[float]] = defaultdict(
             lambda: [0] * (len(_BOUNDS_S) + 2)
         )
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def count(self, tenant: str, **amounts: int) -> None:
         with self._lock:

@@ -10,6 +10,7 @@ from typing import Any
 from hixl import rpc
 from hixl.base.closable import Closable
 from hixl.base.fork import after_fork
+from hixl.base.locks import signal_safe
 from hixl.base.settings import parse_seconds
 from hixl.errors import UsageError
 from hixl.trace.metrics import MetricsServer
@@ -173,6 +174,7 @@ class Pool(Closable):
         with self:
             return drain(*parts, timeout_s)
 
+    @signal_safe
     def close(self) -> None:
         """Stop serving. Clients then get misses, but can still read borrowed values. Idempotent."""
         if _unclosed.pop(self, None) is not None:

@@ -17,6 +17,7 @@ from itertools import groupby
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
+from hixl.base.locks import new_lock
 from hixl.base.segment import round_up
 from hixl.memory.allocator import Allocator
 from kvpool.pool.index import Entry, Index, Limits
@@ -103,7 +104,7 @@ class Store:
         self._holds: set[Hold] = set()
         self._filling: set[Hold] = set()
         self._interned: dict[Any, Any] = {}  # equal sizes and versions are stored once
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._removal_ended = threading.Condition(self._lock)
 
     @property

@@ -136,7 +136,7 @@ def close_in_handler(name, position, exits):
 
         was_interrupted = interrupted(position, action, handler)
         for thread in threading.enumerate():
-            if thread.name == "hixl-close":
+            if thread.name == "hixl-close" and thread.is_alive():  # or the reactor is starting it
                 thread.join()
         close()
     return was_interrupted
