@@ -13,7 +13,7 @@ import pytest
 
 import hixl
 import kvpool
-from kvpool.mooncake import MooncakeDistributedStore, TransferEngine
+from kvpool.mooncake import MooncakeDistributedStore, ReplicateConfig, TransferEngine
 from kvpool.pool.strided import StridedBlocks
 from tests.support import isolated, needs
 
@@ -71,7 +71,10 @@ def test_tenants_have_separate_keys_and_a_store_outlasts_its_first_segment():
     for store, tenant in zip(stores, "xxy", strict=True):
         config = {"global_segment_size": "1MB", "master_server_addr": master, "tenant_id": tenant}
         assert store.setup(config) == 0
-    assert stores[0].put("a", b"1") == 0 and [each.get("a") for each in stores] == [b"1", b"1", b""]
+    in_first = ReplicateConfig()
+    in_first.preferred_segment = stores[0].get_hostname()
+    assert stores[0].put("a", b"1", in_first) == 0
+    assert [each.get("a") for each in stores] == [b"1", b"1", b""]
     assert stores[1].put("large", bytes(2 << 20)) == -200
     stores[0].close()
     assert stores[1].is_exist("a") == 0 == stores[1].put("a", b"2") and stores[1].get("a") == b"2"

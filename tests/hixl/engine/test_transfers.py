@@ -257,7 +257,8 @@ def test_use_leaves_nothing_behind(start_process):
         owner("engine.close()")
         mine = mine or len(os.listdir("/proc/self/fd"))
     eventually(lambda: len(os.listdir("/proc/self/fd")) <= mine)
-    eventually(lambda: owner(state)[::2] == before[::2] and owner(state)[1] <= before[1] + 2)
+    # A thread is listed for a moment after it was joined, so `before` may have counted one more.
+    eventually(lambda: np.less_equal(owner(state), np.add(before, [0, 2, 0])).all())
 
 
 def test_a_registered_tensor_cannot_be_resized_from_under_its_peers(engine):

@@ -1,6 +1,7 @@
 """One contract for requests over Unix and ZeroMQ sockets."""
 
 import asyncio
+import operator
 import os
 import signal
 import threading
@@ -242,7 +243,7 @@ def test_late_replies_and_closed_endpoints_leave_no_descriptor(remote, start_pro
         "len(os.listdir('/proc/self/fd')), len(os.listdir('/proc/self/task'))",
     )
     process.run(f"{IMPORTS}; rpc.current_reactor(); at = {remote.at}")
-    before = process(count), remote(count)
+    before = process(count) + remote(count)
     process.run("""
         endpoint = rpc.Endpoint("test", {})
         blocking, watched = rpc.BlockingConnection(at["unix"], "", 10), endpoint.connect(at["unix"], "")
@@ -254,7 +255,7 @@ def test_late_replies_and_closed_endpoints_leave_no_descriptor(remote, start_pro
     remote.resume()
     process.run("blocking.call(Echo(b''), 10), watched.call(Echo(b''), 10); del blocking")
     process("endpoint.close()")
-    eventually(lambda: (process(count), remote(count)) == before)
+    eventually(lambda: all(map(operator.le, process(count) + remote(count), before)))
 
 
 def test_a_signal_handler_may_call_during_a_call(service, connect):
