@@ -38,7 +38,7 @@ class HuggingFaceModel:
         self.module, self.weight_version, self._is_long = module.eval(), weight_version, is_long
         config = module.config.get_text_config(decoder=True)
         self.spec = configs.cache_spec(config, module.dtype, name)
-        self.accepts_any_steps = False
+        self.accepts_any_steps = self.is_reentrant = False
         self.vocab_size: int = config.vocab_size
         self.max_tokens = configs.max_tokens(config)
         is_renamed = "cache" in inspect.signature(module.forward).parameters
@@ -99,6 +99,7 @@ class HuggingFaceModel:
         """Choose packed or padded calls, and check them for short and for long sequences."""
         for each in {self, self._long}:
             each.accepts_any_steps = packs
+            each.is_reentrant = packs and self._long is self  # a long call changes the module
             each.check_logits()
         return self
 
@@ -113,9 +114,14 @@ class HuggingFaceModel:
         memory = torch.zeros([lengths[axis] for axis in self.spec.axes], dtype=self.module.dtype)
         cache = PagedCache.adopt(self.spec, memory)
         ours, other = (cache.allocate(self.spec.blocks_for(count)) for _ in range(2))
+
+        def interrupt(layer: int) -> None:
+            if self.is_reentrant and layer == 0:
+                self.forward(cache, [Step(second[:1], 0, other)], lambda _: None)
+
+        self.forward(cache, [Step(first[:2], 0, ours)], interrupt)
         prompts = [Step(second[:-1], 0, other), Step(first[2:-1], 2, ours)]
         for steps in (
-            [Step(first[:2], 0, ours)],
             *([prompts] if self.accepts_any_steps else [prompts[:1], prompts[1:]]),
             [Step(first[-1:], count - 1, ours), Step(second[-1:], 2, other)],
         ):

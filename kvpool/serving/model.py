@@ -25,10 +25,12 @@ class Step(NamedTuple):
 class Model(Protocol):
     """What a worker needs of a language model. Any object with these members will do.
 
-    A token's KV must depend only on the tokens up to it. Three further members are optional:
+    A token's KV must depend only on the tokens up to it. Four further members are optional:
 
     - `accepts_any_steps = True`: `forward` takes several steps of any lengths, and consecutive ones
       may belong to the same sequence. Prompts and answers are then computed in one call.
+    - `is_reentrant = True`: `on_layer` may call `forward` for other sequences. A short prompt then
+      waits for one layer of a long prompt's chunk, and not for the whole chunk.
     - `load_weights(weights)`: replace the weights with a `hixl.weights.Weights`, or raise and leave
       them unchanged. A worker needs it to follow a publisher.
     - `for_length(num_tokens)`, if the KV also depends on the length of the whole sequence, as with

@@ -2,7 +2,8 @@
 
 A step computes one token of each running answer, and up to `chunk_tokens` tokens of prompts. The
 prompts with the fewest tokens left come first, but the oldest gets a quarter of the budget. A step
-that completes a prompt is not filled up with longer ones.
+that completes a prompt is not filled up with longer ones. A step that computes only prompts can be
+interrupted between two layers by new prompts that are at most half as long as it is.
 
 A task gets blocks for the tokens that it has, and more as it grows. If none is free, the newest
 task is preempted: it loses its blocks, and later computes its KV again.
@@ -42,6 +43,7 @@ class Scheduler:
         self._chunk_tokens = chunk_tokens
         self.tasks: dict[int, Task] = {}
         self.is_full = False
+        self._interruptible_tokens = self._interruption_budget = 0
 
     def prepare(self, task: Task) -> None:
         """Compute the keys of a task that waits, and start looking them up."""
@@ -59,7 +61,28 @@ class Scheduler:
                 chunks[task] = 1
         prompts = [task for task in self.tasks.values() if task.is_prompt]
         self.admit_in_order(*prompts[:1])
-        return chunks | self._divide_budget(prompts)
+        prompt_chunks = self._divide_budget(prompts)
+        self._interruptible_tokens = 0 if chunks else sum(prompt_chunks.values())
+        self._interruption_budget = self._interruptible_tokens
+        return chunks | prompt_chunks
+
+    def plan_interruption(self) -> Chunks:
+        """Return whole short prompts to compute at once, in the middle of the planned step.
+
+        Together, a step's interruptions have no more tokens than the step, so it cannot starve.
+        """
+        chunks: Chunks = {}
+        for task in self.tasks.values():
+            if not (room := min(self._interruption_budget, self._interruptible_tokens // 2)):
+                break
+            is_new = task.is_prompt and task.can_start and not task.scores_prompt
+            if is_new and task.kv_version == self._version_for(task):
+                if self._num_uncached(task) <= room:
+                    self._admit(task)
+                if task.is_running and task.num_left <= room:
+                    chunks[task] = task.num_left
+                    self._interruption_budget -= task.num_left
+        return chunks
 
     def admit_in_order(self, oldest_prompt: Task | None = None) -> None:
         """Give blocks to the hand-overs and that prompt, oldest first, so that none starves."""

@@ -53,6 +53,7 @@ class StepLoop:
         self._tasks = self._scheduler.tasks
         self._has_stepped, self._began_at = False, running_s()
         self._unblocked_at = running_s()
+        self._may_interrupt = bool(getattr(model, "is_reentrant", False))
         self.handlers: rpc.Handlers = {
             Prefill: self._on_prefill,
             Push: lambda _, push: hand_overs.on_ticket(push.id, push.ticket),
@@ -89,8 +90,7 @@ class StepLoop:
         if self._updates is not None:
             self._runner.weights_digest = self._updates.apply()
         chunks = self._scheduler.plan()
-        for batch in self._runner.batches(chunks):
-            self._run(batch)
+        self._run_all(chunks)
         self._has_stepped = bool(chunks)
         if chunks or not self._scheduler.is_full:
             self._unblocked_at = running_s()
@@ -132,12 +132,16 @@ class StepLoop:
                 known.kv_version = task.kv_version if known.blocks or known.num_pushed else None
 
     def _on_layer(self, prefills: list[Task], layer: int) -> None:
-        """A hand-over that starts during a step is usually complete for the next one."""
+        """Start new hand-overs, which then usually end before the next step, and short prompts."""
         for task in prefills:
             self._hand_overs.on_layer(task, layer)
         if not self._arrivals.empty():
             self._add_arrivals()
             self._scheduler.admit_in_order()
+        if self._may_interrupt and (chunks := self._scheduler.plan_interruption()):
+            self._may_interrupt = False
+            self._run_all(chunks)
+            self._may_interrupt = True
 
     def _migrate(self, job_id: int) -> None:
         if task := self._tasks.get(job_id):
@@ -150,6 +154,10 @@ class StepLoop:
             self._scheduler.remove(task)
         else:
             self._hand_overs.abort_job(job_id)
+
+    def _run_all(self, chunks: Chunks) -> None:
+        for batch in self._runner.batches(chunks):
+            self._run(batch)
 
     def _run(self, batch: Chunks) -> None:
         """If the model raises, only the tasks for which it also raises alone fail."""

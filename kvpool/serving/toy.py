@@ -32,7 +32,7 @@ class Layer(NamedTuple):
 class Toy:
     vocab_size, max_tokens = 256, 4096
     stop_tokens: Sequence[int] = ()
-    accepts_any_steps = True
+    accepts_any_steps = is_reentrant = True
 
     def __init__(self, seed: int = 0) -> None:
         self.spec = CacheSpec(NUM_LAYERS, NUM_KV_HEADS, HEAD_SIZE, model="toy")

@@ -71,7 +71,7 @@ def serving(folder, roles, **options):
 def test_a_model_is_right_up_to_its_longest_sequence(tmp_path, family, settings, max_tokens):
     module, model = saved(tmp_path, family, **settings), load_model(str(tmp_path))
     assert model.max_tokens == max_tokens
-    assert model.accepts_any_steps == (family not in ("falcon", "gpt_neo"))
+    assert model.accepts_any_steps == model.is_reentrant == (family not in ("falcon", "gpt_neo"))
     cache, prompts = PagedCache(model.spec, 10), [prompt(0, max_tokens), prompt(1, 7)]
     tables, written = [cache.allocate(5) for _ in prompts], []
     for tokens, blocks in zip(prompts, tables, strict=True):

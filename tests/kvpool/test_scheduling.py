@@ -33,8 +33,9 @@ BLOCK_BYTES = Toy().spec.block_bytes
 class Stepped(Toy):
     """It waits in each call, until `next`. A call is given as the start and length of each step."""
 
-    def __init__(self):
+    def __init__(self, *, is_reentrant=False):
         super().__init__()
+        self.is_reentrant = is_reentrant
         self._calls, self._allowed, self._is_free = queue.Queue(), threading.Semaphore(0), False
 
     def forward(self, cache, steps, on_layer):
@@ -92,6 +93,19 @@ def test_short_prompts_pass_a_long_one_which_goes_on_and_can_be_cancelled():
         assert model.next(router) == [(21, 1)]
         model.free()
         assert_right(short, 3)
+
+
+def test_short_prompts_interrupt_a_step_of_prompts_for_at_most_its_own_length():
+    with in_threads({"both": (model := Stepped(is_reentrant=True))}, 0, chunk_tokens=32) as router:
+        requests = [router.submit(prompt(0, 100), 2)]
+        assert model.current() == [(0, 32)]
+        requests += [router.submit(prompt(n, n), 2) for n in (17, 16, 12, 5)]
+        assert model.next(router) == [(0, 16), (0, 12)]  # within the first call
+        assert model.next(router) == [(16, 1), (12, 1), (0, 5), (0, 17), (32, 8)]
+        requests.append(router.submit(prompt(1, 2), 2))  # it must not hold up those answers
+        assert model.next(router) == [(17, 1), (5, 1), (0, 2), (40, 8)]
+        model.free()
+        assert_right(requests, 2)
 
 
 @pytest.mark.parametrize("hand_over", ["pull", "push"])
