@@ -21,12 +21,14 @@ class Answer(Promise):
         self.tokens: list[int] = []
         self.times_s: list[float] = []
         self.logprobs: list[Logprobs] = []
+        self.weight_versions: list[int | None] = []
         self.failure: HixlError | None = None
         self.changed = Promise()
         self._cancel_request: Callable[[], object] | None = cancel_request
         self._started_at = time.monotonic()
 
-    def add(self, token: int, logprobs: Logprobs | None) -> None:
+    def add(self, token: int, logprobs: Logprobs | None, weight_version: int | None) -> None:
+        self.weight_versions.append(weight_version)
         if logprobs is not None:
             self.logprobs.append(logprobs)
         self.times_s.append(time.monotonic() - self._started_at)

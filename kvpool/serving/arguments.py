@@ -48,6 +48,12 @@ def integer(name: str, value: Any, low: int = 0, high: float = math.inf) -> int:
     return int(value)
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ArgumentError(f"{name} must be True or False, not {value!r:.40}", name)
+    return value
+
+
 def num_alternatives(name: str, value: int | None) -> int | None:
     return None if value is None else integer(name, value, 0, MAX_LOGPROBS)
 

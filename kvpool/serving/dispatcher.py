@@ -5,13 +5,14 @@ It knows every request's tokens, so the requests of a lost worker can be recompu
 
 import logging
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from hixl import rpc
 from hixl.base.clock import running_s
 from hixl.base.locks import new_lock, signal_safe
 from hixl.base.settings import Settings
+from hixl.base.work import Work, when_done
 from hixl.errors import (
     AbortedError,
     HixlError,
@@ -20,7 +21,7 @@ from hixl.errors import (
     UsageError,
     WaitTimeoutError,
 )
-from kvpool.serving import messages, placement
+from kvpool.serving import messages, moves, placement
 from kvpool.serving.answer import Answer
 from kvpool.serving.messages import Job, Join
 from kvpool.serving.placement import LEAVING, WorkerState
@@ -52,7 +53,8 @@ class Dispatcher:
         self._lost: deque[tuple[str, str]] = deque(maxlen=_MAX_LOST)
         self._workers: dict[rpc.Connection, WorkerState] = {}
         self._requests: dict[Request, RequestState] = {}
-        self._lock, self._closed = new_lock(), False
+        self._states = self._requests.values()
+        self._lock, self._closed, self._is_paused = new_lock(), False, False
         self.handlers: rpc.Handlers = {
             Join: self._join,
             messages.Status: self._on_status,
@@ -64,8 +66,7 @@ class Dispatcher:
         self, prompt: list[int], job: Job, keys: list[bytes], worker: str | None, max_requests: int
     ) -> Request:
         with self._lock:
-            if self._closed:
-                raise UsageError("the router is closed")
+            self._check_open()
             if len(self._requests) >= max_requests:
                 raise QueueFullError(f"{len(self._requests)} requests are already running")
             decoder = None if worker is None else self._find_worker(worker)
@@ -79,7 +80,7 @@ class Dispatcher:
     def workers(self) -> list[tuple[WorkerState, int]]:
         """Return each worker, with the number of requests that it prefills or decodes."""
         with self._lock:
-            loads = self._loads() + Counter(state.source for state in self._requests.values())
+            loads = moves.loads(self._states) + Counter(state.source for state in self._states)
             return [(worker, loads[worker]) for worker in self._workers.values()]
 
     def count_requests(self) -> dict[str, int]:
@@ -104,6 +105,30 @@ class Dispatcher:
             state.move(destination)
             return True
 
+    def consolidate(self, requests: Collection[Request], num_workers: int) -> list[str]:
+        with self._lock:
+            self._check_open()
+            tail = [self._requests[each] for each in requests if each in self._requests]
+            moves.choose_tail_workers(tail, self._states, decoders := self._decoders(), num_workers)
+            moves.consolidate(self._states, decoders)
+            return [worker.join.name for worker in moves.unreserved(self._states, decoders)]
+
+    def pause(self) -> list[Work]:
+        """Returns each worker's reply, which comes after its last tokens."""
+        with self._lock:
+            self._check_open()
+            self._is_paused = True
+            return [self._send_pause(connection) for connection in list(self._workers)]
+
+    def resume(self) -> None:
+        with self._lock:
+            if self._is_paused:
+                self._is_paused = False
+                for state in self._states:
+                    state.progressed_at = running_s()
+                for connection in self._workers:
+                    connection.notify(messages.Resume())
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
@@ -120,17 +145,27 @@ class Dispatcher:
             )
         return active[name]
 
-    def _loads(self) -> Counter[WorkerState | None]:
-        return Counter(state.decoder for state in self._requests.values())
+    def _check_open(self) -> None:
+        if self._closed:
+            raise UsageError("the router is closed")
+
+    def _decoders(self) -> list[WorkerState]:
+        return placement.decoders(self._workers.values())
+
+    def _send_pause(self, connection: rpc.Connection) -> Work:
+        reply = connection.request(messages.Pause(), self._settings.timeout_s)
+        when_done(reply, reply.error)  # the loss of a worker is logged elsewhere
+        return reply
 
     def _start(self, state: RequestState, decoder: WorkerState | None = None) -> None:
-        if not (decoders := placement.decoders(self._workers.values())):
+        if not (decoders := self._decoders()):
             return
-        loads, queued = self._loads(), Counter[WorkerState | None]()
+        loads, queued = moves.loads(self._states), Counter[WorkerState | None]()
         for other in self._requests.values():
             queued[other.source or other.decoder] += other.queued_blocks
         decoder = decoder or min(
-            decoders, key=lambda each: (loads[each], each.num_missing(state.keys))
+            moves.unreserved(self._states, decoders) or decoders,
+            key=lambda each: (loads[each], each.num_missing(state.keys)),
         )
         prefillers = [
             each
@@ -162,8 +197,8 @@ class Dispatcher:
             for job_id, token, score in zip(
                 message.ids, message.tokens, message.scores, strict=True
             ):
-                state = jobs.get(job_id)
-                if state and worker and (reason := state.on_token(worker, token, score)):
+                state, version = jobs.get(job_id), message.published_version
+                if state and worker and (reason := state.on_token(worker, token, score, version)):
                     self._end(state.request, reason)
 
     def _on_update(self, connection: rpc.Connection, message: Any) -> None:
@@ -193,6 +228,8 @@ class Dispatcher:
                 raise UsageError(f"the router refused this worker: {error}") from None
             self.model = self.model or join
             self._workers[connection] = WorkerState(join, join.role, connection)
+            if self._is_paused:
+                self._send_pause(connection)
         connection.limit_silence(self._settings.heartbeat_timeout_s)
 
     def on_disconnect(self, connection: rpc.Connection) -> None:
@@ -206,19 +243,20 @@ class Dispatcher:
     def check(self, rebalances: bool) -> None:
         """Start requests that lack a worker, time out stalled ones, and move running ones."""
         with self._lock:
-            now, timeout_s = running_s(), self._settings.timeout_s
+            now, timeout_s, decoders = running_s(), self._settings.timeout_s, self._decoders()
+            moves.consolidate(self._states, decoders)
             for connection, worker in list(self._workers.items()):
-                if worker.role == LEAVING and self._drain(worker):
+                if worker.role == LEAVING and moves.drain(worker, self._states, decoders):
                     del self._workers[connection]
                     connection.notify(messages.Leave())
             for request, state in list(self._requests.items()):
-                if now > state.progressed_at + timeout_s:
+                if now > state.progressed_at + timeout_s and not self._is_paused:
                     late = WaitTimeoutError(f"no token arrived for {timeout_s:g} s")
                     self._end(request, "error", late)
                 elif state.decoder is None:
                     self._start(state)
-            while rebalances and self._rebalance_one():
-                pass
+            if rebalances:
+                moves.rebalance(self._states, decoders)
 
     def _restart_requests_of(self, worker: WorkerState) -> None:
         effect = "go to the others" if self._workers else "wait for another"
@@ -229,25 +267,3 @@ class Dispatcher:
                 if state.num_restarts > _MAX_RESTARTS:
                     error = PeerLostError(f"{state.num_restarts} workers died with this request")
                     self._end(request, "error", error)
-
-    def _drain(self, worker: WorkerState) -> bool:
-        """Start moving requests off a dismissed worker. Returns whether it has none left."""
-        others = placement.decoders(self._workers.values())
-        involved = [it for it in self._requests.values() if worker in (it.decoder, it.source)]
-        for state in involved:
-            if state.is_movable and others:
-                state.move(min(others, key=self._loads().__getitem__))
-        return not involved
-
-    def _rebalance_one(self) -> bool:
-        """Move the shortest request off the busiest decoder. Returns whether one was moved."""
-        loads = self._loads()
-        decoders = placement.decoders(self._workers.values())
-        if (move := placement.choose_move({each: loads[each] for each in decoders})) is None:
-            return False
-        busiest, idlest = move
-        movable = [it for it in self._requests.values() if it.decoder is busiest and it.is_movable]
-        if movable:
-            shortest = min(movable, key=lambda it: len(it.request.prompt) + len(it.request.tokens))
-            shortest.move(idlest)
-        return bool(movable)

@@ -37,6 +37,7 @@ class Job(rpc.Message):
     salt: str
     logprobs: int | None  # how many alternatives to report with each token of the answer
     prompt_logprobs: int | None
+    keep_stale_kv: bool
 
 
 class Score(rpc.Message):
@@ -87,6 +88,14 @@ class Abort(rpc.Message):
     id: int
 
 
+class Pause(rpc.Request[None]):
+    """Run no step until `Resume`. The reply is sent when the current step has ended."""
+
+
+class Resume(rpc.Message):
+    pass
+
+
 class Leave(rpc.Message):
     """Exit when the remaining jobs and leases have ended."""
 
@@ -134,6 +143,7 @@ class Tokens(rpc.Message):
     ids: tuple[int, ...]
     tokens: tuple[int, ...]
     scores: tuple[Score | None, ...]
+    published_version: int | None  # as in `Status`
 
 
 class PromptScores(rpc.Message):

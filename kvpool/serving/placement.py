@@ -66,11 +66,3 @@ def choose_prefiller(
         key=lambda worker: queued_blocks[worker] + worker.num_missing(keys),
         default=None,
     )
-
-
-def choose_move(loads: dict[WorkerState, int]) -> tuple[WorkerState, WorkerState] | None:
-    """Return the busiest and the idlest decoder, if moving a request would balance them better."""
-    if not loads:
-        return None
-    busiest, idlest = max(loads, key=loads.__getitem__), min(loads, key=loads.__getitem__)
-    return (busiest, idlest) if loads[busiest] - loads[idlest] > 1 else None

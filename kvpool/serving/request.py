@@ -1,9 +1,11 @@
 """A request, as its caller sees it."""
 
-from collections.abc import AsyncIterator, Generator, Iterator
+import queue
+from collections.abc import AsyncIterator, Collection, Generator, Iterator
+from functools import partial
 from typing import Any
 
-from hixl.base.work import Work
+from hixl.base.work import Work, when_done
 from hixl.errors import copy_error
 from kvpool.serving.answer import Answer
 from kvpool.serving.logprobs import Logprobs
@@ -20,6 +22,8 @@ class Request:
         tokens: The answer's tokens so far.
         times_s: For each of those, the seconds from the submission to its arrival.
         logprobs: With `logprobs`, a `Logprobs` for each of those. Otherwise it is empty.
+        weight_versions: For each of those, the published version of the weights that chose it, or
+            None for the model's own weights.
         prompt_logprobs: With `prompt_logprobs`, one for each of the prompt's tokens but the first.
             It is complete when the answer's first token arrives.
         finish_reason: None while it runs, and then "stop", "length", "cancelled" or "error".
@@ -34,7 +38,7 @@ class Request:
     def __init__(self, prompt: list[int], answer: Answer) -> None:
         self._answer = answer
         self.prompt, self.tokens, self.times_s = prompt, answer.tokens, answer.times_s
-        self.logprobs = answer.logprobs
+        self.logprobs, self.weight_versions = answer.logprobs, answer.weight_versions
         self.prompt_logprobs: list[Logprobs] = []
         self.finish_reason: str | None = None
         self.worker: str | None = None
@@ -100,3 +104,12 @@ class Request:
     def _raise_if_failed(self) -> None:
         if self._answer.failure is not None:
             raise copy_error(self._answer.failure)
+
+
+def wait_for_tail(requests: Collection[Request], count: int) -> None:
+    """Block until at most `count` of the requests are running."""
+    running, ended = set(requests), queue.SimpleQueue[Request]()
+    for request in running:
+        when_done(request.completion(), partial(ended.put, request))
+    while len(running) > count:
+        running.discard(ended.get())

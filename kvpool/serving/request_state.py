@@ -28,6 +28,7 @@ class RequestState:
         self.job_id = self.num_restarts = self.queued_blocks = 0
         self.decoder: WorkerState | None = None  # None while it waits for a worker
         self.source: WorkerState | None = None  # the worker that must hand over the KV
+        self.tail_worker: WorkerState | None = None  # reserved for it, until it ends
         self.progressed_at = running_s()
         self._template, self._is_moving = job, False
         self._sent_jobs: set[tuple[WorkerState, int]] = set()  # those that may still hold blocks
@@ -45,12 +46,18 @@ class RequestState:
             self._send(decoder, messages.Expect(job))
 
     @property
+    def length(self) -> int:
+        return len(self.request.prompt) + len(self.request.tokens)
+
+    @property
     def is_movable(self) -> bool:
         return self.decoder is not None and self.source is None
 
     def move(self, destination: WorkerState) -> None:
         assert self.decoder is not None
         self._is_moving = True
+        if destination is not self.tail_worker:
+            self.tail_worker = None
         self.decoder.connection.notify(messages.Migrate(self.job_id))
         self._assign(destination, self.decoder)
 
@@ -80,18 +87,19 @@ class RequestState:
         """After a recomputation, they start again from the beginning."""
         self.request.prompt_logprobs[message.start - 1 :] = map(_logprobs, message.scores)
 
-    def on_token(self, worker: WorkerState, token: int, score: Score | None) -> str | None:
+    def on_token(
+        self, worker: WorkerState, token: int, score: Score | None, version: int | None
+    ) -> str | None:
         """Add a token. Returns the finish reason if it is the last, and otherwise None."""
         if worker is self.decoder and self.source is not None:
             self.source = None
             self._abort_jobs(self._sent_jobs - {(worker, self.job_id)})
         self.progressed_at, self.queued_blocks = running_s(), 0
-        self._answer.add(token, None if score is None else _logprobs(score))
+        self._answer.add(token, None if score is None else _logprobs(score), version)
         self._count_token()
         if token in self._template.stop_tokens:
             return "stop"
-        length = len(self.request.prompt) + len(self.request.tokens)
-        return "length" if length == self._template.max_length else None
+        return "length" if self.length == self._template.max_length else None
 
     def on_worker_lost(self) -> None:
         self.on_report(messages.Report(self.job_id, recomputations=1))

@@ -1,7 +1,8 @@
 """The router, as programs see it. It checks their arguments, and `dispatcher.py` does the rest."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from hixl import rpc
@@ -9,7 +10,7 @@ from hixl._native import CHECK_INTERVAL_S
 from hixl.base.closable import Closable
 from hixl.base.locks import signal_safe
 from hixl.base.settings import Settings, parse_seconds
-from hixl.errors import UsageError
+from hixl.errors import AbortedError, PeerLostError, UsageError
 from hixl.transport.addresses import listen_address
 from kvpool.keys import prefix_keys
 from kvpool.paged.spec import decode_spec
@@ -17,7 +18,7 @@ from kvpool.serving import arguments
 from kvpool.serving.dispatcher import Dispatcher
 from kvpool.serving.messages import Job, Join, Sampling
 from kvpool.serving.placement import LEAVING, ROLES
-from kvpool.serving.request import Request
+from kvpool.serving.request import Request, wait_for_tail
 
 DEFAULT_STEP_TIMEOUT_S = 60.0
 
@@ -124,6 +125,7 @@ class Router(Closable):
         logit_bias: Mapping[int, float] | None = None,
         logprobs: int | None = None,
         prompt_logprobs: int | None = None,
+        keep_stale_kv: bool = False,
     ) -> Request:
         """Start generating an answer. Never blocks.
 
@@ -144,6 +146,9 @@ class Router(Closable):
             logit_bias: For up to 1,024 tokens, a number from -100 to 100 to add to the logit.
             logprobs: Fill in `Request.logprobs`, with this many alternatives, from 0 to 20.
             prompt_logprobs: The same for `Request.prompt_logprobs`. No cached prefix is then used.
+            keep_stale_kv: If the weights change during the answer, go on with the KV that the old
+                weights computed. That saves computing it again, but the later tokens are then not
+                those of either version alone. No other request ever gets such KV.
 
         Returns:
             The running request.
@@ -175,6 +180,7 @@ class Router(Closable):
             ascii(salt),
             arguments.num_alternatives("logprobs", logprobs),
             arguments.num_alternatives("prompt_logprobs", prompt_logprobs),
+            arguments.flag("keep_stale_kv", keep_stale_kv),
         )
         arguments.check_sizes(job, salt, model.max_tokens)
         keys = prefix_keys(tokens[:-1], decode_spec(model.spec), salt=job.salt)
@@ -231,6 +237,53 @@ class Router(Closable):
             UsageError: There is no such worker.
         """
         return self._dispatcher.move(request, worker)
+
+    def consolidate(
+        self, requests: Iterable[Request], *, tail: int | None = None, num_workers: int = 1
+    ) -> list[str]:
+        """Start moving the last running requests of a batch together, with their KV.
+
+        Their workers are reserved until they have ended: new requests go to the other workers, if
+        there are any, and `rebalance` leaves the reserved ones alone.
+
+        Args:
+            requests: Requests of this router. Those that have ended are ignored.
+            tail: First wait until at most this many of them are running. By default, do not wait.
+            num_workers: The most decode workers to move them to. More are used only if their KV
+                would fill over half of those workers' caches.
+
+        Returns:
+            The names of the decode workers that are not reserved. They can start the next batch,
+            get another role, or be dismissed.
+
+        Raises:
+            UsageError: An argument is not valid, or the router is closed.
+        """
+        batch = list(dict.fromkeys(requests)) if isinstance(requests, Iterable) else [None]
+        if not all(isinstance(each, Request) for each in batch):
+            raise UsageError(f"requests must be results of `submit`, not {requests!r:.100}")
+        num_workers = arguments.integer("num_workers", num_workers, 1)
+        if tail is not None:
+            wait_for_tail(batch, arguments.integer("tail", tail))
+        return self._dispatcher.consolidate(batch, num_workers)
+
+    def pause(self) -> None:
+        """Stop computing until `resume`, and wait until each worker has finished its step.
+
+        The requests keep their KV and get no further token. New requests and moves wait. The
+        workers still load new weights. A pause does not count against `HIXL_TIMEOUT`. Idempotent.
+
+        Raises:
+            WaitTimeoutError: A worker did not finish its step within `HIXL_TIMEOUT`.
+            UsageError: The router is closed.
+        """
+        for reply in self._dispatcher.pause():
+            with suppress(PeerLostError, AbortedError):  # a lost worker computes nothing either
+                reply.wait()
+
+    def resume(self) -> None:
+        """End a pause. Never blocks. Idempotent."""
+        self._dispatcher.resume()
 
     @signal_safe
     def close(self) -> None:

@@ -22,6 +22,7 @@ class Runner:
 
     Attributes:
         weights_digest: Identifies the weights that have replaced the model's own, if any.
+        published_version: The publisher's number for those weights.
     """
 
     def __init__(
@@ -33,10 +34,25 @@ class Runner:
     ) -> None:
         self._model, self._cache, self._notify, self._on_layer = model, cache, notify, on_layer
         self.weights_digest = ""
+        self.published_version: int | None = None
 
     def version_for(self, task: Task) -> str:
         """Return the version of the weights that will compute the task's next token."""
         return f"{self._model_for(task).weight_version}{self.weights_digest}"
+
+    def may_keep_kv(self, task: Task) -> bool:
+        """Whether the task goes on with KV of other weights than the current ones.
+
+        Only an answer that has begun does, and not at the length at which its model changes.
+        """
+        length = len(task.tokens)
+        return (
+            task.job.keep_stale_kv
+            and length > task.job.num_prompt_tokens
+            and (task.is_decoding or task.is_handed_over)
+            and task.kv_version is not None
+            and for_length(self._model, length - 1) is self._model_for(task)
+        )
 
     def batches(self, chunks: Chunks) -> list[Chunks]:
         """Divide a step into as few calls of `run` as the model allows."""
@@ -67,7 +83,7 @@ class Runner:
 
         if completed:
             ids = tuple(task.job.id for task in completed)
-            self._notify(Tokens(ids, tuple(tokens), tuple(scores)))
+            self._notify(Tokens(ids, tuple(tokens), tuple(scores), self.published_version))
         for task, count in batch.items():
             task.num_computed += count
         for task, token in zip(completed, tokens, strict=True):

@@ -17,8 +17,8 @@ from kvpool.paged.cache import PagedCache
 from kvpool.serving.hand_overs import HandOvers
 from kvpool.serving.messages import Report
 from kvpool.serving.prefixes import PrefixCache
-from kvpool.serving.runner import Chunks
-from kvpool.serving.task import Task
+from kvpool.serving.runner import Chunks, Runner
+from kvpool.serving.task import STALE, Task
 
 
 class Scheduler:
@@ -34,12 +34,12 @@ class Scheduler:
         cache: PagedCache,
         prefixes: PrefixCache,
         hand_overs: HandOvers,
-        version_for: Callable[[Task], str],
+        runner: Runner,
         notify: Callable[[rpc.Message], object],
         chunk_tokens: int,
     ) -> None:
         self._cache, self._spec, self._prefixes = cache, cache.spec, prefixes
-        self._hand_overs, self._version_for, self._notify = hand_overs, version_for, notify
+        self._hand_overs, self._runner, self._notify = hand_overs, runner, notify
         self._chunk_tokens = chunk_tokens
         self.tasks: dict[int, Task] = {}
         self.is_full = False
@@ -47,7 +47,7 @@ class Scheduler:
 
     def prepare(self, task: Task) -> None:
         """Compute the keys of a task that waits, and start looking them up."""
-        task.kv_version = self._version_for(task)
+        task.kv_version = self._runner.version_for(task)
         task.keys = self._keys(task)
         task.lookup = None if task.scores_prompt else self._prefixes.look_up(task.keys)
 
@@ -76,7 +76,7 @@ class Scheduler:
             if not (room := min(self._interruption_budget, self._interruptible_tokens // 2)):
                 break
             is_new = task.is_prompt and task.can_start and not task.scores_prompt
-            if is_new and task.kv_version == self._version_for(task):
+            if is_new and task.kv_version == self._runner.version_for(task):
                 if self._num_uncached(task) <= room:
                     self._admit(task)
                 if task.is_running and task.num_left <= room:
@@ -107,10 +107,13 @@ class Scheduler:
         task.blocks, task.loading, task.num_computed, task.kv_version = [], None, 0, None
 
     def _update(self, task: Task) -> None:
-        """Take over KV that has arrived, and drop KV of other weights than the current ones."""
+        """Take over KV that has arrived, and drop KV of other weights unless it may stay."""
         if task.loading is not None and task.loading.done():
             self._finish_loading(task)
-        if task.awaits_decode or task.kv_version == self._version_for(task):
+        if task.awaits_decode or task.kv_version == self._runner.version_for(task):
+            return
+        if self._runner.may_keep_kv(task):
+            task.kv_version, task.keys = STALE, []
             return
         if task.blocks or task.is_handed_over:
             self.restart(task)
@@ -141,7 +144,7 @@ class Scheduler:
             self.is_full = True
             if newest is task:
                 return False
-            if newest.is_running:
+            if newest.is_running and newest.kv_version != STALE:
                 newest.keys = self._keys(newest)
                 self.keep_prefix(newest)
             self.restart(newest, is_preempted=True)

@@ -7,11 +7,23 @@ from functools import partial
 
 from hixl import rpc
 from hixl.base.clock import running_s
+from hixl.base.work import Promise, Work
 from kvpool.handover.courier import Courier
 from kvpool.pool.client import Client
 from kvpool.serving.background import Background
 from kvpool.serving.hand_overs import HandOvers
-from kvpool.serving.messages import Abort, Decode, Expect, Failed, Migrate, Prefill, Push, Status
+from kvpool.serving.messages import (
+    Abort,
+    Decode,
+    Expect,
+    Failed,
+    Migrate,
+    Pause,
+    Prefill,
+    Push,
+    Resume,
+    Status,
+)
 from kvpool.serving.model import Model
 from kvpool.serving.prefixes import PrefixCache
 from kvpool.serving.runner import Chunks, Runner
@@ -44,15 +56,15 @@ class StepLoop:
         self._actions: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._arrivals: queue.SimpleQueue[Task] = queue.SimpleQueue()
         background = Background(cache, lambda: self.call_soon(lambda: None))
+        if updates is not None:
+            updates.follow(background.wake)
         self._prefixes = PrefixCache(cache, pool, background)
         hand_overs = self._hand_overs = HandOvers(courier, background, notify)
         runner = self._runner = Runner(model, cache, notify, self._on_layer)
-        self._scheduler = Scheduler(
-            cache, self._prefixes, hand_overs, runner.version_for, notify, chunk_tokens
-        )
+        self._scheduler = Scheduler(cache, self._prefixes, hand_overs, runner, notify, chunk_tokens)
         self._tasks = self._scheduler.tasks
         self._has_stepped, self._began_at = False, running_s()
-        self._unblocked_at = running_s()
+        self._unblocked_at, self._is_paused = running_s(), False
         self._may_interrupt = bool(getattr(model, "is_reentrant", False))
         self.handlers: rpc.Handlers = {
             Prefill: self._on_prefill,
@@ -61,6 +73,8 @@ class StepLoop:
             Decode: self._on_decode,
             Migrate: lambda _, message: self.call_soon(partial(self._migrate, message.id)),
             Abort: lambda _, message: self.call_soon(partial(self._abort, message.id)),
+            Pause: self._on_pause,
+            Resume: lambda *_: self.call_soon(partial(self._set_paused, False)),
         }
 
     @property
@@ -89,10 +103,11 @@ class StepLoop:
             self._actions.get()()
         if self._updates is not None:
             self._runner.weights_digest = self._updates.apply()
-        chunks = self._scheduler.plan()
+            self._runner.published_version = self._updates.version
+        chunks = {} if self._is_paused else self._scheduler.plan()
         self._run_all(chunks)
         self._has_stepped = bool(chunks)
-        if chunks or not self._scheduler.is_full:
+        if chunks or self._is_paused or not self._scheduler.is_full:
             self._unblocked_at = running_s()
         elif running_s() > self._unblocked_at + _DEADLOCK_S:
             self._break_deadlock()
@@ -118,6 +133,14 @@ class StepLoop:
         if task.claim is None and not is_pushed:
             self._scheduler.prepare(task)
         self._queue(task)
+
+    def _on_pause(self, *_: object) -> Work:
+        reply = Promise()
+        self.call_soon(partial(reply.run, partial(self._set_paused, True)))
+        return reply
+
+    def _set_paused(self, is_paused: bool) -> None:
+        self._is_paused = is_paused
 
     def _queue(self, task: Task) -> None:
         self._arrivals.put(task)
@@ -178,7 +201,10 @@ class StepLoop:
             keys, task.keys = task.keys, []
             if task.is_prefill and not task.is_finished:
                 self._hand_overs.offer(task)
-            self._prefixes.store(keys, task.blocks, str(task.kv_version))
+            number = self._runner.published_version  # by which a publisher removes old KV
+            self._prefixes.store(
+                keys, task.blocks, str(task.kv_version if number is None else number)
+            )
             if task.is_finished:
                 self._abort(task.job.id)
             elif task.is_prefill:

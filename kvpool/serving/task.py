@@ -6,6 +6,10 @@ from hixl.base.work import Work
 from kvpool.handover.claim import Claim
 from kvpool.serving.messages import Job
 
+# The `kv_version` of KV that was kept across an update. It equals the version of no weights, so
+# such KV has no keys, and gets into no prefix cache or pool, even after a hand-over.
+STALE = "\0stale"
+
 
 @dataclass(eq=False)
 class Task:

@@ -40,7 +40,8 @@ class Worker:
         chunk_tokens: The most prompt tokens that one step computes. A smaller number shortens the
             pauses of running answers, and a larger one computes prompts more efficiently.
         weights: The name of a `hixl.weights.Publisher` on this host. The worker loads each of its
-            versions between two steps, and then computes the KV of its running requests again.
+            versions between two steps, and acknowledges it under its own `name`. It then computes
+            the KV of its running requests again, except of those with `keep_stale_kv`.
 
     Attributes:
         name: The worker's name.
@@ -104,7 +105,9 @@ class Worker:
         if self._pool:
             pool = stack.enter_context(connect(self._pool, timeout_s=_POOL_TIMEOUT_S))
         if self._weights is not None:
-            updates = stack.enter_context(closing(WeightUpdates(self._model, self._weights)))
+            updates = stack.enter_context(
+                closing(WeightUpdates(self._model, self._weights, self.name))
+            )
         courier = Courier(self._cache, lease_s=self._lease_s, listen=self._listen)
         stack.enter_context(courier)
         loop = StepLoop(self._model, courier, pool, updates, self._notify, self._chunk_tokens)
