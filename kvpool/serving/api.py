@@ -1,5 +1,6 @@
 """OpenAI's completions and chat completions in front of a router, as an ASGI application."""
 
+import asyncio
 import hmac
 import time
 from contextlib import ExitStack
@@ -92,6 +93,7 @@ def create_app(
                 for index in range(body.n):
                     on_failure.callback((request := _submit(router, body, tokens, index)).cancel)
                     choices.append(Choice(len(choices), request, text, body, tokenizer))
+                    await asyncio.sleep(0)  # many long prompts would pause all other streams
             on_failure.pop_all()
         return await Reply(body, choices).respond(http)
 

@@ -97,8 +97,8 @@ class HandOvers:
         elif task.pushes:
             self._notify(Leased(job_id, b"", task.kv_version))
         else:
-            lease = self._keep(job_id, self._courier.lend(task.blocks, task.num_computed))
-            self._notify(Leased(job_id, lease.ticket, task.kv_version))
+            lease = self._start_lease(job_id, self._courier.lend, task.blocks, task.num_computed)
+            self._notify(Leased(job_id, lease.ticket, task.kv_version) if lease else Leased(job_id))
 
     # The side that needs it.
 
@@ -106,8 +106,11 @@ class HandOvers:
         """Start getting the KV of all tokens but the answer's latest into the task's blocks."""
         claim, blocks = task.claim, list(task.blocks)
         if claim is None:
-            lease = self._keep(task.job.id, self._courier.expect(blocks, task.num_pushed))
-            self._notify(Expecting(task.job.id, lease.ticket))
+            lease = self._start_lease(task.job.id, self._courier.expect, blocks, task.num_pushed)
+            self._notify(Expecting(task.job.id, lease.ticket if lease else b""))
+            if lease is None:
+                (failed := Promise()).fail(HixlError("the hand-over could not start"))
+                return failed
             return lease
 
         def pull() -> None:
@@ -138,7 +141,16 @@ class HandOvers:
         for push in list(self._pushes.values()):
             push.abort()
 
-    def _keep(self, job_id: int, lease: Lease) -> Lease:
+    def _start_lease(
+        self, job_id: int, start: Callable[[list[int], int], Lease], blocks: list[int], length: int
+    ) -> Lease | None:
+        """Returns None if it fails, as for lack of file descriptors."""
+        try:
+            lease = start(blocks, length)
+        except (HixlError, OSError) as error:
+            _log.warning("hixl: a hand-over cannot start, so the KV will be recomputed: %s", error)
+            return None
+
         def forget() -> None:
             self._leases.pop(job_id, None)
             self._background.wake()
