@@ -1,16 +1,37 @@
-"""Pools of several hosts, with each kind of directory."""
+"""Pools of several hosts with each kind of directory, and a way to slow a model down."""
 
 import shutil
+import socket
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from hixl.base.units import MiB
 from kvpool import Pool, connect
-from tests.support import needs, reserved_port
+from tests.support import eventually, needs, reserved_port
 
 ANY = "127.0.0.1:0"
+
+
+def is_listening(address):
+    host, port = address.split(":")
+    with socket.socket() as probe:
+        return probe.connect_ex((host, int(port))) == 0
+
+
+@pytest.fixture
+def slower(monkeypatch, tmp_path):
+    """Within this context, the `Slow` model of any process takes a quarter of a second a step."""
+    monkeypatch.setenv("SLOWER_IF", str(mark := tmp_path / "slower"))
+
+    @contextmanager
+    def context():
+        mark.touch()
+        yield
+        mark.unlink()
+
+    return context
 
 
 @pytest.fixture(params=["embedded", "redis"])
@@ -34,7 +55,8 @@ def directory(request, start_process, tmp_path):
                     [*command, ""], cwd=tmp_path, stdout=subprocess.DEVNULL
                 )
                 stack.enter_context(self.process)
-                return stack.callback(self.process.kill)
+                stack.callback(self.process.kill)
+                return eventually(lambda: is_listening(listen))
 
             def kill(self):
                 self.process.kill()

@@ -85,7 +85,7 @@ class Slow(toy.Toy):
             raise OSError("the cause")
         if ENDLESS in firsts and is_first_time():
             time.sleep(1000)
-        time.sleep(0.01)
+        time.sleep(0.25 if os.path.exists(os.environ.get("SLOWER_IF", "")) else 0.01)
         return super().forward(cache, steps, on_layer)
 
 

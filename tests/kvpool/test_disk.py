@@ -1,8 +1,10 @@
 import errno
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -38,14 +40,14 @@ def test_every_committed_value_survives_sigkill(tmp_path, start_process):
         server = start_process()
         client = connect(server(f"(pool := kvpool.Pool(1 << 20, **{options})).address"))
         assert all(get(client, [key], 100_000)[0] for key in committed)
-        server.run(
-            f"import threading; threading.Timer(0.0{turn + 3}, os.kill, [os.getpid(), 9]).start()"
-        )
+        committed.append(f"key {len(committed)}")
+        assert put(client, committed[-1:], 100_000) == [True]
+        threading.Timer(0.03 + 0.01 * turn, os.kill, [server.pid, signal.SIGKILL]).start()
         while put(client, [key := f"key {len(committed)}"], 100_000)[0]:
             committed.append(key)
         server.wait()
     with Pool(MiB, **options) as pool:
-        assert committed and all(get(connect(pool.address), [key], 100_000)[0] for key in committed)
+        assert all(get(connect(pool.address), [key], 100_000)[0] for key in committed)
     assert not list((tmp_path / "d").glob("*/draft*"))
 
 
@@ -193,4 +195,5 @@ def test_no_name_of_a_value_is_interned(tmp_path, monkeypatch):
         put(client, ["first"])  # the first put checks the host's memory, which uses pathlib
         monkeypatch.setattr(sys, "intern", lambda text: interned.append(text) or text)
         assert all(put(client, [key])[0] for key in KEYS) and get(client, KEYS[5:6]) == [True]
-        assert not interned
+        texts = set(interned)  # other threads may use pathlib
+        assert not texts & {path.name for path in files(tmp_path / "d")}

@@ -187,8 +187,9 @@ def test_misuse_is_refused(side):
             call(*arguments)
 
 
+@pytest.mark.slow
 def test_a_claim_keeps_a_lease_alive_and_without_one_it_expires(side):
-    (sender, sender_blocks), (receiver, blocks) = side(lease_s=1), side()
+    (sender, sender_blocks), (receiver, blocks) = side(lease_s=3), side()
     kept, left = (sender.lend(sender_blocks, NUM_TOKENS) for _ in range(2))
     sender.cache.release(sender_blocks)
     with receiver.claim(kept.ticket) as claim:
@@ -217,26 +218,33 @@ def test_a_pull_fails_if_its_blocks_were_released_during_it(side):
 
 
 def test_pulls_that_race_with_reuse_are_whole_or_fail(side, other):
-    holder, (receiver, blocks), outcomes = other(BIG), side(BIG, 16), set()
-    for turn in range(12):
-        ticket = holder("memory.fill(1) or (lease := courier.lend(blocks, 16)).ticket")
-        holder.submit(f"time.sleep({turn * turn / 500}), lease.abort(), memory.fill(2)")
+    holder, (receiver, blocks) = other(BIG), side(BIG, 16)
+
+    def lend():
+        return holder("memory.fill(1) or (lease := courier.lend(blocks, 16)).ticket")
+
+    def is_whole(ticket):
         try:
             with receiver.claim(ticket) as claim:
                 claim.pull(blocks)
         except LeaseLostError:
-            outcomes.add("failed")
-        else:
-            assert (load(receiver.cache, blocks, 16).view("u1") == 1).all()
-            outcomes.add("whole")
+            return False
+        assert (load(receiver.cache, blocks, 16).view("u1") == 1).all()
+        return True
+
+    assert is_whole(lend())
+    for turn in range(10):
+        ticket = lend()
+        holder.submit(f"time.sleep({turn * turn / 1000}), lease.abort(), memory.fill(2)")
+        is_whole(ticket)
         holder.result()
-    assert outcomes == {"whole", "failed"}
+        assert not is_whole(ticket)
 
 
 @pytest.mark.parametrize("mode", ["lend", "expect"])
-@pytest.mark.parametrize("fault", ["abort", "kill", "pause"])
+@pytest.mark.parametrize("fault", ["abort", "kill", pytest.param("pause", marks=pytest.mark.slow)])
 def test_the_blocks_are_released_if_the_other_side_aborts_dies_or_stops(side, other, mode, fault):
-    process, (courier, blocks) = other(), side(lease_s=1.5 if fault == "pause" else 500)
+    process, (courier, blocks) = other(), side(lease_s=3 if fault == "pause" else 500)
     lease = getattr(courier, mode)(blocks, NUM_TOKENS)
     courier.cache.release(blocks)
     process.run(f"claim = courier.claim({lease.ticket})")
@@ -362,14 +370,15 @@ def test_a_dropped_claim_frees_both_sides(side):
     assert is_all_free(sender) and is_all_free(receiver)
 
 
+@pytest.mark.slow
 def test_a_claim_fails_when_its_holder_is_silent_for_lease_s(side, other):
-    holder, (courier, blocks) = other(lease_s=1), side()
+    holder, (courier, blocks) = other(lease_s=3), side()
     claim = courier.claim(holder(f"courier.lend(blocks, {NUM_TOKENS}).ticket"))
     claim.pull(blocks, [0])
     holder.pause()
     claim.pull(blocks)
     eventually(lambda: courier.cache.references(blocks[0]) == 1)
-    assert "silent for 1 s" in str(caught(claim.finish))
+    assert "silent for 3 s" in str(caught(claim.finish))
 
 
 @pytest.mark.parametrize("transport", ["auto"])

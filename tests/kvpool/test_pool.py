@@ -6,8 +6,9 @@ import textwrap
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -225,14 +226,21 @@ def test_a_borrowed_value_is_read_only_and_outlasts_its_removal_and_its_pool(poo
         assert np.array_equal(view, value("a", 600_000))
 
 
+@contextmanager
+def paused(server, client):
+    """Only the calls to the paused pool get a short timeout. A busy machine would fail others."""
+    with mock.patch.object(client._session.connect(), "_timeout_s", 0.2):
+        server.pause()
+        yield
+        server.resume()
+
+
 def test_a_lost_pool_costs_misses_until_there_is_another(start_process, caplog):
     server = start_process()
     address = server("(pool := kvpool.Pool(1 << 20)).address")
-    client = connect(address, timeout_s=1)
-    put(client, ["a"])
-    server.pause()
-    assert isinstance(caught(get, client, ["a"]), hixl.WaitTimeoutError)
-    server.resume()
+    put(client := connect(address), ["a"])
+    with paused(server, client):
+        assert isinstance(caught(get, client, ["a"]), hixl.WaitTimeoutError)
     assert get(client, ["b", "a"]) == [False, True] and client.stats()["pinned_bytes"] == 0
     server.kill()
     server.wait()
@@ -357,9 +365,9 @@ def test_a_put_gets_the_memory_that_another_thread_of_its_client_unpins(client):
 
 def test_a_call_that_timed_out_holds_nothing(start_process):
     server = start_process()
-    client = connect(server("(pool := kvpool.Pool(1 << 20)).address"), timeout_s=0.3)
-    server.pause()
-    assert isinstance(caught(put, client, list(map(str, range(4096))), 8), hixl.WaitTimeoutError)
-    server.resume()
-    eventually(lambda: server("pool._parts[1]._holds._holds != {}"))  # it has read the request
-    eventually(lambda: server("pool.stats()['pinned_bytes'], pool.stats()['used_bytes']") == (0, 0))
+    client = connect(server("(pool := kvpool.Pool(1 << 20)).address"))
+    with paused(server, client):
+        error = caught(put, client, list(map(str, range(4096))), 8)
+    assert isinstance(error, hixl.WaitTimeoutError)
+    # The pool answers a client in order, so it has read the put before these requests.
+    eventually(lambda: client.stats()["pinned_bytes"] == client.stats()["used_bytes"] == 0)

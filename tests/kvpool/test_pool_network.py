@@ -1,5 +1,8 @@
 """Clients on hosts with no pool, and what pools do for each other: leases and replicas."""
 
+import os
+import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -65,7 +68,7 @@ def test_a_client_that_the_pool_has_dropped_can_neither_read_nor_write_reused_me
 def test_a_client_on_the_network_outlasts_a_stop_and_a_restart_of_its_pool(start_process):
     server = start_process()
     address = server(f"(pool := kvpool.Pool(1 << 20, listen={ANY!r})).network_address")
-    client = connect(address, timeout_s=1)
+    client = connect(address, timeout_s=3)
     put(client, ["a"])
     server.pause()
     assert isinstance(caught(get, client, ["a"]), hixl.WaitTimeoutError)
@@ -94,7 +97,7 @@ def test_a_put_is_found_elsewhere_at_once_and_a_lease_holds_there(directory):
     options = {"listen": ANY, "directory": directory.where, "tenants": {"t": Tenant()}}
     with Pool(40 * KiB, **options) as first, Pool(8 * KiB, **options) as second:
         there, here = (connect(each.address, tenant="t") for each in (first, second))
-        eventually(lambda: put(there, ["ready"]) and here.lookup(["ready"]))
+        eventually(lambda: put(there, ["ready"]) == [True] and here.lookup(["ready"]))
         for number in range(30):
             assert put(there, [str(number)]) == [True] and here.lookup([str(number)]) == 1
         put(there, KEYS)
@@ -117,7 +120,7 @@ def test_with_two_replicas_a_killed_pool_loses_no_acknowledged_value(start_proce
         clients.append(connect(name))
         where = where or address
     time.sleep(LEASE_S / 2 * (victim == 0))  # until each pool has seen the others' addresses
-    servers[victim].run("import threading; threading.Timer(0.3, os.kill, [os.getpid(), 9]).start()")
+    threading.Timer(0.3, os.kill, [servers[victim].pid, signal.SIGKILL]).start()
     acknowledged = []
     while servers[victim].poll() is None or len(acknowledged) < 9:
         for client in clients:

@@ -174,6 +174,7 @@ def test_a_value_is_not_fetched_from_a_pool_that_has_yet_to_remove_it(monkeypatc
         assert get(client, KEYS) == AFTER and second.stats()["num_values"] == 3
 
 
+@pytest.mark.slow
 def test_without_a_directory_pools_serve_their_own_values_but_cannot_remove(local, directory):
     put_all(local)
     eventually(lambda: local.lookup(KEYS) == 3)

@@ -4,13 +4,14 @@ import queue
 import threading
 import time
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import hixl
 from hixl.weights import Publisher
-from kvpool import Claim, Client
+from kvpool import Claim, Client, Courier
 from kvpool.serving import Worker
 from kvpool.serving.messages import Sampling
 from kvpool.serving.router import dispatcher_of
@@ -58,7 +59,7 @@ class Stepped(Toy):
         self._allowed.release()
 
 
-class OneAtATime(Toy):
+class OneAtATime(Slow):
     accepts_any_steps = False
 
     def forward(self, cache, steps, on_layer):
@@ -141,11 +142,12 @@ def test_a_stalled_transfer_holds_up_neither_first_tokens_nor_steps(monkeypatch,
     ],
     ids=str,
 )
-def test_answers_that_outgrow_the_cache_are_preempted_and_keep_their_tokens(roles, options):
+def test_answers_that_outgrow_the_cache_are_preempted_and_keep_their_tokens(slower, roles, options):
     models, cache_bytes = {role: OneAtATime() for role in roles}, 6 * BLOCK_BYTES
     with in_threads(models, cache_bytes=cache_bytes, chunk_tokens=20, **options) as router:
-        with dispatcher_of(router)._lock:  # so that none ends before the last is submitted
+        with slower():  # so that none ends before the last has reached the decoder
             requests = [router.submit(prompt(seed, 3 + seed), 40) for seed in range(4)]
+            eventually(lambda: sum(len(each.tokens) > 1 for each in requests) >= 3)
         assert_right(requests, 40)
         assert dispatcher_of(router).statistics.preemptions > 0
         assert requests[0].num_recomputations == 0
@@ -174,6 +176,31 @@ def test_random_moves_cancels_and_roles_on_small_caches_change_no_token(monkeypa
             count = len(request.result()) if request.finish_reason == "cancelled" else 30
             assert request.result() == generate(tuple(request.prompt), 30)[:count]
         time.sleep(0.6)  # for each worker's next `Status`
+        eventually(lambda: not any(each.used_blocks for each in router.workers()))
+
+
+@pytest.mark.parametrize(("hand_over", "method"), [("pull", "lend"), ("push", "expect")])
+def test_a_hand_over_that_cannot_start_is_recomputed(monkeypatch, hand_over, method):
+    monkeypatch.setattr(Courier, method, mock.Mock(side_effect=OSError("too many open files")))
+    with in_threads({"prefill": Toy(), "decode": Toy()}, hand_over=hand_over) as router:
+        assert_right(requests := [router.submit(prompt(seed), 5) for seed in range(3)], 5)
+        assert not any(each.moved_bytes for each in requests)
+
+
+@pytest.mark.slow
+def test_two_full_workers_that_wait_for_each_other_break_the_deadlock(monkeypatch):
+    are_full = threading.Event()  # until then no prompt starts, so the pushes get the blocks
+    monkeypatch.setattr(Client, "lookup", lambda *_: are_full.wait(20) and 0)
+    monkeypatch.setattr("kvpool.serving.steps._DEADLOCK_S", 0.3)
+    models = {"prefill": Toy(), "decode": Toy()}
+    with in_threads(models, hand_over="push", cache_bytes=5 * BLOCK_BYTES) as router:
+        first = router.submit(prompt(0), 10)
+        router.set_role("prefill", "decode"), router.set_role("decode", "prefill")
+        second = router.submit(prompt(1), 10)
+        eventually(lambda: all(each.used_blocks for each in router.workers()))
+        are_full.set()
+        assert_right([first, second], 10)
+        assert first.num_recomputations + second.num_recomputations > 0
         eventually(lambda: not any(each.used_blocks for each in router.workers()))
 
 

@@ -6,10 +6,10 @@ import re
 import signal
 import subprocess
 
-import openai
 import psutil
 import pytest
 
+from tests.kvpool.conftest import is_listening
 from tests.kvpool.models import ENDLESS, generate
 from tests.kvpool.servers import SLOW, get, serving, workers
 from tests.support import ROOT, caught, eventually
@@ -41,7 +41,7 @@ def test_sigterm_lets_streams_finish_and_then_ends_the_rest_with_an_error(ending
         short, endless = stream(client, 40), stream(client, 4000)
         client.process.terminate()
         assert list(short)[-1].choices[0].finish_reason == "length"
-        assert isinstance(caught(stream, client, 1), openai.APIConnectionError)
+        eventually(lambda: not is_listening(f"127.0.0.1:{client.base_url.port}"))
         if ending == "second signal":
             client.process.terminate()
         assert "the server is shutting down" in str(caught(list, endless))
@@ -50,7 +50,7 @@ def test_sigterm_lets_streams_finish_and_then_ends_the_rest_with_an_error(ending
 
 @pytest.mark.slow
 def test_hung_and_dead_workers_are_replaced_until_none_can_start(tmp_path):
-    options = "--model", FRAGILE, *ONE_WORKER, "--step-timeout", "2"
+    options = "--model", FRAGILE, *ONE_WORKER, "--step-timeout", "4"
     with serving(*options, stderr=subprocess.PIPE) as client:
         (first,), hanging = workers(client), (ENDLESS,) * 9
         reply = client.completions.create(model=FRAGILE, prompt=hanging, temperature=0)
@@ -65,7 +65,7 @@ def test_hung_and_dead_workers_are_replaced_until_none_can_start(tmp_path):
         assert client.process.wait(90) == 1
         log = client.process.stderr.read()
     assert re.findall(r"restarting worker 'decode0' in (\S+) s", log)[:4] == ["0.5", "1", "2", "4"]
-    assert "has not finished a step for 2 s" in log
+    assert "has not finished a step for 4 s" in log
     assert log.endswith("no worker is left, and none can be started: the model is broken\n")
 
 

@@ -60,6 +60,8 @@ def test_the_tokens_are_those_of_one_process(options, monkeypatch):
     with Cluster("toy", **options) as cluster:
         for _ in range(2):
             assert_right(requests := [cluster.router.submit(each, 10) for each in prompts], 10)
+            if "pool_bytes" not in options:  # the prompts' 8 blocks are put in the background
+                eventually(lambda: connect(cluster.pool_address).stats()["num_values"] == 8)
         assert {(each.finish_reason, each.num_recomputations) for each in requests} == {
             ("length", 0)
         }
@@ -116,15 +118,16 @@ def test_a_death_in_mid_transfer_changes_no_token_though_corruption_does(
 @pytest.mark.parametrize(
     "number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)]
 )
-def test_a_request_outlives_its_decoder_with_the_same_samples(monkeypatch, number):
-    monkeypatch.setenv("HIXL_HEARTBEAT_TIMEOUT", "3")
+def test_a_request_outlives_its_decoder_with_the_same_samples(monkeypatch, slower, number):
+    monkeypatch.setenv("HIXL_HEARTBEAT_TIMEOUT", "3" if number == signal.SIGSTOP else "60")
     with Cluster(SLOW, prefill=1, decode=2) as cluster:
         router, options = cluster.router, {"temperature": 1, "top_p": 0.9, "seed": 3}
         expected = router.submit(prompt(0), 60, **options).result()
         assert expected != generate(prompt(0), 10) + expected[10:]
-        request = router.submit(prompt(0), 60, **options)
-        next(iter(request))
-        os.kill(pid := worker(router, request.worker).pid, number)
+        with slower():
+            request = router.submit(prompt(0), 60, **options)
+            eventually(lambda: len(request.tokens) > 1)
+            os.kill(pid := worker(router, request.worker).pid, number)
         assert request.result() == expected and request.num_recomputations == 1
         os.kill(pid, signal.SIGCONT)
         eventually(lambda: is_gone(pid))
@@ -146,16 +149,18 @@ def test_cancelling_at_any_moment_frees_every_block(hand_over):
 
 
 @pytest.mark.slow
-def test_workers_join_switch_role_and_leave_while_requests_move_with_their_kv():
+def test_workers_join_switch_role_and_leave_while_requests_move_with_their_kv(slower):
     with Cluster(SLOW, prefill=1, decode=1) as cluster:
         router, added = cluster.router, cluster.add_worker("decode")
-        requests = [router.submit(prompt(seed, 20), 80, worker="decode0") for seed in range(4)]
-        eventually(lambda: all(len(each.tokens) > 1 for each in requests))
-        assert router.move(requests[0], added) and not router.move(requests[0], added)
-        eventually(lambda: requests[0].num_moves)
-        router.set_role("prefill0", "decode")
-        pid = worker(router, "decode0").pid
-        router.dismiss("decode0")
+        with slower():
+            requests = [router.submit(prompt(seed, 20), 80, worker="decode0") for seed in range(4)]
+            eventually(lambda: all(len(each.tokens) > 1 for each in requests))
+            assert router.move(requests[0], added) and not router.move(requests[0], added)
+            eventually(lambda: requests[0].num_moves)
+            router.set_role("prefill0", "decode")
+            pid = worker(router, "decode0").pid
+            router.dismiss("decode0")
+            eventually(lambda: all(each.num_moves for each in requests))
         assert_right(requests, 80)
         assert [(each.num_moves, each.num_recomputations) for each in requests] == [(1, 0)] * 4
         assert {each.worker for each in requests} == {"prefill0", added}
@@ -164,14 +169,14 @@ def test_workers_join_switch_role_and_leave_while_requests_move_with_their_kv():
 
 
 @pytest.mark.slow
-def test_rebalancing_spreads_requests_over_the_workers():
+def test_rebalancing_spreads_requests_over_the_workers(slower):
     with Cluster(SLOW, both=3, rebalance=True) as cluster:
-        requests = [
-            cluster.router.submit(prompt(seed, 20), 80, worker="both0") for seed in range(6)
-        ]
-        eventually(lambda: [each.num_requests for each in cluster.router.workers()] == [2, 2, 2])
+        router = cluster.router
+        with slower():
+            requests = [router.submit(prompt(seed, 20), 80, worker="both0") for seed in range(6)]
+            eventually(lambda: sum(each.num_moves for each in requests) >= 4)
+            eventually(lambda: [each.num_requests for each in router.workers()] == [2, 2, 2])
         assert_right(requests, 80)
-        assert sum(each.num_moves for each in requests) >= 4
 
 
 def test_bad_requests_are_refused_and_a_models_error_fails_only_its_own():
@@ -182,16 +187,14 @@ def test_bad_requests_are_refused_and_a_models_error_fails_only_its_own():
         assert "OSError: the cause" in str(caught(router.submit([FAULTY] * 9, 5).result))
 
         stop = generate(prompt(0), 10)[4]
-        stopping, endless = (
-            router.submit(prompt(0), 10, stop_tokens=[stop]),
-            router.submit([1], 4000),
-        )
-        assert isinstance(caught(router.submit, [1], 1), hixl.QueueFullError)
+        stopping = router.submit(prompt(0), 10, stop_tokens=[stop])
 
         async def collect():
             return [token async for token in stopping]
 
         assert asyncio.run(collect())[-1] == stop and stopping.finish_reason == "stop"
+        endless, _ = (router.submit([1], 4000) for _ in range(2))
+        assert isinstance(caught(router.submit, [1], 1), hixl.QueueFullError)
     assert isinstance(caught(endless.result), hixl.AbortedError)
 
 
@@ -305,19 +308,6 @@ def test_a_real_model_gives_the_same_tokens_as_transformers(monkeypatch, tmp_pat
         )
         connect(cluster.pool_address).put(keys, noise)
         assert router.submit(prompts[0], 8, salt="control").result() != expected[0]
-
-
-@pytest.mark.slow
-def test_two_full_workers_that_wait_for_each_other_break_the_deadlock():
-    with Cluster(SLOW, prefill=1, decode=1, hand_over="push", cache_bytes=5 * 32 * KiB) as cluster:
-        router = cluster.router
-        with router._dispatcher._lock:  # so that both get `Expect` before either gets `Prefill`
-            first = router.submit(prompt(0), 10)
-            router.set_role("prefill0", "decode"), router.set_role("decode0", "prefill")
-            second = router.submit(prompt(1), 10)
-        assert_right([first, second], 10)
-        assert first.num_recomputations + second.num_recomputations > 0
-        assert_no_block_is_held(router)
 
 
 @pytest.mark.slow

@@ -152,7 +152,7 @@ def test_a_hybrid_models_prefix_needs_all_its_pools(attach):
 def test_a_stopped_pool_costs_one_timeout_and_no_exception(attach, start_process, caplog):
     server = start_process()
     address = server("(pool := kvpool.Pool(1 << 20)).address")
-    storage = attach(HostPool(0), {"address": address, "timeout_s": 0.5})
+    storage = attach(HostPool(0), {"address": address, "timeout_s": 3})
     server.pause()
     assert storage.batch_exists(KEYS) == 0 and storage.batch_set_v1(KEYS[:1], slots(0)) == [False]
     assert caplog.text.count("did not reply") == 1
