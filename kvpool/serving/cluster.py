@@ -14,6 +14,7 @@ from hixl.base.settings import Settings
 from hixl.base.units import GiB
 from hixl.errors import HixlError, UsageError, WaitTimeoutError
 from kvpool.pool.pool import Pool
+from kvpool.serving.follower import Follower
 from kvpool.serving.placement import ROLES
 from kvpool.serving.processes import WorkerProcesses
 from kvpool.serving.restarts import Restarter
@@ -76,6 +77,8 @@ class Cluster(Closable):
         with ExitStack() as stack:
             if pool is None and pool_bytes:
                 pool = stack.enter_context(Pool(pool_bytes)).address
+            if weights is not None:  # for workers that start after the publisher has ended
+                stack.enter_context(closing(Follower(weights)))
             after_router = stack.enter_context(ExitStack())
             self.router, self.pool_address = stack.enter_context(Router(**options)), pool
             setup = {

@@ -29,7 +29,7 @@ from kvpool.serving.request import Request
 from kvpool.serving.request_state import RequestState
 from kvpool.serving.statistics import Statistics
 
-_MAX_RESTARTS = 5  # if more workers die with one request, that request may be the cause
+_MAX_LOSSES = 5  # if more workers in a row die with one request, that request may be the cause
 _MAX_LOST = 1024
 
 _HANDLERS: dict[type, Callable[[RequestState, Any], None]] = {
@@ -53,6 +53,7 @@ class Dispatcher:
         self._lost: deque[tuple[str, str]] = deque(maxlen=_MAX_LOST)
         self._workers: dict[rpc.Connection, WorkerState] = {}
         self._requests: dict[Request, RequestState] = {}
+        self._serves_published = False  # whether any worker has had published weights
         self._states = self._requests.values()
         self._lock, self._closed, self._is_paused = new_lock(), False, False
         self.handlers: rpc.Handlers = {
@@ -194,10 +195,11 @@ class Dispatcher:
     def _on_tokens(self, connection: rpc.Connection, message: messages.Tokens) -> None:
         with self._lock:
             jobs, worker = self._jobs(), self._workers.get(connection)
+            self._serves_published |= (version := message.published_version) is not None
             for job_id, token, score in zip(
                 message.ids, message.tokens, message.scores, strict=True
             ):
-                state, version = jobs.get(job_id), message.published_version
+                state = jobs.get(job_id)
                 if state and worker and (reason := state.on_token(worker, token, score, version)):
                     self._end(state.request, reason)
 
@@ -213,12 +215,13 @@ class Dispatcher:
     def _on_status(self, connection: rpc.Connection, status: messages.Status) -> None:
         if worker := self._workers.get(connection):
             worker.status = status
+            self._serves_published |= status.published_version is not None
             if status.step_s > self._step_timeout_s:
                 name, limit_s = worker.join.name, self._step_timeout_s
                 _log.warning("hixl: worker %r has not finished a step for %g s", name, limit_s)
                 connection.close()
 
-    def _join(self, connection: rpc.Connection, join: Join) -> None:
+    def _join(self, connection: rpc.Connection, join: Join) -> bool:
         with self._lock:
             try:
                 if self._closed:
@@ -226,11 +229,17 @@ class Dispatcher:
                 placement.check_can_join(join, self.model or join, self._workers.values())
             except UsageError as error:
                 raise UsageError(f"the router refused this worker: {error}") from None
-            self.model = self.model or join
+            if self._serves_published and join.published_version is None:
+                return False
+            self.model, self._serves_published = (
+                self.model or join,
+                join.published_version is not None,
+            )
             self._workers[connection] = WorkerState(join, join.role, connection)
             if self._is_paused:
                 self._send_pause(connection)
         connection.limit_silence(self._settings.heartbeat_timeout_s)
+        return True
 
     def on_disconnect(self, connection: rpc.Connection) -> None:
         with self._lock:
@@ -249,12 +258,16 @@ class Dispatcher:
                 if worker.role == LEAVING and moves.drain(worker, self._states, decoders):
                     del self._workers[connection]
                     connection.notify(messages.Leave())
+            runs_suspect = any(state.is_suspect and state.decoder for state in self._states)
             for request, state in list(self._requests.items()):
                 if now > state.progressed_at + timeout_s and not self._is_paused:
                     late = WaitTimeoutError(f"no token arrived for {timeout_s:g} s")
                     self._end(request, "error", late)
+                elif state.decoder is None and state.is_suspect and runs_suspect:
+                    state.progressed_at = now
                 elif state.decoder is None:
                     self._start(state)
+                    runs_suspect |= state.is_suspect and state.decoder is not None
             if rebalances:
                 moves.rebalance(self._states, decoders)
 
@@ -264,6 +277,6 @@ class Dispatcher:
         for request, state in list(self._requests.items()):
             if worker in (state.decoder, state.source):
                 state.on_worker_lost()
-                if state.num_restarts > _MAX_RESTARTS:
-                    error = PeerLostError(f"{state.num_restarts} workers died with this request")
+                if state.num_losses > _MAX_LOSSES:
+                    error = PeerLostError(f"{state.num_losses} workers died with this request")
                     self._end(request, "error", error)

@@ -74,10 +74,15 @@ class HuggingFaceModel:
 
     def load_weights(self, weights: Weights) -> None:
         """Weights in float32 are used in place. Others are converted, and so copied."""
-        dtype = self.module.dtype
-        weights.load_into(self.module)
-        for parameter in self.module.parameters():
-            parameter.data = parameter.data.to(dtype)
+        tensors = [*self.module.parameters(), *self.module.buffers()]
+        with ExitStack() as undo:
+            dtypes = [tensor.dtype for tensor in tensors]
+            for tensor in tensors:
+                undo.callback(setattr, tensor, "data", tensor.data)
+            weights.load_into(self.module)
+            for tensor, dtype in zip(tensors, dtypes, strict=True):
+                tensor.data = tensor.data.to(dtype)
+            undo.pop_all()
 
     def for_length(self, num_tokens: int) -> "HuggingFaceModel":
         return self._long if num_tokens > self._max_short else self

@@ -103,7 +103,9 @@ class Leave(rpc.Message):
 # To the router.
 
 
-class Join(rpc.Request[None]):
+class Join(rpc.Request[bool]):
+    """The reply is False if the worker must first load published weights, as others have."""
+
     name: str
     role: str
     pid: int
@@ -113,6 +115,8 @@ class Join(rpc.Request[None]):
     max_tokens: int
     stop_tokens: tuple[int, ...]
     num_blocks: int
+    follows_publisher: bool
+    published_version: int | None  # as in `Status`
 
 
 class Status(rpc.Message):

@@ -45,6 +45,8 @@ def check_can_join(join: Join, first: Join, workers: Iterable[WorkerState]) -> N
     check_compatible(decode_spec(join.spec), decode_spec(first.spec))
     if join.weight_version != first.weight_version:
         raise UsageError(f"it serves weights {first.weight_version!r}, not {join.weight_version!r}")
+    if join.follows_publisher != first.follows_publisher:
+        raise UsageError("either all its workers follow a publisher of weights, or none does")
     if join.max_tokens < first.max_tokens:
         raise UsageError(f"its cache must hold {first.max_tokens} tokens, as the others' do")
 

@@ -56,7 +56,7 @@ class Request:
 
         Raises:
             WaitTimeoutError: No token arrived for `HIXL_TIMEOUT`.
-            PeerLostError: Six workers were lost while they ran this request.
+            PeerLostError: Six workers in a row were lost while they ran this request.
             AbortedError: The router was closed.
             HixlError: The model raised an error.
         """

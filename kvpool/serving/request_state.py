@@ -15,6 +15,10 @@ from kvpool.serving.placement import WorkerState
 from kvpool.serving.request import Request
 from kvpool.serving.statistics import Statistics
 
+_RECOVERED_TOKENS = (
+    4  # after this many further tokens, a request did not cause the loss of a worker
+)
+
 _job_ids = itertools.count(1)
 
 
@@ -25,7 +29,8 @@ class RequestState:
         self, request: Request, answer: Answer, job: Job, keys: list[bytes], totals: Statistics
     ) -> None:
         self.request, self._answer, self.keys, self._totals = request, answer, keys, totals
-        self.job_id = self.num_restarts = self.queued_blocks = 0
+        self.job_id = self.queued_blocks = self._length_at_loss = 0
+        self.num_losses = 0  # of its workers, since it last recovered
         self.decoder: WorkerState | None = None  # None while it waits for a worker
         self.source: WorkerState | None = None  # the worker that must hand over the KV
         self.tail_worker: WorkerState | None = None  # reserved for it, until it ends
@@ -48,6 +53,11 @@ class RequestState:
     @property
     def length(self) -> int:
         return len(self.request.prompt) + len(self.request.tokens)
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether it may be what ends its workers. Only one such request runs at a time."""
+        return self.num_losses >= 2
 
     @property
     def is_movable(self) -> bool:
@@ -97,13 +107,15 @@ class RequestState:
         self.progressed_at, self.queued_blocks = running_s(), 0
         self._answer.add(token, None if score is None else _logprobs(score), version)
         self._count_token()
+        if self.length >= self._length_at_loss + _RECOVERED_TOKENS:
+            self.num_losses = 0
         if token in self._template.stop_tokens:
             return "stop"
         return "length" if self.length == self._template.max_length else None
 
     def on_worker_lost(self) -> None:
         self.on_report(messages.Report(self.job_id, recomputations=1))
-        self.num_restarts += 1
+        self.num_losses, self._length_at_loss = self.num_losses + 1, self.length
         self._stop()
 
     def end(self, reason: str, error: HixlError | None = None) -> None:

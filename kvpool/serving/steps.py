@@ -57,7 +57,7 @@ class StepLoop:
         self._arrivals: queue.SimpleQueue[Task] = queue.SimpleQueue()
         background = Background(cache, lambda: self.call_soon(lambda: None))
         if updates is not None:
-            updates.follow(background.wake)
+            updates.wake = background.wake
         self._prefixes = PrefixCache(cache, pool, background)
         hand_overs = self._hand_overs = HandOvers(courier, background, notify)
         runner = self._runner = Runner(model, cache, notify, self._on_layer)

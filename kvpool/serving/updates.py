@@ -1,33 +1,32 @@
-"""Follows a publisher of weights for a worker."""
+"""Loads a publisher's weights into a worker's model."""
 
 import logging
-import queue
 import threading
+from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
 import xxhash
 
 from hixl.base.work import Promise, Work, join
-from hixl.errors import HixlError, UsageError, WaitTimeoutError
-from hixl.weights import Weights, attach
+from hixl.errors import UsageError
+from hixl.weights import Weights
+from kvpool.serving.follower import Follower
 from kvpool.serving.model import Model
-
-_POLL_S = 0.5
 
 _log = logging.getLogger("hixl")
 
 
 class WeightUpdates:
-    """A thread attaches and hashes each new version, and `apply` loads it between two steps.
+    """A thread attaches and hashes each new version, and `apply` loads the newest between steps.
 
     KV is identified by that hash, because a restarted publisher may use a version number again.
     Each loaded version is acknowledged to the publisher, under the name `reader`.
 
     Attributes:
         version: The number of the loaded version, or None while the model has its own weights.
+        wake: It is called when there is a version to apply.
     """
 
     def __init__(self, model: Model, name: str, reader: str) -> None:
@@ -35,35 +34,37 @@ class WeightUpdates:
             raise UsageError("the model cannot follow a publisher: it has no method load_weights")
         self._load, self._name, self._reader, self._digest = load, name, reader, ""
         self.version: int | None = None
-        self._latest: Weights | None = None
-        self._pending: queue.SimpleQueue[tuple[Weights, str]] = queue.SimpleQueue()
-        self._closed = threading.Event()
-        self._follower: Work | None = None
+        self.wake: Callable[[], object] = lambda: None
+        self._pending: deque[tuple[Weights, str]] = deque(maxlen=1)
+        self._has_seen_version = threading.Event()
         self._acknowledgement: Work | None = None
-        self._fetch(0)
-        if not self._pending.empty():
-            self._load_next()  # a worker that starts with weights that do not fit must fail
+        self._follower = Follower(name, self._on_version)
 
-    def follow(self, wake: Callable[[], object]) -> None:
-        """Start the thread. It calls `wake` when there is a version to apply."""
-        self._follower = Promise().run_in_thread(partial(self._follow, wake), "hixl-weights")
+    def load_first(self, timeout_s: float) -> bool:
+        """Wait for a version, and load it or raise `UsageError`. Returns whether there was one."""
+        if has_version := self._has_seen_version.wait(timeout_s):
+            self._load_pending()
+        return has_version
 
     def apply(self) -> str:
         """Load any new version. Returns the hash of the loaded one, or "" if there is none."""
-        while not self._pending.empty():
+        if self._pending:
             try:
-                self._load_next()
+                self._load_pending()
             except UsageError as error:
                 _log.warning("hixl: %s; the previous weights stay in use", error)
         return self._digest
 
     def close(self) -> None:
-        self._closed.set()
-        if self._follower is not None:
-            join(self._follower, 2 * _POLL_S)
+        self._follower.close()
 
-    def _load_next(self) -> None:
-        weights, digest = self._pending.get()
+    def _on_version(self, weights: Weights) -> None:
+        self._pending.append((weights, _digest(weights)))
+        self._has_seen_version.set()
+        self.wake()
+
+    def _load_pending(self) -> None:
+        weights, digest = self._pending.pop()
         try:
             self._load(weights)
         except Exception as error:
@@ -78,24 +79,6 @@ class WeightUpdates:
         if previous is not None:
             join(previous)
         weights.acknowledge(self._reader)
-
-    def _follow(self, wake: Callable[[], object]) -> None:
-        while not self._closed.is_set():
-            try:
-                self._fetch(_POLL_S)
-                if not self._pending.empty():
-                    wake()
-            except (HixlError, OSError) as error:  # such as a lack of file descriptors
-                _log.warning("hixl: cannot attach the weights %r: %s", self._name, error)
-                self._closed.wait(10 * _POLL_S)
-
-    def _fetch(self, timeout_s: float) -> None:
-        with suppress(WaitTimeoutError):
-            if self._latest is None:
-                self._latest = attach(self._name, timeout_s=timeout_s)
-            else:
-                self._latest = self._latest.wait_for_newer(timeout_s)
-            self._pending.put((self._latest, _digest(self._latest)))
 
 
 def _digest(weights: Weights) -> str:

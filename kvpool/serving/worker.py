@@ -20,7 +20,7 @@ from kvpool.serving.updates import WeightUpdates
 DEFAULT_CACHE_BYTES = 256 * MiB
 DEFAULT_CHUNK_TOKENS = 256
 _STATUS_PERIOD_S = 0.5
-_JOIN_TIMEOUT_S = 10.0
+_JOIN_TIMEOUT_S = _WEIGHTS_TIMEOUT_S = 10.0
 _POOL_TIMEOUT_S = 5.0
 
 _log = logging.getLogger("hixl")
@@ -83,37 +83,44 @@ class Worker:
 
         Raises:
             UsageError: The router refused this worker's name, role, model, weights or cache size,
-                or the model cannot load the published weights.
+                or the published weights that the router serves are missing or do not fit.
             PeerLostError: The router has died, or no pool is running at `pool`.
             WaitTimeoutError: The router did not reply to the request to join within 10 seconds.
         """
         with ExitStack() as stack:
-            loop = self._create_loop(stack)
+            updates = self._follow_publisher(stack)
+            loop = self._create_loop(stack, updates)
             self._is_leaving = self._is_disconnected = False
             handlers = {**loop.handlers, messages.Leave: lambda *_: loop.call_soon(self._leave)}
             endpoint = stack.enter_context(
                 rpc.Endpoint("router", handlers, lambda _: loop.call_soon(self._on_disconnect))
             )
             self._router = endpoint.connect(router, "the router")
-            self._join()
+            while not self._join(updates):
+                if updates is None or not updates.load_first(_WEIGHTS_TIMEOUT_S):
+                    missing = f"this host has no version of {self._weights!r}"
+                    raise UsageError(f"the router serves published weights, but {missing}")
             endpoint.every(_STATUS_PERIOD_S, lambda: self._notify(loop.status()))
             while not (self._is_disconnected or (self._is_leaving and loop.is_idle)):
                 loop.advance()
 
-    def _create_loop(self, stack: ExitStack) -> StepLoop:
-        pool = updates = None
+    def _follow_publisher(self, stack: ExitStack) -> WeightUpdates | None:
+        if self._weights is None:
+            return None
+        updates = stack.enter_context(closing(WeightUpdates(self._model, self._weights, self.name)))
+        updates.load_first(0)
+        return updates
+
+    def _create_loop(self, stack: ExitStack, updates: WeightUpdates | None) -> StepLoop:
+        pool = None
         if self._pool:
             pool = stack.enter_context(connect(self._pool, timeout_s=_POOL_TIMEOUT_S))
-        if self._weights is not None:
-            updates = stack.enter_context(
-                closing(WeightUpdates(self._model, self._weights, self.name))
-            )
         courier = Courier(self._cache, lease_s=self._lease_s, listen=self._listen)
         stack.enter_context(courier)
         loop = StepLoop(self._model, courier, pool, updates, self._notify, self._chunk_tokens)
         return stack.enter_context(closing(loop))
 
-    def _join(self) -> None:
+    def _join(self, updates: WeightUpdates | None) -> bool:
         model, cache = self._model, self._cache
         capacity = cache.num_blocks * cache.spec.block_size
         join = messages.Join(
@@ -126,8 +133,10 @@ class Worker:
             min(int(model.max_tokens), capacity, messages.MAX_TOKENS),
             tuple(map(int, model.stop_tokens)),
             cache.num_blocks,
+            updates is not None,
+            updates.version if updates else None,
         )
-        self._router.call(join, _JOIN_TIMEOUT_S)
+        return self._router.call(join, _JOIN_TIMEOUT_S)
 
     def _notify(self, message: rpc.Message) -> None:
         self._router.notify(message)

@@ -1,5 +1,6 @@
 """A `transformers` model gives the logits that it gives alone, or is refused with the reason."""
 
+import itertools
 import os
 
 import numpy as np
@@ -9,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import hixl
-from hixl.weights import Publisher
+from hixl.weights import Publisher, attach
 from kvpool import PagedCache
 from kvpool.serving import Step, load_model
 from tests.kvpool.models import in_threads
@@ -125,6 +126,18 @@ def test_prompts_are_scored_beside_answers_and_published_weights_are_loaded(
             expected = generate(module, prompts[0], 4)
             assert expected != requests[0].tokens
             eventually(lambda: router.submit(prompts[0], 4, stop_tokens=()).result() == expected)
+
+
+@pytest.mark.slow
+def test_a_conversion_that_fails_leaves_all_the_old_weights(tmp_path, monkeypatch):
+    name, to, calls = f"weights of {tmp_path}"[-60:], torch.Tensor.to, itertools.count()
+    old, model = saved(tmp_path, "llama").state_dict(), load_model(str(tmp_path))
+    with Publisher(name) as publisher, monkeypatch.context() as patch:
+        publisher.publish(saved(tmp_path / "newer", "llama", seed=1).bfloat16())
+        patch.setattr(torch.Tensor, "to", lambda *given: to(*given) if next(calls) < 3 else 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            model.load_weights(attach(name))
+    torch.testing.assert_close(model.module.state_dict(), old, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
