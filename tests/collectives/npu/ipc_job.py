@@ -72,6 +72,25 @@ def main():
     shared = torch.UntypedStorage._new_shared_npu(*tensor.untyped_storage()._share_npu_())
     tensor.untyped_storage().resize_(0)
     assert torch.zeros(4, device="npu").set_(shared).tolist() == [1] * 4
+    del shared
+    eventually(is_freed)  # although the storage still exists
+
+    # A handle opens again while the sender has the tensor. That does not use up another handle.
+    tensor = torch.ones(4, device="npu")
+    rebuild, first = reduce_tensor(tensor)
+    for _ in range(3):
+        rebuild(*first).add_(1)
+    tensor.untyped_storage().resize_(0)
+    eventually(is_freed)
+    with pytest.raises(StaleHandleError):
+        rebuild(*first)
+    tensor = torch.full([4], 3.0, device="npu")
+    first, second = (reduce_tensor(tensor)[1] for _ in range(2))
+    assert rebuild(*first).tolist() == rebuild(*first).tolist() == [3] * 4
+    del tensor
+    rebuild(*reduce_tensor(weight)[1])  # after this reply, the sender has seen those two close
+    assert not is_freed() and rebuild(*second).tolist() == [3] * 4
+    eventually(is_freed)
     with pytest.raises(RuntimeError, match="non-leaf"):
         reduce_tensor(weight * 2)
     print("shared")

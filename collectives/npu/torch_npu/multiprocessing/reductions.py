@@ -9,6 +9,7 @@ from torch.multiprocessing import reductions
 from collectives.npu.torch_npu.multiprocessing.exports import export
 from collectives.npu.torch_npu.views import as_npu
 from hixl.base.arrays import to_tensor
+from hixl.errors import StaleHandleError
 from hixl.memory.importer import open_buffer
 
 _reduce_other_tensor, _reduce_other_storage = reductions.reduce_tensor, reductions.reduce_storage
@@ -49,10 +50,12 @@ def rebuild_npu_tensor(
     storage_size_bytes: int,
     storage_offset_bytes: int,
     requires_grad: bool,
-    *_counter_and_event: object,
+    ref_counter_handle: bytes | None,
+    *_offset_and_event: object,
 ) -> torch.Tensor:
     """The arguments are in torch_npu's order, because frameworks change `storage_device`."""
-    storage = _open_storage(storage_device, storage_handle)
+    extent = storage_size_bytes, storage_offset_bytes
+    storage = _open_storage(storage_device, storage_handle, *extent, ref_counter_handle)
     tensor = torch.empty(0, dtype=dtype, device=storage.device)
     tensor.set_(storage, tensor_offset, tensor_size, tensor_stride)
     if tensor_cls is torch.nn.Parameter:
@@ -61,16 +64,22 @@ def rebuild_npu_tensor(
 
 
 def _share_storage(storage: Any) -> tuple[Any, ...]:
-    """The device, the handle, the size and the offset. A card needs a counter and an event too."""
+    """The values in torch_npu's order. A handle that opens only once replaces its counter."""
     storage = storage.untyped()
-    handle = export(storage) if storage.nbytes() else None
-    return storage.device.index, handle, storage.nbytes(), 0, None, 0, None, False
+    handle, single_use = export(storage) if storage.nbytes() else (None, None)
+    return storage.device.index, handle, storage.nbytes(), 0, single_use, 0, None, False
 
 
-def _open_storage(index: int, handle: bytes | None, *_: object) -> torch.UntypedStorage:
-    if handle is None:
+def _open_storage(
+    index: int, handle: bytes | None, _size: int, _offset: int, single_use: bytes | None, *_: object
+) -> torch.UntypedStorage:
+    if handle is None or single_use is None:
         return torch.UntypedStorage(device=torch.device("npu", index))
-    return as_npu(to_tensor(open_buffer(handle).numpy()), index).untyped_storage()
+    try:
+        buffer = open_buffer(single_use)
+    except StaleHandleError:  # this is not its first receiver
+        buffer = open_buffer(handle)
+    return as_npu(to_tensor(buffer.numpy()), index).untyped_storage()
 
 
 def _reduce_storage(storage: torch.UntypedStorage) -> Any:
