@@ -32,13 +32,13 @@ class Transfers:
                     self._add_wait(transfer)
             return call.args[0]
         if call.op.namespace == "c10d":
-            transfer = _Transfer(call, [])
+            transfer = _Transfer(self._recording, call, [])
             self._works.append(_CapturedWork(partial(self._add_wait, transfer), call.args[0]))
             work = self._works[-1].boxed()
             results = (call.args[0], work) if len(call.op._schema.returns) == 2 else work
         elif "group_name" in call.arguments:
             results, _ = self._recording.allocate_results(call)
-            transfer = _Transfer(call, tensors_in(results))
+            transfer = _Transfer(self._recording, call, tensors_in(results))
         else:  # it only wraps a tensor
             return call.run()
         self._unfinished.append(transfer)
@@ -60,8 +60,9 @@ class Transfers:
 class _Transfer:
     """One captured call. `outputs` get the tensors that a functional collective returns."""
 
-    def __init__(self, call: OperatorCall, outputs: list[Tensor]) -> None:
-        self._call, self._outputs = call.frozen(), [each.detach() for each in outputs]
+    def __init__(self, recording: Recording, call: OperatorCall, outputs: list[Tensor]) -> None:
+        fix = partial(recording.at_address, call.op)
+        self._call, self._outputs = call.frozen().mapped(fix), list(map(fix, outputs))
         self.tensors = [*self._call.tensors, *self._outputs]
         self.op, self._results = call.op, None
 

@@ -21,7 +21,9 @@ class GraphMemory:
     def __init__(self) -> None:
         # Each stream reuses only its own storages, or it would have to wait for another stream.
         self._reusable: dict[tuple[str, Any, int], list[Any]] = defaultdict(list)
-        self._own: dict[int, Any] = {}
+        # A resize gives a storage another block. The steps before it still use the old one.
+        self._blocks: dict[int, Tensor] = {}  # by address
+        self.own: dict[Any, Tensor] = {}  # each storage, with the block at which it was last seen
         self._borrowed: dict[int, _Borrowed] = {}
 
     def allocate(self, model: Tensor, device: Any, stream: str) -> Tensor:
@@ -29,28 +31,32 @@ class GraphMemory:
         layout = model.shape, model.stride()
         extent = 1 + sum((size - 1) * step for size, step in zip(*layout, strict=True))
         count = extent if model.numel() else 0
-        storages = self._reusable[stream, device, count * model.itemsize]
+        nbytes = count * model.itemsize
+        storages = self._reusable[stream, device, nbytes]
         free = (
-            each for each in reversed(storages) if torch._C._storage_Use_Count(each._cdata) == 1
+            each
+            for each in reversed(storages)
+            if torch._C._storage_Use_Count(each._cdata) == 1 and each.nbytes() == nbytes
         )
         if count and (storage := next(free, None)) is not None:
             tensor = torch.empty(0, dtype=model.dtype, device=device).set_(storage, 0, *layout)
         else:
             tensor = torch.empty_strided(*layout, dtype=model.dtype, device=device)
-            storages.append(self.keep(tensor))
+            storages.append(tensor.untyped_storage())
+            self.keep(storages[-1])
         tensor.as_strided([count], [1]).fill_(torch.nan if tensor.is_floating_point() else 0)
         return tensor
 
-    def keep(self, tensor: Tensor) -> Any:
-        storage = tensor.untyped_storage()
-        self._own[storage.data_ptr()] = storage
-        return storage
+    def keep(self, storage: Any) -> Tensor:
+        """Keep the storage and its present block. Returns the block's bytes."""
+        block = self.own[storage] = self._blocks[storage.data_ptr()] = torch.npu.bytes_of(storage)
+        return block
 
     def address_of(self, tensor: Tensor, op: Any) -> int:
         """Identify the storage that `op` uses, and remember it if it is the program's."""
         storage = tensor.untyped_storage()
         address: int = storage.data_ptr()
-        if storage.nbytes() and address not in self._own and address not in self._borrowed:
+        if storage.nbytes() and address not in self._blocks and address not in self._borrowed:
             description = f"the {tensor.dtype} tensor of shape {list(tensor.shape)} that {op} uses"
             self._borrowed[address] = _Borrowed(weakref.ref(storage), description)
         return address

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 aten = torch.ops.aten
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+COPIES = aten.copy_.default, aten._to_copy.default
 
 # These return views, although their schemas do not say so.
 _UNDECLARED_VIEWS = aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes
@@ -30,12 +31,14 @@ class OperatorCall:
         return OperatorCall(self.op, *tree_map(function, (self.args, self.kwargs)))
 
     def frozen(self) -> "OperatorCall":
-        """A copy that later changes do not affect, except those of the data in NPU tensors."""
+        """A copy with the present values of the CPU scalars, which a card passes as numbers."""
 
         def freeze(value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return value
-            return value.clone() if value.is_cpu and value.dim() == 0 else value.detach()
+            is_number = value.is_cpu and value.dim() == 0 and self.op not in COPIES
+            is_written = any(value is each for each in self.written)
+            return value.clone() if is_number and not is_written else value.detach()
 
         return self.mapped(freeze)
 
@@ -101,6 +104,11 @@ def changes_no_data(op: Any) -> bool:
 def is_random(op: Any) -> bool:
     """PyTorch tags attention as random too, but its CPU kernels have no dropout."""
     return torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name()
+
+
+def is_of_the_program(op: Any) -> bool:
+    """Such an operator can contain any code."""
+    return op.namespace not in ("aten", "prims", "npu")
 
 
 @cache

@@ -16,12 +16,15 @@ from collectives.npu.graphs.state import capture_state
 
 # Every collective writes this resource. So ranks communicate in the captured order, on any stream.
 COMMUNICATION = "communication"
+# Every random operator writes this one. So a seed gives the numbers that it gives without a graph.
+_GENERATOR = "generator"
 
 
 class Recording:
     def __init__(self) -> None:
         self.memory, self.schedule = GraphMemory(), Schedule()
         self.streams = [DEFAULT_STREAM]  # one for each open scope; new steps go to the last
+        self._not_reusable: list[Tensor] = []  # code in Python may use them after its step
 
     def allocate_results(self, call: OperatorCall) -> tuple[Any, list[Tensor | None]]:
         """Returns the results, and a flat list of them with None for all but the new tensors."""
@@ -57,7 +60,8 @@ class Recording:
         work: int | Callable[[], None]
         if op.namespace != "aten" or operators.is_random(op):
             # These run as the program called them: they may need the device, or its generator.
-            work = partial(_run_and_copy, call, tree_map_only(Tensor, Tensor.detach, outputs))
+            fix = partial(self.at_address, op)
+            work = partial(_run_and_copy, call.mapped(fix), list(map(fix, outputs)))
         elif op in (aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default):
             work = self._native(aten.copy_.default, (results, call.args[0]), {})
         elif (variant := operators.out_variant(op)) is not None:
@@ -65,8 +69,7 @@ class Recording:
             work = self._native(variant, call.args, call.kwargs | {name: results})
         else:
             work = self._native(op, call.args, call.kwargs, outputs if tensors_in(outputs) else ())
-        is_collective = "group_ep" in call.arguments
-        self.add(op, work, call.tensors, [*written, *([COMMUNICATION] if is_collective else [])])
+        self.add(op, work, call.tensors, [*written, *_shared_state(call)])
         return results
 
     def _native(self, op: Any, args: Any, kwargs: Any, outputs: Any = ()) -> int:
@@ -80,12 +83,55 @@ class Recording:
         """A resource is a tensor, which stands for its storage, or any other hashable value."""
 
         def resources(values: Collection[Any]) -> set[Hashable]:
-            on_device = [x for x in values if not (isinstance(x, Tensor) and x.is_cpu)]
-            return {
-                self.memory.address_of(x, op) if isinstance(x, Tensor) else x for x in on_device
-            }
+            return {self._address_of(x, op) if isinstance(x, Tensor) else x for x in values}
 
         self.schedule.add(self.streams[-1], work, resources(reads), resources(writes))
+
+    def at_address(self, op: Any, value: Any) -> Any:
+        """For a step that runs in Python: an NPU tensor on the memory that `value` has now.
+
+        Like a native call, it neither follows a resize nor keeps the program's memory allocated.
+        """
+        if not isinstance(value, Tensor) or value.is_cpu:
+            return value
+        storage, address = value.untyped_storage(), self._address_of(value, op)
+        if storage in self.memory.own:
+            self._not_reusable.append(value.detach())
+        fixed = torch._C._construct_storage_from_data_pointer(
+            address, value.device, storage.nbytes()
+        )
+        return value.new_empty(0).set_(fixed, value.storage_offset(), value.shape, value.stride())
+
+    def finish(self) -> Callable[[], object]:
+        """Return the function that replays the graph."""
+        for storage in list(self.memory.own):
+            self._follow_resize(storage)
+        return self.schedule.finish()
+
+    def _address_of(self, tensor: Tensor, op: Any) -> int:
+        storage = tensor.untyped_storage()
+        self._follow_resize(storage)
+        address: int = storage.data_ptr() if tensor.is_cpu else self.memory.address_of(tensor, op)
+        return address
+
+    def _follow_resize(self, storage: Any) -> None:
+        """If one of the graph's storages has moved, add a step that copies its bytes."""
+        old = self.memory.own.get(storage)
+        if old is None or old.data_ptr() == storage.data_ptr():
+            return
+        new = self.memory.keep(storage)
+        if nbytes := min(len(old), len(new)):
+            copy = partial(new[:nbytes].copy_, old[:nbytes])
+            self.schedule.add(self.streams[-1], copy, [old.data_ptr()], [new.data_ptr()])
+
+
+def _shared_state(call: OperatorCall) -> list[str]:
+    """The resources that a call may change besides its tensors."""
+    if operators.is_of_the_program(call.op):
+        return [COMMUNICATION, _GENERATOR]
+    if "group_ep" in call.arguments:
+        return [COMMUNICATION]
+    return [_GENERATOR] if operators.is_random(call.op) else []
 
 
 def _run_and_copy(call: OperatorCall, outputs: list[Tensor | None]) -> None:

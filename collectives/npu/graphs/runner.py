@@ -1,6 +1,7 @@
 """Runs a compiled FX graph: captures it for new sizes and addresses, and otherwise replays it."""
 
 import logging
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from collectives.npu.graphs.options import Options
 from collectives.npu.graphs.state import CaptureError, capture_state
 
 _log = logging.getLogger("hixl")
+_capture_lock = threading.Lock()  # a process has one capture at a time
 
 
 class _Inputs(NamedTuple):
@@ -42,12 +44,17 @@ class GraphRunner:
         metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
         self._parameters = set(metadata.static_input_indices if metadata else [])
         self._inputs: _Inputs | None = None
+        self._lock = threading.Lock()  # all calls use the same buffers
         self._boxed_call = True  # tells PyTorch to pass the inputs as one list
 
     def __call__(self, inputs: list[Any]) -> Any:
         kinds = self._inputs or self._classify(inputs)
         if not self._may_capture or capture_state.is_active:
             return self._module(*inputs)
+        with self._lock:
+            return self._replay(inputs, kinds)
+
+    def _replay(self, inputs: list[Any], kinds: _Inputs) -> Any:
         at = inputs.__getitem__
         key = (
             *map(at, kinds.numbers),
@@ -94,7 +101,7 @@ class GraphRunner:
                 model = inputs[index]
                 arguments[index] = model.new_empty_strided(model.shape, model.stride())
         try:
-            with Capture() as capture:
+            with _capture_lock, Capture() as capture:
                 outputs = self._module(*arguments)
         except CaptureError:
             if self._allows_synchronization:

@@ -1,8 +1,8 @@
 """Orders a graph's steps, and replays them on their streams.
 
-A step names the *resources* that it reads and writes: storages, events and communication. It waits
-for the steps of other streams with which it has a conflict. So the result is always that of running
-the steps one after another.
+A step names the *resources* that it reads and writes: storages, events, communication and the
+generator. It waits for the steps of other streams with which it has a conflict. So the result is
+always that of running the steps one after another.
 """
 
 from collections import defaultdict
@@ -52,7 +52,8 @@ class Schedule:
             self._writer[resource] = index
         after = {each for each in conflicts - {index} if self._steps[each].stream != stream}
         if callable(work):
-            self._steps.append(_Step(stream, work, range(0), after))
+            function = partial(_run_plainly, work, torch.npu.current_device())
+            self._steps.append(_Step(stream, function, range(0), after))
         else:
             self._steps.append(_Step(stream, None, range(work, work + 1), after))
 
@@ -87,7 +88,7 @@ class Schedule:
     def _as_function(self, step: _Step) -> Callable[[], object]:
         if step.function is None:
             return partial(self.native_calls.run, step.calls.start, step.calls.stop)
-        return partial(_run_plainly, step.function)
+        return step.function
 
 
 def _continues(first: _Step, second: _Step) -> bool:
@@ -100,8 +101,9 @@ def _run_in_order(functions: list[Callable[[], object]]) -> None:
         function()
 
 
-def _run_plainly(function: Callable[[], object]) -> None:
-    with torch.inference_mode(), torch._C._DisableAutocast():
+def _run_plainly(function: Callable[[], object], device: int) -> None:
+    """Each thread has its own current device, so this sets the one of the capture."""
+    with torch.inference_mode(), torch._C._DisableAutocast(), torch.npu.device(device):
         function()
 
 

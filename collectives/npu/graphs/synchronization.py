@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from collectives.npu.graphs.operators import OperatorCall, aten
+from collectives.npu.graphs.operators import COPIES, OperatorCall, aten
 from collectives.npu.graphs.state import capture_state
 
 
@@ -18,7 +18,7 @@ def refuse_synchronization(call: OperatorCall) -> None:
     if torch.Tag.data_dependent_output in op.tags:
         capture_state.refuse(str(op))
     on_host = [each for each in call.tensors if each.is_cpu]
-    if op in (aten.copy_.default, aten._to_copy.default):
+    if op in COPIES:
         crosses = on_host or (target is not None and target.type == "cpu")
         is_asynchronous = call.arguments.get("non_blocking") and on_host and on_host[0].is_pinned()
         if crosses and not is_asynchronous:
@@ -26,6 +26,15 @@ def refuse_synchronization(call: OperatorCall) -> None:
     # PyTorch shows `torch.tensor(values, device="npu")` only after the copy, as `lift_fresh`.
     elif any(each.dim() for each in (call.args if op is aten.lift_fresh.default else on_host)):
         capture_state.refuse(str(op), "takes data from the host")
+
+
+def refuse_counting_on_the_host(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """A hook before an optimizer's step. PyTorch checks this only for its own accelerators."""
+    for group in optimizer.param_groups:
+        is_on_device = any(each.device.type == "npu" for each in group["params"])
+        if is_on_device and not group.get("capturable", True) and not group.get("fused"):
+            what = f"{type(optimizer).__name__} without capturable=True"
+            capture_state.refuse(what, "counts its steps on the host")
 
 
 @contextmanager

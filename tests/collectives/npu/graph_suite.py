@@ -1,6 +1,7 @@
 """Graphs on one rank. Eager mode is the reference."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch_npu
@@ -56,6 +57,65 @@ def a_capture_runs_nothing_and_a_replay_uses_the_captured_addresses(_):
     graph.reset()
     assert_refused(CaptureError, "needs a capture", graph.replay)
     assert_refused(CaptureError, "default stream", graph.capture_begin)
+
+
+@CHECKS.add
+def a_freed_input_is_found_for_a_step_that_runs_in_python(_):
+    inputs = [torch.ones(3).npu()]
+    graph, y = captured(lambda: torch.bernoulli(inputs[0]))
+    graph.replay()
+    assert y.tolist() == [1] * 3
+    inputs.clear()
+    assert_refused(CaptureError, "aten.bernoulli.default uses has been freed", graph.replay)
+
+
+@CHECKS.add
+def a_replay_copies_pinned_scalars_and_keeps_the_value_of_other_scalars(_):
+    x, factor = torch.ones(4).npu(), torch.tensor(2.0)
+    rate, loss = (torch.zeros(()).pin_memory() for _ in range(2))
+
+    def step():
+        loss.copy_(x.sum() * rate.to("npu", non_blocking=True) * factor, non_blocking=True)
+        x[0].copy_(rate, non_blocking=True)
+
+    graph, _ = captured(step)
+    rate.fill_(7), factor.fill_(100), graph.replay()
+    assert (loss.item(), x[0].item()) == (4 * 7 * 2, 7)
+
+
+@CHECKS.add
+def a_resized_tensor_keeps_its_values_and_leaves_other_tensors_alone(_):
+    x, large = torch.ones(128).npu(), torch.ones(1000).npu()
+
+    def step():
+        grown, used, out, freed, late = x + 1, x + 2, x + 3, torch.bernoulli(x), x + 4
+        total = used.resize_(1000)[:128] + freed
+        freed.untyped_storage().resize_(0)
+        del freed
+        return grown.resize_(1000), total, torch.add(large, 4, out=out.resize_(0)), x + 5, late
+
+    graph, results = captured(step)
+    results[-1].untyped_storage().resize_(0)
+    others = [torch.zeros(128).npu() for _ in range(20)]
+    graph.replay()
+    assert [each[:128].unique().tolist() for each in results[:-1]] == [[2], [4], [5], [6]]
+    assert not torch.cat(others).any()
+
+
+@CHECKS.add
+def an_optimizer_must_count_its_steps_on_the_device(_):
+    def train(use_graph, **options):
+        weight = nn.Parameter(torch.ones(3).npu())
+        optimizer, weight.grad = torch.optim.Adam([weight], 0.1, **options), torch.ones(3).npu()
+        optimizer.step()
+        step = captured(optimizer.step)[0].replay if use_graph else optimizer.step
+        for gradient in range(-1, 4):
+            weight.grad.fill_(gradient), step()
+        return weight
+
+    assert_refused(CaptureError, "Adam without capturable=True", train, True)
+    for option in "capturable", "fused":
+        torch.testing.assert_close(train(True, **{option: True}), train(False))
 
 
 @CHECKS.add
@@ -220,6 +280,29 @@ def compile_copies_inputs_and_overwrites_outputs(_):
 
 
 @CHECKS.add
+def threads_get_their_own_results_from_one_compiled_function(_):
+    inside, second_is_done = threading.Event(), threading.Event()
+
+    @torch.library.custom_op("suite::pause", mutates_args=())
+    def pause(x: torch.Tensor) -> torch.Tensor:
+        if x[0] == 1:
+            inside.set()
+            second_is_done.wait(0.2)  # the second call cannot run meanwhile, so this times out
+        return x.clone()
+
+    pause.register_fake(torch.empty_like)
+    fast = compiled(lambda x: pause(x) * 2, clone_output=True)
+    zero, one, two = (torch.full([3], value).npu() for value in (0.0, 1.0, 2.0))
+    fast(zero)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(fast, one)
+        assert inside.wait(30)
+        second = fast(two)
+        second_is_done.set()
+        assert (first.result().tolist(), second.tolist()) == ([2] * 3, [4] * 3)
+
+
+@CHECKS.add
 def a_cache_is_updated_in_place(_):
     seen = []
 
@@ -283,12 +366,13 @@ def torchair_runs_passes_and_data_dependent_graphs(_):
 def nodes_on_other_streams_run_at_the_same_time(_):
     barrier, log = threading.Barrier(2, timeout=30), []
 
-    @torch.library.custom_op("suite::meet", mutates_args=())
+    # Only in this namespace are operators known not to communicate, and so may run at once.
+    @torch.library.custom_op("npu::suite_meet", mutates_args=())
     def meet(x: torch.Tensor) -> torch.Tensor:
         barrier.wait()  # passes only if both streams are here at once
         return x + 1
 
-    @torch.library.custom_op("suite::note", mutates_args=())
+    @torch.library.custom_op("npu::suite_note", mutates_args=())
     def note(x: torch.Tensor, name: str, delay_s: float) -> torch.Tensor:
         threading.Event().wait(delay_s)
         log.append(name)
@@ -334,6 +418,40 @@ def nodes_on_other_streams_run_at_the_same_time(_):
         with mode():
             for x in random(3), random(3):
                 torch.testing.assert_close(compiled(with_torch_streams)(x), x * 3 + 2)
+
+
+@CHECKS.add
+def random_operators_and_those_of_the_program_keep_their_order_on_all_streams(_):
+    log = []
+
+    @torch.library.custom_op("npu::suite_delay", mutates_args=())
+    def delay(x: torch.Tensor) -> torch.Tensor:
+        threading.Event().wait(0.05)
+        return x.clone()
+
+    @torch.library.custom_op("suite::communicate", mutates_args=())
+    def communicate(x: torch.Tensor, name: str) -> torch.Tensor:
+        log.append(name)
+        return x.clone()
+
+    delay.register_fake(torch.empty_like)
+    communicate.register_fake(lambda x, _: torch.empty_like(x))
+
+    def model(x):
+        with torchair.scope.npu_stream_switch("side"):
+            first = torch.rand_like(delay(x))
+        second = torch.rand(3, device="npu")
+        with torchair.scope.npu_stream_switch("side"):
+            first = communicate(delay(first), "first")
+        return first, communicate(second, "second")
+
+    results = []
+    with torch.npu.device(1):
+        for function in model, compiled(model):
+            torch.npu.manual_seed(5)
+            results.append(function(torch.ones(3).npu()))
+    torch.testing.assert_close(*results)
+    assert log == ["first", "second"] * 2
 
 
 def run():

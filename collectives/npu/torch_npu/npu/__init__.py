@@ -93,6 +93,7 @@ from collectives.npu.torch_npu.npu.tensor_types import (
     LongTensor,
     ShortTensor,
 )
+from collectives.npu.torch_npu.views import bytes_of  # not torch_npu's: our graphs need it
 
 __getattr__ = missing_names("torch.npu")
 
