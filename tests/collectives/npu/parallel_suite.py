@@ -215,10 +215,16 @@ def a_graph_replays_an_moe_layer_with_new_routes(comm):
         expected = exact(x) * exact(ids.sum(1, keepdim=True))
         graph.replay()
         assert_near(output, expected, 2e-2)
-        waited_us.zero_()
-        time.sleep(0.3 if (rank, seed) == (1, 2) else 0)
         assert_near(fast(x, ids), expected, 2e-2)
-    assert rank == 1 or waited_us[1] > 100_000
+
+    for _ in range(30):  # a rank that is late itself does not wait, so this may need repeating
+        waited_us.zero_()
+        time.sleep(0.3 * (rank == 1))
+        fast(x, ids)
+        dist.all_reduce(num_waiting := (waited_us[1:2] > 100_000).int() * (rank != 1))
+        if num_waiting == SIZE - 1:
+            break
+    assert num_waiting == SIZE - 1
 
 
 @CHECKS.add
@@ -248,6 +254,10 @@ def a_graph_replays_collectives_sends_and_receives(comm):
             [base + 1 + (rank - 1) % SIZE] * SIZE,
             [base + SIZE] * SIZE,
         ]
+    inputs = [x.clone()]
+    graph, _ = captured(lambda: dist.all_reduce(inputs[0]))
+    inputs.clear()
+    assert_refused(CaptureError, "allreduce_.default uses has been freed", graph.replay)
     assert_refused(CaptureError, "barrier", captured, dist.barrier)
 
 

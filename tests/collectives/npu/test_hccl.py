@@ -26,7 +26,7 @@ def test_hccl(check):
 
 
 FROM_CUDA = """
-    import json, os
+    import json, os, pathlib, time
     import collectives.torch  # which imports PyTorch, and so loads the device
     from torch_npu.contrib import transfer_to_npu
     import torch, torch.distributed as dist
@@ -35,9 +35,13 @@ FROM_CUDA = """
     dist.init_process_group("nccl")
     x = torch.ones(2, 2, dtype=torch.float64).cuda().T  # which only strict mode refuses
     dist.all_reduce(x)
+    folder = pathlib.Path(__file__).parent
     if dist.get_rank() == 3:
+        while len(list(folder.glob("started-*"))) < 3:
+            time.sleep(0.01)
         os._exit(0)
     dist.all_reduce(x.clone(), async_op=True)
+    (folder / f"started-{dist.get_rank()}").touch()
     try:
         torch.cuda.synchronize()
     except RuntimeError as error:
