@@ -419,11 +419,6 @@ class Engine(Closable):
         return self._connector.check()
 
 
-def last_served(engine: Engine, region: Region) -> float:
-    """The `time.monotonic` at which the region was last used over a socket, or 0 if never."""
-    return engine._server.last_served(registration_of(region))  # noqa: SLF001
-
-
 @atexit.register
 def _close_all() -> None:
     for engine in list(_open_engines):

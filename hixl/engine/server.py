@@ -80,9 +80,6 @@ class Server:
         if self._named.get(region.name) is region:
             del self._named[region.name]
 
-    def last_served(self, region: Registration) -> float:
-        return self._native.last_served(region.token)
-
     def handle_requests(self) -> None:
         for connection, serial, data in self._native.take_controls():
             try:

@@ -174,12 +174,6 @@ void bind_server(nb::module_& m) {
              const PythonLock locked(self->progress);
              self->remove(token);
            })
-      .def("last_served",
-           [](HeldServer& self, uint64_t token) {
-             const PythonLock locked(self->progress);
-             return std::chrono::duration<double>(self->last_served(token).time_since_epoch())
-                 .count();
-           })
       .def("take_controls",
            [](HeldServer& self) {
              std::vector<EngineServer::Control> controls;

@@ -15,11 +15,6 @@ EngineServer::EngineServer(std::shared_ptr<Transport> transport, std::shared_ptr
   progress.start();
 }
 
-Clock::time_point EngineServer::last_served(uint64_t token) const {
-  const auto found = regions_.find(token);
-  return found == regions_.end() ? Clock::time_point() : found->second.served;
-}
-
 void EngineServer::advance(bool sweeps) {
   if (!listener_) return;
   const bool has_connectionless =
@@ -90,7 +85,6 @@ ReplyCode EngineServer::check(const Message& message, const RequestHeader& heade
   }
   if (nbytes > Blocks::kBatchBytes || message.nbytes != (writes ? nbytes : 0))
     return ReplyCode::size_mismatch;
-  region->second.served = Clock::now();
   return ReplyCode::accepted;
 }
 

@@ -26,10 +26,9 @@ class EngineServer final : Progress::Client {
 
   // `writable` says whether peers may write. It can be false for a window that this process writes.
   void add(uint64_t token, const Window& window, bool writable) {
-    regions_[token] = {&window, writable && window.writable, {}};
+    regions_[token] = {&window, writable && window.writable};
   }
   void remove(uint64_t token) { regions_.erase(token); }
-  Clock::time_point last_served(uint64_t token) const;
 
   std::vector<Control> take_controls() { return std::exchange(controls_, {}); }
   void answer(uint64_t connection, uint64_t serial, Bytes message);
@@ -43,7 +42,6 @@ class EngineServer final : Progress::Client {
   struct Region {
     const Window* window;
     bool writable;
-    Clock::time_point served;
   };
   struct Connection {
     std::unique_ptr<Channel> channel;
