@@ -671,3 +671,11 @@ class Counter:
     def __init__(self, cell: _Bytes, /) -> None: ...
     def wait_for(self, wanted: int, /) -> bool:
         """Sleep for one check interval at most. Return whether the value has reached `wanted`."""
+
+def copy_rows(target: Any, source: Any) -> None:
+    """Copy between two matrices of bytes whose rows are contiguous. They must not overlap."""
+
+def cast_rows(
+    target: Any, target_type: int, source: Any, source_type: int, instructions: str = ""
+) -> None:
+    """Like `copy_rows`, between float32, bfloat16 and float16 as `kernels.hpp` numbers them."""

@@ -1,6 +1,7 @@
 // The Python module `hixl._native`. `_native.pyi` documents it.
 //
 // Includes run one way: base < kernels, trace < transport < streams, engine, collectives < moe.
+// weights includes only base and kernels.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -27,6 +28,7 @@ void bind_shuffle(nb::module_&);
 void bind_streams(nb::module_&);
 void bind_trace(nb::module_&);
 void bind_transfer(nb::module_&);
+void bind_weights(nb::module_&);
 
 namespace {
 
@@ -122,4 +124,5 @@ NB_MODULE(_native, m) {
   hixl::bind_streams(m);
   hixl::bind_transfer(m);
   hixl::bind_engine(m);
+  hixl::bind_weights(m);
 }

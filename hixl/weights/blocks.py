@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hixl.base.arrays import Array, DType, as_dtype
+from hixl.weights.copying import copy_values
 from hixl.weights.manifest import CHUNK_BYTES, Manifest, Piece
-from hixl.weights.slices import Box, Shape, consecutive, copy_values
+from hixl.weights.slices import Box, Shape, consecutive
 
 
 class Block(NamedTuple):
@@ -87,12 +88,19 @@ def published_tensors(manifest: Manifest) -> dict[str, Tensor]:
 
 
 def chunks_of(blocks: Sequence[Block], num_chunks: int) -> list[range]:
-    """The chunks from each block's first byte to its last."""
-    is_needed = np.zeros(num_chunks, bool)
+    """The chunks that hold an element of a block."""
+    num_begun = np.zeros(num_chunks + 1, np.int64)  # its running sum counts the ranges in a chunk
     for box, offset, strides, dtype in blocks:
-        last = offset + sum((n - 1) * step for n, step in zip(box.shape, strides, strict=True))
-        is_needed[offset // CHUNK_BYTES : (last + dtype.itemsize - 1) // CHUNK_BYTES + 1] = True
-    return consecutive(np.flatnonzero(is_needed))
+        # A gap that is shorter than a chunk saves none, so it counts as a part of its range.
+        starts, nbytes = np.array([offset]), dtype.itemsize
+        for stride, length in sorted(zip(strides, box.shape, strict=True)):
+            if stride - nbytes < CHUNK_BYTES:
+                nbytes += (length - 1) * stride
+            else:
+                starts = np.add.outer(starts, np.arange(length) * stride).reshape(-1)
+        np.add.at(num_begun, starts // CHUNK_BYTES, 1)
+        np.add.at(num_begun, (starts + nbytes - 1) // CHUNK_BYTES + 1, -1)
+    return consecutive(np.flatnonzero(num_begun.cumsum()))
 
 
 def _dense(piece: Piece, dtype: DType) -> Block:

@@ -5,18 +5,19 @@ for it. So the hosts form a chain in which each sends one copy, and all receive 
 host only waits for hosts that asked earlier, so no wait is circular.
 """
 
+import math
 import weakref
+from functools import partial
 
 import numpy as np
 
 from hixl import rpc
 from hixl.base.arrays import Array
-from hixl.errors import QueueFullError, StaleHandleError
+from hixl.errors import StaleHandleError
 from hixl.weights import messages
-from hixl.weights.messages import Acknowledge, GetLatest, InUse, ListReaders, Locate
+from hixl.weights.messages import GetLatest, Locate, WaitForNewer
+from hixl.weights.roster import Roster, Watched
 from hixl.weights.server import ChunkServer, Served
-
-MAX_READERS = 65_536
 
 
 class Chains:
@@ -52,25 +53,36 @@ class Directory:
         self._name, self._server = name, server
         self._latest: Served | None = None
         self._chains: weakref.WeakKeyDictionary[Served, Chains] = weakref.WeakKeyDictionary()
-        self._readers: dict[str, InUse] = {}
+        self._stamp, self._roster = Watched(), Roster(name)
+        self._first_stamp = math.inf
 
     @property
     def handlers(self) -> rpc.Handlers:
         return {
             GetLatest: self._get_latest,
+            WaitForNewer: lambda _, request: self._stamp.exceeds(request.stamp),
             Locate: self._locate,
-            Acknowledge: self._acknowledge,
-            ListReaders: lambda *_: self._readers,
+            **self._roster.handlers,
         }
 
     def announce(self, served: Served | None) -> None:
         self._latest = served
+        if served is not None:
+            stamp = served.copy.manifest.stamp
+            self._first_stamp = min(self._first_stamp, stamp)
+            rpc.current_reactor().call_soon(partial(self._stamp.set, stamp))
 
     def _get_latest(self, connection: rpc.Connection, request: GetLatest) -> bytes:
         if request.name != self._name or (served := self._latest) is None:
             raise StaleHandleError("publishes no such weights")
-        if served.copy.manifest.stamp == request.known_stamp:
+        latest = served.copy.manifest
+        if 0 < request.known.stamp < self._first_stamp:
+            self._roster.add_earlier_version(request.known.version)
+        if latest.stamp == request.known.stamp:
             return b""
+        for stamp, older in self._server.versions.copy().items():
+            if stamp < latest.stamp and older.copy.manifest.version == request.version:
+                served = older
         served.note_pull(connection)
         return served.copy.heading()
 
@@ -81,10 +93,3 @@ class Directory:
         chains = self._chains.setdefault(served, Chains(len(served.copy.chunks)))
         has_base = request.base_stamp in self._server.versions
         return chains.join(request.address, chunks, request.base_stamp, has_base)
-
-    def _acknowledge(self, connection: rpc.Connection, request: Acknowledge) -> None:
-        if request.name != self._name:
-            raise StaleHandleError("the publisher has other weights")
-        if len(self._readers) >= MAX_READERS and request.reader not in self._readers:
-            raise QueueFullError(f"the publisher already knows {MAX_READERS:,} readers")
-        self._readers[request.reader] = request.in_use

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hixl.base.arrays import Array
+from hixl.base.arrays import Array, memory_at
 from hixl.base.settings import Settings
 from hixl.weights import holders
 from hixl.weights.blocks import Tensor, chunks_of, published_tensors
@@ -51,14 +51,19 @@ class Hold:
     def fetch(self, chunks: Iterable[range], timeout_s: float | None = None) -> None:
         """Get those of the chunks that are not on this host yet."""
         self.needed.update(chunks := list(chunks))
-        if not all(map(self._copy.has, chunks)):
+        if not (self._copy.has(self._copy.chunks) or all(map(self._copy.has, chunks))):
             link = self.link()
             self._served = link.server.serve(self._copy)
             timeout_s = timeout_s or Settings.from_environment().timeout_s
             pull(link, self._served, chunks, self._options.on_progress, timeout_s)
 
+    def view(self) -> Array:
+        """View the version's tensors, as read-only bytes."""
+        tensors = self._copy.tensors()
+        return memory_at(tensors.ctypes.data, tensors.size, writable=False, owner=self)
+
     def map(self, access: int) -> Array:
-        """Map the version's tensors, as bytes."""
+        """Map the version's tensors again, as bytes. Unlike `view`, this gets no huge pages."""
         memory = _Memory(self._copy.fd, 0, access=access)
         memory.hold = self
         return np.frombuffer(memory, np.uint8)[self._copy.start :]

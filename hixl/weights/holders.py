@@ -40,12 +40,17 @@ class GetVersion(rpc.Request[rpc.WithFds]):
 
 
 class Offer:
-    """Offers a version until `withdraw` or `close`."""
+    """Offers a version until `withdraw` or `close`.
 
-    def __init__(self, copy: Copy) -> None:
+    Args:
+        copy: The version.
+        bound: A socket from `claim`. Then only those that ask for its role get the version.
+    """
+
+    def __init__(self, copy: Copy, bound: socket.socket | None = None) -> None:
         self._copy: Copy | None = copy
         self._endpoint = rpc.Endpoint("weights", {GetVersion: self._get_version})
-        bound = claim(copy.manifest.name, f"{copy.manifest.stamp}/{secrets.token_hex(6)}")
+        bound = bound or claim(copy.manifest.name, f"{copy.manifest.stamp}/{secrets.token_hex(6)}")
         assert bound is not None
         self._reactor = rpc.current_reactor()
         self._endpoint.listen_unix(bound)
@@ -130,8 +135,13 @@ def obtain(name: str, stamps: range) -> int | None:
 
 def ask(holder: Holder) -> int | None:
     """Return the holder's descriptor, or None if the holder is gone or is another user's."""
+    return ask_at(f"\0{holder.address}")
+
+
+def ask_at(address: str) -> int | None:
+    """Like `ask`, for the offer at an address."""
     try:
-        connection = rpc.BlockingConnection(f"\0{holder.address}", "the holder", _ANSWER_S)
+        connection = rpc.BlockingConnection(address, "the holder", _ANSWER_S)
         return connection.call(GetVersion(), _ANSWER_S).fds[0]
     except PeerLostError:
         return None

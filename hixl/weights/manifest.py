@@ -114,6 +114,12 @@ class Manifest(NamedTuple):
             raise HixlError(f"the manifest of {self.name!r} is damaged: {error}") from None
 
 
+def as_version(number: Any, lowest: int) -> int:
+    if not isinstance(number, int | np.integer) or not lowest <= number < 2**63:
+        raise UsageError(f"version must be an integer of at least {lowest}, not {number!r}")
+    return int(number)
+
+
 def tensors_start(fd: int) -> int:
     return round_up(8 + int.from_bytes(os.pread(fd, 8, 0), "little"), PAGE)
 

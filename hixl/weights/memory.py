@@ -93,6 +93,9 @@ class Copy:
     def heading(self) -> bytes:
         return self._memory[: self.start].tobytes()
 
+    def tensors(self) -> Array:
+        return self._memory[self.start :]
+
     def chunk(self, index: int) -> Array:
         return self._memory[self.start + index * CHUNK_BYTES :][:CHUNK_BYTES]
 
@@ -101,7 +104,10 @@ class Copy:
         return self._unset(self._present_at, chunks)
 
     def has(self, chunks: range) -> bool:
-        return chunks.stop <= len(self.chunks) and not self.missing(chunks).size
+        is_within = chunks.stop <= len(self.chunks)
+        return is_within and 0 not in os.pread(
+            self.fd, len(chunks), self._present_at + chunks.start
+        )
 
     def claim(self, chunks: range) -> Array:
         """Claim the chunks, and return those that were neither present nor claimed."""

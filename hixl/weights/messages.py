@@ -8,13 +8,29 @@ from hixl.weights.chunks import Encoded
 SERVICE = "weights"
 MAX_CHUNKS = 16  # in one reply
 MAX_LOCATED_CHUNKS = 256
+MAX_REASON_LENGTH = 1000
+
+
+class InUse(NamedTuple):
+    version: int
+    stamp: int
 
 
 class GetLatest(rpc.Request[bytes]):
-    """Asks for the heading of the latest version. It is empty if that is the known one."""
+    """Asks for the heading of the latest version. It is empty if that is the known one.
+
+    If `version` is an older one that the publisher still has, the reply is that one's heading.
+    """
 
     name: str
-    known_stamp: int
+    known: InUse  # both are 0 if the reader has none
+    version: int | None
+
+
+class WaitForNewer(rpc.Request[None]):
+    """It is answered when the latest version has a higher stamp."""
+
+    stamp: int
 
 
 class Locate(rpc.Request[list[str]]):
@@ -46,16 +62,33 @@ class GetDraft(rpc.Request[rpc.WithFds]):
     stamp: int
 
 
-class InUse(NamedTuple):
-    version: int
-    stamp: int
-
-
 class Acknowledge(rpc.Request[None]):
     name: str
     reader: str
-    in_use: InUse
+    version: InUse
+    refusal: str | None  # why the reader does not use the version
 
 
-class ListReaders(rpc.Request[dict[str, InUse]]):
-    pass
+class ReaderState(NamedTuple):
+    in_use: InUse | None = None
+    refused: InUse | None = None  # since the last acknowledgement
+    reason: str = ""
+
+
+class Changes(NamedTuple):
+    readers: dict[str, ReaderState]
+    serial: int  # the `after` of the next request
+    has_more: bool
+    earlier_versions: list[int]  # the numbers of an earlier publisher's versions that readers had
+
+
+class ListReaders(rpc.Request[Changes]):
+    """Asks for the readers that have changed. Each change has a serial number, counted from 1."""
+
+    after: int
+
+
+class WaitForChange(rpc.Request[None]):
+    """It is answered when `ListReaders` has a change with a higher serial number."""
+
+    after: int

@@ -10,10 +10,11 @@ from typing import NamedTuple
 from hixl.base.arrays import DType
 from hixl.errors import UsageError
 from hixl.weights.blocks import Block, Tensor, chunks_of, published_tensors
+from hixl.weights.copying import can_cast
 from hixl.weights.manifest import Manifest
 from hixl.weights.mapping import Mapper, NotPublishedError, Rules
 from hixl.weights.modules import Skipped, plain_names, refuse
-from hixl.weights.slices import Part, Shape, can_cast
+from hixl.weights.slices import Part, Shape
 
 
 class Target(NamedTuple):

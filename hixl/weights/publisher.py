@@ -113,7 +113,7 @@ class Publisher(Closable):
         Raises:
             UsageError: The publisher is closed.
         """
-        return {name: each.version for name, each in self._open_readers().list().items()}
+        return self._open_readers().versions()
 
     def wait_for_readers(
         self,
@@ -130,10 +130,12 @@ class Publisher(Closable):
             readers: The names that the readers pass to `Weights.acknowledge`, or how many readers
                 to wait for.
             version: A version of this publisher. A later one counts too. The default is the latest.
+                For a number below this publisher's first, the call returns at once.
             timeout_s: The longest time to wait, in seconds. The default is `HIXL_TIMEOUT`.
 
         Raises:
             WaitTimeoutError: Some readers lag. The message gives their names and versions.
+            MismatchError: A reader that lags has called `Weights.refuse`. The message says why.
             UsageError: An argument is invalid, or the publisher is closed.
         """
         self._open_readers().wait(readers, self.version if version is None else version, timeout_s)
@@ -143,8 +145,8 @@ class Publisher(Closable):
         """Stop publishing. Idempotent. A version stays attachable while any reader holds it."""
         if os.getpid() == self._pid:
             with self._lock:
-                self._readers = None
-                self._resources.close()
+                self._readers, resources = None, self._resources.pop_all()
+            resources.close()  # under a lock, an endpoint would close in the background
 
     def _open_readers(self) -> Readers:
         if os.getpid() != self._pid:

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple, TypeVar
 from hixl.base.arrays import Array, to_tensor
 from hixl.base.closable import Closable
 from hixl.engine.messages import as_name
-from hixl.errors import PeerLostError, StaleHandleError, UsageError, WaitTimeoutError
+from hixl.errors import UsageError, WaitTimeoutError
 from hixl.weights import modules, resharding, search
 from hixl.weights.acknowledgements import timeout_or_default
 from hixl.weights.held import Hold, Options
+from hixl.weights.manifest import as_version
 from hixl.weights.mapping import Rules
-from hixl.weights.messages import Acknowledge, InUse
+from hixl.weights.messages import MAX_REASON_LENGTH, Acknowledge, InUse
 from hixl.weights.modules import Skipped
-from hixl.weights.pull import OnProgress
+from hixl.weights.pull import UNAVAILABLE, OnProgress
 from hixl.weights.rules import Rule
 
 _log = logging.getLogger("hixl")
@@ -38,6 +39,8 @@ class Weights(Mapping[str, Array], Closable):
     Attributes:
         name: The name under which the weights are published.
         version: The version's number.
+        stamp: The time of its publication, in nanoseconds. A restarted publisher may use a number
+            again, but never a stamp.
         nbytes: The size of the tensors, each rounded up to 256 bytes. Tied tensors count once.
 
     Raises:
@@ -47,8 +50,9 @@ class Weights(Mapping[str, Array], Closable):
     """
 
     def __init__(self, hold: Hold, options: Options) -> None:
-        manifest, data = hold.manifest, hold.map(mmap.ACCESS_READ)
+        manifest, data = hold.manifest, hold.view()
         self.name, self.version, self.nbytes = manifest.name, manifest.version, manifest.nbytes
+        self.stamp = manifest.stamp
         self._options, self._known = options, search.Known(manifest, hold.needed)
         arrays = dict.fromkeys(manifest.names) | manifest.views(data, 0)
         self._held: _Contents | None = _Contents(hold, data, arrays)
@@ -162,14 +166,24 @@ class Weights(Mapping[str, Array], Closable):
         Raises:
             UsageError: The name is invalid, or the weights are closed.
         """
-        in_use = InUse(self.version, self._known.manifest.stamp)
-        request = Acknowledge(self.name, as_name(reader), in_use)
-        link = self._contents().hold.link()
-        try:
-            link.call(request, timeout_or_default(timeout_s))
-        except (PeerLostError, StaleHandleError, WaitTimeoutError):
-            return False
-        return True
+        return self._tell_publisher(reader, None, timeout_s)
+
+    def refuse(self, reader: str, reason: str, *, timeout_s: float = 5.0) -> bool:
+        """Tell the publisher that a reader cannot use this version, so that it does not wait.
+
+        Args:
+            reader: As for `acknowledge`.
+            reason: `Publisher.wait_for_readers` raises an error with its first 1,000 characters.
+            timeout_s: As for `acknowledge`.
+
+        Returns:
+            Whether the publisher has replied.
+
+        Raises:
+            UsageError: The name is invalid, or the weights are closed.
+        """
+        text = str(reason)[:MAX_REASON_LENGTH].encode(errors="replace").decode()
+        return self._tell_publisher(reader, text, timeout_s)
 
     def newer(self) -> "Weights | None":
         """Attach a newer version, without waiting for one to be published.
@@ -177,7 +191,8 @@ class Weights(Mapping[str, Array], Closable):
         With a `source`, this blocks while the version is being pulled.
 
         Returns:
-            The newest version, or None if none was published after this one.
+            The newest version. None if none was published after this one, or if the source cannot
+            be reached.
         """
         try:
             return self.wait_for_newer(0)
@@ -205,6 +220,15 @@ class Weights(Mapping[str, Array], Closable):
 
     def __reduce__(self) -> Any:
         raise UsageError("weights cannot be pickled; attach them by name in the other process")
+
+    def _tell_publisher(self, reader: str, refusal: str | None, timeout_s: float) -> bool:
+        request = Acknowledge(self.name, as_name(reader), InUse(self.version, self.stamp), refusal)
+        link = self._contents().hold.link()
+        try:
+            link.call(request, timeout_or_default(timeout_s))
+        except UNAVAILABLE:
+            return False
+        return True
 
     def _load(self, model: Any, strict: bool, mapping: Any, ignore: Any) -> Skipped:
         hold, data, _ = self._contents()
@@ -242,13 +266,14 @@ def attach(
     timeout_s: float | None = None,
     on_progress: OnProgress | None = None,
     lazy: bool = False,
+    version: int | None = None,
 ) -> Weights:
     """Attach the newest version of some weights. Waits if none has been published yet.
 
     Args:
         name: The name that the `Publisher` was given.
-        source: The `HOST:PORT` of a publisher on another host. One process on this host pulls each
-            version, and the others share its copy. By default, only this host is searched.
+        source: The `HOST:PORT` of a publisher on another host. The readers on this host share
+            one copy of each version, and pull it together. By default, only this host is searched.
         timeout_s: The longest time to wait, in seconds. The default is `HIXL_TIMEOUT`. A pull that
             has started continues as long as it makes progress.
         on_progress: Called as `on_progress(done_bytes, total_bytes)` during a pull. By default,
@@ -256,14 +281,19 @@ def attach(
         lazy: Whether to pull from other hosts only the parts that are used, when they are first
             used. A newer version then comes with the parts that were used of this one. By default
             the whole version is pulled at once.
+        version: The number of a version to attach instead of the newest, so that the ranks of an
+            engine get the same one. The call waits until it is published.
 
     Returns:
         The version, mapped without a copy.
 
     Raises:
         WaitTimeoutError: No version was available in time. The message says why.
+        StaleHandleError: `version` has been replaced, and neither this host nor the source has it.
         DeviceMemoryError: This host has too little free memory for a pull.
         UsageError: An argument is invalid, or the source has another shared secret.
     """
     options = Options(as_name(name), "" if source is None else str(source), on_progress, bool(lazy))
-    return Weights(search.find(options, None, timeout_or_default(timeout_s)), options)
+    if version is not None:
+        version = as_version(version, 0)
+    return Weights(search.find(options, None, timeout_or_default(timeout_s), version), options)

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from hixl.base.arrays import Array, to_tensor
 from hixl.errors import UsageError
+from hixl.weights.copying import copy_values
 from hixl.weights.manifest import Manifest
 from hixl.weights.mapping import Rules
 from hixl.weights.modules import Skipped, is_module
 from hixl.weights.plan import Target, plan_load
-from hixl.weights.slices import Local, as_local, copy_values, is_dtensor, local_tensor
+from hixl.weights.slices import Local, as_local, is_dtensor, local_tensor
 
 
 class _Tensor(NamedTuple):

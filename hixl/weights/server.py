@@ -1,5 +1,6 @@
 """Serves chunks to other hosts. The publisher's hosts do that, and so do those that pull."""
 
+import os
 import time
 import weakref
 from functools import partial
@@ -49,7 +50,11 @@ class ChunkServer:
         return {GetChunks: self._get_chunks, EndPull: self._end_pull}
 
     def serve(self, copy: Copy) -> Served:
-        return self.versions.setdefault(copy.manifest.stamp, Served(copy))
+        """The result has the memory of `copy`, even if a failed pull has left another copy."""
+        served = self.versions.get(copy.manifest.stamp)
+        if served is None or not os.path.sameopenfile(served.copy.fd, copy.fd):
+            served = self.versions[copy.manifest.stamp] = Served(copy)
+        return served
 
     def find(self, stamp: int, wanted: range, max_chunks: int) -> Served:
         if (served := self.versions.get(stamp)) is None:

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from hixl.base.arrays import Array, DType, as_array, as_dtype
+from hixl.base.arrays import Array, as_array
 from hixl.errors import UsageError
-from hixl.streams.stream import plan_copy
 from hixl.weights.rules import Slice
 
 Shape: TypeAlias = tuple[int, ...]
@@ -92,20 +91,6 @@ def local_tensor(tensor: Any) -> Any:
     """The tensor itself, or the tensor that holds a DTensor's shard."""
     # `to_local` returns a view of it, and giving other memory to a view would change nothing.
     return tensor._local_tensor if is_dtensor(tensor) else tensor  # noqa: SLF001
-
-
-def can_cast(source: DType, target: DType) -> bool:
-    """Floats of 8 bits are left out, because their values mean nothing without their scales."""
-    return source == target or all("float" in x.name and x.itemsize > 1 for x in (source, target))
-
-
-def copy_values(target: Array, source: Array) -> None:
-    """Copy between arrays of the same shape. Another dtype is rounded to the nearest value."""
-    if target.dtype != source.dtype:
-        np.copyto(target, source, casting="unsafe")
-    else:  # NumPy copies strided rows much faster if it knows their dtype
-        plain = as_dtype(f"u{target.itemsize}") if target.dtype.isbuiltin == 2 else target.dtype
-        plan_copy(target.view(plain), source.view(plain))()
 
 
 def chunk_of(length: int, index: int, num_chunks: int) -> slice:

@@ -12,9 +12,10 @@ import xxhash
 from hixl.base.arrays import Array, DType, as_dtype
 from hixl.errors import UsageError
 from hixl.weights.checkpoint import find_tensors
+from hixl.weights.copying import can_cast, copy_values
 from hixl.weights.manifest import Source
 from hixl.weights.modules import is_module, plain_names
-from hixl.weights.slices import Box, as_local, can_cast, copy_values
+from hixl.weights.slices import Box, as_local
 
 _SAMPLE_SIZE = 64
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from verl.checkpoint_engine.base import CheckpointEngine, CheckpointEngineRegistry
 
-from hixl.errors import UsageError
+from hixl.errors import PeerLostError, UsageError, WaitTimeoutError
 from hixl.transport.addresses import Address
 from hixl.weights.publisher import Publisher
 from hixl.weights.reader import Weights, attach
@@ -39,7 +39,8 @@ class HixlCheckpointEngine(CheckpointEngine):
     def prepare(self) -> dict[str, Any]:
         if not self._is_master:
             return {}
-        self._source = self._source or _choose_address(self._listen)
+        if self._publisher is None:
+            self._source = _choose_address(self._listen)
         return {"name": self._name, "source": self._source, "version": self._version + 1}
 
     @classmethod
@@ -56,8 +57,6 @@ class HixlCheckpointEngine(CheckpointEngine):
         self, rank: int | None, num_actors: int, name: str, source: str, version: int
     ) -> None:
         """`rank` is None in a rollout worker."""
-        if name != self._name:  # the first update, or the actor has restarted
-            self._weights = None
         self._name, self._source, self._version = name, source, version
         if rank is not None and self._publisher is None:
             self._rank, self._num_actors = rank, num_actors
@@ -83,7 +82,12 @@ class HixlCheckpointEngine(CheckpointEngine):
             nbytes[owner] += tensor.nbytes
             if owner == self._rank:
                 share[name] = tensor.detach().to("cpu", copy=True)
-        await asyncio.to_thread(self._publisher.publish, share, version=self._version)
+        try:
+            await asyncio.to_thread(self._publisher.publish, share, version=self._version)
+        except (PeerLostError, WaitTimeoutError):  # on all ranks, so all make a new publisher
+            self._publisher.close()
+            self._publisher = None
+            raise
 
     async def receive_weights(
         self, global_steps: int | None = None
@@ -92,10 +96,8 @@ class HixlCheckpointEngine(CheckpointEngine):
             yield item
 
     def _wait_for_version(self) -> Weights:
-        if self._weights is None:
-            self._weights = attach(self._name, source=self._source)
-        while self._weights.version < self._version:
-            self._weights = self._weights.wait_for_newer()
+        # The previous version is the base for the changes, so it is held until this returns.
+        self._weights = attach(self._name, source=self._source, version=self._version)
         return self._weights
 
 

@@ -17,11 +17,11 @@ from hixl import rpc
 from hixl.base.phrases import name_difference
 from hixl.base.segment import PAGE, Segment
 from hixl.base.settings import Settings
-from hixl.errors import MismatchError, PeerLostError, UsageError, WaitTimeoutError
+from hixl.errors import MismatchError, PeerLostError, WaitTimeoutError
 from hixl.transport.addresses import Address, listen_address, own_ip
 from hixl.weights import holders, layout
 from hixl.weights.layout import Shard, Write
-from hixl.weights.manifest import Manifest, Source, tensors_start
+from hixl.weights.manifest import Manifest, Source, as_version, tensors_start
 from hixl.weights.messages import GetDraft, InUse
 from hixl.weights.ranks import Ranks
 from hixl.weights.versions import Versions
@@ -138,9 +138,7 @@ class Writer:
         if wanted is None:
             return self.latest.version + 1
         lowest = self.latest.version + 1 if self._has_published else 0  # a restart may go back
-        if not isinstance(wanted, int | np.integer) or not lowest <= wanted < 2**63:
-            raise UsageError(f"version must be an integer of at least {lowest}, not {wanted!r}")
-        return int(wanted)
+        return as_version(wanted, lowest)
 
     def _agree(self, proposals: list[_Proposal]) -> list[_Proposal]:
         if versions := name_difference({rank: x.version for rank, x in enumerate(proposals)}):

@@ -62,10 +62,13 @@ struct RowKernels {
   QuantizeFn *to_int8, *to_fp8;
 };
 
+using CastFn = void(std::byte* target, const std::byte* source, size_t count);
+
 struct Kernels {
   const char* name;
   Kernel (*find)(Type, Op, Stage);
   RowKernels (*find_for_rows)(Type);
+  CastFn* (*find_cast)(Type target, Type source);  // null for other types than casts.hpp has
   void (*copy)(std::byte* target, const std::byte* source, size_t nbytes);
   // A copy that may bypass the cache, for a target too large to stay there. Call `end_streams`
   // after it.

@@ -1,6 +1,7 @@
 // The kernels of one instruction set. The build names the result through HIXL_KERNELS.
 #include <type_traits>
 
+#include "kernels/casts.hpp"
 #include "kernels/formats.hpp"
 #include "kernels/kernels.hpp"
 #include "kernels/read_ahead.hpp"
@@ -200,6 +201,7 @@ constexpr char kName[] = "portable";
 
 }  // namespace
 
-constinit const Kernels HIXL_KERNELS = {kName, find, find_for_rows, copy, stream, stream};
+constinit const Kernels HIXL_KERNELS = {kName, find,   find_for_rows, find_cast,
+                                        copy,  stream, stream};
 
 }  // namespace hixl

@@ -8,11 +8,12 @@ import pytest
 import hixl
 from hixl.base.arrays import as_dtype
 from hixl.weights import Concat, Select, Slice, Split, Stack, Transpose, attach, chunks
-from hixl.weights.blocks import published_tensors
+from hixl.weights.blocks import Block, chunks_of, published_tensors
 from hixl.weights.directory import Chains
 from hixl.weights.layout import describe, lay_out
 from hixl.weights.manifest import CHUNK_BYTES
 from hixl.weights.plan import plan_load
+from hixl.weights.slices import Box
 from hixl.weights.sources import as_sources
 from tests.support import caught
 
@@ -60,9 +61,22 @@ def test_any_shards_on_any_hosts_give_any_slices(seed):
     for name, tensor in published_tensors(manifest).items():
         for part in cut(np.asarray(whole[name]), random):
             found = np.full(part.array.shape, np.nan)
-            box = hixl.weights.slices.Box(tuple(part.starts), found.shape)
+            box = Box(tuple(part.starts), found.shape)
             tensor.crop(box).copy_to(found, data)
             assert np.array_equal(found, part.array)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_slice_needs_exactly_the_chunks_that_hold_its_elements(seed):
+    random = np.random.default_rng(seed)
+    shape = random.permutation([3, 7, 30_000])
+    offsets = 4 * np.arange(shape.prod()).reshape(shape)
+    for part in cut(offsets, random):
+        if (array := part.array.transpose(random.permutation(3))).size:
+            strides = tuple(stride // 2 for stride in array.strides)
+            block = Block(Box.whole(array.shape), array.min(), strides, np.dtype("f4"))
+            found = [index for run in chunks_of([block], 20) for index in run]
+            assert found == np.flatnonzero(np.bincount(array.ravel() // CHUNK_BYTES)).tolist()
 
 
 def test_replicas_share_the_writing_and_tied_shards_are_stored_once():

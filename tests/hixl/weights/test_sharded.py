@@ -4,6 +4,7 @@ The ranks are threads where that is enough. Processes are "hosts" if they cannot
 offers, so that they must pull.
 """
 
+import math
 import os
 import threading
 import zlib
@@ -19,15 +20,14 @@ import kvpool
 from hixl.base.units import MiB
 from hixl.weights import Publisher, Slice, attach, chunks, server
 from launcher import spawn
-from tests.support import caught
+from tests.support import caught, eventually
 
 MATRIX = np.arange(70.0).reshape(7, 10)
 
 
 @pytest.fixture
-def on_ranks(name, monkeypatch):
+def on_ranks(name):
     """Calls `function(rank, publisher)` on 3 ranks, and returns their results or errors."""
-    monkeypatch.setenv("HIXL_TIMEOUT", "3")
     rows, barrier = {}, threading.Barrier(3)
 
     def join(rank):
@@ -78,11 +78,13 @@ def test_an_error_on_one_rank_is_raised_on_all_and_changes_nothing(name, on_rank
     assert scale_of(attach(name)) == 2
 
 
-def test_a_late_rank_is_named(name, on_ranks):
+def test_late_ranks_are_named(name, on_ranks):
     on_ranks(lambda rank, publisher: publisher.publish(shards(rank)))
-    errors = on_ranks(lambda rank, publisher: publisher.publish(shards(rank, 2)), [0, 2])
+    on_ranks(lambda _, publisher: setattr(publisher._writer._ranks, "_timeout_s", 0.2), [0])
+    errors = on_ranks(lambda rank, publisher: publisher.publish(shards(rank, 2)), [0])
+    errors += on_ranks(lambda rank, publisher: publisher.publish(shards(rank, 2)), [2])
     errors += on_ranks(lambda rank, publisher: publisher.publish(shards(rank, 2)), [1])
-    assert all(type(x) is hixl.WaitTimeoutError and x.ranks == (1,) for x in errors)
+    assert all(type(x) is hixl.WaitTimeoutError and x.ranks == (1, 2) for x in errors)
     assert scale_of(attach(name)) == 1
 
 
@@ -99,7 +101,7 @@ def publish_on_two_hosts_until_a_rank_dies(name):
         comm.barrier()
     comm.close()
     if comm.rank == 1:
-        hixl.weights.slices.plan_copy = lambda *_: os._exit(1)
+        hixl.weights.sources.copy_values = lambda *_, **__: os._exit(1)
     error = caught(publisher.publish, shards(comm.rank, 4))
     return type(error), error.ranks, scale_of(attach(name))
 
@@ -188,6 +190,8 @@ def test_the_trainer_sends_each_change_once_and_only_what_is_needed(
         assert 0.039 < share_sent_for("weights.wait_for_newer()", hosts) <= 0.04
         assert share_sent_for("attach()", [late]) == 0
 
+        served = publisher._writer._versions._server.versions
+        eventually(lambda: not any(each.is_pulled(math.inf) for each in served.values()))
         update(), update()  # the publisher no longer has the readers' base
         assert share_sent_for("weights.wait_for_newer()", hosts) == 1
         for host in hosts:
