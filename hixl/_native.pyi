@@ -1,6 +1,6 @@
 """The native core, an internal module. The headers in `native/` explain how each part works."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum
 from typing import Any, Final, TypeAlias
 
@@ -679,3 +679,52 @@ def cast_rows(
     target: Any, target_type: int, source: Any, source_type: int, instructions: str = ""
 ) -> None:
     """Like `copy_rows`, between float32, bfloat16 and float16 as `kernels.hpp` numbers them."""
+
+class PoolEntry:
+    """One value of a pool's tier. Only a `PoolIndex` changes it."""
+
+    key: Final[bytes]
+    nbytes: Final[int]
+    offset: Final[int]
+    version: Final[bytes]
+    tenant: Final[str]
+    pins: Final[int]
+    def __init__(
+        self, key: bytes, nbytes: int, offset: int, version: bytes, tenant: str, pins: int = 0, /
+    ) -> None: ...
+
+class PoolTable:
+    """The entries of a `PoolIndex`, by key. It may change during an iteration over its keys."""
+
+    def __len__(self) -> int: ...
+    def __contains__(self, key: bytes, /) -> bool: ...
+    def __iter__(self) -> Iterator[bytes]: ...
+    def get(self, key: bytes, /) -> PoolEntry | None: ...
+    def get_each(self, keys: Iterable[bytes], /) -> list[PoolEntry | None]: ...
+    def has_each(self, keys: Iterable[bytes], /) -> list[bool]: ...
+
+class PoolIndex:
+    entries: Final[PoolTable]
+    pinned_bytes: int
+    def __init__(self, is_adaptive: bool, /) -> None: ...
+    def pin(self, chain: list[PoolEntry], /) -> None:
+        """Protect entries from eviction. They need not have been added yet."""
+    def unpin(self, chain: list[PoolEntry], /) -> list[PoolEntry]:
+        """Return the entries that are now neither pinned nor in the index, and can be freed."""
+    def use(self, pinned: list[PoolEntry], /) -> None:
+        """Count a hit on each entry."""
+    def add(self, pinned: list[PoolEntry], /) -> None:
+        """Add the entries whose keys are not in the index yet."""
+    def remove(self, entry: PoolEntry, /) -> None: ...
+    def least_useful(self, tenant: str, /) -> PoolEntry | None:
+        """Return the tenant's entry that should be evicted first, or None if all are pinned."""
+    def evict(self, entry: PoolEntry, /) -> None:
+        """Like `remove`, but the policy remembers the key."""
+    def evict_of_size(
+        self, tenant: str, min_bytes: int, max_bytes: int, count: int, /
+    ) -> list[PoolEntry]:
+        """Evict up to `count` of the tenant's least useful entries, until one has another size."""
+
+class FileReader:
+    def read(self, path: bytes, header: _Bytes, value: _Bytes, /) -> bool:
+        """Fill both from the file's start, without the GIL. Return False if it is too short."""

@@ -1,7 +1,7 @@
 // The Python module `hixl._native`. `_native.pyi` documents it.
 //
-// Includes run one way: base < kernels, trace < transport < streams, engine, collectives < moe.
-// weights includes only base and kernels.
+// Includes run one way: base < kernels, trace < transport < streams, engine, collectives < moe and
+// pool. weights includes only base and kernels.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -23,6 +23,7 @@ void bind_engine(nb::module_&);
 void bind_external(nb::module_&);
 void bind_group(nb::module_&);
 void bind_plans(nb::module_&);
+void bind_pool(nb::module_&);
 void bind_replay(nb::module_&);
 void bind_shuffle(nb::module_&);
 void bind_streams(nb::module_&);
@@ -125,4 +126,5 @@ NB_MODULE(_native, m) {
   hixl::bind_transfer(m);
   hixl::bind_engine(m);
   hixl::bind_weights(m);
+  hixl::bind_pool(m);
 }

@@ -38,10 +38,10 @@ class Announcer:
         self._thread = threading.Thread(target=self._run, name="hixl-announcer", daemon=True)
         self._thread.start()
 
-    def mark_changed(self, key: bytes) -> None:
-        """Queue an update for a key that has been added or removed."""
-        self._changed.add(key)
-        if self.is_connected and not self._wake.is_set():
+    def mark_changed(self, keys: list[bytes]) -> None:
+        """Queue an update for keys that have been added or removed."""
+        self._changed.update(keys)
+        if keys and self.is_connected and not self._wake.is_set():
             self._wake.set()
 
     def flush(self) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from hixl import Region, rpc
-from kvpool.pool.holds import split_keys
+from kvpool.pool.connection_holds import split_keys
 from kvpool.pool.messages import Member
 from kvpool.pool.tenants import Tenants
 

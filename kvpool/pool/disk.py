@@ -1,42 +1,26 @@
-"""The disk tier: a bounded folder with a file for each value. `docs/pool-disk.md` has more.
+"""The disk tier: which values a bounded folder has, and which it evicts.
 
-A file is written under another name and then renamed, so a killed pool leaves it whole or absent.
-Writes are not synced: a file that a power failure has damaged fails its checksum, and is a miss.
 Deletions are synced before a removal returns, so that a removed value cannot come back.
 """
 
 import errno
-import fcntl
 import logging
 import os
-import re
-import secrets
-import struct
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
-from typing import BinaryIO
-
-from zlib_ng.zlib_ng import crc32  # the same CRC-32 as zlib's, and many times as fast
 
 from hixl.base.arrays import Array
-from hixl.base.segment import round_up
 from hixl.errors import HixlError, UsageError
+from kvpool.pool.disk_files import Files, footprint, sync_folder, unlink_if_possible
 from kvpool.pool.index import Entry, Index
 from kvpool.pool.tenants import Tenants
 
-FORMAT_VERSION = 1
-
-_FORMAT = "hixl-pool-disk {}\n"
-_CHECKSUM = struct.Struct("<I")
-_FILE_NAME = re.compile(r"([0-9a-f]{32})-([0-9a-f]{16})")
-_DRAFT_NAME = re.compile(r"draft-[0-9a-f]{16}")
-_FILE_UNIT = 4096  # file sizes are rounded up to this, as most file systems do
 _WARN_EVERY_S = 60.0
 _MAX_TRIES = 8  # of one write, with an eviction after each
 _FULL = errno.ENOSPC, errno.EDQUOT
@@ -51,7 +35,7 @@ class Disk:
         self,
         folder: Path,
         capacity_bytes: int,
-        on_changed: Callable[[bytes], None],
+        on_changed: Callable[[list[bytes]], None],
         tenants: Tenants | None = None,
     ) -> None:
         self.capacity_bytes, self.num_failures = capacity_bytes, 0
@@ -65,7 +49,7 @@ class Disk:
         self._deferred: deque[Callable[[], object]] = deque()  # changes that wait for the lock
         self._lock, self._warned_at = threading.Lock(), -_WARN_EVERY_S
         try:
-            self._lock_file = _lock_folder(folder)
+            self._files = Files(folder)
             self._reopen()
         except OSError as error:
             raise UsageError(f"cannot keep the pool in {folder}: {error.strerror}") from None
@@ -103,9 +87,7 @@ class Disk:
     def read(self, stored: Entry, out: Array) -> bool:
         """Read a value into `out`, or return False. Only a damaged file is deleted."""
         try:
-            checksum = bytearray(_CHECKSUM.size)
-            nbytes = _read_file(self._path(stored), checksum, out)
-            if nbytes == stored.nbytes and checksum == _checksum(stored, out):
+            if self._files.read(stored, out):
                 return True
             problem, is_lost = "is damaged", True
         except OSError as error:
@@ -115,7 +97,7 @@ class Disk:
                 return False  # evicted meanwhile
             if is_lost:
                 self._delete(stored)
-        self._warn(f"{self._path(stored)} {problem}, and counts as a miss")
+        self._warn(f"{self._files.path(stored)} {problem}, and counts as a miss")
         return False
 
     def touch(self, keys: Sequence[bytes]) -> None:
@@ -152,29 +134,17 @@ class Disk:
                     self._unsynced.remove(subfolder)  # first, as another deletion may follow
                     with ExitStack() as on_failure:
                         on_failure.callback(self._unsynced.add, subfolder)
-                        _sync(subfolder)
+                        sync_folder(subfolder)
                         on_failure.pop_all()
         except OSError as error:
             problem = f"cannot delete from {self.folder}: {error.strerror}"
             raise HixlError(f"{problem}; a pool that opens it later may serve the values") from None
 
     def close(self) -> None:
-        self._lock_file.close()
+        self._files.close()
 
     def _reopen(self) -> None:
-        found, versions = [], dict[str, bytes]()
-        subfolders = [each for each in os.scandir(self.folder) if _is_subfolder(each)]
-        for path in chain.from_iterable(map(os.scandir, subfolders)):
-            if _DRAFT_NAME.fullmatch(path.name):
-                os.unlink(path)
-            elif (named := _FILE_NAME.fullmatch(path.name)) and path.is_file():
-                status = path.stat()
-                version = versions.setdefault(named[2], bytes.fromhex(named[2]))
-                nbytes = max(0, status.st_size - _CHECKSUM.size)
-                key = bytes.fromhex(named[1])
-                stored = Entry(key, nbytes, 0, version, self._tenants.owner_of(key))
-                found.append((status.st_mtime_ns, stored))
-        for _, stored in sorted(found, key=lambda pair: pair[0]):
+        for stored in self._files.scan(self._tenants.owner_of):
             if old := self.index.entries.get(stored.key):
                 self._delete(old)
             self.index.charge(stored.tenant, footprint(stored.nbytes))
@@ -182,29 +152,20 @@ class Disk:
         self._make_room("", 0)
 
     def _write_file(self, stored: Entry, data: Array, is_removed: Callable[[Entry], bool]) -> None:
-        path = self._path(stored)
-        draft = f"{os.path.dirname(path)}/draft-{secrets.token_hex(8)}"
-        with ExitStack() as unless_renamed:
-            unless_renamed.callback(_unlink_if_possible, draft)
-            with suppress(FileExistsError):
-                os.mkdir(os.path.dirname(path), 0o700)
-            with open(draft, "wb") as file:
-                file.writelines([_checksum(stored, data), data.data])
-            with self._lock:  # a removal that begins after the check finds the file in the index
-                if is_removed(stored):
-                    self._give_back(stored)
-                    return
-                old = self.index.entries.get(stored.key)
-                if old and (old.version, old.nbytes) != (stored.version, stored.nbytes):
-                    self._delete(old)
-                os.replace(draft, path)
-                self._undeleted.discard(path)
-                if stored.key in self.index.entries:  # the old entry stays, as it may be leased
-                    self._give_back(stored)
-                else:
-                    self._add(stored)
-                self._is_eviction_useless = False
-            unless_renamed.pop_all()
+        with self._files.draft(stored, data) as draft, self._lock:
+            if is_removed(stored):  # a removal that begins later finds the file in the index
+                self._give_back(stored)
+                return
+            old = self.index.entries.get(stored.key)
+            if old and (old.version, old.nbytes) != (stored.version, stored.nbytes):
+                self._delete(old)
+            os.replace(draft, path := self._files.path(stored))
+            self._undeleted.discard(path)
+            if stored.key in self.index.entries:  # the old entry stays, as it may be leased
+                self._give_back(stored)
+            else:
+                self._add(stored)
+            self._is_eviction_useless = False
 
     def _evict_from_full_disk(self, stored: Entry, num_tries: int) -> bool:
         """The file system is full before the tier is. Returns False if evicting cannot help."""
@@ -219,7 +180,7 @@ class Disk:
                 return False
         used_bytes = self.used_bytes
         while self.used_bytes > used_bytes - nbytes:
-            if (victim := self.index.evict(stored.tenant, nbytes)) is None:
+            if (victim := self.index.evict_for(stored.tenant, nbytes)) is None:
                 break
             self._unlink(victim)
         return self.used_bytes < used_bytes
@@ -247,7 +208,7 @@ class Disk:
             return False
         index = self.index
         while self.used_bytes + nbytes > self.capacity_bytes or index.exceeds_quota(tenant, nbytes):
-            if (victim := index.evict(tenant, nbytes)) is None:
+            if (victim := index.evict_for(tenant, nbytes)) is None:
                 return False
             self._unlink(victim)
         index.charge(tenant, nbytes)
@@ -267,83 +228,13 @@ class Disk:
 
     def _unlink(self, stored: Entry) -> None:
         self._give_back(stored)
-        if not _unlink_if_possible(path := self._path(stored)):
+        if not unlink_if_possible(path := self._files.path(stored)):
             self._undeleted.add(path)
         self._unsynced.add(path.rpartition("/")[0])
-        self._on_changed(stored.key)
-
-    def _path(self, stored: Entry) -> str:
-        """Not a `Path`, because that interns its parts, and Python 3.12 never frees those."""
-        name = f"{stored.key.hex()}-{stored.version.hex()}"
-        return f"{self.folder}/{name[:2]}/{name}"
+        self._on_changed([stored.key])
 
     def _warn(self, message: str) -> None:
         self.num_failures += 1
         if time.monotonic() > self._warned_at + _WARN_EVERY_S:
             self._warned_at = time.monotonic()
             _log.warning("hixl: the pool's disk tier: %s", message)
-
-
-def _lock_folder(folder: Path) -> BinaryIO:
-    """Check the folder's format, or initialize an empty folder. Lock it against other pools."""
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    marker = folder / "format"
-    if not marker.exists() and any(each.name != "lost+found" for each in folder.iterdir()):
-        raise UsageError(f"{folder} is not empty, and is not a pool's folder")
-    with ExitStack() as on_failure:
-        file = on_failure.enter_context(marker.open("a+b", buffering=0))
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"another pool is using {folder}") from None
-        found, expected = os.pread(file.fileno(), 100, 0), _FORMAT.format(FORMAT_VERSION).encode()
-        if not found:
-            file.write(expected)
-        elif found.split() != expected.split():
-            raise UsageError(f"{marker} says {found!r}, but this release reads only {expected!r}")
-        on_failure.pop_all()
-    return file
-
-
-def _is_subfolder(path: os.DirEntry[str]) -> bool:
-    return bool(re.fullmatch("[0-9a-f]{2}", path.name)) and path.is_dir()
-
-
-def _unlink_if_possible(path: str) -> bool:
-    """Returns whether the file is gone."""
-    try:
-        os.unlink(path)
-    except OSError as error:
-        return error.errno == errno.ENOENT
-    return True
-
-
-def _read_file(path: str, header: bytearray, out: Array) -> int:
-    """Returns how many bytes `out` got. Both are read in one call, so the disk gets one request."""
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        done = max(os.readv(fd, [header, out.data]) - len(header), 0)
-        while done < len(out) and (more := os.readv(fd, [out[done:].data])):  # 2 GiB in each call
-            done += more
-        return done
-    finally:
-        os.close(fd)
-
-
-def _sync(folder: str) -> None:
-    with suppress(FileNotFoundError):
-        fd = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(fd)
-        finally:
-            os.close(fd)
-
-
-def _checksum(stored: Entry, data: Array) -> bytes:
-    """The checksum covers the key and version too, so a file with a wrong name is a miss."""
-    return _CHECKSUM.pack(crc32(data.data, crc32(stored.key + stored.version)))
-
-
-def footprint(nbytes: int) -> int:
-    """Return the space that a value's file takes."""
-    return round_up(nbytes + _CHECKSUM.size, _FILE_UNIT)

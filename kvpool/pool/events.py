@@ -23,8 +23,8 @@ from hixl.rpc.zeromq_socket import explain
 from hixl.transport.addresses import LOOPBACK, Address
 from hixl.transport.headroom import check_spare_fds, start_threads
 from hixl.transport.network import Socket, disown_sockets, end_context, new_context
+from kvpool.pool.hold import Hold
 from kvpool.pool.messages import Describe
-from kvpool.pool.store import Hold
 from kvpool.pool.tiers import Tiers
 
 _PERIOD_MS = 20
@@ -69,7 +69,7 @@ class Events:
             stack.callback(self._closed.set)
             self.close = stack.pop_all().close
         self.urls = [f"tcp://{address}" for address in self._listening]
-        tiers.on_changed.append(self._changes.append)
+        tiers.on_changed.append(self._changes.extend)
 
     @contextmanager
     def describing(self, hold: Hold) -> Iterator[None]:

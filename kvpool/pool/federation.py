@@ -1,6 +1,6 @@
 """The last tier: the pools of other hosts, found through a directory and read through an engine.
 
-To fetch values, a pool asks the other pool to pin them, reads them into drafts (see `store.py`),
+To fetch values, a pool asks the other pool to pin them, reads them into drafts (see `hold.py`),
 and asks the other pool to unpin them. Pins end with their connection, so the drafts are committed
 only if that last request gets a reply. A value is not fetched if it matches a removal that the
 other pool has not applied yet.
@@ -32,11 +32,11 @@ from kvpool.pool.directory import (
     RemoteDirectory,
     address_of,
 )
+from kvpool.pool.hold import Hold
 from kvpool.pool.messages import NO_ROOM, PinnedForPeer, unpack
 from kvpool.pool.peer_service import PeerService
 from kvpool.pool.redis_directory import RedisDirectory
 from kvpool.pool.removal_sync import RemovalSync
-from kvpool.pool.store import Hold
 from kvpool.pool.tiers import Tiers
 
 READ_TIMEOUT_S = 30.0

@@ -5,7 +5,7 @@ import weakref
 
 from hixl.base.closable import Closable
 from kvpool.pool.connection import Connection
-from kvpool.pool.holds import check_ttl
+from kvpool.pool.connection_holds import check_ttl
 from kvpool.pool.messages import LeasePrefix, Release
 from kvpool.pool.session import Session, split_batch
 

@@ -18,7 +18,7 @@ from hixl.base.segment import PAGE, Segment, round_up
 from hixl.base.units import KiB, MiB, format_bytes
 from hixl.errors import DeviceMemoryError
 from kvpool.pool.index import Entry
-from kvpool.pool.store import ALIGNMENT
+from kvpool.pool.space import ALIGNMENT
 
 _GROWTH_BYTES = 8 * MiB
 _QUICK_BYTES = 256 * KiB  # allocating this much delays other clients by about 0.1 ms

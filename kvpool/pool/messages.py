@@ -27,7 +27,7 @@ def unpack(data: bytes) -> Array:
 
 
 # From a client; `service.py` lists the handlers. A *hold* is a set of pins and reservations
-# (see `store.py`). The client chooses its number.
+# (see `hold.py`). The client chooses its number.
 
 
 class PoolInfo(rpc.Message):

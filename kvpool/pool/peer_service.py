@@ -7,11 +7,11 @@ import numpy as np
 from hixl import Engine, rpc
 from kvpool.keys import VERSION_BYTES
 from kvpool.pool import messages
+from kvpool.pool.connection_holds import Holds, check_ttl, split_keys
 from kvpool.pool.directory import TTL_S, LocalDirectory
-from kvpool.pool.holds import Holds, check_ttl, split_keys
+from kvpool.pool.hold import Hold
 from kvpool.pool.messages import PinnedForPeer, pack
 from kvpool.pool.removal_sync import RemovalSync
-from kvpool.pool.store import Hold
 from kvpool.pool.tiers import Tiers
 
 

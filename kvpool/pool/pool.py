@@ -21,7 +21,7 @@ from kvpool.pool.events import Events
 from kvpool.pool.federation import Federation
 from kvpool.pool.replication import check_replicas
 from kvpool.pool.service import Service
-from kvpool.pool.store import ALIGNMENT
+from kvpool.pool.space import ALIGNMENT
 from kvpool.pool.tenants import Tenant, Tenants
 from kvpool.pool.tiers import Tiers
 
@@ -108,7 +108,7 @@ class Pool(Closable):
             tiers = Tiers(int(capacity_bytes), policy, folder, disk_bytes or 0, known)
             stack.callback(tiers.close)
             if preallocate:
-                tiers.memory.grow_to(tiers.store.capacity_bytes)
+                tiers.memory.grow_to(tiers.store.space.capacity_bytes)
             publisher = None if events is None else Events(tiers, events, events_replay)
             if publisher is not None:
                 stack.callback(publisher.close)

@@ -11,7 +11,7 @@ from hixl.base.clock import running_s
 from kvpool.errors import PoolFullError
 from kvpool.pool import messages
 from kvpool.pool.connection import Connection
-from kvpool.pool.disk import footprint
+from kvpool.pool.disk_files import footprint
 from kvpool.pool.messages import ABSENT, KEYS_PER_COPY, pack, unpack
 from kvpool.pool.options import PutOptions
 from kvpool.pool.session import Session, split_batch

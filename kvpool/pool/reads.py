@@ -11,9 +11,9 @@ import numpy as np
 from hixl import rpc
 from kvpool.pool import messages
 from kvpool.pool.caller import Caller
+from kvpool.pool.connection_holds import Holds, check_ttl
 from kvpool.pool.counters import Counters, slowest_tier
 from kvpool.pool.federation import Federation
-from kvpool.pool.holds import Holds, check_ttl
 from kvpool.pool.messages import pack
 from kvpool.pool.pins import PinKind
 from kvpool.pool.tiers import Tiers

@@ -11,8 +11,8 @@ from itertools import takewhile
 
 from hixl.base.units import MiB
 from kvpool.keys import split
+from kvpool.pool.hold import Removal
 from kvpool.pool.messages import Counts, LoggedRemoval
-from kvpool.pool.store import Removal
 
 MAX_BYTES = 16 * MiB
 _OVERHEAD_BYTES = 256  # of one removal, in memory or in a message

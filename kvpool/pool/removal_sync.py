@@ -32,10 +32,10 @@ from kvpool.pool.directory import (
     address_of,
     lease_clock_s,
 )
+from kvpool.pool.hold import Removal
 from kvpool.pool.messages import Counts, Listing, LoggedRemoval
 from kvpool.pool.removal_file import RemovalFile
 from kvpool.pool.removal_log import RemovalLog, ahead, combined
-from kvpool.pool.store import Removal
 from kvpool.pool.tiers import Removed, Tiers
 
 _RENEW_EVERY_S = LEASE_S / 4

@@ -17,7 +17,8 @@ from typing import NamedTuple
 from hixl.base.units import GiB, MiB, format_bytes
 from hixl.errors import UsageError
 from kvpool.keys import digest
-from kvpool.pool.store import ALIGNMENT, Store
+from kvpool.pool.space import ALIGNMENT
+from kvpool.pool.store import Store
 
 MAX_LINE_LENGTH = 16 * MiB
 MAX_TRACE_LENGTH = 2 * GiB  # in characters, after decompression

@@ -9,9 +9,9 @@ from hixl.base.work import Promise, Work
 from hixl.errors import HixlError, UsageError
 from kvpool.keys import digest
 from kvpool.pool import messages
+from kvpool.pool.connection_holds import split_keys
 from kvpool.pool.directory import TIMEOUT_S
 from kvpool.pool.federation import READ_TIMEOUT_S, Federation
-from kvpool.pool.holds import split_keys
 from kvpool.pool.pins import PinKind
 from kvpool.pool.tiers import Tiers
 

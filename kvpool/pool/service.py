@@ -16,15 +16,15 @@ from hixl import rpc
 from hixl.errors import UsageError, WaitTimeoutError
 from kvpool.pool import messages
 from kvpool.pool.caller import Caller
+from kvpool.pool.connection_holds import Holds, split_keys
 from kvpool.pool.counters import Counters
 from kvpool.pool.directory import TTL_S
 from kvpool.pool.events import Events
 from kvpool.pool.federation import Federation
-from kvpool.pool.holds import Holds, split_keys
+from kvpool.pool.hold import Hold
 from kvpool.pool.messages import ABSENT, pack
 from kvpool.pool.reads import Reads
 from kvpool.pool.stats import read_stats
-from kvpool.pool.store import Hold
 from kvpool.pool.tiers import Tiers
 from kvpool.pool.writes import Writes
 
@@ -63,7 +63,7 @@ class Service:
             messages.Remove: writes.remove,
             messages.Invalidate: writes.invalidate,
             messages.GetStats: lambda caller, _: self.stats(caller.visible_tenant),
-            messages.GetFreeBytes: lambda caller, _: tiers.store.free_bytes(caller.tenant),
+            messages.GetFreeBytes: lambda caller, _: tiers.store.space.free_bytes(caller.tenant),
             messages.Join: self._join,
             messages.ListMembers: self._list_members,
         }
@@ -139,7 +139,7 @@ class Service:
             raise UsageError(f"this address is only for tenant {caller.tenant!r}, not {tenant!r}")
         caller.has_memory, store, disk = True, self._tiers.store, self._tiers.disk
         disk_bytes = disk.room_of(caller.tenant) if disk else 0
-        room_bytes = store.room_of(caller.tenant)
+        room_bytes = store.space.room_of(caller.tenant)
         return messages.PoolInfo(caller.tenant, room_bytes, disk_bytes, self._has_events)
 
     # Mooncake's segments.

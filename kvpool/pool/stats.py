@@ -22,22 +22,22 @@ def read_stats(
             "used_bytes": store.index.used_by.get(name, 0),
             "disk_used_bytes": disk.index.used_by.get(name, 0) if disk else 0,
             "share_bytes": store.index.limits_of(name).share_bytes,
-            "quota_bytes": store.room_of(name),
+            "quota_bytes": store.space.room_of(name),
             **{each: counts[name][each] for each in COUNTERS},
-            "evictions": store.evictions[name],
+            "evictions": store.space.evictions[name],
         }
         for name in sorted(names)
     }
     return {
         "policy": tiers.policy,
-        "capacity_bytes": store.capacity_bytes,
-        "used_bytes": store.used_bytes,
+        "capacity_bytes": store.space.capacity_bytes,
+        "used_bytes": store.space.used_bytes,
         "pinned_bytes": store.index.pinned_bytes,
         "num_values": len(store.index.entries),
         **{each: totals[each] for each in COUNTERS},
-        "evictions": store.evictions.copy().total()
+        "evictions": store.space.evictions.copy().total()
         if only_tenant is None
-        else store.evictions[only_tenant],
+        else store.space.evictions[only_tenant],
         "disk_capacity_bytes": disk.capacity_bytes if disk else 0,
         "disk_used_bytes": disk.used_bytes if disk else 0,
         "disk_values": len(disk.index.entries) if disk else 0,

@@ -1,124 +1,49 @@
 """The bookkeeping of the pool's memory: where each value is, and who has pinned it.
 
-Every put and get uses a *hold* on a list of keys. The hold pins the values that exist. For the
-other keys it can reserve *drafts*: memory for new values, which others see only after the commit.
-Releasing the hold unpins the values, and frees the drafts that were not committed.
-
-A *removal* takes time, and puts and gets go on meanwhile. From its beginning, it hides the values
-that it matches. A hold that was being filled at any time during the removal commits none of them,
-so a new put of such a value should wait for the removal.
+`hold.py` explains holds, drafts and removals.
 """
 
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby
-from operator import attrgetter, itemgetter
-from typing import Any, NamedTuple
+from operator import itemgetter
 
 from hixl.base.locks import new_lock
-from hixl.base.segment import round_up
-from hixl.memory.allocator import Allocator
+from kvpool.pool.hold import Hold, Removal
 from kvpool.pool.index import Entry, Index, Limits
-from kvpool.pool.messages import ABSENT, NO_ROOM, Describe
 from kvpool.pool.pins import PinKind, Pins
+from kvpool.pool.space import ALIGNMENT, Space
 
-ALIGNMENT = 64
 _MAX_INTERNED = 4096
-_KEY, _VERSION = attrgetter("key"), attrgetter("version")
-
-
-class Removal(NamedTuple):
-    """The values to remove: those with one of `keys`, those of one of `versions`, or all."""
-
-    keys: frozenset[bytes] = frozenset()
-    versions: frozenset[bytes] = frozenset()
-    is_everything: bool = False
-
-    def matches(self, key: bytes, version: bytes) -> bool:
-        return key in self.keys or version in self.versions or self.is_everything
-
-    def matches_any(self, entries: Sequence[Entry]) -> bool:
-        return self.is_everything or not (
-            self.keys.isdisjoint(map(_KEY, entries))
-            and self.versions.isdisjoint(map(_VERSION, entries))
-        )
-
-
-class Hold:
-    """`entries` has each key's pinned value or draft, or None. `owner` names the client."""
-
-    def __init__(
-        self, owner: str, keys: Sequence[bytes], entries: list[Entry | None], tenant: str = ""
-    ) -> None:
-        self.owner, self.keys, self.entries, self.tenant = owner, keys, entries, tenant
-        self.drafts: dict[int, Entry] = {}  # by position
-        self.removals: list[Removal] = []  # that ran while it was being filled
-        self.lacks_room = False  # whether a draft has not fitted
-        self.on_release: list[Callable[[], object]] = []  # they must not block
-        self.descriptions: dict[bytes, Describe] = {}  # of a put's blocks, by key
-        self.began = time.perf_counter()
-
-    @classmethod
-    def of_misses(cls, owner: str, keys: Sequence[bytes]) -> "Hold":
-        return cls(owner, keys, [None] * len(keys))
-
-    def is_removed(self, entry: Entry) -> bool:
-        return any(each.matches(entry.key, entry.version) for each in self.removals)
-
-    def offsets(self) -> list[int]:
-        """Return each value's offset, or `ABSENT` or `NO_ROOM`."""
-        missing = NO_ROOM if self.lacks_room else ABSENT
-        return [entry.offset if entry else missing for entry in self.entries]
-
-    def sizes(self) -> list[int]:
-        return [entry.nbytes if entry else 0 for entry in self.entries]
-
-    def missing(self) -> list[int]:
-        return [position for position, entry in enumerate(self.entries) if entry is None]
 
 
 class Store:
-    """Thread-safe. `commit_pages(stop)` allocates the pages below `stop`, or returns False."""
+    """Thread-safe. `on_changed` gets the keys that have been added, evicted or removed."""
 
     def __init__(
         self,
         capacity_bytes: int,
         policy: str,
         commit_pages: Callable[[int], bool] = lambda _: True,
-        on_changed: Callable[[bytes], None] = lambda _: None,
+        on_changed: Callable[[list[bytes]], None] = lambda _: None,
         *,
         alignment: int = ALIGNMENT,
         limits: Mapping[str, Limits] | None = None,
         with_disk: bool = False,
     ) -> None:
-        self.capacity_bytes, self._alignment = capacity_bytes // alignment * alignment, alignment
-        self.evictions: Counter[str] = Counter()  # by the tenant of the evicted value
-        self.index = Index(policy, limits)
-        self._pins = Pins(self.index, self.capacity_bytes, with_disk)
+        capacity_bytes -= capacity_bytes % alignment
+        self.index, self._on_changed = Index(policy, limits), on_changed
+        self._pins = Pins(self.index, capacity_bytes, with_disk)
+        self.space = Space(
+            self.index, self._pins, capacity_bytes, alignment, commit_pages, on_changed
+        )
         self.removals: tuple[Removal, ...] = ()  # that have begun and not ended
-        self._allocator = Allocator(self.capacity_bytes)
-        self._commit_pages, self._on_changed = commit_pages, on_changed
-        self._is_frozen = False
         self._holds: set[Hold] = set()
         self._filling: set[Hold] = set()
-        self._interned: dict[Any, Any] = {}  # equal sizes and versions are stored once
+        self._interned: dict[bytes, bytes] = {}  # equal versions are stored once
         self._lock = new_lock()
         self._removal_ended = threading.Condition(self._lock)
-
-    @property
-    def used_bytes(self) -> int:
-        return self.index.used_bytes
-
-    def room_of(self, tenant: str) -> int:
-        """Return the most bytes that a tenant's values can take."""
-        quota_bytes = self.index.limits_of(tenant).quota_bytes // self._alignment * self._alignment
-        return min(self.capacity_bytes, quota_bytes)
-
-    def free_bytes(self, tenant: str) -> int:
-        within_quota = self.room_of(tenant) - self.index.used_by.get(tenant, 0)
-        return min(within_quota, self.capacity_bytes - self.used_bytes)
 
     def hold(self, keys: Sequence[bytes], owner: str, is_use: bool, tenant: str = "") -> Hold:
         """Pin the values. A hold that is not a use is a put's, so filling begins at once."""
@@ -156,16 +81,12 @@ class Store:
             self._pins.expire()
             if len(self._interned) > _MAX_INTERNED:
                 self._interned.clear()
-            for nbytes, group in groupby(wanted, itemgetter(1)):
-                values, nbytes = list(group), intern(nbytes, nbytes)
-                offsets = self._make_room(
-                    tenant, round_up(nbytes or 1, self._alignment), len(values)
-                )
-                for (position, _, version), offset in zip(values, offsets, strict=False):
-                    draft = Entry(
-                        keys[position], nbytes, offset, intern(version, version), tenant, 1
-                    )
-                    hold.entries[position] = hold.drafts[position] = draft
+            for (nbytes, version), group in groupby(wanted, itemgetter(1, 2)):
+                values, version = list(group), intern(version, version)
+                offsets = self.space.take(tenant, nbytes, len(values))
+                for (at, _, _), offset in zip(values, offsets, strict=False):
+                    draft = Entry(keys[at], nbytes, offset, version, tenant, 1)
+                    hold.entries[at] = hold.drafts[at] = draft
                 self.index.pinned_bytes += nbytes * len(offsets)  # a draft begins with one pin
                 if len(offsets) < len(values):
                     hold.lacks_room = True
@@ -186,8 +107,7 @@ class Store:
             drafts = [hold.drafts[position] for position in sorted(hold.drafts)]
             self.index.add(drafts)
             hold.drafts.clear()
-        for draft in drafts:
-            self._on_changed(draft.key)
+        self._on_changed([draft.key for draft in drafts])
         return len(drafts)
 
     def release(self, hold: Hold) -> None:
@@ -195,7 +115,7 @@ class Store:
             if hold in self._holds:
                 self._holds.remove(hold)
                 self._filling.discard(hold)
-                self._free(self.index.unpin(list(filter(None, hold.entries))))
+                self.space.free(self.index.unpin(list(filter(None, hold.entries))))
         while hold.on_release:
             hold.on_release.pop()()
 
@@ -260,15 +180,15 @@ class Store:
                 if entry.pins:
                     self._pins.drop_all(entry)
                 self.index.remove(entry)
-                self._free([] if entry.pins else [entry])
-                self._on_changed(entry.key)
+                self.space.free([] if entry.pins else [entry])
                 removed.append(entry.key)
+        self._on_changed(removed)
         return removed
 
     def freeze(self) -> None:
         """Stop allocating, because disconnected clients may still be reading what they pinned."""
         with self._lock:
-            self._is_frozen = True
+            self.space.is_frozen = True
 
     def holders(self, tenant: str | None = None, other_than: Hold | None = None) -> dict[str, int]:
         """Return the bytes that each owner holds, largest first, of one tenant or of all."""
@@ -288,43 +208,4 @@ class Store:
     def _discard(self, hold: Hold, positions: list[int]) -> None:
         for position in positions:
             hold.entries[position] = None
-            self._free(self.index.unpin([hold.drafts.pop(position)]))
-
-    def _make_room(self, tenant: str, taken: int, count: int) -> list[int]:
-        """Return the offsets of up to `count` ranges of `taken` bytes each."""
-        index, offsets = self.index, list[int]()
-        if not self._pins.can_give_up:  # otherwise it would evict, and still not free enough
-            count = min(count, (self.capacity_bytes - index.pinned_bytes) // taken)
-        if self._is_frozen or not count:
-            return []
-        is_allowed = count > 1 and not index.exceeds_quota(tenant, count * taken)
-        if is_allowed and (start := self._take(count * taken)) is not None:
-            index.charge(tenant, count * taken)
-            return list(range(start, start + count * taken, taken))
-        while len(offsets) < count:
-            if not index.exceeds_quota(tenant, taken) and (offset := self._take(taken)) is not None:
-                index.charge(tenant, taken)
-                offsets.append(offset)
-            elif (victim := index.evict(tenant, taken)) is not None:
-                self.evictions[victim.tenant] += 1
-                self._on_changed(victim.key)
-                if victim.tenant == tenant and 0 <= taken - victim.nbytes < self._alignment:
-                    offsets.append(victim.offset)  # the usual case: all blocks have one size
-                else:
-                    self._free([victim])
-            elif not self._pins.give_up_one():
-                break
-        return offsets
-
-    def _take(self, nbytes: int) -> int | None:
-        offset = self._allocator.take(nbytes)
-        if offset is None or self._commit_pages(offset + nbytes):
-            return offset
-        self._allocator.give_back(offset, nbytes)
-        return None
-
-    def _free(self, entries: Iterable[Entry]) -> None:
-        for entry in entries:
-            taken = round_up(entry.nbytes or 1, self._alignment)
-            self._allocator.give_back(entry.offset, taken)
-            self.index.charge(entry.tenant, -taken)
+            self.space.free(self.index.unpin([hold.drafts.pop(position)]))

@@ -14,14 +14,16 @@ import numpy as np
 from hixl.base.work import Promise, join
 from kvpool.keys import KEY_BYTES
 from kvpool.pool.disk import Disk
+from kvpool.pool.disk_files import MAX_READERS
+from kvpool.pool.hold import Hold, Removal
 from kvpool.pool.index import Index
 from kvpool.pool.memory import Memory, PrivateMemory
-from kvpool.pool.store import Hold, Removal, Store
+from kvpool.pool.store import Store
 from kvpool.pool.tenants import Tenants
 
 _SCAN_BATCH, _REMOVAL_BATCH, _REMOVAL_PAUSE_S = 256, 128, 5e-5
 _REWRITES_PER_PUT = 64
-_MAX_READERS, _BYTES_PER_READER = 8, 1 << 20  # a disk is faster with several reads in flight
+_BYTES_PER_READER = 1 << 20
 
 
 class Removed(NamedTuple):
@@ -38,7 +40,7 @@ class Tiers:
         disk_bytes: int,
         tenants: Tenants,
     ) -> None:
-        self.on_changed: list[Callable[[bytes], None]] = []  # told when a tier gains or loses a key
+        self.on_changed: list[Callable[[list[bytes]], None]] = []  # told of gained or lost keys
         self.tenants, self.policy = tenants, policy
         self.is_draining = False  # other pools then get no leases, and can store no replicas
         self.memory = (PrivateMemory if tenants.private else Memory)(
@@ -119,7 +121,7 @@ class Tiers:
 
     def reserve(self, hold: Hold, wanted: Sequence[tuple[int, int, bytes]]) -> None:
         """Like `Store.reserve`, but new pages are allocated while the store is not locked."""
-        self.memory.grow_to(self.store.used_bytes + sum(nbytes for _, nbytes, _ in wanted))
+        self.memory.grow_to(self.store.space.used_bytes + sum(nbytes for _, nbytes, _ in wanted))
         self.store.reserve(hold, wanted)
         positions = [at for at, _, _ in wanted if at in hold.drafts]
         if not self.memory.give_pages(hold.tenant, [hold.drafts[at] for at in positions]):
@@ -174,7 +176,7 @@ class Tiers:
             filled.update(at for at, to in unread if disk.read(stored[at], self.memory.view(to)))
 
         nbytes = sum(draft.nbytes for draft in hold.drafts.values())
-        num_readers = min(_MAX_READERS, len(hold.drafts), nbytes // _BYTES_PER_READER)
+        num_readers = min(MAX_READERS, len(hold.drafts), nbytes // _BYTES_PER_READER)
         helpers = [Promise().run_in_thread(read, "hixl-disk") for _ in range(num_readers - 1)]
         try:
             read()
@@ -212,9 +214,9 @@ class Tiers:
                 finally:
                     self.store.release(hold)
 
-    def _notify_changed(self, key: bytes) -> None:
+    def _notify_changed(self, keys: list[bytes]) -> None:
         for observer in self.on_changed:
-            observer(key)
+            observer(keys)
 
 
 def _matching_keys(index: Index, removal: Removal) -> Iterator[list[bytes]]:

@@ -9,15 +9,15 @@ from hixl.errors import UsageError
 from kvpool.errors import PoolFullError
 from kvpool.pool import messages
 from kvpool.pool.caller import Caller
+from kvpool.pool.connection_holds import Holds
 from kvpool.pool.counters import Counters, slowest_tier
 from kvpool.pool.events import Events
 from kvpool.pool.federation import Federation
-from kvpool.pool.holds import Holds
+from kvpool.pool.hold import Hold
 from kvpool.pool.messages import ABSENT, PRESENT, LoggedRemoval, pack, unpack
 from kvpool.pool.pins import PinKind
 from kvpool.pool.removal_log import combined
 from kvpool.pool.replication import Replication, check_replicas
-from kvpool.pool.store import Hold
 from kvpool.pool.tiers import Removed, Tiers
 
 _REMOVAL_WAIT_S = 30.0  # after this, a put goes ahead, and the removal takes its values too
@@ -46,10 +46,10 @@ class Writes:
         )
         if len(request.sizes) != 8 * len(keys):
             raise UsageError("the sizes do not match the keys")
-        sizes, room_bytes = unpack(request.sizes).tolist(), store.room_of(caller.tenant)
+        sizes, room_bytes = unpack(request.sizes).tolist(), store.space.room_of(caller.tenant)
         for nbytes in (min(sizes, default=0), max(sizes, default=0)):
             if not 0 <= nbytes <= room_bytes:
-                limit = "pool" if room_bytes == store.capacity_bytes else "quota"
+                limit = "pool" if room_bytes == store.space.capacity_bytes else "quota"
                 raise UsageError(f"a value of {nbytes} bytes cannot fit a {limit} of {room_bytes}")
         removals = store.removals_against(keys, version) if store.removals else []
 
@@ -69,7 +69,7 @@ class Writes:
                 offsets[position] = draft.offset
             return pack(offsets)
 
-        is_quick = not removals and self._tiers.memory.is_quick(store.used_bytes, sum(sizes))
+        is_quick = not removals and self._tiers.memory.is_quick(store.space.used_bytes, sum(sizes))
         return make_drafts() if is_quick else rpc.Blocking(make_drafts)
 
     def describe(self, caller: Caller, message: messages.Describe) -> None:
@@ -126,7 +126,7 @@ class Writes:
         if holders := list(self._store.holders(caller.visible_tenant, hold).items()):
             self._holds.release(caller.connection, number)
             listed = ", ".join(f"{who} holds {format_bytes(n)}" for who, n in holders[:8])
-            room = format_bytes(self._store.room_of(caller.tenant))
+            room = format_bytes(self._store.space.room_of(caller.tenant))
             raise PoolFullError(f"no room for {nbytes} bytes in the pool's {room}: {listed}")
 
     def _pin_and_replicate(self, hold: Hold, request: messages.Commit, replicas: int) -> list[bool]:

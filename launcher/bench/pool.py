@@ -14,7 +14,7 @@ import numpy as np
 import kvpool
 from hixl.base.segment import round_up
 from hixl.errors import HixlError
-from kvpool.pool.store import ALIGNMENT
+from kvpool.pool.space import ALIGNMENT
 from launcher.bench.transfer import contents
 
 LOOKUP_KEYS = 256

@@ -15,7 +15,7 @@ from rich.table import Table
 import kvpool
 from hixl.base.units import format_bytes, parse_bytes
 from hixl.errors import UsageError
-from kvpool.pool.policy import POLICIES
+from kvpool.pool.index import POLICIES
 from kvpool.pool.replay import Replayed, read_trace, replay
 from launcher.commands.shared import BYTES, exit_cleanly_on_sigterm, json_option
 from launcher.output import announce
@@ -26,7 +26,7 @@ _SWITCH_INTERVAL_S = 0.0002  # how long a lookup may wait for a thread that has 
 _TENANT_FIELDS = {"quota": "quota_bytes", "share": "share_bytes", "address": "address"}
 
 _policy = click.option(
-    "--policy", type=click.Choice(list(POLICIES)), default="adaptive", help="The eviction policy."
+    "--policy", type=click.Choice(POLICIES), default="adaptive", help="The eviction policy."
 )
 
 

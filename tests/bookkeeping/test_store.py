@@ -6,8 +6,10 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, initialize, invariant, rule
 
-from kvpool.pool.policy import POLICIES
-from kvpool.pool.store import ALIGNMENT, Hold, Store
+from kvpool.pool.hold import Hold
+from kvpool.pool.index import POLICIES
+from kvpool.pool.space import ALIGNMENT
+from kvpool.pool.store import Store
 from tests.bookkeeping.machines import run
 
 NUM_CELLS = 10  # of ALIGNMENT bytes
@@ -43,7 +45,7 @@ class StoreMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.announced = []
-        self.store = Store(NUM_CELLS * ALIGNMENT, self.policy, on_changed=self.announced.append)
+        self.store = Store(NUM_CELLS * ALIGNMENT, self.policy, on_changed=self.announced.extend)
         self.stored = {}  # by key, the least recently released first
         self.holding = []
 
@@ -133,7 +135,7 @@ class StoreMachine(RuleBasedStateMachine):
         def place(it):
             return it and (it.key, it.nbytes, it.offset)
 
-        entries = self.store.index.entries.values()
+        entries = self.store.index.entries.get_each(self.store.index.entries)
         assert set(map(place, entries)) == set(map(place, self.stored.values()))
         for held in self.holding:
             assert list(map(place, held.hold.entries)) == list(map(place, held.values))
@@ -142,7 +144,7 @@ class StoreMachine(RuleBasedStateMachine):
     def no_two_overlap_and_the_accounts_are_exact(self):
         cells = [cell for value in self.alive() for cell in value.cells]
         assert len(set(cells)) == len(cells) and set(cells) <= set(range(NUM_CELLS))
-        assert self.store.used_bytes == len(cells) * ALIGNMENT
+        assert self.store.space.used_bytes == len(cells) * ALIGNMENT
         assert self.store.index.pinned_bytes == sum(value.nbytes for value in self.pinned())
 
 

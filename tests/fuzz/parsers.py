@@ -150,10 +150,11 @@ def pool_requests(folder):
             del client
             eventually(lambda: not pool._parts[0].store._holds)
         store = pool._parts[0].store
-        sizes = [max(entry.nbytes, 1) for entry in store.index.entries.values()]
+        entries = store.index.entries
+        sizes = [max(entry.nbytes, 1) for entry in entries.get_each(entries)]
         pinned = {entry for kind in PinKind for entry in store.with_pin(kind)}
         assert store.index.pinned_bytes == sum(entry.nbytes for entry in pinned)
-        assert store.used_bytes == sum(-(-size // 64) * 64 for size in sizes)
+        assert store.space.used_bytes == sum(-(-size // 64) * 64 for size in sizes)
 
     frames = _frames(
         *(kind(keys) for kind in (kinds.Lookup, kinds.Contains, kinds.Remove)),
@@ -325,7 +326,7 @@ def checkpoint(name, folder):
 
 
 def disk_block(folder):
-    entry, out = Entry(bytes(16), 100, 0, bytes(8)), np.arange(100, dtype="u1")
+    entry, out = Entry(bytes(16), 100, 0, bytes(8), ""), np.arange(100, dtype="u1")
     disk = Disk(folder, 1 << 20, lambda _: None)
     disk.write(entry, out, lambda _: False)
     disk.close()

@@ -75,7 +75,7 @@ def test_keys_are_sent_again_if_redis_goes_back_to_a_snapshot(start_remote, dire
 def test_a_value_whose_pin_ended_during_the_read_is_a_miss(local, start_remote):
     holder, other = start_remote()
     holder.run("""
-        from kvpool.pool.holds import Holds
+        from kvpool.pool.connection_holds import Holds
         add = Holds.add
         def add_and_disconnect(holds, peer, *rest):
             if not peer.pid:

@@ -124,7 +124,8 @@ def test_a_tenants_own_address_gives_nothing_of_other_tenants(folder):
         raw = rpc.BlockingConnection(address, "the pool", 10)  # it skips what a client does
         keys = [*pool._parts[0].keys(), *tenant_keys("b", as_keys(["k"]))]
         assert not any(raw.call(messages.Contains(b"".join(keys)), 10))
-        versions = {entry.version for entry in pool._parts[0].store.index.entries.values()}
+        entries = pool._parts[0].store.index.entries
+        versions = {entry.version for entry in entries.get_each(entries)}
         assert not any(raw.call(messages.Invalidate(each), 10) for each in versions)
 
 

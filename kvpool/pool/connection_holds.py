@@ -6,8 +6,9 @@ from functools import partial
 from hixl import rpc
 from hixl.errors import UsageError
 from kvpool.keys import KEY_BYTES, split
+from kvpool.pool.hold import Hold
 from kvpool.pool.messages import MAX_KEYS
-from kvpool.pool.store import Hold, Store
+from kvpool.pool.store import Store
 
 MAX_LEASE_S = 3600
 
