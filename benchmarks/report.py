@@ -201,6 +201,7 @@ def stores(results, targets):
     ratios = [
         gains("hixl", ["Mooncake Store", "Redis"], 4),
         gains("hixl", ["Mooncake Store, in the caller's own segment"], 4),
+        gains("One plain copy", ["Mooncake Store, in the caller's own segment"], None),
         gains("hixl, over TCP", ["Mooncake Store"], 1.2),
     ]
     return f"{table(['GB/s', *cases], rates)}\n\n{table(['Times as fast', *cases], ratios)}"

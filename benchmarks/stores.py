@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
@@ -18,6 +19,8 @@ import numpy as np
 import kvpool
 from benchmarks.jobs import OTHER_IP
 from benchmarks.turns import in_turns
+from hixl._native import copy_addresses
+from hixl.base.segment import Segment
 from hixl.base.units import GiB, KiB, MiB
 from launcher.bench.pool import fresh_keys, timed
 from launcher.bench.transfer import contents
@@ -171,6 +174,30 @@ class HixlAsMooncake(Mooncake):
         return mooncake_client(address, library="kvpool.mooncake")
 
 
+class PlainCopy:
+    """No store, and the limit for any that copies: hixl's own copy of each batch, on all cores."""
+
+    def __init__(self, stack, values, out):
+        self._segment = Segment.create(values.nbytes, "copy")
+        self._segment.reserve(0, values.nbytes)
+        self._places = cycle(range(0, values.nbytes, BATCH_BYTES))
+
+    def put(self, keys, values):
+        self._copy(self._next_place(), values.ctypes.data)
+
+    def get(self, keys, out):
+        self._copy(out.ctypes.data, self._next_place())
+
+    def clear(self):
+        self._segment.view(self._segment.nbytes)[:] = 0
+
+    def _next_place(self):
+        return self._segment.mapping.address + next(self._places)
+
+    def _copy(self, target, source):
+        copy_addresses(*np.array([[target], [source], [BATCH_BYTES]]))
+
+
 def mooncake_client(master, segment_bytes=0, library="mooncake"):
     store = importlib.import_module(f"{library}.store").MooncakeDistributedStore()
     if store.setup("127.0.0.1", "P2PHANDSHAKE", segment_bytes, 16 * MiB, "tcp", "", master):
@@ -186,6 +213,7 @@ STORES = {
     "Mooncake Store": Mooncake,
     "Mooncake Store, in the caller's own segment": MooncakeOwnSegment,
     "Redis": Redis,
+    "One plain copy": PlainCopy,
 }
 
 

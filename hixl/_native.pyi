@@ -724,6 +724,8 @@ class PoolIndex:
         self, tenant: str, min_bytes: int, max_bytes: int, count: int, /
     ) -> list[PoolEntry]:
         """Evict up to `count` of the tenant's least useful entries, until one has another size."""
+    def first_from(self, offset: int, /) -> PoolEntry | None:
+        """Return the entry with the lowest offset that is at least `offset`."""
 
 class FileReader:
     def read(self, path: bytes, header: _Bytes, value: _Bytes, /) -> bool:

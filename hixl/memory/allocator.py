@@ -20,6 +20,14 @@ class Allocator:
     def is_unused(self) -> bool:
         return self._stop_of.get(0) == self._nbytes
 
+    def gap_start(self, stop: int) -> int:
+        """Return the start of the gap that ends at `stop`, or `stop` if none does."""
+        return self._start_of.get(stop, stop)
+
+    def gap_stop(self, start: int) -> int:
+        """Return the stop of the gap that begins at `start`, or `start` if none does."""
+        return self._stop_of.get(start, start)
+
     def take(self, nbytes: int) -> int | None:
         """Allocate a range. Returns its offset, or None if no gap is large enough."""
         index = bisect_left(self._sizes, nbytes)
@@ -33,7 +41,7 @@ class Allocator:
 
     def give_back(self, offset: int, nbytes: int) -> tuple[int, int]:
         """Free a range. Returns the start and the stop of the gap that now contains it."""
-        start, stop = self._start_of.get(offset, offset), offset + nbytes
+        start, stop = self.gap_start(offset), offset + nbytes
         if start != offset:
             self._remove_gap(start)
         if stop in self._stop_of:

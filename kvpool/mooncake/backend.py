@@ -63,10 +63,13 @@ class Backend:
         if len(segments) > 1 or options.pin:
             is_old = self._find(segments, names, messages.Touch)
         is_wanted = (values.sizes > 0) & ~is_old
-        for row, limit_bytes, room_bytes in self._places(segments, config):
+        for row, limit_bytes, info in self._places(segments, config):
+            # More than this would evict the values that this call has already put there.
+            left_bytes = max(info.room_bytes, info.disk_bytes) - values.sizes[stored_in[row]].sum()
             lacks_copy = is_wanted & ~stored_in[row] & (stored_in.sum(0) < config.replica_num)
-            chosen = np.flatnonzero(lacks_copy & (values.sizes <= room_bytes))
-            if (chosen := chosen[np.cumsum(values.sizes[chosen]) <= limit_bytes]).size:
+            chosen = np.flatnonzero(lacks_copy & (values.sizes <= info.room_bytes))
+            chosen = chosen[np.cumsum(values.sizes[chosen]) <= min(limit_bytes, left_bytes)]
+            if chosen.size:
                 some = [names[at] for at in chosen.tolist()], values.subset(chosen)
                 with suppress(PoolFullError):
                     stored_in[row, chosen] = putting.put(segments[row].session, *some, options)
@@ -76,8 +79,8 @@ class Backend:
     def upsert(self, keys: Sequence[str], values: Extents, config: Any) -> Array:
         """An old value stays if no pool is large enough for the new one."""
         config = _checked(keys, values, config)
-        room_bytes = max((room for _, _, room in self._places(self.segments(), config)), default=0)
-        is_too_large = values.sizes > room_bytes
+        places = self._places(self.segments(), config)
+        is_too_large = values.sizes > max((info.room_bytes for _, _, info in places), default=0)
         self.remove(list(compress(keys, (values.sizes > 0) & ~is_too_large)))
         return np.where(is_too_large, NO_SPACE, self.put(keys, values, config))
 
@@ -152,27 +155,27 @@ class Backend:
 
     def _places(
         self, segments: list[Segment], config: ReplicateConfig
-    ) -> Iterator[tuple[int, float, int]]:
-        """Yield where to try a put: a segment's index, how many bytes to put, and its size.
+    ) -> Iterator[tuple[int, float, messages.PoolInfo]]:
+        """Yield where to try a put: a segment's index, how many bytes to put, and its sizes.
 
         Preferred segments come first. Then free memory is used, and only then are values evicted.
         """
-        rooms, free = {}, {}
+        infos, free = {}, {}
         for row, (_, session) in enumerate(segments):
             with session.suppress_lost_pool():
                 pool = session.connect()
                 free[row] = pool.call(messages.GetFreeBytes()) if len(segments) > 1 else 0
-                rooms[row] = pool.info.room_bytes
+                infos[row] = pool.info
         for hostname in (config.preferred_segment, *config.preferred_segments):
             yield from (
-                (it, np.inf, rooms[it]) for it in rooms if segments[it].hostname == hostname
+                (it, np.inf, infos[it]) for it in infos if segments[it].hostname == hostname
             )
         yield from (
-            (it, free[it], rooms[it]) for it in sorted(rooms, key=lambda it: -free[it]) if free[it]
+            (it, free[it], infos[it]) for it in sorted(infos, key=lambda it: -free[it]) if free[it]
         )
         # In a random order, in which a segment comes first in proportion to its size.
-        for row in sorted(rooms, key=lambda it: random.expovariate(rooms[it] + 1)):
-            yield row, np.inf, rooms[row]
+        for row in sorted(infos, key=lambda it: random.expovariate(infos[it].room_bytes + 1)):
+            yield row, np.inf, infos[row]
 
     def _on_all(self, remove: Callable[[Session], Any]) -> list[Any]:
         """A segment that cannot be reached fails a removal, unless it has left the store."""

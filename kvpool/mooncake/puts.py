@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hixl.base.arrays import Array
+from hixl.base.arrays import Array, as_array
 from kvpool.mooncake.backend import Backend, Lists, extents, one_buffer_each
 from kvpool.mooncake.calls import Calls
-from kvpool.mooncake.codes import OK
+from kvpool.mooncake.codes import OK, on_error_return
 from kvpool.pool.values import Arrays
 
 
@@ -84,13 +84,13 @@ class StorePuts(Calls):
 
         Args:
             key: The key.
-            *parts: Bytes-like objects.
+            *parts: Bytes-like objects. If all are empty, the call succeeds and changes nothing.
             config: A `ReplicateConfig`, or None for the defaults.
 
         Returns:
             0, or a negative code.
         """
-        return self.put_batch([key], [parts], config)
+        return OK if _are_empty(parts) else self.put_batch([key], [parts], config)
 
     def put_batch(self, keys: Sequence[str], values: Sequence[Any], config: Any = None) -> int:
         """Like `put`, for several keys.
@@ -123,13 +123,13 @@ class StorePuts(Calls):
 
         Args:
             key: The key.
-            *parts: Bytes-like objects.
+            *parts: Bytes-like objects. If all are empty, the call succeeds and changes nothing.
             config: A `ReplicateConfig`, or None for the defaults.
 
         Returns:
             0, or a negative code.
         """
-        return self.upsert_batch([key], [parts], config)
+        return OK if _are_empty(parts) else self.upsert_batch([key], [parts], config)
 
     def upsert_batch(self, keys: Sequence[str], values: Sequence[Any], config: Any = None) -> int:
         """Like `upsert`, for several keys.
@@ -186,3 +186,8 @@ class StorePuts(Calls):
             keys or values, lambda it: method(it, keys, Arrays(values, False), config)
         )
         return next(filter(None, codes), OK)
+
+
+@on_error_return(False)
+def _are_empty(parts: Sequence[Any]) -> bool:
+    return not any(as_array(each).nbytes for each in parts)

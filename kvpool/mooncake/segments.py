@@ -46,11 +46,10 @@ def join_store(
         if is_path(master):
             raise
         is_pool_here = False
-    if not _marked_pools(master):  # asked second, because a member is marked before it starts
-        if is_pool_here:
-            return WithMaster(master, hostname, 0, timeout_s)
-        if _is_on_network(master):
-            return WithMaster(master, hostname, segment_bytes, timeout_s)
+    if is_pool_here and not _marked_pools(master):  # in this order: a member is marked first
+        return WithMaster(master, hostname, 0, timeout_s)
+    if _is_on_network(master):
+        return WithMaster(master, hostname, segment_bytes, timeout_s)
     return WithoutMaster(master, hostname, segment_bytes, timeout_s)
 
 
@@ -145,11 +144,14 @@ class WithoutMaster(Segments):
         return found
 
     def _add_segment(self, hostname: str, nbytes: int, owner: ExitStack) -> None:
-        name = self._master  # for the first member, so that `hixl pool stats` finds it
+        # The first member takes the master's name, so that `hixl pool stats` finds it. But it must
+        # not hide a master that starts later on the network.
+        unique = f"segment-{secrets.token_hex(8)}"
+        name = unique if has_port(self._master) else self._master
         try:
             owner.enter_context(unix.bind(f"\0{_marker_prefix(self._master)}{name}"))
         except OSError:
-            name = f"segment-{secrets.token_hex(8)}"
+            name = unique
             owner.enter_context(unix.bind(f"\0{_marker_prefix(self._master)}{name}"))
         owner.enter_context(Pool(nbytes, address=name, preallocate=True))
         request = Join(Member(name, "", hostname))

@@ -308,7 +308,7 @@ class Client(Closable):
         return self._session.ask(chain, lambda joined: messages.SetPins(joined, True))
 
     def unpin(self, keys: Keys) -> list[bool]:
-        """Let this pool evict values again, whichever client has pinned them and how often.
+        """Let values and their replicas be evicted again, whoever has pinned them and how often.
 
         Args:
             keys: The keys.

@@ -68,10 +68,14 @@ class Disk:
         Returns False after a failure. That is only logged, because the value is still in memory.
         """
         stored = Entry(entry.key, entry.nbytes, 0, entry.version, entry.tenant)
+        if footprint(stored.nbytes) > self.room_of(stored.tenant):
+            return True
         for num_tries in count(1):
             with self._lock:
-                if not self._make_room(stored.tenant, footprint(stored.nbytes)):
-                    return True
+                has_room = self._make_room(stored.tenant, footprint(stored.nbytes))
+            if not has_room:
+                self._warn("a value cannot be written, because no other may be evicted for it")
+                break
             try:
                 self._write_file(stored, data, is_removed)
                 return True
@@ -179,10 +183,8 @@ class Disk:
             if nbytes > self.used_bytes + status.f_bavail * status.f_frsize:
                 return False
         used_bytes = self.used_bytes
-        while self.used_bytes > used_bytes - nbytes:
-            if (victim := self.index.evict_for(stored.tenant, nbytes)) is None:
-                break
-            self._unlink(victim)
+        while self.used_bytes > used_bytes - nbytes and self._evict_one(stored.tenant, nbytes):
+            pass
         return self.used_bytes < used_bytes
 
     def _soon(self, change: Callable[[], object]) -> None:
@@ -204,15 +206,18 @@ class Disk:
 
     def _make_room(self, tenant: str, nbytes: int) -> bool:
         self._apply_deferred()
-        if nbytes > self.room_of(tenant):
-            return False
         index = self.index
         while self.used_bytes + nbytes > self.capacity_bytes or index.exceeds_quota(tenant, nbytes):
-            if (victim := index.evict_for(tenant, nbytes)) is None:
+            if not self._evict_one(tenant, nbytes):
                 return False
-            self._unlink(victim)
         index.charge(tenant, nbytes)
         return True
+
+    def _evict_one(self, tenant: str, nbytes: int) -> bool:
+        if (victim := self.index.victim_for(tenant, nbytes)) is not None:
+            self.index.evict(victim)
+            self._unlink(victim)
+        return victim is not None
 
     def _give_back(self, stored: Entry) -> None:
         self.index.charge(stored.tenant, -footprint(stored.nbytes))

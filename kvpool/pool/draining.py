@@ -36,8 +36,9 @@ def drain(tiers: Tiers, service: Service, timeout_s: float) -> bool:
     # The get that a lease is for may come from any client, so all gets go on until these end.
     earlier = store.open_holds()
     wait_until(lambda: earlier.isdisjoint(store.open_holds()))
+    have_leases_ended = wait_until(lambda: not store.with_pin(PinKind.READ))
     service.refused |= {messages.Pin}
-    return wait_until(lambda: not store.open_holds())
+    return wait_until(lambda: not store.open_holds()) and have_leases_ended
 
 
 def _copy_pinned(tiers: Tiers, replication: Replication) -> None:
@@ -47,6 +48,6 @@ def _copy_pinned(tiers: Tiers, replication: Replication) -> None:
     for tenant, keys in by_tenant.items():
         for start in range(0, len(keys), KEYS_PER_COPY):
             part = keys[start : start + KEYS_PER_COPY]
-            num_left += len(part) - len(replication.copy(part, tenant, 1, is_pinned=True))
+            num_left += len(replication.hand_over(part, tenant))
     if num_left:
         _log.warning("hixl: no other pool has taken %d of the pinned values", num_left)

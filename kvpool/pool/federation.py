@@ -10,16 +10,19 @@ import itertools
 import logging
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from hixl import Engine, RemoteRegion, rpc
 from hixl.base.arrays import Array
+from hixl.base.clock import running_s
 from hixl.base.settings import Settings
-from hixl.errors import HixlError
+from hixl.base.work import Work, join
+from hixl.errors import HixlError, WaitTimeoutError
 from hixl.transport.addresses import Address, listen_address
 from kvpool.keys import VERSION_BYTES, split
 from kvpool.pool import messages
@@ -41,6 +44,9 @@ from kvpool.pool.tiers import Tiers
 
 READ_TIMEOUT_S = 30.0
 _BACKOFF_S = 5.0  # a pool that has failed to answer is not asked again for this long
+_PROBE_EVERY_S = 0.1
+
+_Reply = TypeVar("_Reply")
 
 _log = logging.getLogger("hixl")
 
@@ -64,6 +70,9 @@ class Federation:
             if redis is not None:
                 stack.callback(redis.close)
             self.engine = stack.enter_context(Engine(listen=str(Address(self._listen.ip, 0))))
+            # Pins and leases have connections of their own. They may wait for the other pool's
+            # disk, and would delay the check-ins and removals that follow them on a connection.
+            self._for_values = stack.enter_context(rpc.Endpoint("pool", {}))
             self._peer_service = PeerService(tiers, self.engine, self._local, self.removals)
             self._resources = stack.pop_all()
         self.close = self._resources.close
@@ -76,7 +85,9 @@ class Federation:
             on_disconnect(connection)
 
         handlers = {**self._peer_service.handlers, **more_handlers}
+        handlers[messages.GetPoolId] = lambda *_: self.pool_id
         self._endpoint = self._resources.enter_context(rpc.Endpoint("pool", handlers, forget))
+        self.every = self._endpoint.every
         rpc.current_reactor().submit(self._start_serving).wait()  # no request is handled meanwhile
 
     def announce(self) -> None:
@@ -117,18 +128,39 @@ class Federation:
         for pool_id, has_key in self.locate(keys).items():
             if wanted := [it for it in itertools.compress(keys, has_key) if it not in leased]:
                 try:
-                    peer, number = self.connect(pool_id), next(self._hold_numbers)
+                    peer, number = _connect(self._for_values, pool_id), next(self._hold_numbers)
                     hold.on_release.append(partial(peer.notify, messages.Unpin(number)))
                     request = messages.LeaseForPeer(number, b"".join(wanted), hold.tenant, ttl_s)
-                    leased.update(itertools.compress(wanted, peer.call(request, TIMEOUT_S)))
+                    are_leased = self.wait(pool_id, peer.request(request, None))
+                    leased.update(itertools.compress(wanted, are_leased))
                 except HixlError as error:
                     self.skip(pool_id, error)
         return leased
 
     def connect(self, pool_id: str) -> rpc.Connection:
-        connection = self._endpoint.connect(address_of(pool_id), "the pool")
-        connection.limit_silence(TTL_S)
-        return connection
+        return _connect(self._endpoint, pool_id)
+
+    def wait(self, pool_id: str, reply: Work, timeout_s: float = READ_TIMEOUT_S) -> Any:
+        """Wait for a reply that may be slow, but only while its pool answers other requests."""
+        deadline = running_s() + timeout_s
+        while not join(reply, _PROBE_EVERY_S):
+            if running_s() > deadline:
+                raise WaitTimeoutError(f"the pool did not reply within {timeout_s:g} s")
+            self.connect(pool_id).call(messages.GetPoolId(), TIMEOUT_S)
+        return reply.wait()
+
+    def ask_each(self, addresses: Iterable[str], request: rpc.Request[_Reply]) -> dict[str, _Reply]:
+        """Ask several pools at once. Returns the replies of those that have answered in time."""
+        sent, replies = {}, {}
+        for address in addresses:
+            with suppress(HixlError):
+                sent[address] = self.connect(address).request(request, TIMEOUT_S)
+        for address, reply in sent.items():
+            try:
+                replies[address] = reply.wait()
+            except HixlError as error:
+                self.skip(address, error)
+        return replies
 
     def skip(self, pool_id: str, error: Exception) -> None:
         now = time.monotonic()
@@ -152,26 +184,19 @@ class Federation:
         tiers.on_changed.append(self._announcer.mark_changed)
 
     def _ask_all_peers(self, keys: Sequence[bytes]) -> dict[str, Array]:
-        request, replies, found = messages.HasForPeer(b"".join(keys)), {}, {}
-        for address in itertools.filterfalse(self.is_skipped, self.removals.peers):
-            with suppress(HixlError):
-                replies[address] = self.connect(address).request(request, TIMEOUT_S)
-        for address, reply in replies.items():
-            try:
-                found[address] = np.array(reply.wait(), bool)
-            except HixlError as error:
-                self.skip(address, error)
-        return found
+        peers = itertools.filterfalse(self.is_skipped, self.removals.peers)
+        replies = self.ask_each(peers, messages.HasForPeer(b"".join(keys)))
+        return {address: np.array(has_key, bool) for address, has_key in replies.items()}
 
     def _fetch(self, pool_id: str, hold: Hold, wanted: list[int]) -> None:
-        peer, number = self.connect(pool_id), next(self._hold_numbers)
+        peer, number = _connect(self._for_values, pool_id), next(self._hold_numbers)
         keys = b"".join(hold.keys[at] for at in wanted)
         try:
-            pinned = peer.call(messages.PinForPeer(number, keys, hold.tenant), TIMEOUT_S)
-            self._read(pinned, hold, wanted)
+            pinned = peer.request(messages.PinForPeer(number, keys, hold.tenant), None)
+            self._read(self.wait(pool_id, pinned), hold, wanted)
         finally:
-            unpinned = peer.request(messages.Unpin(number), None)  # no timeout, so never cancelled
-        unpinned.wait(TIMEOUT_S)
+            unpinned = peer.request(messages.Unpin(number), None)
+        self.wait(pool_id, unpinned)
 
     def _read(self, pinned: PinnedForPeer, hold: Hold, wanted: list[int]) -> None:
         offsets = dict(zip(wanted, unpack(pinned.offsets).tolist(), strict=True))
@@ -204,3 +229,9 @@ class Federation:
             kept = {each: it for each, it in self._opened.copy().items() if it.peer.is_connected}
             self._opened = {**kept, descriptor: known}
         return known
+
+
+def _connect(endpoint: rpc.Endpoint, pool_id: str) -> rpc.Connection:
+    connection = endpoint.connect(address_of(pool_id), "the pool")
+    connection.limit_silence(TTL_S)
+    return connection

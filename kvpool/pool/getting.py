@@ -11,8 +11,11 @@ from hixl.errors import UsageError
 from kvpool.pool import messages
 from kvpool.pool.connection import Connection
 from kvpool.pool.messages import KEYS_PER_COPY, NO_ROOM, unpack
+from kvpool.pool.retries import Retries
 from kvpool.pool.session import Session
 from kvpool.pool.values import Values
+
+_WAIT_S = 1.0  # for memory that other calls hold, to bring values from a slower tier into it
 
 
 class Pinned(NamedTuple):
@@ -44,18 +47,21 @@ def read(
     """
     found, wanted = np.zeros(len(keys), bool), np.arange(len(keys))
     with session.suppress_lost_pool():
-        pool = session.connect()
+        pool, retries = session.connect(), Retries(_WAIT_S)
         while wanted.size:
-            left, parts = wanted[:0], []
+            left, parts, may_retry = wanted[:0], [], not retries.is_over
             with ExitStack() as holds:
-                for hits, no_room, later in _pin(pool, holds, keys, wanted, read_pin_s):
+                for hits, no_room, later in _pin(pool, holds, keys, wanted, read_pin_s, may_retry):
                     parts += [hits[1:]] if hits.positions.size else []
-                    if no_room.size and parts:
+                    if no_room.size and (parts or may_retry):
                         left = np.concatenate([no_room, later])
                         break
                 if parts:
                     use(hits := Pinned(pool, *map(np.concatenate, zip(*parts, strict=True))))
                     found[hits.positions] = True
+                    retries = Retries(_WAIT_S)
+            if left.size and not parts:
+                retries.pause()
             wanted = left
     return found.tolist()
 
@@ -90,13 +96,14 @@ def _pin(
     keys: list[bytes],
     wanted: Array,
     read_pin_s: float = 0,
+    may_retry: bool = False,
     is_get: bool = True,
 ) -> Iterator[tuple[Pinned, Array, Array]]:
     """For each request, yield its hits, its positions that had no room, and those not yet asked."""
     for start in range(0, len(wanted), KEYS_PER_COPY):
         part, hold = wanted[start : start + KEYS_PER_COPY], holds.enter_context(pool.hold())
         joined = b"".join(map(keys.__getitem__, part.tolist()))
-        reply = pool.call(messages.Pin(hold, joined, read_pin_s, is_get))
+        reply = pool.call(messages.Pin(hold, joined, read_pin_s, is_get, may_retry))
         offsets, sizes = unpack(reply).reshape(2, -1)
         are_hits = offsets >= 0
         hits = Pinned(pool, part[are_hits], offsets[are_hits], sizes[are_hits])

@@ -46,7 +46,7 @@ class Hold:
         self.owner, self.keys, self.entries, self.tenant = owner, keys, entries, tenant
         self.drafts: dict[int, Entry] = {}  # by position
         self.removals: list[Removal] = []  # that ran while it was being filled
-        self.lacks_room = False  # whether a draft has not fitted
+        self.lacks_room = False  # whether a draft has not fitted, but may when holds have ended
         self.on_release: list[Callable[[], object]] = []  # they must not block
         self.descriptions: dict[bytes, Describe] = {}  # of a put's blocks, by key
         self.began = time.perf_counter()

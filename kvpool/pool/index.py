@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 from hixl._native import PoolEntry, PoolIndex
+from hixl.base.segment import round_up
 from hixl.errors import UsageError
 
 POLICIES = "adaptive", "lru"
@@ -52,24 +53,23 @@ class Index(PoolIndex):
         limits = self.limits.get(tenant)
         return limits is not None and self.used_by.get(tenant, 0) + nbytes > limits.quota_bytes
 
-    def evict_for(self, tenant: str, nbytes: int) -> Entry | None:
-        """Remove an entry to make room for `nbytes` of a tenant. None if none may be evicted."""
+    def spare_bytes(self, tenant: str) -> int:
+        """Return how much other tenants may evict of this one's: what exceeds its share."""
+        return self.used_by.get(tenant, 0) - self.limits_of(tenant).share_bytes
+
+    def victim_for(self, tenant: str, nbytes: int) -> Entry | None:
+        """Return the entry to evict for `nbytes` of a tenant. None if none may be evicted."""
         is_alone = len(self.used_by) == (tenant in self.used_by)
         if is_alone or self.exceeds_quota(tenant, nbytes):
-            victim = self.least_useful(tenant)
-        else:
-            victim = self._least_deserved(tenant, nbytes)
-        if victim is not None:
-            self.evict(victim)
-        return victim
-
-    def _least_deserved(self, tenant: str, nbytes: int) -> Entry | None:
-        excess = {
-            name: used - self.limits_of(name).share_bytes + (nbytes if name == tenant else 0)
-            for name, used in self.used_by.items()
-        }
+            return self.least_useful(tenant)
+        excess = {name: self.spare_bytes(name) + nbytes * (name == tenant) for name in self.used_by}
         for name in sorted(excess, key=excess.__getitem__, reverse=True):
             victim = self.least_useful(name)
             if victim is not None and (name == tenant or victim.nbytes <= excess[name]):
                 return victim
         return None
+
+
+def taken_bytes(nbytes: int, alignment: int) -> int:
+    """Return the memory that a value takes. Even an empty one has a place of its own."""
+    return round_up(nbytes or 1, alignment)

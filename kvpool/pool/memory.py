@@ -6,7 +6,7 @@ pages, and each page exists only in the segment of the tenant that has used it l
 """
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import pairwise
 
@@ -71,7 +71,7 @@ class Memory:
         self._committed_bytes = max(self._committed_bytes, stop)
         return True
 
-    def give_pages(self, tenant: str, drafts: Sequence[Entry]) -> bool:
+    def give_pages(self, tenant: str, drafts: Iterable[Entry]) -> bool:
         """Make new drafts usable in their tenant's segment. Returns False for lack of memory."""
         return True
 
@@ -106,7 +106,7 @@ class PrivateMemory(Memory):
     def grow_to(self, nbytes: int) -> None:
         pass
 
-    def give_pages(self, tenant: str, drafts: Sequence[Entry]) -> bool:
+    def give_pages(self, tenant: str, drafts: Iterable[Entry]) -> bool:
         number = self._numbers[self.segment_name(tenant)]
         for first, stop in _page_ranges(drafts):
             owners = self._owners[first:stop]
@@ -124,7 +124,7 @@ class PrivateMemory(Memory):
         return True
 
 
-def _page_ranges(entries: Sequence[Entry]) -> list[list[int]]:
+def _page_ranges(entries: Iterable[Entry]) -> list[list[int]]:
     """Return the first page and the stop of each run of adjacent entries."""
     ranges: list[list[int]] = []
     for offset, nbytes in sorted((each.offset, each.nbytes) for each in entries if each.nbytes):

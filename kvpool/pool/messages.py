@@ -92,6 +92,7 @@ class Pin(rpc.Request[bytes]):
     keys: bytes
     read_pin_s: float = 0
     is_get: bool = True  # otherwise it is a prefetch, which counts no hits
+    may_retry: bool = False  # whether the client asks again for the keys that have `NO_ROOM`
 
 
 class Reserve(rpc.Request[bytes]):
@@ -223,13 +224,30 @@ class HasForPeer(rpc.Request[list[bool]]):
     keys: bytes
 
 
-class Replicate(rpc.Request[list[bool]]):
+class GetPoolId(rpc.Request[str]):
+    pass
+
+
+class Replicated(rpc.Message):
+    pool_id: str
+    stored: list[bool]
+
+
+class Replicate(rpc.Request[Replicated]):
     """Fetch values from the pool `source_id`, and store them as a put would."""
 
     source_id: str
     keys: bytes
     tenant: str
     is_pinned: bool
+    replicas: int  # how many pools should have the values
+    others: list[str]  # the ids of further pools that have them
+
+
+class UnpinReplicas(rpc.Request[None]):
+    """Drop the values' hard pins."""
+
+    keys: bytes
 
 
 class Unpin(rpc.Request[None]):

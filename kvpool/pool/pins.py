@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
-from kvpool.pool.index import Entry, Index
+from kvpool.pool.index import Entry, Index, taken_bytes
 
 
 class PinKind(IntEnum):
@@ -21,8 +21,8 @@ class Pins:
     `with_disk` says that the disk has every value too, so a READ pin may be given up for room.
     """
 
-    def __init__(self, index: Index, capacity_bytes: int, with_disk: bool) -> None:
-        self._index, self._capacity_bytes = index, capacity_bytes
+    def __init__(self, index: Index, capacity_bytes: int, alignment: int, with_disk: bool) -> None:
+        self._index, self._capacity_bytes, self._alignment = index, capacity_bytes, alignment
         self._ends = {kind: OrderedDict[Entry, float]() for kind in PinKind}  # the oldest first
         self._weak_kinds = [PinKind.READ, PinKind.SOFT] if with_disk else [PinKind.SOFT]
         self._hard_bytes: Counter[str] = Counter()  # by tenant
@@ -50,7 +50,7 @@ class Pins:
         if self._ends[kind].pop(entry, None) is not None:
             self._index.unpin([entry])
             if kind is PinKind.HARD:
-                self._hard_bytes[entry.tenant] -= entry.nbytes
+                self._hard_bytes[entry.tenant] -= taken_bytes(entry.nbytes, self._alignment)
 
     def drop_all(self, entry: Entry) -> None:
         for kind in self._ends:
@@ -62,22 +62,24 @@ class Pins:
             while ends and ends[oldest := next(iter(ends))] <= now:
                 self.drop(kind, oldest)
 
-    def give_up_one(self) -> bool:
-        """End the oldest pin that may end early. Returns False if there is none."""
+    def num_weak(self, entry: Entry) -> int:
+        """Count the entry's *weak* pins: those that may end early, to make room."""
+        return sum(entry in self._ends[kind] for kind in self._weak_kinds)
+
+    def weakly_pinned(self) -> Iterator[Entry]:
+        """Yield the entries that have only weak pins, the oldest pin first."""
         for kind in self._weak_kinds:
-            for entry in self._ends[kind]:
-                self.drop(kind, entry)
-                return True
-        return False
+            yield from (entry for entry in self._ends[kind] if entry.pins == self.num_weak(entry))
 
     def _charge_hard_pins(self, chain: Sequence[Entry]) -> Iterator[Entry]:
         """Yield the entries that need a pin, until one would take what another's share needs."""
         shares = Counter({name: each.share_bytes for name, each in self._index.limits.items()})
         claimed_bytes = (self._hard_bytes | shares).total()
         for entry in (each for each in chain if each not in self._ends[PinKind.HARD]):
+            nbytes = taken_bytes(entry.nbytes, self._alignment)
             unused_share = max(shares[entry.tenant] - self._hard_bytes[entry.tenant], 0)
-            claimed_bytes += max(entry.nbytes - unused_share, 0)
+            claimed_bytes += max(nbytes - unused_share, 0)
             if claimed_bytes > self._capacity_bytes:
                 return
-            self._hard_bytes[entry.tenant] += entry.nbytes
+            self._hard_bytes[entry.tenant] += nbytes
             yield entry

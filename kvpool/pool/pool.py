@@ -19,6 +19,7 @@ from kvpool.pool.counters import stats_metrics
 from kvpool.pool.draining import drain
 from kvpool.pool.events import Events
 from kvpool.pool.federation import Federation
+from kvpool.pool.repair import Repair
 from kvpool.pool.replication import check_replicas
 from kvpool.pool.service import Service
 from kvpool.pool.space import ALIGNMENT
@@ -117,8 +118,9 @@ class Pool(Closable):
                 stack.callback(federation.close)
             service = Service(tiers, federation, publisher, check_replicas(replicas))
             self._parts: tuple[Tiers, Service] | None = tiers, service
-            if federation is not None:
+            if federation is not None and service.replication is not None:
                 federation.start(service.network_handlers(), service.on_disconnect)
+                Repair(tiers, federation, service.replication).start()
             for bound, (_, only_tenant, admitted) in zip(sockets, access, strict=True):
                 handlers = service.local_handlers(only_tenant)
                 endpoint = stack.enter_context(

@@ -1,39 +1,34 @@
 """A client's steps of a put: reserve memory in the pool, copy the values there, and commit."""
 
-import time
 from contextlib import ExitStack, suppress
 
 import msgspec
 import numpy as np
 
 from hixl.base.arrays import Array
-from hixl.base.clock import running_s
 from kvpool.errors import PoolFullError
 from kvpool.pool import messages
 from kvpool.pool.connection import Connection
 from kvpool.pool.disk_files import footprint
 from kvpool.pool.messages import ABSENT, KEYS_PER_COPY, pack, unpack
 from kvpool.pool.options import PutOptions
+from kvpool.pool.retries import Retries
 from kvpool.pool.session import Session, split_batch
 from kvpool.pool.values import Values
-
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.0005, 0.02  # between tries, while the pool is full
 
 
 def put(session: Session, keys: list[bytes], values: Values, options: PutOptions) -> list[bool]:
     """Returns for each key whether it is stored as the options ask."""
-    deadline, pause_s = running_s() + options.wait_s, _FIRST_PAUSE_S
-    stored = np.zeros(len(keys), bool)
+    retries, stored = Retries(options.wait_s), np.zeros(len(keys), bool)
     with session.suppress_lost_pool():
         while True:
             try:
                 _Put(session.connect(), keys, values, options, stored).run()
                 break
             except PoolFullError:
-                if (left_s := deadline - running_s()) <= 0:
+                if retries.is_over:
                     raise
-            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
-            time.sleep(min(left_s, pause_s))
+            retries.pause()
     return stored.tolist()
 
 

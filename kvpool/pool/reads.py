@@ -78,11 +78,11 @@ class Reads:
 
         def reply(num_from_disk: int = 0, num_remote: int = 0) -> bytes:
             sizes, num_missing = hold.sizes(), hold.entries.count(None)
-            if request.read_pin_s:
+            if request.read_pin_s and not tiers.is_draining:
                 tiers.store.pin(PinKind.READ, keys, check_ttl(request.read_pin_s))
             amounts = {
                 "hits": len(keys) - num_missing,
-                "misses": 0 if hold.lacks_room else num_missing,  # the client asks again
+                "misses": 0 if hold.lacks_room and request.may_retry else num_missing,
                 "disk_hits": num_from_disk,
                 "remote_hits": num_remote,
                 "got_bytes": sum(sizes),

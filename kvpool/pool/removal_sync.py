@@ -206,7 +206,7 @@ class RemovalSync:
 
     def _renew(self) -> None:
         asked_at = lease_clock_s()
-        is_up_to_date = asked_at < self._lease_end or self._tiers.is_empty
+        is_up_to_date = asked_at < self._lease_end or not self._tiers.num_entries
         try:
             listing = self._check_in()
         except DirectoryDownError:
@@ -234,7 +234,7 @@ class RemovalSync:
                     failure = error
         if not ahead(listing.counts, self.counts):
             return
-        if not self._tiers.is_empty:
+        if self._tiers.num_entries:
             if failure is not None:
                 raise failure
             _log.warning("hixl: the pool drops its values: it has missed removals that no pool has")

@@ -75,7 +75,7 @@ class Service:
     def network_handlers(self) -> rpc.Handlers:
         assert self.replication is not None
         for_clients = self._with_callers({messages.OpenMemory: self._open_memory}, None)
-        return {**for_clients, messages.Replicate: self.replication.on_replicate}
+        return {**for_clients, **self.replication.handlers}
 
     def stats(self, only_tenant: str | None) -> dict[str, Any]:
         tenants = [each.tenant for each in list(self._callers.values()) if each.has_memory]

@@ -27,13 +27,13 @@ class Session:
     def __init__(self, address: str, timeout_s: float, tenant: str, is_local: bool = False) -> None:
         """Once the address has been a local name, or with `is_local`, it stays one."""
         self.address, self.timeout_s, self.tenant = address, timeout_s, check_name(tenant)
-        self._connection: Connection | None = None
-        self._pid, self._closed, self._is_local = os.getpid(), False, is_local
+        self._connections: dict[int, Connection] = {}  # by pid, so a forked child makes its own
+        self._closed, self._is_local = False, is_local
 
     @property
     def has_lost_pool(self) -> bool:
-        connection = self._connection
-        return connection is None or os.getpid() != self._pid or connection.is_lost()
+        connection = self._connections.get(os.getpid())
+        return connection is None or connection.is_lost()
 
     def open(self) -> Connection:
         """Make a new connection. Unlike `connect`, it raises the pool's refusal as it is."""
@@ -44,8 +44,9 @@ class Session:
             if self._is_local or not has_port(self.address):
                 raise
             connection = NetworkConnection(self.address, self.timeout_s, self.tenant)
-        self._connection, self._pid, self.tenant = connection, os.getpid(), connection.info.tenant
-        return connection
+        self.tenant = connection.info.tenant
+        # If several threads reconnect together, all use the first connection: leases end with it.
+        return self._connections.setdefault(os.getpid(), connection)
 
     def another(self) -> "Session":
         """Return a session of the same pool and tenant, which will have its own connection."""
@@ -57,27 +58,26 @@ class Session:
 
     def connect(self) -> Connection:
         self.check_open()
-        connection = self._connection
-        if connection is not None and not self.has_lost_pool:
+        if (connection := self._drop_if_lost()) is not None:
             return connection
-        self._connection = None
         try:
             return self.open()
         except UsageError as error:  # a pool that is ending can look like another program
             raise PeerLostError(str(error)) from None
 
     def close(self) -> None:
-        self._closed, self._connection = True, None
+        self._closed = True
+        self._connections.clear()
 
     @contextmanager
     def suppress_lost_pool(self) -> Iterator[None]:
-        was_connected = self._connection is not None
+        was_connected = bool(self._connections)
         try:
             yield
         except PeerLostError as error:
             if was_connected:
                 _log.warning("hixl: %s; every key misses until a pool runs there again", error)
-            self._connection = None
+            self._drop_if_lost()
 
     def lookup(self, keys: list[bytes]) -> int:
         count = 0
@@ -107,6 +107,15 @@ class Session:
         if failure is not None:
             raise PeerLostError(failure)
         return were_held
+
+    def _drop_if_lost(self) -> Connection | None:
+        """Return this process's connection if it is open."""
+        connection = self._connections.get(pid := os.getpid())
+        if connection is not None and not connection.is_lost():
+            return connection
+        if self._connections.get(pid) is connection:  # unless another thread has replaced it
+            self._connections.clear()
+        return None
 
 
 def tenant_keys(tenant: str, keys: list[bytes]) -> list[bytes]:

@@ -34,7 +34,7 @@ class Store:
     ) -> None:
         capacity_bytes -= capacity_bytes % alignment
         self.index, self._on_changed = Index(policy, limits), on_changed
-        self._pins = Pins(self.index, capacity_bytes, with_disk)
+        self._pins = Pins(self.index, capacity_bytes, alignment, with_disk)
         self.space = Space(
             self.index, self._pins, capacity_bytes, alignment, commit_pages, on_changed
         )
@@ -89,7 +89,7 @@ class Store:
                     hold.entries[at] = hold.drafts[at] = draft
                 self.index.pinned_bytes += nbytes * len(offsets)  # a draft begins with one pin
                 if len(offsets) < len(values):
-                    hold.lacks_room = True
+                    hold.lacks_room = any(any(each.entries) for each in self._holds)
                     return
 
     def discard(self, hold: Hold, positions: Iterable[int]) -> None:

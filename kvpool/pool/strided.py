@@ -50,8 +50,9 @@ class StridedBlocks:
     def load(self, client: Client, keys: list[bytes], blocks: Sequence[int]) -> list[bool]:
         """Return which blocks now hold their KV. The other blocks may have been overwritten."""
         digests = np.zeros((len(blocks), KEY_BYTES), np.uint8)
-        client.get(keys, self._extents(blocks, digests))
-        return [bool((each == self._layout_digest).all()) for each in digests]
+        found = client.get(keys, self._extents(blocks, digests))  # a miss may be partly written
+        has_layout = (digests == self._layout_digest).all(axis=1).tolist()
+        return list(map(min, found, has_layout))
 
     def _extents(self, blocks: Sequence[int], digests: Array) -> Extents:
         if not all(0 <= block < self._num_blocks for block in blocks):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from kvpool.pool.disk_files import MAX_READERS
 from kvpool.pool.hold import Hold, Removal
 from kvpool.pool.index import Index
 from kvpool.pool.memory import Memory, PrivateMemory
+from kvpool.pool.pins import PinKind
 from kvpool.pool.store import Store
 from kvpool.pool.tenants import Tenants
 
@@ -60,8 +62,9 @@ class Tiers:
         self._unwritten: set[bytes] = set()  # in memory, but writing them to the disk has failed
 
     @property
-    def is_empty(self) -> bool:
-        return not any(tier.index.entries for tier in self._tiers)
+    def num_entries(self) -> int:
+        """A value that is both in memory and on disk counts twice."""
+        return sum(len(tier.index.entries) for tier in self._tiers)
 
     def in_memory(self, keys: Sequence[bytes]) -> list[bool]:
         return self._has(self.store.index, keys)
@@ -90,6 +93,26 @@ class Tiers:
         if self.disk is not None:
             self.disk.touch(keys)
         return self.store.hold(keys, owner, True, tenant)
+
+    def hold_for_put(
+        self, keys: Sequence[bytes], owner: str, tenant: str
+    ) -> tuple[Hold, list[int]]:
+        """Also returns the positions of the new keys. A key that any tier has keeps its value."""
+        hold = self.store.hold(keys, owner, False, tenant)
+        if self.disk is None:
+            return hold, hold.missing()
+        self.disk.touch(keys)
+        on_disk = self.on_disk(keys)
+        return hold, [at for at in hold.missing() if not on_disk[at]]
+
+    def add_pins(self, put: Hold, kind: PinKind, seconds: float = 0) -> list[bool]:
+        """Like `Store.pin` for the keys of a committed put, also those that are only on disk."""
+        hold = self.store.hold(put.keys, put.owner, False, put.tenant)
+        try:
+            self.load_from_disk(hold)
+            return self.store.pin(kind, put.keys, seconds)
+        finally:
+            self.store.release(hold)
 
     def lease(self, keys: Sequence[bytes], owner: str, tenant: str) -> tuple[Hold, set[bytes]]:
         """Keep values from being evicted. Returns the hold, and the keys that it covers.
@@ -121,11 +144,11 @@ class Tiers:
 
     def reserve(self, hold: Hold, wanted: Sequence[tuple[int, int, bytes]]) -> None:
         """Like `Store.reserve`, but new pages are allocated while the store is not locked."""
-        self.memory.grow_to(self.store.space.used_bytes + sum(nbytes for _, nbytes, _ in wanted))
+        self.memory.grow_to(self.store.space.used_bytes + sum(map(itemgetter(1), wanted)))
         self.store.reserve(hold, wanted)
-        positions = [at for at, _, _ in wanted if at in hold.drafts]
-        if not self.memory.give_pages(hold.tenant, [hold.drafts[at] for at in positions]):
-            self.store.discard(hold, positions)
+        positions = filter(hold.drafts.__contains__, map(itemgetter(0), wanted))
+        if not self.memory.give_pages(hold.tenant, map(hold.drafts.__getitem__, positions)):
+            self.store.discard(hold, [at for at, _, _ in wanted if at in hold.drafts])
 
     def commit(self, hold: Hold) -> None:
         """Publish a put's drafts. With a disk, first write all the put's values to it."""

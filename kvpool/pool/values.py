@@ -63,9 +63,16 @@ class Arrays(Extents):
             raise UsageError(
                 "the values must be a list with an array, or a list of arrays, for each key"
             )
-        if isinstance(values, np.ndarray) and values.ndim < 2 and not values.dtype.hasobject:
-            raise UsageError("give one array for each key; for a single key, [array]")
         self._pieces: list[Array] = []
+        if isinstance(values, np.ndarray) and not values.dtype.hasobject:
+            if values.ndim < 2:
+                raise UsageError("give one array for each key; for a single key, [array]")
+            if values.flags.c_contiguous and values.size:  # no need to look at each row
+                self._pieces.append(whole := _as_piece(values, are_targets))
+                count, nbytes = len(whole), whole[0].nbytes
+                addresses = whole.ctypes.data + nbytes * np.arange(count)
+                super().__init__(addresses, np.full(count, nbytes), np.ones(count, int))
+                return
         counts = []
         for value in values:
             pieces = value if isinstance(value, list | tuple) else [value]

@@ -17,7 +17,7 @@ from kvpool.pool.hold import Hold
 from kvpool.pool.messages import ABSENT, PRESENT, LoggedRemoval, pack, unpack
 from kvpool.pool.pins import PinKind
 from kvpool.pool.removal_log import combined
-from kvpool.pool.replication import Replication, check_replicas
+from kvpool.pool.replication import Placement, Replication, check_replicas
 from kvpool.pool.tiers import Removed, Tiers
 
 _REMOVAL_WAIT_S = 30.0  # after this, a put goes ahead, and the removal takes its values too
@@ -56,17 +56,14 @@ class Writes:
         def make_drafts() -> bytes:
             if removals:
                 store.wait_for(removals, _REMOVAL_WAIT_S)
-            hold = store.hold(keys, caller.name, False, caller.tenant)
+            hold, to_fill = self._tiers.hold_for_put(keys, caller.name, caller.tenant)
             self._holds.add(caller.connection, request.hold, hold)
-            offsets, missing = (
-                [PRESENT if each else ABSENT for each in hold.entries],
-                hold.missing(),
-            )
-            self._tiers.reserve(hold, [(at, sizes[at], version) for at in missing])
-            if missing and not hold.drafts:
-                self._check_holders(caller, request.hold, sizes[missing[0]])
-            for position, draft in hold.drafts.items():
-                offsets[position] = draft.offset
+            self._tiers.reserve(hold, [(at, sizes[at], version) for at in to_fill])
+            if to_fill and not hold.drafts:
+                self._check_holders(caller, request.hold, sizes[to_fill[0]])
+            offsets, drafts = [PRESENT] * len(keys), hold.drafts
+            for at in to_fill:
+                offsets[at] = drafts[at].offset if at in drafts else ABSENT
             return pack(offsets)
 
         is_quick = not removals and self._tiers.memory.is_quick(store.space.used_bytes, sum(sizes))
@@ -99,13 +96,20 @@ class Writes:
         waits = federation is not None and (request.waits_for_directory or replicas > 1)
         return rpc.Blocking(commit) if waits or self._tiers.disk else commit()
 
-    def set_pins(self, caller: Caller, request: messages.SetPins) -> list[bool]:
+    def set_pins(self, caller: Caller, request: messages.SetPins) -> list[bool] | rpc.Blocking:
         keys = caller.keys(request.keys)
         if request.is_pinned:
             return self._store.pin(PinKind.HARD, keys)
         were_pinned = [self._store.has_pin(PinKind.HARD, key) for key in keys]
         self._store.unpin(PinKind.HARD, keys)
-        return were_pinned
+        if (replication := self.replication) is None:
+            return were_pinned
+
+        def unpin_replicas() -> list[bool]:
+            replication.unpin(keys)
+            return were_pinned
+
+        return rpc.Blocking(unpin_replicas)
 
     def remove(self, caller: Caller, request: messages.Remove) -> rpc.Blocking:
         keys = caller.keys(request.keys)
@@ -132,11 +136,13 @@ class Writes:
     def _pin_and_replicate(self, hold: Hold, request: messages.Commit, replicas: int) -> list[bool]:
         stored = [entry is not None for entry in hold.entries]
         if request.pin is not None:
-            stored = self._store.pin(request.pin, hold.keys, request.pin_s)
+            stored = self._tiers.add_pins(hold, request.pin, request.pin_s)
+        elif not all(stored):
+            stored = list(map(max, stored, self._tiers.on_disk(hold.keys)))
         if replicas == 1 or self.replication is None:
             return stored
         keys, is_pinned = list(compress(hold.keys, stored)), request.pin is PinKind.HARD
-        copied = self.replication.copy(keys, hold.tenant, replicas - 1, is_pinned)
+        copied = set(self.replication.copy(keys, Placement(hold.tenant, replicas), is_pinned))
         return [key in copied for key in hold.keys]
 
     def _remove_everywhere(self, keys: bytes, version: bytes) -> Removed:

@@ -78,13 +78,17 @@ class StoreMachine(RuleBasedStateMachine):
             self.announced.clear()
             self.store.reserve(held.hold, [(position, nbytes, b"")])
             assert not (had_room and self.announced)
+            num_in_order = 2 * len(Value(b"", nbytes, 0).cells)  # then it chooses by place
             for victim in self.announced:
                 candidates = [key for key, it in self.stored.items() if it not in self.pinned()]
-                assert victim in candidates[: 1 if self.policy == "lru" else None]
+                assert (
+                    victim in candidates[: 1 if self.policy == "lru" and num_in_order > 0 else None]
+                )
                 assert not self.has_room(nbytes, self.alive())
-                del self.stored[victim]
+                num_in_order -= len(self.stored.pop(victim).cells)
             draft = held.hold.drafts.get(position)
             assert (draft is not None) == self.has_room(nbytes, self.pinned())
+            assert draft is not None or not self.announced
             if draft is not None:
                 held.values[position] = Value(held.hold.keys[position], nbytes, draft.offset)
                 held.drafts.append(position)

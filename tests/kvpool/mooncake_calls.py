@@ -162,6 +162,14 @@ def whole_values(store, at):
     yield "parts", store.put_parts("p", b"ab", b"", np.arange(3, dtype="u1"))
     yield "batch", store.put_batch(["p", "r", "s"], [b"new", b"r", b"ss"]), store.put_batch([], [])
     yield "bad batches", store.put_batch(["t", "u"], [b"t"]), store.put_batch(["v"], [b""])
+    yield "no parts", store.put_parts("n"), store.put_parts("n", b"", b""), store.is_exist("n")
+    yield "no new parts", store.upsert_parts("r", b""), store.upsert_parts("n"), store.is_exist("r")
+    yield (
+        "no bytes",
+        store.put("n", b""),
+        store.upsert("r", b""),
+        texts(store.get_batch(["n", "r"])),
+    )
     yield "get batch", texts(store.get_batch(["p", "absent", "s"]))
     buffers = store.batch_get_buffer(["s", "absent", "r"])
     yield "buffers", texts(buffers), buffers[0].size(), len(buffers[2]), store.get_buffer("x")

@@ -85,6 +85,21 @@ def test_a_damaged_value_is_a_miss_and_can_be_put_again(tmp_path, damage, while_
         assert put(client, keys[:1]) == get(client, keys[1:]) == get(client, keys[:1]) == [True]
 
 
+@pytest.mark.parametrize("nbytes", [32 * KiB - 4, 2 * MiB - 2, 2 * MiB, 4 * MiB + 12345])
+def test_files_that_are_not_cached_are_read_whole_and_checked(tmp_path, nbytes):
+    options, keys = {"disk": tmp_path / "d", "disk_bytes": 32 * MiB}, KEYS[:3]
+    with Pool(16 * MiB, **options) as pool:
+        put(connect(pool.address), keys, nbytes)
+    with Pool(16 * MiB, **options) as pool:
+        flipped, short, _ = files(tmp_path / "d")
+        flip(flipped, -1), os.truncate(short, nbytes)
+        for path in files(tmp_path / "d"):
+            with path.open("rb") as file:
+                os.fdatasync(file)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        assert sum(get(connect(pool.address), keys, nbytes)) == 1 == len(files(tmp_path / "d"))
+
+
 def test_a_full_disk_evicts_but_not_for_a_value_that_cannot_fit(tmp_path, start_process):
     isolated = ["unshare", "--mount", "--map-root-user"]
     needs(

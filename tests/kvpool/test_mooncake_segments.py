@@ -125,3 +125,23 @@ def test_the_stand_in_gives_our_classes_unless_mooncake_is_installed(start_proce
     """)
     assert process("TransferEngine is kvpool.mooncake.TransferEngine")
     assert process("MooncakeDistributedStore is kvpool.mooncake.MooncakeDistributedStore")
+
+
+def test_a_batch_never_evicts_its_own_values(join):
+    master, keys = secrets.token_hex(8), [f"key {number}" for number in range(9)]
+    store, _ = join(master, 3 * len(VALUE)), join(master, 3 * len(VALUE))
+    assert store.put_batch(keys, [VALUE] * 9) == -200
+    assert store.batch_probe_key(keys) == [1] * 6 + [0] * 3
+
+
+def test_a_client_that_came_before_the_master_keeps_no_later_one_from_it(join):
+    with reserved_port() as port:
+        join(master := f"127.0.0.1:{port.getsockname()[1]}", MiB)
+        with kvpool.Pool(MiB, listen=master) as pool:
+            assert join(master, 0).put("a", VALUE) == 0 and pool.stats()["num_values"] == 1
+
+
+def test_a_drain_waits_for_the_leases_of_is_exist(join):
+    store = join((pool := kvpool.Pool(MiB)).address, 0)
+    assert store.put("a", VALUE) == 0 and store.is_exist("a") == 1
+    assert not pool.drain(0.02)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -10,7 +11,11 @@ import pytest
 import hixl
 from hixl.base.units import KiB, MiB
 from kvpool import Pool, connect, prefix_keys
+from kvpool.pool import getting
+from kvpool.pool.connection import LocalConnection
 from kvpool.pool.disk import Disk
+from kvpool.pool.retries import Retries
+from kvpool.pool.strided import StridedBlocks
 from tests.kvpool.kv import SPEC, dense_kv, load, scattered, store
 from tests.kvpool.test_pool import get, put, value
 from tests.support import caught, eventually
@@ -35,7 +40,7 @@ def test_a_lease_keeps_what_it_found_until_it_is_closed(small):
     client, other = connect(small.address), connect(small.address)
     put(client, KEYS[:4] + KEYS[5:])
     with client.lease(KEYS) as lease:
-        put(other, KEYS[:4])  # on a disk, this writes the files again
+        put(other, KEYS[:4])
         flood(other)
         assert lease.count == 4 and get(other, KEYS) == [True] * 4 + [False] * 2
         assert other.remove(KEYS[:1]) == [True] and get(other, KEYS[:1]) == [False]
@@ -143,3 +148,64 @@ def test_blocks_move_in_the_background_and_errors_come_where_they_belong():
         assert "up to 3600" in str(caught(client.lease, keys, ttl_s=float("inf")))
         assert "does not listen" in str(caught(put, client, ["a"], replicas=2))
         assert client.lookup(["a"]) == 0 and client.invalidate(3) == 3
+
+
+def test_a_large_value_among_small_ones_evicts_at_most_three_times_its_size():
+    keys = [f"key {number}" for number in range(200)]
+    with Pool(200 * KiB, policy="lru") as pool:
+        put(client := connect(pool.address), keys)
+        get(client, np.random.default_rng(0).permutation(keys).tolist())
+        assert put(client, ["large"], 10 * KiB) == [True] and pool.stats()["evictions"] <= 30
+        assert sum(get(client, keys)) >= 170 and get(client, ["large"], 10 * KiB) == [True]
+
+
+def test_a_key_that_is_only_on_the_disk_keeps_its_value_and_can_be_pinned(tmp_path):
+    with Pool(KiB, disk=tmp_path / "d", disk_bytes=MiB) as pool:
+        put(client := connect(pool.address), KEYS, version=1)
+        assert client.put(KEYS, [bytes(1000)] * 6) == get(client, KEYS) == [True] * 6
+        assert client.put(KEYS[:1], [bytes(1000)], pin=True) == [True]
+        assert pool.stats()["pinned_bytes"] == 1000 and client.invalidate(1) == 6
+
+
+def test_a_get_from_the_disk_waits_for_memory_that_another_call_holds(tmp_path, monkeypatch):
+    with Pool(KiB, disk=tmp_path / "d", disk_bytes=MiB) as pool, ExitStack() as held:
+        put(client := connect(pool.address), ["a", "b"])
+        held.enter_context(connect(pool.address).borrow(["b"]))
+        monkeypatch.setattr(getting, "_WAIT_S", 0)
+        assert get(client, ["a"]) == [False] and pool.stats()["misses"] == 1
+        monkeypatch.setattr(getting, "_WAIT_S", 60)
+        monkeypatch.setattr(Retries, "pause", lambda _: held.close())
+        assert get(client, ["a"]) == [True] and pool.stats()["misses"] == 1
+
+
+def test_a_value_that_a_leased_disk_has_no_room_for_is_written_later(tmp_path):
+    options = {"disk": tmp_path / "d", "disk_bytes": 24 * KiB}
+    with Pool(MiB, **options) as pool:
+        put(client := connect(pool.address), KEYS)
+        with client.lease(KEYS):
+            assert put(client, ["new"]) == [True]
+        assert client.stats()["disk_failures"] == 1
+    with Pool(MiB, **options) as pool:
+        assert get(connect(pool.address), ["new"]) == [True]
+
+
+def test_threads_that_reconnect_together_keep_each_others_leases():
+    with Pool(MiB) as pool:
+        put(client := connect(pool.address), KEYS)
+        with client.lease(KEYS):
+            first = client._session.connect()
+            assert client._session.open() is first  # as for a thread that has found no connection
+            assert client.stats()["pinned_bytes"] == 6000
+
+
+def test_a_block_whose_get_breaks_off_is_not_reported_as_loaded(monkeypatch):
+    def read_first_piece(connection, *pieces, read=LocalConnection.read):
+        read(connection, *(each[:1] for each in pieces))
+        raise hixl.PeerLostError("the pool has died")
+
+    source, target, keys = np.ones((1, 64)), np.zeros((1, 64)), [bytes(16)]
+    with Pool(MiB) as pool:
+        StridedBlocks([source], 1).save(client := connect(pool.address), keys, [0], "")
+        assert StridedBlocks([target], 1).load(client, keys, [0]) == [True] and target.all()
+        monkeypatch.setattr(LocalConnection, "read", read_first_piece)
+        assert StridedBlocks([target], 1).load(client, keys, [0]) == [False]

@@ -18,7 +18,7 @@ import redis
 import hixl
 from hixl.base.units import KiB, MiB
 from kvpool import Pool, connect
-from kvpool.pool import disk, removal_log
+from kvpool.pool import disk, disk_files, removal_log
 from kvpool.pool.directory import LEASE_S
 from kvpool.pool.removal_sync import RemovalSync
 from kvpool.pool.store import Store
@@ -66,7 +66,7 @@ def test_a_put_that_is_writing_to_the_disk_does_not_undo_a_removal(
                 put(client, [key], version=key)
                 pool._parts[0].disk.remove(list(pool._parts[0].disk.index.entries))
             argument = [key] if key == "removed" else key
-            after_first_call(monkeypatch, disk, "_checksum", lambda: remove(argument))  # noqa: B023
+            after_first_call(monkeypatch, disk_files, "_checksum", lambda: remove(argument))  # noqa: B023
             put(client, [key], version=key)
         put(client, ["kept"])
         assert get(client, KEYS) == AFTER and client.stats()["disk_used_bytes"] == 4 * KiB

@@ -15,6 +15,7 @@ from hixl import rpc
 from hixl.base.units import KiB, MiB
 from kvpool import Pool, Tenant, connect
 from kvpool.keys import as_keys
+from kvpool.mooncake import MooncakeDistributedStore, ReplicateConfig
 from kvpool.pool import messages
 from kvpool.pool.session import tenant_keys
 from tests.kvpool.test_pool import get, put, value
@@ -188,3 +189,28 @@ def test_bad_settings_are_refused_and_leave_files_alone(folder):
             with pytest.raises(hixl.UsageError, match=cause):
                 Pool(MiB, **options)
     assert (folder / "notes").read_text() == "x"
+
+
+def test_a_value_with_no_possible_place_evicts_nothing():
+    tenants = {name: Tenant(share_bytes=20 * PAGE) for name in "ab"}
+    with Pool(40 * PAGE, tenants=tenants) as pool:
+        a, b = (connect(pool.address, tenant=name) for name in tenants)
+        for key in names("k", 20):
+            put(a, [key], PAGE), put(b, [key], PAGE)
+        assert put(b, ["large"], 2 * PAGE) == [False] and pool.stats()["evictions"] == 0
+        assert a.remove(["k7"]) == put(b, ["large"], 2 * PAGE) == [True]
+        assert sum(a.contains(names("k", 20))) == 19
+
+
+def test_a_pin_counts_with_the_whole_pages_that_it_takes():
+    with Pool(10 * PAGE, tenants={"safe": Tenant(share_bytes=6 * PAGE)}) as pool:
+        assert sum(put(connect(pool.address), names("k", 10), 1, pin=True)) == 4
+        assert all(put(connect(pool.address, tenant="safe"), names("k", 6), PAGE))
+
+
+def test_a_tenant_at_its_quota_ends_no_soft_pin_of_another():
+    with Pool(40 * PAGE, tenants={"small": Tenant(quota_bytes=2 * PAGE)}) as pool:
+        (store := MooncakeDistributedStore()).setup_dummy(0, 0, pool.address)
+        store.put_batch(names("k", 10), [bytes(PAGE)] * 10, ReplicateConfig(with_soft_pin=True))
+        assert put(connect(pool.address, tenant="small"), list("abc"), PAGE) == [True, True, False]
+        assert pool.stats()["pinned_bytes"] == 10 * PAGE

@@ -55,7 +55,8 @@ void bind_pool(nb::module_& m) {
       .def("least_useful",
            [](Index& self, nb::str tenant) { return or_none(self.least_useful(tenant)); })
       .def("evict", [](Index& self, nb::handle entry) { self.evict(pool::Entry::from(entry)); })
-      .def("evict_of_size", &Index::evict_of_size);
+      .def("evict_of_size", &Index::evict_of_size)
+      .def("first_from", [](Index& self, int64_t at) { return or_none(self.first_from(at)); });
   nb::class_<FileReader>(m, "FileReader")
       .def(nb::init<>())
       .def("read", [](FileReader& self, nb::bytes path, nb::handle header, nb::handle value) {

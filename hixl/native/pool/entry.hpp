@@ -6,6 +6,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <map>
+
 #include "pool/policy.hpp"
 
 namespace hixl::pool {
@@ -33,10 +35,14 @@ struct Link {
   }
 };
 
+struct Entry;
+using ByOffset = std::multimap<int64_t, Entry*>;
+
 struct Entry : PyObject, Link {
   nb::bytes key, version;
   nb::str tenant;
   int64_t nbytes = 0, offset = 0;
+  ByOffset::iterator by_offset;  // while it is indexed
   Usage usage;
   int32_t pins = 0;
   bool is_indexed = false;

@@ -40,19 +40,21 @@ void Index::use(nb::list pinned) {
 }
 
 void Index::add(nb::list pinned) {
-  const Usage* next = nullptr;
+  const Entry* next = nullptr;
   for (size_t at = pinned.size(); at-- > 0;) {
     if (Entry& entry = Entry::from(pinned[at]); entries.add(entry)) {
-      entry.usage = policy_->on_added(entry.key_bytes(), next);
-      next = &entry.usage;
+      // The blocks of a chain are often adjacent, and then the hint saves the search.
+      const auto hint = next ? next->by_offset : by_offset_.end();
+      entry.by_offset = by_offset_.emplace_hint(hint, entry.offset, &entry);
+      entry.usage = policy_->on_added(entry.key_bytes(), next ? &next->usage : nullptr);
+      next = &entry;
     }
   }
   policy_->advance(pinned.size(), entries.size());
 }
 
 void Index::remove(Entry& entry) {
-  entries.remove(entry);
-  entry.unlink();
+  drop(entry);
   policy_->on_removed(entry.usage);
 }
 
@@ -71,8 +73,7 @@ Entry* Index::least_useful(const nb::str& tenant) {
 }
 
 void Index::evict(Entry& entry) {
-  entries.remove(entry);
-  entry.unlink();
+  drop(entry);
   policy_->on_evicted(entry.key_bytes(), entry.usage, entries.size());
 }
 
@@ -86,6 +87,17 @@ nb::list Index::evict_of_size(const nb::str& tenant, int64_t min_bytes, int64_t 
     evict(*victim);
   }
   return victims;
+}
+
+Entry* Index::first_from(int64_t offset) const {
+  const auto found = by_offset_.lower_bound(offset);
+  return found == by_offset_.end() ? nullptr : found->second;
+}
+
+void Index::drop(Entry& entry) {
+  entries.remove(entry);
+  by_offset_.erase(entry.by_offset);
+  entry.unlink();
 }
 
 Index::Queues& Index::queues_of(const nb::str& tenant) {

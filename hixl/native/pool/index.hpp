@@ -27,6 +27,7 @@ class Index {
   Entry* least_useful(const nb::str& tenant);
   void evict(Entry& entry);
   nb::list evict_of_size(const nb::str& tenant, int64_t min_bytes, int64_t max_bytes, size_t count);
+  Entry* first_from(int64_t offset) const;
 
   Table entries;
   int64_t pinned_bytes = 0;
@@ -34,10 +35,12 @@ class Index {
  private:
   using Queues = std::array<Link, kNumKinds>;
 
+  void drop(Entry& entry);
   Queues& queues_of(const nb::str& tenant);
 
   std::unique_ptr<Lru> policy_;
   std::map<std::string, Queues, std::less<>> queues_;
+  ByOffset by_offset_;
 };
 
 }  // namespace hixl::pool
