@@ -6,7 +6,7 @@ from tests.support import ROOT
 
 NATIVE = ROOT / "hixl/native"
 # A file may include from its own folder, and from the folders of earlier layers.
-LAYERS = ["base", "kernels trace", "transport", "streams engine collectives", "moe pool"]
+LAYERS = ["base", "kernels trace", "transport", "streams engine collectives weights", "moe pool"]
 LAYER_OF = {folder: index for index, layer in enumerate(LAYERS) for folder in layer.split()}
 
 
