@@ -6,9 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
+from hixl._native import HUGE_PAGE
 from hixl.base import host
 from hixl.base.arrays import Array
-from hixl.base.segment import Segment
+from hixl.base.segment import Segment, round_up
 from hixl.base.units import MiB, format_bytes
 from hixl.errors import DeviceMemoryError
 from hixl.weights.manifest import CHUNK_BYTES, Manifest
@@ -115,10 +116,15 @@ class Copy:
         os.pwrite(self._writable.fd, b"\1" * len(chunks), self._claimed_at + chunks.start)
         return free
 
-    def reserve(self, chunks: range) -> None:
-        offset, nbytes = self.start + chunks.start * CHUNK_BYTES, len(chunks) * CHUNK_BYTES
-        self._writable.reserve(offset, nbytes)
-        self._writable.mapping.populate(offset, nbytes)
+    def reserve(self, chunks: range, within: range) -> None:
+        """Allocate memory for the chunks. It takes whole huge pages where those lie `within`."""
+        start, stop, least, most = (
+            self.start + index * CHUNK_BYTES
+            for index in (chunks.start, chunks.stop, within.start, within.stop)
+        )
+        start, stop = max(start - start % HUGE_PAGE, least), min(round_up(stop, HUGE_PAGE), most)
+        self._writable.reserve(start, stop - start)
+        self._writable.mapping.populate(start, stop - start)
 
     def write(self, index: int, data: Array) -> None:
         self._writable_memory[self.start + index * CHUNK_BYTES :][:CHUNK_BYTES] = data

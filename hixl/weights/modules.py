@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from hixl.base.arrays import Array, to_tensor
+from hixl.base.arrays import Array, as_array, to_tensor
 from hixl.errors import UsageError
 
 _MAX_PROBLEMS_SHOWN = 10
@@ -66,6 +66,12 @@ def is_module(value: Any) -> bool:
     """Whether `value` is a `torch.nn.Module`."""
     torch = sys.modules.get("torch")  # if there is a module, PyTorch is already imported
     return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def use_memory(tensor: Any, array: Array) -> None:
+    """Make a tensor view an array. It stays an inference tensor, or a normal one, in any mode."""
+    with sys.modules["torch"].inference_mode(tensor.is_inference()):
+        tensor.data = to_tensor(array)
 
 
 def refuse(problems: list[str], what: str) -> None:
@@ -160,7 +166,7 @@ class _Loader:
             self._replace(old, new if source else new.clone())
         else:
             self._undo.callback(setattr, old, "data", old.data)
-            old.data = new if source else new.clone(memory_format=self._torch.contiguous_format)
+            use_memory(old, self._arrays[source] if source else as_array(new).copy())
 
     def _replace(self, old: Any, new: Any) -> None:
         """A meta tensor cannot be given memory, so `new` takes its place under all its names."""

@@ -113,7 +113,6 @@ class _Pull:
         locate = Locate(self._stamp, self._base_of(run), run.start, run.stop, self._link.listen())
         relays = self._link.call(locate, self._timeout_s)
         self._connections.add(self._link.publisher())
-        self._copy.reserve(run)
         start = run.start
         for relay, same in groupby(relays):
             stop = start + len(list(same))
@@ -121,6 +120,7 @@ class _Pull:
                 self._receive(_MAX_IN_FLIGHT - 1)
                 usable = "" if relay in self._failed_relays else relay
                 self._in_flight.append(self._ask(part, owner, usable))
+                self._copy.reserve(part, run)  # which is slow, so the chunks travel meanwhile
             start = stop
 
     def _base_of(self, run: range) -> int:

@@ -4,12 +4,12 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from hixl.base.arrays import Array, to_tensor
+from hixl.base.arrays import Array
 from hixl.errors import UsageError
 from hixl.weights.copying import copy_values
 from hixl.weights.manifest import Manifest
 from hixl.weights.mapping import Rules
-from hixl.weights.modules import Skipped, is_module
+from hixl.weights.modules import Skipped, is_module, use_memory
 from hixl.weights.plan import Target, plan_load
 from hixl.weights.slices import Local, as_local, is_dtensor, local_tensor
 
@@ -91,7 +91,7 @@ def _share(tensor: Any, array: Array, view: Array) -> bool:
     is_dense = view.flags.c_contiguous and array.flags.c_contiguous
     if not (tensor.is_cpu and is_dense and view.dtype == array.dtype):
         return False
-    tensor.data = to_tensor(view.reshape(-1).reshape(view.shape))  # with the usual strides
+    use_memory(tensor, view.reshape(-1).reshape(view.shape))  # with the usual strides
     return True
 
 

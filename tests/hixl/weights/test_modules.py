@@ -46,6 +46,19 @@ def test_a_module_runs_on_each_version_in_place(name, publisher, tmp_path, dtype
         assert "hixl-weights" in file_behind(served[2].bias.data_ptr())
 
 
+@pytest.mark.parametrize("mapping", [None, {}])
+@pytest.mark.parametrize("is_for_inference", [False, True])
+def test_inference_mode_of_a_load_does_not_matter(name, publisher, mapping, is_for_inference):
+    publisher.publish(trained := model(1))
+    with torch.inference_mode(is_for_inference):
+        served = model(0)
+    with torch.inference_mode(not is_for_inference):
+        attach(name).load_into(served, mapping=mapping)
+    assert {tensor.is_inference() for tensor in served.parameters()} == {is_for_inference}
+    with torch.inference_mode(is_for_inference):
+        assert torch.equal(served(TOKENS), trained(TOKENS))
+
+
 def test_loading_a_version_unmaps_the_one_before_without_a_collection(name, publisher):
     served, counts = model(0), []
     gc.disable()
