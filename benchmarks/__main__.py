@@ -35,6 +35,7 @@ from benchmarks import (
     torch_calls,
     tracing,
     transfers,
+    weight_updates,
     weights,
 )
 from benchmarks.jobs import OTHER_IP
@@ -149,6 +150,11 @@ def run_weights(repeats, targets):
     return machine("numpy", "safetensors"), report.weights(weights.measure(repeats), targets)
 
 
+def run_weight_updates(repeats, targets):
+    need_isolation()
+    return machine("torch"), *weight_updates.report(weight_updates.measure(repeats), targets)
+
+
 def run_streams(repeats, targets):
     return (report.streams(streams.measure(repeats)),)
 
@@ -191,6 +197,7 @@ PARTS = {
     "moe": run_moe,
     "transfers": run_transfers,
     "weights": run_weights,
+    "weight-updates": run_weight_updates,
     "streams": run_streams,
     "graphs": run_graphs,
     "stores": run_stores,
