@@ -8,7 +8,7 @@ from hixl import _native
 from hixl.base.arrays import Array, DType, dtype_name
 from hixl.streams.reductions import DTYPES
 
-_NATIVE_FLOATS = {name: DTYPES.index(name) for name in ("bfloat16", "float16", "float32")}
+_NATIVE_FLOATS = {"bfloat16", "float16", "float32"}
 _MIN_ROW_LENGTH = 32  # NumPy is faster for shorter rows
 _STRIP_COLUMNS = 16
 
@@ -41,11 +41,11 @@ def copy_values(target: Array, source: Array) -> None:
 
 def _copy_rows(target: Array, source: Array) -> None:
     into, out_of = target.view(np.uint8), source.view(np.uint8)
-    target_type, source_type = (_NATIVE_FLOATS.get(dtype_name(x.dtype)) for x in (target, source))
+    names = dtype_name(target.dtype), dtype_name(source.dtype)
     if target.dtype == source.dtype:
         _native.copy_rows(into, out_of)
-    elif target_type is not None and source_type is not None:
-        _native.cast_rows(into, target_type, out_of, source_type)
+    elif _NATIVE_FLOATS.issuperset(names):
+        _native.cast_rows(into, DTYPES.index(names[0]), out_of, DTYPES.index(names[1]))
     else:
         np.copyto(target, source, casting="unsafe")
 

@@ -35,7 +35,9 @@ class Box(NamedTuple):
         return math.prod(self.shape)
 
     def of(self, array: Array) -> Array:
-        """View this part of `array`."""
+        """View this part of `array`, within which it must lie."""
+        if self.shape == array.shape:
+            return array
         index: Any = [slice(at, at + n) for at, n in zip(self.starts, self.shape, strict=True)]
         view: Array = array[*index, ...]
         return view

@@ -33,14 +33,16 @@ class HixlCheckpointEngine(CheckpointEngine):
         self._is_master, self._listen = is_master, listen
         self._name, self._source, self._version = f"verl/{secrets.token_hex(8)}", "", 0
         self._rank, self._num_actors = 0, 1
+        self._port: socket.socket | None = None
         self._publisher: Publisher | None = None
         self._weights: Weights | None = None
 
     def prepare(self) -> dict[str, Any]:
         if not self._is_master:
             return {}
-        if self._publisher is None:
-            self._source = _choose_address(self._listen)
+        if self._port is None:
+            self._port = _reserve_port(self._listen)
+            self._source = str(Address(*self._port.getsockname()[:2]))
         return {"name": self._name, "source": self._source, "version": self._version + 1}
 
     @classmethod
@@ -92,25 +94,27 @@ class HixlCheckpointEngine(CheckpointEngine):
     async def receive_weights(
         self, global_steps: int | None = None
     ) -> AsyncIterator[tuple[str, Any]]:
-        for item in (await asyncio.to_thread(self._wait_for_version)).tensors().items():
+        # The previous version is held until then, as the base for the changes.
+        self._weights = await asyncio.to_thread(
+            attach, self._name, source=self._source, version=self._version
+        )
+        for item in self._weights.tensors().items():
             yield item
 
-    def _wait_for_version(self) -> Weights:
-        # The previous version is the base for the changes, so it is held until this returns.
-        self._weights = attach(self._name, source=self._source, version=self._version)
-        return self._weights
 
-
-def _choose_address(listen: str | None) -> str:
-    """The port must be known before the publisher starts, since verl asks for it first."""
+def _reserve_port(listen: str | None) -> socket.socket:
+    """verl asks for the port before the publisher starts. No process is given it meanwhile."""
     if listen is None:
         import ray
 
         address = Address(ray.util.get_node_ip_address().strip("[]"), 0)
     else:
         address = Address.resolve(listen)
-    if address.port:
-        return str(address)
-    with socket.socket(address.family) as probe:
-        probe.bind(tuple(address))
-        return str(Address(address.ip, probe.getsockname()[1]))
+    reserved = socket.socket(address.family)
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # the publisher can bind it too
+    try:
+        reserved.bind(tuple(address))
+    except OSError as error:
+        reserved.close()
+        raise UsageError(f"cannot listen on {address}: {error.strerror}") from None
+    return reserved

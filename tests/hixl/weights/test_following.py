@@ -1,6 +1,7 @@
 """Readers that follow a trainer: which version each gets, and what the trainer learns of them."""
 
 import os
+import socket
 import threading
 import time
 from contextlib import contextmanager
@@ -32,9 +33,18 @@ def on_host(monkeypatch):
 
 
 @pytest.fixture
-def listening(name, monkeypatch):
+def address(monkeypatch):
+    """Publishers can listen on it one after another, and no other test is given its port."""
     monkeypatch.setattr(search, "_MIN_REMOTE_TIMEOUT_S", 60)
-    with Publisher(name, listen="127.0.0.1:0") as started:
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{reserved.getsockname()[1]}"
+
+
+@pytest.fixture
+def listening(name, address):
+    with Publisher(name, listen=address) as started:
         yield started
 
 
@@ -145,13 +155,13 @@ def test_more_readers_than_one_message_holds_are_listed(name, publisher):
 
 
 @pytest.mark.parametrize(("before", "after"), [(7, 7), (57, 1)])
-def test_kv_of_an_earlier_publishers_weights_is_removed(name, on_host, before, after):
+def test_kv_of_an_earlier_publishers_weights_is_removed(name, address, on_host, before, after):
     with kvpool.Pool(MiB) as running, kvpool.connect(running.address) as pool:
-        with Publisher(name, listen="127.0.0.1:0") as first:
+        with Publisher(name, listen=address) as first:
             first.publish({"a": np.ones(1)}, version=before)
             with on_host("engine"):
-                old = attach(name, source=first.address)
-        with Publisher(name, listen=first.address, pool=pool) as second:
+                old = attach(name, source=address)
+        with Publisher(name, listen=address, pool=pool) as second:
             second.publish({"a": np.zeros(1)}, version=after)
             pool.put(["old"], [np.ones(1)], version=old.version)
             with on_host("engine"):
