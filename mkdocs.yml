@@ -59,6 +59,7 @@ nav:
           - huggingface.md
           - vllm.md
           - vllm-kv.md
+          - vllm-weights.md
           - sglang.md
           - mooncake.md
           - hccl.md
@@ -73,6 +74,7 @@ nav:
           - reference/hixl.md
           - reference/hixl.trace.md
           - reference/hixl.weights.md
+          - reference/hixl.weights.vllm.md
           - reference/collectives.md
           - reference/collectives.diagnosis.md
           - reference/collectives.ranktable.md

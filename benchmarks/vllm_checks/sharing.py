@@ -12,17 +12,20 @@ from support import (
     TINY,
     Server,
     connector,
+    eventually,
     generate,
     in_process,
     require,
     run_chosen,
     save_model,
     tokens,
+    two_hosts,
 )
 
 import kvpool
 
 LEASE_S, TIMEOUT_S = 5, 3
+ENV = {"VLLM_SERVER_DEV_MODE": "1", "HIXL_VLLM": "1"}
 TO_PREFILL = {  # what vLLM's own proxy sends
     "do_remote_decode": True,
     "do_remote_prefill": False,
@@ -63,24 +66,20 @@ def handed_over(prefill, decode, tokens):
 
 def are_free(*servers, within_s=LEASE_S / 2):
     """vLLM refuses to reset its prefix cache while a block is in use."""
-    deadline = time.monotonic() + within_s
-    while not all(json.load(each.open("/reset_prefix_cache", {}))["success"] for each in servers):
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.1)
-    return True
+
+    def is_reset(server):
+        return json.load(server.open("/reset_prefix_cache", {}))["success"]
+
+    return eventually(lambda: all(map(is_reset, servers)), within_s)
 
 
 @contextmanager
 def serving(folder, *differences, **extra):
     """Start a server for each set of further options. None has any KV in its own cache at first."""
-    config, env = (
-        connector(lease_s=LEASE_S, timeout_s=TIMEOUT_S, **extra),
-        {"VLLM_SERVER_DEV_MODE": "1", "HIXL_VLLM": "1"},
-    )
+    config = connector(lease_s=LEASE_S, timeout_s=TIMEOUT_S, **extra)
     with ExitStack() as stack:
         yield [
-            stack.enter_context(Server(folder, env, kv_transfer_config=config, **TINY | each))
+            stack.enter_context(Server(folder, ENV, kv_transfer_config=config, **TINY | each))
             for each in differences
         ]
 
@@ -164,6 +163,29 @@ def pool(folder):
         require(measured(one, "host", prompt(3)) == (wanted[2], 299), "and used when it resumes")
 
 
+def hosts(folder):
+    """The prefill instance is on another host than the decode instance and the pool."""
+    *pooled, pulled = in_process(plain_tokens, folder, {}, [[prompt(n)] for n in range(3)])
+    tenants = {"chat": kvpool.Tenant(quota_bytes=1 << 27)}
+    with ExitStack() as stack:
+        near, far = stack.enter_context(two_hosts())
+        shared = stack.enter_context(kvpool.Pool(1 << 28, listen=f"{near.ip}:0", tenants=tenants))
+
+        def serve(host, address):
+            config = connector(pool=address, tenant="chat", listen=host.ip)
+            return stack.enter_context(Server(folder, ENV, host, kv_transfer_config=config, **TINY))
+
+        prefill, decode = serve(far, shared.network_address), serve(near, shared.address)
+        for number, (saver, loader) in enumerate([(prefill, decode), (decode, prefill)]):
+            saver.complete(prompt(number), 1)
+            got = measured(loader, "host", prompt(number))
+            require(got == (pooled[number], 299), "an instance loads what another host has saved")
+        used = {name for name, each in shared.stats()["tenants"].items() if each["used_bytes"]}
+        require(used == {"chat"}, "only their tenant has values")
+        is_right = handed_over(prefill, decode, prompt(2)) == (pulled, 299)
+        require(is_right and are_free(prefill, decode), "decode pulls from another host")
+
+
 def check_model(folder, what, model, lengths, loaded, **options):
     """A prompt of each length is handed over. The first one is also loaded from the pool."""
     requests = [[prompt(n, length)] for n, length in enumerate([lengths[0], *lengths])]
@@ -215,4 +237,4 @@ def recurrent(folder):
 
 
 if __name__ == "__main__":
-    run_chosen(handover, pool, pipeline, sliding, sliding_and_full, recurrent)
+    run_chosen(handover, pool, hosts, pipeline, sliding, sliding_and_full, recurrent)

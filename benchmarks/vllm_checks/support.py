@@ -4,15 +4,17 @@ import json
 import os
 import re
 import socket
+import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import metadata
 from multiprocessing import get_context
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -33,10 +35,13 @@ os.environ.update(
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
     VLLM_CPU_OMP_THREADS_BIND="nobind",
     VLLM_LOGGING_LEVEL="ERROR",
+    LMCACHE_DISABLE_BANNER="1",
+    LMCACHE_LOG_LEVEL="ERROR",
     OMP_NUM_THREADS="1",
     TORCH_COMPILE_DISABLE="1",  # vLLM compiles some functions even in eager mode
     PYTHONWARNINGS="ignore::FutureWarning",
     no_proxy="*",
+    HIXL_SECRET="a secret that all the hosts share",
 )
 
 
@@ -50,8 +55,10 @@ def run_chosen(*checks):
     """Run the checks that the command line names, or all, each with an empty folder."""
     by_name = {check.__name__: check for check in checks}
     for name in sys.argv[1:] or by_name:
+        since = time.monotonic()
         with tempfile.TemporaryDirectory() as folder:
             by_name[name](folder)
+        print(f"       {name} took {time.monotonic() - since:.0f} s", flush=True)
 
 
 def save_model(folder, step=0, model_type="llama", **settings):
@@ -92,6 +99,14 @@ def generate(llm, prompt=PROMPT, max_tokens=8, salt=None, params=None, **options
     return llm.generate(request, sampling, use_tqdm=False, **options)[0]
 
 
+def eventually(condition, within_s=30):
+    """Return whether the condition comes true in time."""
+    deadline = time.monotonic() + within_s
+    while not (is_true := condition()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return is_true
+
+
 def tokens(result):
     return list(result.outputs[0].token_ids)
 
@@ -117,14 +132,41 @@ def in_process(function, *args, **options):
         return process(function, *args, **options)
 
 
+class Host(NamedTuple):
+    ip: str
+    interface: str
+    enter: tuple[str, ...] = ()  # the command that runs a program there
+
+
+@contextmanager
+def two_hosts():
+    """Yield this host and another one, which is a network namespace at the end of a cable."""
+    holder = ["unshare", "--net", "sh", "-c", "echo; cat"]
+    with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        enter = "nsenter", "--net", f"--target={other.pid}"
+        hosts = Host("192.0.2.1", "cable"), Host("192.0.2.2", "cable", enter)
+
+        def ip(host, command):
+            subprocess.run([*host.enter, "ip", *command.split()], check=True)
+
+        ip(hosts[0], f"link add cable type veth peer cable netns {other.pid}")
+        for host in hosts:
+            ip(host, f"address add {host.ip}/24 dev cable")
+            ip(host, "link set cable up"), ip(host, "link set lo up")
+        yield hosts
+        ip(hosts[0], "link delete cable")
+
+
 class Server(AbstractContextManager):
     """`vllm serve`. Its options are given as for the class `LLM`."""
 
-    def __init__(self, model, env=(), **options):
+    def __init__(self, model, env=(), host=Host("127.0.0.1", "lo"), **options):  # noqa: B008
         with socket.create_server(("127.0.0.1", 0)) as free:
-            self._port = free.getsockname()[1]
+            self._ip, self._port = host.ip, free.getsockname()[1]
         self._model, self._stack = str(model), ExitStack()
-        command = ["vllm", "serve", self._model, "--host=127.0.0.1", f"--port={self._port}"]
+        where = f"--host={host.ip}", f"--port={self._port}"
+        command = [*host.enter, "vllm", "serve", self._model, *where]
         for name, value in options.items():
             flag = name.replace("_", "-")
             if isinstance(value, bool):
@@ -137,6 +179,7 @@ class Server(AbstractContextManager):
         version = metadata.version("vllm-cpu")
         (alias / "METADATA").write_text(f"Name: vllm\nVersion: {version}+cpu\n")
         env = {**os.environ, **dict(env), "PYTHONPATH": folder}
+        env.update(VLLM_HOST_IP=host.ip, GLOO_SOCKET_IFNAME=host.interface)
         self._log = Path(folder, "log")
         with self._log.open("w") as log:
             command.append("--disable-uvicorn-access-log")
@@ -160,7 +203,7 @@ class Server(AbstractContextManager):
 
     def open(self, path, body=None):
         """Send a request, as soon as the server listens."""
-        url, headers = f"http://127.0.0.1:{self._port}{path}", {"Content-Type": "application/json"}
+        url, headers = f"http://{self._ip}:{self._port}{path}", {"Content-Type": "application/json"}
         data = None if body is None else json.dumps({"model": self._model, **body}).encode()
         deadline = time.monotonic() + 600
         while self._process.poll() is None and time.monotonic() < deadline:

@@ -13,6 +13,8 @@ from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 
 from hixl.errors import UsageError
+from hixl.weights.manifest import Manifest
+from hixl.weights.vllm.backend import LISTENERS
 from kvpool.fingerprint import fingerprint
 from kvpool.vllm.checkpoint import hash_checkpoint
 
@@ -26,11 +28,13 @@ class Identity:
 
     Attributes:
         is_current: False until `get` is called, and again after the model's `load_weights`.
+        version: The number of the published version that `get` has found the model to have, or "".
     """
 
     def __init__(self, config: Any, block_sizes: list[int]) -> None:
         self._config, self._block_sizes, self._model = config, block_sizes, _find_model(config)
-        self._value, self._num_resets, self.is_current = "", 0, False
+        self._value, self._num_resets, self.is_current, self.version = "", 0, False, ""
+        self._published: dict[str, Manifest] = {}  # the last one loaded, by the weights' hash
         self._checkpoints = {}  # by the hash of the weights that were loaded from them
         if files := hash_checkpoint(config):
             self._checkpoints[self._hash_weights()] = fingerprint(self._settings() + files, ())
@@ -41,12 +45,22 @@ class Identity:
             return load_weights(*args, **kwargs)
 
         self._model.load_weights = note_and_load  # vLLM tells no connector about an update
+        LISTENERS[self._model] = self._note_published
 
     def get(self, num_resets: int) -> tuple[str, str]:
         """Return the hashes of a `WorkerInfo`. After a reset, the weights are read anew."""
         if not self.is_current or num_resets != self._num_resets:
             self._value, self._num_resets, self.is_current = self._hash_weights(), num_resets, True
-        return self._value, self._checkpoints.get(self._value, "")
+        published = self._published.get(self._value)
+        self.version = str(published.version) if published else ""
+        if published is None:
+            return self._value, self._checkpoints.get(self._value, "")
+        # Unlike the hash, this differs between any two versions, and not between parallel sizes.
+        name = fingerprint(repr([self._settings(), published.name, published.stamp]), ())
+        return name, name
+
+    def _note_published(self, manifest: Manifest) -> None:
+        self._published = {weights: manifest} if (weights := self._hash_weights()) else {}
 
     def _hash_weights(self) -> str:
         try:
