@@ -86,6 +86,9 @@ class Exchange:
                 for lease in offered.leases.values():
                     lease.abort()
 
+    def has_offers(self) -> bool:
+        return bool(self._offered)
+
     def take_released(self) -> list[str]:
         """Return the offers whose blocks no decode worker can read any more."""
         with self._lock:

@@ -17,6 +17,7 @@ class Groups:
         recurrent: The groups whose blocks hold the state after a token, not the KV of each token.
         alignment: Whole blocks of all groups end at the multiples of this many tokens.
         block_pool: vLLM's reference counts of the blocks.
+        prepares_blocks: Whether vLLM may zero a new block, or copy a part of another into it.
     """
 
     def __init__(self, manager: Any) -> None:
@@ -26,6 +27,8 @@ class Groups:
         self.recurrent = {group for group, spec in enumerate(specs) if isinstance(spec, MambaSpec)}
         self.has_only_full_attention = has_only_full_attention(manager.kv_cache_config)
         self.alignment = math.lcm(*self.block_sizes)
+        hits_parts = self.alignment != self.block_pool.hash_block_size
+        self.prepares_blocks = manager.kv_cache_config.needs_kv_cache_zeroing or hits_parts
 
     def is_empty(self) -> bool:
         """Return whether no block is in use, and vLLM's prefix cache has none."""

@@ -79,7 +79,8 @@ class IncomingOffers:
 
     def __init__(self, groups: Groups, keys: InstanceKeys) -> None:
         self._groups, self._keys = groups, keys
-        self._claimed: dict[str, Offer] = {}  # by request
+        self._claimed: dict[str, Offer] = {}  # by request, until it is pulled or declined
+        self._offer_ids: dict[str, str] = {}  # by request, until it has finished
 
     def add(self, request: Any, plan: Plan) -> None:
         if not (params := _params(request)).get("do_remote_prefill") or "hixl" not in params:
@@ -89,7 +90,8 @@ class IncomingOffers:
         except msgspec.ValidationError as error:
             _log.warning("hixl: vLLM computes a prompt whose offer is damaged: %s", error)
             return
-        if offer not in self._claimed.values():  # with `n` samples, each comes with the same one
+        if offer.id not in self._offer_ids.values():  # each of `n` samples comes with the same one
+            self._offer_ids[request.request_id] = offer.id
             self._claimed[request.request_id] = plan.claims[request.request_id] = offer
 
     def match(self, request: Any, start: int, plan: Plan) -> int:
@@ -119,6 +121,10 @@ class IncomingOffers:
     def decline(self, request: Any, plan: Plan) -> None:
         if self._claimed.pop(request.request_id, None):
             plan.declined.append(request.request_id)
+
+    def finish(self, request: Any, plan: Plan) -> None:
+        self.decline(request, plan)
+        self._offer_ids.pop(request.request_id, None)
 
 
 def _params(request: Any) -> dict[str, Any]:

@@ -42,6 +42,7 @@ class Plan(base.KVConnectorMetadata):
     num_resets: int = 0
     asks_identity: bool = False
     is_idle: bool = False  # the step computes nothing
+    has_no_requests: bool = False  # vLLM may run the step only because an offer is open
     allocated: set[int] = field(default_factory=set)  # blocks that may now be overwritten
 
     # The pool. Loads are by request.

@@ -29,6 +29,8 @@ class Scheduler:
         num_workers = tp_size * config.parallel_config.pipeline_parallel_size
         self._saves = config.kv_transfer_config.kv_role != "kv_consumer"
         groups = self._groups = Groups(manager)
+        # vLLM's V2 runner prepares a step's new blocks before a worker can wait for their saves.
+        self._waits_for_saves = config.use_v2_model_runner and groups.prepares_blocks
         keys = self._keys = InstanceKeys(num_workers, options, pool)
         self._prefixes = Prefixes(groups, keys, pool)
         self._outgoing = OutgoingOffers(groups, keys, tp_size)
@@ -73,6 +75,7 @@ class Scheduler:
         plan, self._plan = self._plan, Plan()
         plan.version, plan.num_resets = self._keys.version, self._keys.num_resets
         plan.asks_identity, plan.is_idle = self._keys.take_query(), not step.num_scheduled_tokens
+        plan.has_no_requests, plan.waits_for_saves = not self._matches, self._waits_for_saves
         for by_group in filter(None, step.scheduled_cached_reqs.new_block_ids):
             plan.allocated.update(*by_group)
         plan.allocated.update(copy.dst_block_id for copy in step.kv_cache_block_copies or ())
@@ -104,7 +107,7 @@ class Scheduler:
         self._running.pop(request.request_id, None)
         self._matches.pop(request.request_id, None)
         self._prefixes.forget(request.request_id)
-        self._incoming.decline(request, self._plan)
+        self._incoming.finish(request, self._plan)
         return self._outgoing.finish(request, request.status in _SUCCESSES, self._plan)
 
     def reset(self) -> bool:

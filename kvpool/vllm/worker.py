@@ -1,5 +1,6 @@
 """The connector's part in a vLLM worker: it carries out the plans, on background threads."""
 
+import time
 from collections import Counter
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from kvpool.vllm.options import Options
 from kvpool.vllm.pages import Pages
 from kvpool.vllm.plan import Chain, Plan, Report, WorkerInfo
 
-_IDLE_WAIT_S = 0.01  # a step that computes nothing waits this long for a load
+_IDLE_WAIT_S = 0.01  # a step that computes nothing waits this long for a load, or for an offer
 
 
 class _Copy(NamedTuple):
@@ -82,16 +83,18 @@ class Worker:
     def after_step(self, plan: Plan, has_failed: bool) -> None:
         is_valid = self._identity.is_current and not has_failed
         for chains in plan.saves if is_valid else ():
-            work = self._pool.start("save", partial(self._save, chains, plan.version))
-            self._saves.append(_Copy(work, self._blocks_of(chains)))
+            save = partial(self._save, chains, plan.version or self._identity.version)
+            self._saves.append(_Copy(self._pool.start_save(save), self._blocks_of(chains)))
         for offer_id, tables in plan.offered.items():
             self._exchange.offer(offer_id, tables)
         for offer_id in plan.withdrawn + ([] if is_valid else [*plan.offered]):
             self._exchange.withdraw(offer_id)
-        for save in self._saves if plan.waits_for_saves else ():
-            result_of(save.work)
+        for each in self._saves if plan.waits_for_saves else ():
+            result_of(each.work)
         if plan.is_idle and self._loads:
             join(next(iter(self._loads.values())).work, _IDLE_WAIT_S)
+        elif plan.has_no_requests and self._exchange.has_offers():
+            time.sleep(_IDLE_WAIT_S)
 
     def take_ended_loads(self) -> dict[str, set[int]]:
         """Return the requests whose loads have ended, each with its blocks that lack their KV."""

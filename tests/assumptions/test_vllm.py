@@ -5,6 +5,7 @@
 
 import importlib
 import sys
+import threading
 from contextlib import closing
 from types import SimpleNamespace as Settings
 from unittest.mock import MagicMock
@@ -17,27 +18,17 @@ import kvpool
 from tests.kvpool.kv import SPEC, dense_kv, load, store
 from tests.support import OtherProcess, eventually
 
-VLLM_MODULES = (
-    *("", ".distributed", ".distributed.kv_transfer.kv_connector.v1", ".v1", ".v1.request"),
-    *(".v1.kv_cache_interface", ".v1.core.kv_cache_utils", ".v1.metrics.cache_hit_source"),
-    *(".model_executor.layers.linear", ".model_executor.layers.mamba.mamba_utils"),
-    ".model_executor.model_loader.reload.layerwise",
-)
 REQUEST = Settings(lora_request=None)
 
 
 @pytest.fixture
-def package(monkeypatch):
-    vllm = MagicMock()
+def package(vllm):
     for name in "FullAttention", "SlidingWindow", "ChunkedLocalAttention", "Mamba":
         setattr(vllm.kv_cache_interface, f"{name}Spec", Settings)
+    vllm.MambaSpec = type("MambaSpec", (), {})
     vllm.base.KVConnectorMetadata = vllm.base.KVConnectorWorkerMetadata = object
     vllm.base.KVConnectorBase_V1, vllm.base.SupportsHMA = Settings, object
-    for name in VLLM_MODULES:
-        monkeypatch.setitem(sys.modules, f"vllm{name}", vllm)
-    yield importlib.import_module("kvpool.vllm")
-    for name in [name for name in sys.modules if name.startswith("kvpool.vllm")]:
-        del sys.modules[name]
+    return importlib.import_module("kvpool.vllm")
 
 
 def instance(package, num_workers=1, **chosen):
@@ -105,6 +96,61 @@ def test_a_stopped_pool_is_passed_over_until_it_replies(package):
         finally:
             other.resume()
         eventually(lambda: look_up().wait() == [False])
+        pool.close()
+
+
+@pytest.fixture
+def clients(package, monkeypatch):
+    """A background pool, and the mocks of its two clients."""
+    mocks = [MagicMock(), MagicMock()]
+    monkeypatch.setattr(package.background, "connect", MagicMock(side_effect=mocks))
+    with closing(package.background.BackgroundPool(package.options.Options())) as pool:
+        yield pool, *mocks
+
+
+def test_the_pool_is_asked_again_although_nothing_uses_it(clients):
+    pool, client, _ = clients
+    client.contains.side_effect = hixl.WaitTimeoutError("stopped")
+    client.stats.side_effect = [hixl.WaitTimeoutError("stopped"), hixl.PeerLostError("gone"), {}]
+    assert pool.start("lookup", lambda client: client.contains([])).wait() is None
+    eventually(lambda: client.stats.call_count == 3)
+    eventually(pool.is_usable)
+
+
+def test_saves_run_in_order_and_no_load_waits_for_them(clients):
+    (pool, loader, saver), may_end, saved = clients, threading.Event(), []
+    pool.start_save(lambda client: may_end.wait(30) and saved.append((1, client)))
+    second = pool.start_save(lambda client: saved.append((2, client)))
+    assert pool.start("load", lambda client: client).wait() is loader and not saved
+    may_end.set(), second.wait()
+    assert saved == [(1, saver), (2, saver)]
+
+
+def test_of_several_samples_only_the_first_claims_their_offer(package):
+    offer = {"id": "one", "num_tokens": 5, "keys": [], "holders": []}
+    params = {"do_remote_prefill": True, "hixl": offer}
+    first, second, later = (Settings(request_id=n, kv_transfer_params=params) for n in "abc")
+    offers, plan = package.offers.IncomingOffers(MagicMock(), None), package.plan.Plan()
+    offers.add(first, plan), offers.pull(first, 0, plan)
+    offers.add(second, plan), offers.finish(second, plan)
+    assert [*plan.claims] == ["a"] and not plan.declined
+    offers.finish(first, plan), offers.add(later, plan)
+    assert [*plan.claims] == ["a", "c"]
+
+
+@pytest.mark.parametrize("is_v2", [False, True])
+@pytest.mark.parametrize("zeroes, hash_block_size", [(False, 128), (True, 128), (False, 16)])
+def test_a_step_waits_for_its_saves_if_the_next_may_overwrite_them_unannounced(
+    package, is_v2, zeroes, hash_block_size
+):
+    manager, config = MagicMock(), MagicMock(use_v2_model_runner=is_v2)
+    groups = [Settings(kv_cache_spec=Settings(block_size=128))]
+    manager.kv_cache_config = Settings(kv_cache_groups=groups, needs_kv_cache_zeroing=zeroes)
+    manager.block_pool.hash_block_size = hash_block_size
+    scheduler = package.scheduler.Scheduler(config, package.options.Options(), None, manager)
+    plan = scheduler.plan_step(MagicMock(num_scheduled_tokens={}))
+    assert plan.waits_for_saves == (is_v2 and (zeroes or hash_block_size == 16))
+    assert plan.has_no_requests
 
 
 def test_an_offer_holds_its_blocks_until_it_is_pulled_declined_or_expired(package):
