@@ -1,17 +1,21 @@
 """Measures vLLM with hixl and without, and rewrites the tables in the manual."""
 
 import ctypes
+import operator
 import os
 import random
 import re
+import socket
 import sys
 import time
 from collections import defaultdict
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
+import psutil
 from support import MODEL, ROOT, SMALL, Process, connector, require, run_chosen
 
 import kvpool
@@ -130,29 +134,67 @@ def keep_freed_memory():
 
 
 def empty_own_cache():
-    assert llm.reset_prefix_cache()
+    """LMCache holds a request's blocks until a later step has seen the end of their save."""
+    while not llm.reset_prefix_cache():
+        llm.llm_engine.step()
+
+
+@contextmanager
+def lmcache():
+    """Run LMCache's server, and yield its `kv_transfer_config`. Its chunk is one block of vLLM."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = f"--host 127.0.0.1 --port {port} --chunk-size 128 --supported-transfer-mode auto"
+    options += " --l1-size-gb 2 --no-l1-use-lazy --eviction-policy LRU --disable-observability"
+    extra = {"host": "tcp://127.0.0.1", "port": port, "save_decode_cache": True}
+    with psutil.Popen(["lmcache", "server", *options.split()]) as server:
+        try:
+            yield {
+                "kv_connector": "LMCacheMPConnector",
+                "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
+                "kv_role": "kv_both",
+                "kv_connector_extra_config": {f"lmcache.mp.{k}": v for k, v in extra.items()},
+            }
+        finally:
+            server.terminate()
+
+
+def allow_numba():
+    """LMCache imports Numba. vLLM's start calls `vars` on this object of it, which would fail."""
+    from llvmlite.binding import ffi
+
+    ffi.lib._fntab["__dict__"] = {}  # noqa: SLF001
 
 
 def first_token(_):
-    """A chat's later turns hit in vLLM's own cache, or with the connector only in the pool."""
-    rng, seconds, options = random.Random(0), defaultdict(list), {"dtype": "float32"}
-    with kvpool.Pool(2 << 30) as pool, Process() as plain, Process() as ours:
-        config = connector(pool=pool.address)
-        plain(start, MODEL, **options), ours(start, MODEL, kv_transfer_config=config, **options)
-        engines = [plain, ours]
-        for each in engines:
+    """A chat's later turns hit in vLLM's own cache, or with a connector only in its store."""
+    rng, seconds = random.Random(0), defaultdict(list)
+    with ExitStack() as stack:
+        pool, peer = stack.enter_context(kvpool.Pool(2 << 30)), stack.enter_context(lmcache())
+        configs = {"No connector": None, "hixl": connector(pool=pool.address), "LMCache": peer}
+        engines = {way: stack.enter_context(Process()) for way in configs}
+        engines["LMCache"](allow_numba)
+        for started in [
+            engines[way].submit(start, MODEL, dtype="float32", kv_transfer_config=config)
+            for way, config in configs.items()
+        ]:
+            started.result()
+        for each in engines.values():
+            stack.callback(each, stop)
             each(keep_freed_memory), each(run, [[1] * 300], 2)
+        ways = [*engines]
 
         def measure(kind, prompt):
             found = {}
-            for engine in in_turns(engines, 1):
-                if engine is ours:
-                    engine(empty_own_cache)
-                first_s, _, (found[engine],) = engine(run, [prompt], 8)
-                seconds[kind, engine].append(first_s)
-            if found[plain] != found[ours] or bool(found[ours][1]) != (kind == "hit"):
-                require(False, f"a {kind} gives {list(found.values())}")
-            return found[ours][0]
+            for way in in_turns(ways, 1):
+                if configs[way]:
+                    engines[way](empty_own_cache)
+                first_s, _, (found[way],) = engines[way](run, [prompt], 8)
+                seconds[kind, way].append(first_s)
+            answer, num_cached = found["hixl"]
+            if len(set(map(repr, found.values()))) > 1 or bool(num_cached) != (kind == "hit"):
+                require(False, f"a {kind} gives {found}")
+            return answer
 
         for _ in range(NUM_CHATS):
             history = []
@@ -161,12 +203,18 @@ def first_token(_):
                 history += rng.choices(range(100, 40_000), k=TURN_LENGTH)
                 history += measure(kind, history)
             measure("miss", history[::-1])
-    rows, targets = [["First token", "Without the connector", "With it", "Ratio"]], Targets()
-    for title, kind, most in ("A miss", "miss", 1.02), ("A hit", "hit", 1.2):
-        theirs, mine = seconds[kind, plain], seconds[kind, ours]
-        ratio = median(a / b for a, b in zip(mine, theirs, strict=True))
-        means = (f"{sum(each) / len(each) * 1e3:,.0f} ms" for each in (theirs, mine))
-        rows.append([title, *means, targets.under(title, ratio, most, "{:.3f}")])
+    rows, targets = [["First token", *configs]], Targets()
+    for kind, most in ("miss", 1.02), ("hit", 1.2):
+        plain = seconds[kind, "No connector"]
+        means = {way: mean(seconds[kind, way]) for way in configs}
+        ratios = {way: [*map(operator.truediv, seconds[kind, way], plain)] for way in configs}
+        targets.under(f"A {kind}, median", median(ratios["hixl"]), most, "{:.3f}")
+        targets.under(f"A {kind}, mean", means["hixl"] / mean(plain), most, "{:.3f}")
+        rows += [
+            [f"A {kind}: mean", *(f"{each * 1e3:,.0f} ms" for each in means.values())],
+            ["Median ratio", *(f"{median(each):.3f}" for each in ratios.values())],
+            ["Highest ratio", *(f"{max(each):.3f}" for each in ratios.values())],
+        ]
     publish("vllm-kv.md", "first_token", rows, targets)
 
 
