@@ -22,7 +22,7 @@ class WeightUpdates:
     """A thread attaches and hashes each new version, and `apply` loads the newest between steps.
 
     KV is identified by that hash, because a restarted publisher may use a version number again.
-    Each loaded version is acknowledged to the publisher, under the name `reader`.
+    The publisher is told, under the name `reader`, whether each version could be loaded.
 
     Attributes:
         version: The number of the loaded version, or None while the model has its own weights.
@@ -37,7 +37,7 @@ class WeightUpdates:
         self.wake: Callable[[], object] = lambda: None
         self._pending: deque[tuple[Weights, str]] = deque(maxlen=1)
         self._has_seen_version = threading.Event()
-        self._acknowledgement: Work | None = None
+        self._last_report: Work | None = None
         self._follower = Follower(name, self._on_version)
 
     def load_first(self, timeout_s: float) -> bool:
@@ -68,17 +68,22 @@ class WeightUpdates:
         try:
             self._load(weights)
         except Exception as error:
+            self._report(partial(weights.refuse, self._reader, str(error) or repr(error)))
             which = f"version {weights.version} of the weights {self._name!r}"
             raise UsageError(f"cannot load {which}: {error}") from None
         self.version, self._digest = weights.version, digest
-        acknowledge = partial(self._acknowledge, weights, self._acknowledgement)
-        self._acknowledgement = Promise().run_in_thread(acknowledge, "hixl-weights")
+        self._report(partial(weights.acknowledge, self._reader))
 
-    def _acknowledge(self, weights: Weights, previous: Work | None) -> None:
-        """It runs on a thread, so that a stalled publisher holds up no step."""
-        if previous is not None:
-            join(previous)
-        weights.acknowledge(self._reader)
+    def _report(self, send: Callable[[], object]) -> None:
+        """Reports go in order, and on threads, so that a stalled publisher holds up no step."""
+
+        def send_after(previous: Work | None) -> None:
+            if previous is not None:
+                join(previous)
+            send()
+
+        action = partial(send_after, self._last_report)
+        self._last_report = Promise().run_in_thread(action, "hixl-weights")
 
 
 def _digest(weights: Weights) -> str:

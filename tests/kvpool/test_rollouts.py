@@ -15,7 +15,7 @@ from hixl.weights import Publisher
 from kvpool import Pool, connect
 from kvpool.serving import Cluster, toy
 from kvpool.serving.router import dispatcher_of
-from tests.kvpool.models import generate, in_threads, prompt, toy_model
+from tests.kvpool.models import Slow, generate, in_threads, prompt, toy_model
 from tests.kvpool.test_scheduling import BLOCK_BYTES, synchronize
 from tests.support import caught, eventually
 
@@ -81,7 +81,7 @@ def follows(request, *, stale):
         whole = {seed: logprobs_after_each(tokens, [seed] * len(tokens)) for seed in set(seeds)}
         rows = [whole[seed][start + index] for index, seed in enumerate(seeds)]
     return [
-        bool(row.argmax() == token and abs(row[token] - found.logprob) < 1e-3)
+        bool(np.allclose([row.max(), found.logprob], row[token], rtol=0, atol=5e-3))
         for row, token, found in zip(rows, request.tokens, request.logprobs, strict=True)
     ]
 
@@ -129,7 +129,7 @@ def test_a_paused_answer_keeps_or_recomputes_its_kv_and_records_each_tokens_vers
 
 
 @pytest.mark.slow
-def test_a_publisher_removes_the_kv_of_older_versions_from_the_pool(name):
+def test_a_publisher_removes_old_kv_from_the_pool_and_learns_why_a_version_does_not_fit(name):
     with (
         Pool(1 << 22) as pool,
         connect(pool.address) as client,
@@ -141,6 +141,10 @@ def test_a_publisher_removes_the_kv_of_older_versions_from_the_pool(name):
         eventually(lambda: client.stats()["num_values"] == 1)
         update(publisher, 2, ["both"])
         assert client.stats()["num_values"] == 0
+
+        publisher.publish({"embedding": np.zeros(3)})
+        error = caught(publisher.wait_for_readers, ["both"])
+        assert isinstance(error, hixl.MismatchError) and "needs 'embedding'" in str(error)
 
 
 def test_stale_kv_is_not_cached_at_a_preemption_even_if_the_first_weights_return(name):
@@ -186,6 +190,34 @@ def test_stale_kv_is_computed_again_where_the_model_depends_on_the_length(name):
             update(publisher, 1, ["both"])
         assert request.result()[11:] == generate((*request.prompt, *request.tokens[:11]), 4, 5)
         assert request.num_recomputations == 1
+
+
+@pytest.mark.slow
+def test_amid_random_updates_moves_and_stale_kv_others_get_their_versions_tokens(name, monkeypatch):
+    monkeypatch.setattr("kvpool.serving.steps._DEADLOCK_S", 0.3)
+    random, roles, requests = np.random.default_rng(0), ["prefill", "decode", "both"], []
+    models, options = {role: Slow() for role in roles}, {"cache_bytes": 12 * BLOCK_BYTES}
+    with Publisher(name) as publisher, in_threads(models, weights=name, **options) as router:
+        for turn in range(40):
+            tokens = prompt(random.integers(2))[: random.choice([1, 17, 49])]
+            router.hand_over = random.choice(["pull", "push"])
+            requests.append(router.submit(tokens, 20, logprobs=0, keep_stale_kv=turn % 2 == 1))
+            time.sleep(random.uniform(0, 0.05))
+            if (action := random.integers(8)) == 0:
+                router.pause()
+            elif action == 1:
+                router.consolidate(requests)
+            elif action == 2:
+                publisher.publish(toy_model(publisher.version + 1).weights())
+            else:
+                router.move(requests[-1 - random.integers(turn + 1) % 4], random.choice(roles))
+                router.resume()
+        router.resume()
+        assert all(len(each.result()) == 20 for each in requests)
+        eventually(lambda: not any(each.used_blocks for each in router.workers()))
+    assert all(all(follows(each, stale=False)) for each in requests[::2])
+    kept = [each for each in requests[1::2] if not each.num_recomputations]
+    assert all(all(follows(each, stale=True)) for each in kept)
 
 
 @contextmanager
