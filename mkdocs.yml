@@ -35,6 +35,7 @@ nav:
       - KV caches:
           - kv-caches.md
           - serving.md
+          - rollouts.md
       - The pool:
           - pool.md
           - pool-deployment.md

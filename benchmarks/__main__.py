@@ -27,6 +27,7 @@ from benchmarks import (
     pool_service,
     pytorch,
     report,
+    rollouts,
     serving,
     speed,
     stores,
@@ -138,6 +139,10 @@ def run_serving(repeats, targets):
         return where, scheduling, serving.report_throughput(serving.throughput(urls, repeats))
 
 
+def run_rollouts(repeats, targets):
+    return machine("torch", "transformers"), *rollouts.report(*rollouts.measure(repeats), targets)
+
+
 def run_transfers(repeats, targets):
     need_isolation()
     where = machine("nixl-cu12", "mooncake-transfer-engine-non-cuda")
@@ -204,6 +209,7 @@ PARTS = {
     "pool": run_pool,
     "separation": run_separation,
     "serving": run_serving,
+    "rollouts": run_rollouts,
     "tracing": run_tracing,
     "accuracy": run_accuracy,
     "torch-accuracy": run_torch_accuracy,

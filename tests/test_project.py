@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests import newcomer
-from tests.support import MODEL, ROOT, fetch_model
+from tests.support import HIXL, MODEL, ROOT, fetch_model
 
 
 def output_of(*command, **options):
@@ -34,6 +34,16 @@ def test_a_rebalanced_rollout_has_the_same_tokens():
     options = ["--lengths", "5", "150", "--samples", "6", "--repeats", "1"]
     shown = output_of(sys.executable, ROOT / "examples/rollout_rebalance.py", *options)
     assert "the same in every run" in shown and " 0 moves" not in shown
+
+
+@pytest.mark.slow
+def test_the_reward_of_the_rl_loop_rises(tmp_path):
+    options = ["--steps", "30", "--name", str(tmp_path)[-50:]]
+    shown = output_of(HIXL, "run", "-n", "2", ROOT / "examples/rl_loop.py", *options)
+    first, _, last = map(float, re.findall(r"reward (\d\S+)", shown))
+    assert last > first + 0.05
+    assert re.search(r"[1-9]\d* moved with their KV, [1-9]\d* span an update", shown)
+    assert "waiting for acknowledgements" in shown
 
 
 def test_overlapping_streams_give_the_result_of_one():
