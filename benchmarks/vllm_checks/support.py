@@ -37,6 +37,7 @@ os.environ.update(
     VLLM_LOGGING_LEVEL="ERROR",
     LMCACHE_DISABLE_BANNER="1",
     LMCACHE_LOG_LEVEL="ERROR",
+    LMCACHE_MP_TRANSFER_MODE="lmcache_driven",  # faster than its default for a CPU
     OMP_NUM_THREADS="1",
     TORCH_COMPILE_DISABLE="1",  # vLLM compiles some functions even in eager mode
     PYTHONWARNINGS="ignore::FutureWarning",
