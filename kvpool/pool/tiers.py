@@ -23,7 +23,7 @@ from kvpool.pool.pins import PinKind
 from kvpool.pool.store import Store
 from kvpool.pool.tenants import Tenants
 
-_SCAN_BATCH, _REMOVAL_BATCH, _REMOVAL_PAUSE_S = 256, 128, 5e-5
+_SCAN_BATCH, _REMOVAL_BATCH, _REMOVAL_PAUSE_S = 256, 64, 5e-5
 _REWRITES_PER_PUT = 64
 _BYTES_PER_READER = 1 << 20
 

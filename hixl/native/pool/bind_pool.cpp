@@ -7,30 +7,34 @@
 namespace hixl {
 namespace {
 
-using pool::FileReader, pool::Index, pool::Table;
+using pool::FileReader, pool::Index, pool::key_of, pool::Table;
 
 nb::object or_none(pool::Entry* entry) { return entry ? nb::borrow(entry) : nb::none(); }
 
 // Returns `describe(entry or null)` for each key.
 template <class Describe>
 nb::list for_each_key(const Table& table, nb::iterable keys, Describe describe) {
+  std::vector<pool::Key> wanted;
+  for (nb::handle key : keys) wanted.push_back(key_of(key));
+  for (const pool::Key& key : wanted) table.prefetch(key);
   nb::list results;
-  for (nb::handle key : keys) results.append(describe(table.find(key)));
+  for (const pool::Key& key : wanted) results.append(describe(table.find(key)));
   return results;
 }
 
 void bind_table(nb::module_& m) {
   nb::class_<Table>(m, "PoolTable")
       .def("__len__", &Table::size)
-      .def("__contains__", [](Table& self, nb::bytes key) { return self.find(key) != nullptr; })
+      .def("__contains__",
+           [](Table& self, nb::bytes key) { return self.find(key_of(key)) != nullptr; })
+      .def("_keys_of_shard", &Table::keys_of_shard)
       .def("__iter__",
-           [](Table& self) {  // it copies the keys of one shard at a time
-             nb::list shards;
-             for (const nb::dict& shard : self.shards()) shards.append(shard);
-             const nb::object copies = nb::builtins()["map"](nb::builtins()["list"], shards);
+           [](nb::handle self) {  // it copies the keys of one shard at a time
+             const nb::object numbers = nb::builtins()["range"](Table::kNumShards);
+             const nb::object copies = nb::builtins()["map"](self.attr("_keys_of_shard"), numbers);
              return nb::module_::import_("itertools").attr("chain").attr("from_iterable")(copies);
            })
-      .def("get", [](Table& self, nb::bytes key) { return or_none(self.find(key)); })
+      .def("get", [](Table& self, nb::bytes key) { return or_none(self.find(key_of(key))); })
       .def("get_each",
            [](Table& self, nb::iterable keys) { return for_each_key(self, keys, or_none); })
       .def("has_each", [](Table& self, nb::iterable keys) {

@@ -6,6 +6,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <array>
+#include <cstring>
 #include <map>
 
 #include "pool/policy.hpp"
@@ -13,6 +15,17 @@
 namespace hixl::pool {
 
 namespace nb = nanobind;
+
+using Key = std::array<uint64_t, 2>;
+
+inline Key key_of(nb::handle bytes) {
+  Key key;
+  if (!PyBytes_Check(bytes.ptr()) || PyBytes_GET_SIZE(bytes.ptr()) != sizeof key) {
+    throw nb::value_error("a key must have 16 bytes");
+  }
+  std::memcpy(&key, PyBytes_AS_STRING(bytes.ptr()), sizeof key);
+  return key;
+}
 
 // A place in a queue, which is a ring. A link that is in no queue points to itself.
 struct Link {

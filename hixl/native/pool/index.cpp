@@ -40,6 +40,7 @@ void Index::use(nb::list pinned) {
 }
 
 void Index::add(nb::list pinned) {
+  for (nb::handle each : pinned) entries.prefetch(key_of(Entry::from(each).key));
   const Entry* next = nullptr;
   for (size_t at = pinned.size(); at-- > 0;) {
     if (Entry& entry = Entry::from(pinned[at]); entries.add(entry)) {
