@@ -192,7 +192,8 @@ def update_by_calls(folder, **options):
 
 
 def check_calls(what, folder, settings, dtype="float32", **options):
-    with Publisher("policy") as own, Process(HIXL_VLLM="1") as process:
+    env = {} if options.get("enforce_eager", True) else {"TORCH_COMPILE_DISABLE": "0"}
+    with Publisher("policy") as own, Process(HIXL_VLLM="1", **env) as process:
         own.publish(in_process(trained_state, folder, **settings))
         before, after = process(update_by_calls, f"{folder}/0", dtype=dtype, **options)
     (wanted,) = in_process(fresh_tokens, f"{folder}/1", dtype=dtype)
@@ -201,6 +202,11 @@ def check_calls(what, folder, settings, dtype="float32", **options):
 
 def tied(folder):
     check_calls("tied embeddings, cast to bfloat16", folder, BIASED_AND_TIED, "bfloat16")
+
+
+def compiled(folder):
+    settings = MOE | {"tie_word_embeddings": True}
+    check_calls("a model under torch.compile", folder, settings, enforce_eager=False)
 
 
 def pipeline(folder):
@@ -234,4 +240,4 @@ def hosts(folder):
 
 
 if __name__ == "__main__":
-    run_chosen(follower, tied, pipeline, experts, hosts)
+    run_chosen(follower, tied, compiled, pipeline, experts, hosts)

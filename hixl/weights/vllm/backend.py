@@ -68,7 +68,8 @@ class Backend(WeightTransferEngine):
         try:
             hold = self._prepare(_read_init_info(init_info))
         except Exception as caught:  # the other workers are waiting for this one's outcome
-            _log.error("hixl: this worker refuses the update: %s", error := caught)
+            _log.error("hixl: this worker refuses the update: %s", caught)
+            error = caught
         if _agree(hold.manifest.stamp if hold else 0):
             self._next = hold
         elif all(group.is_last_rank for group in _worker_groups()):

@@ -17,7 +17,7 @@ from vllm.distributed.weight_transfer.base import (
 
 from hixl.base.work import Promise
 from hixl.engine.messages import as_name
-from hixl.errors import DeviceMemoryError, UsageError, WaitTimeoutError
+from hixl.errors import HixlError, UsageError, WaitTimeoutError
 from hixl.weights.reader import Weights, attach
 
 _RETRY_S = 1.0
@@ -105,7 +105,7 @@ class _Updater:
                     weights = await _in_thread(partial(self._find_next, None))
                 except WaitTimeoutError as error:
                     _log.info("hixl: vLLM keeps its weights: %s", error)
-                except DeviceMemoryError as error:
+                except HixlError as error:  # such as too little memory for a pull
                     _log.warning("hixl: vLLM keeps its weights: %s", error)
                     await asyncio.sleep(_RETRY_S)
                 else:
