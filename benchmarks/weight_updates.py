@@ -19,6 +19,11 @@ from launcher import spawn
 
 NUM_TRAINERS, NUM_ENGINES, NUM_HOSTS, NUM_LAYERS = 4, 2, 4, 32
 LINK_RATE = "1gbit"
+CASES = {
+    "1 host": "1 host, all of it",
+    "4 hosts": "4 hosts, all of it",
+    "changes": "4 hosts, 2% of the elements changed",
+}
 SHAPES = {  # 32 MiB of bfloat16
     **dict.fromkeys(["q", "k", "v", "o"], (1024, 1024)),
     **dict.fromkeys(["gate", "up"], (4096, 1024)),
@@ -44,26 +49,33 @@ def report(results, targets):
     def ms(key):
         return f"{results[key] * 1000:,.0f} ms"
 
-    hixl_s, one_s = results["hixl"], results["1 host"]
+    hixl_s = results["hixl"]
     faster = targets.at_least("Update, against Gloo", results["gloo"] / hixl_s, 5, "{:.1f}")
     copies = targets.under("Update, in plain copies", hixl_s / results["copy"], 2)
     memory = targets.under("Trainer memory, in shards", results["memory"], 1.1, "{:.3f}")
-    slower = targets.under("4 hosts, against 1", results["4 hosts"] / one_s, 1.5)
-    changes = targets.under("Bytes sent for 2% of changes", results["changes sent"], 0.1, "{:.1%}")
     local = [
         ["hixl", ms("hixl")],
         ["Gathering and broadcasting with Gloo", f"{ms('gloo')} (hixl is {faster} times as fast)"],
         ["One plain copy", f"{ms('copy')} (hixl takes {copies} times as long)"],
         ["A trainer rank's memory for each version", f"{memory} times its shard"],
     ]
-    remote = [
-        ["1 host, all of it", ms("1 host"), f"{results['1 host sent']:.1%}"],
-        ["4 hosts, all of it", f"{ms('4 hosts')} ({slower}x)", f"{results['4 hosts sent']:.1%}"],
-        ["4 hosts, 2% of the elements changed", ms("changes"), changes],
-    ]
+    remote = []
+    for case, title in CASES.items():
+        cells = []
+        for kind in ("fresh", "reused"):
+            cells.append(ms(f"{case}, {kind}"))
+            if case == "4 hosts":
+                ratio = results[f"{case}, {kind}"] / results[f"1 host, {kind}"]
+                cells[-1] += f" ({targets.under(f'4 hosts against 1, {kind} memory', ratio, 1.5)}x)"
+        sent = max(results[f"{case}, {kind} sent"] for kind in ("fresh", "reused"))
+        if case == "changes":
+            targets.under("Bytes sent for 2% of changes", sent, 0.1, "{:.1%}")
+        remote.append([title, *cells, f"{sent:.1%}"])
     return (
         table(["1 GiB, from 4 trainer ranks to 2 engine ranks", "Measured"], local),
-        table(["1 GiB, to other hosts", "Time", "The trainer sent"], remote),
+        table(
+            ["1 GiB, to other hosts", "Fresh memory", "Reused memory", "The trainer sent"], remote
+        ),
     )
 
 
@@ -215,9 +227,9 @@ class _Engine(_Side):
 def _across_hosts(name):
     """Each host is a network namespace, with a cable of limited rate to one switch."""
     with ExitStack() as stack:
-        switch, trainer, *readers = (_Host(stack, name) for _ in range(NUM_HOSTS + 2))
+        switch, trainer, alone, *readers = (_Host(stack, name) for _ in range(NUM_HOSTS + 3))
         switch.shell("ip link add switch type bridge && ip link set switch up")
-        for number, host in enumerate([trainer, *readers], 1):
+        for number, host in enumerate([trainer, alone, *readers], 1):
             limit = f"root tbf rate {LINK_RATE} burst 1mb latency 20ms"
             switch.shell(
                 f"ip link add port{number} type veth peer cable netns {host.process.pid} && "
@@ -230,10 +242,13 @@ def _across_hosts(name):
             )
 
         results = {}
-        for case, hosts, step in [
-            ("1 host", readers[:1], "replace"),
-            ("4 hosts", readers, "replace"),
-            ("changes", readers, "change"),
+        for case, hosts, step in [  # a host's third pull is the first that has memory to reuse
+            ("1 host, fresh", [alone], "replace"),
+            ("4 hosts, fresh", readers, "replace"),
+            ("changes, fresh", readers, "change"),
+            ("4 hosts, reused", readers, "replace"),
+            ("changes, reused", readers, "change"),
+            ("1 host, reused", readers[:1], "replace"),
         ]:
             expected, sent = trainer.ask(step), trainer.ask("sent")
             start = time.perf_counter()
@@ -288,8 +303,10 @@ def _run_host(name, source="192.0.2.1:7000"):
                 words[positions[positions < words.size]] += 1
             publisher.publish({"all": words.view(as_dtype("bfloat16"))})
             reply = zlib.crc32(words)
+        elif command == "pull" and weights is None:
+            weights = attach(name, source=source, reuse_memory=True)
         elif command == "pull":
-            weights = weights.wait_for_newer() if weights else attach(name, source=source)
+            weights = weights.wait_for_newer()
         elif command == "checksum":
             reply = zlib.crc32(weights["all"].view("u2"))
         elif command == "sent":

@@ -13,7 +13,7 @@ from hixl.base.settings import Settings
 from hixl.weights import holders
 from hixl.weights.blocks import Tensor, chunks_of, published_tensors
 from hixl.weights.link import Link, link_to
-from hixl.weights.memory import Copy
+from hixl.weights.memory import Copy, Drafts
 from hixl.weights.pull import OnProgress, pull
 from hixl.weights.server import Served
 
@@ -25,6 +25,7 @@ class Options(NamedTuple):
     source: str  # empty to search only this host
     on_progress: OnProgress | None
     is_lazy: bool
+    drafts: Drafts | None = None  # None unless memory is reused
 
 
 class Hold:

@@ -9,6 +9,7 @@ import numpy as np
 from hixl._native import HUGE_PAGE
 from hixl.base import host
 from hixl.base.arrays import Array
+from hixl.base.locks import new_lock
 from hixl.base.segment import Segment, round_up
 from hixl.base.units import MiB, format_bytes
 from hixl.errors import DeviceMemoryError
@@ -69,6 +70,28 @@ class Draft:
             return False
         fcntl.flock(self.segment.fd, fcntl.LOCK_UN)
         return True
+
+
+class Drafts:
+    """The memory that one reader has made for its pulls, kept for reuse. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._drafts: set[Draft] = set()
+        self._lock = new_lock()
+
+    def add(self, draft: Draft) -> None:
+        """Call this after its `share`, since it counts as unused until then."""
+        with self._lock:
+            self._drafts.add(draft)
+
+    def take_spare(self, heading: bytes, num_chunks: int) -> Draft | None:
+        """Drop all that no process uses. If one fits, return it, prepared for the new version."""
+        with self._lock:
+            unused = {draft for draft in self._drafts if draft.is_unused()}
+            self._drafts -= unused
+        if spare := next((x for x in unused if x.fits(heading, num_chunks, range(0))), None):
+            spare.reset(heading)
+        return spare
 
 
 class Copy:

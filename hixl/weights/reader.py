@@ -14,6 +14,7 @@ from hixl.weights.acknowledgements import timeout_or_default
 from hixl.weights.held import Hold, Options
 from hixl.weights.manifest import as_version
 from hixl.weights.mapping import Rules
+from hixl.weights.memory import Drafts
 from hixl.weights.messages import MAX_REASON_LENGTH, Acknowledge, InUse
 from hixl.weights.modules import Skipped
 from hixl.weights.pull import UNAVAILABLE, OnProgress
@@ -267,6 +268,7 @@ def attach(
     on_progress: OnProgress | None = None,
     lazy: bool = False,
     version: int | None = None,
+    reuse_memory: bool = False,
 ) -> Weights:
     """Attach the newest version of some weights. Waits if none has been published yet.
 
@@ -283,6 +285,8 @@ def attach(
             the whole version is pulled at once.
         version: The number of a version to attach instead of the newest, so that the ranks of an
             engine get the same one. The call waits until it is published.
+        reuse_memory: Whether `newer` and `wait_for_newer` pull into the memory of a version that
+            is no longer used. That is faster, but the memory stays allocated between updates.
 
     Returns:
         The version, mapped without a copy.
@@ -293,7 +297,8 @@ def attach(
         DeviceMemoryError: This host has too little free memory for a pull.
         UsageError: An argument is invalid, or the source has another shared secret.
     """
-    options = Options(as_name(name), "" if source is None else str(source), on_progress, bool(lazy))
+    source, drafts = "" if source is None else str(source), Drafts() if reuse_memory else None
+    options = Options(as_name(name), source, on_progress, bool(lazy), drafts)
     if version is not None:
         version = as_version(version, 0)
     return Weights(search.find(options, None, timeout_or_default(timeout_s), version), options)

@@ -13,7 +13,7 @@ from hixl.weights.held import Hold, Options
 from hixl.weights.link import link_to
 from hixl.weights.listing import published
 from hixl.weights.manifest import Manifest
-from hixl.weights.memory import Copy, Draft
+from hixl.weights.memory import Copy, Draft, Drafts
 from hixl.weights.messages import EndPull, GetLatest, InUse, WaitForNewer
 from hixl.weights.pull import UNAVAILABLE
 
@@ -128,7 +128,8 @@ class _Search:
             self._link.publisher().notify(EndPull(manifest.stamp))
             return self._hold_older(manifest, timeout_s)
         with ExitStack() as while_pulling:
-            hold = self._hold(_host_copy(manifest, heading, while_pulling), timeout_s)
+            copy = _host_copy(manifest, heading, self._options.drafts or Drafts(), while_pulling)
+            hold = self._hold(copy, timeout_s)
         if hold.needed or not self._options.is_lazy:
             self._link.publisher().notify(EndPull(manifest.stamp))
         return hold
@@ -158,10 +159,13 @@ class _Search:
         return hold
 
 
-def _host_copy(manifest: Manifest, heading: bytes, while_pulling: ExitStack) -> Copy:
+def _host_copy(
+    manifest: Manifest, heading: bytes, drafts: Drafts, while_pulling: ExitStack
+) -> Copy:
     """One process of the host creates its copy of a version, and all that want it fill it."""
     name, stamp, role = manifest.name, manifest.stamp, f"pulling-{manifest.stamp}"
-    claim = None
+    # Taken even if another process makes the copy, or each process could keep a spare.
+    spare, claim = drafts.take_spare(heading, manifest.num_chunks), None
     with suppress(TimeoutError):  # a process that has the copy is stalled, so make another
         for _ in range(_CLAIM_ATTEMPTS):
             # Claim first, so that no process finishes its copy between the search and ours.
@@ -175,7 +179,9 @@ def _host_copy(manifest: Manifest, heading: bytes, while_pulling: ExitStack) -> 
             if claim:
                 break
             sleep(_POLL_S)  # the process with the claim does not listen yet, or has just finished
-    copy = Draft(heading, manifest.num_chunks, range(0)).share()
+    draft = spare or Draft(heading, manifest.num_chunks, range(0))
+    copy = draft.share()
+    drafts.add(draft)
     if claim:
         while_pulling.callback(holders.Offer(copy, claim).close)
     return copy

@@ -55,7 +55,8 @@ def _reader(is_remote, worker):
             raise NothingToDoError
         if held is None or source != held_source:
             with worker.calling("attach", _SEARCH_S):
-                held = attach(worker.store.folder.name, source=source, on_progress=on_progress)
+                name = worker.store.folder.name
+                held = attach(name, source=source, on_progress=on_progress, reuse_memory=True)
             held_source, held_serial = source, int(held["serial"])
         with worker.calling("wait_for_newer", _SEARCH_S):
             newer = held.wait_for_newer()

@@ -90,6 +90,23 @@ def test_a_reader_finishes_the_pull_that_another_on_its_host_has_begun(name, lis
     assert os.path.sameopenfile(*(x._held.hold._copy.fd for x in (first, meanwhile[0])))
 
 
+def test_a_pull_reuses_only_memory_that_nothing_uses(name, listening, on_host):
+    def inode(weights):
+        return os.fstat(weights._held.hold._copy.fd).st_ino
+
+    publish_next(listening)
+    with on_host("engine"):
+        weights = attach(name, source=listening.address, reuse_memory=True)
+    kept, inodes = weights["a"], []
+    for version in range(2, 7):
+        publish_next(listening)
+        with on_host("engine"):
+            weights = weights.wait_for_newer()
+        inodes.append(inode(weights))
+        assert version_of(weights) == version
+    assert (kept == 1).all() and inodes == (inodes[:2] * 3)[:5]
+
+
 def test_all_ranks_get_the_version_that_the_first_has_got(name, listening, on_host):
     source = listening.address
     publish_next(listening), publish_next(listening)
