@@ -37,9 +37,9 @@ BATCH = "--requests 16 --mix 128:32 --rate inf"
 def sweep(plot_path):
     """The rows of examples/pd_separation.py, by server."""
     with tempfile.NamedTemporaryFile() as figures:
-        options = ["--model", MODEL, "--chunks", "256", "32", "--plot", plot_path]
+        options = ["--model", MODEL, "--chunks", "256", "32", "--requests", "30"]
         command = [sys.executable, ROOT / "examples/pd_separation.py", *options]
-        subprocess.run([*command, "--json", figures.name], check=True)
+        subprocess.run([*command, "--plot", plot_path, "--json", figures.name], check=True)
         return json.load(figures)
 
 
