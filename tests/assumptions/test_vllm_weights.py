@@ -29,8 +29,8 @@ class Model(torch.nn.Module):
         for name, tensor in tensors:
             if name == "scale":
                 self.scale.data.fill_(tensor.item())
-            elif name == "o":
-                self.o.data.copy_(tensor[:, 4:].float())
+            elif name in ("o", "head"):
+                (self.o if name == "o" else self.head.weight).data.copy_(tensor[:, 4:].float())
             else:
                 self.qk.data.chunk(2)["qk".index(name)].copy_(tensor.narrow(0, 4, 4))
 
@@ -79,7 +79,7 @@ def test_a_worker_loads_the_version_that_it_is_asked_for(backend, publisher):
     backend.LISTENERS[engine.model] = lambda manifest: loaded.append(manifest.version)
     publisher.publish({f"module.{name}": each for name, each in weights(1).items()})
     with attach(publisher.name):
-        publisher.publish(weights(2))
+        publisher.publish(weights(2) | {"head": np.ones((8, 8), "f2")})  # tied to "o" in the model
         update(engine, publisher, 1)
     assert has_loaded(engine.model, weights(1))
     update(engine, publisher, 2)

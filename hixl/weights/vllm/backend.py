@@ -147,6 +147,8 @@ def _tensors(hold: Hold, plan: Plan) -> Iterator[tuple[str, Any]]:
     manifest, data = hold.manifest, hold.map(mmap.ACCESS_COPY)
     views, tensors = manifest.views(data, 0), published_tensors(manifest)
     for (name, plain), dtype in zip(plain_names(tensors).items(), manifest.dtypes, strict=True):
+        if name in plan.skipped:
+            continue
         if (array := views.get(name)) is None:  # the trainer's hosts have each stored a piece
             array = np.empty(tensors[name].shape, as_dtype(dtype))
             for box in plan.reads.get(name, ()):

@@ -31,6 +31,7 @@ _WRITES = torch.ops.aten.copy_, torch.ops.aten.fill_, torch.ops.aten.zero_
 class Plan(NamedTuple):
     reads: Mapping[str, set[Box]]  # by published name
     tied_layers: list[Any]  # those that get their values only through another layer
+    skipped: set[str]  # the published tensors of those layers
 
 
 class _Parameter(NamedTuple):
@@ -50,11 +51,21 @@ def dry_run(model: Any, layout: Manifest) -> Plan:
                 type(model).load_weights(model, recorder.sources())
         except Exception as error:  # vLLM's loaders raise many kinds
             refuse([f"at {recorder.latest!r}, vLLM raises {error!r}"], "model")
-    unfilled = {id(each): each for each in parameters if not recorder.has_filled(each.stand_in)}
-    filled = {id(each.own) for each in parameters if id(each) not in unfilled} - {id(None)}
-    lacking = [each.name for each in unfilled.values() if id(each.own) not in filled]
+    filled = [each for each in parameters if recorder.has_filled(each.stand_in)]
+    first = {id(each.own): each for each in reversed(filled) if each.own is not None}
+    num_parameters = Counter(each.layer for each in parameters)
+    lacking, tied_layers, skipped = [], [], set[str]()
+    for each in parameters:
+        # vLLM's start loads only the first of tied parameters. It can skip only a whole layer.
+        if first.get(id(each.own), each) is not each and num_parameters[each.layer] == 1:
+            tied_layers.append(each.layer)
+            skipped |= recorder.sources_of(each.stand_in)
+            skipped -= recorder.sources_of(first[id(each.own)].stand_in)
+        elif not recorder.has_filled(each.stand_in):
+            lacking.append(each.name)
     refuse([f"they lack all or a part of {name!r}" for name in lacking], "model")
-    return Plan(dict(recorder.reads), [each.layer for each in unfilled.values()])
+    reads = {name: boxes for name, boxes in recorder.reads.items() if name not in skipped}
+    return Plan(reads, tied_layers, skipped)
 
 
 def _replace_parameters(model: Any, undo: ExitStack) -> Iterator[_Parameter]:
@@ -92,11 +103,15 @@ class _Recorder(TorchDispatchMode):
         }
         self._names = {tensor.untyped_storage(): name for name, tensor in self._tensors.items()}
         self._num_written: Counter[Any] = Counter()  # by storage
+        self._sources: defaultdict[Any, set[str]] = defaultdict(set)  # likewise
 
     def sources(self) -> Iterator[tuple[str, Any]]:
         for name, plain in plain_names(self._tensors).items():
             self.latest = name
             yield plain, self._tensors[name]
+
+    def sources_of(self, parameter: Any) -> set[str]:
+        return self._sources[parameter.untyped_storage()]
 
     def has_filled(self, parameter: Any) -> bool:
         num_written = self._num_written[parameter.untyped_storage()]
@@ -108,6 +123,7 @@ class _Recorder(TorchDispatchMode):
             if func.overloadpacket is torch.ops.aten.copy_:
                 args[1].expand(result.shape)  # checks the shapes
             self._num_written[result.untyped_storage()] += result.numel()
+            self._sources[result.untyped_storage()].add(self.latest)
         elif func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:  # noqa: SLF001
             result = 0  # of `item()`
         else:
