@@ -46,6 +46,7 @@ def test_the_reward_of_the_rl_loop_rises(tmp_path):
     assert "waiting for acknowledgements" in shown
 
 
+@pytest.mark.slow
 def test_overlapping_streams_give_the_result_of_one():
     assert "x as fast" in output_of(sys.executable, ROOT / "examples/overlap.py")
 

@@ -172,6 +172,7 @@ def test_abort_reaches_all_pending_work_but_no_other_group(options):
 
 
 @every_path
+@pytest.mark.slow
 def test_a_signal_ends_a_wait_and_the_others_are_notified(options, tmp_path):
     def rank():
         comm = collectives.init()

@@ -93,6 +93,7 @@ def test_threads_and_the_collector_share_the_allocator(device):
     assert device.usage().used_bytes == 0
 
 
+@pytest.mark.slow
 def test_ten_thousand_buffers_need_few_descriptors():
     def rank():
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))

@@ -45,6 +45,7 @@ def test_losing_a_pool_costs_only_its_values(local, start_remote, fault):
     assert local.lookup(KEYS) == 0 and local.stats()["used_bytes"] == 3 * 1024
 
 
+@pytest.mark.slow
 def test_a_restarted_directory_fills_again_by_itself(local, start_remote, directory):
     _, other = start_remote()
     put(other, KEYS[:3])

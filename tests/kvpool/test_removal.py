@@ -110,6 +110,7 @@ def test_a_file_that_cannot_be_deleted_fails_the_removal_until_it_can(tmp_path, 
         assert get(connect(pool.address), KEYS) == AFTER
 
 
+@pytest.mark.slow
 def test_a_pool_that_was_stopped_and_skipped_applies_the_removals(local, start_remote):
     process, other = start_remote()
     put_all(other)
@@ -144,6 +145,7 @@ def test_a_pool_that_was_down_applies_the_removals_to_its_disk(
     eventually(lambda: get(other, KEYS) == [True] * 3)
 
 
+@pytest.mark.slow
 def test_a_pool_drops_its_values_if_nobody_has_the_removals_that_it_missed(
     tmp_path, monkeypatch, caplog
 ):

@@ -68,6 +68,7 @@ def test_the_default_gains_where_past_use_predicts_reuse():
         lambda text: f"{text}\n\n".replace("\n", "\r\n").encode("utf-16"),
     ],
 )
+@pytest.mark.slow
 def test_a_trace_file_is_replayed_and_plotted(tmp_path, encode):
     trace, path = WORKLOADS["memoryless"][:300], tmp_path / "trace"
     path.write_bytes(

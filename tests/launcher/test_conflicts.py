@@ -79,6 +79,7 @@ def test_the_doctor_reports_that_ours_overwrote_the_other_package(ours):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_the_doctor_reports_that_ours_hides_the_other_package(ours, tmp_path, layout):
     other = install_other(ours if layout == "extension" else tmp_path / "cann", layout)
     check = name_check(ours, other)

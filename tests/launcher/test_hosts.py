@@ -68,6 +68,7 @@ def test_every_host_shows_the_cause(start):
         assert err.endswith("OSError: the cause\n")
 
 
+@pytest.mark.slow
 def test_hosts_restart_together(start):
     launchers = [start(server, "fail once", "--max-restarts", "1") for server in (0, 1)]
     assert [finish(launcher)[0] for launcher in launchers] == [0, 0]

@@ -67,6 +67,7 @@ def test_a_hung_job_can_be_listed_scraped_dumped_and_diagnosed(tmp_path):
     assert (done.returncode, done.stderr) == (2, f"hixl: no job {job!r} is running on this host\n")
 
 
+@pytest.mark.slow
 def test_watching_sees_a_fault_begin_and_ends_with_the_job(tmp_path):
     out, watch = tmp_path / "out", ["diagnose", "--watch", "--json", "--interval", 0.2]
     with running(tmp_path, "--trace", out, "--inject", "slow-rank=0:60ms:from=100"):

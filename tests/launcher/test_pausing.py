@@ -85,6 +85,7 @@ def status_of(shell, command):
     return int(shell.match[1])
 
 
+@pytest.mark.slow
 def test_a_pause_longer_than_the_timeouts_does_not_fail_the_job(shell, tmp_path):
     pids = start_and_pause(shell, tmp_path, [HIXL, "run", "-n", 3, script(tmp_path, JOB)])
     shell.sendline("fg")

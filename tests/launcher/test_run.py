@@ -51,6 +51,7 @@ def test_a_count_of_ranks_after_the_program_is_pointed_out():
     assert not hixl("run", "-n", 1, "true", "-n", 2).stderr
 
 
+@pytest.mark.slow
 def test_pytorch_can_connect_to_the_master_port(tmp_path):
     job = "import torch.distributed as d; d.init_process_group('gloo'); d.barrier(); print('met')"
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}

@@ -72,6 +72,7 @@ def shell(line, prefix=()):
         slow("descriptors", "bench all_reduce -b 1K -e 1K -n 1"),
     ],
 )
+@pytest.mark.slow
 def test_a_shortage_ends_a_command_with_one_line_and_a_status_of_its_own(lacking, command):
     program = [sys.executable, "-m", "tests.launcher.limited", lacking, *words(command)]
     done = subprocess.run(program, capture_output=True, env=ENV, timeout=300, check=True)

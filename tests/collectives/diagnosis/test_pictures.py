@@ -37,6 +37,7 @@ def dumps(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_terminal_shows_the_verdict_and_a_heat_map_and_escapes_names(dumps):
     done = command("diagnose", dumps)
     assert done.returncode == 0 and done.stdout.startswith("Rank 1 has been")

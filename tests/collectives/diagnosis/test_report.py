@@ -44,6 +44,7 @@ def show(driver, tmp_path_factory):
     reports[-1].check_console()
 
 
+@pytest.mark.slow
 def test_the_report_of_a_real_job_opens_with_the_verdict_and_the_next_step(tmp_path, driver):
     launcher.spawn(job_with_markup, 2, trace=tmp_path / "out")
     done = command("diagnose", "--json", "--html", tmp_path / "page.html", tmp_path / "out")

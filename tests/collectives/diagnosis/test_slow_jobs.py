@@ -43,6 +43,7 @@ def test_a_healthy_job_has_no_finding(tmp_path, shape):
     assert culprits(run(tmp_path, shape, nprocs=[2, 2])) == set()
 
 
+@pytest.mark.slow
 def test_an_intermittent_fault_and_its_onset_are_found_with_two_ranks(tmp_path):
     found = diagnose(
         run(tmp_path, "buckets", "slow-rank=0:25ms:from=12:every=3", nprocs=2, num_steps=40)
@@ -91,6 +92,7 @@ def test_when_all_links_of_a_rank_are_slow_the_rank_is_reported(tmp_path, link, 
     assert culprits(run(tmp_path, "data_parallel", *faults, nprocs=6)) == {(kind, 2)}
 
 
+@pytest.mark.slow
 def test_a_hot_expert_is_distinguished_from_a_slow_device(tmp_path):
     found = diagnose(run(tmp_path, "experts", "slow-rank=0:40ms", hot=(9, 0.9))).findings
     assert {(each.kind, each.rank, each.expert) for each in found} == {
@@ -110,6 +112,7 @@ def overlap(extra_s):
 
 
 @pytest.mark.parametrize("extra_s", [0, 0.1])
+@pytest.mark.slow
 def test_only_a_wait_that_work_does_not_hide_counts(tmp_path, extra_s):
     launcher.spawn(overlap, 2, args=[extra_s], trace=tmp_path)
     assert culprits(tmp_path) == ({("slow_rank", 1)} if extra_s else set())

@@ -71,6 +71,7 @@ def test_ranks_that_wait_indirectly_are_not_blamed(tmp_path, fault, ending):
     assert ending in found.verdict
 
 
+@pytest.mark.slow
 def test_a_restarted_job_is_not_killed_again_and_keeps_the_first_dumps(tmp_path):
     launcher.spawn(ten_reductions, 2, trace=tmp_path, inject=["kill=1:3"], max_restarts=1)
     assert culprits(tmp_path) == set() and "earlier job or attempt" in diagnose(tmp_path).notes[0]
@@ -97,6 +98,7 @@ def never_join():
     collectives.init(timeout_s=1.5)
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_joins_has_a_dump_too(tmp_path):
     found = fail(never_join, tmp_path, 2)
     assert culprits(tmp_path) == {("missing_rank", 1)} and not found.notes
@@ -139,6 +141,7 @@ def cross():
     (other if comm.rank == 2 else comm).barrier()
 
 
+@pytest.mark.slow
 def test_ranks_that_wait_for_each_other_in_different_groups(tmp_path):
     found = fail(cross, tmp_path, 3)
     assert culprits(tmp_path) == {("mismatch", 2)} and "wait for each other" in found.verdict
@@ -187,6 +190,7 @@ def poll_and_listen(folder):
     time.sleep(0.5)
 
 
+@pytest.mark.slow
 def test_a_background_receive_and_a_final_poll_are_not_hangs(tmp_path):
     launcher.spawn(poll_and_listen, 2, args=[tmp_path], trace=tmp_path / "end")
     assert culprits(*tmp_path.glob("listening*")) == culprits(tmp_path / "end") == set()

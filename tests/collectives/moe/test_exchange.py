@@ -44,6 +44,7 @@ def test_suite(layout, check):
 
 
 @every_path
+@pytest.mark.slow
 def test_survivors_of_a_death_go_on_with_a_new_placement(options):
     def rank():
         comm = collectives.init()
@@ -84,6 +85,7 @@ def test_a_device_buffer_with_no_rows_may_be_freed_as_soon_as_combine_returns():
 
 
 @every_path
+@pytest.mark.slow
 def test_a_rank_that_never_dispatches_is_named(options):
     def rank():
         comm = collectives.init()

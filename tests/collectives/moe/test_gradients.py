@@ -141,6 +141,7 @@ def test_a_compiled_layer_gives_the_same():
 
 
 @pytest.mark.parametrize("nprocs", [pytest.param(4, marks=pytest.mark.slow), [2, 2]], ids=str)
+@pytest.mark.slow
 def test_gradients_match_a_dense_layer(nprocs):
     def rank():
         import torch

@@ -170,6 +170,7 @@ def test_a_dead_client_is_reported_after_all_its_messages(service, start_process
 
 
 @watched_ways
+@pytest.mark.slow
 def test_a_stopped_peer_is_lost_only_past_a_limit_of_silence(remote, connect, way):
     patient, strict = connect(remote.at, way), connect(remote.at, way)
     for _ in range(20):
