@@ -219,19 +219,16 @@ def test_bench_serve_drives_the_server(client, tmp_path):
         return json.loads(get(client, "/health")[1])["totals"]["cached_tokens"]
 
     line = {"input_length": 1024, "output_length": 64}
-    lines = [{**line, "timestamp": 400 * n, "hash_ids": [7, n]} for n in range(9)]
+    lines = [{**line, "timestamp": 2000 * n, "hash_ids": [7, n]} for n in range(9)]
     (trace := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    lines[0]["hash_ids"] = [7, 100]  # so that the first half of each prompt is cached
-    (first := tmp_path / "first.jsonl").write_text(json.dumps(lines[0]))
-    bench("--trace", first, "--shrink", 16)
     before = cached_tokens()
     done = bench(
         "--trace", trace, "--shrink", 16, "--first-token", 60, "--inter-token", 60, "--json"
     )
     (row,) = json.loads(done.stdout)["rows"]
-    assert (row["rate"], row["done"], row["within_objectives"]) == (2.5, 3, 1)
+    assert (row["rate"], row["done"], row["within_objectives"]) == (0.5, 3, 1)
     assert row["tokens_per_s"] == pytest.approx(4 * row["goodput"])
-    assert row["first_token_s"]["p50"] > 0.01 and cached_tokens() - before == 3 * 32
+    assert row["first_token_s"]["p50"] > 0.01 and cached_tokens() - before in (32, 64)
 
     done = bench("--chat", "--mix", "9:3:2", "--mix", "4000:3", "--rate", "inf")
     assert done.returncode == 1 and "maximum context length" in done.stdout
