@@ -16,7 +16,9 @@ from kvpool.pool.replay import read_lines
 
 MAX_LENGTH = 1 << 20  # of a prompt or an answer, in tokens
 TRACE_BLOCK_TOKENS = 512  # what one of Mooncake's `hash_ids` stands for
-_TOKENS = 40, 127  # ids that are ordinary tokens in nearly every vocabulary
+# In most vocabularies these ids are whole characters. After a prompt that ends within a character,
+# vLLM puts the prompt's text before the answer.
+_TOKENS = 40, 94
 
 
 class Shape(NamedTuple):

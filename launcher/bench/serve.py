@@ -36,6 +36,11 @@ def warm_up(client: OpenAiClient) -> None:
         raise HixlError(f"a first, short request to {client.url} failed: {error}")
 
 
+def _checksum(text: str) -> int:
+    """If an answer ends within a character, some servers write U+FFFD, and others nothing."""
+    return zlib.crc32(text.rstrip("\ufffd").encode(errors="replace"))
+
+
 def run_load(
     client: OpenAiClient, arrivals: Sequence[Arrival], seed: Sequence[int]
 ) -> list[Timing]:
@@ -73,7 +78,7 @@ def summarize(
         "first_token_s": _percentiles(firsts_s),
         "inter_token_s": _percentiles(np.concatenate([[], *gaps_s])),
         "first_error": next((timing.error for timing in timings if timing.error), None),
-        "checksums": [zlib.crc32(timing.text.encode(errors="replace")) for timing in timings],
+        "checksums": [_checksum(timing.text) for timing in timings],
     }
 
 
