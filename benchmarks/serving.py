@@ -87,7 +87,7 @@ def scheduling(router, repeats):
     for _ in range(repeats):
         run("short", prompt(16))
         long = router.submit(prompt(4096), 1)
-        run("short behind long", prompt(16))  # nearly the worst case: a chunk has just begun
+        run("short behind long", prompt(16))  # a chunk has just begun
         long.cancel()
         router.submit(prompt(1), 1, worker="prefill0").result()  # until the last chunk has ended
     return {case: np.array(times_s) for case, times_s in samples.items()}
