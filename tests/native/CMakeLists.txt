@@ -5,7 +5,7 @@ project(checks LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 20)
 add_subdirectory(../.. core)
 
-set(without_python "$<FILTER:$<TARGET_OBJECTS:_native>,EXCLUDE,/(bind_[a-z]+|module|call|operand|entry|index)[.]>")
+set(without_python "$<FILTER:$<TARGET_OBJECTS:_native>,EXCLUDE,/(bind_[a-z]+|module|call|external|operand|entry|index)[.]>")
 get_target_property(kernels _native LINK_LIBRARIES)
 list(FILTER kernels INCLUDE REGEX "_kernels$")
 

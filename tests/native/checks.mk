@@ -10,7 +10,8 @@ FUZZ_TESTS := tests/fuzz/test_parsers.py
 CORE_TESTS := $(THREADED_TESTS) tests/hixl/engine/test_server.py tests/hixl/test_reductions.py \
 	tests/hixl/test_trace.py tests/kvpool/test_paged.py tests/collectives/moe/test_parts.py \
 	tests/collectives/moe/test_exchange.py::test_suite tests/collectives/test_operations.py::test_suite \
-	tests/collectives/test_streams.py tests/collectives/test_tuning.py tests/hixl/transport $(FUZZ_TESTS)
+	tests/collectives/test_streams.py tests/collectives/test_tuning.py tests/hixl/transport $(FUZZ_TESTS) \
+	tests/bookkeeping/test_store.py tests/kvpool/test_tenants.py tests/hixl/weights/test_copying.py
 # Left out: tests that measure memory, need gigabytes, mostly run PyTorch or the compiler, or only
 # add ranks.
 LEFT_OUT := bounded_memory or nothing_behind or past_4_gib or tensor or any_contiguous or are_cached \
