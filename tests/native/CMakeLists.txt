@@ -5,7 +5,7 @@ project(checks LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 20)
 add_subdirectory(../.. core)
 
-set(uses_python "bind_[a-z]+|module|call|external|operand|python_stacks|entry|index")
+set(uses_python "bind_[a-z]+|module|call|external|operand|python_stacks|sampler|entry|index")
 set(without_python "$<FILTER:$<TARGET_OBJECTS:_native>,EXCLUDE,/(${uses_python})[.]>")
 get_target_property(kernels _native LINK_LIBRARIES)
 list(FILTER kernels INCLUDE REGEX "_kernels$")
